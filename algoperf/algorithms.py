@@ -1,0 +1,33 @@
+"""Finds the built-in algorithms: in a checkout's algorithms/, or in the wheel's copy of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+_PACKAGED = Path(__file__).with_name("_algorithms")
+ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1] / "algorithms"
+
+# Makes this module a package, so that one algorithm can import another wherever it is copied to.
+__path__ = [str(ROOT)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    description: str
+    submission: str  # Under ROOT, with {ruleset} and {framework} to fill in.
+    search_space: str
+
+    def submission_path(self, ruleset: str, framework: str) -> Path:
+        return ROOT / self.submission.format(ruleset=ruleset, framework=framework)
+
+    @property
+    def search_space_path(self) -> Path:
+        return ROOT / self.search_space
+
+
+BUILT_IN = {
+    "nadamw": Algorithm(
+        description="The benchmark's baseline: NAdamW with a warm-up and a cosine decay",
+        submission="baselines/{ruleset}_tuning/{framework}_nadamw_full_budget.py",
+        search_space="baselines/external_tuning/tuning_search_space.json",
+    ),
+}

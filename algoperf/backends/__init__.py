@@ -1,0 +1,54 @@
+"""All that differs by framework or device. A framework is imported when it is first asked for."""
+
+import importlib
+import importlib.util
+
+from algoperf.backends.base import Backend, BackendOptions
+from algoperf.errors import UsageError
+
+FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
+
+# Submissions call helpers such as `pytorch_setup()` with no arguments, so the process has to
+# remember its back end.
+_running: Backend | None = None
+
+
+def missing_packages(framework: str) -> list[str]:
+    return [name for name in FRAMEWORKS[framework] if importlib.util.find_spec(name) is None]
+
+
+def start(framework: str, options: BackendOptions) -> Backend:
+    """Applies a run's process-wide settings, and makes its back end the current one."""
+    global _running
+    if missing := missing_packages(framework):
+        raise UsageError(
+            f"--framework={framework} needs {', '.join(missing)}. Install with "
+            f"`pip install '.[{framework}]'` in the algoperf checkout."
+        )
+    backend_class = _backend_class(framework)
+    backend_class.configure_process(options)
+    _running = backend_class(options)
+    return _running
+
+
+def stop() -> None:
+    global _running
+    if _running is not None:
+        _running.close()
+    _running = None
+
+
+def running() -> Backend | None:
+    return _running
+
+
+def current(framework: str) -> Backend:
+    """The run's back end. Outside a run, one with default options that changes no setting."""
+    if _running is not None and _running.framework == framework:
+        return _running
+    return _backend_class(framework)(BackendOptions())
+
+
+def _backend_class(framework: str) -> type[Backend]:
+    backend_class: type[Backend] = importlib.import_module(f"{__name__}.{framework}").BACKEND
+    return backend_class

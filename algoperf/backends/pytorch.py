@@ -1,0 +1,179 @@
+"""PyTorch on a CPU or a CUDA device."""
+
+import collections
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from absl import logging
+from torch import Tensor, nn
+
+from algoperf import spec
+from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer
+from algoperf.data.normalise import Finish
+from algoperf.data.source import Arrays
+from algoperf.errors import UsageError
+
+
+def under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", local_rank())
+    if wanted == "cuda":
+        raise UsageError(
+            f"--device=cuda was given, but torch {torch.__version__} finds no CUDA device. "
+            "Run `algoperf doctor`, or pass --device=cpu."
+        )
+    return torch.device("cpu")
+
+
+def join_process_group(device: torch.device) -> None:
+    """Submissions use collectives whenever torchrun started them, even as its only process."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def bare_module(model: nn.Module) -> nn.Module:
+    model = getattr(model, "_orig_mod", model)
+    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    return bare_module(model.module) if isinstance(model, wrappers) else model
+
+
+class PyTorchBackend(Backend):
+    framework = "pytorch"
+    compile_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
+
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        self.device = choose_device(options.device)
+        self._cuda = self.device.type == "cuda"
+        self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
+        self.compiles = self._cuda if options.torch_compile is None else options.torch_compile
+        self._step_ends: collections.deque[torch.Event] = collections.deque()
+
+    @classmethod
+    def configure_process(cls, options: BackendOptions) -> None:
+        if options.limit_cuda_split_size:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:256")
+        if options.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = not options.deterministic
+        torch.set_float32_matmul_precision("high" if options.tf32_matmuls else "highest")
+        device = choose_device(options.device)
+        if under_torchrun():
+            join_process_group(device)
+        if device.type == "cuda" and (count := torch.cuda.device_count()) > 1:
+            logging.warning("This machine has %d GPUs, and the run uses only %s.", count, device)
+
+    def close(self) -> None:
+        if under_torchrun() and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def begin_trial(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        if self.compiles:
+            torch.compiler.reset()
+            if self.compile_cache_variable not in os.environ:
+                # Inductor's default cache would bill compilation to a machine's first trial only.
+                torch.compiler.config.force_disable_caches = True
+                warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
+
+    def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
+        return list((words % 2**31).astype(np.int32))
+
+    def placer(self, finish: Finish | None) -> Placer:
+        ops = _Ops(self.device)
+
+        def place(arrays: Arrays) -> list[spec.Batch]:
+            block = {name: self._to_device(array) for name, array in arrays.items()}
+            if finish is not None:
+                block = finish(ops, block)
+            columns = [tensor.unbind() for tensor in block.values()]
+            return [dict(zip(block, row, strict=True)) for row in zip(*columns, strict=True)]
+
+        return place
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._cuda:
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        # PyTorch wants its labels as int64, and both frameworks compute in float32.
+        wanted = {torch.int32: torch.int64, torch.float64: torch.float32}
+        return tensor.to(wanted.get(tensor.dtype, tensor.dtype))
+
+    def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        module, state = model
+        if dist.is_available() and dist.is_initialized() and module is bare_module(module):
+            device_ids = [self.device] if self._cuda else None
+            module = nn.parallel.DistributedDataParallel(module, device_ids)
+        return (torch.compile(module) if self.compiles else module), state
+
+    def end_step(self, params: spec.ParameterContainer) -> None:
+        if self._cuda:
+            self._step_ends.append(torch.cuda.current_stream(self.device).record_event())
+            if len(self._step_ends) > STEPS_AHEAD:
+                self._step_ends.popleft().synchronize()
+
+    def wait(self) -> None:
+        if self._cuda:
+            torch.cuda.synchronize(self.device)
+
+    def to_host(self, tensor: spec.Tensor) -> np.ndarray:
+        tensor = tensor.detach().cpu()
+        return np.asarray(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
+
+    def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
+        return ((name, self.to_host(p)) for name, p in bare_module(params).named_parameters())
+
+    def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
+        return torch.random.fork_rng(devices=[self.device] if self._cuda else [])
+
+    def advice_on(self, error: Exception) -> str | None:
+        if isinstance(error, torch.OutOfMemoryError):
+            return "A smaller --eval_batch_size needs less memory and changes no metric."
+        from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+        signs = ("double backward", "donated buffer", "torch.compile")
+        if self.compiles and (from_compiler or any(sign in str(error) for sign in signs)):
+            return "This comes from torch.compile; --torch_compile=false turns it off."
+        return None
+
+
+class _Ops:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._constants: dict[tuple[float, ...], Tensor] = {}
+
+    def float_images(self, pixels_KBHWC: Tensor) -> Tensor:
+        pixels_KBCHW = pixels_KBHWC.movedim(-1, -3)
+        images_KBCHW = torch.empty(pixels_KBCHW.shape, dtype=torch.float32, device=self._device)
+        return images_KBCHW.copy_(pixels_KBCHW)
+
+    def per_channel(self, values: tuple[float, ...]) -> Tensor:
+        # Kept, because sending a constant to a CUDA device waits for that device.
+        if values not in self._constants:
+            constant = torch.tensor(values, dtype=torch.float32, device=self._device)
+            self._constants[values] = constant[:, None, None]
+        return self._constants[values]
+
+    def previous_row(self, array: Tensor) -> Tensor:
+        return array.roll(1, dims=1)
+
+    def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
+        return (labels[..., None] == torch.arange(num_classes, device=self._device)).float()
+
+
+BACKEND = PyTorchBackend

@@ -1,0 +1,63 @@
+"""Tables on standard output, and log lines on standard error."""
+
+import logging as python_logging
+import sys
+from collections.abc import Iterable, Sequence
+
+from absl import flags, logging
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def print_table(
+    title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], wrapping: Sequence[str] = ()
+) -> None:
+    """Only the `wrapping` columns give way on a narrow terminal. No cell is read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    headers = [
+        Column(Text(name), no_wrap=name not in wrapping, overflow="fold") for name in columns
+    ]
+    table = Table(
+        *headers, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1)
+    )
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console.print(Text(title, style="bold"))
+    with console.capture() as capture:
+        console.print(table)
+    print("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class _Handler(python_logging.Handler):
+    def emit(self, record: python_logging.LogRecord) -> None:
+        # Looked up each time, because the live display replaces the stream while it is shown.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _TerminalFormatter(python_logging.Formatter):
+    def format(self, record: python_logging.LogRecord) -> str:
+        is_news = record.levelno <= python_logging.INFO
+        return ("" if is_news else f"{record.levelname.lower()}: ") + super().format(record)
+
+
+def set_up_logging(terminal: bool) -> None:
+    """Shows absl's log, which submissions use too. In a file, lines have absl's time stamps."""
+    handler = _Handler()
+    handler.setFormatter(_TerminalFormatter() if terminal else logging.PythonFormatter())
+    logger = logging.get_absl_logger()
+    logger.handlers, logger.propagate = [handler], False
+    if not flags.FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.INFO)
+    flags.FLAGS.mark_as_parsed()  # Or a submission that reads a flag of its own would fail.

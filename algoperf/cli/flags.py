@@ -1,0 +1,138 @@
+"""Parses absl's flag syntax into a dataclass of settings."""
+
+import dataclasses
+import os
+import re
+import textwrap
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from absl import flags, logging  # noqa: F401 - importing logging defines its flags
+
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.user_files import read_text
+
+SettingsT = TypeVar("SettingsT")
+
+HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
+_LOGGING_FLAGS = ("verbosity", "logtostderr", "alsologtostderr", "stderrthreshold", "log_dir")
+_MAX_FLAG_FILES = 100
+
+
+def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    types = _types(kind)
+    values = flags.FlagValues()
+    values.set_gnu_getopt(True)
+    for field in fields:
+        _define(values, field, types[field.name])
+    for name in _LOGGING_FLAGS:
+        values[name] = flags.FLAGS[name]
+    try:
+        _, *stray = values(["algoperf", *_expand_flag_files(arguments, [])])
+    except flags.UnrecognizedFlagError as error:
+        name = error.flagname.replace("-", "_")
+        hint = did_you_mean(name, types, "--") or " --help lists the flags."
+        raise UsageError(f"There is no flag --{error.flagname}.{hint}") from None
+    except flags.Error as error:
+        raise UsageError(f"{str(error).rstrip('.')}.") from None
+    if stray:
+        raise UsageError(
+            f"{stray[0]!r} is not a flag. Write --name=value, and --name=true or --name=false "
+            "for a switch."
+        )
+    given = {
+        field.name: _value(field, types[field.name], values[field.name].value) for field in fields
+    }
+    if absent := [f"--{f.name}" for f in fields if _is_required(f) and given[f.name] is None]:
+        raise UsageError(f"These flags are required: {', '.join(absent)}. --help describes them.")
+    return kind(**given)
+
+
+def describe(kind: type) -> Iterator[tuple[str, str, str]]:
+    """Each flag's syntax, default and meaning."""
+    types = _types(kind)
+    for field in dataclasses.fields(kind):
+        placeholder = {bool: "", int: "=N", Path: "=PATH", str: "=TEXT"}[types[field.name]]
+        if choices := field.metadata.get("choices"):
+            placeholder = f"={'|'.join(choices)}"
+        default = "" if field.default is None else str(field.default).lower()
+        default = "required" if _is_required(field) else default
+        yield f"--{field.name}{placeholder}", default, field.metadata["help"]
+
+
+def help_text(kind: type) -> str:
+    return "\n".join(
+        f"  {syntax}{f'  ({default})' if default else ''}\n"
+        + textwrap.fill(meaning, 80, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        for syntax, default, meaning in describe(kind)
+    )
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING
+
+
+def _types(kind: type) -> dict[str, type]:
+    """Each field's type, without its `| None`."""
+    return {name: (*typing.get_args(t), t)[0] for name, t in typing.get_type_hints(kind).items()}
+
+
+def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type) -> None:
+    name, meaning = field.name, field.metadata["help"]
+    if kind is bool:
+        flags.DEFINE_boolean(name, None, meaning, values)
+    else:
+        flags.DEFINE_string(name, None, meaning, values)
+
+
+def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
+    """An empty value, as from an unset shell variable, leaves the flag at its default."""
+    if given in (None, ""):
+        given = None if _is_required(field) else field.default
+        return given.expanduser() if isinstance(given, Path) else given
+    typed = f"--{field.name}={given}"
+    if (choices := field.metadata.get("choices")) and given not in choices:
+        hint = did_you_mean(given.lower(), choices)
+        raise UsageError(f"{typed} must be one of {', '.join(choices)}.{hint}")
+    if kind is Path:
+        if "://" in given:
+            raise UsageError(f"{typed} is a URL, but must be a local path.")
+        return Path(os.path.expanduser(given))
+    if kind is int:
+        try:
+            given = flags.IntegerParser().parse(given)
+        except ValueError:
+            raise UsageError(f"{typed} must be a whole number.") from None
+        if given < field.metadata.get("minimum", given):
+            raise UsageError(f"{typed} must be at least {field.metadata['minimum']}.")
+    return given
+
+
+def _expand_flag_files(arguments: Sequence[str], read: list[str]) -> Iterator[str]:
+    """In place of absl's own reader, which trips on a byte-order mark and on UTF-16."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not (match := re.fullmatch(r"--?flagfile(?:=(.*))?", argument)):
+            yield argument
+            continue
+        name = match[1] or next(remaining, "")
+        read.append(name)
+        if len(read) > _MAX_FLAG_FILES:
+            raise UsageError(
+                f"Over {_MAX_FLAG_FILES} flag files were named; does {name} include itself?"
+            )
+        text = read_text(Path(os.path.expanduser(name)), "--flagfile")
+        yield from _expand_flag_files(list(_flags_in(text)), read)
+
+
+def _flags_in(text: str) -> Iterator[str]:
+    """One flag to a line, which may have been pasted from a shell command."""
+    for line in text.splitlines():
+        line = line.strip().removesuffix(" \\").rstrip()
+        if not line or line.startswith(("#", "//")):
+            continue
+        match = re.fullmatch(r"""(--?\w+)(?:\s*=\s*|\s+)(["']?)(.*)\2""", line)
+        yield f"{match[1]}={match[3]}" if match else line

@@ -1,0 +1,47 @@
+"""`algoperf list`."""
+
+from dataclasses import dataclass
+
+from algoperf import algorithms, rules
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.records.files import to_json
+from algoperf.runner.settings import flag
+from algoperf.runner.workload_choice import installed_workloads
+from algoperf.workloads import registry
+
+_FACTS = (
+    "target_metric_name",
+    "validation_target_value",
+    "test_target_value",
+    "max_allowed_runtime_sec",
+    "step_hint",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    rules: str = flag(rules.DEFAULT_VERSION, "The version of the rules.", choices=rules.VERSIONS)
+    json: bool = flag(False, "Print JSON in place of tables.")
+
+
+def main(settings: Settings) -> int:
+    tasks = {name: registry.task_for(name, settings.rules) for name in registry.TASKS}
+    workloads = {
+        name: {fact: getattr(task, fact) for fact in _FACTS} for name, task in tasks.items()
+    }
+    installed = {name: point.value for name, point in installed_workloads().items()}
+    built_in = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
+    if settings.json:
+        lists = {"workloads": workloads, "installed_workloads": installed, "algorithms": built_in}
+        print(to_json({"rules": settings.rules, **lists}))
+        return DONE
+    console.print_table(
+        f"Workloads, with their targets under rules {settings.rules}",
+        ["--workload", "Metric", "Validation", "Test", "Budget (s)", "Step hint"],
+        ([name, *map(str, facts.values())] for name, facts in workloads.items()),
+    )
+    if installed:
+        console.print_table("Installed workloads", ["--workload", "From"], installed.items())
+    console.print_table("Algorithms", ["--submission_path", "What"], built_in.items(), ["What"])
+    return DONE

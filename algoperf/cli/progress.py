@@ -1,0 +1,115 @@
+"""Shows a trial while it runs: live on a terminal, and as plain lines anywhere else."""
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from absl import logging
+
+from algoperf.cli.console import duration
+from algoperf.records.summary import Summary
+from algoperf.runner.trial import Trial
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_PLAIN_PERIOD_SEC = 60
+_LIVE_REFRESHES_PER_SEC = 2  # Drawing holds the GIL, and so takes time from the submission.
+
+
+def time_or_inf(summary: Summary) -> float:
+    return math.inf if summary.time_to_target_sec is None else summary.time_to_target_sec
+
+
+def _standing(trial: Trial) -> str:
+    job, state = trial.job, trial.state
+    spent = trial.clock.submission_sec()
+    text = f"step {state.global_step:,}, {duration(spent)} of {duration(job.budget_sec)}"
+    if state.global_step > 1 and (steady := spent - trial.clock.seconds()["first_step"]) > 0:
+        text += f", {(state.global_step - 1) / steady:,.1f} steps/s"
+    return text
+
+
+class PlainDisplay:
+    """The lines that people and older scoring tools search the reference's logs for."""
+
+    @contextlib.contextmanager
+    def showing(self, trial: Trial) -> Iterator[None]:
+        logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
+        logging.info("Hyperparameters: %s", trial.point.values)
+        over = threading.Event()
+
+        def report() -> None:
+            while not over.wait(_PLAIN_PERIOD_SEC):
+                logging.info("%s: %s", trial.clock.phase.title, _standing(trial))
+
+        reporter = threading.Thread(target=report, daemon=True)
+        reporter.start()
+        try:
+            yield
+        finally:
+            over.set()
+            reporter.join()
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        line = "Time since start: %.2fs, \tStep: %d, \t%s"
+        logging.info(line, row["total_duration"], row["global_step"], row)
+
+    def ended(self, trial: Trial, summary: Summary) -> None:
+        metrics = {"eval_results": trial.state.eval_results, "global_step": summary.global_step}
+        logging.info("Metrics: %s", metrics)
+        logging.info("Timing: %s", time_or_inf(summary))
+
+
+class LiveDisplay:
+    @contextlib.contextmanager
+    def showing(self, trial: Trial) -> Iterator[None]:
+        from rich.console import Console
+        from rich.live import Live
+
+        with Live(
+            get_renderable=lambda: _panel(trial),
+            console=Console(stderr=True),
+            refresh_per_second=_LIVE_REFRESHES_PER_SEC,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        ):
+            yield
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        """The panel shows the latest eval at its next refresh."""
+
+    def ended(self, trial: Trial, summary: Summary) -> None:
+        point = trial.point
+        logging.info(
+            "Trial %d/%d: %s, %s", point.number, point.of, summary.status, _standing(trial)
+        )
+
+
+def _panel(trial: Trial) -> "RenderableType":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.text import Text
+
+    job, state, point = trial.job, trial.state, trial.point
+    done = trial.clock.submission_sec() / job.budget_sec
+    if limit := job.settings.max_global_steps:
+        done = max(done, state.global_step / limit)
+    name = f"validation/{job.workload.target_metric_name}"
+    metric = f"{name}: target {job.workload.validation_target_value:g}"
+    if state.eval_results and state.best_validation_value is not None:
+        latest = state.eval_results[-1][1][name]
+        metric += f", latest {latest:.4f}, best {state.best_validation_value:.4f}"
+    phase = trial.clock.phase
+    activity = {"input_wait": "Training", "update": "Training", "first_step": "First step"}
+    title = f"Trial {point.number}/{point.of}: {activity.get(phase.account, phase.title)}"
+    return Group(
+        Text(title, style="bold"),
+        ProgressBar(1, done, width=60),
+        Text(""),
+        Text(_standing(trial)),
+        Text(metric),
+    )

@@ -1,0 +1,102 @@
+"""`algoperf run`."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import logging
+
+from algoperf.cli import console, progress
+from algoperf.cli.main import DONE, FAILED, STOPPED
+from algoperf.records.files import to_json
+from algoperf.records.summary import Status, Summary
+from algoperf.runner.settings import Settings
+from algoperf.runner.study import Outcome, Study
+
+__all__ = ["Settings", "main"]
+
+
+def main(settings: Settings) -> int:
+    terminal = sys.stderr.isatty()
+    console.set_up_logging(terminal)
+    outcome = Study(settings).run(progress.LiveDisplay() if terminal else progress.PlainDisplay())
+    summaries = outcome.summaries
+    if summaries:
+        score = min(map(progress.time_or_inf, summaries))
+        logging.info("Final %s score: %s", summaries[0].workload, score)
+    if settings.json:
+        print(to_json([dataclasses.asdict(summary) for summary in summaries]))
+    elif summaries:
+        _print_closing_tables(outcome)
+    if outcome.interrupted:
+        return STOPPED
+    return FAILED if any(summary.status is Status.FAILED for summary in summaries) else DONE
+
+
+def _print_closing_tables(outcome: Outcome) -> None:
+    summaries, first = outcome.summaries, outcome.summaries[0]
+    metric = first.target_metric_name
+    print()
+    console.print_table(
+        f"{first.workload} ({first.framework}): validation {metric} target "
+        f"{first.validation_target_value:g}, budget {console.duration(first.budget_sec)}",
+        ["Trial", "Status", "Steps", f"Best {metric}", "Time to target", "Steps to target"],
+        map(_result_row, summaries),
+    )
+    if first.hyperparameters:
+        points = ([str(s.trial), _point(s.hyperparameters or {})] for s in summaries)
+        console.print_table("Points", ["Trial", "Hyperparameters"], points, ["Hyperparameters"])
+    accounts = [name for name in first.seconds if any(s.seconds.get(name) for s in summaries)]
+    console.print_table(
+        "Where the time went, in seconds (* is on the submission's clock)",
+        ["Trial", *map(_account_title, accounts), "wall"],
+        (
+            [str(s.trial), *(_seconds(s.seconds.get(a, 0)) for a in accounts), _seconds(s.wall_sec)]
+            for s in summaries
+        ),
+    )
+    for line in _remarks(summaries):
+        print(line)
+    print(f"Results are in {outcome.folder}")
+
+
+def _result_row(summary: Summary) -> list[str]:
+    best, seconds = summary.best_validation_value, summary.time_to_target_sec
+    return [
+        str(summary.trial),
+        summary.status,
+        f"{summary.global_step:,}",
+        "-" if best is None else f"{best:.4f}",
+        "-" if seconds is None else console.duration(seconds),
+        "-" if summary.steps_to_target is None else f"{summary.steps_to_target:,}",
+    ]
+
+
+def _point(values: dict[str, Any]) -> str:
+    return " ".join(
+        f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
+    )
+
+
+def _account_title(account: str) -> str:
+    titles = {"first_step": "step 1*", "input_wait": "input*", "prepare_for_eval": "prepare*"}
+    return (titles | {"update": "update*"}).get(account, account)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2f}" if seconds < 100 else f"{seconds:.0f}"
+
+
+def _remarks(summaries: Sequence[Summary]) -> list[str]:
+    lines = []
+    for s in summaries:
+        if s.error:
+            lines.append(f"Trial {s.trial} failed: {s.error.splitlines()[0]}")
+        if s.diverged_at_step is not None:
+            lines.append(f"Trial {s.trial} had diverged by step {s.diverged_at_step:,}.")
+        if s.unread_hyperparameters:
+            lines.append(f"Trial {s.trial} never read {', '.join(s.unread_hyperparameters)}.")
+    if reasons := dict.fromkeys(reason for s in summaries for reason in s.unofficial):
+        lines.append(f"Unofficial: {'; '.join(reasons)}.")
+    return lines

@@ -1,0 +1,1 @@
+"""Bytes on disk -> deterministic NumPy batches. Nothing here imports a framework."""

@@ -1,0 +1,46 @@
+"""Random numbers as a pure function of a seed and a counter (SplitMix64).
+
+With no generator state, any draw can be made in any process and in any order. The values are
+integer arithmetic, so unlike NumPy's generators they cannot change with a library version.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 64-bit seed for one purpose, from any integers and names."""
+    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
+    return int.from_bytes(digest[:8], "little")
+
+
+def hashes(seeds: ArrayLike, counters: ArrayLike) -> np.ndarray:
+    """Output number `counter` of the sequence that `seed` starts, as uint64. Both broadcast."""
+    steps = np.array(counters, np.uint64, ndmin=1) + np.uint64(1)
+    z = np.array(seeds, np.uint64, ndmin=1) + steps * _GOLDEN_GAMMA
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def uniforms(seeds: np.ndarray, count: int) -> np.ndarray:
+    """`count` numbers in [0, 1) for each seed, on a new last axis."""
+    return (hashes(seeds[..., None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(seed: int, count: int) -> np.ndarray:
+    # The hash is a bijection, so there are no ties and every sorting method gives one order.
+    return np.argsort(hashes(seed, np.arange(count)))
+
+
+def symmetric_beta(seeds: np.ndarray, alpha: float) -> np.ndarray:
+    """One Beta(alpha, alpha) number for each seed, for alpha <= 1, by Jöhnk's rejection method."""
+    tries = 48  # At least half of all tries are accepted.
+    x, y = np.split((1 - uniforms(seeds, 2 * tries)) ** (1 / alpha), 2, axis=-1)
+    first = np.argmax(x + y <= 1, axis=-1)[..., None]
+    x, y = np.take_along_axis(x, first, -1), np.take_along_axis(y, first, -1)
+    return (x / (x + y))[..., 0]

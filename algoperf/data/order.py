@@ -1,0 +1,78 @@
+"""The plan of a stream: which examples go in which global batch, and with which random draws."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from algoperf.data import draws
+from algoperf.data.source import Arrays
+
+PADDING = -1
+MIXUP_SCALE = 65536
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive global batches. Every array is [batches, batch size]."""
+
+    indices: np.ndarray  # Padding comes last.
+    seeds: np.ndarray | None
+    extras: Arrays  # Entries of the batch that do not come from the examples.
+
+
+class Order(Protocol):
+    batch_size: int
+
+    def rows(self, first_batch: int, batches: int) -> Rows: ...
+
+
+class TrainOrder:
+    """A new permutation for each epoch, with the remainder dropped."""
+
+    def __init__(self, examples: int, batch_size: int, seed: int, mixup_alpha: float = 0) -> None:
+        self.batch_size = batch_size
+        self._examples = examples
+        self._seed = seed
+        self._mixup_alpha = mixup_alpha
+        # A data set smaller than one batch drops nothing: a batch then spans several epochs.
+        self._epoch_length = examples // batch_size * batch_size or examples
+        self._latest: tuple[int, np.ndarray] | None = None
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        numbers = np.arange(first_batch, first_batch + batches)
+        positions = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+        epochs, offsets = np.divmod(positions, self._epoch_length)
+        indices = np.empty_like(positions)
+        for epoch in range(epochs[0, 0], epochs[-1, -1] + 1):
+            within = epochs == epoch
+            indices[within] = self._permutation(epoch)[offsets[within]]
+        seeds = draws.hashes(draws.derive_seed(self._seed, "augment"), positions)
+        return Rows(indices, seeds, self._mixup(numbers) if self._mixup_alpha else {})
+
+    def _permutation(self, epoch: int) -> np.ndarray:
+        if self._latest is None or self._latest[0] != epoch:
+            seed = draws.derive_seed(self._seed, "epoch", epoch)
+            self._latest = epoch, draws.permutation(seed, self._examples)
+        return self._latest[1]
+
+    def _mixup(self, numbers: np.ndarray) -> Arrays:
+        """One weight for each global batch, in whole 65536ths, repeated on each of its rows."""
+        seeds = draws.hashes(draws.derive_seed(self._seed, "mixup"), numbers)
+        weights = np.round(MIXUP_SCALE * draws.symmetric_beta(seeds, self._mixup_alpha))
+        return {"mixup": np.repeat(weights[:, None], self.batch_size, axis=1).astype(np.float32)}
+
+
+class EvalOrder:
+    """Each example once per pass, in order. The last batch is padded, with weight 0."""
+
+    def __init__(self, examples: int, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.batches_per_pass = -(-examples // batch_size)
+        self._examples = examples
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        numbers = np.arange(first_batch, first_batch + batches) % self.batches_per_pass
+        indices = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+        real = indices < self._examples
+        return Rows(np.where(real, indices, PADDING), None, {"weights": real.astype(np.float32)})

@@ -1,0 +1,90 @@
+"""A source is the examples of one split, which can be loaded by index."""
+
+import abc
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.
+Load: TypeAlias = Callable[[Arrays], None]  # Fills the given arrays, one example to a row.
+Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
+
+
+class Source(abc.ABC):
+    fields: Fields
+    needs_decoding = False  # If so, loads are pickled and run in worker processes.
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        """A load of these examples, which touches none of them until it is called.
+
+        Training gives each example a seed for its augmentation. None asks for the eval transform.
+        """
+
+
+def allocate(fields: Fields, rows: int) -> Arrays:
+    return {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
+
+
+class ArraySource(Source):
+    """Examples in memory: `ArraySource({"inputs": x, "targets": y})`."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], augment: Augment | None = None) -> None:
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"Each array needs one row per example, but they have {lengths}.")
+        self._arrays = dict(arrays)
+        self._augment = augment
+        self.fields = {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
+
+    def __len__(self) -> int:
+        return len(next(iter(self._arrays.values())))
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        return functools.partial(self._load, indices, seeds)
+
+    def _load(self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays) -> None:
+        for name, array in self._arrays.items():
+            out[name][:] = array[indices]
+        if self._augment is not None and seeds is not None:
+            out["inputs"][:] = self._augment(out["inputs"], seeds)
+
+
+class Selection(Source):
+    """Chosen examples of another source."""
+
+    def __init__(self, source: Source, indices: np.ndarray) -> None:
+        self._source = source
+        self._indices = indices
+        self.fields = source.fields
+        self.needs_decoding = source.needs_decoding
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        return self._source.plan(self._indices[indices], seeds)
+
+
+def at_most(source: Source, count: int) -> Source:
+    """Evenly spaced examples, so that a source sorted by class keeps its mix of classes."""
+    if count >= len(source):
+        return source
+    return Selection(source, np.arange(count) * len(source) // count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splits:
+    """A data set as it was found."""
+
+    train: Source
+    validation: Source
+    test: Source | None = None
+    unofficial: tuple[str, ...] = ()  # How it differs from the benchmark's, sizes aside.

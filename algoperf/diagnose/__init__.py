@@ -1,0 +1,1 @@
+"""Tools that say what is wrong with a machine or a run."""

@@ -1,0 +1,42 @@
+"""The error for mistakes that the user can mend, and hints to put in it."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class UsageError(Exception):
+    """Bad usage or input. Commands print the message with no traceback, and exit with 2."""
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the closest known word, with a space in front, or ''."""
+    closest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{closest[0]}?" if closest else ""
+
+
+def did_you_mean_path(path: Path) -> str:
+    """Like `did_you_mean`, for a path with a typing mistake in any of its parts."""
+    mended = Path(path.anchor)
+    for part in path.relative_to(path.anchor).parts:
+        if not os.path.exists(mended / part):
+            try:
+                part = difflib.get_close_matches(part, os.listdir(mended), n=1)[0]
+            except (OSError, IndexError):
+                return ""
+        mended /= part
+    return f" Did you mean {mended}?" if mended != path else ""
+
+
+def require_file(path: Path, what: str) -> None:
+    if os.path.isdir(path):
+        raise UsageError(f"{what} {path} is a folder; give the path of a file.")
+    if not os.path.exists(path):
+        raise UsageError(f"{what} {path} does not exist.{did_you_mean_path(path)}")
+
+
+def require_folder(path: Path, what: str, advice: str = "") -> None:
+    if not os.path.isdir(path):
+        problem = "is not a folder" if os.path.exists(path) else "does not exist"
+        raise UsageError(f"{what} {path} {problem}.{did_you_mean_path(path)} {advice}".rstrip())

@@ -1,0 +1,94 @@
+"""The benchmark's quasi-random search: a scrambled and shifted Halton sequence.
+
+The points depend on the number of keys and on no seed, and a longer search extends a shorter one.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.hyperparameters import make_hyperparameters
+from algoperf.user_files import as_number
+
+_FIRST_INDEX = 101
+_PRIMES = [n for n in range(2, 997) if all(n % d for d in range(2, math.isqrt(n) + 1))]
+_RANGE_KEYS = ("min", "max", "scaling")
+_FORMS = 'Use {"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}.'
+
+
+def generate_search(
+    search_space: Mapping[str, Any] | list[Mapping[str, Any]], num_trials: int
+) -> list[spec.Hyperparameters]:
+    """The first points of a search space, which is a list of points or a range for each name."""
+    if isinstance(search_space, list):
+        return [make_hyperparameters(point) for point in search_space[:num_trials]]
+    return [
+        make_hyperparameters(
+            {
+                name: _value(name, search_space[name], u)
+                for name, u in zip(search_space, row, strict=True)
+            }
+        )
+        for row in unit_points(len(search_space), num_trials)
+    ]
+
+
+def unit_points(dimensions: int, count: int) -> list[tuple[float, ...]]:
+    if not 0 < dimensions <= len(_PRIMES):
+        raise UsageError(f"it has {dimensions} names, but must have 1 to {len(_PRIMES)}.")
+    return list(zip(*(_coordinates(base, count) for base in _PRIMES[-dimensions:]), strict=True))
+
+
+def _coordinates(base: int, count: int) -> list[float]:
+    generator = np.random.RandomState(base)
+    nonzero_digits = np.arange(1, base)
+    generator.shuffle(nonzero_digits)
+    scrambled, shift = [0, *nonzero_digits.tolist()], generator.random_sample()
+
+    def mirrored(index: int) -> float:
+        fraction, denominator = 0.0, base
+        while index:
+            index, digit = divmod(index, base)
+            fraction += scrambled[digit] / denominator
+            denominator *= base
+        return fraction
+
+    return [(shift + mirrored(_FIRST_INDEX + i)) % 1 for i in range(count)]
+
+
+def _value(name: str, domain: Any, u: float) -> Any:
+    if not isinstance(domain, Mapping):
+        raise UsageError(f"{name} is {domain!r}, which is not a range. {_FORMS}")
+    allowed = ("feasible_points",) if "feasible_points" in domain else _RANGE_KEYS
+    if stray := [key for key in domain if key not in allowed]:
+        hint = did_you_mean(stray[0], {"feasible_points", *_RANGE_KEYS} - {stray[0]})
+        raise UsageError(f"{name} cannot have the key {stray[0]!r}.{hint} {_FORMS}")
+    if absent := [key for key in allowed if key not in domain]:
+        raise UsageError(f"{name} lacks the key {absent[0]!r}. {_FORMS}")
+    if "feasible_points" not in domain:
+        return _in_range(name, domain, u)
+    points = domain["feasible_points"]
+    if not isinstance(points, list | tuple) or not points:
+        raise UsageError(f"the feasible_points of {name} must be a list of at least one value.")
+    return points[int(u * len(points))]
+
+
+def _in_range(name: str, domain: Mapping[str, Any], u: float) -> float:
+    low, high, scaling = as_number(domain["min"]), as_number(domain["max"]), domain["scaling"]
+    if low is None or high is None:
+        ends = f"{domain['min']!r} and {domain['max']!r}"
+        raise UsageError(f"the min and max of {name} must be finite numbers, not {ends}.")
+    if low > high:
+        raise UsageError(f"the min of {name}, {low}, is above its max, {high}. Swap them.")
+    if scaling == "linear":
+        return low + u * (high - low)
+    if scaling != "log":
+        hint = did_you_mean(str(scaling).lower(), ["linear", "log"])
+        raise UsageError(f"the scaling of {name} must be linear or log, not {scaling!r}.{hint}")
+    if low <= 0:
+        raise UsageError(f"{name} has log scaling, so its min must be above 0, not {low}.")
+    return low * math.exp(u * math.log(high / low))

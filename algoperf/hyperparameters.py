@@ -1,0 +1,63 @@
+"""The object that carries one point of a search to a submission."""
+
+import collections
+import functools
+import keyword
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from algoperf import spec
+from algoperf.errors import did_you_mean
+
+
+def is_valid_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("_")
+
+
+def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
+    """A namedtuple that notes which of its fields get read.
+
+    Optional hyperparameters are read with `getattr` and a default, so a misspelt one raises nothing.
+    That it is never read is the only sign of it.
+    """
+    names = tuple(values)
+    unread = set(names)
+
+    def field(index: int) -> property:
+        def read(self: tuple[Any, ...]) -> Any:
+            unread.discard(names[index])
+            return tuple.__getitem__(self, index)
+
+        return property(read)
+
+    @functools.cache
+    def complaint(name: str) -> str:
+        hint = did_you_mean(name, names) or f" It has: {', '.join(names)}."
+        return f"The search space has no hyperparameter {name!r}.{hint}"
+
+    def missing(self: tuple[Any, ...], name: str) -> Any:
+        raise AttributeError(complaint(name))
+
+    def read_all(self: tuple[Any, ...]) -> Iterator[Any]:
+        unread.clear()
+        return tuple.__iter__(self)
+
+    members = {
+        "__slots__": (),
+        "__getattr__": missing,
+        "__iter__": read_all,  # Which `_asdict` and `_replace` go through.
+        "__reduce__": lambda self: (make_hyperparameters, (as_dict(self),)),
+        "_unread": unread,
+        **{name: field(index) for index, name in enumerate(names)},
+    }
+    base = collections.namedtuple("Hyperparameters", names)  # type: ignore[misc]
+    return type("Hyperparameters", (base,), members)(*values.values())
+
+
+def as_dict(hyperparameters: spec.Hyperparameters) -> dict[str, Any]:
+    """The values, none of which counts as read by this."""
+    return dict(zip(hyperparameters._fields, tuple.__iter__(hyperparameters), strict=True))
+
+
+def unread_names(hyperparameters: spec.Hyperparameters) -> list[str]:
+    return [name for name in hyperparameters._fields if name in hyperparameters._unread]

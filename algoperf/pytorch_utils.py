@@ -1,0 +1,44 @@
+"""Helpers that PyTorch submissions import by name."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from absl import logging
+from torch import nn
+
+from algoperf import backends
+from algoperf.backends import pytorch
+
+
+def pytorch_setup() -> tuple[bool, int, torch.device, int]:
+    """(use_ddp, local rank, device, number of GPUs). Changes nothing."""
+    device = pytorch.choose_device(backends.current("pytorch").options.device)
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    return pytorch.under_torchrun(), pytorch.local_rank(), device, gpus
+
+
+def pytorch_init(use_pytorch_ddp: bool, rank: int, profiler: Any = None) -> None:
+    """Joins torchrun's process group. For scripts of your own: a run has done this already."""
+    if use_pytorch_ddp:
+        pytorch.join_process_group(pytorch_setup()[2])
+        if rank != 0:
+            logging.set_verbosity(logging.WARNING)
+
+
+def sync_ddp_time(time: float, device: torch.device) -> float:
+    """The largest of the ranks' times."""
+    latest = torch.tensor(time, dtype=torch.float64, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(latest, dist.ReduceOp.MAX)
+    return latest.item()
+
+
+def update_batch_norm_fn(module: nn.Module, update_batch_norm: bool) -> None:
+    """For `Module.apply`: False sets a batch norm's momentum to 0, and True puts it back."""
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if update_batch_norm:
+            module.momentum = vars(module).pop("_own_momentum", module.momentum)
+        else:
+            vars(module).setdefault("_own_momentum", module.momentum)
+            module.momentum = 0.0

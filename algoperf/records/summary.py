@@ -1,0 +1,79 @@
+"""summary.json: how a trial stands, or why it ended."""
+
+import dataclasses
+import enum
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoperf.errors import UsageError
+from algoperf.records.files import write_json
+
+FORMAT_VERSION = 1
+FILE_NAME = "summary.json"
+
+
+class Status(enum.StrEnum):
+    RUNNING = "running"
+    TARGET_REACHED = "target_reached"
+    BUDGET_SPENT = "budget_spent"
+    STEP_LIMIT = "step_limit"
+    SUBMISSION_STOPPED = "submission_stopped"
+    DIVERGED = "diverged"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+    @property
+    def is_result(self) -> bool:
+        """Whether the trial ran its course, hit or miss."""
+        return self not in (Status.RUNNING, Status.INTERRUPTED, Status.FAILED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """docs/results.md describes each field."""
+
+    format_version: int = FORMAT_VERSION
+    workload: str
+    framework: str
+    rules: str
+    tuning_ruleset: str
+    trial: int
+    seed: int
+    hyperparameters: dict[str, Any] | None
+    status: Status
+    global_step: int
+    target_metric_name: str
+    validation_target_value: float
+    higher_is_better: bool | None
+    best_validation_value: float | None
+    time_to_target_sec: float | None
+    steps_to_target: int | None
+    budget_sec: float
+    submission_sec: float
+    seconds: dict[str, float]
+    wall_sec: float
+    params_sha256: str | None
+    diverged_at_step: int | None
+    unread_hyperparameters: list[str]
+    error: str | None
+    unofficial: list[str]
+
+    def write(self, trial_folder: Path) -> None:
+        write_json(trial_folder / FILE_NAME, dataclasses.asdict(self))
+
+
+def read_summary(trial_folder: Path) -> Summary | None:
+    """None where there is no summary, as in the reference's folders."""
+    path = trial_folder / FILE_NAME
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+        known = {field.name: fields[field.name] for field in dataclasses.fields(Summary)}
+        return Summary(**known | {"status": Status(fields["status"])})
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged ({error!r}); restore or delete it.") from None

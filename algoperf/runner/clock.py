@@ -1,0 +1,64 @@
+"""The one clock of a trial. Every second goes to exactly one account."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+SUBMISSION_ACCOUNTS = ("first_step", "input_wait", "update", "prepare_for_eval")
+ACCOUNTS = ("setup", *SUBMISSION_ACCOUNTS, "eval", "logging", "checkpoint")
+
+
+class Phase(NamedTuple):
+    account: str
+    title: str  # Its row in the table of --profile.
+
+
+INIT_DATA = Phase("setup", "Initializing dataset")
+INIT_MODEL = Phase("setup", "Initializing model")
+INIT_OPTIMIZER = Phase("setup", "Initializing optimizer")
+FIRST_SELECT = Phase("first_step", "Data selection")
+FIRST_UPDATE = Phase("first_step", "Update parameters")
+SELECT = Phase("input_wait", "Data selection")
+UPDATE = Phase("update", "Update parameters")
+PREPARE = Phase("prepare_for_eval", "Prepare for eval")
+EVALUATE = Phase("eval", "Evaluation")
+LOG = Phase("logging", "Logging")
+
+
+class Clock:
+    def __init__(
+        self,
+        wait_for_device: Callable[[], None],
+        now: Callable[[], float],
+        on_span: Callable[[str, float], None] | None = None,
+    ) -> None:
+        self._wait_for_device = wait_for_device
+        self._now = now
+        self._on_span = on_span
+        self._seconds = dict.fromkeys(ACCOUNTS, 0.0)
+        self._submission_sec = 0.0
+        self._on_submission_time = False
+        self._since = now()
+        self.phase = INIT_DATA
+
+    def switch_to(self, phase: Phase, *, wait: bool = True) -> None:
+        on_submission_time = phase.account in SUBMISSION_ACCOUNTS
+        if wait and on_submission_time != self._on_submission_time:
+            # Devices run behind Python: queued work belongs to the side that queued it.
+            self._wait_for_device()
+        now = self._now()
+        span, self._since = now - self._since, now
+        self._seconds[self.phase.account] += span
+        if self._on_submission_time:
+            self._submission_sec += span
+        if self._on_span is not None:
+            self._on_span(self.phase.title, span)
+        self.phase, self._on_submission_time = phase, on_submission_time
+
+    def submission_sec(self) -> float:
+        running = self._now() - self._since if self._on_submission_time else 0.0
+        return self._submission_sec + running
+
+    def seconds(self) -> dict[str, float]:
+        """The accounts up to this instant. They sum to the wall time."""
+        account = self.phase.account
+        return self._seconds | {account: self._seconds[account] + self._now() - self._since}

@@ -1,0 +1,67 @@
+"""Loads and checks all that the trials of one launch share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from algoperf import rules, spec
+from algoperf.backends.base import Backend
+from algoperf.runner.settings import Settings
+from algoperf.runner.submission import Submission, ask_batch_size, check_divisible
+from algoperf.runner.workload_choice import WorkloadChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: Settings
+    backend: Backend
+    workload_name: str
+    workload: spec.Workload
+    submission: Submission
+    batch_size: int
+    eval_batch_size: int
+    budget_sec: float
+    unofficial: list[str]
+
+
+def load_job(
+    settings: Settings, backend: Backend, choice: WorkloadChoice, submission_path: Path
+) -> Job:
+    submission = Submission.load(submission_path)
+    chosen = choice.load()
+    workload, names = chosen.workload, chosen.batch_size_names
+
+    batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
+    eval_batch_size = settings.eval_batch_size or workload.eval_batch_size
+    if submission.get_eval_batch_size and not settings.eval_batch_size:
+        eval_batch_size = ask_batch_size(submission.get_eval_batch_size, names)
+    check_divisible("Batch size", batch_size, backend.device_count)
+    check_divisible("Eval batch size", eval_batch_size, backend.device_count)
+
+    factor = rules.load(settings.rules).self_tuning_budget_factor if settings.self_tuning else 1
+    departures = {
+        "the data is fake": settings.fake_data,
+        f"--global_batch_size={batch_size} overrides the submission's": settings.global_batch_size,
+        f"the eval batch size is {eval_batch_size}, not {workload.eval_batch_size}": (
+            eval_batch_size != workload.eval_batch_size
+        ),
+        "--eval_every_steps sets the evals, not the clock": settings.eval_every_steps,
+        "--skip_evals turns the evals off": settings.skip_evals,
+        "--validation_only leaves out the train and test evals": settings.validation_only,
+        "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
+        f"the precision is {settings.precision}": settings.precision != "float32",
+        f"{backend.compile_cache_variable} is a warm compile cache": (
+            backend.has_warm_compile_cache()
+        ),
+    }
+    return Job(
+        settings=settings,
+        backend=backend,
+        workload_name=choice.name,
+        workload=workload,
+        submission=submission,
+        batch_size=batch_size,
+        eval_batch_size=eval_batch_size,
+        budget_sec=factor * workload.max_allowed_runtime_sec,
+        unofficial=[reason for reason, applies in departures.items() if applies]
+        + chosen.unofficial,
+    )

@@ -1,0 +1,34 @@
+"""The random keys of a trial, each a function of the seed, a purpose and the step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.backends.base import Backend
+from algoperf.data import draws
+
+_STEPS_PER_BLOCK = 32
+
+
+class Keys:
+    def __init__(self, seed: int, backend: Backend) -> None:
+        self._seed = seed
+        self._backend = backend
+        self._block_number = -1
+        self._block: Sequence[spec.RandomState] = ()
+
+    def one(self, purpose: str, step: int = 0) -> spec.RandomState:
+        return self._make(purpose, step, 1)[0]
+
+    def for_step(self, step: int) -> Sequence[spec.RandomState]:
+        """The keys of `data_selection` and `update_params`. They are on the clock, so made in bulk."""
+        number, offset = divmod(step, _STEPS_PER_BLOCK)
+        if number != self._block_number:
+            count = 2 * _STEPS_PER_BLOCK
+            self._block_number, self._block = number, self._make("step", number * count, count)
+        return self._block[2 * offset : 2 * offset + 2]
+
+    def _make(self, purpose: str, first: int, count: int) -> Sequence[spec.RandomState]:
+        values = draws.hashes(draws.derive_seed(self._seed, purpose), np.arange(count) + first)
+        return self._backend.keys(values.astype("<u8").view("<u4").reshape(count, 2))

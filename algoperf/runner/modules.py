@@ -1,0 +1,115 @@
+"""Imports a user's Python file from any path."""
+
+import ast
+import contextlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+import algoperf
+from algoperf import algorithms
+from algoperf.errors import UsageError, require_file
+
+_ROOT_PACKAGE = "_algoperf_user"
+_MAX_BYTES = 8 << 20
+_HARNESS = Path(algoperf.__file__).parent
+
+
+def imported_packages(path: Path, what: str) -> set[str]:
+    """The top-level names that a file imports. Reads the file and runs none of it."""
+    require_file(path, what)
+    if path.suffix != ".py" or path.stat().st_size > _MAX_BYTES:
+        raise UsageError(f"{what} {path} must be a .py file of at most 8 MiB.")
+    try:
+        tree = ast.parse(path.read_bytes(), path)
+    except (SyntaxError, ValueError, OSError, RecursionError) as error:
+        raise UsageError(f"{what} {path} is not valid Python: {error}.") from None
+    names: list[str] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.append(node.module or "")
+    return {name.partition(".")[0] for name in names}
+
+
+def import_file(path: Path) -> ModuleType:
+    """Its helpers may be imported relatively, by their bare names, or from the working directory."""
+    path = Path(os.path.abspath(path))
+    # Last on the path, so that a submission named muon.py can still import the library muon.
+    sys.path += [folder for folder in (os.getcwd(), str(path.parent)) if folder not in sys.path]
+    # Each folder above the file becomes a package, so that relative imports can climb.
+    name = _ROOT_PACKAGE
+    for folder in reversed(path.parents):
+        name = f"{name}.{_as_name(folder.name)}" if folder.name else name
+        if name not in sys.modules:
+            initialiser = folder / "__init__.py"
+            if folder == path.parent and initialiser.is_file():
+                _execute(name, initialiser)
+            else:
+                sys.modules[name] = importlib.util.module_from_spec(
+                    ModuleSpec(name, None, is_package=True)
+                )
+                sys.modules[name].__path__ = [str(folder)]
+    name = f"{name}.{_as_name(path.stem)}"
+    return sys.modules.get(name) or _execute(name, path)
+
+
+def _as_name(part: str) -> str:
+    return part.replace(".", "%2E")
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    found = importlib.util.spec_from_file_location(name, path)
+    assert found is not None and found.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    try:
+        found.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+@contextlib.contextmanager
+def blamed_on_user(action: str) -> Iterator[None]:
+    """Turns an error in the user's code, before any trial, into a message with its file and line."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
+
+
+def source_files(*main_files: Path) -> dict[str, bytes]:
+    """These files and the user's other imported modules, by path below their common folder."""
+    loaded = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
+    main_script = getattr(sys.modules.get("__main__"), "__file__", None)
+    helpers = {Path(file) for file in loaded if file and file != main_script and _is_users(file)}
+    nearby = [Path.cwd(), *(file.absolute().parent for file in main_files)]
+    paths = {Path(os.path.abspath(file)) for file in main_files} | {
+        Path(os.path.abspath(file))
+        for file in helpers
+        if file.is_relative_to(algorithms.ROOT) or any(map(file.is_relative_to, nearby))
+    }
+    root = os.path.commonpath([path.parent for path in paths])
+    return {os.path.relpath(p, root): p.read_bytes() for p in sorted(paths) if p.is_file()}
+
+
+_NOT_USERS = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
+
+
+def _is_users(file: str) -> bool:
+    if file.startswith(str(algorithms.ROOT)):
+        return True
+    is_library = "site-packages" in file or "dist-packages" in file
+    return file.endswith(".py") and not is_library and not file.startswith(_NOT_USERS)

@@ -1,0 +1,169 @@
+"""The settings of a run. Each field is a flag, and docs/flags.md is made from this file."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoperf import rules
+from algoperf.backends import FRAMEWORKS
+from algoperf.errors import UsageError
+from algoperf.workloads.task import DEFAULT_DATA_DIR
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def flag(default: Any, help: str, **limits: Any) -> Any:
+    """`limits` may hold `choices` or a `minimum`."""
+    return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    workload: str = flag(
+        REQUIRED, "A name from `algoperf list`, or a workload of your own as path/to/file.py."
+    )
+    framework: str = flag(REQUIRED, "The submission's framework.", choices=tuple(FRAMEWORKS))
+    submission_path: str = flag(
+        REQUIRED, "The submission's .py file, or the name of a built-in algorithm."
+    )
+    experiment_dir: Path = flag(REQUIRED, "The root folder of the results.")
+    experiment_name: str = flag(REQUIRED, "A folder under that root, such as nadamw/study_0.")
+
+    # Tuning.
+    tuning_ruleset: str = flag(
+        "external",
+        "Tune over a search space, or run once with no hyperparameters and a larger budget.",
+        choices=("external", "self"),
+    )
+    tuning_search_space: Path | None = flag(
+        None, "A JSON file of points or ranges. A built-in algorithm brings its own."
+    )
+    hparams: str | None = flag(
+        None, "One point, as JSON text or a file, in place of a search space."
+    )
+    num_tuning_trials: int = flag(1, "How many points to draw.", minimum=1)
+    hparam_start_index: int | None = flag(None, "The first point to run, from 0.", minimum=0)
+    hparam_end_index: int | None = flag(None, "The point before which to stop.", minimum=0)
+    rng_seed: int | None = flag(None, "Any integer. If unset, one is drawn and recorded.")
+    rules: str = flag(rules.DEFAULT_VERSION, "The version of the rules.", choices=rules.VERSIONS)
+
+    # Data.
+    data_dir: Path = flag(Path(DEFAULT_DATA_DIR), "This workload's data set.")
+    imagenet_v2_data_dir: Path | None = flag(None, "Where the test split is, if not in data_dir.")
+    fake_data: bool = flag(False, "Use noise of the right shapes, and no data set.")
+    input_workers: int | None = flag(
+        None,
+        "Processes that decode images; 0 decodes in this one. If unset, the usable cores less one.",
+        minimum=0,
+    )
+    prefetch_batches: int | None = flag(
+        None, "Batches that the workers load ahead. If unset, 2.", minimum=1
+    )
+    preset: str | None = flag(
+        None, "A JSON file of values for input_workers and prefetch_batches. A flag beats it."
+    )
+
+    # Departures from the rules, and other ways to end sooner.
+    workload_config: str | None = flag(
+        None, "tiny, or JSON text or a file that overrides the workload's settings."
+    )
+    global_batch_size: int | None = flag(None, "Overrides the submission's batch size.", minimum=1)
+    eval_batch_size: int | None = flag(None, "Overrides the eval batch size.", minimum=1)
+    max_global_steps: int | None = flag(
+        None, "Stop after this many steps, with a last eval.", minimum=1
+    )
+    eval_every_steps: int | None = flag(
+        None, "Evaluate after step 1 and each multiple of this, not by the clock.", minimum=1
+    )
+    skip_evals: bool = flag(False, "Never evaluate, nor call prepare_for_eval.")
+    validation_only: bool = flag(
+        False, "Evaluate only the validation split, and stop at its target."
+    )
+    stop_on_divergence: bool = flag(False, "End a trial at an eval that is NaN or infinite.")
+
+    # The device.
+    device: str = flag(
+        "auto",
+        "auto takes an accelerator if there is one. xla is refused: it is not supported.",
+        choices=("auto", "cpu", "cuda", "xla"),
+    )
+    precision: str = flag(
+        "float32",
+        "Of the model's arithmetic. Parameters and logits are always float32.",
+        choices=("float32", "bfloat16"),
+    )
+    deterministic: bool = flag(False, "Use only accelerator kernels that repeat bit for bit.")
+    torch_compile: bool | None = flag(
+        None, "Compile the PyTorch model. If unset, on for CUDA and off for a CPU."
+    )
+    set_pytorch_max_split_size: bool = flag(
+        False, "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:256, unless you have set it."
+    )
+
+    # Output.
+    overwrite: bool = flag(
+        False, "Delete earlier trials first: all of this workload's, or those of the given slice."
+    )
+    resume_last_run: bool | None = flag(
+        None, "Keep the trials that finished, and run the others from their first step."
+    )
+    append_timestamp: bool = flag(False, "Add the date and time to the experiment name.")
+    use_wandb: bool = flag(False, "Mirror all scalars to Weights & Biases.")
+    profile: bool = flag(False, "Log a table of the time in each part of the loop, at the end.")
+    capture_jax_trace: bool = flag(
+        False, "Write a JAX profiler trace to traces/, beside the trials."
+    )
+    json: bool = flag(False, "Print the trials' summaries as JSON, in place of the closing table.")
+
+    # Accepted so that existing command lines run.
+    save_checkpoints: bool = flag(True, "No effect: checkpoints are not written.")
+    save_intermediate_checkpoints: bool = flag(True, "No effect: checkpoints are not written.")
+    checkpoint_every_steps: int | None = flag(
+        None, "No effect: checkpoints are not written.", minimum=1
+    )
+    pytorch_eval_num_workers: int = flag(0, "No effect: evals use input_workers.", minimum=0)
+    librispeech_tokenizer_vocab_path: str = flag(
+        "", "If set, given to a workload of your own that takes tokenizer_vocab_path."
+    )
+    spmd_sharding: str | None = flag(None, "No effect: it is for --device=xla.")
+    transfer_threads: int | None = flag(None, "No effect: it is for --device=xla.", minimum=1)
+    cache_dir: Path | None = flag(None, "No effect: nothing is cached on disk.")
+
+    def __post_init__(self) -> None:
+        for is_wrong, message in self._conflicts():
+            if is_wrong:
+                raise UsageError(message)
+
+    @property
+    def self_tuning(self) -> bool:
+        return self.tuning_ruleset == "self"
+
+    def _conflicts(self) -> list[tuple[object, str]]:
+        name = Path(self.experiment_name)
+        return [
+            (
+                name.is_absolute() or ".." in name.parts,
+                f"--experiment_name={name} must be a path below --experiment_dir, with no '..'.",
+            ),
+            (
+                self.self_tuning and (self.tuning_search_space or self.hparams),
+                "--tuning_ruleset=self takes no hyperparameters. Drop --tuning_search_space and "
+                "--hparams, or use --tuning_ruleset=external.",
+            ),
+            (
+                self.tuning_search_space and self.hparams,
+                "--hparams takes the place of --tuning_search_space; give only one of them.",
+            ),
+            (
+                self.skip_evals and self.stop_on_divergence,
+                "--stop_on_divergence acts on evals, so it cannot be used with --skip_evals.",
+            ),
+            (self.device == "xla", "--device=xla is not supported; use auto, cpu or cuda."),
+            (
+                os.environ.get("WORLD_SIZE", "1") not in ("", "1"),
+                f"WORLD_SIZE is {os.environ.get('WORLD_SIZE')}, but a run is one process. Start it "
+                "with python, or with torchrun --nproc_per_node=1.",
+            ),
+        ]

@@ -1,0 +1,63 @@
+"""All that changes in the course of a trial, and the view of it that submissions get."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from algoperf import spec
+from algoperf.runner.clock import Clock
+
+
+@dataclass(kw_only=True)
+class TrialState:
+    params: spec.ParameterContainer = None
+    model_state: spec.ModelAuxiliaryState = None
+    optimizer_state: spec.OptimizerState = None
+
+    global_step: int = 0
+    submission_sec: float = 0.0  # As agreed among the processes, after the latest step or eval.
+    eval_results: spec.EvalResults = field(default_factory=list)
+    last_eval_sec: float | None = None  # In submission time.
+    last_eval_unix_time: float = 0
+    last_step_unix_time: float = field(default_factory=time.time)
+
+    # These two latch: each stays true from the first eval that beat its target.
+    validation_goal_reached: bool = False
+    test_goal_reached: bool = False
+    training_complete: bool = False
+
+    higher_is_better: bool | None = None
+    best_validation_value: float | None = None
+    time_to_target_sec: float | None = None
+    steps_to_target: int | None = None
+    diverged_at_step: int | None = None
+
+
+class TrainStateView(Mapping[str, Any]):
+    """`train_state`: live and read-only. A value costs nothing until it is read."""
+
+    def __init__(self, state: TrialState, clock: Clock, budget_sec: float) -> None:
+        self._readers: dict[str, Callable[[], Any]] = {
+            "validation_goal_reached": lambda: state.validation_goal_reached,
+            "test_goal_reached": lambda: state.test_goal_reached,
+            "is_time_remaining": lambda: state.submission_sec < budget_sec,
+            "training_complete": lambda: state.training_complete,
+            "accumulated_submission_time": lambda: state.submission_sec,
+            "accumulated_eval_time": lambda: clock.seconds()["eval"],
+            "accumulated_logging_time": lambda: clock.seconds()["logging"],
+            "last_eval_time": lambda: state.last_eval_unix_time,
+            "last_step_end_time": lambda: state.last_step_unix_time,
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self._readers[key]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

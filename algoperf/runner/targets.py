@@ -1,0 +1,37 @@
+"""Judges an eval against the workload's targets."""
+
+import math
+from collections.abc import Mapping
+
+from algoperf import spec
+from algoperf.runner.state import TrialState
+
+
+def is_finite(row: Mapping[str, float], prefix: str = "") -> bool:
+    return all(math.isfinite(value) for name, value in row.items() if name.startswith(prefix))
+
+
+def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) -> None:
+    """Notes in `state` what this row of eval_measurements.csv achieves."""
+    name = f"validation/{workload.target_metric_name}"
+    if name not in row:
+        raise KeyError(f"The eval gave no {name}, only {', '.join(k for k in row if '/' in k)}.")
+    # Any workload can be asked which way is up, so none has to declare it.
+    state.higher_is_better = bool(workload.has_reached_validation_target({**row, name: math.inf}))
+
+    if is_finite(row, "validation/"):
+        value, best = row[name], state.best_validation_value
+        better = max if state.higher_is_better else min
+        state.best_validation_value = value if best is None else better(best, value)
+        beaten = bool(workload.has_reached_validation_target(row))
+        state.validation_goal_reached |= beaten
+        # Equalling the target counts for the score, as published, but does not end the trial.
+        if state.time_to_target_sec is None and (
+            beaten or value == workload.validation_target_value
+        ):
+            state.time_to_target_sec, state.steps_to_target = row["score"], state.global_step
+
+    if not any(key.startswith("test/") for key in row):
+        state.test_goal_reached = True
+    elif is_finite(row, "test/"):
+        state.test_goal_reached |= bool(workload.has_reached_test_target(row))

@@ -1,0 +1,141 @@
+"""Which trials a launch runs, with which hyperparameters and seeds."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from absl import logging
+
+from algoperf import algorithms, halton, hyperparameters
+from algoperf.data.draws import derive_seed
+from algoperf.errors import UsageError
+from algoperf.runner.settings import Settings
+from algoperf.runner.submission import or_built_in
+from algoperf.user_files import as_number, read_json, read_json_or_file
+
+MAX_TRIALS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    number: int  # From 1.
+    of: int  # The size of the whole search, whatever slice of it this launch runs.
+    seed: int
+    values: dict[str, Any] | None  # None under self-tuning.
+
+
+def plan_trials(settings: Settings, rng_seed: int) -> list[Point]:
+    """Trial i has point i and a seed of its own, however the search is split among launches."""
+    search = [None] if settings.self_tuning else _search(settings)
+    points = [
+        Point(number=number, of=len(search), seed=derive_seed(rng_seed, number) % 2**32, values=v)
+        for number, v in enumerate(search, 1)
+    ]
+    if settings.self_tuning:
+        return points
+    start, end = settings.hparam_start_index, settings.hparam_end_index
+    if not points[start:end]:
+        raise UsageError(
+            f"--hparam_start_index={start} and --hparam_end_index={end} select none of the "
+            f"{len(points)} points. They count from 0 and exclude the end; "
+            "--num_tuning_trials sets the number of points."
+        )
+    return points[start:end]
+
+
+def read_point(path: Path) -> dict[str, Any]:
+    return _check_point(read_json(path, "The file"), str(path))
+
+
+def _search(settings: Settings) -> list[dict[str, Any]]:
+    wanted = settings.num_tuning_trials
+    if wanted > MAX_TRIALS:
+        raise UsageError(f"--num_tuning_trials={wanted} is over the limit of {MAX_TRIALS}.")
+    space, origin = _read_space(settings)
+    if isinstance(space, list):
+        space = _check_list(space, origin)
+        if wanted > len(space):
+            message = "--num_tuning_trials is %d, but %s has only %d point(s), so that many run."
+            logging.warning(message, wanted, origin, len(space))
+    elif isinstance(space, dict):
+        space = _check_point(space, origin)
+    else:
+        raise UsageError(f"{origin} must hold a list of points, or an object of ranges.")
+    try:
+        return [hyperparameters.as_dict(point) for point in halton.generate_search(space, wanted)]
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
+
+
+def _read_space(settings: Settings) -> tuple[Any, str]:
+    if settings.hparams:
+        return [read_json_or_file(settings.hparams, "--hparams")], "--hparams"
+    path = settings.tuning_search_space
+    if path is None and settings.submission_path in algorithms.BUILT_IN:
+        path = algorithms.BUILT_IN[settings.submission_path].search_space_path
+    if path is None:
+        raise UsageError(
+            "External tuning needs --tuning_search_space=FILE, or one point in --hparams. "
+            "For a submission with no hyperparameters, pass --tuning_ruleset=self."
+        )
+    return read_json(or_built_in(path), "--tuning_search_space"), str(path)
+
+
+def _check_list(points: list[Any], origin: str) -> list[dict[str, Any]]:
+    if not points:
+        raise UsageError(f"{origin} lists no point.")
+    checked = [_check_point(point, f"{origin}, point {n}") for n, point in enumerate(points, 1)]
+    for number, point in enumerate(checked, 1):
+        if differing := sorted(point.keys() ^ checked[0].keys()):
+            raise UsageError(
+                f"{origin}: points 1 and {number} must have the same names, but only one of them "
+                f"has {' or '.join(differing)}."
+            )
+        if ranges := [k for k, v in point.items() if isinstance(v, dict) and _is_range(v)]:
+            raise UsageError(
+                f"{origin}: a point gives {ranges[0]} one value, not a range. Ranges go in a "
+                "--tuning_search_space that is one object, with no list around it."
+            )
+    return checked
+
+
+def _is_range(value: dict[str, Any]) -> bool:
+    return "feasible_points" in value or value.keys() >= {"min", "max", "scaling"}
+
+
+def _check_point(point: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(point, dict):
+        raise UsageError(f'{origin} must be an object such as {{"learning_rate": 0.001}}.')
+    for name, value in point.items():
+        if not hyperparameters.is_valid_name(name):
+            raise UsageError(
+                f"{origin}: {name!r} cannot name a hyperparameter, since submissions read those as "
+                "attributes. Use letters, digits and underscores, and start with a letter."
+            )
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise UsageError(f"{origin}: {name} is {value}, but numbers must be finite.") from None
+    return {name: _unquoted(value, f"{origin}: {name}") for name, value in point.items()}
+
+
+def _unquoted(value: Any, origin: str) -> Any:
+    """Text is a valid value, so a number in quotes is always named, and never passed over."""
+    if isinstance(value, dict) and isinstance(points := value.get("feasible_points"), list):
+        return value | {"feasible_points": [_unquoted(point, origin) for point in points]}
+    if not isinstance(value, str):
+        return value
+    if isinstance(number := as_number(value), float):
+        logging.warning(
+            "%s is %r in quotes, which is read as the number %r.", origin, value, number
+        )
+        return number
+    if number is not None or re.fullmatch(
+        r"(?i)true|false|[-+]?\d+,\d+(e[-+]?\d+)?", value.strip()
+    ):
+        logging.warning(
+            "%s is the text %r. For a number or a boolean, drop the quotes.", origin, value
+        )
+    return value

@@ -1,0 +1,204 @@
+"""Turns --workload into a workload: a built-in name, a user's file, or an entry point."""
+
+import importlib.metadata
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from algoperf import rules, spec
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.runner import modules
+from algoperf.runner.presets import input_options
+from algoperf.runner.settings import Settings
+from algoperf.workloads import overrides, registry
+from algoperf.workloads.base import Workload
+from algoperf.workloads.classification.task import FAKE_IMAGES
+from algoperf.workloads.dataset import DataOptions, Dataset, open_dataset
+from algoperf.workloads.task import Task
+
+ENTRY_POINT_GROUP = "algoperf.workloads"
+
+_FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
+_NEEDED_SETTINGS = (
+    "target_metric_name",
+    "validation_target_value",
+    "loss_type",
+    "num_eval_train_examples",
+    "num_validation_examples",
+    "num_test_examples",
+    "eval_batch_size",
+    "max_allowed_runtime_sec",
+    "eval_period_time_sec",
+)
+
+
+def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def without_framework(name: str) -> str:
+    return _FRAMEWORK_SUFFIX.sub("", name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChosenWorkload:
+    workload: spec.Workload
+    batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
+    unofficial: list[str]
+
+
+class WorkloadChoice:
+    """Making one checks all that needs no framework, a built-in workload's data included."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._overrides = overrides.read_overrides(settings.workload_config)
+        self.inputs = input_options(settings)
+        self._dataset: Dataset | None = None
+        self._load_class: Callable[[], type[spec.Workload]]
+        self.file: Path | None = None
+        self.name = settings.workload
+        if self.name in registry.TASKS:
+            self._dataset = self._open(registry.task_for(self.name, settings.rules))
+            self._load_class = lambda: registry.model_class(self.name, settings.framework)
+        elif match := re.fullmatch(r"(.*\.py|.*/[^:]*)(?::(\w+))?", self.name):
+            self._use_file(Path(match[1]).expanduser(), match[2])
+        else:
+            self._use_entry_point()
+
+    @property
+    def jax_memory_fraction(self) -> float | None:
+        return self._dataset.task.jax_memory_fraction if self._dataset else None
+
+    def load(self) -> ChosenWorkload:
+        unofficial = []
+        if self._overrides:
+            changes = (k if k == "tiny" and v else f"{k}={v}" for k, v in self._overrides.items())
+            unofficial.append(f"--workload_config sets {', '.join(changes)}")
+        if self.file and self.name in registry.TASKS:
+            unofficial.append(f"the workload is {self.file}, not the built-in {self.name}")
+        workload: spec.Workload
+        with modules.blamed_on_user(f"Loading the workload {self._settings.workload}"):
+            kind = self._load_class()
+            if issubclass(kind, Workload):
+                dataset = self._dataset or self._open(kind.task)
+                workload = kind(dataset.task, self.inputs)
+                workload.use_dataset(dataset)
+                unofficial += dataset.unofficial
+            else:
+                workload = self._from_scratch(kind)
+        base = rules.load(self._settings.rules).base_of(self.name)
+        names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
+        return ChosenWorkload(
+            workload=workload, batch_size_names=list(names), unofficial=unofficial
+        )
+
+    def _use_file(self, path: Path, class_name: str | None) -> None:
+        modules.imported_packages(path, "--workload")
+        generic = path.stem in ("workload", "pytorch", "jax")
+        self.name = without_framework(path.absolute().parent.name if generic else path.stem)
+        self.file = path
+        self._load_class = lambda: self._class_in(modules.import_file(path), class_name)
+
+    def _use_entry_point(self) -> None:
+        installed = installed_workloads()
+        point = installed.get(f"{self.name}.{self._settings.framework}") or installed.get(self.name)
+        if point is None:
+            known = [*registry.TASKS, *map(without_framework, installed)]
+            if self.name in known:
+                raise UsageError(f"{self.name} is not installed for {self._settings.framework}.")
+            hint = did_you_mean(self.name.lower(), known)
+            raise UsageError(
+                f"There is no workload {self.name!r}.{hint} `algoperf list` shows all of them; "
+                "one of your own is given as path/to/file.py."
+            )
+        self._load_class = lambda: self._class_in(importlib.import_module(point.module), point.attr)
+
+    def _class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
+        framework = self._settings.framework
+        found = {
+            name: kind
+            for name, kind in vars(module).items()
+            if inspect.isclass(kind)
+            and issubclass(kind, spec.Workload)
+            and (name == class_name if class_name else kind.__module__ == module.__name__)
+            and getattr(kind, "framework", framework) == framework
+        }
+        # A base class for the others is not a candidate. One left incomplete says why when built.
+        concrete = {name: kind for name, kind in found.items() if not inspect.isabstract(kind)}
+        found = concrete or found
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        if found:
+            raise UsageError(
+                f"{module.__file__} defines several workloads ({', '.join(found)}). "
+                f"Name one, as in --workload={module.__file__}:{next(iter(found))}."
+            )
+        raise UsageError(
+            f"{module.__file__} defines no {framework} workload {class_name or 'class'}. "
+            "See docs/writing-a-workload.md."
+        )
+
+    def _open(self, task: Task) -> Dataset:
+        settings = self._settings
+        if settings.fake_data:  # Noise has few distinct examples, so more would only slow evals.
+            few = task.num_test_examples and FAKE_IMAGES
+            task = replace(
+                task,
+                num_validation_examples=FAKE_IMAGES,
+                num_eval_train_examples=FAKE_IMAGES,
+                num_test_examples=few,
+            )
+        options = DataOptions(
+            data_dir=settings.data_dir,
+            test_dir=settings.imagenet_v2_data_dir,
+            fake=settings.fake_data,
+            need_test=not settings.validation_only,
+        )
+        return open_dataset(overrides.with_overrides(task, self._overrides), options)
+
+    def _from_scratch(self, kind: type[spec.Workload]) -> spec.Workload:
+        """A workload that implements `spec.Workload` itself, with no task."""
+        if self._settings.fake_data:
+            raise UsageError(
+                f"--fake_data needs a workload with a task, which {kind.__name__} lacks."
+            )
+        arguments: dict[str, Any] = {}
+        vocabulary = self._settings.librispeech_tokenizer_vocab_path
+        if vocabulary and "tokenizer_vocab_path" in inspect.signature(kind).parameters:
+            arguments["tokenizer_vocab_path"] = vocabulary
+        workload = kind(**arguments)
+        if absent := [name for name in _NEEDED_SETTINGS if not hasattr(workload, name)]:
+            raise UsageError(f"{kind.__name__} must also define {', '.join(absent)}.")
+        if self._overrides:
+            known = plain_settings(workload)
+            overrides.require_known(self._overrides, list(known))
+            values = {
+                name: overrides.convert(name, value, _kind_of(name, known[name]))
+                for name, value in self._overrides.items()
+            }
+            # As properties of a subclass, they win over both properties and instance attributes.
+            members = {k: property(lambda _, v=v: v, lambda *_: None) for k, v in values.items()}  # type: ignore[misc]
+            workload = type(kind.__name__, (kind,), members)(**arguments)
+        return workload
+
+
+def _kind_of(name: str, value: Any) -> type:
+    return float if name.endswith(("_sec", "_value")) else type(value)
+
+
+def plain_settings(workload: spec.Workload) -> dict[str, int | float | str | bool]:
+    """Each public attribute or property that is a number or text."""
+    found = {}
+    for name in dir(workload):
+        try:
+            value = None if name.startswith("_") else getattr(workload, name)
+        except (AttributeError, ValueError, NotImplementedError):  # Such as `param_shapes`.
+            continue
+        if isinstance(value, int | float | str):
+            found[name] = value
+    return found

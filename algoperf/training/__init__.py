@@ -1,0 +1,1 @@
+"""What the built-in algorithms share, so that each file need show only its update rule."""

@@ -1,0 +1,99 @@
+"""Reads the small text and JSON files that people type, however their editor saved them."""
+
+import codecs
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from algoperf.errors import UsageError, require_file
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+
+# Strings are matched first, so that nothing inside one is taken for syntax. The closing marks are
+# optional, so that an unclosed string or comment is still scanned only once.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT_OR_ODD_SPACE = re.compile(
+    rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?:[\s\S]*?\*/|(?P<unclosed>[\s\S]*))|[\xa0\u200b\ufeff\x1a]"
+)
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
+_BRACKET = re.compile(rf"{_STRING}|([\[\]{{}}])")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+def read_text(path: Path, what: str) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain newlines."""
+    require_file(path, what)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{what} {path} is larger than the limit of 1 MiB. Is it the right file?")
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def read_json(path: Path, what: str) -> Any:
+    return parse_json(read_text(path, what), f"{what} {path}")
+
+
+def read_json_or_file(text: str, what: str) -> Any:
+    """The value of a flag that takes either JSON text or the path of a JSON file."""
+    if text.lstrip().startswith(("{", "[")):
+        return parse_json(text, what)
+    return read_json(Path(text).expanduser(), what)
+
+
+def parse_json(text: str, origin: str) -> Any:
+    """JSON that may have comments and trailing commas, but no key twice."""
+
+    def blank(match: re.Match[str]) -> str:
+        if match[1] or match.lastgroup == "unclosed":
+            return match[0]
+        # Spaces of the same length keep the line and column numbers of errors true.
+        return re.sub(r"[^\n]", " ", match[0])
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise UsageError(f"{origin} has the key {key!r} twice; remove one.")
+            result[key] = value
+        return result
+
+    text = _TRAILING_COMMA.sub(blank, _COMMENT_OR_ODD_SPACE.sub(blank, text))
+    if not text.strip():
+        raise UsageError(f"{origin} is empty; it must hold JSON.")
+    _check_depth(text, origin)
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except ValueError as error:
+        raise UsageError(
+            f"{origin} is not valid JSON: {error}. Names and text take straight double quotes, "
+            "and true, false and null are in lower case."
+        ) from None
+
+
+def _check_depth(text: str, origin: str) -> None:
+    depth = 0
+    for bracket in filter(None, _BRACKET.findall(text)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{origin} nests deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def as_number(value: Any) -> int | float | None:
+    """A finite number, whether or not it was typed in quotes; None for anything else."""
+    if isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip()):
+        value = int(value) if value.strip().lstrip("+-").isdigit() else float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if isinstance(value, int) or math.isfinite(value) else None

@@ -1,0 +1,179 @@
+"""The input queue and the eval loop, once for every task and framework."""
+
+import abc
+import collections
+import contextlib
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from algoperf import backends, spec
+from algoperf.backends.input_queue import InputQueue
+from algoperf.data import draws
+from algoperf.data.order import EvalOrder, Order, TrainOrder
+from algoperf.data.source import Source, at_most
+from algoperf.data.stream import Stream, batches_per_block
+from algoperf.data.workers import WorkerPool, default_worker_count
+from algoperf.errors import UsageError
+from algoperf.workloads.dataset import DataOptions, Dataset, eval_train_count, open_dataset
+from algoperf.workloads.task import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """These change how fast batches come, and never what they hold."""
+
+    workers: int = field(default_factory=default_worker_count)
+    prefetch_batches: int = 2
+
+
+class Workload(spec.Workload):
+    """A subclass gives a `task`, a model, a loss and the metrics of each example."""
+
+    framework: ClassVar[str]
+    task: Task
+
+    def __init__(self, task: Task | None = None, inputs: InputOptions | None = None) -> None:
+        super().__init__()
+        self._backend = backends.current(self.framework)
+        self._inputs = inputs or InputOptions()
+        self._nominal_task = task or self.task
+        self._adopt(self._nominal_task)
+        self._place = self._backend.placer(self.task.finish)
+        self._sources: dict[str, Source] | None = None
+        self._pool: WorkerPool | None = None
+
+    @abc.abstractmethod
+    def example_metrics(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, spec.Tensor]:
+        """Each metric for each example of a batch. An eval reports their means."""
+
+    def use_dataset(self, dataset: Dataset) -> None:
+        """Without this call, data is opened from the `data_dir` of the first use."""
+        self._sources = dataset.sources
+        self._adopt(dataset.task)
+
+    def close(self) -> None:
+        """Ends the worker processes. The next queue starts new ones."""
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
+        measured = eval_result[f"validation/{self.target_metric_name}"]
+        return self.task.beats(measured, self.validation_target_value)
+
+    def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
+        if self.test_target_value is None:
+            return True
+        measured = eval_result[f"test/{self.target_metric_name}"]
+        return self.task.beats(measured, self.test_target_value)
+
+    def eval_model(
+        self,
+        global_batch_size: int,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        rng: spec.RandomState,
+        data_dir: str,
+        imagenet_v2_data_dir: str | None,
+        global_step: int,
+        *,
+        validation_only: bool = False,
+    ) -> dict[str, float]:
+        self._open(data_dir, imagenet_v2_data_dir)  # The data decides which splits there are.
+        arguments = (params, model_state, rng, data_dir, imagenet_v2_data_dir, global_step)
+        return super().eval_model(global_batch_size, *arguments, validation_only=validation_only)
+
+    def _build_input_queue(
+        self,
+        data_rng: spec.RandomState,
+        split: str,
+        data_dir: str,
+        global_batch_size: int,
+        cache: bool | None = None,
+        repeat_final_dataset: bool | None = None,
+        num_batches: int | None = None,
+        *,
+        start: int = 0,
+    ) -> InputQueue:
+        source = self._source(split, data_dir)
+        if split != "train":
+            return self._queue(source, EvalOrder(len(source), global_batch_size), start=start)
+        # PyTorch's keys have 31 bits to a word, so only those may count.
+        seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
+        order = TrainOrder(len(source), global_batch_size, seed, self.task.train_mixup_alpha)
+        block_batches = batches_per_block(source, global_batch_size)
+        return self._queue(source, order, start=start, block_batches=block_batches)
+
+    def _eval_model_on_split(
+        self,
+        split: str,
+        num_examples: int,
+        global_batch_size: int,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        rng: spec.RandomState,
+        data_dir: str,
+        global_step: int = 0,
+    ) -> dict[str, float]:
+        source = at_most(self._source(split, data_dir), num_examples)
+        devices = self._backend.device_count
+        whole_split = math.ceil(len(source) / devices) * devices
+        order = EvalOrder(len(source), min(global_batch_size, whole_split))
+        totals: dict[str, float] = collections.defaultdict(float)
+        with contextlib.closing(self._queue(source, order, stop=order.batches_per_pass)) as queue:
+            for batch in queue:
+                real = self._backend.to_host(batch["weights"]) > 0
+                for name, values in self.example_metrics(params, model_state, batch, rng).items():
+                    # Summed in float64, so that the batch size leaves no mark on the result.
+                    totals[name] += float(self._backend.to_host(values)[real].sum(dtype=np.float64))
+        totals = self._backend.sum_over_processes(totals)
+        return {name: total / len(source) for name, total in totals.items()}
+
+    def _adopt(self, task: Task) -> None:
+        self.task = task
+        vars(self).update(task.settings())
+        self.num_eval_train_examples = eval_train_count(task, task.num_validation_examples)
+
+    def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
+        if self._sources is None:
+            options = DataOptions(
+                data_dir=Path(data_dir).expanduser(),
+                test_dir=Path(test_dir).expanduser() if test_dir else None,
+            )
+            dataset = open_dataset(self._nominal_task, options)
+            self.use_dataset(dataset)
+            return dataset.sources
+        return self._sources
+
+    def _source(self, split: str, data_dir: str) -> Source:
+        sources = self._open(data_dir)
+        if split not in sources:
+            raise UsageError(f"There is no split {split!r}, only {', '.join(sources)}.")
+        return sources[split]
+
+    def _queue(self, source: Source, order: Order, start: int = 0, **extent: Any) -> InputQueue:
+        if source.needs_decoding and self._inputs.workers and self._pool is None:
+            self._pool = WorkerPool(self._inputs.workers)
+            weakref.finalize(self, self._pool.close)
+        stream = Stream(
+            source=source,
+            order=order,
+            start=start,
+            process_index=self._backend.process_index,
+            process_count=self._backend.process_count,
+            **extent,
+        )
+        blocks = stream.blocks(self._pool, self._inputs.prefetch_batches)
+        return InputQueue(blocks, self._place, start)

@@ -1,0 +1,55 @@
+"""Cross-entropy and accuracy in JAX. B is the batch, and K the classes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from algoperf import spec
+from algoperf.workloads.classification.task import ImageTask
+from algoperf.workloads.jax import JaxWorkload
+
+
+class Classifier(JaxWorkload):
+    task: ImageTask
+
+    def example_inputs(self) -> Array:
+        return jnp.zeros((1, *self.task.input_shape), jnp.float32)
+
+    def loss_fn(
+        self,
+        label_batch: Array,
+        logits_batch: Array,
+        mask_batch: Array | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Array]:
+        """Labels are integers [B] or distributions [B, K]."""
+        classes = logits_batch.shape[-1]
+        is_soft = label_batch.ndim == logits_batch.ndim
+        labels_BK = label_batch if is_soft else jax.nn.one_hot(label_batch, classes)
+        labels_BK = (1 - label_smoothing) * labels_BK + label_smoothing / classes
+        loss_B = -jnp.sum(labels_BK * jax.nn.log_softmax(logits_batch), axis=-1)
+        if mask_batch is None:
+            count = jnp.asarray(len(loss_B))
+        else:
+            loss_B, count = loss_B * mask_batch, mask_batch.sum()
+        return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def example_metrics(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, Array]:
+        logits_BK, _ = self.model_fn(
+            params, batch, model_state, spec.ForwardPassMode.EVAL, rng, update_batch_norm=False
+        )
+        correct_B = logits_BK.argmax(-1) == batch["targets"]
+        return {
+            # The argmax of NaN is a class like any other, and must not count as a right answer.
+            "accuracy": jnp.where(jnp.isfinite(logits_BK).all(-1), correct_B, jnp.nan),
+            "loss": self.loss_fn(batch["targets"], logits_BK)["per_example"],
+        }

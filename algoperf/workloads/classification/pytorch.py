@@ -1,0 +1,47 @@
+"""Cross-entropy and accuracy in PyTorch. B is the batch, and K the classes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from algoperf import spec
+from algoperf.workloads.classification.task import ImageTask
+from algoperf.workloads.pytorch import PyTorchWorkload
+
+
+class Classifier(PyTorchWorkload):
+    task: ImageTask
+
+    def loss_fn(
+        self,
+        label_batch: Tensor,
+        logits_batch: Tensor,
+        mask_batch: Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Tensor]:
+        """Labels are integers [B] or distributions [B, K]."""
+        loss_B = F.cross_entropy(
+            logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
+        )
+        if mask_batch is None:
+            count = torch.full((), len(loss_B), device=loss_B.device)
+        else:
+            loss_B, count = loss_B * mask_batch, mask_batch.sum()
+        return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+
+    def example_metrics(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, Tensor]:
+        logits_BK, _ = self.model_fn(
+            params, batch, model_state, spec.ForwardPassMode.EVAL, rng, update_batch_norm=False
+        )
+        correct_B = (logits_BK.argmax(-1) == batch["targets"]).float()
+        return {
+            # The argmax of NaN is a class like any other, and must not count as a right answer.
+            "accuracy": torch.where(logits_BK.isfinite().all(-1), correct_B, torch.nan),
+            "loss": self.loss_fn(batch["targets"], logits_BK)["per_example"],
+        }

@@ -1,0 +1,83 @@
+"""What all JAX workloads share."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from algoperf import param_utils, spec
+from algoperf.workloads.base import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """How a model is to run this time. Models are called with (inputs, pass)."""
+
+    dropout_rate: float | Array = 0.0  # 0 outside training. It may be a traced value.
+    use_running_average: bool = True
+    dtype: Any = None  # Of the arithmetic, where that is not the parameters' float32.
+
+
+def dropout(module: nn.Module, x: Array, rate: float | Array) -> Array:
+    """Unlike Flax's, it takes a traced rate."""
+    if isinstance(rate, int | float) and rate == 0:
+        return x
+    keep = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, x.shape)
+    return jnp.where(keep, x / (1 - rate), 0).astype(x.dtype)
+
+
+class JaxWorkload(Workload):
+    framework = "jax"
+    output_layer: ClassVar[str]  # Its top-level key in the parameters.
+
+    @abc.abstractmethod
+    def build_model(self) -> nn.Module: ...
+
+    @abc.abstractmethod
+    def example_inputs(self) -> Array:
+        """A batch of inputs from which the model can learn its shapes."""
+
+    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        model = self.build_model()
+        # Under jit the forward pass is only traced, and never run.
+        state = dict(jax.jit(lambda key: model.init(key, self.example_inputs(), Pass()))(rng))
+        params = state.pop("params")
+        self._param_shapes = param_utils.jax_param_shapes(params)
+        self._param_types = param_utils.jax_param_types(self._param_shapes)
+        return params, state or None
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key == self.output_layer
+
+    def model_fn(
+        self,
+        params: spec.ParameterContainer,
+        augmented_and_preprocessed_input_batch: spec.Batch,
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        use_running_average_bn: bool | None = None,
+        dropout_rate: float = 0.0,
+    ) -> tuple[Array, spec.ModelAuxiliaryState]:
+        if use_running_average_bn is None:
+            use_running_average_bn = not update_batch_norm
+        drops = mode is spec.ForwardPassMode.TRAIN and dropout_rate is not None
+        this_pass = Pass(
+            dropout_rate=dropout_rate if drops else 0.0,
+            use_running_average=use_running_average_bn,
+            dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
+        )
+        logits, new_state = self.build_model().apply(
+            {"params": params, **(model_state or {})},
+            augmented_and_preprocessed_input_batch["inputs"],
+            this_pass,
+            rngs=None if rng is None else {"dropout": rng},
+            mutable=list(model_state or {}),
+        )
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        return logits, (new_state if update_batch_norm else model_state) or None

@@ -1,0 +1,1 @@
+"""Multilayer perceptrons: mnist, fashion_mnist and digits."""

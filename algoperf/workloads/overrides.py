@@ -1,0 +1,85 @@
+"""Applies --workload_config to a task."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.user_files import as_number, read_json_or_file
+from algoperf.workloads.task import Task
+
+TaskT = TypeVar("TaskT", bound=Task)
+
+_FLAG = "--workload_config"
+# These say what the task's own code computes, so another value would only mislabel it.
+_FIXED = ("loss_type", "batch_size_name")
+
+
+def read_overrides(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    if text == "tiny":
+        return {"tiny": True}
+    try:
+        overrides = read_json_or_file(text, _FLAG)
+    except UsageError as error:
+        raise UsageError(f"{error}{did_you_mean(text, ['tiny'])}") from None
+    if not isinstance(overrides, dict):
+        raise UsageError(f'{_FLAG} must be tiny, or a JSON object such as {{"step_hint": 1000}}.')
+    return overrides
+
+
+def with_overrides(task: TaskT, overrides: Mapping[str, Any]) -> TaskT:
+    """`"tiny": true` stands for the task's tiny size, which the other keys then override."""
+    overrides = dict(overrides)
+    if convert("tiny", overrides.pop("tiny", False), bool):
+        overrides = dict(task.tiny) | overrides
+    require_known(overrides, [name for name in task.settings() if name not in _FIXED])
+    try:
+        model = None if task.model is None else _replace(task.model, overrides)
+        changed: TaskT = _replace(task, overrides, model=model)
+    except ValueError as error:
+        raise UsageError(f"{_FLAG}: {error}.") from None
+    return changed
+
+
+def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:
+    for name in overrides:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" It has: {', '.join(known)}."
+            raise UsageError(f"{_FLAG}: this workload has no setting {name!r}.{hint}")
+
+
+def _replace(config: Any, overrides: Mapping[str, Any], **more: Any) -> Any:
+    hints = typing.get_type_hints(type(config))
+    values = {k: convert(k, value, hints[k]) for k, value in overrides.items() if k in hints}
+    return dataclasses.replace(config, **values, **more)
+
+
+def convert(name: str, value: Any, hint: Any) -> Any:
+    """A JSON value as the type that the setting has."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        if value is None and types.NoneType in arguments:
+            return None
+        kinds = [kind for kind in arguments if kind is not types.NoneType]
+        return convert(name, value, kinds[-1] if isinstance(value, list | tuple) else kinds[0])
+    if origin is tuple:
+        kinds = list(arguments)
+        if isinstance(value, list | tuple):
+            kinds = kinds[:1] * len(value) if ... in kinds else kinds
+            if len(kinds) == len(value):
+                return tuple(convert(name, *pair) for pair in zip(value, kinds, strict=True))
+        expected = "a list" if ... in arguments else f"a list of {len(kinds)}"
+    elif hint in (int, float):
+        number = as_number(value)
+        if number is not None and (hint is float or number == int(number)):
+            return number if hint is float else int(number)
+        expected = "a number" if hint is float else "a whole number"
+    elif hint in (bool, str) and not isinstance(value, hint):
+        expected = "true or false" if hint is bool else "text"
+    else:
+        return value
+    raise UsageError(f"{_FLAG}: {name} must be {expected}, not {value!r}.")

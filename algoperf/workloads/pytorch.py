@@ -1,0 +1,85 @@
+"""What all PyTorch workloads share."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from algoperf import param_utils, spec
+from algoperf.backends.pytorch import choose_device
+from algoperf.workloads.base import Workload
+
+# The standard deviation of a unit normal that is cut off at ±2.
+_TRUNCATED_STDDEV = 0.87962566103423978
+
+
+def lecun_normal_(weight: Tensor) -> None:
+    """JAX's default: a truncated normal whose variance is 1 / fan_in."""
+    stddev = math.sqrt(1 / weight[0].numel()) / _TRUNCATED_STDDEV
+    nn.init.trunc_normal_(weight, std=stddev, a=-2 * stddev, b=2 * stddev)
+
+
+class PyTorchWorkload(Workload):
+    framework = "pytorch"
+    output_layer: ClassVar[str]  # The name of that submodule.
+    uses_dropout: ClassVar[bool] = False  # If so, the model is called with (inputs, dropout_rate).
+
+    @abc.abstractmethod
+    def build_model(self) -> nn.Module:
+        """A freshly initialised model on the CPU. The global generator has been seeded."""
+
+    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        torch.manual_seed(int(rng[0]))
+        model = self.build_model()
+        self._param_shapes = param_utils.pytorch_param_shapes(model)
+        self._param_types = param_utils.pytorch_param_types(self._param_shapes)
+        return model.to(choose_device(self._backend.options.device)), None
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key.startswith(f"{self.output_layer}.")
+
+    def model_fn(
+        self,
+        params: spec.ParameterContainer,
+        augmented_and_preprocessed_input_batch: spec.Batch,
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        dropout_rate: float = 0.0,
+    ) -> tuple[Tensor, None]:
+        inputs = augmented_and_preprocessed_input_batch["inputs"]
+        training = mode is spec.ForwardPassMode.TRAIN
+        params.train(training)
+        with contextlib.ExitStack() as stack:
+            if not training:
+                if update_batch_norm and _batch_norms(params):
+                    raise ValueError("update_batch_norm must be False in EVAL mode.")
+                stack.enter_context(torch.no_grad())
+            elif not update_batch_norm:
+                stack.enter_context(_running_statistics_untouched(params))
+            if self._backend.options.precision == "bfloat16":
+                stack.enter_context(torch.autocast(inputs.device.type, torch.bfloat16))
+            logits = params(inputs, dropout_rate or 0.0) if self.uses_dropout else params(inputs)
+        return (logits.float() if logits.dtype == torch.bfloat16 else logits), None
+
+
+def _batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
+    kind = nn.modules.batchnorm._BatchNorm
+    return [m for m in model.modules() if isinstance(m, kind) and m.track_running_stats]
+
+
+@contextlib.contextmanager
+def _running_statistics_untouched(model: nn.Module) -> Iterator[None]:
+    layers = _batch_norms(model)
+    for layer in layers:
+        layer.track_running_stats = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.track_running_stats = True

@@ -1,0 +1,27 @@
+"""The built-in workloads by name. Nothing here imports a framework until a model is asked for."""
+
+import importlib
+from dataclasses import replace
+
+from algoperf import rules
+from algoperf.workloads.base import Workload
+from algoperf.workloads.mlp import task as mlp
+from algoperf.workloads.resnet import task as resnet
+from algoperf.workloads.task import Task
+from algoperf.workloads.vit import task as vit
+
+_FAMILIES = {"mlp": mlp.TASKS, "resnet": resnet.TASKS, "vit": vit.TASKS}
+
+TASKS: dict[str, Task] = {
+    name: task for tasks in _FAMILIES.values() for name, task in tasks.items()
+}
+
+
+def task_for(name: str, rules_version: str = rules.DEFAULT_VERSION) -> Task:
+    return replace(TASKS[name], **rules.load(rules_version).workloads.get(name, {}))
+
+
+def model_class(name: str, framework: str) -> type[Workload]:
+    family = next(family for family, tasks in _FAMILIES.items() if name in tasks)
+    found: type[Workload] = importlib.import_module(f"{__package__}.{family}.{framework}").Workload
+    return found

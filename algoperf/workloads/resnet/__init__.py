@@ -1,0 +1,1 @@
+"""ResNets (He et al., 2016): cifar, and imagenet_resnet with its variants."""

@@ -1,0 +1,83 @@
+"""ResNet v1.5 in JAX."""
+
+import functools
+import math
+
+from flax import linen as nn
+from jax import Array
+
+from algoperf.workloads.classification.jax import Classifier
+from algoperf.workloads.jax import Pass
+from algoperf.workloads.resnet.task import Conv, ResNetConfig
+
+
+def _conv_norm(
+    x: Array, conv: Conv, this: Pass, *, suffix: str, pad_evenly: bool, scale: float = 1.0
+) -> Array:
+    x = nn.Conv(
+        conv.width,
+        (conv.kernel, conv.kernel),
+        conv.stride,
+        padding=conv.kernel // 2 if pad_evenly else "SAME",
+        use_bias=False,
+        dtype=this.dtype,
+        name=f"Conv_{suffix}",
+    )(x)
+    return nn.BatchNorm(
+        this.use_running_average,
+        momentum=0.9,
+        epsilon=1e-5,
+        scale_init=nn.initializers.constant(scale),
+        dtype=this.dtype,
+        name=f"BatchNorm_{suffix}",
+    )(x)
+
+
+def _activate(config: ResNetConfig, x: Array) -> Array:
+    if config.use_gelu:
+        return nn.gelu(x, approximate=True)
+    return nn.silu(x) if config.use_silu else nn.relu(x)
+
+
+class Block(nn.Module):
+    config: ResNetConfig
+    branch: tuple[Conv, ...]
+
+    @nn.compact
+    def __call__(self, x: Array, this: Pass) -> Array:
+        layer = functools.partial(_conv_norm, this=this, pad_evenly=self.config.use_pytorch_padding)
+        *inner, last = self.branch
+        y = x
+        for number, conv in enumerate(inner):
+            y = _activate(self.config, layer(y, conv, suffix=str(number)))
+        y = layer(y, last, suffix=str(len(inner)), scale=self.config.bn_init_scale)
+
+        stride = math.prod(conv.stride for conv in self.branch)
+        if stride != 1 or last.width != x.shape[-1]:
+            x = layer(x, Conv(last.width, 1, stride), suffix="proj")
+        return _activate(self.config, x + y)
+
+
+class ResNet(nn.Module):
+    config: ResNetConfig
+    classes: int
+
+    @nn.compact
+    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+        config = self.config
+        x_BHWC = _conv_norm(x_BHWC, config.stem, this, suffix="init", pad_evenly=True)
+        x_BHWC = _activate(config, x_BHWC)
+        if config.use_large_stem:
+            x_BHWC = nn.max_pool(x_BHWC, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        kind = "BottleneckResNetBlock" if config.use_bottleneck else "ResNetBlock"
+        for number, branch in enumerate(branch for stage in config.stages() for branch in stage):
+            x_BHWC = Block(config, branch, name=f"{kind}_{number}")(x_BHWC, this)
+        head = nn.Dense(self.classes, kernel_init=nn.initializers.normal(0.01), dtype=this.dtype)
+        return head(x_BHWC.mean((1, 2)))
+
+
+class Workload(Classifier):
+    output_layer = "Dense_0"
+
+    def build_model(self) -> nn.Module:
+        return ResNet(self.task.model, self.task.num_classes)

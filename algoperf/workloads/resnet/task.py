@@ -1,0 +1,79 @@
+"""The ResNet workloads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from algoperf import rules
+from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
+from algoperf.workloads.classification.small import CifarTask
+from algoperf.workloads.task import require_positive
+
+
+class Conv(NamedTuple):
+    width: int
+    kernel: int
+    stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetConfig:
+    stage_sizes: tuple[int, ...]
+    width: int = 64  # Of the first stage. Each later one doubles it.
+    use_bottleneck: bool
+    use_large_stem: bool  # A 7x7 convolution and a max-pool, which together divide the size by 4.
+    use_silu: bool = False
+    use_gelu: bool = False
+    bn_init_scale: float = 0.0  # Of the last batch norm in each branch.
+    # JAX pads strided convolutions only below and to the right. This makes it pad like PyTorch,
+    # on all sides, so that weights can move between the two.
+    use_pytorch_padding: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "stage_sizes", "width")
+        if self.use_silu and self.use_gelu:
+            raise ValueError("use_silu and use_gelu cannot both be true")
+
+    @property
+    def stem(self) -> Conv:
+        return Conv(self.width, 7, 2) if self.use_large_stem else Conv(self.width, 3, 1)
+
+    def stages(self) -> Iterator[list[tuple[Conv, ...]]]:
+        """For each stage, the convolutions on the branch of each of its blocks."""
+        for stage, blocks in enumerate(self.stage_sizes):
+            strides = [2 if stage else 1] + [1] * (blocks - 1)
+            yield [self._branch(self.width * 2**stage, stride) for stride in strides]
+
+    def _branch(self, width: int, stride: int) -> tuple[Conv, ...]:
+        if self.use_bottleneck:
+            return Conv(width, 1, 1), Conv(width, 3, stride), Conv(4 * width, 1, 1)
+        return Conv(width, 3, stride), Conv(width, 3, 1)
+
+
+RESNET_18 = ResNetConfig(stage_sizes=(2, 2, 2, 2), use_bottleneck=False, use_large_stem=False)
+RESNET_50 = ResNetConfig(stage_sizes=(3, 4, 6, 3), use_bottleneck=True, use_large_stem=True)
+
+_TINY = {"stage_sizes": (1, 1), "width": 8}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "imagenet_resnet": {},
+    "imagenet_resnet_silu": {"use_silu": True},
+    "imagenet_resnet_gelu": {"use_gelu": True},
+    "imagenet_resnet_large_bn_init": {"bn_init_scale": 8.0},
+}
+
+TASKS = {
+    "cifar": CifarTask(
+        **rules.load().workloads["cifar"], model=RESNET_18, batch_size_name="cifar", tiny=_TINY
+    ),
+    **{
+        name: ImageNetTask(
+            **rules.load().workloads[name],
+            model=replace(RESNET_50, **difference),
+            eval_batch_size=1024,
+            step_hint_batch_size=1024,
+            batch_size_name="imagenet_resnet",
+            tiny=_TINY | TINY_INPUTS,
+        )
+        for name, difference in _VARIANTS.items()
+    },
+}

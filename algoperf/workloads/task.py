@@ -1,0 +1,86 @@
+"""The framework-free half of a workload: its settings and its data."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from algoperf import spec
+from algoperf.data.normalise import Finish
+from algoperf.data.source import Splits
+from algoperf.errors import UsageError
+
+DEFAULT_DATA_DIR = "~/data"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(abc.ABC):
+    """Each field, the model's included, is a property of the workload under the same name."""
+
+    target_metric_name: str
+    higher_is_better: bool
+    validation_target_value: float
+    test_target_value: float | None = None
+    loss_type: spec.LossType
+
+    max_allowed_runtime_sec: float
+    eval_period_time_sec: float
+    step_hint: int
+    step_hint_batch_size: int | None = None  # The batch size that `step_hint` assumes.
+
+    num_train_examples: int
+    num_validation_examples: int
+    num_test_examples: int | None = None
+    num_eval_train_examples: int | None = None  # None: the validation count, in whole batches.
+    eval_batch_size: int
+
+    model: Any = None  # A frozen dataclass of the model's sizes and switches.
+    tiny: Mapping[str, Any] = field(default_factory=dict)  # Overrides for --workload_config=tiny.
+    batch_size_name: str = "mnist"  # What `get_batch_size` is asked if it does not know the name.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_allowed_runtime_sec", "step_hint", "eval_batch_size")
+        require_positive(self, "num_train_examples", "num_validation_examples")
+        require_positive(self, "num_test_examples", "num_eval_train_examples")
+        if self.eval_period_time_sec < 0:
+            raise ValueError(f"eval_period_time_sec is {self.eval_period_time_sec}, below 0")
+
+    @abc.abstractmethod
+    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
+        """Finds the data, and raises UsageError if it is not there. Downloads nothing."""
+
+    def fake_splits(self) -> Splits:
+        raise UsageError(f"--fake_data needs {type(self).__name__} to define fake_splits().")
+
+    @property
+    def finish(self) -> Finish | None:
+        """What is done to a block of batches once it is on the device."""
+        return None
+
+    @property
+    def train_mixup_alpha(self) -> float:
+        return 0.0
+
+    @property
+    def jax_memory_fraction(self) -> float | None:
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """The task's and the model's fields, by name."""
+        owners = [self] if self.model is None else [self, self.model]
+        found = {f.name: getattr(o, f.name) for o in owners for f in dataclasses.fields(o)}
+        return {name: value for name, value in found.items() if name not in ("model", "tiny")}
+
+    def beats(self, measured: float, target: float) -> bool:
+        # Both comparisons are false for NaN.
+        return measured > target if self.higher_is_better else measured < target
+
+
+def require_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        values = value if isinstance(value, tuple) else (value,)
+        if value is not None and (not values or min(values) <= 0):
+            raise ValueError(f"{name} is {value}, but must be above 0")

@@ -1,0 +1,124 @@
+"""ViT in JAX. Submissions read the layer names, so these are the benchmark's.
+
+B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jax import Array
+
+from algoperf import spec
+from algoperf.workloads.classification.jax import Classifier
+from algoperf.workloads.jax import Pass, dropout
+from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
+
+_XAVIER = nn.initializers.xavier_uniform()
+
+
+def _layer_norm(this: Pass, name: str) -> nn.Module:
+    return nn.LayerNorm(LAYER_NORM_EPS, dtype=this.dtype, name=name)
+
+
+def _attention(config: ViTConfig, this: Pass, name: str) -> nn.Module:
+    return nn.MultiHeadDotProductAttention(
+        config.num_heads, dtype=this.dtype, kernel_init=_XAVIER, name=name
+    )
+
+
+def position_embedding(rows: int, columns: int, width: int) -> np.ndarray:
+    frequencies = 10000 ** -np.linspace(0, 1, width // 4)
+    row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
+    x, y = column * frequencies, row * frequencies
+    return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], axis=-1, dtype=np.float32)
+
+
+class MlpBlock(nn.Module):
+    config: ViTConfig
+    gated: bool
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass, rate: float | Array) -> Array:
+        dense = functools.partial(
+            nn.Dense, dtype=this.dtype, kernel_init=_XAVIER, bias_init=nn.initializers.normal(1e-6)
+        )
+        h_BLF = nn.gelu(dense(self.config.mlp_width)(x_BLD), approximate=True)
+        if self.gated:
+            # Not the usual GLU: the benchmark computes the gate from the activated vector.
+            h_BLF = h_BLF * dense(self.config.mlp_width)(h_BLF)
+        return dense(self.config.width)(dropout(self, h_BLF, rate))
+
+
+class Block(nn.Module):
+    config: ViTConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        rate = this.dropout_rate
+        norm0, norm2 = _layer_norm(this, "LayerNorm_0"), _layer_norm(this, "LayerNorm_2")
+        attention = _attention(self.config, this, "MultiHeadDotProductAttention_1")
+        mlp = MlpBlock(self.config, self.config.use_glu, name="MlpBlock_3")
+        if self.config.use_post_layer_norm:
+            x_BLD = norm0(x_BLD + dropout(self, attention(x_BLD), rate))
+            return norm2(x_BLD + dropout(self, mlp(x_BLD, this, rate), rate))
+        x_BLD = x_BLD + dropout(self, attention(norm0(x_BLD)), rate)
+        return x_BLD + dropout(self, mlp(norm2(x_BLD), this, rate), rate)
+
+
+class Encoder(nn.Module):
+    config: ViTConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        for number in range(self.config.depth):
+            x_BLD = Block(self.config, name=f"encoderblock_{number}")(x_BLD, this)
+        if self.config.use_post_layer_norm:
+            return x_BLD
+        return _layer_norm(this, "encoder_layernorm")(x_BLD)
+
+
+class AttentionPool(nn.Module):
+    config: ViTConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        probe_11D = self.param("probe", _XAVIER, (1, 1, self.config.width))
+        attention = _attention(self.config, this, "MultiHeadDotProductAttention_0")
+        z_BD = attention(jnp.repeat(probe_11D, len(x_BLD), axis=0), x_BLD)[:, 0]
+        mlp = MlpBlock(self.config, gated=False, name="MlpBlock_0")
+        return z_BD + mlp(_layer_norm(this, "LayerNorm_0")(z_BD), this, 0.0)
+
+
+class ViT(nn.Module):
+    config: ViTConfig
+    classes: int
+
+    @nn.compact
+    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+        config, patch = self.config, (self.config.patch_size,) * 2
+        x_BHWD = nn.Conv(
+            config.width, patch, patch, padding="VALID", dtype=this.dtype, name="conv_patch_extract"
+        )(x_BHWC)
+        batch, rows, columns, width = x_BHWD.shape
+        x_BLD = x_BHWD.reshape(batch, -1, width) + position_embedding(rows, columns, width)
+        x_BLD = Encoder(config, name="Transformer")(dropout(self, x_BLD, this.dropout_rate), this)
+        if config.use_map:
+            x_BD = AttentionPool(config, name="MAPHead_0")(x_BLD, this)
+        else:
+            x_BD = x_BLD.mean(1)
+        x_BD = jnp.tanh(nn.Dense(width, dtype=this.dtype, name="pre_logits")(x_BD))
+        zeros = nn.initializers.zeros
+        return nn.Dense(self.classes, dtype=this.dtype, kernel_init=zeros, name="head")(x_BD)
+
+
+class Workload(Classifier):
+    output_layer = "head"
+
+    def build_model(self) -> nn.Module:
+        return ViT(self.task.model, self.task.num_classes)
+
+    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        # The benchmark's ViT starts with an empty state, though its model_fn returns None.
+        return super().init_model_fn(rng)[0], {}

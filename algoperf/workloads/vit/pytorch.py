@@ -1,0 +1,164 @@
+"""ViT in PyTorch.
+
+B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width, N heads, S head size.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from algoperf.workloads.classification.pytorch import Classifier
+from algoperf.workloads.pytorch import lecun_normal_
+from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
+
+
+def _xavier_linear(inputs: int, outputs: int, bias_stddev: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.normal_(layer.bias, std=bias_stddev)
+    return layer
+
+
+def _dropout(x: Tensor, rate: float) -> Tensor:
+    return F.dropout(x, rate) if rate > 0 else x
+
+
+def _attend(q_BLD: Tensor, k_BLD: Tensor, v_BLD: Tensor, heads: int) -> Tensor:
+    q_BNLS, k_BNLS, v_BNLS = (
+        x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q_BLD, k_BLD, v_BLD)
+    )
+    return F.scaled_dot_product_attention(q_BNLS, k_BNLS, v_BNLS).transpose(1, 2).flatten(2)
+
+
+def position_embedding(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    frequencies = 10000 ** -torch.linspace(0, 1, width // 4, device=device)
+    token_L = torch.arange(rows * columns, device=device)
+    column, row = (token_L % columns)[:, None], (token_L // columns)[:, None]
+    x, y = column * frequencies, row * frequencies
+    return torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], dim=-1)
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: ViTConfig, gated: bool) -> None:
+        super().__init__()
+        hidden = config.mlp_width
+        self.linear1 = _xavier_linear(config.width, hidden, 1e-6)
+        self.glu_linear = _xavier_linear(hidden, hidden, 1e-6) if gated else None
+        self.linear2 = _xavier_linear(hidden, config.width, 1e-6)
+
+    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+        h_BLF = F.gelu(self.linear1(x_BLD), approximate="tanh")
+        if self.glu_linear is not None:
+            # Not the usual GLU: the benchmark computes the gate from the activated vector.
+            h_BLF = h_BLF * self.glu_linear(h_BLF)
+        return self.linear2(_dropout(h_BLF, rate))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.heads = config.num_heads
+        self.query, self.key, self.value, self.out = (
+            _xavier_linear(config.width, config.width, 0.0) for _ in range(4)
+        )
+
+    def forward(self, x_BLD: Tensor) -> Tensor:
+        return self.out(_attend(self.query(x_BLD), self.key(x_BLD), self.value(x_BLD), self.heads))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.post_norm = config.use_post_layer_norm
+        self.layer_norm0 = nn.LayerNorm(config.width, LAYER_NORM_EPS)
+        self.self_attention1 = SelfAttention(config)
+        self.layer_norm2 = nn.LayerNorm(config.width, LAYER_NORM_EPS)
+        self.mlp3 = Mlp(config, config.use_glu)
+
+    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+        if self.post_norm:
+            x_BLD = self.layer_norm0(x_BLD + _dropout(self.self_attention1(x_BLD), rate))
+            return self.layer_norm2(x_BLD + _dropout(self.mlp3(x_BLD, rate), rate))
+        x_BLD = x_BLD + _dropout(self.self_attention1(self.layer_norm0(x_BLD)), rate)
+        return x_BLD + _dropout(self.mlp3(self.layer_norm2(x_BLD), rate), rate)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.net = nn.ModuleList(Block(config) for _ in range(config.depth))
+        norm = nn.LayerNorm(config.width, LAYER_NORM_EPS)
+        self.encoder_norm = nn.Identity() if config.use_post_layer_norm else norm
+
+    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+        for block in self.net:
+            x_BLD = block(x_BLD, rate)
+        return self.encoder_norm(x_BLD)
+
+
+class ProbeAttention(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.heads = config.num_heads
+        self.q_proj = _xavier_linear(config.width, config.width, 1e-6)
+        self.kv_proj = _xavier_linear(config.width, 2 * config.width, 1e-6)
+        self.out_proj = _xavier_linear(config.width, config.width, 1e-6)
+
+    def forward(self, probe_11D: Tensor, x_BLD: Tensor) -> Tensor:
+        q_B1D = self.q_proj(probe_11D).expand(x_BLD.shape[0], -1, -1)
+        k_BLD, v_BLD = self.kv_proj(x_BLD).chunk(2, dim=-1)
+        return self.out_proj(_attend(q_B1D, k_BLD, v_BLD, self.heads))
+
+
+class AttentionPool(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.probe = nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, 1, config.width)))
+        self.mha = ProbeAttention(config)
+        self.layer_norm = nn.LayerNorm(config.width, LAYER_NORM_EPS)
+        self.mlp = Mlp(config, gated=False)
+
+    def forward(self, x_BLD: Tensor) -> Tensor:
+        z_BD = self.mha(self.probe, x_BLD)[:, 0]
+        return z_BD + self.mlp(self.layer_norm(z_BD), 0.0)
+
+
+class ViT(nn.Module):
+    def __init__(self, config: ViTConfig, channels: int, classes: int) -> None:
+        super().__init__()
+        # The order of these lines is the benchmark's order of parameters.
+        self.pre_logits = nn.Linear(config.width, config.width)
+        patch = config.patch_size
+        self.conv_patch_extract = nn.Conv2d(channels, config.width, patch, stride=patch)
+        self.encoder = Encoder(config)
+        self.head = nn.Linear(config.width, classes)
+        self.map = AttentionPool(config) if config.use_map else None
+
+        lecun_normal_(self.pre_logits.weight)
+        lecun_normal_(self.conv_patch_extract.weight)
+        for parameter in (
+            self.pre_logits.bias,
+            self.conv_patch_extract.bias,
+            *self.head.parameters(),
+        ):
+            assert parameter is not None
+            nn.init.zeros_(parameter)
+
+    def forward(self, x_BCHW: Tensor, dropout_rate: float = 0.0) -> Tensor:
+        rate = dropout_rate if self.training else 0.0
+        x_BDHW = self.conv_patch_extract(x_BCHW)
+        _, width, rows, columns = x_BDHW.shape
+        # Left as a transposed view, the tokens would be copied again by every layer norm.
+        x_BLD = x_BDHW.flatten(2).transpose(1, 2).contiguous()
+        x_BLD = _dropout(x_BLD + position_embedding(rows, columns, width, x_BLD.device), rate)
+        x_BLD = self.encoder(x_BLD, rate)
+        x_BD = x_BLD.mean(1) if self.map is None else self.map(x_BLD)
+        return self.head(torch.tanh(self.pre_logits(x_BD)))
+
+
+class Workload(Classifier):
+    output_layer = "head"
+    uses_dropout = True
+
+    def build_model(self) -> nn.Module:
+        return ViT(self.task.model, self.task.input_shape[-1], self.task.num_classes)

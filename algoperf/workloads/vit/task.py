@@ -1,0 +1,68 @@
+"""The ViT workloads."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from algoperf import rules
+from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
+from algoperf.workloads.task import require_positive
+
+LAYER_NORM_EPS = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTConfig:
+    width: int = 384
+    depth: int = 12
+    num_heads: int = 6
+    mlp_width: int = 1536
+    patch_size: int = 16
+    use_glu: bool = False
+    use_post_layer_norm: bool = False
+    use_map: bool = False  # Pool the tokens by attention, and not by their mean.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "depth", "num_heads", "mlp_width", "patch_size")
+        if self.width < 8 or self.width % 4 or self.width % self.num_heads:
+            raise ValueError(
+                f"width is {self.width}, but must be at least 8, and a multiple of both 4 and "
+                f"num_heads ({self.num_heads})"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTTask(ImageNetTask):
+    use_randaugment: bool = True
+    mixup_alpha: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.center_crop_size < self.model.patch_size:
+            raise ValueError(
+                f"center_crop_size must be at least patch_size, {self.model.patch_size}"
+            )
+
+    @property
+    def jax_memory_fraction(self) -> float:
+        return 0.8
+
+
+_TINY = {"width": 32, "depth": 2, "num_heads": 2, "mlp_width": 64, "patch_size": 8}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "imagenet_vit": {},
+    "imagenet_vit_glu": {"use_glu": True},
+    "imagenet_vit_post_ln": {"use_post_layer_norm": True},
+    "imagenet_vit_map": {"use_map": True},
+}
+
+TASKS = {
+    name: ViTTask(
+        **rules.load().workloads[name],
+        model=replace(ViTConfig(), **difference),
+        eval_batch_size=2048,
+        step_hint_batch_size=1024,
+        batch_size_name="imagenet_vit",
+        tiny=_TINY | TINY_INPUTS,
+    )
+    for name, difference in _VARIANTS.items()
+}

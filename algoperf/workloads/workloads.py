@@ -1,0 +1,68 @@
+"""The built-in workloads under the names by which the reference's scripts look them up."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from algoperf import rules
+from algoperf.errors import did_you_mean
+from algoperf.workloads import registry
+from algoperf.workloads.base import Workload
+
+BASE_WORKLOADS_DIR = "algoperf/workloads/"
+
+_CLASS_NAMES = {
+    "mnist": "MnistWorkload",
+    "fashion_mnist": "FashionMnistWorkload",
+    "digits": "DigitsWorkload",
+    "cifar": "CifarWorkload",
+    "imagenet_resnet": "ImagenetResNetWorkload",
+    "imagenet_resnet_silu": "ImagenetResNetSiLUWorkload",
+    "imagenet_resnet_gelu": "ImagenetResNetGELUWorkload",
+    "imagenet_resnet_large_bn_init": "ImagenetResNetLargeBNScaleWorkload",
+    "imagenet_vit": "ImagenetVitWorkload",
+    "imagenet_vit_glu": "ImagenetVitGluWorkload",
+    "imagenet_vit_post_ln": "ImagenetVitPostLNWorkload",
+    "imagenet_vit_map": "ImagenetVitMapWorkload",
+}
+
+
+def get_base_workload_name(workload_name: str) -> str:
+    return rules.load().base_of(workload_name)
+
+
+def _path(name: str) -> str:
+    base = get_base_workload_name(name)
+    return f"{base}/{'imagenet' if base.startswith('imagenet') else base}"
+
+
+WORKLOADS = {
+    name: {"workload_path": _path(name), "workload_class_name": class_name}
+    for name, class_name in _CLASS_NAMES.items()
+}
+BASE_WORKLOADS = sorted(set(rules.load().bases.values()))
+
+
+def import_workload(
+    workload_path: str,
+    workload_class_name: str,
+    return_class: bool = False,
+    workload_init_kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """The path, which is like `.../mnist/mnist_jax/workload.py`, only names the framework."""
+    frameworks = re.findall(r"_(jax|pytorch)\b", workload_path)
+    if not frameworks:
+        raise ValueError(f"{workload_path} names no framework: add _jax or _pytorch to its folder.")
+    names = {class_name: name for name, class_name in _CLASS_NAMES.items()}
+    if workload_class_name not in names:
+        hint = did_you_mean(workload_class_name, names)
+        raise ValueError(f"There is no workload class {workload_class_name}.{hint}")
+    found = _named_class(names[workload_class_name], frameworks[-1])
+    return found if return_class else found(**workload_init_kwargs or {})
+
+
+@functools.cache
+def _named_class(name: str, framework: str) -> type[Workload]:
+    model = registry.model_class(name, framework)
+    return type(_CLASS_NAMES[name], (model,), {"task": registry.task_for(name)})
