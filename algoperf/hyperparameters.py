@@ -17,8 +17,8 @@ def is_valid_name(name: str) -> bool:
 def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
     """A namedtuple that notes which of its fields get read.
 
-    Optional hyperparameters are read with `getattr` and a default, so a misspelt one raises nothing.
-    That it is never read is the only sign of it.
+    Optional hyperparameters are read with `getattr` and a default, so a misspelt one raises
+    nothing. That it is never read is the only sign of it.
     """
     names = tuple(values)
     unread = set(names)

@@ -52,7 +52,7 @@ def jax_param_shapes(params: Mapping[str, Any]) -> ParameterShapeTree:
     }
 
 
-def jax_param_types(param_shapes: ParameterShapeTree, parent_name: str = "") -> ParameterTypeTree:
+def jax_param_types(param_shapes: Mapping[str, Any], parent_name: str = "") -> ParameterTypeTree:
     """Has the very keys of the parameters, so that the two trees can be mapped together."""
     parent = parent_name.lower()
     return {

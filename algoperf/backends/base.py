@@ -21,6 +21,10 @@ Placer: TypeAlias = Callable[[Arrays], Sequence[spec.Batch]]
 STEPS_AHEAD = 3
 
 
+def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:
+    return [dict(zip(block, row, strict=True)) for row in zip(*block.values(), strict=True)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
     device: str = "auto"
@@ -66,7 +70,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def placer(self, finish: Finish | None) -> Placer:
-        """A function that puts a block on the devices, finishes it and cuts it into batches."""
+        """A function that turns a block into finished batches on the devices."""
 
     @abc.abstractmethod
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:

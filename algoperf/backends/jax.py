@@ -1,4 +1,4 @@
-"""JAX on the devices of one host: state is replicated, and batches are split on their first axis."""
+"""JAX on the devices of one host: state is replicated, and each batch is split among them."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from algoperf import spec
-from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer
+from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
 from algoperf.data.normalise import Finish
 from algoperf.errors import UsageError
 
@@ -26,8 +26,9 @@ def sharding(*axes: str | None) -> NamedSharding:
 
 
 @jax.jit
-def _unstack(array: Array) -> tuple[Array, ...]:
-    return jnp.unstack(array)
+def _to_device(arrays: list[np.ndarray]) -> Sequence[spec.Tensor]:
+    """For many small arrays, this is ten times as fast as `jax.device_put`."""
+    return arrays
 
 
 @jax.jit
@@ -78,20 +79,15 @@ class JaxBackend(Backend):
         jax.clear_caches()
 
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
-        keys: Sequence[Array] = _unstack(words)
-        return keys
+        return _to_device(list(words))
 
     def placer(self, finish: Finish | None) -> Placer:
-        @functools.partial(
-            jax.jit, in_shardings=sharding(None, "batch"), out_shardings=sharding("batch")
-        )
-        def place(block: spec.Batch) -> list[spec.Batch]:
-            if finish is not None:
-                block = finish(_Ops(), block)
-            columns = [jnp.unstack(array) for array in block.values()]
-            return [dict(zip(block, row, strict=True)) for row in zip(*columns, strict=True)]
+        @functools.partial(jax.jit, in_shardings=sharding("batch"), out_shardings=sharding("batch"))
+        def place(batches: list[spec.Batch]) -> list[spec.Batch]:
+            return [finish(_Ops(), batch) for batch in batches] if finish else batches
 
-        return place
+        # Cut on the host: on the device, XLA would compile a kernel for each slice.
+        return lambda block: place(cut_into_batches(block))
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         params, state = jax.device_put(model, sharding())
@@ -124,14 +120,16 @@ class JaxBackend(Backend):
 
 
 class _Ops:
-    def float_images(self, pixels_KBHWC: Array) -> Array:
-        return pixels_KBHWC.astype(jnp.float32)
+    """For one batch."""
+
+    def float_images(self, pixels_BHWC: Array) -> Array:
+        return pixels_BHWC.astype(jnp.float32)
 
     def per_channel(self, values: tuple[float, ...]) -> np.ndarray:
         return np.array(values, np.float32)
 
     def previous_row(self, array: Array) -> Array:
-        return jnp.roll(array, 1, axis=1)
+        return jnp.roll(array, 1, axis=0)
 
     def one_hot(self, labels: Array, num_classes: int) -> Array:
         return jax.nn.one_hot(labels, num_classes, dtype=jnp.float32)

@@ -13,7 +13,7 @@ from absl import logging
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer
+from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
@@ -100,10 +100,7 @@ class PyTorchBackend(Backend):
 
         def place(arrays: Arrays) -> list[spec.Batch]:
             block = {name: self._to_device(array) for name, array in arrays.items()}
-            if finish is not None:
-                block = finish(ops, block)
-            columns = [tensor.unbind() for tensor in block.values()]
-            return [dict(zip(block, row, strict=True)) for row in zip(*columns, strict=True)]
+            return cut_into_batches(finish(ops, block) if finish else block)
 
         return place
 
@@ -153,6 +150,8 @@ class PyTorchBackend(Backend):
 
 
 class _Ops:
+    """For a block of K batches."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._constants: dict[tuple[float, ...], Tensor] = {}

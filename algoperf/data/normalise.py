@@ -15,9 +15,9 @@ from algoperf.spec import Batch, Tensor
 
 
 class ArrayOps(Protocol):
-    """The few operations that frameworks spell differently. Arrays are [batches, rows, ...]."""
+    """The few operations that frameworks spell differently."""
 
-    def float_images(self, pixels_KBHWC: Tensor) -> Tensor:
+    def float_images(self, pixels: Tensor) -> Tensor:
         """As float32, with the channels where the framework wants them."""
 
     def per_channel(self, values: tuple[float, ...]) -> Tensor:
@@ -40,6 +40,7 @@ class Normalise:
     num_classes: int
 
     def __call__(self, ops: ArrayOps, block: Batch) -> Batch:
+        """Takes one batch or a block of them, whichever the `ops` are made for."""
         block = dict(block)
         images, scale = ops.float_images(block["inputs"]), 1
         if (weight := block.pop("mixup", None)) is not None:

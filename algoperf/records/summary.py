@@ -72,7 +72,8 @@ def read_summary(trial_folder: Path) -> Summary | None:
         if fields["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
         known = {field.name: fields[field.name] for field in dataclasses.fields(Summary)}
-        return Summary(**known | {"status": Status(fields["status"])})
+        known["status"] = Status(known["status"])
+        return Summary(**known)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

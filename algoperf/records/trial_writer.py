@@ -1,6 +1,5 @@
 """Writes the files of one trial."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,9 +86,10 @@ class TrialWriter:
         summary.write(self.folder)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for log in (self._measurements, self._evals, *self.mirrors):
-                stack.callback(log.close)
+        self._measurements.close()
+        self._evals.close()
+        for mirror in self.mirrors:
+            mirror.close()
 
     def _claim_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
-"""The random keys of a trial, each a function of the seed, a purpose and the step."""
+"""The randomness of a trial: its keys, and the global generators that submissions also use."""
 
-from collections.abc import Sequence
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +13,22 @@ from algoperf.data import draws
 _STEPS_PER_BLOCK = 32
 
 
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def global_generators_untouched() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)  # noqa: NPY002
+
+
 class Keys:
+    """Each key is a function of the seed, a purpose and the step."""
+
     def __init__(self, seed: int, backend: Backend) -> None:
         self._seed = seed
         self._backend = backend
@@ -22,7 +39,7 @@ class Keys:
         return self._make(purpose, step, 1)[0]
 
     def for_step(self, step: int) -> Sequence[spec.RandomState]:
-        """The keys of `data_selection` and `update_params`. They are on the clock, so made in bulk."""
+        """For `data_selection` and `update_params`. They are on the clock, so are made in bulk."""
         number, offset = divmod(step, _STEPS_PER_BLOCK)
         if number != self._block_number:
             count = 2 * _STEPS_PER_BLOCK

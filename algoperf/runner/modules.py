@@ -40,7 +40,7 @@ def imported_packages(path: Path, what: str) -> set[str]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Its helpers may be imported relatively, by their bare names, or from the working directory."""
+    """It may import its helpers relatively, by their bare names, or from the working folder."""
     path = Path(os.path.abspath(path))
     # Last on the path, so that a submission named muon.py can still import the library muon.
     sys.path += [folder for folder in (os.getcwd(), str(path.parent)) if folder not in sys.path]
@@ -67,7 +67,8 @@ def _as_name(part: str) -> str:
 
 def _execute(name: str, path: Path) -> ModuleType:
     found = importlib.util.spec_from_file_location(name, path)
-    assert found is not None and found.loader is not None
+    if found is None or found.loader is None:
+        raise ImportError(f"{path} is not a Python file.")
     module = sys.modules[name] = importlib.util.module_from_spec(found)
     try:
         found.loader.exec_module(module)
@@ -79,7 +80,7 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def blamed_on_user(action: str) -> Iterator[None]:
-    """Turns an error in the user's code, before any trial, into a message with its file and line."""
+    """Turns an error in the user's code into a message with its file and line."""
     try:
         yield
     except UsageError:

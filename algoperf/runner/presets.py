@@ -22,7 +22,8 @@ def input_options(settings: Settings) -> InputOptions:
         option, minimum = flags[name]
         if type(value) is not int or value < minimum:
             raise UsageError(
-                f"--preset {settings.preset}: {name} is {value!r}, not a whole number from {minimum}."
+                f"--preset {settings.preset}: {name} is {value!r}, but must be a whole number "
+                f"of at least {minimum}."
             )
         chosen[option] = value
     for name, (option, _) in flags.items():

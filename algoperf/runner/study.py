@@ -74,7 +74,7 @@ class Study:
         self._profile = profile.Profile() if settings.profile else None
 
     def run(self, display: Display) -> Outcome:
-        summaries = []
+        summaries: list[Summary] = []
         with self._loaded_job() as job, self._stop.listening():
             self._announce(job)
             provenance = self._provenance(job)
@@ -82,7 +82,7 @@ class Study:
             for point in self._earlier.points:
                 if self._stop.made:
                     break
-                if len(summaries) > 0:
+                if summaries:
                     gc.collect()  # The last trial's model must not share the device with the next.
                 kept = self._earlier.finished.get(point.number)
                 summaries.append(kept or self._run_trial(job, point, provenance, display))
@@ -157,7 +157,8 @@ class Study:
                 writer.mirrors.append(WandbLog(folder, name, tags, config))
             if settings.capture_jax_trace and settings.framework == "jax":
                 stack.enter_context(job.backend.trace(self._folder.traces))
-            timer = clock.Clock(job.backend.wait, self._now, self._profile and self._profile.add)
+            on_span = self._profile.add if self._profile else None
+            timer = clock.Clock(job.backend.wait, self._now, on_span)
             trial = Trial(job, point, writer, timer, self._stop)
             with display.showing(trial):
                 summary = self._finish(trial, display, writer)

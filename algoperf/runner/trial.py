@@ -1,12 +1,10 @@
 """One trial: the loop that steps a submission and evaluates it. It knows no framework."""
 
 import contextlib
-import random
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from absl import logging
 
 from algoperf import hyperparameters, spec
@@ -14,7 +12,7 @@ from algoperf.records.summary import Status, Summary
 from algoperf.records.trial_writer import TrialWriter
 from algoperf.runner import clock, targets
 from algoperf.runner.job import Job
-from algoperf.runner.keys import Keys
+from algoperf.runner.keys import Keys, global_generators_untouched, seed_global_generators
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrainStateView, TrialState
 from algoperf.runner.tuning import Point
@@ -57,8 +55,7 @@ class Trial:
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
         job, state, workload = self.job, self.state, self.job.workload
         self._writer.write_summary(self.summary(Status.RUNNING))
-        random.seed(self.point.seed)
-        np.random.seed(self.point.seed)  # noqa: NPY002 - for submissions that use it
+        seed_global_generators(self.point.seed)
         job.backend.begin_trial(self.point.seed)
         workload._eval_iters = {}
 
@@ -181,7 +178,7 @@ class Trial:
 
     def _evaluate(self) -> dict[str, float]:
         job, state, settings = self.job, self.state, self.job.settings
-        with job.backend.isolated_randomness():
+        with job.backend.isolated_randomness(), global_generators_untouched():
             metrics = job.workload.eval_model(
                 job.eval_batch_size,
                 state.params,

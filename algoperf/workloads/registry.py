@@ -1,6 +1,7 @@
 """The built-in workloads by name. Nothing here imports a framework until a model is asked for."""
 
 import importlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from algoperf import rules
@@ -10,7 +11,11 @@ from algoperf.workloads.resnet import task as resnet
 from algoperf.workloads.task import Task
 from algoperf.workloads.vit import task as vit
 
-_FAMILIES = {"mlp": mlp.TASKS, "resnet": resnet.TASKS, "vit": vit.TASKS}
+_FAMILIES: dict[str, Mapping[str, Task]] = {
+    "mlp": mlp.TASKS,
+    "resnet": resnet.TASKS,
+    "vit": vit.TASKS,
+}
 
 TASKS: dict[str, Task] = {
     name: task for tasks in _FAMILIES.values() for name, task in tasks.items()

@@ -80,6 +80,7 @@ class ImageTask(Task):
             )
         if not len(labels) or labels.min() < 0 or labels.max() >= self.num_classes:
             raise UsageError(
-                f"The labels in {origin} are not all in 0..{self.num_classes - 1}. Check --data_dir."
+                f"The labels in {origin} are not all in 0..{self.num_classes - 1}. "
+                "Check --data_dir."
             )
         return examples

@@ -1,6 +1,7 @@
 """The self-tuning baseline: NAdamW with the fifth point of its search space built in."""
 
 from algoperf.algorithms.baselines.external_tuning import pytorch_nadamw_full_budget as nadamw
+
 from algoperf.training.common import with_hyperparameters
 
 get_batch_size = nadamw.get_batch_size

@@ -1,0 +1,56 @@
+import os
+
+# Before any framework loads. The last four keep libraries from calling home or a metadata service.
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "NO_GCE_CHECK": "true",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+import sys
+
+import pytest
+
+from tests import support
+
+
+@pytest.fixture(params=["pytorch", "jax"])
+def framework(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def imagenet(tmp_path_factory):
+    """Three classes of generated JPEGs: 21 to train on, 21 to validate and 6 to test."""
+    return support.write_imagenet(tmp_path_factory.mktemp("imagenet"))
+
+
+@pytest.fixture(scope="session")
+def real_photos():
+    folder = support.REAL_DATA / "imagenet-sample"
+    if not folder.is_dir():
+        pytest.skip(f"the real ImageNet sample is not at {folder}; see docs/development.md")
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Runs `algoperf run` in this process. A test's flags come last, and so win."""
+    return support.Runner(tmp_path, capsys)
+
+
+@pytest.fixture(autouse=True)
+def _forget_users_modules():
+    """Each real launch is a new process, which has imported no earlier submission."""
+    path = list(sys.path)
+    yield
+    sys.path[:] = path
+    for name, module in list(sys.modules.items()):
+        if name.startswith("_algoperf_user") or "pytest-of-" in str(vars(module).get("__file__")):
+            del sys.modules[name]

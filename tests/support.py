@@ -1,0 +1,216 @@
+"""Small data sets on disk, and ways to drive the command line."""
+
+import csv
+import gzip
+import json
+import os
+import struct
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from algoperf.cli.main import main
+from algoperf.workloads import registry
+from algoperf.workloads.base import InputOptions
+from algoperf.workloads.dataset import DataOptions, open_dataset
+from algoperf.workloads.overrides import with_overrides
+
+ROOT = Path(__file__).parents[1]
+REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
+BASELINES = ROOT / "algorithms" / "baselines"
+V2 = "imagenetv2-matched-frequency-format-val"
+POINT = {
+    "learning_rate": 0.01,
+    "one_minus_beta1": 0.1,
+    "beta2": 0.99,
+    "weight_decay": 0.01,
+    "warmup_factor": 0.0,
+}
+
+
+def need(present, what):
+    """Skips for want of a component, unless this machine is meant to have them all."""
+    if not present:
+        (pytest.fail if os.environ.get("ALGOPERF_REQUIRE_ALL") else pytest.skip)(f"needs {what}")
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def photo(seed, width=64, height=48):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def write_imagenet(root, test=True):
+    seeds = iter(range(1000))
+    synsets = ["n01440764", "n01443537", "n01484850"]
+    splits = [("train", synsets, 7), ("val", synsets, 7), (V2, "012", 2 * test)]
+    for split, classes, count in splits:
+        for name, i in ((name, i) for name in classes for i in range(count)):
+            (root / split / name).mkdir(parents=True, exist_ok=True)
+            photo(next(seeds), 50 + 9 * i, 80 - 5 * i).save(root / split / name / f"{i}.JPEG")
+    return root
+
+
+def write_idx(folder, prefix, count, compress=True):
+    generator = np.random.default_rng(count)
+    images = generator.integers(0, 256, (count, 28, 28), np.uint8)
+    labels = generator.integers(0, 10, count, np.uint8)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+        data = (
+            struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+        )
+        path = folder / f"{prefix}-{name}-ubyte{'.gz' if compress else ''}"
+        path.write_bytes(gzip.compress(data) if compress else data)
+    return images, labels
+
+
+def write_binary_cifar(folder):
+    """Returns the records of the five train batches, each a label and 3072 values."""
+    folder.mkdir(parents=True)
+    records = np.random.default_rng(0).integers(0, 256, (6, 8, 3073), np.uint8)
+    records[..., 0] %= 10
+    for name, batch in zip(
+        [*(f"data_batch_{n}" for n in "12345"), "test_batch"], records, strict=True
+    ):
+        (folder / f"{name}.bin").write_bytes(batch.tobytes())
+    return records[:5].reshape(40, 3073)
+
+
+def make_workload(name, framework, data_dir=None, workers=0, **overrides):
+    task = with_overrides(registry.task_for(name), overrides)
+    workload = registry.model_class(name, framework)(task, InputOptions(workers=workers))
+    if data_dir is not None:
+        workload.use_dataset(open_dataset(task, DataOptions(data_dir=data_dir)))
+    return workload
+
+
+def key(seed):
+    return np.array([seed, seed + 1], np.uint32)
+
+
+def to_numpy(tensor):
+    return np.asarray(tensor.detach() if hasattr(tensor, "detach") else tensor)
+
+
+def to_framework(array, framework):
+    if framework == "pytorch":
+        import torch
+
+        return torch.from_numpy(np.asarray(array))
+    import jax.numpy as jnp
+
+    return jnp.asarray(array)
+
+
+def read_rows(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    root: Path
+
+    def trial(self, number=1):
+        (folder,) = self.root.glob(f"**/trial_{number}")
+        return folder
+
+    def json(self, name="summary.json", number=1):
+        return json.loads((self.trial(number) / name).read_text())
+
+    def rows(self, name="eval_measurements.csv", number=1):
+        return read_rows(self.trial(number) / name)
+
+
+class Runner:
+    def __init__(self, folder, capsys):
+        self.root = folder / "experiments"
+        self._capsys = capsys
+
+    def arguments(self, **flags):
+        defaults = {
+            "framework": "pytorch",
+            "workload": "digits",
+            "submission_path": "nadamw",
+            "experiment_dir": self.root,
+            "experiment_name": "study",
+            "rng_seed": 1,
+            "max_global_steps": 3,
+            "input_workers": 0,
+        }
+        return [
+            f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+            for name, value in (defaults | flags).items()
+            if value is not None
+        ]
+
+    def __call__(self, *more, expect=0, **flags):
+        status = main(["run", *self.arguments(**flags), *more])
+        return self._result(status, *self._capsys.readouterr(), expect, flags)
+
+    def in_new_process(self, *more, expect=0, env=(), launcher=(), cwd=ROOT, **flags):
+        done = subprocess.run(
+            self.command(*more, launcher=launcher, **flags),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            env=os.environ | dict(env),
+            cwd=cwd,
+            timeout=900,
+        )
+        return self._result(done.returncode, done.stdout, done.stderr, expect, flags)
+
+    def command(self, *more, launcher=(), **flags):
+        script = ROOT / "submission_runner.py"
+        return [sys.executable, *launcher, str(script), *self.arguments(**flags), *more]
+
+    def _result(self, status, out, err, expect, flags):
+        assert status == expect, err
+        return Result(status, out, err, self.root / flags.get("experiment_name", "study"))
+
+
+def submission(path, body="", **functions):
+    """A submission that changes nothing, but for the given bodies of its functions."""
+    bodies = {"init": "return {}", "select": "return next(input_queue)", "update": "pass"}
+    init, select, update = (
+        textwrap.indent(textwrap.dedent(text), "    ") for text in (bodies | functions).values()
+    )
+    return write(
+        path,
+        f"""from algoperf import spec
+def get_batch_size(workload_name):
+    return 16
+def init_optimizer_state(workload, params, model_state, hyperparameters, rng):
+{init}
+def data_selection(workload, input_queue, state, params, model_state, hyperparameters, step, rng):
+{select}
+def update_params(workload, current_param_container, current_params_types, model_state,
+        hyperparameters, batch, loss_type, optimizer_state, eval_results, global_step, rng):
+{update}
+    return optimizer_state, current_param_container, model_state
+{textwrap.dedent(body)}
+""",
+    )
+
+
+def wait_until(condition, timeout_sec=60):
+    deadline = time.monotonic() + timeout_sec
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)

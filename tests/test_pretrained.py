@@ -1,0 +1,99 @@
+"""A published ResNet-50, through our eval on real photographs, gives the reference's answers."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from flax.traverse_util import unflatten_dict
+
+from algoperf.spec import ForwardPassMode
+from tests.support import key, make_workload, need, to_numpy
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def expected(real_photos):
+    return json.loads((real_photos / "predictions.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def weights(expected):
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    try:
+        path = hf_hub_download(expected["weights"], "model.safetensors")
+    except OSError as error:
+        need(False, f"{expected['weights']} from Hugging Face: {error}")
+    return {
+        name.replace("downsample.0", "downsample.conv").replace("downsample.1", "downsample.bn"): a
+        for name, a in load_file(path).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def data_dir(real_photos, tmp_path_factory):
+    """All 1000 class folders, so that ranks are the true labels."""
+    root = tmp_path_factory.mktemp("sample")
+    (root / "train").mkdir()
+    (root / "val").symlink_to(real_photos)
+    for synset in (real_photos / "synsets.txt").read_text().split():
+        if (real_photos / synset).is_dir():
+            (root / "train" / synset).symlink_to(real_photos / synset)
+        else:
+            (root / "train" / synset).mkdir()
+    return root
+
+
+def as_flax(weights):
+    first_block = {"1": 0, "2": 3, "3": 7, "4": 13}
+    leaves = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
+    flat = {
+        "params/Dense_0/kernel": weights["fc.weight"].T,
+        "params/Dense_0/bias": weights["fc.bias"],
+    }
+    for name, array in weights.items():
+        match = re.fullmatch(r"(?:layer(\d)\.(\d)\.)?(?:downsample\.)?(conv|bn)(\d?)\.(\w+)", name)
+        if not match or match[5] not in leaves:
+            continue
+        stage, block, kind, number, leaf = match.groups()
+        parent = f"BottleneckResNetBlock_{first_block[stage] + int(block)}/" if stage else ""
+        suffix = "init" if not stage else int(number) - 1 if number else "proj"
+        if kind == "conv":
+            flat[f"params/{parent}Conv_{suffix}/kernel"] = array.transpose(2, 3, 1, 0)
+        else:
+            collection = "batch_stats" if "running" in leaf else "params"
+            flat[f"{collection}/{parent}BatchNorm_{suffix}/{leaves[leaf]}"] = array
+    state = unflatten_dict(flat, sep="/")
+    return state.pop("params"), state
+
+
+def test_eval_gives_the_published_predictions(framework, weights, expected, data_dir):
+    workload = make_workload("imagenet_resnet", framework, data_dir, use_pytorch_padding=True)
+    if framework == "jax":
+        params, state = as_flax(weights)
+    else:
+        params, state = workload.init_model_fn(key(0))
+        params.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+    queue = workload._build_input_queue(key(0), "validation", data_dir, 25)
+    for first in range(0, 200, 25):
+        batch = next(queue)
+        logits, _ = workload.model_fn(params, batch, state, ForwardPassMode.EVAL, key(0), False)
+        logits, inputs = to_numpy(logits), to_numpy(batch["inputs"]).reshape(25, -1).astype(float)
+        rows = expected["predictions"][first : first + 25]
+        wanted = {name: [row[name] for row in rows] for name in rows[0]}
+        assert to_numpy(batch["targets"]).tolist() == wanted["label"]
+        assert logits.argmax(1).tolist() == wanted["top1"]
+        np.testing.assert_allclose(inputs.mean(1), wanted["input_mean"], atol=5e-4)
+        np.testing.assert_allclose(inputs.std(1), wanted["input_std"], atol=5e-4)
+        np.testing.assert_allclose(logits.max(1), wanted["top1_logit"], atol=0.05)
+
+    metrics = workload.eval_model(
+        32, params, state, key(0), data_dir, None, 0, validation_only=True
+    )
+    assert metrics["validation/accuracy"] == expected["accuracy"]
+    assert metrics["validation/loss"] == pytest.approx(expected["mean_loss"], abs=1e-3)

@@ -1,0 +1,189 @@
+"""Submissions as people write them and lay them out."""
+
+import pytest
+
+from tests import support
+from tests.support import POINT, submission, write
+
+
+def test_helpers_are_found_in_every_way_and_recorded_with_the_source(run, tmp_path, monkeypatch):
+    folder = tmp_path / "repo" / "entries" / "v0.5 it's mine"
+    for helper in ["utils.py", "optimizers/fast.py", "../common.py", "../../rooted/tools.py"]:
+        write((folder / helper).resolve(), "VALUE = 1")
+    imports = """
+        from .utils import VALUE as a
+        from optimizers.fast import VALUE as b
+        from ..common import VALUE as c
+        from rooted.tools import VALUE as d
+    """
+    submission(folder / "my.submission.py", imports, update="assert a + b + c + d == 4")
+    monkeypatch.chdir(tmp_path / "repo")
+    result = run(submission_path="./entries/v0.5 it's mine/my.submission.py", hparams="{}")
+    copies = {path.name for path in (result.trial() / "source").rglob("*.py")}
+    assert copies == {"my.submission.py", "utils.py", "fast.py", "common.py", "tools.py"}
+
+
+def test_the_baselines_path_works_outside_a_checkout(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = "algorithms/baselines/external_tuning"
+    result = run(
+        submission_path=f"{folder}/pytorch_nadamw_full_budget.py",
+        tuning_search_space=f"{folder}/tuning_search_space.json",
+    )
+    assert result.json()["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("workload", "asked"),
+    [
+        ("imagenet_vit_glu", ["imagenet_vit_glu", "imagenet_vit"]),
+        ("fashion_mnist", ["fashion_mnist", "mnist"]),
+        ("digits", ["digits", "mnist"]),
+    ],
+)
+def test_get_batch_size_is_asked_again_under_a_name_that_it_knows(run, tmp_path, workload, asked):
+    body = f"""
+        asked = []
+        def get_batch_size(name):
+            asked.append(name)
+            if name not in ("mnist", "imagenet_vit"):
+                raise ValueError(name)
+            return 6
+    """
+    check = f"assert (asked, len(batch['inputs'])) == ({asked}, 6)"
+    path = submission(tmp_path / "s.py", body, update=check)
+    result = run(
+        submission_path=path,
+        workload=workload,
+        hparams="{}",
+        fake_data=True,
+        workload_config="tiny",
+    )
+    assert result.json()["status"] == "step_limit"
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("del update_params", "does not define update_params()"),
+        ("import a_missing_library", "s.py, line 12: ModuleNotFoundError"),
+        ("def oops(:", "not valid Python"),
+        ("def get_batch_size(name): raise ValueError", "no answer for 'digits' or 'mnist'"),
+        ("def get_batch_size(name): return 1.5", "not a whole number"),
+    ],
+)
+def test_a_broken_submission_is_refused_and_nothing_is_overwritten(run, tmp_path, body, complaint):
+    earlier = write(run.root / "study/digits_pytorch/trial_1/measurements.csv", "precious")
+    path = submission(tmp_path / "s.py", body)
+    result = run(expect=2, submission_path=path, hparams="{}", overwrite=True)
+    assert complaint in result.err
+    assert earlier.read_text() == "precious"
+
+
+def test_the_template_says_what_is_left_to_fill_in(run):
+    result = run(
+        expect=2, submission_path=support.ROOT / "algorithms/template/submission.py", hparams="{}"
+    )
+    assert "Fill in get_batch_size" in result.err
+
+
+def test_forgetting_to_return_the_triple_is_named(run, tmp_path):
+    result = run(
+        expect=1, submission_path=submission(tmp_path / "s.py", update="return"), hparams="{}"
+    )
+    assert "update_params must return (optimizer_state, params, model_state)" in result.err
+
+
+def test_train_state_goes_only_to_a_function_that_names_it(run, tmp_path):
+    body = """
+        def update_params(**given):
+            assert "train_state" not in given
+            return given["optimizer_state"], given["current_param_container"], None
+        def get_eval_batch_size(name):
+            return 7
+    """
+    result = run(submission_path=submission(tmp_path / "s.py", body), hparams="{}")
+    assert result.json()["unofficial"] == ["the eval batch size is 7, not 300"]
+
+
+def test_keys_are_the_frameworks_own_kind(run, tmp_path, framework):
+    check = {
+        "pytorch": "assert (type(rng), rng.dtype, rng.shape) == (np.ndarray, np.int32, (2,))",
+        "jax": "import jax; assert isinstance(rng, jax.Array) and rng.dtype == np.uint32",
+    }[framework]
+    check += "; assert random_utils.split(random_utils.fold_in(rng, 1), 3).shape == (3, 2)"
+    imports = "import numpy as np\nfrom algoperf import random_utils"
+    path = submission(tmp_path / "s.py", imports, update=check)
+    result = run(
+        submission_path=path,
+        hparams="{}",
+        framework=framework,
+        workload_config="tiny",
+        skip_evals=True,
+    )
+    assert result.json()["global_step"] == 3
+
+
+def test_a_misspelt_hyperparameter_is_pointed_out(run):
+    result = run(hparams=POINT | {"label_smothing": 0.1})
+    assert result.json()["unread_hyperparameters"] == ["label_smothing"]
+    assert "not read these hyperparameters so far: label_smothing" in result.err
+
+    renamed = {name.replace("beta2", "beta_2"): value for name, value in POINT.items()}
+    assert "Did you mean beta_2?" in run(expect=1, hparams=renamed, overwrite=True).json()["error"]
+
+
+@pytest.mark.slow
+def test_a_jitted_submission_can_donate_its_state_and_trace_its_settings(run, tmp_path):
+    body = """
+        import functools, jax
+        from algoperf import jax_sharding_utils as sharding
+        whole, split = sharding.get_replicate_sharding(), sharding.get_batch_dim_sharding()
+
+        @functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2),
+                           in_shardings=(whole, whole, split, whole, whole), out_shardings=whole)
+        def step(workload, params, state, batch, rng, h):
+            def loss(params):
+                logits, new = workload.model_fn(params, batch, state, spec.ForwardPassMode.TRAIN,
+                                                rng, update_batch_norm=True, dropout_rate=h.rate)
+                return workload.loss_fn(batch["targets"], logits, None, h.rate)["summed"], new
+            grads, new = jax.grad(loss, has_aux=True)(params)
+            return jax.tree.map(lambda p, g: p - 0.001 * g, params, grads), new
+    """
+    update = """
+        current_param_container, model_state = step(
+            workload, current_param_container, model_state, batch, rng, hyperparameters)
+    """
+    path = submission(tmp_path / "s.py", body, update=update)
+    flags = {"framework": "jax", "workload": "cifar", "fake_data": True, "workload_config": "tiny"}
+    result = run(submission_path=path, hparams={"rate": 0.1}, max_global_steps=9, **flags)
+    assert (result.json()["global_step"], result.json()["unread_hyperparameters"]) == (9, [])
+
+
+@pytest.mark.slow
+def test_torchrun_with_one_process_gives_ddp_and_the_same_parameters(run, tmp_path):
+    path = write(
+        tmp_path / "s.py",
+        """
+        import torch
+        from algoperf.algorithms.baselines.self_tuning.pytorch_nadamw_full_budget import *
+        from algoperf.pytorch_utils import pytorch_setup, sync_ddp_time
+        use_ddp, rank, device, gpus = pytorch_setup()
+        def data_selection(workload, queue, state, model, *_):
+            assert use_ddp == isinstance(model, torch.nn.parallel.DistributedDataParallel)
+            print("setup:", use_ddp, rank, device, gpus, sync_ddp_time(1.5, device))
+            return next(queue)
+        """,
+    )
+    torchrun = "-m torch.distributed.run --nproc-per-node=1 --rdzv-backend=c10d"
+    torchrun += " --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    flags = {"submission_path": path, "tuning_ruleset": "self"}
+    launched = run.in_new_process(launcher=torchrun.split(), experiment_name="torchrun", **flags)
+    assert "setup: True 0 cpu 0 1.5" in launched.out
+    assert launched.json()["params_sha256"] == run(**flags).json()["params_sha256"]
+
+
+@pytest.mark.slow
+def test_a_failure_of_the_compiler_names_the_flag_that_turns_it_off(run):
+    result = run.in_new_process(expect=1, torch_compile=True, env={"CXX": "no-such-compiler"})
+    assert "--torch_compile=false" in result.json()["error"]
