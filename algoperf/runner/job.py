@@ -5,6 +5,7 @@ from pathlib import Path
 
 from algoperf import rules, spec
 from algoperf.backends.base import Backend
+from algoperf.runner import modules
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.workload_choice import WorkloadChoice
@@ -17,6 +18,7 @@ class Job:
     workload_name: str
     workload: spec.Workload
     submission: Submission
+    sources: dict[str, bytes]  # Of the submission, a user's workload, and their helper modules.
     batch_size: int
     eval_batch_size: int
     budget_sec: float
@@ -26,8 +28,10 @@ class Job:
 def load_job(
     settings: Settings, backend: Backend, choice: WorkloadChoice, submission_path: Path
 ) -> Job:
+    already_imported = modules.imported_user_files()
     submission = Submission.load(submission_path)
     chosen = choice.load()
+    files = {submission_path, *modules.imported_user_files() - already_imported}
     workload, names = chosen.workload, chosen.batch_size_names
 
     batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
@@ -59,6 +63,7 @@ def load_job(
         workload_name=choice.name,
         workload=workload,
         submission=submission,
+        sources=modules.read_sources(files),
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
         budget_sec=factor * workload.max_allowed_runtime_sec,

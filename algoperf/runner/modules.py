@@ -7,7 +7,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -91,19 +91,17 @@ def blamed_on_user(action: str) -> Iterator[None]:
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
 
 
-def source_files(*main_files: Path) -> dict[str, bytes]:
-    """These files and the user's other imported modules, by path below their common folder."""
-    loaded = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
-    main_script = getattr(sys.modules.get("__main__"), "__file__", None)
-    helpers = {Path(file) for file in loaded if file and file != main_script and _is_users(file)}
-    nearby = [Path.cwd(), *(file.absolute().parent for file in main_files)]
-    paths = {Path(os.path.abspath(file)) for file in main_files} | {
-        Path(os.path.abspath(file))
-        for file in helpers
-        if file.is_relative_to(algorithms.ROOT) or any(map(file.is_relative_to, nearby))
-    }
+def imported_user_files() -> set[Path]:
+    """The files of the modules imported so far, without Python's, the libraries' and ours."""
+    files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
+    return {Path(file) for file in files if file and _is_users(file) and os.path.isfile(file)}
+
+
+def read_sources(files: Iterable[Path]) -> dict[str, bytes]:
+    """Their contents, by path below the folder that they have in common."""
+    paths = sorted({Path(os.path.abspath(file)) for file in files})
     root = os.path.commonpath([path.parent for path in paths])
-    return {os.path.relpath(p, root): p.read_bytes() for p in sorted(paths) if p.is_file()}
+    return {os.path.relpath(path, root): path.read_bytes() for path in paths}
 
 
 _NOT_USERS = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))

@@ -22,7 +22,7 @@ from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Status, Summary
 from algoperf.records.trial_writer import Provenance, TrialWriter
 from algoperf.records.wandb_log import WandbLog
-from algoperf.runner import clock, modules, profile
+from algoperf.runner import clock, profile
 from algoperf.runner.earlier_trials import EarlierTrials
 from algoperf.runner.job import Job, load_job
 from algoperf.runner.settings import Settings
@@ -127,7 +127,6 @@ class Study:
             logging.info("No checkpoints are written: a trial that is stopped must start again.")
 
     def _provenance(self, job: Job) -> Provenance:
-        files = [self._submission_path, *filter(None, [self._choice.file])]
         flags = dataclasses.asdict(self._settings)
         if self._settings.framework == "pytorch":
             flags["torch_compile"] = job.backend.compiles
@@ -141,8 +140,9 @@ class Study:
             "submission_file": str(self._submission_path.absolute()),
             "submission_sha256": hashlib.sha256(self._submission_path.read_bytes()).hexdigest(),
         }
-        sources = modules.source_files(*files)
-        return Provenance(flags=flags, meta_data=meta_data, hyperparameters=None, sources=sources)
+        return Provenance(
+            flags=flags, meta_data=meta_data, hyperparameters=None, sources=job.sources
+        )
 
     def _run_trial(self, job: Job, point: Point, shared: Provenance, display: Display) -> Summary:
         settings, folder = self._settings, self._folder.trial(point.number)

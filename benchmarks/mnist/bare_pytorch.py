@@ -1,0 +1,27 @@
+"""The peer: a plain PyTorch loop over tensors that are already in memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from benchmarks.mnist.probes import report_first_step
+
+
+def make_loop(steps: int) -> Callable[[], None]:
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    batches = [(torch.randn(16, 1, 28, 28), torch.randint(10, (16,))) for _ in range(steps)]
+
+    def loop() -> None:
+        for inputs, targets in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+
+    return loop
+
+
+if __name__ == "__main__":
+    make_loop(1)()
+    report_first_step()

@@ -1,0 +1,61 @@
+"""Wrappers for `update_params` that take measurements from inside a real run."""
+
+import importlib
+import json
+import os
+import resource
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+STEPS_PER_BLOCK = 128
+BLOCKS = 80
+
+Update = Callable[..., Any]
+
+
+def report(*figures: object) -> NoReturn:
+    print(json.dumps(figures), flush=True)
+    os._exit(0)
+
+
+def report_first_step() -> NoReturn:
+    report(time.time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+def until_first_step(update: Update, wait: Callable[[Any], object]) -> Update:
+    def update_params(**arguments: Any) -> None:
+        wait(update(**arguments)[1])
+        report_first_step()
+
+    return update_params
+
+
+def idle(**arguments: Any) -> Any:
+    return arguments["optimizer_state"], arguments["current_param_container"], None
+
+
+def beside_bare_loop(update: Update, wait: Callable[[Any], object], framework: str) -> Update:
+    """Times blocks of whole harness steps, and pauses after each for a block of the bare loop."""
+    bare_steps = importlib.import_module(f"{__package__}.bare_{framework}").make_loop(
+        STEPS_PER_BLOCK
+    )
+    ours: list[float] = []
+    bare: list[float] = []
+    started = 0.0
+
+    def update_params(**arguments: Any) -> Any:
+        nonlocal started
+        result = update(**arguments)
+        if arguments["global_step"] % STEPS_PER_BLOCK == 0:
+            wait(result[1])
+            paused = time.perf_counter()
+            ours.append((paused - started) / STEPS_PER_BLOCK)
+            bare_steps()
+            started = time.perf_counter()
+            bare.append((started - paused) / STEPS_PER_BLOCK)
+            if len(ours) > BLOCKS:
+                report(ours[1:], bare[1:])
+        return result
+
+    return update_params
