@@ -49,7 +49,7 @@ def write_mnist(folder: Path) -> None:
 
 
 def harness_command(framework: str, folder: Path, update_params: str, *flags: str) -> list[str]:
-    """Runs AdamW on the MNIST in `folder`, with `update_params` replaced by the given expression."""
+    """Runs AdamW on the MNIST in `folder`, with this expression as its `update_params`."""
     (folder / "submission.py").write_text(
         f"from benchmarks.mnist import probes\nfrom benchmarks.mnist.adamw_{framework} import *\n"
         f"update_params = {update_params}\n"

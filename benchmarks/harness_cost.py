@@ -34,9 +34,8 @@ def step_cost(framework: str, folder: Path) -> bool:
     title = f"{framework}: an AdamW step with its input"
     met = compare(title, ours, bare, "us", STEP_LIMITS[framework])
     empty, bare = microseconds("probes.idle")
-    print(
-        f"{f'{framework}: a step with an empty update_params':52}{empty:9.2f} against {bare:8.2f} us"
-    )
+    title = f"{framework}: a step with an empty update_params"
+    print(f"{title:52}{empty:9.2f} against {bare:8.2f} us")
     return met
 
 

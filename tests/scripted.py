@@ -1,4 +1,4 @@
-"""A workload and a submission in one file, which spend the time and get the scores that a test sets."""
+"""A workload and a submission, which spend the time and get the scores that a test sets."""
 
 import itertools
 from dataclasses import dataclass, field

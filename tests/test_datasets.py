@@ -66,8 +66,10 @@ def test_a_class_that_training_lacks_is_refused(folder):
 
 
 def test_litter_changes_neither_labels_nor_counts(folder, imagenet):
-    for litter in [".DS_Store", "README.txt", "n01440764.tar", "logs/run.txt", "n01440764/Thumbs.db",
-                   "n01440764/._0.JPEG", ".ipynb_checkpoints/0.JPEG", "__MACOSX/0.JPEG"]:  # fmt: skip
+    for litter in [
+        *(".DS_Store", "README.txt", "n01440764.tar", "logs/run.txt", "n01440764/Thumbs.db"),
+        *("n01440764/._0.JPEG", ".ipynb_checkpoints/0.JPEG", "__MACOSX/0.JPEG"),
+    ]:
         support.write(folder / "train" / litter, "litter")
         support.write(folder / "val" / litter, "litter")
     for split in ("train", "validation"):

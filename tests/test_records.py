@@ -137,7 +137,8 @@ def test_the_commit_is_recorded_where_git_gives_it(tmp_path, monkeypatch, checko
 
 
 def test_gpus_are_described_from_what_nvidia_smi_prints(tmp_path, monkeypatch):
-    report = "NVIDIA A100, 550.54, 50, 40960, 10240, 30720, 41\nNVIDIA A100, 550.54, [N/A], 40960, 0, 40960, 43"
+    report = "NVIDIA A100, 550.54, 50, 40960, 10240, 30720, 41\n"
+    report += "NVIDIA A100, 550.54, [N/A], 40960, 0, 40960, 43"
     support.write(tmp_path / "nvidia-smi", f"#!/bin/sh\necho '{report}'").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     facts = machine.describe_gpus()

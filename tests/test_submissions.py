@@ -42,7 +42,7 @@ def test_the_baselines_path_works_outside_a_checkout(run, tmp_path, monkeypatch)
     ],
 )
 def test_get_batch_size_is_asked_again_under_a_name_that_it_knows(run, tmp_path, workload, asked):
-    body = f"""
+    body = """
         asked = []
         def get_batch_size(name):
             asked.append(name)

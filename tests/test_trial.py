@@ -1,4 +1,4 @@
-"""The loop and its clock. In the script a step takes 1 s, evals are 5 s apart, and the budget is 20 s."""
+"""The loop and its clock. A scripted step takes 1 s, evals are 5 s apart, the budget is 20 s."""
 
 import math
 import random
@@ -61,7 +61,7 @@ def test_the_accounts_are_exact_and_add_up_to_the_wall_time(play, script):
 
 
 def test_slower_evals_change_neither_the_eval_steps_nor_the_submission_time(play, script):
-    for script.eval_sec in (1, 10):  # noqa: B020
+    for script.eval_sec in (1, 10):
         result = play()
         assert column(result, "global_step") == column(result, "score") == [1, 6, 11, 16]
 

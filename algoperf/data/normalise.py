@@ -18,7 +18,7 @@ class ArrayOps(Protocol):
     """The few operations that frameworks spell differently."""
 
     def float_images(self, pixels: Tensor) -> Tensor:
-        """As float32, with the channels where the framework wants them."""
+        """A float32 copy, with the channels where the framework wants them."""
 
     def per_channel(self, values: tuple[float, ...]) -> Tensor:
         """A float32 constant that broadcasts against `float_images`."""
@@ -50,7 +50,9 @@ class Normalise:
             block["targets"] = _mix(ops, labels, weight[..., None]) * (1 / MIXUP_SCALE)
         mean = ops.per_channel(tuple(scale * value for value in self.mean))
         inverse = ops.per_channel(tuple(1 / float(np.float32(s)) / scale for s in self.stddev))
-        return block | {"inputs": (images - mean) * inverse}
+        images -= mean  # In place where the framework allows it, which spares two large arrays.
+        images *= inverse
+        return block | {"inputs": images}
 
 
 def _mix(ops: ArrayOps, array: Tensor, weight: Tensor) -> Tensor:

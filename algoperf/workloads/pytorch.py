@@ -54,18 +54,28 @@ class PyTorchWorkload(Workload):
     ) -> tuple[Tensor, None]:
         inputs = augmented_and_preprocessed_input_batch["inputs"]
         training = mode is spec.ForwardPassMode.TRAIN
-        params.train(training)
-        with contextlib.ExitStack() as stack:
-            if not training:
-                if update_batch_norm and _batch_norms(params):
-                    raise ValueError("update_batch_norm must be False in EVAL mode.")
-                stack.enter_context(torch.no_grad())
-            elif not update_batch_norm:
-                stack.enter_context(_running_statistics_untouched(params))
-            if self._backend.options.precision == "bfloat16":
-                stack.enter_context(torch.autocast(inputs.device.type, torch.bfloat16))
-            logits = params(inputs, dropout_rate or 0.0) if self.uses_dropout else params(inputs)
+        if not _is_in_mode(params, training):
+            params.train(training)
+        if not training and update_batch_norm and _batch_norms(params):
+            raise ValueError("update_batch_norm must be False in EVAL mode.")
+
+        forward = params.__call__
+        if self._backend.options.precision == "bfloat16":
+            forward = torch.autocast(inputs.device.type, torch.bfloat16)(forward)
+        if not training:
+            forward = torch.no_grad()(forward)
+        elif not update_batch_norm:
+            forward = _running_statistics_untouched(params)(forward)
+        logits = forward(inputs, dropout_rate or 0.0) if self.uses_dropout else forward(inputs)
         return (logits.float() if logits.dtype == torch.bfloat16 else logits), None
+
+
+def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
+    """Several times cheaper than `train()`, which shows in the step of a small model."""
+    if module is None:
+        return True
+    children = module._modules.values()
+    return module.training == training and all(_is_in_mode(c, training) for c in children)
 
 
 def _batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:

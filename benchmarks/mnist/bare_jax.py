@@ -1,7 +1,7 @@
 """The peer: a plain JAX loop over arrays that are already on the device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,15 +12,10 @@ from flax import linen as nn
 from benchmarks.mnist.probes import report_first_step
 
 
-def make_loop(steps: int) -> Callable[[], None]:
+def make_loop(batches: Sequence[tuple[Any, Any]]) -> Callable[[], None]:
     model = nn.Sequential([lambda x: x.reshape(16, -1), nn.Dense(128), nn.sigmoid, nn.Dense(10)])
     optimizer = optax.adamw(1e-3)
-    generator = np.random.default_rng(0)
-    inputs = generator.standard_normal((steps, 16, 28, 28, 1), np.float32)
-    batches = jax.device_put(
-        list(zip(inputs, generator.integers(10, size=(steps, 16)), strict=True))
-    )
-    params = jax.jit(model.init)(jax.random.PRNGKey(0), inputs[0])
+    params = jax.jit(model.init)(jax.random.PRNGKey(0), batches[0][0])
     carry = params, jax.jit(optimizer.init)(params)
 
     def loss(params: Any, inputs: Any, targets: Any) -> Any:
@@ -42,5 +37,5 @@ def make_loop(steps: int) -> Callable[[], None]:
 
 
 if __name__ == "__main__":
-    make_loop(1)()
+    make_loop([(np.ones((16, 28, 28, 1), np.float32), np.ones(16, np.int32))])()
     report_first_step()

@@ -1,6 +1,6 @@
 """The peer: a plain PyTorch loop over tensors that are already in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -8,10 +8,9 @@ from torch import nn
 from benchmarks.mnist.probes import report_first_step
 
 
-def make_loop(steps: int) -> Callable[[], None]:
+def make_loop(batches: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    batches = [(torch.randn(16, 1, 28, 28), torch.randint(10, (16,))) for _ in range(steps)]
 
     def loop() -> None:
         for inputs, targets in batches:
@@ -23,5 +22,5 @@ def make_loop(steps: int) -> Callable[[], None]:
 
 
 if __name__ == "__main__":
-    make_loop(1)()
+    make_loop([(torch.randn(16, 1, 28, 28), torch.randint(10, (16,)))])()
     report_first_step()

@@ -1,5 +1,6 @@
 """Wrappers for `update_params` that take measurements from inside a real run."""
 
+import functools
 import importlib
 import json
 import os
@@ -37,25 +38,27 @@ def idle(**arguments: Any) -> Any:
 
 def beside_bare_loop(update: Update, wait: Callable[[Any], object], framework: str) -> Update:
     """Times blocks of whole harness steps, and pauses after each for a block of the bare loop."""
-    bare_steps = importlib.import_module(f"{__package__}.bare_{framework}").make_loop(
-        STEPS_PER_BLOCK
-    )
+    make_loop = importlib.import_module(f"{__package__}.bare_{framework}").make_loop
+    batches: list[tuple[Any, Any]] = []  # The run's first ones, so both sides see like numbers.
+    bare_steps = functools.cache(lambda: make_loop(batches))
     ours: list[float] = []
     bare: list[float] = []
     started = 0.0
 
     def update_params(**arguments: Any) -> Any:
         nonlocal started
+        if len(batches) < STEPS_PER_BLOCK:
+            batches.append((arguments["batch"]["inputs"], arguments["batch"]["targets"]))
         result = update(**arguments)
-        if arguments["global_step"] % STEPS_PER_BLOCK == 0:
+        if (arguments["global_step"] + 1) % STEPS_PER_BLOCK == 0:
             wait(result[1])
             paused = time.perf_counter()
             ours.append((paused - started) / STEPS_PER_BLOCK)
-            bare_steps()
+            bare_steps()()
             started = time.perf_counter()
             bare.append((started - paused) / STEPS_PER_BLOCK)
             if len(ours) > BLOCKS:
-                report(ours[1:], bare[1:])
+                report(ours[1:], bare[1:])  # The first round compiles.
         return result
 
     return update_params

@@ -24,7 +24,7 @@ class Classifier(PyTorchWorkload):
             logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
         )
         if mask_batch is None:
-            count = torch.full((), len(loss_B), device=loss_B.device)
+            count = torch.scalar_tensor(loss_B.shape[0], device=loss_B.device)
         else:
             loss_B, count = loss_B * mask_batch, mask_batch.sum()
         return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
