@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -45,6 +46,16 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text), encoding="utf-8")
     return path
+
+
+def code_blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def save_if_named(code, folder):
+    """A block of the manual is a file if its first line is a comment with just a file name."""
+    match = re.match(r"(?:#|//) (\w+\.\w+)\n", code)
+    return match and write(folder / match[1], code)
 
 
 def photo(seed, width=64, height=48):

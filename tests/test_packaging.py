@@ -1,0 +1,43 @@
+"""The wheel, built from the sdist, has all that a run needs."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "experiments", "build")
+    source = shutil.copytree(ROOT, folder / "source", ignore=litter)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+
+
+def test_the_wheel_has_every_file_and_one_top_level_name(unpacked):
+    algorithms = {f"_algorithms/{name}" for name in files_in(ROOT / "algorithms")}
+    assert files_in(unpacked / "algoperf") == files_in(ROOT / "algoperf") | algorithms
+    assert [p.name for p in unpacked.iterdir() if p.suffix != ".dist-info"] == ["algoperf"]
+
+
+def test_a_built_in_algorithm_runs_from_the_wheel_with_no_checkout(unpacked, run):
+    arguments = run.arguments(tuning_ruleset="self")
+    subprocess.run([sys.executable, "-m", "algoperf", "run", *arguments], cwd=unpacked, check=True)
+    (meta_data,) = run.root.rglob("meta_data_0.json")
+    assert str(unpacked / "algoperf" / "_algorithms") in meta_data.read_text()
+    assert '"git_commit_hash": "unknown"' in meta_data.read_text()
