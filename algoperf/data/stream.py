@@ -77,7 +77,8 @@ class Stream:
                     yield block
             finally:
                 for planned in pending:
-                    for load in planned.result()[1]:
+                    # A plan fails if the pool was closed first, and then has nothing to cancel.
+                    for load in [] if planned.exception() else planned.result()[1]:
                         load.cancel()
 
     def _block_starts(self) -> Iterator[int]:
