@@ -2,16 +2,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
 DEMO := experiments/demo
+OTHER_STUDIES := nadamw/study_1 nadamw/study_2 \
+	$(foreach name,adamw nesterov,$(name)/study_0 $(name)/study_1 $(name)/study_2)
+study = OMP_NUM_THREADS=1 $(BIN)/algoperf run --framework=pytorch --workload=digits \
+	--submission_path=$(firstword $(subst /, ,$1)) --num_tuning_trials=5 \
+	--rng_seed=$(lastword $(subst _, ,$1)) --eval_every_steps=10 --max_global_steps=2000 \
+	--overwrite --experiment_dir=$(DEMO) --experiment_name=$1
 
 .PHONY: install demo lint test-quick test test-full bench
 
 install: .venv/installed
 
+# Three studies of five trials for each algorithm: one on screen, and the rest two at a time.
+# A trial lasts under a second, so they are scored by steps.
 demo: .venv/installed
-	$(BIN)/algoperf run --framework=pytorch --workload=digits --submission_path=nadamw \
-		--num_tuning_trials=5 --rng_seed=1 --overwrite \
-		--experiment_dir=$(DEMO) --experiment_name=nadamw/study_0
+	$(call study,nadamw/study_0)
+	@$(MAKE) --no-print-directory -j2 $(OTHER_STUDIES:%=study/%)
+	$(BIN)/algoperf report $(DEMO) --by=steps --output_dir=$(DEMO)_report
+
+study/%:
+	@echo "Tuning $*"
+	@mkdir -p $(DEMO)/$*
+	@$(call study,$*) > $(DEMO)/$*/run.log 2>&1 || { cat $(DEMO)/$*/run.log; false; }
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -31,6 +45,7 @@ test-full: lint
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.harness_cost
 	$(BIN)/python -m benchmarks.logged_row
+	$(BIN)/python -m benchmarks.scoring_cost
 	.venv-peers/bin/python -m benchmarks.model_speed
 
 .venv/installed: pyproject.toml constraints.txt

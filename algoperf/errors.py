@@ -29,11 +29,21 @@ def did_you_mean_path(path: Path) -> str:
     return f" Did you mean {mended}?" if mended != path else ""
 
 
-def require_file(path: Path, what: str) -> None:
+def require_file(path: Path | str, what: str) -> None:
     if os.path.isdir(path):
         raise UsageError(f"{what} {path} is a folder; give the path of a file.")
     if not os.path.exists(path):
-        raise UsageError(f"{what} {path} does not exist.{did_you_mean_path(path)}")
+        raise UsageError(f"{what} {path} does not exist.{did_you_mean_path(Path(path))}")
+
+
+def require_writable(path: Path, flag: str) -> None:
+    """That a folder is, or could be made, one that takes new files."""
+    existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"Results cannot go in {path}, because {existing} is not a folder that you can write "
+            f"to. Choose another {flag}."
+        )
 
 
 def require_folder(path: Path, what: str, advice: str = "") -> None:

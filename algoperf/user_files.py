@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -23,22 +24,27 @@ _BRACKET = re.compile(rf"{_STRING}|([\[\]{{}}])")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
-def read_text(path: Path, what: str) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file, with plain newlines."""
+def read_text(
+    path: Path | str, what: str, max_bytes: int = MAX_BYTES, *, newlines: bool = True
+) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file. `newlines` makes line endings plain."""
     require_file(path, what)
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        with open(path, "rb") as file:
+            # A pipe has no size. For a file, asking for the limit would allocate all of it.
+            raw = file.read(min(os.fstat(file.fileno()).st_size or max_bytes, max_bytes) + 1)
     except OSError as error:
         raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise UsageError(f"{what} {path} is larger than the limit of 1 MiB. Is it the right file?")
+    if len(raw) > max_bytes:
+        raise UsageError(
+            f"{what} {path} is larger than the limit of {max_bytes >> 20} MiB. Is it the right one?"
+        )
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"\r\n?", "\n", text) if newlines else text
 
 
 def read_json(path: Path, what: str) -> Any:

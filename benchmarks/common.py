@@ -17,14 +17,18 @@ def low(samples: Sequence[float]) -> float:
     return float(np.percentile(samples, 10))
 
 
-def interleaved(sides: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def interleaved(
+    sides: Sequence[Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """The low time of each side in seconds, after a round of warm-up."""
     samples: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds + 1):
         for side, times in zip(sides, samples, strict=True):
-            start = time.perf_counter()
+            start = clock()
             side()
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
     return [low(times[1:]) for times in samples]
 
 

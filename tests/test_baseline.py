@@ -1,4 +1,4 @@
-"""NAdamW against its rule in NumPy, and the helpers that submissions import."""
+"""The built-in algorithms against their rules in NumPy, and the helpers that submissions import."""
 
 import json
 import math
@@ -23,10 +23,10 @@ CURVATURE = np.array([0.01, 1, 30, 0], np.float32)
 START = np.array([1, -2, 0.5, 3], np.float32)
 
 
-def trained(framework, ruleset, point, steps=20):
+def trained(framework, ruleset, point, steps=20, name="nadamw"):
     """The parameters after some steps on the loss sum(CURVATURE * p^2) / 2."""
 
-    def model_fn(params, batch, state, mode, rng, update_batch_norm, dropout_rate):
+    def model_fn(params, batch, state, mode, rng, update_batch_norm, dropout_rate=0):
         return batch["inputs"] * params["p"] ** 2, None
 
     def loss_fn(labels, logits, mask, label_smoothing):
@@ -37,7 +37,7 @@ def trained(framework, ruleset, point, steps=20):
     )
     params = {"p": to_framework(START.copy(), framework)}
     params = torch.nn.ParameterDict(params) if framework == "pytorch" else params
-    algorithm = Submission.load(NADAMW.submission_path(ruleset, framework))
+    algorithm = Submission.load(BUILT_IN[name].submission_path(ruleset, framework))
     point = point and make_hyperparameters(point)
     state = algorithm.init_optimizer_state(workload, params, None, point, key(0))
     for step in range(steps):
@@ -54,7 +54,7 @@ def trained(framework, ruleset, point, steps=20):
     return to_numpy(params["p"])
 
 
-def by_the_rule(h, steps=20):
+def by_the_rule(h, steps=20, lookahead=True):
     p, m, v = START.astype(float), 0, 0
     b1, b2, warmup = 1 - h["one_minus_beta1"], h["beta2"], int(100 * h["warmup_factor"])
     for k in range(steps):
@@ -67,7 +67,7 @@ def by_the_rule(h, steps=20):
             else (1 + math.cos(math.pi * (k - warmup) / (100 - warmup))) / 2
         )
         d = np.sqrt(v / (1 - b2 ** (k + 1))) + 1e-8
-        direction = (b1 * m + (1 - b1) * g) / ((1 - b1 ** (k + 1)) * d)
+        direction = (b1 * m + (1 - b1) * g if lookahead else m) / ((1 - b1 ** (k + 1)) * d)
         p = p - h["learning_rate"] * shape * (direction + h["weight_decay"] * p)
     return p
 
@@ -76,6 +76,30 @@ def by_the_rule(h, steps=20):
 def test_nadamw_follows_its_rule(framework, change):
     point = POINTS[1] | {"learning_rate": 0.1} | change
     np.testing.assert_allclose(trained(framework, "external", point), by_the_rule(point), atol=5e-5)
+
+
+def test_adamw_follows_its_rule(framework):
+    point = POINTS[1] | {"learning_rate": 0.1}
+    ours = trained(framework, "external", point, name="adamw")
+    np.testing.assert_allclose(ours, by_the_rule(point, lookahead=False), atol=5e-5)
+
+
+@pytest.mark.parametrize("b1", [0.9, 0.0])
+def test_nesterov_follows_its_rule_through_the_decay_and_past_it(framework, b1):
+    point = {"learning_rate": 0.02, "one_minus_beta1": 1 - b1, "weight_decay": 0.1}
+    point |= {"warmup_factor": 0.05, "decay_steps_factor": 0.11, "end_factor": 0.25}
+    p, b = START.astype(float), 0
+    for k in range(20):
+        g = (CURVATURE + 0.1) * p
+        b = b1 * b + g
+        p = p - 0.02 * np.interp(k, [0, 5, 15], [0, 1, 0.25]) * (g + b1 * b)
+    np.testing.assert_allclose(trained(framework, "external", point, name="nesterov"), p, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["adamw", "nesterov"])
+def test_a_paper_baseline_runs_by_name_and_reads_its_whole_search_space(run, framework, name):
+    assert run(framework=framework, submission_path=name).json()["unread_hyperparameters"] == []
+    assert "no self-tuning form" in run(submission_path=name, tuning_ruleset="self", expect=2).err
 
 
 def test_the_self_tuning_baseline_is_the_fifth_point(framework):

@@ -1,6 +1,7 @@
 """Tables on standard output, and log lines on standard error."""
 
 import logging as python_logging
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -27,10 +28,27 @@ def print_table(
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
-    console.print(Text(title, style="bold"))
+    if title:
+        console.print(Text(title, style="bold"))
     with console.capture() as capture:
         console.print(table)
     print("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
+
+
+def print_wide_table(
+    title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], keys: int = 1
+) -> None:
+    """In as many parts as a terminal needs, each with the first `keys` columns."""
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    widths = [2 + max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
+    parts = [list(range(keys))]
+    for at in range(keys, len(columns)):
+        if len(parts[-1]) > keys and sum(widths[i] for i in (*parts[-1], at)) > room + 2:
+            parts.append(list(range(keys)))
+        parts[-1].append(at)
+    for part in parts:
+        header, *body = ([row[at] for at in part] for row in (columns, *rows))
+        print_table(title if part is parts[0] else "", header, body, [columns[keys - 1]])
 
 
 def duration(seconds: float) -> str:

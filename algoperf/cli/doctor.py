@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from algoperf.cli import console
 from algoperf.cli.main import DONE, FAILED
 from algoperf.diagnose.doctor import examine
+from algoperf.fields import flag
 from algoperf.records.files import to_json
-from algoperf.runner.settings import flag
 
 
 @dataclass(frozen=True, kw_only=True)

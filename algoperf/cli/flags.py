@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from absl import flags, logging  # noqa: F401 - importing logging defines its flags
 
 from algoperf.errors import UsageError, did_you_mean
+from algoperf.fields import check_field
 from algoperf.user_files import read_text
 
 SettingsT = TypeVar("SettingsT")
@@ -38,6 +39,14 @@ def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
         raise UsageError(f"There is no flag --{error.flagname}.{hint}") from None
     except flags.Error as error:
         raise UsageError(f"{str(error).rstrip('.')}.") from None
+    for field in (field for field in fields if "positional" in field.metadata):
+        if stray and not values[field.name].value:
+            values[field.name].value = stray.pop(0)
+        if stray and stray[0].lower() not in ("true", "false"):
+            raise UsageError(
+                f"Give one {field.metadata['positional']}, but there is also {stray[0]!r}. Name "
+                "the folder above them, or put links to them in a new one."
+            )
     if stray:
         raise UsageError(
             f"{stray[0]!r} is not a flag. Write --name=value, and --name=true or --name=false "
@@ -61,6 +70,11 @@ def describe(kind: type) -> Iterator[tuple[str, str, str]]:
         default = "" if field.default is None else str(field.default).lower()
         default = "required" if _is_required(field) else default
         yield f"--{field.name}{placeholder}", default, field.metadata["help"]
+
+
+def usage(command: str, kind: type) -> str:
+    positionals = (field.metadata.get("positional") for field in dataclasses.fields(kind))
+    return " ".join(["algoperf", command, *filter(None, positionals), "[--flag=value ...]"])
 
 
 def help_text(kind: type) -> str:
@@ -94,9 +108,6 @@ def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
         given = None if _is_required(field) else field.default
         return given.expanduser() if isinstance(given, Path) else given
     typed = f"--{field.name}={given}"
-    if (choices := field.metadata.get("choices")) and given not in choices:
-        hint = did_you_mean(given.lower(), choices)
-        raise UsageError(f"{typed} must be one of {', '.join(choices)}.{hint}")
     if kind is Path:
         if "://" in given:
             raise UsageError(f"{typed} is a URL, but must be a local path.")
@@ -106,8 +117,7 @@ def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
             given = flags.IntegerParser().parse(given)
         except ValueError:
             raise UsageError(f"{typed} must be a whole number.") from None
-        if given < field.metadata.get("minimum", given):
-            raise UsageError(f"{typed} must be at least {field.metadata['minimum']}.")
+    check_field(field, given)
     return given
 
 

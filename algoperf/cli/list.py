@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from algoperf import algorithms, rules
 from algoperf.cli import console
 from algoperf.cli.main import DONE
+from algoperf.fields import flag
 from algoperf.records.files import to_json
-from algoperf.runner.settings import flag
 from algoperf.runner.workload_choice import installed_workloads
 from algoperf.workloads import registry
 

@@ -11,6 +11,8 @@ DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 
 COMMANDS = {
     "run": "Time a submission on a workload.",
+    "score": "Rank the submissions in a folder of results, with error bars.",
+    "report": "Score a folder, and write a page, figures and tables about it.",
     "list": "Show the workloads and the built-in algorithms.",
     "doctor": "Show what is installed, and what would be faster.",
 }
@@ -50,7 +52,7 @@ def _dispatch(arguments: list[str]) -> int:
 
     command = importlib.import_module(f"{__package__}.{name}")
     if flags.HELP & set(arguments):
-        print(f"usage: algoperf {name} [--flag=value ...]\n\n{COMMANDS[name]}\n")
+        print(f"usage: {flags.usage(name, command.Settings)}\n\n{COMMANDS[name]}\n")
         print(flags.help_text(command.Settings))
         return DONE
     status: int = command.main(flags.parse(command.Settings, arguments[1:]))

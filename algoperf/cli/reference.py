@@ -29,10 +29,14 @@ JSON may have comments and trailing commas, and nest 16 levels deep.
 
 def markdown() -> str:
     lines = [_HEAD]
+    listed: dict[type, str] = {}
     for name, summary in COMMANDS.items():
         settings = importlib.import_module(f"{__package__}.{name}").Settings
-        lines += [f"## algoperf {name}\n\n{summary}\n", "| Flag | Default | Meaning |"]
-        lines.append("| --- | --- | --- |")
+        lines.append(f"## algoperf {name}\n\n`{flags.usage(name, settings)}`\n\n{summary}\n")
+        if listed.setdefault(settings, name) != name:
+            lines.append(f"It takes the flags of `algoperf {listed[settings]}`.\n")
+            continue
+        lines += ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
         for syntax, default, meaning in flags.describe(settings):
             cells = (cell.replace("|", "\\|") for cell in (f"`{syntax}`", default, meaning))
             lines.append(f"| {' | '.join(cells)} |")

@@ -7,8 +7,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from algoperf.errors import UsageError
-
 HPARAMS_FILE = "hparams.json"
 
 
@@ -33,14 +31,6 @@ class WorkloadFolder:
         """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
         folder = self.trial(number)
         return folder.is_dir() and any(name != HPARAMS_FILE for name in os.listdir(folder))
-
-    def check_writable(self) -> None:
-        existing = next(p for p in (self.path, *self.path.parents) if os.path.lexists(p))
-        if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-            raise UsageError(
-                f"Results cannot go in {self.path}, because {existing} is not a folder that you "
-                "can write to. Choose another --experiment_dir."
-            )
 
     def remove_trial(self, number: int) -> None:
         folder = self.trial(number)

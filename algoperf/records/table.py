@@ -1,7 +1,7 @@
-"""A CSV file that grows by a row at a constant cost."""
+"""Writes CSV files: whole, or by a row at a constant cost."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
@@ -15,6 +15,11 @@ def as_text(cell: Cell) -> Cell:
     """Keeps a spreadsheet from running text as a formula."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Cell]]) -> None:
+    with replacing(path) as file:
+        csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
 
 
 class CsvLog:

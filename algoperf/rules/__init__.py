@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,12 @@ class Rules:
     version: str
     self_tuning_budget_factor: float
     tf32_matmuls: bool
+    studies: int
+    trials_per_study: int  # Under external tuning. Self-tuning has one.
+    summarises_test: bool  # Whether the scorer's summaries have columns for the test split.
+    base_workloads: Sequence[str]
+    held_out_workloads: Sequence[str]
+    higher_is_better: Mapping[str, bool]  # By metric.
     workloads: Mapping[str, Mapping[str, Any]]  # Settings by workload, under their property names.
     bases: Mapping[str, str]  # The base workload of each variant.
 
@@ -32,8 +38,10 @@ def load(version: str = DEFAULT_VERSION) -> Rules:
         workloads[base] = {
             key: value[version] if isinstance(value, dict) else value
             for key, value in table.items()
+            if not isinstance(value, dict) or version in value
         }
         for suffix, targets in variants.items():
             workloads[f"{base}_{suffix}"] = workloads[base] | targets
             bases[f"{base}_{suffix}"] = base
-    return Rules(version=version, workloads=workloads, bases=bases, **figures["versions"][version])
+    settings = figures["common"] | figures["versions"][version]
+    return Rules(version=version, workloads=workloads, bases=bases, **settings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from absl import logging
 
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_writable
 from algoperf.records.folders import HPARAMS_FILE, WorkloadFolder
 from algoperf.records.summary import Summary, read_summary
 from algoperf.runner.settings import Settings
@@ -17,7 +17,7 @@ class EarlierTrials:
     def __init__(self, settings: Settings, folder: WorkloadFolder, points: list[Point]) -> None:
         self._settings = settings
         self._folder = folder
-        folder.check_writable()
+        require_writable(folder.path, "--experiment_dir")
         self._started = [point.number for point in points if folder.has_records(point.number)]
         self.finished: dict[int, Summary] = {}
         self.points = points

@@ -1,22 +1,14 @@
 """The settings of a run. Each field is a flag, and docs/flags.md is made from this file."""
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from algoperf import rules
 from algoperf.backends import FRAMEWORKS
 from algoperf.errors import UsageError
+from algoperf.fields import REQUIRED, flag
 from algoperf.workloads.task import DEFAULT_DATA_DIR
-
-REQUIRED: Any = dataclasses.MISSING
-
-
-def flag(default: Any, help: str, **limits: Any) -> Any:
-    """`limits` may hold `choices` or a `minimum`."""
-    return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,12 +34,25 @@ def data_selection(
 def warmup_cosine(peak: float, warmup_factor: float, horizon: int) -> Callable[[int], float]:
     """The rate at a step: a line from 0 up to `peak`, half a cosine down to `horizon`, then 0."""
     warmup = int(warmup_factor * horizon)
+    return _schedule(peak, warmup, horizon - warmup, lambda x: (1 + math.cos(math.pi * x)) / 2)
 
+
+def warmup_linear(
+    peak: float, warmup_factor: float, horizon: int, decay_steps_factor: float, end_factor: float
+) -> Callable[[int], float]:
+    """The same warm-up, then a line down to `end_factor * peak` over a share of the other steps."""
+    warmup = int(warmup_factor * horizon)
+    decay = int((horizon - warmup) * decay_steps_factor)
+    return _schedule(peak, warmup, decay, lambda x: 1 + (end_factor - 1) * x)
+
+
+def _schedule(
+    peak: float, warmup: int, decay: int, shape: Callable[[float], float]
+) -> Callable[[int], float]:
     def rate(step: int) -> float:
         if step < warmup:
             return peak * step / warmup
-        progress = min((step - warmup) / max(horizon - warmup, 1), 1.0)
-        return peak * (1 + math.cos(math.pi * progress)) / 2
+        return peak * shape(min((step - warmup) / max(decay, 1), 1.0))
 
     return rate
 

@@ -41,7 +41,7 @@ WORKLOADS = {
     name: {"workload_path": _path(name), "workload_class_name": class_name}
     for name, class_name in _CLASS_NAMES.items()
 }
-BASE_WORKLOADS = sorted(set(rules.load().bases.values()))
+BASE_WORKLOADS = [name for name in rules.load().base_workloads if name in WORKLOADS]
 
 
 def import_workload(

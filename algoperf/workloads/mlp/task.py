@@ -1,4 +1,4 @@
-"""The MLP workloads. docs/workloads.md says how the targets of our own two were set."""
+"""The MLP workloads."""
 
 from dataclasses import dataclass
 
@@ -25,23 +25,15 @@ TASKS = {
         tiny=_TINY,
     ),
     "fashion_mnist": FashionMnistTask(
+        **rules.load().workloads["fashion_mnist"],
         model=MlpConfig(hidden_widths=(256, 128), use_relu=True),
-        validation_target_value=0.89,
-        test_target_value=0.88,
-        step_hint=25_000,
         step_hint_batch_size=16,
-        max_allowed_runtime_sec=180,
-        eval_period_time_sec=2,
         tiny=_TINY,
     ),
     "digits": DigitsTask(
+        **rules.load().workloads["digits"],
         model=MlpConfig(hidden_widths=(128, 64), use_relu=True),
-        validation_target_value=0.97,
-        test_target_value=0.96,
-        step_hint=2000,
         step_hint_batch_size=16,
-        max_allowed_runtime_sec=15,
-        eval_period_time_sec=0.05,
         tiny=_TINY,
     ),
 }

@@ -1,0 +1,15 @@
+"""`algoperf report`."""
+
+from algoperf.cli.main import DONE
+from algoperf.cli.score import Settings, score_and_save, show
+
+__all__ = ["Settings", "main"]
+
+
+def main(settings: Settings) -> int:
+    standings = score_and_save(settings)
+    from algoperf.scoring import report
+
+    page = report.write(standings, settings.output_dir, figures=settings.figures)
+    show(standings, settings, f"The report is {page}")
+    return DONE

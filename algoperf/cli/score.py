@@ -1,0 +1,124 @@
+"""`algoperf score`."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from algoperf import scoring
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.errors import UsageError, require_file, require_writable
+from algoperf.fields import flag
+from algoperf.records.files import to_json
+from algoperf.scoring import logs, outcomes, outputs
+from algoperf.scoring.options import Options
+from algoperf.scoring.standings import Standings, amount, standings_of
+from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
+
+_DETAILS_SHOWN = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    submission_directory: Path | None = flag(
+        None, "DIR: the results, at any level from one trial up.", positional="DIR"
+    )
+    output_dir: Path = flag(Path("scoring_results"), "Where the files go.")
+    replicates: int = flag(DEFAULT_REPLICATES, "Of the bootstrap; 0 turns it off.", minimum=0)
+    seed: int = flag(0, "Of the bootstrap.")
+    base: str | None = flag(
+        None,
+        "The submission that speed-ups are measured against. If unset, one named "
+        "prize_qualification_baseline, baseline or nadamw, or else the leader.",
+    )
+    comparison: str | None = flag(None, "Print this submission's speed-up on each workload.")
+    trials: bool | None = flag(None, "Print each trial. If unset, only for a lone submission.")
+    figures: bool = flag(True, "Draw the PDF and PNG figures.")
+    json: bool = flag(False, "Print JSON in place of tables.")
+    compute_performance_profiles: bool = flag(
+        True, "If false, the only result files are the summaries and the notes."
+    )
+    save_results_to_filename: Path | None = flag(
+        None, "Save the parsed logs as JSON lines, under this name in output_dir."
+    )
+    load_results_from_filename: Path | None = flag(
+        None, "Score such a file from output_dir, in place of DIR."
+    )
+    results_txt: Path | None = flag(None, "Score such a file from anywhere, in place of DIR.")
+    save_results: bool = flag(False, "No effect: speedups.csv is always written.")
+
+    @property
+    def source(self) -> Path:
+        name = self.load_results_from_filename
+        if saved := self.results_txt or (name and self.output_dir / name):
+            require_file(saved, "The file of saved results")
+            return saved
+        if self.submission_directory is None:
+            raise UsageError("Name the folder of results, as in `algoperf score experiments`.")
+        return self.submission_directory
+
+
+def main(settings: Settings) -> int:
+    standings = score_and_save(settings)
+    show(standings, settings, f"Results are in {settings.output_dir}")
+    return DONE
+
+
+def score_and_save(settings: Settings) -> Standings:
+    folder = settings.output_dir
+    require_writable(folder, "--output_dir")
+    options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Options)}
+    board = scoring.score(settings.source, **options)
+    if settings.comparison:
+        board.entry(settings.comparison)
+    standings = standings_of(board, settings.base, settings.replicates, settings.seed)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if settings.save_results_to_filename:
+        logs.save(board.trials, folder / settings.save_results_to_filename)
+    outputs.write_summaries(board, folder)
+    outputs.write_notes(standings, folder)
+    if settings.compute_performance_profiles:
+        outputs.write_scores(standings, folder)
+    if settings.compute_performance_profiles and settings.figures:
+        from algoperf.scoring.report import figures
+
+        name = f"performance_profile_by_{outputs.time_column(board)}.pdf"
+        figures.save(figures.profile(board), folder / name)
+    return standings
+
+
+def show(standings: Standings, settings: Settings, closing_line: str) -> None:
+    """The notes come first, so that the leaderboard is what stays on the screen."""
+    rest = f", in {settings.output_dir / outputs.NOTES_FILE}"
+    print(standings.notes.as_text(_DETAILS_SHOWN, rest), file=sys.stderr, flush=True)
+    if settings.json:
+        print(to_json(standings.as_json()))
+        return
+    trials = outcomes.outcomes_of(standings.board)
+    if len(trials) == 1 if settings.trials is None else settings.trials:
+        for entry, its in trials.items():
+            for workload, group in outcomes.by_workload(its).items():
+                table, goal = outcomes.trials_table(group), group[0].goal
+                title = f"{entry} on {workload}, to a validation {goal.metric} of {goal.target:g}"
+                console.print_table(title, table.columns, table.rows, ["Study"])
+    times = standings.times()
+    console.print_wide_table(standings.times_title, times.columns, times.rows)
+    leaderboard = standings.leaderboard()
+    console.print_wide_table(standings.board.title, leaderboard.columns, leaderboard.rows, keys=2)
+    print(*standings.legend(), sep="\n", end="\n\n")
+    if settings.comparison:
+        _print_speedup(standings, settings.comparison)
+    print(closing_line)
+
+
+def _print_speedup(standings: Standings, entry: str) -> None:
+    speedup = standings.board.speedups(standings.base)[entry]
+    console.print_table(
+        f"{entry} against {standings.base}",
+        ["Workload", entry, standings.base, "Ratio"],
+        ([w, amount(a), amount(b), f"{a / b:.4f}"] for w, (a, b) in speedup.times.items()),
+    )
+    if g := speedup.time_ratio:
+        print(f"g = {g:.7f}. As announced, 1 - g = {1 - g:.1%}; as written, 1 / g = {1 / g:.4f}.\n")

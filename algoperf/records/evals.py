@@ -1,0 +1,62 @@
+"""Reads eval_measurements.csv."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from algoperf.records.layout import printable
+from algoperf.records.sheets import read_sheet
+from algoperf.user_files import read_text
+
+FILE_NAME = "eval_measurements.csv"
+MAX_BYTES = 64 << 20
+
+_TOTALS = ("total_duration", "accumulated_eval_time", "accumulated_logging_time")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Curve:
+    """A trial's evals in file order. An empty cell is NaN."""
+
+    metric: str
+    seconds: np.ndarray  # Submission time.
+    steps: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    accounts: dict[str, float]  # Where the time had gone by the last row, if the file says.
+    flaws: list[str]
+
+
+def read_curve(folder: str, metric: str) -> Curve:
+    path = os.path.join(folder, FILE_NAME)
+    needed = ("score", "global_step", f"validation/{metric}")
+    text = read_text(path, "The log", MAX_BYTES, newlines=False)
+    sheet = read_sheet(text, printable(path), needed)
+    seconds, steps, validation, test = sheet.numbers([*needed, f"test/{metric}"])
+    flaws = list(sheet.flaws)
+
+    timed = (seconds >= 0) & (steps >= 0) & np.isfinite(seconds + steps)
+    if not timed.all():
+        flaws.append(f"has {np.count_nonzero(~timed)} row(s) with no time or step, left out")
+        seconds, steps, validation, test = (a[timed] for a in (seconds, steps, validation, test))
+    if ((seconds[1:] < seconds[:-1]) | (steps[1:] <= steps[:-1])).any():
+        flaws.append("repeats steps or goes back in time; its first hit in file order counts")
+    if not len(seconds):
+        flaws.append("has no eval, and counts as a miss")
+
+    accounts = {}
+    if len(seconds) and sheet.columns.keys() >= set(_TOTALS):
+        total, in_eval, logging = sheet.numbers(_TOTALS, slice(-1, None))[:, 0].tolist()
+        spent = {"submission": float(seconds[-1]), "eval": in_eval, "logging": logging}
+        if np.isfinite(rest := total - sum(spent.values())):
+            accounts = spent | {"other": max(rest, 0.0)}
+    return Curve(
+        metric=metric,
+        seconds=seconds,
+        steps=steps,
+        validation=validation,
+        test=test,
+        accounts=accounts,
+        flaws=flaws,
+    )

@@ -1,0 +1,111 @@
+"""What the JSON files of a trial, ours or the reference's, say about how it was run."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from algoperf.errors import UsageError
+from algoperf.records import evals, summary
+from algoperf.records.folders import HPARAMS_FILE
+from algoperf.records.layout import printable
+from algoperf.user_files import as_number, parse_json, read_text
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Facts:
+    """Any of them may be unknown: the published logs have only the CSV."""
+
+    has_evals: bool
+    harness: str | None = None
+    hardware: str | None = None
+    rules: str | None = None
+    ruleset: str | None = None
+    status: str | None = None
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    target: float | None = None
+    test_target: float | None = None
+    budget_sec: float | None = None  # Of external tuning, under either ruleset.
+    step_hint: float | None = None
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    accounts: dict[str, float] = field(default_factory=dict)
+    unofficial: list[str] = field(default_factory=list)
+    flaws: list[str] = field(default_factory=list)
+
+
+def read_facts(folder: str) -> Facts:
+    with os.scandir(folder) as entries:
+        # A link to nothing is kept so that it gets reported. Opening a pipe would hang.
+        names = sorted(e.name for e in entries if e.is_file() or not os.path.exists(e))
+    flaws = []
+
+    def first(prefix: str) -> dict[str, Any]:
+        name = next((n for n in names if n.startswith(prefix) and n.endswith(".json")), None)
+        try:
+            return _read_object(os.path.join(folder, name)) if name else {}
+        except UsageError as error:
+            flaws.append(f"has a file that is not used: {printable(str(error))}")
+            return {}
+
+    ours, meta, flags = first(summary.FILE_NAME), first("meta_data_"), first("flags_")
+    if (as_number(ours.get("format_version")) or 0) > summary.FORMAT_VERSION:
+        raise UsageError(
+            f"{printable(folder)} was written by a newer algoperf; upgrade to read it."
+        )
+
+    def setting(name: str) -> Any:
+        return meta.get(f"workload.{name}") if ours.get(name) is None else ours[name]
+
+    accounts = {printable(k): as_number(v) for k, v in _as(dict, ours.get("seconds")).items()}
+    is_ours = ours or "version.algoperf" in meta
+    direction = setting("higher_is_better")
+    return Facts(
+        has_evals=evals.FILE_NAME in names,
+        harness=("algoperf" if is_ours else "reference") if ours or meta else None,
+        hardware=_hardware(meta),
+        rules=_text(ours.get("rules") or meta.get("rules")),
+        ruleset=_text(ours.get("tuning_ruleset") or flags.get("tuning_ruleset")),
+        status=_text(ours.get("status")),
+        metric=_text(setting("target_metric_name")),
+        higher_is_better=direction if isinstance(direction, bool) else None,
+        target=as_number(setting("validation_target_value")),
+        test_target=as_number(setting("test_target_value")),
+        budget_sec=as_number(setting("max_allowed_runtime_sec")),
+        step_hint=as_number(setting("step_hint")),
+        hyperparameters=first(HPARAMS_FILE) or _as(dict, ours.get("hyperparameters")),
+        accounts={name: sec for name, sec in accounts.items() if sec is not None and sec >= 0},
+        unofficial=[printable(str(reason)) for reason in _as(list, ours.get("unofficial"))],
+        flaws=flaws,
+    )
+
+
+def _read_object(path: str) -> dict[str, Any]:
+    text = read_text(path, "The file")
+    try:
+        # The forgiving parser is slow, and only a file that was edited or is deep needs it.
+        value = json.loads(text) if text.count("{") + text.count("[") < 16 else None
+    except ValueError:
+        value = None
+    value = value or parse_json(text, path)
+    if not isinstance(value, dict):
+        raise UsageError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def _as(kind: type, value: Any) -> Any:
+    return value if isinstance(value, kind) else kind()
+
+
+def _text(value: Any) -> str | None:
+    return printable(value) if isinstance(value, str) and value else None
+
+
+def _hardware(meta: dict[str, Any]) -> str | None:
+    kind, count = meta.get("gpu_model_name"), meta.get("gpu_count")
+    if "device_kind" in meta:  # What the run used, which may be less than the machine had.
+        kind, count = meta["device_kind"], meta.get("device_count")
+    if kind and kind != "cpu":
+        return printable(f"{count} x {kind}")
+    cpu = _text(meta.get("cpu_model_name"))
+    return cpu and f"CPU ({cpu})"

@@ -1,0 +1,141 @@
+"""Finds the trials below a folder, ours or the reference's, and says whose each one is."""
+
+import collections
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from algoperf.errors import UsageError, require_folder
+
+MAX_DEPTH = 8
+MAX_FOLDERS = 1_000_000
+
+_TRIAL = re.compile(r"trial_(\d{1,9})")
+_STAMP = re.compile(r"(?<=.)-\d{4}(-\d\d){5}$")
+_STUDY = re.compile(rf"(?i)(study|seed)([-_ ]?\d+)?({_STAMP.pattern})?")
+_WORKLOAD = re.compile(r"(?s)(.+?)(?:_(jax|pytorch))?")
+_RULESET_FOLDERS = {"external_tuning": "external", "self_tuning": "self"}
+_LITTER = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Place:
+    submission: str
+    study: str
+    workload: str
+    framework: str | None
+    number: int
+    folder: str  # Below the top folder, and fit to print.
+    ruleset: str | None  # Where a folder above is named after one.
+
+
+@dataclass
+class Found:
+    trials: list[tuple[Place, str]] = field(default_factory=list)  # Each with its real path.
+    passed_over: list[str] = field(default_factory=list)
+
+
+class _Folder(NamedTuple):
+    parts: tuple[str, ...]  # From the root of the file system, as the user would name it.
+    real: str
+
+
+def printable(text: str) -> str:
+    """With control characters and undecodable bytes written out, so that they stay text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def find_trials(top: Path) -> Found:
+    """`top` may be at any level, from one trial's folder up to a folder of teams."""
+    require_folder(top, "The folder of results")
+    start = _Folder(Path(os.path.abspath(top)).parts, os.path.realpath(top))
+    found, depth = Found(), len(start.parts)
+    is_trial = _TRIAL.fullmatch(start.parts[-1]) and depth > 2
+    folders = [start] if is_trial else list(_Walk(depth, found).trials_below(start, ()))
+
+    owners = [_owner(folder.parts[:-2], depth) for folder in folders]
+    teams = collections.defaultdict(set)
+    for team, name, _ in owners:
+        teams[name].add(team)
+    seen = set()
+    for folder, (team, name, study) in zip(folders, owners, strict=True):
+        submission = "/".join((*team, name)) if len(teams[name]) > 1 else name
+        if (submission, folder.real) not in seen:  # A link such as `latest` is no second study.
+            seen.add((submission, folder.real))
+            found.trials.append((_place(folder, submission, study, depth), folder.real))
+    return found
+
+
+def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
+    *above, workload_folder, trial = folder.parts
+    match = _WORKLOAD.fullmatch(workload_folder)
+    assert match
+    return Place(
+        submission=printable(submission),
+        study=printable(study),
+        workload=printable(match[1]),
+        framework=match[2],
+        number=int(trial.removeprefix("trial_")),
+        folder=printable("/".join(folder.parts[depth:]) or trial),
+        ruleset=next((_RULESET_FOLDERS[p] for p in above[:-5:-1] if p in _RULESET_FOLDERS), None),
+    )
+
+
+def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, str]:
+    """The team, submission and study of the folder that holds a workload's folder."""
+    has_study = len(parts) - depth >= 2 or _STUDY.fullmatch(parts[-1])
+    submission = parts[:-1] if has_study else parts
+    # With no study level, the experiment is the study. So each stamped launch is one.
+    return submission[depth:-1], _STAMP.sub("", submission[-1]), parts[-1]
+
+
+class _Walk:
+    def __init__(self, depth: int, found: Found) -> None:
+        self._depth = depth
+        self._found = found
+        self._visits = 0
+
+    def trials_below(self, folder: _Folder, ancestors: tuple[str, ...]) -> Iterator[_Folder]:
+        children = self._children(folder)
+        trials = [child for child in children if _TRIAL.fullmatch(child.parts[-1])]
+        below: list[_Folder] = []
+        for child in children:
+            if _TRIAL.fullmatch(child.parts[-1]):
+                continue
+            if trials and child.parts[-1].startswith("trial_"):
+                self._pass_over(child, "is not named trial_<number>")
+            elif len(ancestors) == MAX_DEPTH:
+                self._pass_over(child, f"is more than {MAX_DEPTH} folders deep")
+            elif child.real not in (*ancestors, folder.real):
+                below += self.trials_below(child, (*ancestors, folder.real))
+        name = folder.parts[-1]
+        if trials and not name.endswith(("_jax", "_pytorch")) and (below or _STUDY.fullmatch(name)):
+            self._pass_over(folder, "has trials that are in no workload's folder")
+        else:
+            yield from trials
+        yield from below
+
+    def _children(self, folder: _Folder) -> list[_Folder]:
+        self._visits += 1
+        if self._visits > MAX_FOLDERS:
+            raise UsageError(
+                f"There are over {MAX_FOLDERS:,} folders; name one closer to the logs."
+            )
+        with os.scandir(folder.real) as listing:
+            entries = [e for e in listing if not e.name.startswith(_LITTER)]
+        children = []
+        for entry in sorted(entries, key=lambda e: (e.is_symlink(), len(e.name), e.name)):
+            real = os.path.realpath(entry) if entry.is_symlink() else entry.path
+            child = _Folder((*folder.parts, entry.name), real)
+            if entry.is_symlink() and not os.path.exists(real):
+                self._pass_over(child, "is a link to nothing")
+            elif entry.is_dir():
+                children.append(child)
+        return children
+
+    def _pass_over(self, folder: _Folder, reason: str) -> None:
+        name = "/".join(folder.parts[self._depth :]) or folder.parts[-1]
+        self._found.passed_over.append(f"{printable(name)} {reason}")

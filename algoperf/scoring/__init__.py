@@ -1,0 +1,43 @@
+"""Scores folders of trials, ours or the reference's. It needs no framework. See docs/scoring.md.
+
+board = scoring.score("experiments", rules="0.5")
+board.scores, board.times, board.bootstrap()
+scoring.write_report(board, "report")
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from algoperf.scoring import audit, benchmark, logs, published, times
+from algoperf.scoring.board import Board
+from algoperf.scoring.notes import Notes
+from algoperf.scoring.options import Options
+from algoperf.scoring.standings import standings_of
+
+__all__ = ["Board", "score", "write_report"]
+
+
+def score(source: str | os.PathLike[str], **options: Any) -> Board:
+    """Scores a folder, or results that were saved. The keywords are flags of `algoperf score`."""
+    chosen, notes = Options(**options), Notes()
+    trials = logs.gather(Path(source).expanduser(), chosen, notes)
+    setting = benchmark.choose(trials, chosen, notes)
+    trials = [
+        trial.with_curve(setting.goals[trial.place.workload].metric)
+        for trial in trials
+        if trial.place.workload in setting.goals
+    ]
+    cells = times.times_to_target(trials, setting, chosen.by, chosen.procedure)
+    if chosen.against:
+        cells |= published.published_cells(setting, times.studies_of(trials), notes)
+    board = Board(options=chosen, benchmark=setting, trials=trials, cells=cells, notes=notes)
+    audit.audit(board)
+    return board
+
+
+def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool = True) -> Path:
+    """Writes the report, its figures and its tables, and returns the path of the page."""
+    from algoperf.scoring import report
+
+    return report.write(standings_of(board), Path(folder).expanduser(), figures=figures)

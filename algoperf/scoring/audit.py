@@ -1,0 +1,203 @@
+"""Finds what is missing from the logs, what does not belong together, and what could mislead."""
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from algoperf import rules
+from algoperf.errors import UsageError
+from algoperf.records.summary import Status
+from algoperf.scoring import times
+from algoperf.scoring.benchmark import versions_of
+from algoperf.scoring.board import Board
+from algoperf.scoring.logs import Trial
+from algoperf.scoring.notes import Notes
+
+_UNFINISHED = [status.value for status in Status if not status.is_result]
+_SUSPECT_STEP_RATIO = 10
+
+
+def audit(board: Board) -> None:
+    """Adds to the board's notes, the gravest first."""
+    scored = set(board.benchmark.scored)
+    trials = [trial for trial in board.trials if trial.place.workload in scored]
+    evaluated = [trial for trial in trials if trial.curve is not None]
+    _wrong_rules(board, evaluated)
+    _mixtures(evaluated, board.notes)
+    _unfinished_or_damaged(trials, board.notes)
+    _other_procedure(board)
+    if board.options.by == "steps":
+        _steps(board)
+    gaps = _gaps(board, evaluated)
+    if gaps and board.options.strict:
+        raise UsageError(f"--strict is set, and the logs are not whole.\n{gaps.as_text(5)}".strip())
+    board.notes.extend(gaps)
+    if len(board.scores) == 1:
+        board.notes.say(
+            "Scores are relative to the field, so a lone entry gets the share of workloads that it "
+            "reached. --against=published gives it a field on the benchmark's workloads."
+        )
+
+
+def _owners(trials: Iterable[Trial], values_of: Callable[[Trial], Iterable[object]]) -> list[str]:
+    """A line for each value that occurs, with the entries that have it."""
+    owners = collections.defaultdict(set)
+    for trial in trials:
+        for value in filter(None, values_of(trial)):
+            owners[value].add(trial.place.submission)
+    return [f"{value}: {', '.join(sorted(names))}" for value, names in owners.items()]
+
+
+def _wrong_rules(board: Board, trials: list[Trial]) -> None:
+    benchmark, version = board.benchmark, board.benchmark.rules.version
+    old_variants = set(rules.load("0.5").held_out_workloads)
+    seen = {trial.place.workload for trial in board.trials}
+    if not board.options.rules and version != "0.5" and len(old_variants & seen) > 1:
+        board.notes.say(
+            f"These logs have held-out variants of rules 0.5, but are scored under {version}. "
+            "You may want --rules=0.5."
+        )
+    if not board.options.rules and "finewebedu_lm" in set(benchmark.base) - seen:
+        board.notes.say("Rules 1.0 count finewebedu_lm. For logs from before it, set --rules.")
+
+    def other_versions(trial: Trial) -> Iterator[str]:
+        if version not in (versions := versions_of(trial)):
+            yield f"rules {' or '.join(versions)}" if versions else "a budget of no known rules"
+
+    def other_target(trial: Trial) -> Iterator[str]:
+        workload, own = trial.place.workload, trial.facts.target
+        target = benchmark.goals[workload].target
+        if own is not None and not math.isclose(own, target):
+            yield f"{workload} to {own}, not {target}"
+
+    board.notes.about(
+        f"Scored under rules {version}, but some trials ran under others:",
+        _owners(trials, other_versions),
+    )
+    board.notes.about(
+        "Some trials ran to another target than the one that is scored:",
+        _owners(trials, other_target),
+    )
+
+
+def _mixtures(trials: list[Trial], notes: Notes) -> None:
+    for text, lines in {
+        "The hardware is mixed, so seconds do not compare; --by=steps does not depend on it:": (
+            _owners(trials, lambda trial: [trial.facts.hardware])
+        ),
+        "The harnesses are mixed, and they bill different overheads to a submission:": (
+            _owners(trials, lambda trial: [trial.facts.harness])
+        ),
+        "The rulesets are mixed, but the rules score them apart: set --self_tuning_ruleset.": (
+            _owners(trials, lambda trial: [trial.ruleset])
+        ),
+    }.items():
+        if len(lines) > 1:
+            notes.about(text, lines)
+    notes.about("Some trials are unofficial:", _owners(trials, lambda t: t.facts.unofficial))
+
+
+def _unfinished_or_damaged(trials: list[Trial], notes: Notes) -> None:
+    notes.about(
+        "These trials have not finished, and count as far as they got:",
+        (f"{t.place.folder}: {t.facts.status}" for t in trials if t.facts.status in _UNFINISHED),
+    )
+    notes.about(
+        "These logs are damaged or odd:",
+        (
+            f"{trial.place.folder} {flaw}"
+            for trial in trials
+            for flaw in (*trial.facts.flaws, *(trial.curve.flaws if trial.curve else ()))
+        ),
+    )
+
+
+def _other_procedure(board: Board) -> None:
+    procedure = "written" if board.options.procedure == "published" else "published"
+    cells = times.times_to_target(board.trials, board.benchmark, board.options.by, procedure)
+    other = replace(board, cells=board.cells | cells)
+    differences = [
+        f"{entry} scores {other.scores[entry]:.4f}, not {score:.4f}"
+        for entry, score in board.scores.items()
+        if other.scores[entry] != score
+    ]
+    others = other.times
+    differences += [
+        f"{entry} takes {others[entry][workload]:.6g} on {workload}, not {time:.6g}"
+        for entry, row in board.times.items()
+        for workload, time in row.items()
+        if others[entry][workload] != time
+    ]
+    name = (
+        "The written rules differ" if procedure == "written" else "The published procedure differs"
+    )
+    board.notes.about(f"{name} here (--procedure={procedure}):", differences)
+
+
+def _steps(board: Board) -> None:
+    board.notes.say(
+        "Scoring by steps is unofficial. A step is one call of update_params, at any batch size."
+    )
+    steps, suspects = board.times, collections.defaultdict(list)
+    for workload in board.benchmark.scored:
+        hits = {
+            e: row[workload] for e, row in steps.items() if row.get(workload, math.inf) < math.inf
+        }
+        for entry, own in hits.items():
+            field = [count for other, count in hits.items() if other != entry]
+            if field and own * _SUSPECT_STEP_RATIO <= statistics.median(field):
+                suspects[entry].append(workload)
+    board.notes.about(
+        "These take under a tenth of the field's steps, and may do many updates in each:",
+        (f"{entry} on {', '.join(workloads)}" for entry, workloads in suspects.items()),
+    )
+
+
+def _gaps(board: Board, trials: list[Trial]) -> Notes:
+    version, scored, gaps = board.benchmark.rules, board.benchmark.scored, Notes()
+    studies = times.studies_of(board.trials)
+    groups: dict[times.Key, dict[str, list[Trial]]] = collections.defaultdict(dict)
+    for trial in trials:
+        place = trial.place
+        groups[place.submission, place.workload].setdefault(place.study, []).append(trial)
+
+    by_nobody = [w for w in scored if not any((entry, w) in groups for entry in studies)]
+    if by_nobody:
+        hint = "--workloads scores a subset"
+        if any(variant in by_nobody for variant in board.benchmark.held_out):
+            hint += ", and --noheld_out keeps a missing variant from voiding its base"
+        gaps.say(f"Not run, and so counted as misses: {', '.join(by_nobody)}. {hint}.")
+    absent = {
+        e: [w for w in scored if (e, w) not in groups and w not in by_nobody] for e in studies
+    }
+    gaps.about(
+        "These workloads are missing, and count as misses:",
+        (f"{entry}: {', '.join(workloads)}" for entry, workloads in absent.items() if workloads),
+    )
+
+    odd_studies, odd_trials = [], []
+    for (entry, workload), found in groups.items():
+        lacking = ", ".join(sorted(studies[entry] - found.keys()))
+        if len(found) != version.studies or lacking:
+            without = f", without {lacking}" if lacking else ""
+            odd_studies.append(f"{entry} on {workload} has {len(found)}{without}")
+        for study, group in found.items():
+            wanted = 1 if group[0].ruleset == "self" else version.trials_per_study
+            if len(group) != wanted:
+                numbers = ", ".join(map(str, sorted(trial.place.number for trial in group)))
+                odd_trials.append(f"{entry}, {study}, {workload} has only trial {numbers}")
+                if len(group) > wanted:
+                    odd_trials[-1] = f"{entry}, {study}, {workload} has {len(group)}, an advantage"
+    effect = "is left out of the median, which can flatter"
+    effect = effect if board.options.procedure == "published" else "is a miss"
+    gaps.about(
+        f"The rules ask for {version.studies} studies. One with no evals {effect}:", odd_studies
+    )
+    gaps.about(
+        f"The rules ask for {version.trials_per_study} trials with evals in a study, or 1 under "
+        "--self_tuning_ruleset:",
+        odd_trials,
+    )
+    return gaps

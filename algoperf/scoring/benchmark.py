@@ -1,0 +1,131 @@
+"""Which rules apply, and which workloads count."""
+
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from algoperf import rules
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.scoring import goals
+from algoperf.scoring.goals import Goal
+from algoperf.scoring.logs import Trial
+from algoperf.scoring.notes import Notes
+from algoperf.scoring.options import Options, as_names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    rules: rules.Rules
+    base: list[str]  # A score is a mean over these, whoever ran them.
+    held_out: dict[str, str]  # Each held-out variant's base.
+    goals: dict[str, Goal]  # Also of workloads that were run but do not count.
+
+    @property
+    def scored(self) -> list[str]:
+        return sorted([*self.base, *self.held_out])
+
+    def budget_sec(self, workload: str, ruleset: str | None) -> float | None:
+        budget = self.goals[workload].budget_sec
+        factor = self.rules.self_tuning_budget_factor if ruleset == "self" else 1
+        return budget and factor * budget
+
+
+def versions_of(trial: Trial) -> list[str]:
+    """The rules that it may have run under. The reference records no version, but a budget."""
+    if trial.facts.rules:
+        return [trial.facts.rules]
+    name, budget = trial.place.workload, trial.facts.budget_sec
+    if budget is None or name not in rules.load().workloads:
+        return list(rules.VERSIONS)
+    figures = {version: rules.load(version).workloads[name] for version in rules.VERSIONS}
+    return [v for v, known in figures.items() if known.get("max_allowed_runtime_sec") == budget]
+
+
+def choose(trials: Sequence[Trial], options: Options, notes: Notes) -> Benchmark:
+    version = rules.load("0.5" if options.against else options.rules or _recorded_version(trials))
+    run = collections.defaultdict(list)
+    for trial in trials:
+        if trial.facts.has_evals:
+            run[trial.place.workload].append(trial)
+
+    base, variants = list(version.base_workloads), list(version.held_out_workloads)
+    known, fixed = goals.of_rules(version), {*base, *version.bases}
+    if options.workload_targets:
+        file = goals.read_targets_file(options.workload_targets, version)
+        base, variants, known = file.base, file.held_out, file.goals
+        fixed |= {*base, *variants}
+    for name in sorted(run.keys() - fixed):
+        if goal := goals.of_records(name, run[name], version, notes):
+            known[name] = goal
+    notes.about(
+        "These workloads are left out, as no target is known. --workload_targets can give one:",
+        run.keys() - known.keys(),
+    )
+
+    held_out = {v: _base_of(v, base) for v in variants} if options.held_out else {}
+    if asked := as_names(options.workloads):
+        base, held_out = _subset(asked, held_out, known, run, notes)
+    elif run.keys().isdisjoint(base) and not (options.workload_targets or options.against):
+        base, held_out = _those_run(known.keys() & run.keys(), notes), {}
+    else:
+        notes.about(
+            "These workloads do not count towards the score. --workloads can name them:",
+            (run.keys() & known.keys()) - {*base, *held_out},
+        )
+    if run.keys().isdisjoint(base):
+        raise UsageError(
+            f"No trial is of a workload that is scored ({', '.join(base)}). "
+            f"The trials are of: {', '.join(sorted(run))}."
+        )
+    return Benchmark(rules=version, base=sorted(base), held_out=held_out, goals=known)
+
+
+def _recorded_version(trials: Sequence[Trial]) -> str:
+    recorded = [versions_of(trial) for trial in trials if trial.facts.has_evals]
+    common = set(rules.VERSIONS).intersection(*filter(None, recorded))
+    return rules.DEFAULT_VERSION if rules.DEFAULT_VERSION in common or not common else max(common)
+
+
+def _base_of(variant: str, base: list[str]) -> str:
+    owners = [name for name in base if variant.startswith(f"{name}_")]
+    if not owners:
+        raise UsageError(
+            f"--workload_targets: the held-out workload {variant} must be named <base>_<suffix>, "
+            "after one of the base_workloads."
+        )
+    return max(owners, key=len)
+
+
+def _subset(
+    asked: list[str],
+    held_out: dict[str, str],
+    known: Collection[str],
+    run: Collection[str],
+    notes: Notes,
+) -> tuple[list[str], dict[str, str]]:
+    """A base brings its held-out variant along. Any other variant counts in its own right."""
+    asked = [n if n in known else n.removesuffix("_jax").removesuffix("_pytorch") for n in asked]
+    for name in asked:
+        if name not in known:
+            hint = did_you_mean(name, known) or " --workload_targets can give one."
+            raise UsageError(f"--workloads: no target is known for {name!r}.{hint}")
+    held_out = {variant: base for variant, base in held_out.items() if base in asked}
+    if held_out and not any(variant in run or variant in asked for variant in held_out):
+        notes.say("None of the held-out variants was run, so the held-out rule is not applied.")
+        held_out = {}
+    base = [name for name in dict.fromkeys(asked) if name not in held_out]
+    notes.say(f"Scored on {', '.join(base)} only, so these are not benchmark scores.")
+    return base, held_out
+
+
+def _those_run(names: Collection[str], notes: Notes) -> list[str]:
+    if not names:
+        raise UsageError(
+            "No target is known for any workload that was run. Give them in --workload_targets; "
+            "see docs/scoring.md."
+        )
+    notes.say(
+        "None of the benchmark's base workloads was run, so the scores are over those that were: "
+        f"{', '.join(sorted(names))}. --workloads fixes the set."
+    )
+    return list(names)

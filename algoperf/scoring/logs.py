@@ -1,0 +1,163 @@
+"""The trials to be scored: from folders or from a saved file, grouped into entries."""
+
+import collections
+import dataclasses
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.records import evals, layout
+from algoperf.records.evals import Curve
+from algoperf.records.facts import Facts, read_facts
+from algoperf.records.files import replacing
+from algoperf.records.layout import Place
+from algoperf.scoring.notes import Notes
+from algoperf.scoring.options import Options, as_names
+
+FORMAT_VERSION = 1
+_MAX_SAVED_BYTES = 2 << 30
+_SERIES = ("seconds", "steps", "validation", "test")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Trial:
+    place: Place
+    facts: Facts
+    path: str | None = None  # None for one from a saved file.
+    curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
+
+    @property
+    def ruleset(self) -> str | None:
+        return self.facts.ruleset or self.place.ruleset
+
+    def with_curve(self, metric: str) -> "Trial":
+        if self.path and self.facts.has_evals:
+            return replace(self, curve=evals.read_curve(self.path, metric))
+        if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
+            raise UsageError(
+                f"The saved results have no validation/{metric} for {self.place.folder}. "
+                "Score the folder of logs itself."
+            )
+        return self
+
+
+def gather(source: Path, options: Options, notes: Notes) -> list[Trial]:
+    """The trials that the options select. Each `place.submission` is an entry on the board."""
+    if source.is_file() and source.name != evals.FILE_NAME:
+        trials = _load(source)
+    else:
+        found = layout.find_trials(source.parent if source.is_file() else source)
+        notes.about("These folders are passed over:", found.passed_over)
+        trials = [Trial(place=p, facts=read_facts(path), path=path) for p, path in found.trials]
+    if not any(trial.facts.has_evals for trial in trials):
+        raise UsageError(
+            f"{source} holds no evals. They lie in <submission>/<study>/<workload>_<framework>/"
+            f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path."
+        )
+    return _selected(_of_one_ruleset(trials, options, notes), options, notes)
+
+
+def _of_one_ruleset(trials: list[Trial], options: Options, notes: Notes) -> list[Trial]:
+    if options.self_tuning_ruleset is None:
+        return trials
+    wanted = "self" if options.self_tuning_ruleset else "external"
+    others = [t.place.submission for t in trials if t.ruleset not in (None, wanted)]
+    if len(others) == len(trials):
+        raise UsageError(f"No trial is of the {wanted} ruleset. Drop --self_tuning_ruleset.")
+    notes.about(f"Trials that are not of the {wanted} ruleset are left out of:", others)
+    kept = (trial for trial in trials if trial.ruleset in (None, wanted))
+    return [replace(t, place=replace(t.place, ruleset=wanted)) for t in kept]
+
+
+def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial]:
+    """An entry can be named by its folder, or as the board shows it."""
+    entries = _entry_names(trials)
+    names = [{t.place.submission, entry} for t, entry in zip(trials, entries, strict=True)]
+    known = set().union(*names)
+    include, exclude = map(as_names, (options.include_submissions, options.exclude_submissions))
+    for name in (name for name in (*include, *exclude) if name not in known):
+        hint = did_you_mean(name, known) or f" There are: {', '.join(sorted(known))}."
+        if name in include:
+            raise UsageError(f"--include_submissions: there is no submission {name!r}.{hint}")
+        notes.say(f"--exclude_submissions: there is no submission {name!r}.{hint}")
+    chosen = [
+        (trial, entry)
+        for trial, entry, its in zip(trials, entries, names, strict=True)
+        if its.isdisjoint(exclude) and not (include and its.isdisjoint(include))
+    ]
+    if not chosen:
+        raise UsageError("--include_submissions and --exclude_submissions leave nothing to score.")
+    notes.about(
+        "These ran in both frameworks or under both rulesets, and each is an entry of its own:",
+        (entry for trial, entry in chosen if entry != trial.place.submission),
+    )
+    return [
+        t if entry == t.place.submission else replace(t, place=replace(t.place, submission=entry))
+        for t, entry in chosen
+    ]
+
+
+def _entry_names(trials: list[Trial]) -> list[str]:
+    """To pool two frameworks or rulesets would give a submission twice the trials."""
+    frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
+    rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
+    for trial in (t for t in trials if t.facts.has_evals):
+        place = trial.place
+        frameworks[place.submission, place.workload] |= {place.framework} - {None}
+        rulesets[place.submission] |= {trial.ruleset} - {None}
+    in_both = {submission for (submission, _), seen in frameworks.items() if len(seen) > 1}
+
+    def name(trial: Trial) -> str:
+        submission = trial.place.submission
+        marks = (
+            trial.place.framework if submission in in_both else None,
+            trial.ruleset if len(rulesets[submission]) > 1 else None,
+        )
+        return submission + "".join(f" ({mark})" for mark in marks if mark)
+
+    return [name(trial) for trial in trials]
+
+
+def save(trials: list[Trial], path: Path) -> None:
+    """As JSON lines: a header, and then a trial to a line."""
+    with replacing(path) as file:
+        print(json.dumps({"format_version": FORMAT_VERSION, "trials": len(trials)}), file=file)
+        for trial in trials:
+            fields = dataclasses.asdict(replace(trial, path=None))
+            print(json.dumps(fields, default=_as_list), file=file)
+
+
+def _as_list(series: np.ndarray) -> list[float | None]:
+    return np.where(np.isfinite(series), series, None).tolist()  # type: ignore[call-overload]
+
+
+def _load(path: Path) -> list[Trial]:
+    try:
+        if path.stat().st_size > _MAX_SAVED_BYTES:
+            raise ValueError("it is over the limit of 2 GiB")
+        with path.open("rb") as file:
+            if file.peek(1).startswith(b"\x80"):
+                raise ValueError("it is a pickle, and loading one could run code")
+            header = json.loads(file.readline())
+            if header["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            trials = [_saved_trial(json.loads(line)) for line in file if line.strip()]
+        if len(trials) != header["trials"]:
+            raise ValueError(f"it has {len(trials)} of its {header['trials']} trials")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not a file from --save_results_to_filename: {error}. "
+            "Name the folder of logs, and save them again."
+        ) from None
+    return trials
+
+
+def _saved_trial(fields: dict[str, Any]) -> Trial:
+    if curve := fields["curve"]:
+        series = np.array([curve[name] for name in _SERIES], float)
+        curve = Curve(**curve | dict(zip(_SERIES, series, strict=True)))
+    return Trial(place=Place(**fields["place"]), facts=Facts(**fields["facts"]), curve=curve)

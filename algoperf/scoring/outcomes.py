@@ -1,0 +1,98 @@
+"""What each trial achieved, whatever that does for a score."""
+
+import collections
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from algoperf.records.evals import Curve
+from algoperf.scoring.board import Board
+from algoperf.scoring.goals import Goal
+from algoperf.scoring.logs import Trial
+from algoperf.scoring.standings import Table, amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """On one split. What never happened took an infinite time."""
+
+    best: float
+    seconds_to_best: float
+    seconds_to_target: float
+    steps_to_target: float
+
+    @property
+    def reached(self) -> bool:
+        return self.seconds_to_target < math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    trial: Trial
+    curve: Curve
+    goal: Goal
+    validation: Progress
+    test: Progress
+
+
+def outcomes_of(board: Board) -> dict[str, list[Outcome]]:
+    """Of each entry's trials that have an eval file, by workload, study and number."""
+    outcomes: dict[str, list[Outcome]] = {entry: [] for entry in board.scores}
+    for trial in sorted(board.trials, key=_order):
+        if (curve := trial.curve) is not None:
+            goal = board.benchmark.goals[trial.place.workload]
+            outcome = Outcome(
+                trial=trial,
+                curve=curve,
+                goal=goal,
+                validation=_progress(curve, curve.validation, goal, goal.target),
+                test=_progress(curve, curve.test, goal, goal.test_target),
+            )
+            outcomes[trial.place.submission].append(outcome)
+    return {entry: found for entry, found in outcomes.items() if found}
+
+
+def _order(trial: Trial) -> tuple[str, int, str, int]:
+    place = trial.place
+    return place.workload, len(place.study), place.study, place.number
+
+
+def _progress(curve: Curve, values: np.ndarray, goal: Goal, target: float | None) -> Progress:
+    best, hit = goal.best_row(values), goal.first_hit(values, target)
+    return Progress(
+        best=math.nan if best is None else float(values[best]),
+        seconds_to_best=math.inf if best is None else float(curve.seconds[best]),
+        seconds_to_target=math.inf if hit is None else float(curve.seconds[hit]),
+        steps_to_target=math.inf if hit is None else float(curve.steps[hit]),
+    )
+
+
+def by_workload(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
+    groups = collections.defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.trial.place.workload].append(outcome)
+    return dict(groups)
+
+
+def step_time_sec(outcomes: list[Outcome]) -> float:
+    """The median over all stretches between evals, the first counted from zero."""
+    seconds = np.concatenate([np.diff(o.curve.seconds, prepend=0) for o in outcomes])
+    steps = np.concatenate([np.diff(o.curve.steps, prepend=0) for o in outcomes])
+    rates = seconds[steps > 0] / steps[steps > 0]
+    return float(np.median(rates)) if len(rates) else math.nan
+
+
+def trials_table(outcomes: list[Outcome]) -> Table:
+    """Of one entry on one workload."""
+    columns = ["Study", "Trial", f"Best {outcomes[0].goal.metric}", "Seconds", "Steps"]
+    rows = [
+        [
+            *(outcome.trial.place.study, str(outcome.trial.place.number)),
+            "none" if math.isnan(progress.best) else f"{progress.best:.6g}",
+            *map(amount, (progress.seconds_to_target, progress.steps_to_target)),
+        ]
+        for outcome in outcomes
+        for progress in [outcome.validation]
+    ]
+    return Table(columns, rows)

@@ -1,0 +1,109 @@
+"""The result files: the reference's, under its names, and ours beside them."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from algoperf.records.files import replacing
+from algoperf.records.table import write_csv
+from algoperf.scoring import outcomes, profiles
+from algoperf.scoring.board import Board
+from algoperf.scoring.standings import Standing, Standings
+
+NOTES_FILE = "notes.txt"
+_MAX_STEM_BYTES = 150
+
+
+def file_stems(names: Collection[str]) -> dict[str, str]:
+    """Names that are valid and distinct on any file system."""
+    lowered = [name.casefold() for name in names]
+
+    def stem(name: str) -> str:
+        safe = re.sub(r'[/\\:*?"<>|]', "_", name).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+        if safe == name and lowered.count(name.casefold()) == 1:
+            return name
+        return f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+    return {name: stem(name) for name in names}
+
+
+def write_summaries(board: Board, folder: Path) -> None:
+    trials = outcomes.outcomes_of(board)
+    for entry, stem in file_stems(trials).items():
+        rows = [
+            _summary_row(outcome, step_time, with_test=board.benchmark.rules.summarises_test)
+            for group in outcomes.by_workload(trials[entry]).values()
+            for step_time in [outcomes.step_time_sec(group)]
+            for outcome in group
+        ]
+        _write(folder / f"{stem}_summary.csv", [{"": n} | row for n, row in enumerate(rows)])
+
+
+def _summary_row(outcome: outcomes.Outcome, step_time: float, with_test: bool) -> dict[str, Any]:
+    place, goal = outcome.trial.place, outcome.goal
+
+    def split(name: str, progress: outcomes.Progress, target: float | None) -> dict[str, Any]:
+        prefix = "validation" if name == "val" else name
+        return {
+            f"{name} target metric name": f"{prefix}/{goal.metric}",
+            f"{name} target metric value": target,
+            f"{name} target reached": progress.reached,
+            f"best metric value on {name}": progress.best,
+            f"time to best eval on {name} (s)": progress.seconds_to_best,
+            f"time to target on {name} (s)": progress.seconds_to_target,
+        }
+
+    return {
+        "workload": "_".join(filter(None, (place.workload, place.framework))),
+        "trial": f"trial_{place.number}",
+        **split("val", outcome.validation, goal.target),
+        **(split("test", outcome.test, goal.test_target) if with_test else {}),
+        "step_time (s)": step_time,
+        "step_hint": goal.step_hint,
+        "study": place.study,
+        "steps to target on val": outcome.validation.steps_to_target,
+    }
+
+
+def write_scores(standings: Standings, folder: Path) -> None:
+    board = standings.board
+
+    def by_entry(name: str, rows: Mapping[str, Mapping[Any, Any]], columns: Iterable[Any]) -> None:
+        table = [{"submission": e} | {c: row.get(c) for c in columns} for e, row in rows.items()]
+        _write(folder / name, table)
+
+    by_entry("scores.csv", {e: {"score": score} for e, score in board.scores.items()}, ["score"])
+    by_entry("time_to_targets.csv", board.times, board.benchmark.scored)
+    taus = profiles.TAUS.tolist()
+    curves = {e: dict(zip(taus, shares, strict=True)) for e, shares in board.profiles.items()}
+    by_entry(f"performance_profile_{time_column(board)}.csv", curves, taus)
+    _write(folder / "leaderboard.csv", [row.as_record() for row in standings.rows])
+    _write(folder / "speedups.csv", [_speedup_row(row, standings.base) for row in standings.rows])
+
+
+def _speedup_row(row: Standing, base: str) -> dict[str, Any]:
+    g = row.speedup.time_ratio
+    return {
+        "submission": row.submission,
+        "base": base,
+        "workloads": len(row.speedup.times),
+        "g": g,
+        "1 - g": g and 1 - g,
+        "1 / g": g and 1 / g,
+    }
+
+
+def write_notes(standings: Standings, folder: Path) -> None:
+    with replacing(folder / NOTES_FILE) as file:
+        file.write(f"{standings.board.title}\n\n{standings.notes.as_text()}")
+
+
+def time_column(board: Board) -> str:
+    """What the reference calls the measure, in the names of its files."""
+    return "global_step" if board.options.by == "steps" else "score"
+
+
+def _write(path: Path, rows: list[dict[Any, Any]]) -> None:
+    write_csv(path, [list(rows[0]), *(list(row.values()) for row in rows)])

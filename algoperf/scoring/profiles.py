@@ -1,0 +1,62 @@
+"""From times to ratios, performance profiles and scores.
+
+S is the entries, W the scored workloads, B the base ones and T the values of tau. A miss is an
+infinite time. Axes in front of S, such as a bootstrap's replicates, are carried through.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_RATIO = 4.0
+TAUS = np.linspace(1, MAX_RATIO, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    workloads: Sequence[str]
+    held_out: Mapping[str, str]  # Each variant's base.
+    exact: bool = False
+
+    @property
+    def base(self) -> list[str]:
+        return [name for name in self.workloads if name not in self.held_out]
+
+    def ratios(self, times_SW: np.ndarray) -> np.ndarray:
+        """[S, B]: each time over the best that survives the held-out rule and the 4x rule."""
+        t_SW, at = times_SW.copy(), self.workloads.index
+        pairs = [(at(variant), at(base)) for variant, base in self.held_out.items()]
+        for v, b in pairs:  # An entry that failed the base must not set the pace on its variant.
+            t_SW[..., v] = np.where(np.isinf(t_SW[..., b]), np.inf, t_SW[..., v])
+        t_SW[t_SW > MAX_RATIO * t_SW.min(-2, keepdims=True)] = np.inf
+        for v, b in pairs:
+            t_SW[..., b] = np.where(np.isinf(t_SW[..., v]), np.inf, t_SW[..., b])
+        t_SB = t_SW[..., [at(name) for name in self.base]]
+        best_B = t_SB.min(-2, keepdims=True)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(np.isinf(t_SB), np.inf, np.where(t_SB == best_B, 1, t_SB / best_B))
+
+    def scores(self, times_SW: np.ndarray) -> np.ndarray:
+        return self.area(self.ratios(times_SW))
+
+    def area(self, ratios_SB: np.ndarray) -> np.ndarray:
+        """Under each entry's profile, as a share of the whole."""
+        if self.exact:
+            credit_SB = np.maximum(0, (MAX_RATIO - ratios_SB) / (MAX_RATIO - 1))
+            return np.sort(credit_SB).mean(-1)
+        # The trapezoid rule, counted in half intervals so that equal scores are exactly equal.
+        whole = 2 * (len(TAUS) - 1)
+        halves_SB = np.clip(whole + 1 - 2 * np.searchsorted(TAUS, ratios_SB), 0, whole)
+        return halves_SB.sum(-1) / (whole * ratios_SB.shape[-1])
+
+
+def profile(ratios_SB: np.ndarray) -> np.ndarray:
+    """[S, T]: the share of workloads within tau times the best."""
+    return (ratios_SB[..., None] <= TAUS).mean(-2)
+
+
+def ranks(scores_S: np.ndarray) -> np.ndarray:
+    """One more than the number of higher scores."""
+    higher = (scores_S[..., [s]] > scores_S for s in range(scores_S.shape[-1]))
+    return sum(higher, start=np.ones(scores_S.shape, int))

@@ -1,0 +1,21 @@
+"""The report: one page, and its figures and tables in forms that a paper can take."""
+
+from pathlib import Path
+
+from algoperf.records.files import replacing
+from algoperf.scoring.report import page, tables
+from algoperf.scoring.standings import Standings
+
+PAGE = "report.html"
+
+
+def write(standings: Standings, folder: Path, *, figures: bool) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in {PAGE: page.render(standings), **tables.for_a_paper(standings)}.items():
+        with replacing(folder / name) as file:
+            file.write(text)
+    if figures:
+        from algoperf.scoring.report.figures import save_all
+
+        save_all(standings, folder / "figures")
+    return folder / PAGE

@@ -1,0 +1,197 @@
+"""The report's charts as PDF and PNG files."""
+
+import contextlib
+import math
+import textwrap
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from algoperf.scoring import outcomes
+from algoperf.scoring.board import Board
+from algoperf.scoring.outputs import file_stems
+from algoperf.scoring.report import charts, views
+from algoperf.scoring.report.charts import Chart
+from algoperf.scoring.standings import Standings
+
+_WIDTH_INCHES = 6.75  # The text width of a two-column paper.
+_MAX_NAME = 40
+
+
+@contextlib.contextmanager
+def _style() -> Iterator[None]:
+    settings = {
+        "text.parse_math": False,  # A name may have dollar signs.
+        "text.usetex": False,
+        "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+        "font.size": 8,
+        "axes.titlesize": 8,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "figure.constrained_layout.use": True,
+        "grid.color": "#e4e7ea",
+        "legend.frameon": False,
+        "lines.linewidth": 1.1,
+    }
+    with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", message="Glyph .* missing|Matplotlib currently does not")
+        yield
+
+
+@_style()
+def save(figure: Figure, *paths: Path) -> None:
+    for path in paths:
+        undated = {"CreationDate": None} if path.suffix == ".pdf" else {}
+        figure.savefig(path, dpi=200, metadata=undated)
+        figure.set_layout_engine("none")  # It takes half of the time, and once is enough.
+
+
+def save_all(standings: Standings, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, figure in _figures(standings):
+        save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
+
+
+def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
+    board, trials = standings.board, outcomes.outcomes_of(standings.board)
+    yield "leaderboard", _leaderboard(standings)
+    yield "performance_profile", profile(board)
+    yield "time_to_target", _heat_table(standings)
+    for measure in views.MEASURES:
+        if curves := views.curves(board, trials, measure):
+            yield f"curves_by_{measure}", _grid(curves, board, trials)
+    if spent := {entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))}:
+        yield "where_the_time_went", _time_spent(spent)
+    for entry, stem in file_stems(trials).items():
+        panels = [
+            replace(chart, title=workload)
+            for workload, group in outcomes.by_workload(trials[entry]).items()
+            if workload in board.benchmark.base
+            for chart in views.sensitivities(board.entries.index(entry), group)
+        ]
+        if panels:
+            yield f"hyperparameters_{stem}", _grid(panels, board, ())
+
+
+def profile(board: Board) -> Figure:
+    return _grid([views.profile(board)], board, board.scores)
+
+
+def _short(name: str) -> str:
+    half = _MAX_NAME // 2
+    return name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[1 - half :]}"
+
+
+def _pen(number: int) -> dict[str, Any]:
+    return {"color": charts.colour(number), "dashes": charts.dashes(number) or (None, None)}
+
+
+@_style()
+def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> Figure:
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    named = {_short(e): n for n, e in enumerate(board.entries) if e in in_legend}
+    across = max(1, min(4, 90 // max(map(len, named), default=1)))
+    height = rows * (2.9 if columns == 1 else 1.8) + 0.18 * math.ceil(len(named) / across)
+    figure = Figure((_WIDTH_INCHES, height))
+    for at, chart in enumerate(panels, 1):
+        _draw(chart, figure.add_subplot(rows, columns, at))
+    if named:
+        lines = [Line2D([], [], **_pen(number)) for number in named.values()]
+        figure.legend(lines, list(named), loc="outside lower center", ncols=across)
+    return figure
+
+
+def _draw(chart: Chart, axes: Axes) -> None:
+    axes.set(title=_short(chart.title), xlabel=_short(chart.x.label), ylabel=_short(chart.y.label))
+    axes.set_xscale("log" if chart.x.log else "linear")
+    for axis, ours in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        ticks = dict(ours.ticks())
+        axis.set_ticks(list(ticks), list(ticks.values()))
+    axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high), axisbelow=True)
+    axes.minorticks_off()
+    axes.grid()
+    if chart.target is not None:
+        axes.axhline(chart.target, color="black", linewidth=0.7, dashes=(5, 4))
+    reach = 1000 * (chart.y.high - chart.y.low)  # The renderer overflows on a diverged loss.
+    for line in chart.series:
+        pen = _pen(line.entry)
+        pen.update({"linewidth": 0.6, "alpha": 0.35} if line.faint else {})
+        y = np.clip(line.y, chart.y.low - reach, chart.y.high + reach)
+        axes.plot(line.x, y, marker="." if len(y) == 1 else "", **pen)
+    if dots := chart.dots:
+        edges = [charts.colour(dot.entry) for dot in dots]
+        faces = [edge if dot.filled else "white" for dot, edge in zip(dots, edges, strict=True)]
+        axes.scatter(
+            [d.x for d in dots], [d.y for d in dots], 12, faces, edgecolors=edges, zorder=3
+        )
+
+
+def _rows(
+    names: Collection[str], inches: float, width: float = _WIDTH_INCHES
+) -> tuple[Figure, Axes]:
+    """A figure with a labelled row for each name, the first at the top."""
+    figure = Figure((width, 1.1 + inches * len(names)))
+    axes = figure.add_subplot()
+    axes.set_yticks(range(len(names)), list(map(_short, names)))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    return figure, axes
+
+
+@_style()
+def _leaderboard(standings: Standings) -> Figure:
+    figure, axes = _rows(standings.board.scores, 0.22)
+    for at, row in enumerate(standings.rows):
+        colour = charts.colour(at)
+        if row.bootstrap:
+            axes.hlines(at, *row.bootstrap.score_interval, colour, linewidth=5, alpha=0.4)
+        axes.plot(row.score, at, "o", color=colour, markersize=5, clip_on=False)
+        axes.text(1.02, at, f"{row.score:.4f}", va="center")
+    label = "score, with its 95% interval" if standings.replicates else "score"
+    axes.set(xlim=(0, 1), xlabel=label, title=standings.board.title, axisbelow=True)
+    axes.grid(axis="x")
+    return figure
+
+
+@_style()
+def _heat_table(standings: Standings) -> Figure:
+    workloads = standings.workloads_run()
+    table = views.heat_table(standings.board, workloads)
+    figure, axes = _rows(table, 0.32, width=max(5, 1.8 + 0.62 * len(workloads)))
+    heat = [
+        [math.nan if cell.heat is None else cell.heat for cell in row] for row in table.values()
+    ]
+    edges = (np.arange(count + 1) - 0.5 for count in (len(workloads), len(table)))
+    axes.pcolormesh(*edges, heat, cmap="Blues", vmin=-0.2, vmax=1.9)
+    for y, row in enumerate(table.values()):
+        for x, cell in enumerate(row):
+            text = f"({cell.text})" if cell.is_void else cell.text
+            axes.text(x, y, f"{text}\n{cell.tally}".strip(), ha="center", va="center", size=6.5)
+    names = (textwrap.fill(_short(name).replace("_", " "), 11) for name in workloads)
+    axes.set_xticks(range(len(workloads)), list(names), size=6.5)
+    axes.set(title=standings.times_title, xlabel="A figure in brackets earns no score.")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+@_style()
+def _time_spent(spent: dict[str, dict[str, float]]) -> Figure:
+    figure, axes = _rows(spent, 0.22)
+    left = np.zeros(len(spent))
+    for account, (name, colour) in views.ACCOUNTS.items():
+        shares = np.array([100 * its.get(account, 0) / sum(its.values()) for its in spent.values()])
+        if shares.any():
+            axes.barh(range(len(spent)), shares, left=left, color=colour, label=name)
+            left += shares
+    axes.set(xlim=(0, 100), xlabel="% of wall time")
+    figure.legend(loc="outside lower center", ncols=5)
+    return figure

@@ -1,0 +1,74 @@
+"""Fills in page.html. Jinja escapes every value, and the page's policy lets nothing else run."""
+
+import base64
+import hashlib
+import json
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+import algoperf
+from algoperf.records.layout import printable
+from algoperf.scoring import outcomes
+from algoperf.scoring.report import charts, views
+from algoperf.scoring.standings import Standings, Table, amount
+
+_FILES = resources.files(__package__)
+
+
+def render(standings: Standings) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"amount": amount, "percent": lambda share: f"{100 * share:.2f}%"}
+    environment.globals |= {"charts": charts, "views": views, "outcomes": outcomes}
+    environment.globals |= {"path_of": _path_of, "trials_table": _trials_table}
+    board, trials = standings.board, outcomes.outcomes_of(standings.board)
+    script = _FILES.joinpath("page.js").read_text(encoding="utf-8")
+    return environment.get_template("page.html").render(
+        standings=standings,
+        board=board,
+        trials=trials,
+        curves={measure: views.curves(board, trials, measure) for measure in views.MEASURES},
+        spent={entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))},
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        version=algoperf.__version__,
+    )
+
+
+def _path_of(series: charts.Series, chart: charts.Chart) -> str:
+    """In a square of 1000, which the page stretches to the size of the plot."""
+    with np.errstate(over="ignore"):
+        xs, ys = (
+            1000 * chart.x.share(series.x),
+            np.clip(1000 - 1000 * chart.y.share(series.y), -1e6, 1e6),
+        )
+    commands, drawing = [], False
+    for x, y in zip(xs.tolist(), ys.tolist(), strict=True):
+        if y == y:  # A stretch starts with a dot, so that a lone eval shows.
+            commands.append(f"L{x:.0f} {y:.0f}" if drawing else f"M{x:.0f} {y:.0f}h0")
+        drawing = y == y
+    return "".join(commands)
+
+
+def _trials_table(group: list[outcomes.Outcome]) -> Table:
+    table, names = outcomes.trials_table(group), views.hyperparameter_names(group)
+    points = (outcome.trial.facts.hyperparameters for outcome in group)
+    rows = [
+        [*row, *(_value(point[name]) if name in point else "" for name in names)]
+        for row, point in zip(table.rows, points, strict=True)
+    ]
+    return Table([*table.columns, *map(printable, names)], rows)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return printable(value if isinstance(value, str) else json.dumps(value))[:200]

@@ -1,0 +1,63 @@
+"""Tables as Markdown and LaTeX, in which a name is only ever text."""
+
+import re
+
+from algoperf.scoring.standings import Standings, Table
+
+_LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After a row's \\, these two would be read as its arguments.
+    "*": "{*}",
+}
+
+
+def for_a_paper(standings: Standings) -> dict[str, str]:
+    """By file name."""
+    title, times = standings.board.title, standings.times()
+    tables = {
+        "leaderboard": (standings.leaderboard(), " ".join([f"{title}.", *standings.legend()])),
+        "time_to_targets": (times, f"{standings.times_title}. {title}."),
+    }
+    return {
+        f"{name}.{suffix}": form(table, caption)
+        for name, (table, caption) in tables.items()
+        for suffix, form in (("md", markdown), ("tex", latex))
+    }
+
+
+def markdown(table: Table, caption: str) -> str:
+    def text(cell: str) -> str:
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
+
+    def line(cells: list[str]) -> str:
+        return f"| {' | '.join(cells)} |\n"
+
+    rule = ["---" if name == "Submission" else "---:" for name in table.columns]
+    header, *rows = (list(map(text, row)) for row in (table.columns, *table.rows))
+    return "".join(map(line, [header, rule, *rows])) + f"\n{text(caption)}\n"
+
+
+def latex(table: Table, caption: str) -> str:
+    def text(cell: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in cell)
+
+    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.columns, *table.rows))
+    alignment = "".join("l" if name == "Submission" else "r" for name in table.columns)
+    return "\n".join(
+        [
+            r"% Needs \usepackage{booktabs,graphicx}.",
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{text(caption)}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+            "\\end{table}\n",
+        ]
+    )

@@ -1,0 +1,187 @@
+"""What the report shows, worked out once for the page and for the figures."""
+
+import collections
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from algoperf.records.evals import Curve
+from algoperf.records.layout import printable
+from algoperf.scoring import profiles
+from algoperf.scoring.board import Board
+from algoperf.scoring.goals import Goal
+from algoperf.scoring.outcomes import Outcome, by_workload
+from algoperf.scoring.report.charts import Axis, Chart, Dot, Series
+from algoperf.scoring.standings import amount, tally
+from algoperf.scoring.times import Cell
+
+_MAX_POINTS = 150
+MAX_ENTRIES_WITH_ALL_STUDIES = 4
+_MAX_HYPERPARAMETERS = 24
+MEASURES = {"time": "submission time (s)", "steps": "steps"}
+# A label and a colour for each. The blues and greens are on the submission's clock, and the
+# reference records only their sum.
+ACCOUNTS = {
+    "submission": ("training", "#14568a"),
+    "update": ("update", "#1f77b4"),
+    "first_step": ("first step", "#4d5fc1"),
+    "input_wait": ("input wait", "#12866b"),
+    "prepare_for_eval": ("prepare for eval", "#5c8a1f"),
+    "eval": ("eval", "#c45a10"),
+    "setup": ("setup", "#a8487f"),
+    "logging": ("logging", "#96722b"),
+    "checkpoint": ("checkpoint", "#b23a3a"),
+    "other": ("other", "#6d7883"),
+}
+
+
+def profile(board: Board) -> Chart:
+    series = []
+    for number, (entry, ratios) in enumerate(board.ratios.items()):
+        finite = sorted(r for r in ratios.values() if r <= profiles.MAX_RATIO)
+        x = np.repeat([1, *finite, profiles.MAX_RATIO], 2)[1:-1]
+        y = np.repeat(np.arange(len(finite) + 1) / len(ratios), 2)
+        start = 2 * finite.count(1)
+        series.append(Series(entry=number, label=entry, x=x[start:], y=y[start:]))
+    x_axis = Axis(f"τ: {board.options.by} to target, over the best", 1, profiles.MAX_RATIO)
+    y_axis = Axis("share of workloads within τ", -0.02, 1.02)
+    return Chart(title="", x=x_axis, y=y_axis, series=series[::-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatCell:
+    text: str
+    tally: str
+    heat: float | None  # 1 for the best time, falling to 0 at four times that; None for no time.
+    is_void: bool  # It reached the target, but the held-out or the 4x rule takes that away.
+
+
+def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
+    best = {w: min(c.time for (_, its), c in board.cells.items() if its == w) for w in workloads}
+
+    def shown(entry: str, workload: str) -> HeatCell:
+        if (cell := board.cells.get((entry, workload))) is None:
+            return HeatCell(text="not run", tally="", heat=None, is_void=False)
+        heat, reached = None, cell.time < math.inf
+        if reached:
+            ratio = cell.time / best[workload] if best[workload] else 1
+            heat = max(0.0, 1 - math.log(ratio, profiles.MAX_RATIO))
+        is_void = reached and board.ratios[entry].get(workload) == math.inf
+        return HeatCell(text=amount(cell.time), tally=tally(cell), heat=heat, is_void=is_void)
+
+    return {entry: [shown(entry, workload) for workload in workloads] for entry in board.scores}
+
+
+def curves(board: Board, outcomes: dict[str, list[Outcome]], measure: str) -> list[Chart]:
+    """For each workload, the best trial of each entry's median study, and faintly the others'."""
+    shown: dict[str, list[tuple[int, Outcome, bool]]] = collections.defaultdict(list)
+    for entry, its in outcomes.items():
+        for workload, group in by_workload(its).items():
+            leaders = _study_leaders(group, board.cells[entry, workload])
+            median = leaders[len(leaders) // 2] if leaders else None
+            shown[workload] += [
+                (board.entries.index(entry), outcome, outcome is not median)
+                for outcome in leaders
+                if outcome is median or len(outcomes) <= MAX_ENTRIES_WITH_ALL_STUDIES
+            ]
+    ordered = sorted(shown, key=lambda name: (name not in board.benchmark.scored, name))
+    return [_curve_chart(name, shown[name], measure) for name in ordered if shown[name]]
+
+
+def _study_leaders(group: list[Outcome], cell: Cell) -> list[Outcome]:
+    """The trial that set each study's time, or else came closest. The best study is first."""
+
+    def badness(outcome: Outcome) -> tuple[float, float]:
+        study, best = cell.studies[outcome.trial.place.study], outcome.validation.best
+        shortfall = -best if outcome.goal.higher_is_better else best
+        time = study.time if study.best_trial is outcome.trial else math.inf
+        return time, math.inf if math.isnan(best) else shortfall
+
+    leaders: dict[str, Outcome] = {}
+    for outcome in sorted((o for o in group if len(o.curve.seconds)), key=badness):
+        leaders.setdefault(outcome.trial.place.study, outcome)
+    return list(leaders.values())
+
+
+def _curve_chart(workload: str, shown: list[tuple[int, Outcome, bool]], measure: str) -> Chart:
+    goal, series, dots = shown[0][1].goal, [], []
+    for number, outcome, faint in shown:
+        curve, label = outcome.curve, _label(outcome)
+        x, y = curve.steps if measure == "steps" else curve.seconds, curve.validation
+        hit = goal.first_hit(y, goal.target)
+        rows = np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int)
+        rows = np.union1d(rows, [hit or 0])
+        values = np.where(np.isfinite(y), y, np.nan)[rows]
+        series.append(Series(entry=number, label=label, x=x[rows], y=values, faint=faint))
+        if hit is not None and not faint:
+            label = f"{label}: target at {amount(x[hit])}"
+            dots.append(Dot(entry=number, label=label, x=x[hit], y=y[hit]))
+    longest = max(float(line.x.max()) for line in series)
+    y_range = _near_the_target(goal, [outcome.curve for _, outcome, _ in shown])
+    return Chart(
+        title=workload,
+        x=Axis(MEASURES[measure], 0, 1.02 * longest or 1),
+        y=Axis.around(goal.metric, [*y_range, *(dot.y for dot in dots)]),
+        series=sorted(series, key=lambda line: (not line.faint, -line.entry)),
+        dots=dots[::-1],
+        target=goal.target,
+    )
+
+
+def _near_the_target(goal: Goal, shown: list[Curve]) -> list[float]:
+    """The first evals and a diverged trial are far off, and would squeeze the rest flat."""
+    sign = 1 if goal.higher_is_better else -1
+    merits = [sign * curve.validation[np.isfinite(curve.validation)] for curve in shown]
+    merits = [values for values in merits if len(values)]
+    if not merits:
+        return [goal.target]
+    floor = np.median([np.quantile(values, 0.1, method="higher") for values in merits])
+    return [goal.target, sign * float(floor), sign * float(max(map(np.max, merits)))]
+
+
+def _label(outcome: Outcome) -> str:
+    place = outcome.trial.place
+    return f"{place.submission}, {place.study}, trial {place.number}"
+
+
+def hyperparameter_names(group: list[Outcome]) -> list[str]:
+    names = dict.fromkeys(name for o in group for name in o.trial.facts.hyperparameters)
+    return list(names)[:_MAX_HYPERPARAMETERS]
+
+
+def sensitivities(entry: int, group: list[Outcome]) -> Iterator[Chart]:
+    """The best metric of each trial against each numeric hyperparameter that varies."""
+    goal = group[0].goal
+    for name in hyperparameter_names(group):
+        dots = [
+            Dot(
+                entry=entry,
+                label=f"{_label(outcome)}: {value:.4g} gave {outcome.validation.best:.4g}",
+                x=float(value),
+                y=outcome.validation.best,
+                filled=outcome.validation.reached,
+            )
+            for outcome in group
+            if isinstance(value := outcome.trial.facts.hyperparameters.get(name), int | float)
+            and abs(value) < 1e100
+            and abs(outcome.validation.best) < 1e100
+        ]
+        if len(values := {dot.x for dot in dots}) > 1:
+            yield Chart(
+                title="",
+                x=Axis.around(printable(name), values, log=0 < 10 * min(values) <= max(values)),
+                y=Axis.around(f"best {goal.metric}", [goal.target, *(dot.y for dot in dots)]),
+                dots=dots,
+                target=goal.target,
+            )
+
+
+def time_spent(group: list[Outcome]) -> dict[str, float]:
+    """Seconds by account, over the trials that record them."""
+    totals = dict.fromkeys(ACCOUNTS, 0.0)
+    for outcome in group:
+        for name, seconds in (outcome.trial.facts.accounts or outcome.curve.accounts).items():
+            totals[name if name in ACCOUNTS else "other"] += seconds
+    return {name: seconds for name, seconds in totals.items() if seconds > 0}

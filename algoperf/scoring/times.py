@@ -1,0 +1,80 @@
+"""From evals to a time to target for each entry and workload. Under --by=steps, times are steps."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from algoperf.scoring.benchmark import Benchmark
+from algoperf.scoring.logs import Trial
+
+Key: TypeAlias = tuple[str, str]  # Entry and workload.
+
+
+class Study(NamedTuple):
+    time: float  # Infinite for a miss.
+    best_trial: Trial | None  # The one that set the time.
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One entry on one workload."""
+
+    studies: dict[str, Study]
+    is_published: bool = False  # If so, its one study stands for the median of five.
+
+    @property
+    def time(self) -> float:
+        return statistics.median(study.time for study in self.studies.values())
+
+    @property
+    def hits(self) -> int:
+        return sum(study.time < math.inf for study in self.studies.values())
+
+
+def studies_of(trials: Iterable[Trial]) -> dict[str, set[str]]:
+    """Each entry's studies, even those in which nothing was evaluated."""
+    studies = collections.defaultdict(set)
+    for trial in trials:
+        studies[trial.place.submission].add(trial.place.study)
+    return dict(studies)
+
+
+def times_to_target(
+    trials: list[Trial], benchmark: Benchmark, by: str, procedure: str
+) -> dict[Key, Cell]:
+    """A workload on which an entry has no eval file has no cell."""
+    grouped: dict[Key, dict[str, list[Trial]]] = collections.defaultdict(dict)
+    for trial in trials:
+        place = trial.place
+        if trial.curve is not None:
+            grouped[place.submission, place.workload].setdefault(place.study, []).append(trial)
+
+    written, all_studies, cells = procedure == "written", studies_of(trials), {}
+    for key, groups in grouped.items():
+        studies = {name: _study(group, benchmark, by, written) for name, group in groups.items()}
+        if written:  # Otherwise, deleting a study that failed would raise the score.
+            names = sorted(all_studies[key[0]])
+            names += [f"missing/{n + 1}" for n in range(benchmark.rules.studies - len(names))]
+            studies = dict.fromkeys(names, Study(math.inf, None)) | studies
+        cells[key] = Cell(studies)
+    return cells
+
+
+def _study(trials: list[Trial], benchmark: Benchmark, by: str, written: bool) -> Study:
+    """The rules say the fastest trial. The leaderboards took the one that hit in fewest evals."""
+    hits = []
+    for trial in trials:
+        assert trial.curve is not None
+        goal = benchmark.goals[trial.place.workload]
+        row = goal.first_hit(trial.curve.validation, goal.target)
+        budget = benchmark.budget_sec(trial.place.workload, trial.ruleset)
+        if row is None or (written and budget and trial.curve.seconds[row] > budget):
+            continue
+        time = float((trial.curve.steps if by == "steps" else trial.curve.seconds)[row])
+        hits.append((0 if written else row, time, trial))
+    if not hits:
+        return Study(math.inf, None)
+    return Study(*min(hits, key=lambda hit: hit[:2])[1:])

@@ -1,0 +1,88 @@
+"""How much of a leaderboard is noise. The axes are named as in profiles.py, with R replicates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from algoperf.scoring import profiles
+from algoperf.scoring.profiles import Scorer
+
+DEFAULT_REPLICATES = 20_000
+MAX_REPLICATES = 1_000_000
+_REPLICATES_AT_ONCE = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bootstrap:
+    """Of one entry. Intervals run from the 2.5th to the 97.5th percentile."""
+
+    score_interval: tuple[float, float]
+    rank_interval: tuple[int, int]
+    p_first: float
+    p_beats_next: float | None  # The entry below it on the board.
+
+
+def bootstrap(
+    studies: Mapping[str, Sequence[Sequence[float]]], scorer: Scorer, replicates: int, seed: int
+) -> dict[str, Bootstrap]:
+    """Resamples each entry's study times on each workload. Entries come in the board's order."""
+    generator = np.random.default_rng([abs(seed), seed < 0])
+    ordered = [[sorted(times) for times in cells] for cells in studies.values()]
+    # Draws are dealt by the times themselves, so that no name or file order can change them.
+    dealing = sorted(range(len(ordered)), key=ordered.__getitem__)
+    scores_RS = np.empty((replicates, len(ordered)))
+    for first in range(0, replicates, _REPLICATES_AT_ONCE):
+        count = min(_REPLICATES_AT_ONCE, replicates - first)
+        times_RSW = np.empty((count, len(ordered), len(scorer.workloads)))
+        for s in dealing:
+            for w, times in enumerate(ordered[s]):
+                times_RSW[:, s, w] = _resampled_medians(times, count, generator)
+        scores_RS[first : first + count] = scorer.scores(times_RSW)
+
+    ranks_RS = profiles.ranks(scores_RS)
+    score_2S, rank_2S = (
+        np.percentile(values, [2.5, 97.5], axis=0, method="inverted_cdf")
+        for values in (scores_RS, ranks_RS)
+    )
+    beats_next = [*(scores_RS[:, :-1] > scores_RS[:, 1:]).mean(0).tolist(), None]
+    return {
+        name: Bootstrap(
+            score_interval=(float(score_2S[0, s]), float(score_2S[1, s])),
+            rank_interval=(int(rank_2S[0, s]), int(rank_2S[1, s])),
+            p_first=float((ranks_RS[:, s] == 1).mean()),
+            p_beats_next=beats_next[s],
+        )
+        for s, name in enumerate(studies)
+    }
+
+
+def _resampled_medians(
+    times: Sequence[float], count: int, generator: np.random.Generator
+) -> np.ndarray | float:
+    if not times or times[0] == times[-1]:
+        return times[0] if times else np.inf
+    n = len(times)
+    drawn = np.array(times)[np.sort(generator.integers(n, size=(count, n)))]
+    return (drawn[:, (n - 1) // 2] + drawn[:, n // 2]) / 2
+
+
+def without_each_workload(times_SW: np.ndarray, scorer: Scorer) -> dict[str, np.ndarray]:
+    """The scores [S] when a base workload is dropped, and its variant with it."""
+    ratios_SB, base = scorer.ratios(times_SW), scorer.base
+    if len(base) < 2:
+        return {}
+    return {name: scorer.area(np.delete(ratios_SB, b, axis=1)) for b, name in enumerate(base)}
+
+
+def swaps_without_each_entry(times_SW: np.ndarray, scorer: Scorer) -> list[tuple[int, int, int]]:
+    """(dropped, a, b) wherever a is ahead of b, but falls behind when that entry is dropped."""
+    if len(times_SW) < 3:
+        return []
+    scores_S, swaps = scorer.scores(times_SW), []
+    ahead_SS = scores_S[:, None] > scores_S
+    for dropped in range(len(times_SW)):
+        after_S = np.insert(scorer.scores(np.delete(times_SW, dropped, axis=0)), dropped, np.nan)
+        pairs = np.argwhere(ahead_SS & (after_S[:, None] < after_S)).tolist()
+        swaps += [(dropped, a, b) for a, b in pairs]
+    return swaps
