@@ -8,7 +8,7 @@ OTHER_STUDIES := nadamw/study_1 nadamw/study_2 \
 	$(foreach name,adamw nesterov,$(name)/study_0 $(name)/study_1 $(name)/study_2)
 study = OMP_NUM_THREADS=1 $(BIN)/algoperf run --framework=pytorch --workload=digits \
 	--submission_path=$(firstword $(subst /, ,$1)) --num_tuning_trials=5 \
-	--rng_seed=$(lastword $(subst _, ,$1)) --eval_every_steps=10 --max_global_steps=2000 \
+	--rng_seed=$(firstword $(shell echo $1 | cksum)) --eval_every_steps=10 --max_global_steps=2000 \
 	--overwrite --experiment_dir=$(DEMO) --experiment_name=$1
 
 .PHONY: install demo lint test-quick test test-full bench
@@ -16,7 +16,7 @@ study = OMP_NUM_THREADS=1 $(BIN)/algoperf run --framework=pytorch --workload=dig
 install: .venv/installed
 
 # Three studies of five trials for each algorithm: one on screen, and the rest two at a time.
-# A trial lasts under a second, so they are scored by steps.
+# Each has its own seed, from its name. A trial lasts under a second, so they are scored by steps.
 demo: .venv/installed
 	$(call study,nadamw/study_0)
 	@$(MAKE) --no-print-directory -j2 $(OTHER_STUDIES:%=study/%)

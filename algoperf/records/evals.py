@@ -44,6 +44,8 @@ def read_curve(folder: str, metric: str) -> Curve:
         flaws.append("repeats steps or goes back in time; its first hit in file order counts")
     if not len(seconds):
         flaws.append("has no eval, and counts as a miss")
+    elif np.isnan(validation).all():
+        flaws.append(f"has no value of validation/{metric} in any row")
 
     accounts = {}
     if len(seconds) and sheet.columns.keys() >= set(_TOTALS):

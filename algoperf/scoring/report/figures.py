@@ -66,7 +66,8 @@ def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
     yield "performance_profile", profile(board)
     yield "time_to_target", _heat_table(standings)
     for measure in views.MEASURES:
-        if curves := views.curves(board, trials, measure):
+        curves = views.curves(board, trials, measure)
+        if curves := [chart for chart in curves if chart.title in board.benchmark.scored]:
             yield f"curves_by_{measure}", _grid(curves, board, trials)
     if spent := {entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))}:
         yield "where_the_time_went", _time_spent(spent)
@@ -111,7 +112,8 @@ def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> 
 
 
 def _draw(chart: Chart, axes: Axes) -> None:
-    axes.set(title=_short(chart.title), xlabel=_short(chart.x.label), ylabel=_short(chart.y.label))
+    axes.set_title(_short(chart.title), loc="right" if len(chart.title) > 24 else "center")
+    axes.set(xlabel=_short(chart.x.label), ylabel=_short(chart.y.label))
     axes.set_xscale("log" if chart.x.log else "linear")
     for axis, ours in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
         ticks = dict(ours.ticks())
