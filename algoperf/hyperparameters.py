@@ -1,6 +1,7 @@
 """The object that carries one point of a search to a submission."""
 
 import collections
+import copy
 import functools
 import keyword
 from collections.abc import Iterator, Mapping
@@ -47,6 +48,8 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
         "__getattr__": missing,
         "__iter__": read_all,  # Which `_asdict` and `_replace` go through.
         "__reduce__": lambda self: (make_hyperparameters, (as_dict(self),)),
+        "__copy__": lambda self: self,
+        "__deepcopy__": lambda self, memo: type(self)(*copy.deepcopy(self[:], memo)),
         "_unread": unread,
         **{name: field(index) for index, name in enumerate(names)},
     }

@@ -116,6 +116,15 @@ def test_vit_drops_after_the_position_and_thrice_in_each_block(name, framework, 
     assert shapes == [tokens, *[tokens, hidden, tokens] * 2]
 
 
+def test_pytorch_dropout_with_a_tensor_rate_keeps_the_mean():
+    from algoperf.workloads.pytorch import dropout
+
+    torch.manual_seed(0)
+    kept = dropout(torch.ones(20_000), torch.tensor(0.25))
+    assert kept.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert kept.mean() == pytest.approx(1, abs=0.02)
+
+
 def test_jax_dropout_keeps_the_mean():
     from flax import linen as nn
 

@@ -93,6 +93,20 @@ def test_resume_keeps_finished_trials_and_repeats_the_others_without_doubling_ro
     assert resumed.json(number=3)["status"] == "step_limit"
 
 
+def test_resume_remembers_the_seed_and_refuses_another_experiment(run):
+    drawn = run(rng_seed=None).json("flags_0.json")["rng_seed"]
+    flags = {"rng_seed": None, "resume_last_run": True, "num_tuning_trials": 2}
+    refusal = run(expect=2, submission_path="adamw", fake_data=True, **flags).err
+    assert "--fake_data was False, not True, and the submission's file was different" in refusal
+    assert run(**flags).json("flags_0.json", number=2)["rng_seed"] == drawn
+
+
+def test_an_unset_shell_variable_cannot_turn_a_slice_into_the_whole_search(run):
+    first = run(num_tuning_trials=2)
+    run(hparam_start_index="", hparam_end_index="", overwrite=True, expect=2)
+    assert first.json(number=2)["status"] == "step_limit"
+
+
 def test_a_prepared_hparams_file_overrides_the_drawn_point(run):
     write(run.root / "study/digits_pytorch/trial_1/hparams.json", json.dumps(POINT))
     result = run()

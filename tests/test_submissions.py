@@ -1,5 +1,7 @@
 """Submissions as people write them and lay them out."""
 
+import json
+
 import pytest
 
 from tests import support
@@ -187,3 +189,86 @@ def test_torchrun_with_one_process_gives_ddp_and_the_same_parameters(run, tmp_pa
 def test_a_failure_of_the_compiler_names_the_flag_that_turns_it_off(run):
     result = run.in_new_process(expect=1, torch_compile=True, env={"CXX": "no-such-compiler"})
     assert "--torch_compile=false" in result.json()["error"]
+
+
+@pytest.mark.slow
+def test_each_trial_compiles_afresh_and_a_dropout_schedule_compiles_once(run, tmp_path):
+    path = submission(
+        tmp_path / "s.py",
+        """
+        import torch
+        graphs = []
+        def counting(graph, inputs):
+            graphs.append(graph)
+            return graph
+        compile = torch.compile
+        torch.compile = lambda function: compile(function, backend=counting)
+        """,
+        init="""
+        assert torch.compiler.config.force_disable_caches
+        graphs.clear()
+        """,
+        update="""
+        mode, rate = spec.ForwardPassMode.TRAIN, 0.1 + global_step / 100
+        workload.model_fn(current_param_container, batch, None, mode, rng, True, rate)
+        assert len(graphs) == 1
+        """,
+    )
+    flags = {"workload": "imagenet_vit", "workload_config": "tiny", "fake_data": True}
+    flags |= {"tuning_search_space": write(tmp_path / "space.json", '[{"a": 1}, {"a": 2}]')}
+    flags |= {"num_tuning_trials": 2, "max_global_steps": 12, "skip_evals": True}
+    result = run.in_new_process(submission_path=path, torch_compile=True, **flags)
+    assert not [reason for reason in result.json(number=2)["unofficial"] if "cache" in reason]
+
+
+def test_a_jax_state_made_from_shapes_does_not_have_the_step_traced_twice(run, tmp_path):
+    path = submission(
+        tmp_path / "s.py",
+        """
+        import jax
+        traces = []
+        @jax.jit
+        def step(state, params):
+            traces.append(1)
+            return jax.tree.map(jax.numpy.add, state, params)
+        """,
+        init="""
+        return jax.tree.map(lambda s: jax.numpy.zeros(s.shape_tuple), workload.param_shapes), step
+        """,
+        update="""
+        optimizer_state = step(optimizer_state[0], current_param_container), step
+        assert len(traces) == 1
+        """,
+    )
+    assert run(framework="jax", submission_path=path, hparams={}).json()["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("update", "complaint"),
+    [
+        ("workload.step_hint = 5", "workload.step_hint is read-only"),
+        ("return current_param_container, optimizer_state, None", "must return (optimizer_state,"),
+        ("import torch; raise torch.OutOfMemoryError", "--global_batch_size"),
+    ],
+)
+def test_a_mistake_in_a_step_is_explained(run, tmp_path, update, complaint):
+    path = submission(tmp_path / "s.py", update=update)
+    assert complaint in run(submission_path=path, hparams={}, expect=1).json()["error"]
+
+
+def test_ordinary_habits_do_no_harm_and_a_misspelt_function_is_named(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "helper.py", "raise SystemExit").parent)
+    write(tmp_path / "mine" / "helper.py", "")
+    path = submission(
+        tmp_path / "mine" / "s.py",
+        "import copy, helper\ndef prepare_for_evaluation(): ...",
+        init="print(copy.deepcopy(hyperparameters).rate)",
+        select="return next(input_queue), next(input_queue)",
+        update="""
+        model = current_param_container
+        sum(model(each["inputs"].mul_(2)).sum() for each in batch).backward()
+        """,
+    )
+    result = run(submission_path=path, hparams={"rate": 1}, json=True)
+    assert json.loads(result.out)[0]["unread_hyperparameters"] == []
+    assert "the harness looks for prepare_for_eval()" in result.err

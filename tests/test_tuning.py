@@ -12,7 +12,7 @@ from algoperf import halton
 from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters, unread_names
 from algoperf.runner.settings import Settings
-from algoperf.runner.tuning import plan_trials
+from algoperf.runner.tuning import read_search
 
 GOLDEN = json.loads((Path(__file__).with_name("golden") / "halton.json").read_text())
 RANGES = """{
@@ -29,7 +29,7 @@ def plan(tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         names = dict.fromkeys(["workload", "framework", "submission_path", "experiment_name"], "x")
         flags = {"num_tuning_trials": 5, "tuning_search_space": path} | flags
-        return plan_trials(Settings(experiment_dir=tmp_path, **names, **flags), seed)
+        return read_search(Settings(experiment_dir=tmp_path, **names, **flags)).points(seed)
 
     return plan
 

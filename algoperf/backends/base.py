@@ -92,6 +92,14 @@ class Backend(abc.ABC):
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         """The parameters under their plain names, whatever wraps them."""
 
+    def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
+        """Lays a fresh state on the devices as a step will return it."""
+        return state
+
+    def are_params(self, value: object) -> bool:
+        """Whether it could be a model's parameters."""
+        return value is not None
+
     def agree(self, seconds: float, interrupted: bool) -> tuple[float, bool]:
         """The submission time and stop request on which all processes act after this step."""
         return seconds, interrupted
@@ -103,15 +111,19 @@ class Backend(abc.ABC):
         """Inside it, draws from a global generator leave no trace on training."""
         return contextlib.nullcontext()
 
-    def advice_on(self, error: Exception) -> str | None:
+    def advice_on(self, error: Exception, in_eval: bool) -> str | None:
         """The way out of a framework error, where one of our flags is the way."""
         return None
 
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         raise NotImplementedError(f"The {self.framework} back end writes no trace.")
 
+    @classmethod
+    def users_compile_cache(cls) -> str | None:
+        return os.environ.get(cls.compile_cache_variable) or None
+
     def has_warm_compile_cache(self) -> bool:
-        cache = os.environ.get(self.compile_cache_variable)
+        cache = self.users_compile_cache()
         return bool(self.compiles and cache and os.path.isdir(cache) and os.listdir(cache))
 
     def fingerprint(self, params: spec.ParameterContainer) -> tuple[str, bool]:

@@ -94,6 +94,16 @@ class JaxBackend(Backend):
         self.end_step(params)  # Compiles the marker off the clock.
         return params, state
 
+    def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
+        """An array that gains the mesh in step 1 would have the step compiled again in step 2."""
+
+        def is_unplaced(leaf: object) -> bool:
+            return isinstance(leaf, Array) and not leaf.committed and len(leaf.devices()) == 1
+
+        if not any(map(is_unplaced, jax.tree.leaves(state))):
+            return state
+        return jax.tree.map(lambda x: jax.device_put(x, sharding()) if is_unplaced(x) else x, state)
+
     def end_step(self, params: spec.ParameterContainer) -> None:
         # The next step may donate the parameters, so what we wait on is a value made from one.
         while isinstance(params, dict) and params:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -62,6 +63,7 @@ class PyTorchBackend(Backend):
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
         self.compiles = self._cuda if options.torch_compile is None else options.torch_compile
+        self._compiler_started = False
         self._step_ends: collections.deque[torch.Event] = collections.deque()
 
     @classmethod
@@ -71,6 +73,10 @@ class PyTorchBackend(Backend):
         if options.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+        if cls.users_compile_cache() is None:
+            # Inductor's default cache would bill compilation to a machine's first trial only.
+            torch.compiler.config.force_disable_caches = True
+            warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
         torch.backends.cudnn.benchmark = not options.deterministic
         torch.set_float32_matmul_precision("high" if options.tf32_matmuls else "highest")
         device = choose_device(options.device)
@@ -84,13 +90,20 @@ class PyTorchBackend(Backend):
             dist.destroy_process_group()
 
     def begin_trial(self, seed: int) -> None:
-        torch.manual_seed(seed)
-        if self.compiles:
+        if self.compiles and not self._compiler_started:
+            # Its first use takes many seconds to probe the machine, which no trial should pay.
+            ones = torch.ones(8, device=self.device, requires_grad=True)
+            torch.compile(lambda x: x.sin().sum())(ones).backward()
+            self._compiler_started = True
+        if "torch._dynamo" in sys.modules:  # A submission may compile functions of its own.
             torch.compiler.reset()
-            if self.compile_cache_variable not in os.environ:
-                # Inductor's default cache would bill compilation to a machine's first trial only.
-                torch.compiler.config.force_disable_caches = True
-                warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
+        torch.manual_seed(seed)
+
+    @classmethod
+    def users_compile_cache(cls) -> str | None:
+        folder = super().users_compile_cache()
+        # Inductor puts its own default in that variable, when it is first used.
+        return None if os.path.basename(folder or "").startswith("torchinductor_") else folder
 
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return list((words % 2**31).astype(np.int32))
@@ -100,7 +113,9 @@ class PyTorchBackend(Backend):
 
         def place(arrays: Arrays) -> list[spec.Batch]:
             block = {name: self._to_device(array) for name, array in arrays.items()}
-            return cut_into_batches(finish(ops, block) if finish else block)
+            batches = cut_into_batches(finish(ops, block) if finish else block)
+            # As plain views, an in-place change to one batch would spoil another's backward pass.
+            return [{name: view.data for name, view in batch.items()} for batch in batches]
 
         return place
 
@@ -118,6 +133,9 @@ class PyTorchBackend(Backend):
             device_ids = [self.device] if self._cuda else None
             module = nn.parallel.DistributedDataParallel(module, device_ids)
         return (torch.compile(module) if self.compiles else module), state
+
+    def are_params(self, value: object) -> bool:
+        return isinstance(value, nn.Module)
 
     def end_step(self, params: spec.ParameterContainer) -> None:
         if self._cuda:
@@ -139,9 +157,11 @@ class PyTorchBackend(Backend):
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         return torch.random.fork_rng(devices=[self.device] if self._cuda else [])
 
-    def advice_on(self, error: Exception) -> str | None:
+    def advice_on(self, error: Exception, in_eval: bool) -> str | None:
         if isinstance(error, torch.OutOfMemoryError):
-            return "A smaller --eval_batch_size needs less memory and changes no metric."
+            if in_eval:
+                return "A smaller --eval_batch_size needs less memory and changes no metric."
+            return "A smaller --global_batch_size needs less memory."
         from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
         signs = ("double backward", "donated buffer", "torch.compile")
         if self.compiles and (from_compiler or any(sign in str(error) for sign in signs)):

@@ -103,8 +103,8 @@ def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type)
 
 
 def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
-    """An empty value, as from an unset shell variable, leaves the flag at its default."""
-    if given in (None, ""):
+    """An empty value leaves the default, but for a number: there it is an unset shell variable."""
+    if given is None or (given == "" and kind is not int):
         given = None if _is_required(field) else field.default
         return given.expanduser() if isinstance(given, Path) else given
     typed = f"--{field.name}={given}"

@@ -11,8 +11,8 @@ _HEAD = """\
 <!-- Made by `python -m algoperf.cli.reference > docs/flags.md`. Edit the settings classes. -->
 
 Every command takes absl's syntax: `--name=value`, `--name value` or `-name=value`, and for a switch
-`--name`, `--noname` or `--name=true|false`. The last of a repeated flag wins. An empty value, as
-from an unset shell variable, leaves the default. `--flagfile=PATH` reads one flag from each line.
+`--name`, `--noname` or `--name=true|false`. The last of a repeated flag wins. An empty value
+leaves the default, but is an error for a number. `--flagfile=PATH` reads one flag from each line.
 `python submission_runner.py` is `algoperf run`, and `python -m algoperf` is `algoperf`.
 
 JSON files and flag files may be UTF-8, UTF-16 or Windows-1252, with any line ending, up to 1 MiB.

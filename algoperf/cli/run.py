@@ -1,5 +1,6 @@
 """`algoperf run`."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -20,7 +21,10 @@ __all__ = ["Settings", "main"]
 def main(settings: Settings) -> int:
     terminal = sys.stderr.isatty()
     console.set_up_logging(terminal)
-    outcome = Study(settings).run(progress.LiveDisplay() if terminal else progress.PlainDisplay())
+    display = progress.LiveDisplay() if terminal else progress.PlainDisplay()
+    # Under --json, what a submission prints must not get into the JSON.
+    with contextlib.redirect_stdout(sys.stderr if settings.json else sys.stdout):
+        outcome = Study(settings).run(display)
     summaries = outcome.summaries
     if summaries:
         score = min(map(progress.time_or_inf, summaries))

@@ -1,11 +1,14 @@
 """Where trials lie: <experiment_dir>/<experiment_name>/<workload>_<framework>/trial_<n>."""
 
+import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 HPARAMS_FILE = "hparams.json"
 
@@ -31,6 +34,14 @@ class WorkloadFolder:
         """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
         folder = self.trial(number)
         return folder.is_dir() and any(name != HPARAMS_FILE for name in os.listdir(folder))
+
+    def launch_of(self, number: int) -> dict[str, Any]:
+        """A trial's flags and meta data, as far as a kill left them readable."""
+        facts: dict[str, Any] = {}
+        for name in ("meta_data_0.json", "flags_0.json"):
+            with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
+                facts |= json.loads((self.trial(number) / name).read_bytes())
+        return facts
 
     def remove_trial(self, number: int) -> None:
         folder = self.trial(number)

@@ -24,6 +24,13 @@ class Job:
     budget_sec: float
     unofficial: list[str]
 
+    def unofficial_now(self) -> list[str]:
+        """For a trial that starts now: an earlier one may have warmed the cache."""
+        warm = f"{self.backend.compile_cache_variable} is a warm compile cache"
+        return (
+            [*self.unofficial, warm] if self.backend.has_warm_compile_cache() else self.unofficial
+        )
+
 
 def load_job(
     settings: Settings, backend: Backend, choice: WorkloadChoice, submission_path: Path
@@ -53,9 +60,6 @@ def load_job(
         "--validation_only leaves out the train and test evals": settings.validation_only,
         "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
         f"the precision is {settings.precision}": settings.precision != "float32",
-        f"{backend.compile_cache_variable} is a warm compile cache": (
-            backend.has_warm_compile_cache()
-        ),
     }
     return Job(
         settings=settings,

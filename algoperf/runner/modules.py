@@ -43,7 +43,7 @@ def import_file(path: Path) -> ModuleType:
     """It may import its helpers relatively, by their bare names, or from the working folder."""
     path = Path(os.path.abspath(path))
     # Last on the path, so that a submission named muon.py can still import the library muon.
-    sys.path += [folder for folder in (os.getcwd(), str(path.parent)) if folder not in sys.path]
+    sys.path += [folder for folder in (str(path.parent), os.getcwd()) if folder not in sys.path]
     # Each folder above the file becomes a package, so that relative imports can climb.
     name = _ROOT_PACKAGE
     for folder in reversed(path.parents):

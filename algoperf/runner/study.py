@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import hashlib
-import secrets
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -29,7 +28,7 @@ from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.submission import find_submission
 from algoperf.runner.trial import Trial
-from algoperf.runner.tuning import Point, plan_trials
+from algoperf.runner.tuning import Point, read_search
 from algoperf.runner.workload_choice import WorkloadChoice, plain_settings
 
 
@@ -53,23 +52,23 @@ class Study:
     """Making one checks all that needs no framework. Nothing is written or deleted before `run`."""
 
     def __init__(self, settings: Settings, now: Callable[[], float] = time.monotonic) -> None:
-        seed = secrets.randbits(32) if settings.rng_seed is None else settings.rng_seed
         self._now = now
         self._submission_path = find_submission(settings)
-        points = plan_trials(settings, seed)
+        search = read_search(settings)
         self._choice = choice = WorkloadChoice(settings)
-        self._settings = settings = replace(
-            settings,
-            rng_seed=seed,
-            input_workers=choice.inputs.workers,
-            prefetch_batches=choice.inputs.prefetch_batches,
-        )
         if settings.use_wandb and machine.version_of("wandb") is None:
             raise UsageError("--use_wandb needs the wandb package: `pip install wandb`.")
         stamp = time.strftime("-%Y-%m-%d-%H-%M-%S") if settings.append_timestamp else ""
         experiment = settings.experiment_dir / f"{Path(settings.experiment_name)}{stamp}"
         self._folder = WorkloadFolder(experiment / f"{choice.name}_{settings.framework}")
-        self._earlier = EarlierTrials(settings, self._folder, points)
+        self._submission_sha256 = hashlib.sha256(self._submission_path.read_bytes()).hexdigest()
+        self._earlier = EarlierTrials(settings, self._folder, search, self._submission_sha256)
+        self._settings = replace(
+            settings,
+            rng_seed=self._earlier.rng_seed,
+            input_workers=choice.inputs.workers,
+            prefetch_batches=choice.inputs.prefetch_batches,
+        )
         self._stop = StopRequest()
         self._profile = profile.Profile() if settings.profile else None
 
@@ -121,8 +120,8 @@ class Study:
             *(backend.device_count, backend.device_kind, job.batch_size, job.budget_sec),
             *(settings.rules, settings.rng_seed),
         )
-        if job.unofficial:
-            logging.warning("This run is unofficial: %s.", "; ".join(job.unofficial))
+        if reasons := job.unofficial_now():
+            logging.warning("This run is unofficial: %s.", "; ".join(reasons))
         if settings.save_checkpoints or settings.checkpoint_every_steps:
             logging.info("No checkpoints are written: a trial that is stopped must start again.")
 
@@ -138,7 +137,7 @@ class Study:
             "device_kind": job.backend.device_kind,
             "device_count": job.backend.device_count,
             "submission_file": str(self._submission_path.absolute()),
-            "submission_sha256": hashlib.sha256(self._submission_path.read_bytes()).hexdigest(),
+            "submission_sha256": self._submission_sha256,
         }
         return Provenance(
             flags=flags, meta_data=meta_data, hyperparameters=None, sources=job.sources
@@ -192,7 +191,8 @@ def _report_failure(trial: Trial, error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(runner):
         frames = frames.tb_next
-    advice = trial.job.backend.advice_on(error) if isinstance(error, Exception) else None
+    in_eval = trial.clock.phase == clock.EVALUATE
+    advice = trial.job.backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
     text = "".join(traceback.format_exception(type(error), error, frames)) + (advice or "")
     number, step = trial.point.number, trial.state.global_step
     logging.error("Trial %d failed after %d steps.\n%s", number, step, text.rstrip())

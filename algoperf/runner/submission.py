@@ -1,5 +1,6 @@
 """Finds a submission, loads it, and asks it for its batch sizes."""
 
+import difflib
 import inspect
 import operator
 import os
@@ -82,6 +83,9 @@ def _check_functions(module: ModuleType, path: Path) -> None:
                 f"{path} does not define {name}().{hint} "
                 "algorithms/template/submission.py shows the functions of a submission."
             )
+    for name in (name for name in _OPTIONAL if name not in defined):
+        for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+            logging.warning("%s defines %s(), but the harness looks for %s().", path, near, name)
 
 
 def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:

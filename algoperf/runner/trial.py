@@ -31,6 +31,7 @@ class Trial:
         self._writer = writer
         self._stop = stop
         self._keys = Keys(point.seed, job.backend)
+        self._unofficial = job.unofficial_now()
         self._params_sha256: str | None = None
         self._hyperparameters = None
         if point.values is not None:
@@ -73,9 +74,10 @@ class Trial:
 
         self.clock.switch_to(clock.INIT_OPTIMIZER)
         rng = self._keys.one("optimizer")
-        state.optimizer_state = job.submission.init_optimizer_state(
+        fresh = job.submission.init_optimizer_state(
             workload, state.params, state.model_state, self._hyperparameters, rng
         )
+        state.optimizer_state = job.backend.prepare_optimizer_state(fresh)
         workload.attach_metrics_logger(self._writer)
         cleanup.callback(workload.attach_metrics_logger, None)
 
@@ -145,7 +147,8 @@ class Trial:
             global_step=state.global_step,
             **arguments,
         )
-        if not isinstance(result, tuple | list) or len(result) != 3:
+        are_params = self.job.backend.are_params
+        if not (isinstance(result, tuple | list) and len(result) == 3 and are_params(result[1])):
             raise TypeError(
                 f"{getattr(function, '__name__', function)} must return (optimizer_state, params, "
                 f"model_state), but returned {result!r:.80}."
@@ -256,5 +259,5 @@ class Trial:
             diverged_at_step=state.diverged_at_step,
             unread_hyperparameters=self._unread() if state.global_step else [],
             error=error,
-            unofficial=job.unofficial,
+            unofficial=self._unofficial,
         )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,23 +27,36 @@ class Point:
     values: dict[str, Any] | None  # None under self-tuning.
 
 
-def plan_trials(settings: Settings, rng_seed: int) -> list[Point]:
-    """Trial i has point i and a seed of its own, however the search is split among launches."""
-    search = [None] if settings.self_tuning else _search(settings)
-    points = [
-        Point(number=number, of=len(search), seed=derive_seed(rng_seed, number) % 2**32, values=v)
-        for number, v in enumerate(search, 1)
-    ]
+@dataclass(frozen=True)
+class Search:
+    values: Sequence[dict[str, Any] | None]
+    numbers: range  # Of the trials that this launch runs.
+
+    def points(self, rng_seed: int) -> list[Point]:
+        """Trial i has point i and a seed of its own, however the search is split among launches."""
+        return [
+            Point(
+                number=number,
+                of=len(self.values),
+                seed=derive_seed(rng_seed, number) % 2**32,
+                values=self.values[number - 1],
+            )
+            for number in self.numbers
+        ]
+
+
+def read_search(settings: Settings) -> Search:
     if settings.self_tuning:
-        return points
+        return Search([None], range(1, 2))
+    values = _search(settings)
     start, end = settings.hparam_start_index, settings.hparam_end_index
-    if not points[start:end]:
+    if not values[start:end]:
         raise UsageError(
             f"--hparam_start_index={start} and --hparam_end_index={end} select none of the "
-            f"{len(points)} points. They count from 0 and exclude the end; "
+            f"{len(values)} points. They count from 0 and exclude the end; "
             "--num_tuning_trials sets the number of points."
         )
-    return points[start:end]
+    return Search(values, range(1, len(values) + 1)[start:end])
 
 
 def read_point(path: Path) -> dict[str, Any]:

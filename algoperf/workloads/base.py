@@ -48,6 +48,11 @@ class Workload(spec.Workload):
         self._sources: dict[str, Source] | None = None
         self._pool: WorkerPool | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_settings", ()):
+            raise AttributeError(f"workload.{name} is read-only; --workload_config can change it.")
+        super().__setattr__(name, value)
+
     @abc.abstractmethod
     def example_metrics(
         self,
@@ -143,8 +148,9 @@ class Workload(spec.Workload):
 
     def _adopt(self, task: Task) -> None:
         self.task = task
-        vars(self).update(task.settings())
-        self.num_eval_train_examples = eval_train_count(task, task.num_validation_examples)
+        count = eval_train_count(task, task.num_validation_examples)
+        self._settings = task.settings() | {"num_eval_train_examples": count}
+        vars(self).update(self._settings)
 
     def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
         if self._sources is None:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,16 @@ from algoperf.workloads.base import Workload
 _TRUNCATED_STDDEV = 0.87962566103423978
 
 
+DropoutRate: TypeAlias = float | Tensor
+
+
+def dropout(x: Tensor, rate: DropoutRate) -> Tensor:
+    """Unlike PyTorch's, it takes a tensor as the rate."""
+    if isinstance(rate, Tensor):
+        return torch.where(torch.rand(x.shape, device=x.device) < rate, 0, x / (1 - rate))
+    return nn.functional.dropout(x, rate) if rate else x
+
+
 def lecun_normal_(weight: Tensor) -> None:
     """JAX's default: a truncated normal whose variance is 1 / fan_in."""
     stddev = math.sqrt(1 / weight[0].numel()) / _TRUNCATED_STDDEV
@@ -26,7 +36,7 @@ def lecun_normal_(weight: Tensor) -> None:
 class PyTorchWorkload(Workload):
     framework = "pytorch"
     output_layer: ClassVar[str]  # The name of that submodule.
-    uses_dropout: ClassVar[bool] = False  # If so, the model is called with (inputs, dropout_rate).
+    uses_dropout: ClassVar[bool] = False  # If so, the model also gets a rate for `dropout`.
 
     @abc.abstractmethod
     def build_model(self) -> nn.Module:
@@ -66,7 +76,11 @@ class PyTorchWorkload(Workload):
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
             forward = _running_statistics_untouched(params)(forward)
-        logits = forward(inputs, dropout_rate or 0.0) if self.uses_dropout else forward(inputs)
+        rate: DropoutRate = dropout_rate if training and dropout_rate else 0.0
+        if self.uses_dropout and rate and self._backend.compiles:
+            # The compiler would take each new value of a number for a new program.
+            rate = torch.full((), float(rate), device=inputs.device)
+        logits = forward(inputs, rate) if self.uses_dropout else forward(inputs)
         return (logits.float() if logits.dtype == torch.bfloat16 else logits), None
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from algoperf.workloads.classification.pytorch import Classifier
-from algoperf.workloads.pytorch import lecun_normal_
+from algoperf.workloads.pytorch import DropoutRate, dropout, lecun_normal_
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 
 
@@ -17,10 +17,6 @@ def _xavier_linear(inputs: int, outputs: int, bias_stddev: float) -> nn.Linear:
     nn.init.xavier_uniform_(layer.weight)
     nn.init.normal_(layer.bias, std=bias_stddev)
     return layer
-
-
-def _dropout(x: Tensor, rate: float) -> Tensor:
-    return F.dropout(x, rate) if rate > 0 else x
 
 
 def _attend(q_BLD: Tensor, k_BLD: Tensor, v_BLD: Tensor, heads: int) -> Tensor:
@@ -46,12 +42,12 @@ class Mlp(nn.Module):
         self.glu_linear = _xavier_linear(hidden, hidden, 1e-6) if gated else None
         self.linear2 = _xavier_linear(hidden, config.width, 1e-6)
 
-    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+    def forward(self, x_BLD: Tensor, rate: DropoutRate) -> Tensor:
         h_BLF = F.gelu(self.linear1(x_BLD), approximate="tanh")
         if self.glu_linear is not None:
             # Not the usual GLU: the benchmark computes the gate from the activated vector.
             h_BLF = h_BLF * self.glu_linear(h_BLF)
-        return self.linear2(_dropout(h_BLF, rate))
+        return self.linear2(dropout(h_BLF, rate))
 
 
 class SelfAttention(nn.Module):
@@ -75,12 +71,12 @@ class Block(nn.Module):
         self.layer_norm2 = nn.LayerNorm(config.width, LAYER_NORM_EPS)
         self.mlp3 = Mlp(config, config.use_glu)
 
-    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+    def forward(self, x_BLD: Tensor, rate: DropoutRate) -> Tensor:
         if self.post_norm:
-            x_BLD = self.layer_norm0(x_BLD + _dropout(self.self_attention1(x_BLD), rate))
-            return self.layer_norm2(x_BLD + _dropout(self.mlp3(x_BLD, rate), rate))
-        x_BLD = x_BLD + _dropout(self.self_attention1(self.layer_norm0(x_BLD)), rate)
-        return x_BLD + _dropout(self.mlp3(self.layer_norm2(x_BLD), rate), rate)
+            x_BLD = self.layer_norm0(x_BLD + dropout(self.self_attention1(x_BLD), rate))
+            return self.layer_norm2(x_BLD + dropout(self.mlp3(x_BLD, rate), rate))
+        x_BLD = x_BLD + dropout(self.self_attention1(self.layer_norm0(x_BLD)), rate)
+        return x_BLD + dropout(self.mlp3(self.layer_norm2(x_BLD), rate), rate)
 
 
 class Encoder(nn.Module):
@@ -90,7 +86,7 @@ class Encoder(nn.Module):
         norm = nn.LayerNorm(config.width, LAYER_NORM_EPS)
         self.encoder_norm = nn.Identity() if config.use_post_layer_norm else norm
 
-    def forward(self, x_BLD: Tensor, rate: float) -> Tensor:
+    def forward(self, x_BLD: Tensor, rate: DropoutRate) -> Tensor:
         for block in self.net:
             x_BLD = block(x_BLD, rate)
         return self.encoder_norm(x_BLD)
@@ -144,13 +140,13 @@ class ViT(nn.Module):
             assert parameter is not None
             nn.init.zeros_(parameter)
 
-    def forward(self, x_BCHW: Tensor, dropout_rate: float = 0.0) -> Tensor:
+    def forward(self, x_BCHW: Tensor, dropout_rate: DropoutRate = 0.0) -> Tensor:
         rate = dropout_rate if self.training else 0.0
         x_BDHW = self.conv_patch_extract(x_BCHW)
         _, width, rows, columns = x_BDHW.shape
         # Left as a transposed view, the tokens would be copied again by every layer norm.
         x_BLD = x_BDHW.flatten(2).transpose(1, 2).contiguous()
-        x_BLD = _dropout(x_BLD + position_embedding(rows, columns, width, x_BLD.device), rate)
+        x_BLD = dropout(x_BLD + position_embedding(rows, columns, width, x_BLD.device), rate)
         x_BLD = self.encoder(x_BLD, rate)
         x_BD = x_BLD.mean(1) if self.map is None else self.map(x_BLD)
         return self.head(torch.tanh(self.pre_logits(x_BD)))
