@@ -48,8 +48,8 @@ def read_curve(folder: str, metric: str) -> Curve:
         flaws.append(f"has no value of validation/{metric} in any row")
 
     accounts = {}
-    if len(seconds) and sheet.columns.keys() >= set(_TOTALS):
-        total, in_eval, logging = sheet.numbers(_TOTALS, slice(-1, None))[:, 0].tolist()
+    if len(seconds) and all(name in sheet.header for name in _TOTALS):
+        total, in_eval, logging = sheet.numbers(_TOTALS, last_row_only=True)[:, 0].tolist()
         spent = {"submission": float(seconds[-1]), "eval": in_eval, "logging": logging}
         if np.isfinite(rest := total - sum(spent.values())):
             accounts = spent | {"other": max(rest, 0.0)}

@@ -38,6 +38,8 @@ def read_facts(folder: str) -> Facts:
     with os.scandir(folder) as entries:
         # A link to nothing is kept so that it gets reported. Opening a pipe would hang.
         names = sorted(e.name for e in entries if e.is_file() or not os.path.exists(e))
+    if names == [evals.FILE_NAME]:
+        return Facts(has_evals=True)
     flaws = []
 
     def first(prefix: str) -> dict[str, Any]:

@@ -45,7 +45,18 @@ class _Folder(NamedTuple):
 
 def printable(text: str) -> str:
     """With control characters and undecodable bytes written out, so that they stay text."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def unstamped(name: str) -> str:
+    """Without what --append_timestamp adds."""
+    return _STAMP.sub("", name)
+
+
+def is_study_name(name: str) -> bool:
+    return _STUDY.fullmatch(name) is not None
 
 
 def find_trials(top: Path) -> Found:
@@ -63,8 +74,8 @@ def find_trials(top: Path) -> Found:
     seen = set()
     for folder, (team, name, study) in zip(folders, owners, strict=True):
         submission = "/".join((*team, name)) if len(teams[name]) > 1 else name
-        if (submission, folder.real) not in seen:  # A link such as `latest` is no second study.
-            seen.add((submission, folder.real))
+        if folder.real not in seen:  # A link such as `latest` is no second study or submission.
+            seen.add(folder.real)
             found.trials.append((_place(folder, submission, study, depth), folder.real))
     return found
 
@@ -86,10 +97,10 @@ def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
 
 def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, str]:
     """The team, submission and study of the folder that holds a workload's folder."""
-    has_study = len(parts) - depth >= 2 or _STUDY.fullmatch(parts[-1])
+    has_study = len(parts) - depth >= 2 or is_study_name(parts[-1])
     submission = parts[:-1] if has_study else parts
     # With no study level, the experiment is the study. So each stamped launch is one.
-    return submission[depth:-1], _STAMP.sub("", submission[-1]), parts[-1]
+    return submission[depth:-1], unstamped(submission[-1]), parts[-1]
 
 
 class _Walk:
@@ -112,7 +123,10 @@ class _Walk:
             elif child.real not in (*ancestors, folder.real):
                 below += self.trials_below(child, (*ancestors, folder.real))
         name = folder.parts[-1]
-        if trials and not name.endswith(("_jax", "_pytorch")) and (below or _STUDY.fullmatch(name)):
+        has_suffix = name.endswith(("_jax", "_pytorch"))
+        if has_suffix and not trials and not below:
+            self._pass_over(folder, "has no trials")
+        elif trials and not has_suffix and (below or is_study_name(name)):
             self._pass_over(folder, "has trials that are in no workload's folder")
         else:
             yield from trials

@@ -1,5 +1,6 @@
 """Reads columns of numbers from a CSV, as a program wrote it or as a spreadsheet saved it again."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -25,23 +26,25 @@ _GROUPED = {
 @dataclass(frozen=True)
 class Sheet:
     origin: str
-    columns: dict[str, int]  # By name, in lower case.
-    rows: list[list[str]]
+    header: list[str]  # In lower case.
+    cells: list[str]  # Row after row, each as long as the header.
     delimiter: str
     flaws: list[str]
 
-    def numbers(self, names: Sequence[str], rows: slice = slice(None)) -> np.ndarray:
+    def numbers(self, names: Sequence[str], last_row_only: bool = False) -> np.ndarray:
         """[names, rows], with NaN for an empty cell and for a column that is not there."""
-        chosen = self.rows[rows]
+        width = len(self.header) or 1
+        chosen = self.cells[-width:] if last_row_only else self.cells
         cells = [
-            [row[at] for row in chosen] if at is not None else ["nan"] * len(chosen)
-            for at in (self.columns.get(name.lower()) for name in names)
+            chosen[self.header.index(name) :: width]
+            if name in self.header
+            else ["nan"] * (len(chosen) // width)
+            for name in map(str.lower, names)
         ]
-        try:
-            if self.delimiter == ",":  # With any other, 1.234 could be a thousand and more.
-                return np.array([[float(cell or "nan") for cell in column] for column in cells])
-        except ValueError:
-            pass
+        if self.delimiter == ",":  # With any other, 1.234 could be a thousand and more.
+            with contextlib.suppress(ValueError):
+                values = np.fromiter(map(float, itertools.chain(*cells)), float)
+                return values.reshape(len(names), len(cells[0]))
         mark = self._decimal_mark([_bare(cell) for column in cells for cell in column])
         return np.array(
             [[self._number(c, mark, n) for c in cs] for n, cs in zip(names, cells, strict=True)]
@@ -87,39 +90,64 @@ def _bare(cell: str) -> str:
 
 def read_sheet(text: str, origin: str, needed: Sequence[str]) -> Sheet:
     """The header is the first line that names the first of the `needed` columns."""
-    text = text.rstrip("\0\x1a")  # What a crash and an old editor leave at the end.
-    lines = io.StringIO(text, newline=None)
+    needed = [name.lower() for name in needed]
     try:
-        delimiter, header = _header(lines, needed[0])
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        return _as_written(text, origin, needed) or _as_saved(text, origin, needed)
     except csv.Error as error:
         raise UsageError(f"{origin} is not a CSV file ({error}). Restore or remove it.") from None
-    columns = {name: at for at, name in enumerate(header)}
-    if wrong := [name for name in needed if header.count(name.lower()) != 1]:
-        if "\n" not in text.strip() and "\r" not in text.strip():  # Killed in its first line.
-            return Sheet(origin, {}, [], delimiter, [])
-        raise UsageError(
-            f"{origin} must have one column named {wrong[0]}, but has "
-            f"{header.count(wrong[0].lower())}. Restore the file, or remove it."
-        )
 
-    flaws, width = [], max(at for at, name in enumerate(header) if name) + 1
-    rows = [row for row in rows if any(row) and (len(row) > 1 or row[0].strip())]
-    if text.count(needed[0]) > 1:  # Two files were joined, each with its header.
-        rows = [row for row in rows if _names(row) != header]
-    whole = [row for row in rows if len(row) >= width and not any(row[len(header) :])]
-    if len(whole) < len(rows):
-        flaws.append(f"has {len(rows) - len(whole)} cut or ragged row(s), left out")
+
+def _as_written(text: str, origin: str, needed: list[str]) -> Sheet | None:
+    """A whole, plain and rectangular file needs only splitting, which is twice as fast."""
+    if not text.endswith("\n") or '"' in text or "\r" in text:
+        return None
+    first, *lines, _ = text.split("\n")
+    header, commas = first.split(","), first.count(",")
+    if (
+        first != first.lower()
+        or any(header.count(name) != 1 for name in needed)
+        or set(map(str.count, lines, itertools.repeat(","))) != {commas}
+        or "," * commas in lines
+        or first in lines
+    ):
+        return None
+    return Sheet(origin, header, ",".join(lines).split(","), ",", [])
+
+
+def _as_saved(text: str, origin: str, needed: list[str]) -> Sheet:
+    text = text.rstrip("\0\x1a")  # What a crash and an old editor leave at the end.
+    lines = io.StringIO(text, newline=None)
+    delimiter, header = _header(lines, needed[0])
+    if wrong := [name for name in needed if header.count(name) != 1]:
+        if len(text.strip().splitlines()) < 2:  # Killed in its first line.
+            return Sheet(origin, [], [], delimiter, [])
+        raise UsageError(
+            f"{origin} must have one column named {wrong[0]}, but has {header.count(wrong[0])}. "
+            "Restore the file, or remove it."
+        )
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    filled = [row for row in rows if "".join(row).strip() and _names(row) != header]
+    if text.count('"') % 2 and filled and "\n" in filled[-1][-1].strip():
+        raise UsageError(f"{origin} has a quotation mark that is never closed. Remove it.")
+
+    width = max(at for at, name in enumerate(header) if name) + 1
+    if len(filled) > 1 and max(map(header.index, needed)) < len(filled[0]):
+        width = min(width, len(filled[0]))  # Someone added a heading, and no cells below it.
+    whole = [row for row in filled if len(row) >= width and not any(row[len(header) :])]
+    cut = len(filled) - len(whole)
+    flaws = [f"has {cut} cut or ragged row(s), left out"] if cut else []
+
     # A spreadsheet may leave out the last newline. Our writers never do, unless they are killed.
-    as_written = delimiter == "," and "\r" not in text and '"' not in text
-    unended = as_written and whole and whole[-1] is rows[-1] and not text.endswith("\n")
-    if unended and header[-1] in map(str.lower, needed) and _decimals(whole[-1]) < _SAFE_DECIMALS:
-        if _looks_cut(whole):
+    is_ours = delimiter == "," and "\r" not in text and '"' not in text
+    unended = whole and whole[-1] is filled[-1] and not text.endswith(("\n", "\r"))
+    if unended and header[-1] in needed and _decimals(whole[-1]) < _SAFE_DECIMALS:
+        if is_ours and _looks_cut(whole):
             whole.pop()
             flaws.append("may be cut in its last row, left out; if it is whole, add a newline")
-        else:
+        elif is_ours or _looks_cut(whole):
             flaws.append(f"ends in {whole[-1][-1]!r:.40} with no newline, which is taken as whole")
-    return Sheet(origin, columns, whole, delimiter, flaws)
+    cells = [cell for row in whole for cell in row[:width]]
+    return Sheet(origin, header[:width], cells, delimiter, flaws)
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -130,7 +158,7 @@ def _header(lines: Iterator[str], key: str) -> tuple[str, list[str]]:
     for line in itertools.islice(lines, _MAX_TITLE_LINES + 1):
         for delimiter in _DELIMITERS:
             cells = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-            if key.lower() in cells and sum(map(bool, cells)) > 1:
+            if key in cells and sum(map(bool, cells)) > 1:
                 return delimiter, cells
     return ",", []
 

@@ -12,7 +12,7 @@ from typing import Any
 from algoperf.scoring import audit, benchmark, logs, published, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import Options, as_names
 from algoperf.scoring.standings import standings_of
 
 __all__ = ["Board", "score", "write_report"]
@@ -30,7 +30,8 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
     ]
     cells = times.times_to_target(trials, setting, chosen.by, chosen.procedure)
     if chosen.against:
-        cells |= published.published_cells(setting, times.studies_of(trials), notes)
+        taken, excluded = times.studies_of(trials), as_names(chosen.exclude_submissions)
+        cells |= published.published_cells(setting, taken, excluded, notes)
     board = Board(options=chosen, benchmark=setting, trials=trials, cells=cells, notes=notes)
     audit.audit(board)
     return board

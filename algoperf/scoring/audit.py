@@ -6,17 +6,21 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from algoperf import rules
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
 from algoperf.scoring import times
 from algoperf.scoring.benchmark import versions_of
 from algoperf.scoring.board import Board
+from algoperf.scoring.gaps import doubtful_levels, gaps_of
 from algoperf.scoring.logs import Trial
 from algoperf.scoring.notes import Notes
 
 _UNFINISHED = [status.value for status in Status if not status.is_result]
 _SUSPECT_STEP_RATIO = 10
+_EARLY = 0.75  # Of the budget. No eval period is near a quarter of one.
 
 
 def audit(board: Board) -> None:
@@ -24,13 +28,16 @@ def audit(board: Board) -> None:
     scored = set(board.benchmark.scored)
     trials = [trial for trial in board.trials if trial.place.workload in scored]
     evaluated = [trial for trial in trials if trial.curve is not None]
+    doubtful_levels(board)
     _wrong_rules(board, evaluated)
     _mixtures(evaluated, board.notes)
-    _unfinished_or_damaged(trials, board.notes)
+    _unfinished_or_damaged(board, trials)
     _other_procedure(board)
+    if board.options.against and any(trial.ruleset == "self" for trial in evaluated):
+        board.notes.say("The rulesets are mixed: the published entries were tuned externally.")
     if board.options.by == "steps":
         _steps(board)
-    gaps = _gaps(board, evaluated)
+    gaps = gaps_of(board, evaluated)
     if gaps and board.options.strict:
         raise UsageError(f"--strict is set, and the logs are not whole.\n{gaps.as_text(5)}".strip())
     board.notes.extend(gaps)
@@ -83,9 +90,13 @@ def _wrong_rules(board: Board, trials: list[Trial]) -> None:
 
 
 def _mixtures(trials: list[Trial], notes: Notes) -> None:
+    told = {trial.place.submission for trial in trials if trial.facts.hardware}
+    unknown = {t.place.submission: "not recorded" for t in trials if t.place.submission not in told}
     for text, lines in {
-        "The hardware is mixed, so seconds do not compare; --by=steps does not depend on it:": (
-            _owners(trials, lambda trial: [trial.facts.hardware])
+        "The hardware may be mixed, and then seconds do not compare, though --by=steps does:": (
+            _owners(
+                trials, lambda trial: [trial.facts.hardware or unknown.get(trial.place.submission)]
+            )
         ),
         "The harnesses are mixed, and they bill different overheads to a submission:": (
             _owners(trials, lambda trial: [trial.facts.harness])
@@ -99,7 +110,14 @@ def _mixtures(trials: list[Trial], notes: Notes) -> None:
     notes.about("Some trials are unofficial:", _owners(trials, lambda t: t.facts.unofficial))
 
 
-def _unfinished_or_damaged(trials: list[Trial], notes: Notes) -> None:
+def _unfinished_or_damaged(board: Board, trials: list[Trial]) -> None:
+    notes = board.notes
+    suspicions = collections.defaultdict(list)
+    for trial in trials:
+        for text in _suspicions(board, trial):
+            suspicions[text].append(trial.place.folder)
+    for text, folders in sorted(suspicions.items()):
+        notes.about(text, folders)
     notes.about(
         "These trials have not finished, and count as far as they got:",
         (f"{t.place.folder}: {t.facts.status}" for t in trials if t.facts.status in _UNFINISHED),
@@ -112,6 +130,31 @@ def _unfinished_or_damaged(trials: list[Trial], notes: Notes) -> None:
             for flaw in (*trial.facts.flaws, *(trial.curve.flaws if trial.curve else ()))
         ),
     )
+
+
+def _suspicions(board: Board, trial: Trial) -> Iterator[str]:
+    if (curve := trial.curve) is None or not len(curve.seconds):
+        return
+    goal = board.benchmark.goals[trial.place.workload]
+    budget = board.benchmark.budget_sec(trial.place.workload, trial.ruleset) or 0
+    hit = goal.first_hit(curve.validation, goal.target)
+    if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY * budget:
+        yield "These misses end well before the budget, so they may be running or have crashed:"
+    if hit is not None and budget and curve.seconds[hit] > budget + 1:
+        yield (
+            "These hits come after the budget, and so look slower than a miss in a speed-up. "
+            "Check --rules and --self_tuning_ruleset:"
+        )
+    values = curve.validation[np.abs(curve.validation) < 1e9]
+    decimals = len(repr(goal.target).partition(".")[2])
+    if decimals > 1 and (values.round(decimals - 1) == values).all():
+        kept = next(k for k in range(1, decimals) if (values.round(k) == values).all())
+        if (np.abs(values - goal.target) <= 0.5 * 10.0**-kept).any():
+            yield "These logs were rounded, so a hit cannot be told from a near miss:"
+    elif hit and not goal.higher_is_better:
+        value = float(curve.validation[hit])  # If it lost its last digits, it is lower: better.
+        if goal.target != value == round(value, 2):
+            yield "These hits have far fewer digits than the other rows, and may have been cut:"
 
 
 def _other_procedure(board: Board) -> None:
@@ -153,51 +196,3 @@ def _steps(board: Board) -> None:
         "These take under a tenth of the field's steps, and may do many updates in each:",
         (f"{entry} on {', '.join(workloads)}" for entry, workloads in suspects.items()),
     )
-
-
-def _gaps(board: Board, trials: list[Trial]) -> Notes:
-    version, scored, gaps = board.benchmark.rules, board.benchmark.scored, Notes()
-    studies = times.studies_of(board.trials)
-    groups: dict[times.Key, dict[str, list[Trial]]] = collections.defaultdict(dict)
-    for trial in trials:
-        place = trial.place
-        groups[place.submission, place.workload].setdefault(place.study, []).append(trial)
-
-    by_nobody = [w for w in scored if not any((entry, w) in groups for entry in studies)]
-    if by_nobody:
-        hint = "--workloads scores a subset"
-        if any(variant in by_nobody for variant in board.benchmark.held_out):
-            hint += ", and --noheld_out keeps a missing variant from voiding its base"
-        gaps.say(f"Not run, and so counted as misses: {', '.join(by_nobody)}. {hint}.")
-    absent = {
-        e: [w for w in scored if (e, w) not in groups and w not in by_nobody] for e in studies
-    }
-    gaps.about(
-        "These workloads are missing, and count as misses:",
-        (f"{entry}: {', '.join(workloads)}" for entry, workloads in absent.items() if workloads),
-    )
-
-    odd_studies, odd_trials = [], []
-    for (entry, workload), found in groups.items():
-        lacking = ", ".join(sorted(studies[entry] - found.keys()))
-        if len(found) != version.studies or lacking:
-            without = f", without {lacking}" if lacking else ""
-            odd_studies.append(f"{entry} on {workload} has {len(found)}{without}")
-        for study, group in found.items():
-            wanted = 1 if group[0].ruleset == "self" else version.trials_per_study
-            if len(group) != wanted:
-                numbers = ", ".join(map(str, sorted(trial.place.number for trial in group)))
-                odd_trials.append(f"{entry}, {study}, {workload} has only trial {numbers}")
-                if len(group) > wanted:
-                    odd_trials[-1] = f"{entry}, {study}, {workload} has {len(group)}, an advantage"
-    effect = "is left out of the median, which can flatter"
-    effect = effect if board.options.procedure == "published" else "is a miss"
-    gaps.about(
-        f"The rules ask for {version.studies} studies. One with no evals {effect}:", odd_studies
-    )
-    gaps.about(
-        f"The rules ask for {version.trials_per_study} trials with evals in a study, or 1 under "
-        "--self_tuning_ruleset:",
-        odd_trials,
-    )
-    return gaps

@@ -42,7 +42,7 @@ def versions_of(trial: Trial) -> list[str]:
 
 
 def choose(trials: Sequence[Trial], options: Options, notes: Notes) -> Benchmark:
-    version = rules.load("0.5" if options.against else options.rules or _recorded_version(trials))
+    version = rules.load(options.rules or _implied_version(trials, options))
     run = collections.defaultdict(list)
     for trial in trials:
         if trial.facts.has_evals:
@@ -80,10 +80,16 @@ def choose(trials: Sequence[Trial], options: Options, notes: Notes) -> Benchmark
     return Benchmark(rules=version, base=sorted(base), held_out=held_out, goals=known)
 
 
-def _recorded_version(trials: Sequence[Trial]) -> str:
-    recorded = [versions_of(trial) for trial in trials if trial.facts.has_evals]
-    common = set(rules.VERSIONS).intersection(*filter(None, recorded))
-    return rules.DEFAULT_VERSION if rules.DEFAULT_VERSION in common or not common else max(common)
+def _implied_version(trials: Sequence[Trial], options: Options) -> str:
+    """The one that most trials' records fit. Among equals it is the newest."""
+    if options.against or goals.is_for_rules_05(options.workload_targets):
+        return "0.5"
+    evaluated = [trial for trial in trials if trial.facts.has_evals]
+    votes = collections.Counter(version for trial in evaluated for version in versions_of(trial))
+    held_out = rules.load("0.5").held_out_workloads
+    if any(t.place.workload in held_out and t.facts.budget_sec for t in evaluated):
+        votes.update(["0.5"] if votes["0.5"] == votes["0.6"] > votes["1.0"] else [])
+    return max(reversed(rules.VERSIONS), key=votes.__getitem__)
 
 
 def _base_of(variant: str, base: list[str]) -> str:

@@ -1,5 +1,6 @@
 """The target of each workload: from the rules, from a targets file, or from the trials' records."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +28,8 @@ class Goal:
         """The first row that equals or beats the target. NaN and infinity never do."""
         if target is None:
             return None
-        met = (values >= target if self.higher_is_better else values <= target) & np.isfinite(
-            values
-        )
-        return int(met.argmax()) if met.any() else None
+        (rows,) = (values >= target if self.higher_is_better else values <= target).nonzero()
+        return next((int(row) for row in rows if math.isfinite(values[row])), None)
 
     def best_row(self, values: np.ndarray) -> int | None:
         rows = np.flatnonzero(np.isfinite(values))
@@ -98,6 +97,12 @@ class TargetsFile:
     base: list[str]
     held_out: list[str]
     goals: dict[str, Goal]
+
+
+def is_for_rules_05(targets_file: Path | None) -> bool:
+    """The reference labels the targets of both later versions 0.6, so only this label tells."""
+    content = targets_file and read_json(targets_file, "--workload_targets")
+    return isinstance(content, dict) and str(content.get("benchmark_version")).lstrip("v") == "0.5"
 
 
 def read_targets_file(path: Path, rules: Rules) -> TargetsFile:

@@ -75,7 +75,7 @@ def _of_one_ruleset(trials: list[Trial], options: Options, notes: Notes) -> list
 
 def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial]:
     """An entry can be named by its folder, or as the board shows it."""
-    entries = _entry_names(trials)
+    entries = _entry_names(trials, notes)
     names = [{t.place.submission, entry} for t, entry in zip(trials, entries, strict=True)]
     known = set().union(*names)
     include, exclude = map(as_names, (options.include_submissions, options.exclude_submissions))
@@ -83,7 +83,8 @@ def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial
         hint = did_you_mean(name, known) or f" There are: {', '.join(sorted(known))}."
         if name in include:
             raise UsageError(f"--include_submissions: there is no submission {name!r}.{hint}")
-        notes.say(f"--exclude_submissions: there is no submission {name!r}.{hint}")
+        if not options.against:  # There it may name a published entry.
+            notes.say(f"--exclude_submissions: there is no submission {name!r}.{hint}")
     chosen = [
         (trial, entry)
         for trial, entry, its in zip(trials, entries, names, strict=True)
@@ -91,17 +92,13 @@ def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial
     ]
     if not chosen:
         raise UsageError("--include_submissions and --exclude_submissions leave nothing to score.")
-    notes.about(
-        "These ran in both frameworks or under both rulesets, and each is an entry of its own:",
-        (entry for trial, entry in chosen if entry != trial.place.submission),
-    )
     return [
         t if entry == t.place.submission else replace(t, place=replace(t.place, submission=entry))
         for t, entry in chosen
     ]
 
 
-def _entry_names(trials: list[Trial]) -> list[str]:
+def _entry_names(trials: list[Trial], notes: Notes) -> list[str]:
     """To pool two frameworks or rulesets would give a submission twice the trials."""
     frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
     rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
@@ -109,7 +106,13 @@ def _entry_names(trials: list[Trial]) -> list[str]:
         place = trial.place
         frameworks[place.submission, place.workload] |= {place.framework} - {None}
         rulesets[place.submission] |= {trial.ruleset} - {None}
-    in_both = {submission for (submission, _), seen in frameworks.items() if len(seen) > 1}
+    clashes = [key for key, seen in frameworks.items() if len(seen) > 1]
+    in_both = {submission for submission, _ in clashes}
+    notes.about(
+        "These submissions are split into an entry for each framework or ruleset:",
+        [f"{submission} ran {workload} in both frameworks" for submission, workload in clashes]
+        + [f"{name} ran under both rulesets" for name, seen in rulesets.items() if len(seen) > 1],
+    )
 
     def name(trial: Trial) -> str:
         submission = trial.place.submission
@@ -124,6 +127,7 @@ def _entry_names(trials: list[Trial]) -> list[str]:
 
 def save(trials: list[Trial], path: Path) -> None:
     """As JSON lines: a header, and then a trial to a line."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         print(json.dumps({"format_version": FORMAT_VERSION, "trials": len(trials)}), file=file)
         for trial in trials:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.records.files import replacing
+from algoperf.records.layout import printable
 from algoperf.records.table import write_csv
 from algoperf.scoring import outcomes, profiles
 from algoperf.scoring.board import Board
@@ -27,6 +28,13 @@ def file_stems(names: Collection[str]) -> dict[str, str]:
         return f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
     return {name: stem(name) for name in names}
+
+
+def stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
+    entries = {trial.place.submission for trial in board.trials if trial.curve is not None}
+    fresh = {f"{stem}_summary.csv" for stem in file_stems(entries).values()}
+    found = [*folder.glob("*_summary.csv"), *([] if with_scores else folder.glob("scores.csv"))]
+    return [printable(path.name) for path in found if path.name not in fresh]
 
 
 def write_summaries(board: Board, folder: Path) -> None:

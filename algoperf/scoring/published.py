@@ -11,21 +11,25 @@ from algoperf.scoring.notes import Notes
 from algoperf.scoring.times import Cell, Key, Study
 
 
-def published_cells(benchmark: Benchmark, taken: Collection[str], notes: Notes) -> dict[Key, Cell]:
+def published_cells(
+    benchmark: Benchmark, taken: Collection[str], excluded: Collection[str], notes: Notes
+) -> dict[Key, Cell]:
     board = json.loads(Path(__file__).with_name("published.json").read_bytes())
     if unknown := [w for w in benchmark.scored if w not in board["workloads"]]:
         raise UsageError(
             f"The published entries have no time on {unknown[0]}. Drop it from --workloads."
         )
     notes.say(
-        f"The published entries were timed by the reference on {board['hardware']}. Seconds "
-        "compare only within one harness and one kind of hardware, so take this ranking as a "
-        "rough guide. Their times are medians, which the bootstrap holds fixed."
+        f"The published entries were tuned externally, and timed by the reference on "
+        f"{board['hardware']}. Seconds compare only within one ruleset, harness and kind of "
+        "hardware, so take this ranking as a rough guide. "
+        "Their times are medians, which the bootstrap holds fixed."
     )
     return {
         (f"{name} (published)" if name in taken else name, workload): Cell(
             {"median": Study(math.inf if time is None else time, None)}, is_published=True
         )
         for name, times in board["times_to_target_sec"].items()
+        if name not in excluded
         for workload, time in zip(board["workloads"], times, strict=True)
     }

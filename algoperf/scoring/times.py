@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from algoperf.records.layout import unstamped
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import Trial
 
@@ -42,6 +43,11 @@ def studies_of(trials: Iterable[Trial]) -> dict[str, set[str]]:
     return dict(studies)
 
 
+def lacking(studies: Iterable[str], found: Iterable[str]) -> list[str]:
+    """Each workload is a launch of its own, so one study can have many time stamps."""
+    return sorted(set(map(unstamped, studies)) - set(map(unstamped, found)))
+
+
 def times_to_target(
     trials: list[Trial], benchmark: Benchmark, by: str, procedure: str
 ) -> dict[Key, Cell]:
@@ -56,8 +62,9 @@ def times_to_target(
     for key, groups in grouped.items():
         studies = {name: _study(group, benchmark, by, written) for name, group in groups.items()}
         if written:  # Otherwise, deleting a study that failed would raise the score.
-            names = sorted(all_studies[key[0]])
-            names += [f"missing/{n + 1}" for n in range(benchmark.rules.studies - len(names))]
+            names = lacking(all_studies[key[0]], studies)
+            short = benchmark.rules.studies - len(studies) - len(names)
+            names += [f"missing/{n + 1}" for n in range(short)]
             studies = dict.fromkeys(names, Study(math.inf, None)) | studies
         cells[key] = Cell(studies)
     return cells

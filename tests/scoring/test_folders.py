@@ -1,5 +1,6 @@
 """The folders that people really have."""
 
+import itertools
 import json
 import os
 
@@ -50,6 +51,46 @@ def test_a_stamped_submission_is_merged_and_a_stamped_study_is_its_own(tmp_path)
     assert {entry: list(its.values()) for entry, its in studies(tmp_path).items()} == {
         name: [1, 2, 3] for name in "abc"
     }
+
+
+def test_a_stamp_on_each_launch_leaves_the_studies_whole(tmp_path):
+    for study, (workload, stamp) in itertools.product(
+        "012", zip(("ogbg", "wmt"), STAMPS, strict=True)
+    ):
+        timed(tmp_path / f"a/study_{study}{stamp}", workload, 5)
+    options = {"procedure": "written", "self_tuning_ruleset": True, "strict": True}
+    assert scoring.score(tmp_path, workloads="ogbg,wmt", **options).scores == {"a": 1}
+
+
+def test_levels_that_could_be_read_two_ways_are_pointed_out(tmp_path):
+    for name in ("sweep/run_1", "sweep/run_2"):
+        timed(tmp_path / name, "ogbg", 5)
+    assert "run_1, run_2 in sweep" in notes(scoring.score(tmp_path))
+    assert "taken as submissions" in notes(scoring.score(tmp_path / "sweep"))
+
+
+def test_one_stray_trial_does_not_change_the_rules(tmp_path):
+    for study, budget in enumerate([12011, 12011, 18477]):
+        timed(tmp_path / f"a/study_{study}", "ogbg", 7, meta_data_0=meta(budget))
+    timed(tmp_path / "b/study_0", "ogbg", 7)
+    board = scoring.score(tmp_path)
+    assert board.title.startswith("Rules 0.6")
+    assert "not recorded: b" in notes(board)
+
+
+@pytest.mark.parametrize(
+    ("rows", "remark"),
+    [
+        ([(1, 0.2123456), (9, 0.2012345)], "may be running"),
+        ([(1, 0.21), (8000, 0.12)], "were rounded"),
+        ([(1, 0.2123456), (9, 0.1), (9000, 0.1912345)], "may have been cut"),
+        ([(1, 0.2123456), (20_000, 0.1212345)], "after the budget"),
+    ],
+)
+def test_a_result_that_may_mislead_is_pointed_out(tmp_path, rows, remark):
+    trial(tmp_path / "a/criteo1tb_jax/trial_1", rows, "loss")
+    (note,) = (n for n in scoring.score(tmp_path).notes if "a/criteo1tb_jax/trial_1" in n.details)
+    assert remark in note.text
 
 
 def test_clutter_changes_nothing(tmp_path):

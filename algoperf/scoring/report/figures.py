@@ -91,6 +91,12 @@ def _short(name: str) -> str:
     return name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
+def _labels(names: Collection[str]) -> list[str]:
+    """Short and distinct. The names of a sweep can differ anywhere, so those are numbered."""
+    short = list(map(_short, names))
+    return [f"{s} #{n}" if short.count(s) > 1 else s for n, s in enumerate(short, 1)]
+
+
 def _pen(number: int) -> dict[str, Any]:
     return {"color": charts.colour(number), "dashes": charts.dashes(number) or (None, None)}
 
@@ -99,7 +105,8 @@ def _pen(number: int) -> dict[str, Any]:
 def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> Figure:
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    named = {_short(e): n for n, e in enumerate(board.entries) if e in in_legend}
+    labels = zip(board.entries, _labels(board.entries), strict=True)
+    named = {label: n for n, (entry, label) in enumerate(labels) if entry in in_legend}
     across = max(1, min(4, 90 // max(map(len, named), default=1)))
     height = rows * (2.9 if columns == 1 else 1.8) + 0.18 * math.ceil(len(named) / across)
     figure = Figure((_WIDTH_INCHES, height))
@@ -143,7 +150,7 @@ def _rows(
     """A figure with a labelled row for each name, the first at the top."""
     figure = Figure((width, 1.1 + inches * len(names)))
     axes = figure.add_subplot()
-    axes.set_yticks(range(len(names)), list(map(_short, names)))
+    axes.set_yticks(range(len(names)), _labels(names))
     axes.set_ylim(len(names) - 0.5, -0.5)
     return figure, axes
 
@@ -158,7 +165,8 @@ def _leaderboard(standings: Standings) -> Figure:
         axes.plot(row.score, at, "o", color=colour, markersize=5, clip_on=False)
         axes.text(1.02, at, f"{row.score:.4f}", va="center")
     label = "score, with its 95% interval" if standings.replicates else "score"
-    axes.set(xlim=(0, 1), xlabel=label, title=standings.board.title, axisbelow=True)
+    axes.set(xlim=(0, 1), xlabel=label, axisbelow=True)
+    figure.suptitle(standings.board.title, size=8)
     axes.grid(axis="x")
     return figure
 
@@ -179,7 +187,8 @@ def _heat_table(standings: Standings) -> Figure:
             axes.text(x, y, f"{text}\n{cell.tally}".strip(), ha="center", va="center", size=6.5)
     names = (textwrap.fill(_short(name).replace("_", " "), 11) for name in workloads)
     axes.set_xticks(range(len(workloads)), list(names), size=6.5)
-    axes.set(title=standings.times_title, xlabel="A figure in brackets earns no score.")
+    figure.suptitle(standings.times_title, size=8)
+    axes.set(xlabel="A figure in brackets earns no score.")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     return figure
