@@ -39,21 +39,25 @@ test-quick: .venv/installed
 test: lint
 	$(PYTEST) -m 'not full'
 
-test-full: lint
+test-full: lint .venv-peers/installed
 	$(PYTEST)
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.harness_cost
 	$(BIN)/python -m benchmarks.logged_row
 	$(BIN)/python -m benchmarks.scoring_cost
+	$(BIN)/python -m benchmarks.input_at_scale
+	$(BIN)/python -m benchmarks.input_from_buckets
+	.venv-peers/bin/python -m benchmarks.input_speed
 	.venv-peers/bin/python -m benchmarks.model_speed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
-# timm needs torchvision, which pins its own torch, so the speed peers live apart.
+# The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow
+# wherever they find it.
 .venv-peers/installed: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/peers.txt -e .

@@ -9,8 +9,14 @@ REQUIRED: Any = dataclasses.MISSING
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
-    """`limits` may hold `choices`, a `minimum`, or the name that it has as a `positional`."""
+    """`limits` may hold `choices`, a `minimum`, its name as a `positional`, or `url=True`."""
     return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+def same_flag(settings: type, name: str, default: Any = None) -> Any:
+    """Another command's flag, perhaps with another `default`."""
+    (field,) = (field for field in dataclasses.fields(settings) if field.name == name)
+    return dataclasses.field(default=default or field.default, metadata=field.metadata)
 
 
 def check_field(field: dataclasses.Field[Any], value: Any) -> None:

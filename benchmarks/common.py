@@ -1,6 +1,7 @@
 """Compares two sides fairly on a noisy machine, and starts the harness."""
 
 import gzip
+import os
 import struct
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
+REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
 def low(samples: Sequence[float]) -> float:
@@ -33,8 +35,16 @@ def interleaved(
 
 
 def compare(title: str, ours: float, peer: float, unit: str, limit: float) -> bool:
-    met = ours <= limit * peer
-    verdict = f"{ours / peer:.2f} x (limit {limit}) {'ok' if met else 'MISSED'}"
+    return _report(title, ours, peer, unit, f"limit {limit}", ours <= limit * peer)
+
+
+def at_least(title: str, ours: float, peer: float, unit: str, limit: float) -> bool:
+    """Like `compare`, where more is better."""
+    return _report(title, ours, peer, unit, f"at least {limit}", ours >= limit * peer)
+
+
+def _report(title: str, ours: float, peer: float, unit: str, limit: str, met: bool) -> bool:
+    verdict = f"{ours / peer:.3g} x ({limit}) {'ok' if met else 'MISSED'}"
     print(f"{title:52}{ours:9.2f} against {peer:8.2f} {unit:4}{verdict}", flush=True)
     return met
 

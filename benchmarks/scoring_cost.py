@@ -1,6 +1,5 @@
 """Reading and scoring the v0.5 logs: `python -m benchmarks.scoring_cost [ARCHIVE]`."""
 
-import os
 import shutil
 import sys
 import tarfile
@@ -12,9 +11,8 @@ from pathlib import Path
 import pandas as pd
 
 from algoperf import scoring
-from benchmarks.common import ROOT, compare, interleaved
+from benchmarks.common import REAL_DATA, compare, interleaved
 
-_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
 PANDAS_LIMIT = 0.5
 COPIES = 10
 NOISE = 1.1
@@ -62,5 +60,5 @@ def main(archive: Path) -> bool:
 
 
 if __name__ == "__main__":
-    default = _DATA / "leaderboard-logs" / "v05-external.tar.xz"
+    default = REAL_DATA / "leaderboard-logs" / "v05-external.tar.xz"
     sys.exit(not main(Path(sys.argv[1]) if sys.argv[1:] else default))

@@ -1,6 +1,6 @@
 import os
 
-# Before any framework loads. The last four keep libraries from calling home or a metadata service.
+# Before any framework loads. The last six keep libraries from calling home or a metadata service.
 os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -8,6 +8,8 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
+    "GCSFS_NO_TELEMETRY": "1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "NO_GCE_CHECK": "true",
     "TPU_SKIP_MDS_QUERY": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -18,6 +20,11 @@ import sys
 import pytest
 
 from tests import support
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(params=["pytorch", "jax"])

@@ -18,9 +18,12 @@ import pytest
 from PIL import Image
 
 from algoperf.cli.main import main
+from algoperf.data import kernel
+from algoperf.data.loaders import Loaders
+from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.source import allocate
 from algoperf.workloads import registry
-from algoperf.workloads.base import InputOptions
-from algoperf.workloads.dataset import DataOptions, open_dataset
+from algoperf.workloads.dataset import open_dataset
 from algoperf.workloads.overrides import with_overrides
 
 ROOT = Path(__file__).parents[1]
@@ -106,6 +109,43 @@ def make_workload(name, framework, data_dir=None, workers=0, **overrides):
     if data_dir is not None:
         workload.use_dataset(open_dataset(task, DataOptions(data_dir=data_dir)))
     return workload
+
+
+def opened(name, folder, test_dir=None, inputs=None, **overrides):
+    task, inputs = with_overrides(registry.TASKS[name], {"tiny": True} | overrides), inputs or {}
+    inputs = InputOptions(**inputs)
+    places = {"data_dir": inputs.locate(folder), "test_dir": test_dir and inputs.locate(test_dir)}
+    return open_dataset(task, DataOptions(inputs=inputs, **places))
+
+
+def examples(source, seeds=None):
+    out = allocate(source.fields, len(source))
+    source.plan(np.arange(len(source)), seeds)(out, Loaders(0))
+    return out
+
+
+def labelled_crops(source):
+    """In an order of their own, so that two layouts can be compared."""
+    out = examples(source)
+    return sorted(zip(out["targets"].tolist(), map(bytes, out["inputs"]), strict=True))
+
+
+def contents(folder):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def built_kernel():
+    found = kernel.find()
+    need(not isinstance(found, str), f"the C kernel, but {found}")
+    return found
+
+
+def command(capsys, *arguments, expect=0):
+    status = main([str(argument) for argument in arguments])
+    printed = capsys.readouterr()
+    assert status == expect, printed.err
+    return printed
 
 
 def key(seed):

@@ -13,7 +13,7 @@ import pytest
 from algoperf.cli import flags
 from algoperf.cli.main import main
 from algoperf.errors import UsageError
-from algoperf.runner.presets import input_options
+from algoperf.runner.inputs import input_options
 from algoperf.runner.settings import Settings
 from algoperf.workloads import registry
 from tests import support

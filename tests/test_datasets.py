@@ -9,25 +9,13 @@ import tarfile
 import numpy as np
 import pytest
 
-from algoperf.data.source import allocate
 from algoperf.errors import UsageError
-from algoperf.workloads import registry
-from algoperf.workloads.dataset import DataOptions, open_dataset
-from algoperf.workloads.overrides import with_overrides
 from tests import support
-from tests.support import V2, key, make_workload, photo
-
-
-def opened(name, folder, test_dir=None, **overrides):
-    task = with_overrides(registry.TASKS[name], {"tiny": True} | overrides)
-    return open_dataset(task, DataOptions(data_dir=folder, test_dir=test_dir))
+from tests.support import V2, key, make_workload, opened, photo
 
 
 def examples(dataset, split):
-    source = dataset.sources[split]
-    out = allocate(source.fields, len(source))
-    source.plan(np.arange(len(source)), None)(out)
-    return out
+    return support.examples(dataset.sources[split])
 
 
 def labels(dataset, split):

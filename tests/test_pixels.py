@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from algoperf.data import draws, randaugment
-from algoperf.data.photos import PhotoSource
-from algoperf.data.source import allocate
+from algoperf.data.photos import PhotoSource, choose_kernel
+from algoperf.data.stores import Files
 from algoperf.data.transforms import PhotoTransform, shift_and_flip
 from algoperf.errors import UsageError
-from tests.support import photo
+from tests.support import examples, photo
 
 TRANSFORM = PhotoTransform(
     crop_size=224,
@@ -192,10 +192,8 @@ def test_cifar_shifts_by_up_to_four_pixels_each_way_and_flips():
 
 
 def load(path):
-    source = PhotoSource(str(path.parent), [path.name], [0], TRANSFORM)
-    out = allocate(source.fields, 1)
-    source.plan(np.array([0]), None)(out)
-    return out["inputs"][0]
+    files = Files(path.parents[1], {path.parent.name: {"files": [path.name]}}, {path.parent.name: 0})
+    return examples(PhotoSource(files, TRANSFORM, 1, choose_kernel("auto")))["inputs"][0]
 
 
 def rotated_by_exif():

@@ -14,20 +14,17 @@ import psutil
 import pytest
 
 from algoperf.data import draws
+from algoperf.data.loaders import Loaders
 from algoperf.data.order import EvalOrder, TrainOrder
 from algoperf.data.source import ArraySource
 from algoperf.data.stream import Stream
-from algoperf.data.workers import WorkerPool
 from algoperf.errors import UsageError
-from algoperf.workloads import registry
-from algoperf.workloads.overrides import with_overrides
 from tests import support
 from tests.support import key, make_workload, to_numpy
 
 
-def photos(folder):
-    task = with_overrides(registry.TASKS["imagenet_vit"], {"tiny": True})
-    return task.open_splits(folder, None).train
+def photos(folder, decoder="auto"):
+    return support.opened("imagenet_vit", folder, inputs={"decoder": decoder}).sources["train"]
 
 
 def take(iterator, count):
@@ -64,6 +61,30 @@ def test_a_batch_larger_than_the_data_takes_whole_epochs_with_new_draws():
     rows = TrainOrder(examples=5, batch_size=15, seed=1).rows(0, 2)
     assert np.sort(rows.indices.reshape(6, 5)).tolist() == [[0, 1, 2, 3, 4]] * 6
     assert len(np.unique(rows.seeds)) == 30
+
+
+def test_an_epoch_of_shards_has_each_example_once_and_a_batch_mixes_a_shard_from_each_lane():
+    lengths = np.resize([40, 39, 0, 41], 128)
+    ends, count = np.cumsum(lengths), lengths.sum()
+    epochs = TrainOrder(count, 64, 1, shard_ends=ends).rows(0, 120).indices.reshape(2, 60, 64)
+    np.testing.assert_equal(np.sort(epochs.reshape(2, -1)), [np.arange(count)] * 2)
+    shards = np.searchsorted(ends, epochs, "right")
+    assert all(len(set(batch)) >= 32 for batch in shards[0])
+    # A process's half of the batch reads about half of the shards, and other ones next time.
+    halves = [set(epoch[:, :32].ravel()) for epoch in shards]
+    assert len(halves[0]) <= 50
+    assert halves[0] != halves[1]
+    np.testing.assert_equal(
+        TrainOrder(count, 64, 1, shard_ends=ends).rows(77, 1).indices[0], epochs[1, 17]
+    )
+
+
+def test_batches_keep_their_order_whichever_transfer_ends_first(imagenet):
+    delays = itertools.cycle([0.05, 0, 0.02, 0])
+    stream = Stream(source=photos(imagenet), order=TrainOrder(21, 4, seed=0))
+    with contextlib.closing(Loaders(2, transfer_threads=4)) as loaders:
+        sent = stream.blocks(loaders, 6, send=lambda block: time.sleep(next(delays)) or block)
+        np.testing.assert_equal(take(sent, 12), take(stream.blocks(), 12))
 
 
 def test_blocks_hold_the_same_batches_whatever_their_size_and_start():
@@ -144,18 +165,19 @@ def test_a_queue_continues_from_the_position_of_another(imagenet, name, stop):
             assert got["inputs"].equal(expected["inputs"])
 
 
-def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path):
+@pytest.mark.parametrize("decoder", ["auto", "pillow"])
+def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path, decoder):
     (support.write_imagenet(tmp_path) / "train/n01443537/3.JPEG").write_bytes(b"")
-    stream = Stream(source=photos(tmp_path), order=EvalOrder(21, 4))
-    with contextlib.closing(WorkerPool(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
+    stream = Stream(source=photos(tmp_path, decoder), order=EvalOrder(21, 4))
+    with contextlib.closing(Loaders(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
         take(stream.blocks(pool), 6)
 
 
 def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet):
     me = psutil.Process()
     children, threads, files = set(me.children()), set(threading.enumerate()), me.num_fds()
-    with contextlib.closing(WorkerPool(2)) as pool:
-        stream = Stream(source=photos(imagenet), order=TrainOrder(21, 8, seed=0))
+    with contextlib.closing(Loaders(2)) as pool:
+        stream = Stream(source=photos(imagenet, "pillow"), order=TrainOrder(21, 8, seed=0))
         half_read, doomed = stream.blocks(pool), stream.blocks(pool)
         next(half_read)
         workers = set(me.children()) - children
@@ -177,10 +199,11 @@ def test_workers_die_with_their_parent_even_when_stuck_in_a_read(tmp_path):
     os.mkfifo(tmp_path / "never")
     program = f"""
 import functools, time, numpy
-from algoperf.data.workers import WorkerPool
-pool = WorkerPool(2)
-pool.submit(functools.partial(numpy.savez, {str(tmp_path / "started.npz")!r}), {{}})
-pool.submit(functools.partial(exec, "open({str(tmp_path / "never")!r})"), {{}})
+from algoperf.data.loaders import Loaders
+pool = Loaders(2)
+start = functools.partial(pool.threads.submit, pool.offload)
+start(functools.partial(numpy.savez, {str(tmp_path / "started.npz")!r}), {{}})
+start(functools.partial(exec, "open({str(tmp_path / "never")!r})"), {{}})
 time.sleep(60)
 """
     with subprocess.Popen([sys.executable, "-c", program]) as parent:

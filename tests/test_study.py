@@ -27,7 +27,9 @@ def test_one_seed_gives_the_same_parameters_in_a_new_process_with_other_workers(
     flags = {"framework": framework, "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": "tiny", "global_batch_size": 8, "max_global_steps": 6}
     flags |= {"hparams": POINT | {"dropout_rate": 0.1}}
-    first = run.in_new_process(rng_seed=-5, input_workers=3, experiment_name="a", **flags)
+    first = run.in_new_process(
+        rng_seed=-5, input_workers=3, decoder="pillow", experiment_name="a", **flags
+    )
     again = run.in_new_process(rng_seed=-5, eval_every_steps=2, experiment_name="b", **flags)
     other = run.in_new_process(rng_seed=0, skip_evals=True, experiment_name="c", **flags)
     assert sha(first) == sha(again) != sha(other)
@@ -117,10 +119,10 @@ def test_a_prepared_hparams_file_overrides_the_drawn_point(run):
 def test_a_bad_image_ends_the_launch_by_name(run, tmp_path):
     (support.write_imagenet(tmp_path) / "val/n01443537/3.JPEG").write_bytes(b"\xff\xd8")
     flags = {"workload": "imagenet_resnet", "workload_config": "tiny", "global_batch_size": 4}
-    result = run(expect=2, data_dir=tmp_path, input_workers=2, **flags)
+    result = run(expect=2, data_dir=tmp_path, input_workers=2, decoder="pillow", **flags)
     assert "n01443537/3.JPEG" in result.err.splitlines()[-1]
     assert result.json()["status"] == "failed"
-    assert not [p for p in psutil.Process().children() if "algoperf.data.workers" in p.cmdline()]
+    assert not [p for p in psutil.Process().children() if "algoperf.data.processes" in p.cmdline()]
 
 
 @slow

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,13 @@ from algoperf import spec
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 
-Placer: TypeAlias = Callable[[Arrays], Sequence[spec.Batch]]
-
 # How many steps the host may have queued on the device. The clock lags by no more than these.
 STEPS_AHEAD = 3
+
+
+class Placer(NamedTuple):
+    send: Callable[[Arrays], Any]  # Moves a block to the devices as it is. Any thread may call it.
+    finish: Callable[[Any], Sequence[spec.Batch]]  # Makes batches of what was sent.
 
 
 def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:
@@ -70,7 +73,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def placer(self, finish: Finish | None) -> Placer:
-        """A function that turns a block into finished batches on the devices."""
+        """What turns a block into finished batches on the devices."""
 
     @abc.abstractmethod
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:

@@ -1,22 +1,26 @@
 """The `input_queue` that submissions draw from."""
 
 import collections
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
 
 from algoperf import spec
-from algoperf.backends.base import Placer
-from algoperf.data.source import Arrays
 
 
 class InputQueue(Iterator[spec.Batch]):
     """Batches on the device. `position` counts those consumed, not those prefetched."""
 
-    def __init__(self, blocks: Generator[Arrays, None, None], place: Placer, start: int) -> None:
+    def __init__(
+        self,
+        blocks: Generator[Any, None, None],
+        finish: Callable[[Any], Sequence[spec.Batch]],
+        start: int,
+    ) -> None:
         self.position = start
         self._blocks = blocks
-        self._place = place
+        self._finish = finish
         self._ready: collections.deque[spec.Batch] = collections.deque()
-        # Starting the workers and compiling `place` are the harness's costs, not a first step's.
+        # Starting the workers and compiling `finish` are the harness's costs, not a first step's.
         self._refill()
 
     def __next__(self) -> spec.Batch:
@@ -30,4 +34,4 @@ class InputQueue(Iterator[spec.Batch]):
         self._blocks.close()
 
     def _refill(self) -> None:
-        self._ready.extend(self._place(next(self._blocks)))
+        self._ready.extend(self._finish(next(self._blocks)))

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from algoperf import spec
 from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
 from algoperf.data.normalise import Finish
+from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 
 
@@ -82,12 +83,19 @@ class JaxBackend(Backend):
         return _to_device(list(words))
 
     def placer(self, finish: Finish | None) -> Placer:
-        @functools.partial(jax.jit, in_shardings=sharding("batch"), out_shardings=sharding("batch"))
+        by_rows = sharding("batch")
+
+        @functools.partial(jax.jit, in_shardings=by_rows, out_shardings=by_rows)
         def place(batches: list[spec.Batch]) -> list[spec.Batch]:
             return [finish(_Ops(), batch) for batch in batches] if finish else batches
 
-        # Cut on the host: on the device, XLA would compile a kernel for each slice.
-        return lambda block: place(cut_into_batches(block))
+        def send(block: Arrays) -> list[spec.Batch]:
+            # Cut on the host: on the device, XLA would compile a kernel for each slice.
+            batches = cut_into_batches(block)
+            # Many small ones go faster as the arguments of `place`.
+            return jax.device_put(batches, by_rows) if len(batches) == 1 else batches
+
+        return Placer(send, place)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         params, state = jax.device_put(model, sharding())

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer,
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
+
+_Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
 
 
 def under_torchrun() -> bool:
@@ -111,21 +114,34 @@ class PyTorchBackend(Backend):
     def placer(self, finish: Finish | None) -> Placer:
         ops = _Ops(self.device)
 
-        def place(arrays: Arrays) -> list[spec.Batch]:
-            block = {name: self._to_device(array) for name, array in arrays.items()}
+        # PyTorch wants its labels as int64, and both frameworks compute in float32.
+        wanted = {torch.int32: torch.int64, torch.float64: torch.float32}
+        side = torch.cuda.Stream(self.device) if self._cuda else None
+
+        def send(arrays: Arrays) -> _Sent:
+            block = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            if side is None:
+                return block, None
+            # On a stream of its own, the copy runs beside the steps that are already queued.
+            with torch.cuda.device(self.device), torch.cuda.stream(side):
+                block = {
+                    k: t.pin_memory().to(self.device, non_blocking=True) for k, t in block.items()
+                }
+                return block, side.record_event()
+
+        def place(sent: _Sent) -> list[spec.Batch]:
+            block, arrival = sent
+            if arrival is not None:
+                main = torch.cuda.current_stream(self.device)
+                main.wait_event(arrival)
+                for tensor in block.values():
+                    tensor.record_stream(main)  # Or the next copy could be given its memory.
+            block = {name: t.to(wanted.get(t.dtype, t.dtype)) for name, t in block.items()}
             batches = cut_into_batches(finish(ops, block) if finish else block)
             # As plain views, an in-place change to one batch would spoil another's backward pass.
             return [{name: view.data for name, view in batch.items()} for batch in batches]
 
-        return place
-
-    def _to_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self._cuda:
-            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
-        # PyTorch wants its labels as int64, and both frameworks compute in float32.
-        wanted = {torch.int32: torch.int64, torch.float64: torch.float32}
-        return tensor.to(wanted.get(tensor.dtype, tensor.dtype))
+        return Placer(send, place)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         module, state = model

@@ -1,13 +1,16 @@
 """Tables on standard output, and log lines on standard error."""
 
+import contextlib
 import logging as python_logging
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from absl import flags, logging
 
 _UNLIMITED_WIDTH = 10_000
+_PLAIN_PERIOD_SEC = 30
 
 
 def print_table(
@@ -58,6 +61,40 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+@contextlib.contextmanager
+def meters() -> Iterator[Callable[[str, int | None, str], Callable[[int], None]]]:
+    """Progress bars on a terminal. Anywhere else, a line when a task starts, and now and then."""
+    from rich import progress
+    from rich.console import Console
+
+    live = sys.stderr.isatty()
+    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn())
+    figures = (
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bars = progress.Progress(*columns, *figures, console=Console(stderr=True), disable=not live)
+
+    def meter(title: str, total: int | None, unit: str) -> Callable[[int], None]:
+        task, done, due = bars.add_task(title, total=total), 0, 0.0
+
+        def advance(count: int) -> None:
+            nonlocal done, due
+            bars.advance(task, count)
+            done += count
+            if not live and time.monotonic() >= due:
+                due = time.monotonic() + _PLAIN_PERIOD_SEC
+                logging.info(
+                    "%s: %s of %s %s", title, f"{done:,}", f"{total:,}" if total else "?", unit
+                )
+
+        advance(0)
+        return advance
+
+    with bars if live else contextlib.nullcontext():
+        yield meter
+
+
 class _Handler(python_logging.Handler):
     def emit(self, record: python_logging.LogRecord) -> None:
         # Looked up each time, because the live display replaces the stream while it is shown.
@@ -70,12 +107,12 @@ class _TerminalFormatter(python_logging.Formatter):
         return ("" if is_news else f"{record.levelname.lower()}: ") + super().format(record)
 
 
-def set_up_logging(terminal: bool) -> None:
+def set_up_logging(terminal: bool, verbosity: int = logging.INFO) -> None:
     """Shows absl's log, which submissions use too. In a file, lines have absl's time stamps."""
     handler = _Handler()
     handler.setFormatter(_TerminalFormatter() if terminal else logging.PythonFormatter())
     logger = logging.get_absl_logger()
     logger.handlers, logger.propagate = [handler], False
     if not flags.FLAGS["verbosity"].present:
-        logging.set_verbosity(logging.INFO)
+        logging.set_verbosity(verbosity)
     flags.FLAGS.mark_as_parsed()  # Or a submission that reads a flag of its own would fail.

@@ -63,7 +63,7 @@ def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
 def describe(kind: type) -> Iterator[tuple[str, str, str]]:
     """Each flag's syntax, default and meaning."""
     types = _types(kind)
-    for field in dataclasses.fields(kind):
+    for field in sorted(dataclasses.fields(kind), key=lambda field: not _is_required(field)):
         placeholder = {bool: "", int: "=N", Path: "=PATH", str: "=TEXT"}[types[field.name]]
         if choices := field.metadata.get("choices"):
             placeholder = f"={'|'.join(choices)}"
@@ -109,6 +109,8 @@ def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
         return given.expanduser() if isinstance(given, Path) else given
     typed = f"--{field.name}={given}"
     if kind is Path:
+        if "://" in given and field.metadata.get("url"):
+            return given
         if "://" in given:
             raise UsageError(f"{typed} is a URL, but must be a local path.")
         return Path(os.path.expanduser(given))

@@ -7,6 +7,7 @@ from algoperf.cli import console
 from algoperf.cli.main import DONE
 from algoperf.fields import flag
 from algoperf.records.files import to_json
+from algoperf.runner.inputs import PRESETS, read_preset
 from algoperf.runner.workload_choice import installed_workloads
 from algoperf.workloads import registry
 
@@ -32,9 +33,10 @@ def main(settings: Settings) -> int:
     }
     installed = {name: point.value for name, point in installed_workloads().items()}
     built_in = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
+    presets = {name: read_preset(name) for name in PRESETS}
     if settings.json:
         lists = {"workloads": workloads, "installed_workloads": installed, "algorithms": built_in}
-        print(to_json({"rules": settings.rules, **lists}))
+        print(to_json({"rules": settings.rules, **lists, "presets": presets}))
         return DONE
     console.print_table(
         f"Workloads, with their targets under rules {settings.rules}",
@@ -44,4 +46,6 @@ def main(settings: Settings) -> int:
     if installed:
         console.print_table("Installed workloads", ["--workload", "From"], installed.items())
     console.print_table("Algorithms", ["--submission_path", "What"], built_in.items(), ["What"])
+    rows = ([name, f"{p['description']}. {p['source']}."] for name, p in presets.items())
+    console.print_table("Input presets", ["--preset", "What"], rows, ["What"])
     return DONE

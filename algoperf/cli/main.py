@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import algoperf
 from algoperf.errors import UsageError, did_you_mean
@@ -13,7 +14,12 @@ COMMANDS = {
     "run": "Time a submission on a workload.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder, and write a page, figures and tables about it.",
-    "list": "Show the workloads and the built-in algorithms.",
+    "data prepare": "Download, check and unpack data sets.",
+    "data verify": "Read all of a data set, and list every bad file.",
+    "data pack": "Turn ImageNet's class folders into shuffled TFDS shards.",
+    "bench input": "Measure, or tune, the input pipeline alone.",
+    "bench step": "Time steps on fake and on real data, and name the bottleneck.",
+    "list": "Show the workloads, the built-in algorithms and the presets.",
     "doctor": "Show what is installed, and what would be faster.",
 }
 
@@ -34,12 +40,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return STOPPED
 
 
+def module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{command.replace(' ', '_')}")
+
+
 def _dispatch(arguments: list[str]) -> int:
     from algoperf.cli import flags
 
     name = arguments[0] if arguments else "--help"
-    if name in (*flags.HELP, "help"):
-        lines = "".join(f"  {command:8}{summary}\n" for command, summary in COMMANDS.items())
+    if is_group := any(command.startswith(f"{name} ") for command in COMMANDS):
+        name = " ".join(arguments[:2])
+    if name in (*flags.HELP, "help") or (is_group and name.split()[-1] in flags.HELP):
+        lines = "".join(f"  {command:14}{summary}\n" for command, summary in COMMANDS.items())
         print(f"usage: algoperf COMMAND [--flag=value ...]\n\n{lines}")
         print("`algoperf COMMAND --help` lists the flags of a command.")
         return DONE
@@ -47,13 +59,15 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"algoperf {algoperf.__version__}")
         return DONE
     if name not in COMMANDS:
-        hint = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        hint = (
+            "" if is_group else did_you_mean(name, COMMANDS)
+        ) or f" The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"There is no command {name!r}.{hint}")
 
-    command = importlib.import_module(f"{__package__}.{name}")
+    command = module_of(name)
     if flags.HELP & set(arguments):
         print(f"usage: {flags.usage(name, command.Settings)}\n\n{COMMANDS[name]}\n")
         print(flags.help_text(command.Settings))
         return DONE
-    status: int = command.main(flags.parse(command.Settings, arguments[1:]))
+    status: int = command.main(flags.parse(command.Settings, arguments[len(name.split()) :]))
     return status

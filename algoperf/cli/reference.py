@@ -1,9 +1,8 @@
 """Prints docs/flags.md: `python -m algoperf.cli.reference > docs/flags.md`."""
 
-import importlib
-
 from algoperf.cli import flags
-from algoperf.cli.main import COMMANDS
+from algoperf.cli.main import COMMANDS, module_of
+from algoperf.runner.settings import PlaceSettings
 
 _HEAD = """\
 # Flags
@@ -31,13 +30,19 @@ def markdown() -> str:
     lines = [_HEAD]
     listed: dict[type, str] = {}
     for name, summary in COMMANDS.items():
-        settings = importlib.import_module(f"{__package__}.{name}").Settings
+        settings = module_of(name).Settings
         lines.append(f"## algoperf {name}\n\n`{flags.usage(name, settings)}`\n\n{summary}\n")
         if listed.setdefault(settings, name) != name:
             lines.append(f"It takes the flags of `algoperf {listed[settings]}`.\n")
             continue
+        rows = list(flags.describe(settings))
+        if name != "run" and issubclass(settings, PlaceSettings):
+            lines.append(
+                "It also takes the flags of `run` from `--data_dir` to `--bucket_timeout_sec`.\n"
+            )
+            rows = [row for row in rows if row not in list(flags.describe(PlaceSettings))]
         lines += ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
-        for syntax, default, meaning in flags.describe(settings):
+        for syntax, default, meaning in rows:
             cells = (cell.replace("|", "\\|") for cell in (f"`{syntax}`", default, meaning))
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from algoperf.data.source import Arrays
+from algoperf.data.storage import Location
 from algoperf.errors import UsageError
 
 _BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?")
@@ -26,7 +27,7 @@ _MAX_BATCH_BYTES = 64 << 20
 _IMAGE_BYTES = 3 * 32 * 32
 
 
-def read_cifar(data_dir: Path) -> tuple[Arrays, Arrays | None]:
+def read_cifar(data_dir: Location) -> tuple[Arrays, Arrays | None]:
     """The train set and the test set, in their published order."""
     for place in (root / name for root in (data_dir, data_dir / "cifar10") for name in _PLACES):
         try:
@@ -38,30 +39,30 @@ def read_cifar(data_dir: Path) -> tuple[Arrays, Arrays | None]:
         if parts := list(by_stem.values()):
             return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}, test
     raise UsageError(
-        f"--data_dir {data_dir} holds no CIFAR-10. Put cifar-10-binary.tar.gz or "
-        "cifar-10-python.tar.gz there, unpacked or not (see docs/data.md), or pass --fake_data."
+        f"--data_dir {data_dir} holds no CIFAR-10. Run `algoperf data prepare --cifar` (see "
+        "docs/data.md), or pass --fake_data."
     )
 
 
-def _files_in(place: Path) -> Iterator[tuple[str, bytes]]:
+def _files_in(place: Location) -> Iterator[tuple[str, bytes]]:
     if place.is_dir():
         for path in place.iterdir():
             if _BATCH_NAME.fullmatch(path.name):
                 with path.open("rb") as file:
                     yield path.name, file.read(_MAX_BATCH_BYTES + 1)
     elif place.is_file():
-        with tarfile.open(place) as archive:
+        with place.open("rb") as file, tarfile.open(fileobj=file) as archive:
             for member in archive:
                 name = Path(member.name).name
                 if _BATCH_NAME.fullmatch(name) and (content := archive.extractfile(member)):
                     yield name, content.read(_MAX_BATCH_BYTES + 1)
 
 
-def _parse(path: Path, content: bytes) -> Arrays:
+def _parse(path: Location, content: bytes) -> Arrays:
     try:
         if len(content) > _MAX_BATCH_BYTES:
             raise ValueError("it is over the limit of 64 MiB")
-        if path.suffix == ".bin":
+        if path.name.endswith(".bin"):
             records = np.frombuffer(content, np.uint8).reshape(-1, 1 + _IMAGE_BYTES)
             labels, pixels = records[:, 0], records[:, 1:]
         else:

@@ -5,21 +5,21 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from algoperf.data.source import Arrays
+from algoperf.data.storage import Location
 from algoperf.errors import UsageError
 
 _MAX_BYTES = 1 << 30
 
 
-def find_folder(candidates: Sequence[Path]) -> Path | None:
+def find_folder(candidates: Sequence[Location]) -> Location | None:
     return next((folder for folder in candidates if _find(folder, "train-images-idx3")), None)
 
 
-def read_examples(folder: Path, prefix: str) -> Arrays:
+def read_examples(folder: Location, prefix: str) -> Arrays:
     """The images ([N, H, W, 1] uint8) and labels of the files that start with 'train' or 't10k'."""
     images = _read(folder, f"{prefix}-images-idx3", rank=3)
     labels = _read(folder, f"{prefix}-labels-idx1", rank=1)
@@ -31,25 +31,27 @@ def read_examples(folder: Path, prefix: str) -> Arrays:
     return {"inputs": images[..., None], "targets": labels.astype(np.int32)}
 
 
-def has_examples(folder: Path, prefix: str) -> bool:
+def has_examples(folder: Location, prefix: str) -> bool:
     return _find(folder, f"{prefix}-images-idx3") is not None
 
 
-def _find(folder: Path, stem: str) -> Path | None:
+def _find(folder: Location, stem: str) -> Location | None:
     # Some unpacking tools turn the last dash before "idx" into a dot.
     stems = (stem, stem.replace("-idx", ".idx"))
     paths = (folder / f"{name}-ubyte{suffix}" for suffix in ("", ".gz") for name in stems)
     return next((path for path in paths if path.is_file()), None)
 
 
-def _read(folder: Path, stem: str, rank: int) -> np.ndarray:
+def _read(folder: Location, stem: str, rank: int) -> np.ndarray:
     path = _find(folder, stem)
     if path is None:
         raise UsageError(f"{folder} lacks {stem}-ubyte.gz; docs/data.md says where to get it.")
     try:
         with path.open("rb") as raw:
             # Browsers unpack a download and keep its name, so the content decides.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            is_packed = raw.read(2) == b"\x1f\x8b"
+            raw.seek(0)
+            file = gzip.GzipFile(fileobj=raw) if is_packed else raw
             magic, *shape = struct.unpack(f">{1 + rank}I", file.read(4 + 4 * rank))
             if magic != 0x800 + rank:
                 raise ValueError("it is not an IDX file of bytes")

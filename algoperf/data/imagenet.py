@@ -1,31 +1,89 @@
-"""Finds the splits of ImageNet, or of any data set of its shape, in class folders."""
+"""Finds the splits of ImageNet, or of any data set of its shape, in folders or in TFDS records."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from dataclasses import dataclass
 
-from algoperf.data.photos import PhotoSource
+import numpy as np
+
+from algoperf.data import encoded, listing, tfds
+from algoperf.data.listing import Entry
+from algoperf.data.loaders import Loaders
+from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.photos import PhotoSource, choose_kernel
 from algoperf.data.source import Splits
+from algoperf.data.storage import BucketPath, Location, names_in, require_folder
+from algoperf.data.stores import Files, Shards, Store
 from algoperf.data.transforms import PhotoTransform
-from algoperf.errors import UsageError, require_folder
+from algoperf.errors import UsageError
 
-_LAYOUT = "It must hold train/<class>/<image> and val/<class>/<image>; see docs/data.md."
-_V2_FOLDER = "imagenetv2-matched-frequency-format-val"
-_SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp")
-_LITTER = (".", "__MACOSX", "@eaDir", "lost+found")
+RECORDS, V2_RECORDS = "imagenet2012", "imagenet_v2/matched-frequency"
+V2_FOLDER = "imagenetv2-matched-frequency-format-val"
+
+_LAYOUT = (
+    f"It must hold train/<class>/<image> and val/<class>/<image>, or TFDS records in {RECORDS}/; "
+    "see docs/data.md."
+)
 _SYNSET = re.compile(r"n\d{8}")
+_LABELS_SAMPLED = 64
+_MAX_UNSHUFFLED_IN_BUCKET = 20_000
 
 
-def open_imagenet(
-    data_dir: Path, test_dir: Path | None, transform: PhotoTransform, num_classes: int
-) -> Splits:
+@dataclass(frozen=True, kw_only=True)
+class Stores:
+    train: Store
+    validation: Store
+    test: Store | None
+    classes: list[str]  # Their names, where those are the folders'.
+    remarks: list[str]
+
+
+def open_imagenet(options: DataOptions, transform: PhotoTransform, num_classes: int) -> Splits:
+    stores = find_stores(options, num_classes)
+    if isinstance(stores.train, Shards) and not options.inputs.verifying:
+        _check_shuffled(stores.train)
+    native = choose_kernel(options.inputs.decoder)
+    return Splits(
+        train=PhotoSource(stores.train, transform, num_classes, native),
+        validation=PhotoSource(stores.validation, transform, num_classes, native),
+        test=PhotoSource(stores.test, transform, num_classes, native) if stores.test else None,
+        unofficial=tuple(stores.remarks),
+        facts={
+            "layout": stores.train.layout,
+            "folder": str(stores.train.folder),
+            "decoder": "kernel" if native else "pillow",
+        },
+    )
+
+
+def find_stores(options: DataOptions, num_classes: int, *, records: bool = True) -> Stores:
+    """Where there are both layouts, the records are taken."""
+    data_dir = options.data_dir
     require_folder(data_dir, "--data_dir", _LAYOUT)
-    if test_dir is not None:
-        require_folder(test_dir, "--imagenet_v2_data_dir")
-    train_folder = _split_folder(data_dir, "train")
-    validation_folder = _split_folder(data_dir, "val", "validation")
-    validation, train = _list_classes(validation_folder), _list_classes(train_folder)
+    if options.test_dir is not None:
+        require_folder(options.test_dir, "--imagenet_v2_data_dir")
+    whole = not options.inputs.verifying
+    for root in (data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"):
+        if records and (dataset := tfds.find(root, RECORDS)):
+            labels = {str(label): label for label in range(num_classes)}
+            test, remarks = _find_test(options.test_dir or root, labels, options)
+            train, validation = (dataset.shards(s, check=whole) for s in ("train", "validation"))
+            return Stores(
+                train=train, validation=validation, test=test, classes=[], remarks=remarks
+            )
+        if (root / "train").is_dir():
+            return _in_folders(root, options, num_classes)
+    if (data_dir / RECORDS).is_dir() and records:
+        raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
+    raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
+
+
+def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
+    train_folder = root / "train"
+    if (validation_folder := _first_folder([root / "val", root / "validation"])) is None:
+        raise UsageError(f"--data_dir {root} has no val/ folder. {_LAYOUT}")
+    validation = _classes(validation_folder, options.inputs)
+    train = _classes(train_folder, options.inputs)
     if len(train) > num_classes:
         raise UsageError(
             f"{train_folder} has {len(train)} class folders, but the model has {num_classes} "
@@ -33,92 +91,88 @@ def open_imagenet(
             "--workload_config."
         )
     labels = {name: rank for rank, name in enumerate(train)}
-    test, remarks = _open_test(test_dir or data_dir, labels, transform)
+    test, remarks = _find_test(options.test_dir or root, labels, options)
     for split, classes in (("train", train), ("validation", validation)):
-        if (found := sum(map(bool, classes.values()))) != num_classes:
+        if (found := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
             remarks.append(f"the {split} split has images of {found} of {num_classes} classes")
-    return Splits(
-        train=_source(train_folder, train, labels, transform),
-        validation=_source(validation_folder, validation, labels, transform),
+    return Stores(
+        train=_files(train_folder, train, labels),
+        validation=_files(validation_folder, validation, labels),
         test=test,
-        unofficial=tuple(remarks),
+        classes=list(train),
+        remarks=remarks,
     )
 
 
-def _first_folder(candidates: Iterable[Path]) -> Path | None:
+def _first_folder(candidates: Iterable[Location]) -> Location | None:
     return next((folder for folder in candidates if folder.is_dir()), None)
 
 
-def _split_folder(data_dir: Path, *names: str) -> Path:
-    if folder := _first_folder(data_dir / name for name in names):
-        return folder
-    if (data_dir / "imagenet2012").is_dir():
-        raise UsageError(f"--data_dir {data_dir} holds TFDS records, which are not read. {_LAYOUT}")
-    raise UsageError(f"--data_dir {data_dir} has no {names[0]}/ folder. {_LAYOUT}")
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
-
-
-def _list_classes(folder: Path) -> dict[str, list[str]]:
-    """The image names in each class folder, all sorted."""
-    try:
-        entries = sorted(os.listdir(folder))
-        listed = {
-            name: sorted(filter(_is_image, os.listdir(folder / name)))
-            for name in entries
-            if not name.startswith(_LITTER) and (folder / name).is_dir()
-        }
-    except OSError as error:
-        raise UsageError(f"{error.filename} cannot be listed: {error.strerror}.") from None
-    if any(listed.values()):
+def _classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
+    listed = listing.list_classes(folder, inputs)
+    if any(entry["files"] for entry in listed.values()):
         # An empty synset folder is still a class: without it, every later label would shift.
-        return {name: files for name, files in listed.items() if files or _SYNSET.fullmatch(name)}
-    if any(map(_is_image, entries)):
+        return {name: e for name, e in listed.items() if e["files"] or _SYNSET.fullmatch(name)}
+    if any(map(listing.is_image, names_in(folder))):
         raise UsageError(
-            f"{folder} is one flat folder of images, which says nothing of their classes. With a "
-            "file `labels` that has the synset of each image, one to a line in the order of their "
-            "names, sort them by running this in that folder:\n"
+            f"{folder} is one flat folder of images, which says nothing of their classes. "
+            "`algoperf data prepare --imagenet` sorts them from the tar file. Or, with a file "
+            "`labels` that has the synset of each image, one to a line in the order of their "
+            "names, run this in that folder:\n"
             "  find . -maxdepth 1 -name '*.JPEG' | LC_ALL=C sort | paste - labels | "
             'while read -r image class; do mkdir -p "$class" && mv "$image" "$class"; done'
         )
     raise UsageError(f"{folder} has no class folders with images. {_LAYOUT}")
 
 
-def _source(
-    folder: Path,
-    classes: Mapping[str, list[str]],
-    labels: Mapping[str, int],
-    transform: PhotoTransform,
-) -> PhotoSource:
-    if unknown := [name for name, files in classes.items() if files and name not in labels]:
+def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]) -> Files:
+    if unknown := [name for name, e in classes.items() if e["files"] and name not in labels]:
         raise UsageError(
             f"{folder} has {len(unknown)} classes that the train split lacks, such as "
             f"{unknown[0]}. Labels are ranks among the train split's class folders, so add these "
             "classes there or remove them here."
         )
-    names = [f"{name}/{file}" for name, files in classes.items() for file in files]
-    targets = [labels[name] for name, files in classes.items() for _ in files]
-    return PhotoSource(str(folder.absolute()), names, targets, transform)
+    return Files(folder, classes, labels)
 
 
-def _open_test(
-    root: Path, labels: Mapping[str, int], transform: PhotoTransform
-) -> tuple[PhotoSource | None, list[str]]:
-    """ImageNet-v2, whose folders are named by label, or else a test/ folder named by class."""
-    candidates = [root / _V2_FOLDER, root / "imagenet_v2" / _V2_FOLDER]
+def _find_test(
+    root: Location, labels: Mapping[str, int], options: DataOptions
+) -> tuple[Store | None, list[str]]:
+    """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
+    if not options.need_test:
+        return None, []
+    if dataset := tfds.find(root, V2_RECORDS):
+        return dataset.shards("test", check=not options.inputs.verifying), []
+    candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
     if folder := _first_folder([*candidates, root] if (root / "0").is_dir() else candidates):
-        classes = _list_classes(folder)
+        classes = _classes(folder, options.inputs)
         numbered = {str(rank): rank for rank in labels.values()}
         if classes.keys() <= numbered.keys():
-            return _source(folder, classes, numbered, transform), []
+            return _files(folder, classes, numbered), []
         return None, [f"{folder} is not used, as it has labels that the train split lacks"]
     folder = root / "test"
     # The competition's own test/ is flat and unlabelled, and so of no use.
-    if folder.is_dir() and any((folder / name).is_dir() for name in labels):
-        source = _source(folder, _list_classes(folder), labels, transform)
-        return source, [f"the test split is {folder}, not ImageNet-v2"]
-    if (root / "imagenet_v2" / "matched-frequency").is_dir():
-        return None, [f"ImageNet-v2 in {root} is TFDS records, which are not read"]
+    if not labels.keys().isdisjoint(names_in(folder)):
+        files = _files(folder, _classes(folder, options.inputs), labels)
+        return files, [f"the test split is {folder}, not ImageNet-v2"]
     return None, []
+
+
+def _check_shuffled(shards: Shards) -> None:
+    """Reading shard by shard would give batches of a few classes, if they were written by class."""
+    labels = []
+    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED)))(Loaders(0)):
+        try:
+            labels.append(example.read()[1])
+        except encoded.READ_ERRORS as error:
+            raise example.error(error) from None
+    if labels != sorted(labels):
+        return
+    shards.shard_ends = None
+    if isinstance(shards.folder, BucketPath):
+        if len(shards) > _MAX_UNSHUFFLED_IN_BUCKET:
+            raise UsageError(
+                f"The records in {shards.folder} are sorted by class, so they must be read at "
+                "random. Copy them to a local disk, or pack the images with `algoperf data pack`."
+            )
+        shards.examples_ahead = max(shards.examples_ahead, len(shards))

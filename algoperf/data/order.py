@@ -1,5 +1,6 @@
 """The plan of a stream: which examples go in which global batch, and with which random draws."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from algoperf.data.source import Arrays
 
 PADDING = -1
 MIXUP_SCALE = 65536
+LANES = 32
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,31 @@ class Order(Protocol):
     def rows(self, first_batch: int, batches: int) -> Rows: ...
 
 
-class TrainOrder:
-    """A new permutation for each epoch, with the remainder dropped."""
+def shuffled(seed: int, examples: int, shard_ends: np.ndarray | None) -> np.ndarray:
+    """A permutation. With shards, it is of the shards and then of the examples within each."""
+    if shard_ends is None:
+        return draws.permutation(seed, examples)
+    keys, starts = draws.hashes(seed, np.arange(examples)), [0, *shard_ends]
+    shards = draws.permutation(draws.derive_seed(seed, "shards"), len(shard_ends))
+    return np.concatenate([starts[s] + np.argsort(keys[starts[s] : starts[s + 1]]) for s in shards])
 
-    def __init__(self, examples: int, batch_size: int, seed: int, mixup_alpha: float = 0) -> None:
+
+class TrainOrder:
+    """A new permutation for each epoch, with the remainder dropped.
+
+    An epoch of shards is cut into lanes, and each lane fills its own contiguous part of every
+    batch. So a batch mixes many shards, but each is needed only briefly, and by one process.
+    """
+
+    def __init__(
+        self,
+        examples: int,
+        batch_size: int,
+        seed: int,
+        mixup_alpha: float = 0,
+        shard_ends: np.ndarray | None = None,
+    ) -> None:
+        self._shard_ends = shard_ends if examples >= batch_size else None
         self.batch_size = batch_size
         self._examples = examples
         self._seed = seed
@@ -53,7 +76,12 @@ class TrainOrder:
     def _permutation(self, epoch: int) -> np.ndarray:
         if self._latest is None or self._latest[0] != epoch:
             seed = draws.derive_seed(self._seed, "epoch", epoch)
-            self._latest = epoch, draws.permutation(seed, self._examples)
+            order = shuffled(seed, self._examples, self._shard_ends)
+            if self._shard_ends is not None:
+                lanes = math.gcd(self.batch_size, LANES)
+                by_lane = order[: self._epoch_length].reshape(lanes, -1, self.batch_size // lanes)
+                order = by_lane.transpose(1, 0, 2).ravel()
+            self._latest = epoch, order
         return self._latest[1]
 
     def _mixup(self, numbers: np.ndarray) -> Arrays:

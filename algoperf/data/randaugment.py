@@ -1,7 +1,7 @@
 """The benchmark's RandAugment (Cubuk et al., 2020): two of 16 ops, each at a fixed strength."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
@@ -20,17 +20,21 @@ class Draw(NamedTuple):
     u_top: float
 
 
-def _pixels(at_224: int, image: Image.Image) -> int:
+Op: TypeAlias = Callable[[Image.Image, Draw], Image.Image]
+Move: TypeAlias = Callable[[Image.Image, int, Any], Image.Image]  # Takes a sign and a fill.
+
+
+def _pixels(at_224: int, size: int) -> int:
     """Distances shrink with the image, or they would blank a small one."""
-    return round(at_224 * image.width / 224)
+    return round(at_224 * size / 224)
 
 
-def _affine(image: Image.Image, *matrix: float) -> Image.Image:
-    return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=_GREY)
+def cutout_half(size: int) -> int:
+    return _pixels(40, size)
 
 
 def _cutout(image: Image.Image, draw: Draw) -> Image.Image:
-    half = _pixels(40, image)
+    half = cutout_half(image.width)
     # Near the top or left edge the square is moved in, not clipped: the benchmark's quirk.
     left, top = (int(max(0, 1 + u * (image.width - 1) - half)) for u in (draw.u_left, draw.u_top))
     image = image.copy()
@@ -38,16 +42,28 @@ def _cutout(image: Image.Image, draw: Draw) -> Image.Image:
     return image
 
 
-OPS: dict[str, Callable[[Image.Image, Draw], Image.Image]] = {
-    "shear_x": lambda image, draw: _affine(image, 1, draw.sign * _SHEAR, 0, 0, 1, 0),
-    "shear_y": lambda image, draw: _affine(image, 1, 0, 0, draw.sign * _SHEAR, 1, 0),
-    "translate_x": lambda image, draw: _affine(
-        image, 1, 0, draw.sign * _pixels(100, image), 0, 1, 0
-    ),
-    "translate_y": lambda image, draw: _affine(
-        image, 1, 0, 0, 0, 1, draw.sign * _pixels(100, image)
-    ),
-    "rotate": lambda image, draw: image.rotate(draw.sign * 30, fillcolor=_GREY),
+def _affine(shear: tuple[float, float] = (0, 0), shift: tuple[int, int] = (0, 0)) -> Move:
+    def move(image: Image.Image, sign: int, fill: Any) -> Image.Image:
+        dx, dy = (sign * _pixels(distance, image.width) for distance in shift)
+        matrix = (1, sign * shear[0], dx, sign * shear[1], 1, dy)
+        return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=fill)
+
+    return move
+
+
+def _on_grey(move: Move) -> Op:
+    return lambda image, draw: move(image, draw.sign, _GREY)
+
+
+MOVES: dict[str, Move] = {
+    "shear_x": _affine(shear=(_SHEAR, 0)),
+    "shear_y": _affine(shear=(0, _SHEAR)),
+    "translate_x": _affine(shift=(100, 0)),
+    "translate_y": _affine(shift=(0, 100)),
+    "rotate": lambda image, sign, fill: image.rotate(sign * 30, fillcolor=fill),
+}
+OPS: dict[str, Op] = {
+    **{name: _on_grey(move) for name, move in MOVES.items()},
     "brightness": lambda image, _: ImageEnhance.Brightness(image).enhance(_ENHANCE),
     "color": lambda image, _: ImageEnhance.Color(image).enhance(_ENHANCE),
     "contrast": lambda image, _: ImageEnhance.Contrast(image).enhance(_ENHANCE),

@@ -3,27 +3,31 @@
 import abc
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
+from algoperf.data.loaders import Loaders
+
 Arrays: TypeAlias = dict[str, np.ndarray]
 Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.
-Load: TypeAlias = Callable[[Arrays], None]  # Fills the given arrays, one example to a row.
+Load: TypeAlias = Callable[[Arrays, Loaders], None]  # Fills the arrays, one example to a row.
 Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
 
 
 class Source(abc.ABC):
     fields: Fields
-    needs_decoding = False  # If so, loads are pickled and run in worker processes.
+    needs_decoding = False  # If so, loads run ahead, in the loaders' threads.
+    examples_ahead = 0  # How early they must be planned, for their downloads to be in time.
+    shard_ends: np.ndarray | None = None  # Where the examples are best read a shard at a time.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        """A load of these examples, which touches none of them until it is called.
+        """A load of these examples, which at most starts to download them until it is called.
 
         Training gives each example a seed for its augmentation. None asks for the eval transform.
         """
@@ -50,7 +54,7 @@ class ArraySource(Source):
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return functools.partial(self._load, indices, seeds)
 
-    def _load(self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays) -> None:
+    def _load(self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays, _: Loaders) -> None:
         for name, array in self._arrays.items():
             out[name][:] = array[indices]
         if self._augment is not None and seeds is not None:
@@ -65,6 +69,10 @@ class Selection(Source):
         self._indices = indices
         self.fields = source.fields
         self.needs_decoding = source.needs_decoding
+        self.examples_ahead = source.examples_ahead
+        if source.shard_ends is not None and (np.diff(indices) > 0).all():
+            self.shard_ends = np.searchsorted(indices, source.shard_ends)
+            self.examples_ahead = source.examples_ahead * len(indices) // len(source)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -88,3 +96,4 @@ class Splits:
     validation: Source
     test: Source | None = None
     unofficial: tuple[str, ...] = ()  # How it differs from the benchmark's, sizes aside.
+    facts: Mapping[str, str] = field(default_factory=dict)  # How it is read, for the records.

@@ -3,18 +3,21 @@
 import collections
 import itertools
 import math
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from algoperf.data.loaders import Loaders
 from algoperf.data.order import PADDING, Order
 from algoperf.data.source import Arrays, Load, Source, allocate
-from algoperf.data.workers import WorkerPool
 
-_EXAMPLES_PER_CHUNK = 16
+_EXAMPLES_PER_CHUNK = 32
 _BYTES_PER_BLOCK = 1 << 19
+_BYTES_WORTH_A_THREAD = 1 << 21
 _MAX_BATCHES_PER_BLOCK = 32
 
 
@@ -22,8 +25,18 @@ def batches_per_block(source: Source, batch_size: int) -> int:
     """Small batches are made many at a time, since most of their cost is per call."""
     if source.needs_decoding:
         return 1
-    example = sum(math.prod(shape) * dtype.itemsize for shape, dtype in source.fields.values())
-    return max(1, min(_MAX_BATCHES_PER_BLOCK, _BYTES_PER_BLOCK // (example * batch_size)))
+    fitting = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
+    return max(1, min(_MAX_BATCHES_PER_BLOCK, fitting))
+
+
+def _bytes_per_example(source: Source) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in source.fields.values())
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]  # Batches and rows.
+    loads: list[tuple[Load, slice]]
+    extras: Arrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,65 +56,94 @@ class Stream:
     process_count: int = 1
 
     def blocks(
-        self, pool: WorkerPool | None = None, prefetch: int = 2
-    ) -> Generator[Arrays, None, None]:
-        """With a pool, a source that needs decoding is loaded `prefetch` blocks ahead."""
-        if pool is not None and self.source.needs_decoding:
-            yield from self._blocks_from(pool, prefetch)
+        self,
+        loaders: Loaders | None = None,
+        prefetch: int = 2,
+        send: Callable[[Arrays], Any] = lambda block: block,
+    ) -> Generator[Any, None, None]:
+        """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
+        loaders = loaders or Loaders(0)
+        is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
+        if loaders.size and (self.source.needs_decoding or is_large):
+            yield from self._prefetched(loaders, prefetch, send)
             return
-        for first in self._block_starts():
-            block, chunks = self._plan(first, chunk_size=None)
+        for plan in self._plans(chunk_size=None):
+            block, chunks = self._allocate(plan)
             for load, out in chunks:
-                load(out)
-            yield block
+                load(out, loaders)
+            yield send(block)
 
-    def _blocks_from(self, pool: WorkerPool, prefetch: int) -> Iterator[Arrays]:
-        def submit(first: int) -> tuple[Arrays, list[Future[None]]]:
-            share = math.ceil(self.order.batch_size / self.process_count / pool.size)
-            block, chunks = self._plan(first, min(share, _EXAMPLES_PER_CHUNK))
-            return block, [pool.submit(load, out) for load, out in chunks]
+    def _prefetched(
+        self, loaders: Loaders, prefetch: int, send: Callable[[Arrays], Any]
+    ) -> Iterator[Any]:
+        share = math.ceil(self.order.batch_size / self.process_count / loaders.size)
+        chunk_size = min(share, _EXAMPLES_PER_CHUNK) if self.source.needs_decoding else share
+        plans, abandoned = self._plans(chunk_size), threading.Event()
 
-        starts = self._block_starts()
-        # Plans are made in a thread, since shuffling an epoch of ImageNet would stall a step.
-        with ThreadPoolExecutor(1, "algoperf-planner") as planner:
-            pending = collections.deque(
-                planner.submit(submit, first) for first in itertools.islice(starts, prefetch)
-            )
-            try:
-                while pending:
-                    block, loads = pending[0].result()
-                    pending.extend(planner.submit(submit, n) for n in itertools.islice(starts, 1))
-                    for load in loads:
-                        load.result()
-                    pending.popleft()
-                    yield block
-            finally:
-                for planned in pending:
-                    # A plan fails if the pool was closed first, and then has nothing to cancel.
-                    for load in [] if planned.exception() else planned.result()[1]:
-                        load.cancel()
+        def run(load: Load, out: Arrays) -> None:
+            if not abandoned.is_set():
+                load(out, loaders)
 
-    def _block_starts(self) -> Iterator[int]:
+        def start() -> tuple[Arrays, list[Future[None]]]:
+            block, chunks = self._allocate(next(plans))
+            return block, [loaders.threads.submit(run, *chunk) for chunk in chunks]
+
+        def finish(started: Future[tuple[Arrays, list[Future[None]]]]) -> Any:
+            block, loads = started.result()
+            for load in loads:
+                load.result()
+            return None if abandoned.is_set() else send(block)
+
+        # Whichever thread is done first, blocks leave this queue in the order of their numbers.
+        queued = (
+            loaders.senders.submit(finish, loaders.planner.submit(start)) for _ in self._starts()
+        )
+        pending = collections.deque(itertools.islice(queued, prefetch))
+        try:
+            while pending:
+                ready = pending.popleft()
+                pending.extend(itertools.islice(queued, 1))
+                yield ready.result()
+        finally:
+            abandoned.set()
+
+    def _starts(self) -> Iterator[int]:
         if self.stop is None:
             return itertools.count(self.start, self.block_batches)
         return iter(range(self.start, self.stop, self.block_batches))
 
-    def _plan(self, first: int, chunk_size: int | None) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
-        """An empty block, and the loads that fill it, each with the rows that it is to fill."""
+    def _plans(self, chunk_size: int | None) -> Iterator[_Plan]:
+        """A plan starts its downloads and keeps them alive, so planning ahead is reading ahead."""
+        plans = (self._plan(first, chunk_size) for first in self._starts())
+        ahead = math.ceil(self.source.examples_ahead / self.order.batch_size)
+        waiting = collections.deque(itertools.islice(plans, ahead))
+        for plan in plans:
+            waiting.append(plan)
+            yield waiting.popleft()
+        while waiting:
+            yield waiting.popleft()
+
+    def _plan(self, first: int, chunk_size: int | None) -> _Plan:
         rows = self.order.rows(first, self.block_batches)
-
-        def ours(array: np.ndarray) -> np.ndarray:
-            return np.split(array, self.process_count, axis=1)[self.process_index]
-
-        indices = ours(rows.indices)
-        seeds = None if rows.seeds is None else ours(rows.seeds).ravel()
-        arrays = allocate(self.source.fields, indices.size)
+        share = self.order.batch_size // self.process_count
+        ours = np.s_[:, self.process_index * share : (self.process_index + 1) * share]
+        indices = rows.indices[ours]
+        seeds = None if rows.seeds is None else rows.seeds[ours].ravel()
         real = indices[indices != PADDING]
         chunk_size = chunk_size or indices.size
-        chunks = []
+        loads = []
         for start in range(0, len(real), chunk_size):
             part = slice(start, min(start + chunk_size, len(real)))
-            load = self.source.plan(real[part], None if seeds is None else seeds[part])
-            chunks.append((load, {name: array[part] for name, array in arrays.items()}))
-        block = {name: a.reshape(*indices.shape, *a.shape[1:]) for name, a in arrays.items()}
-        return block | {name: ours(extra) for name, extra in rows.extras.items()}, chunks
+            loads.append(
+                (self.source.plan(real[part], None if seeds is None else seeds[part]), part)
+            )
+        return _Plan(indices.shape, loads, {name: a[ours] for name, a in rows.extras.items()})
+
+    def _allocate(self, plan: _Plan) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
+        """An empty block, and each load with the rows that it is to fill."""
+        arrays = allocate(self.source.fields, math.prod(plan.shape))
+        chunks = [
+            (load, {name: a[part] for name, a in arrays.items()}) for load, part in plan.loads
+        ]
+        block = {name: a.reshape(*plan.shape, *a.shape[1:]) for name, a in arrays.items()}
+        return block | plan.extras, chunks

@@ -14,7 +14,7 @@ Box: TypeAlias = tuple[int, int, int, int]  # Left, top, right, bottom.
 
 _CROP_TRIES = 10
 _CROP_DRAWS = 2 * _CROP_TRIES + 2
-_MAX_ASPECT_RATIO = 256
+MAX_ASPECT_RATIO = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class PhotoTransform:
 
     def for_eval(self, image: Image.Image) -> Image.Image:
         short = min(image.size)
-        if max(image.size) > _MAX_ASPECT_RATIO * short:
-            raise ValueError(f"its sides, {image.size}, differ more than {_MAX_ASPECT_RATIO}-fold")
+        if max(image.size) > MAX_ASPECT_RATIO * short:
+            raise ValueError(f"its sides, {image.size}, differ more than {MAX_ASPECT_RATIO}-fold")
         width, height = (self.resize_size * side // short for side in image.size)
         left, top = (round((side - self.crop_size) / 2) for side in (width, height))
         box = (left, top, left + self.crop_size, top + self.crop_size)

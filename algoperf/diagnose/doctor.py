@@ -15,7 +15,8 @@ from PIL import features
 
 import algoperf
 from algoperf import backends
-from algoperf.data.workers import default_worker_count, usable_cores
+from algoperf.data import kernel
+from algoperf.data.resources import default_worker_count, usable_cores
 from algoperf.records import machine
 from algoperf.workloads.classification.small import FashionMnistTask
 
@@ -57,6 +58,11 @@ def _findings() -> Iterator[Finding]:
     yield from (_framework(name, has_gpu=count > 0) for name in backends.FRAMEWORKS)
     if all(map(backends.missing_packages, backends.FRAMEWORKS)):
         yield Finding("framework", "problem", "none is installed", "A run needs one of the two.")
+    if isinstance(reason := kernel.find(), str):
+        advice = f"It decodes over twice as fast as Pillow. {kernel.HOW_TO_BUILD}."
+        yield Finding("image kernel", "note", f"not in use, as {reason}", advice)
+    else:
+        yield Finding("image kernel", "ok", "built, and agrees with Pillow")
     yield _optional(
         "jpeg",
         features.check_feature("libjpeg_turbo")
@@ -70,6 +76,8 @@ def _findings() -> Iterator[Finding]:
     )
     for topic, package, use in (
         ("digits", "scikit-learn", "its data"),
+        ("gs://", "gcsfs", "data in Google Cloud Storage"),
+        ("s3://", "s3fs", "data in S3"),
         ("wandb", "wandb", "--use_wandb"),
     ):
         version = machine.version_of(package)

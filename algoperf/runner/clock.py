@@ -33,7 +33,7 @@ class Clock:
     ) -> None:
         self._wait_for_device = wait_for_device
         self._now = now
-        self._on_span = on_span
+        self.on_span = on_span
         self._seconds = dict.fromkeys(ACCOUNTS, 0.0)
         self._submission_sec = 0.0
         self._on_submission_time = False
@@ -50,8 +50,8 @@ class Clock:
         self._seconds[self.phase.account] += span
         if self._on_submission_time:
             self._submission_sec += span
-        if self._on_span is not None:
-            self._on_span(self.phase.title, span)
+        if self.on_span is not None:
+            self.on_span(self.phase.title, span)
         self.phase, self._on_submission_time = phase, on_submission_time
 
     def submission_sec(self) -> float:

@@ -1,5 +1,6 @@
 """Loads and checks all that the trials of one launch share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Job:
     batch_size: int
     eval_batch_size: int
     budget_sec: float
+    input_facts: Mapping[str, str]
     unofficial: list[str]
 
     def unofficial_now(self) -> list[str]:
@@ -70,6 +72,7 @@ def load_job(
         sources=modules.read_sources(files),
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
+        input_facts=chosen.input_facts,
         budget_sec=factor * workload.max_allowed_runtime_sec,
         unofficial=[reason for reason, applies in departures.items() if applies]
         + chosen.unofficial,

@@ -1,8 +1,10 @@
 """The settings of a run. Each field is a flag, and docs/flags.md is made from this file."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from algoperf import rules
 from algoperf.backends import FRAMEWORKS
@@ -12,10 +14,70 @@ from algoperf.workloads.task import DEFAULT_DATA_DIR
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PlaceSettings:
+    """Where the data is, and how to read it. None of these but the first two can change a batch."""
+
+    data_dir: Path | str = flag(
+        Path(DEFAULT_DATA_DIR), "The data set: a folder, or a gs:// or s3:// URL.", url=True
+    )
+    imagenet_v2_data_dir: Path | str | None = flag(
+        None, "Where the test split is, if not in data_dir.", url=True
+    )
+    preset: str | None = flag(
+        None, "Values for the next three flags: a name from `algoperf list`, or a JSON file."
+    )
+    input_workers: int | None = flag(
+        None,
+        "Threads that load images, each with a process if Pillow decodes. If unset, this rank's "
+        "cores less one. 0 loads in the training loop.",
+        minimum=0,
+    )
+    prefetch_batches: int | None = flag(None, "Batches to load ahead. If unset, 2.", minimum=1)
+    transfer_threads: int | None = flag(
+        None, "Threads that send batches to the device. If unset, 1.", minimum=1
+    )
+    decoder: str = flag(
+        "auto",
+        "auto takes the C kernel if it is built. Both give the same bytes.",
+        choices=("auto", "kernel", "pillow"),
+    )
+    cache_dir: Path | None = flag(
+        None, "For indexes, eval crops and a bucket's objects. If unset, ~/.cache/algoperf."
+    )
+    disk_cache_gib: int | None = flag(
+        None,
+        "The most that is kept of buckets' objects. If unset, half of the disk when cache_dir is "
+        "given, and else 0.",
+        minimum=0,
+    )
+    eval_cache_gib: int | None = flag(
+        None,
+        "Memory for decoded eval crops; the rest go to disk. If unset, a quarter of this rank's "
+        "memory, up to 16.",
+        minimum=0,
+    )
+    bucket_timeout_sec: int = flag(20, "A read that is silent for so long is repeated.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(PlaceSettings):
     workload: str = flag(
         REQUIRED, "A name from `algoperf list`, or a workload of your own as path/to/file.py."
     )
+    workload_config: str | None = flag(
+        None, "tiny, or JSON text or a file that overrides the workload's settings."
+    )
+
+    def as_run(self, **more: Any) -> "Settings":
+        """For a command that uses part of the runner, and has some of its flags."""
+        unused = {"framework": "pytorch", "submission_path": "nadamw", "experiment_name": "unused"}
+        names = {field.name for field in dataclasses.fields(Settings)}
+        ours = {name: value for name, value in vars(self).items() if name in names}
+        return Settings(**{"experiment_dir": Path(), **unused, **ours, **more})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
     framework: str = flag(REQUIRED, "The submission's framework.", choices=tuple(FRAMEWORKS))
     submission_path: str = flag(
         REQUIRED, "The submission's .py file, or the name of a built-in algorithm."
@@ -41,26 +103,8 @@ class Settings:
     rng_seed: int | None = flag(None, "Any integer. If unset, one is drawn and recorded.")
     rules: str = flag(rules.DEFAULT_VERSION, "The version of the rules.", choices=rules.VERSIONS)
 
-    # Data.
-    data_dir: Path = flag(Path(DEFAULT_DATA_DIR), "This workload's data set.")
-    imagenet_v2_data_dir: Path | None = flag(None, "Where the test split is, if not in data_dir.")
-    fake_data: bool = flag(False, "Use noise of the right shapes, and no data set.")
-    input_workers: int | None = flag(
-        None,
-        "Processes that decode images; 0 decodes in this one. If unset, the usable cores less one.",
-        minimum=0,
-    )
-    prefetch_batches: int | None = flag(
-        None, "Batches that the workers load ahead. If unset, 2.", minimum=1
-    )
-    preset: str | None = flag(
-        None, "A JSON file of values for input_workers and prefetch_batches. A flag beats it."
-    )
-
     # Departures from the rules, and other ways to end sooner.
-    workload_config: str | None = flag(
-        None, "tiny, or JSON text or a file that overrides the workload's settings."
-    )
+    fake_data: bool = flag(False, "Use noise of the right shapes, and no data set.")
     global_batch_size: int | None = flag(None, "Overrides the submission's batch size.", minimum=1)
     eval_batch_size: int | None = flag(None, "Overrides the eval batch size.", minimum=1)
     max_global_steps: int | None = flag(
@@ -120,8 +164,6 @@ class Settings:
         "", "If set, given to a workload of your own that takes tokenizer_vocab_path."
     )
     spmd_sharding: str | None = flag(None, "No effect: it is for --device=xla.")
-    transfer_threads: int | None = flag(None, "No effect: it is for --device=xla.", minimum=1)
-    cache_dir: Path | None = flag(None, "No effect: nothing is cached on disk.")
 
     def __post_init__(self) -> None:
         for is_wrong, message in self._conflicts():

@@ -68,6 +68,7 @@ class Study:
             rng_seed=self._earlier.rng_seed,
             input_workers=choice.inputs.workers,
             prefetch_batches=choice.inputs.prefetch_batches,
+            transfer_threads=choice.inputs.transfer_threads,
         )
         self._stop = StopRequest()
         self._profile = profile.Profile() if settings.profile else None
@@ -120,6 +121,11 @@ class Study:
             *(backend.device_count, backend.device_kind, job.batch_size, job.budget_sec),
             *(settings.rules, settings.rng_seed),
         )
+        if facts := job.input_facts:
+            message = "Reading %s in %s, with %d worker(s) and the %s decoder."
+            logging.info(
+                message, facts["layout"], facts["folder"], settings.input_workers, facts["decoder"]
+            )
         if reasons := job.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
         if settings.save_checkpoints or settings.checkpoint_every_steps:
@@ -131,6 +137,7 @@ class Study:
             flags["torch_compile"] = job.backend.compiles
         meta_data = {
             **{f"workload.{name}": value for name, value in plain_settings(job.workload).items()},
+            **{f"input.{name}": value for name, value in job.input_facts.items()},
             "rng_seed": self._settings.rng_seed,
             "rules": self._settings.rules,
             "global_batch_size": job.batch_size,

@@ -10,12 +10,14 @@ from absl import logging
 from algoperf import hyperparameters, spec
 from algoperf.records.summary import Status, Summary
 from algoperf.records.trial_writer import TrialWriter
-from algoperf.runner import clock, targets
+from algoperf.runner import clock, starvation, targets
 from algoperf.runner.job import Job
 from algoperf.runner.keys import Keys, global_generators_untouched, seed_global_generators
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrainStateView, TrialState
 from algoperf.runner.tuning import Point
+
+_SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
 
 
 class Trial:
@@ -32,6 +34,7 @@ class Trial:
         self._stop = stop
         self._keys = Keys(point.seed, job.backend)
         self._unofficial = job.unofficial_now()
+        self._starved = False
         self._params_sha256: str | None = None
         self._hyperparameters = None
         if point.values is not None:
@@ -46,6 +49,7 @@ class Trial:
             self._set_up(cleanup)
             status = self._train(on_eval)
             self.clock.switch_to(clock.LOG)
+        self._warn_if_starved()
         self._params_sha256, finite = self.job.backend.fingerprint(self.state.params)
         if not finite:
             self._note_divergence("The parameters are")
@@ -222,7 +226,14 @@ class Trial:
         state.eval_results.append((state.global_step, dict(row)))
         state.last_eval_sec = state.submission_sec
         self._writer.write_summary(self.summary(Status.RUNNING))
+        if state.submission_sec > _SETTLED_SEC:
+            self._warn_if_starved()
         state.last_eval_unix_time = time.time()
+
+    def _warn_if_starved(self) -> None:
+        if not self._starved and (text := starvation.complaint(self.job, self.clock.seconds())):
+            self._starved = True
+            logging.warning("%s", text)
 
     def _note_divergence(self, subject: str) -> None:
         if self.state.diverged_at_step is None:

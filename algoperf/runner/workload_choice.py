@@ -3,21 +3,22 @@
 import importlib.metadata
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from algoperf import rules, spec
+from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner import modules
-from algoperf.runner.presets import input_options
+from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.settings import Settings
 from algoperf.workloads import overrides, registry
 from algoperf.workloads.base import Workload
 from algoperf.workloads.classification.task import FAKE_IMAGES
-from algoperf.workloads.dataset import DataOptions, Dataset, open_dataset
+from algoperf.workloads.dataset import Dataset, open_dataset
 from algoperf.workloads.task import Task
 
 ENTRY_POINT_GROUP = "algoperf.workloads"
@@ -49,15 +50,16 @@ class ChosenWorkload:
     workload: spec.Workload
     batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
     unofficial: list[str]
+    input_facts: Mapping[str, str]
 
 
 class WorkloadChoice:
     """Making one checks all that needs no framework, a built-in workload's data included."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, inputs: InputOptions | None = None) -> None:
         self._settings = settings
         self._overrides = overrides.read_overrides(settings.workload_config)
-        self.inputs = input_options(settings)
+        self.inputs = inputs or input_options(settings)
         self._dataset: Dataset | None = None
         self._load_class: Callable[[], type[spec.Workload]]
         self.file: Path | None = None
@@ -85,7 +87,7 @@ class WorkloadChoice:
         with modules.blamed_on_user(f"Loading the workload {self._settings.workload}"):
             kind = self._load_class()
             if issubclass(kind, Workload):
-                dataset = self._dataset or self._open(kind.task)
+                dataset = self.dataset()
                 workload = kind(dataset.task, self.inputs)
                 workload.use_dataset(dataset)
                 unofficial += dataset.unofficial
@@ -94,8 +96,20 @@ class WorkloadChoice:
         base = rules.load(self._settings.rules).base_of(self.name)
         names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
         return ChosenWorkload(
-            workload=workload, batch_size_names=list(names), unofficial=unofficial
+            workload=workload,
+            batch_size_names=list(names),
+            unofficial=unofficial,
+            input_facts=self._dataset.facts if self._dataset else {},
         )
+
+    def dataset(self) -> Dataset:
+        """The data alone. Only a workload of the user's has to be imported for that."""
+        if self._dataset is None:
+            with modules.blamed_on_user(f"Loading the workload {self._settings.workload}"):
+                if not issubclass(kind := self._load_class(), Workload):
+                    raise UsageError(f"{kind.__name__} has no task, and so reads its data itself.")
+                self._dataset = self._open(kind.task)
+        return self._dataset
 
     def _use_file(self, path: Path, class_name: str | None) -> None:
         modules.imported_packages(path, "--workload")
@@ -153,12 +167,8 @@ class WorkloadChoice:
                 num_eval_train_examples=FAKE_IMAGES,
                 num_test_examples=few,
             )
-        options = DataOptions(
-            data_dir=settings.data_dir,
-            test_dir=settings.imagenet_v2_data_dir,
-            fake=settings.fake_data,
-            need_test=not settings.validation_only,
-        )
+        options = data_options(settings, self.inputs)
+        options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)
         return open_dataset(overrides.with_overrides(task, self._overrides), options)
 
     def _from_scratch(self, kind: type[spec.Workload]) -> spec.Workload:

@@ -3,11 +3,9 @@
 import abc
 import collections
 import contextlib
+import itertools
 import math
-import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,21 +13,14 @@ import numpy as np
 from algoperf import backends, spec
 from algoperf.backends.input_queue import InputQueue
 from algoperf.data import draws
+from algoperf.data.loaders import Loaders
+from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.order import EvalOrder, Order, TrainOrder
 from algoperf.data.source import Source, at_most
 from algoperf.data.stream import Stream, batches_per_block
-from algoperf.data.workers import WorkerPool, default_worker_count
 from algoperf.errors import UsageError
-from algoperf.workloads.dataset import DataOptions, Dataset, eval_train_count, open_dataset
+from algoperf.workloads.dataset import Dataset, eval_train_count, open_dataset
 from algoperf.workloads.task import Task
-
-
-@dataclass(frozen=True, kw_only=True)
-class InputOptions:
-    """These change how fast batches come, and never what they hold."""
-
-    workers: int = field(default_factory=default_worker_count)
-    prefetch_batches: int = 2
 
 
 class Workload(spec.Workload):
@@ -44,9 +35,9 @@ class Workload(spec.Workload):
         self._inputs = inputs or InputOptions()
         self._nominal_task = task or self.task
         self._adopt(self._nominal_task)
-        self._place = self._backend.placer(self.task.finish)
+        self._placer = self._backend.placer(self.task.finish)
         self._sources: dict[str, Source] | None = None
-        self._pool: WorkerPool | None = None
+        self._loaders: Loaders | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_settings", ()):
@@ -69,10 +60,10 @@ class Workload(spec.Workload):
         self._adopt(dataset.task)
 
     def close(self) -> None:
-        """Ends the worker processes. The next queue starts new ones."""
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+        """Ends the loaders' threads and processes. The next queue starts new ones."""
+        if self._loaders is not None:
+            self._loaders.close()
+            self._loaders = None
 
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
         measured = eval_result[f"validation/{self.target_metric_name}"]
@@ -117,7 +108,8 @@ class Workload(spec.Workload):
             return self._queue(source, EvalOrder(len(source), global_batch_size), start=start)
         # PyTorch's keys have 31 bits to a word, so only those may count.
         seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
-        order = TrainOrder(len(source), global_batch_size, seed, self.task.train_mixup_alpha)
+        alpha = self.task.train_mixup_alpha
+        order = TrainOrder(len(source), global_batch_size, seed, alpha, source.shard_ends)
         block_batches = batches_per_block(source, global_batch_size)
         return self._queue(source, order, start=start, block_batches=block_batches)
 
@@ -138,9 +130,13 @@ class Workload(spec.Workload):
         order = EvalOrder(len(source), min(global_batch_size, whole_split))
         totals: dict[str, float] = collections.defaultdict(float)
         with contextlib.closing(self._queue(source, order, stop=order.batches_per_pass)) as queue:
-            for batch in queue:
-                real = self._backend.to_host(batch["weights"]) > 0
-                for name, values in self.example_metrics(params, model_state, batch, rng).items():
+            results = (
+                (b["weights"], self.example_metrics(params, model_state, b, rng)) for b in queue
+            )
+            # Each is read once the next has been started, so that the device never waits for us.
+            for (weights, metrics), _ in itertools.pairwise(itertools.chain(results, [(None, {})])):
+                real = self._backend.to_host(weights) > 0
+                for name, values in metrics.items():
                     # Summed in float64, so that the batch size leaves no mark on the result.
                     totals[name] += float(self._backend.to_host(values)[real].sum(dtype=np.float64))
         totals = self._backend.sum_over_processes(totals)
@@ -155,8 +151,9 @@ class Workload(spec.Workload):
     def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
         if self._sources is None:
             options = DataOptions(
-                data_dir=Path(data_dir).expanduser(),
-                test_dir=Path(test_dir).expanduser() if test_dir else None,
+                data_dir=self._inputs.locate(data_dir),
+                test_dir=self._inputs.locate(test_dir) if test_dir else None,
+                inputs=self._inputs,
             )
             dataset = open_dataset(self._nominal_task, options)
             self.use_dataset(dataset)
@@ -170,9 +167,8 @@ class Workload(spec.Workload):
         return sources[split]
 
     def _queue(self, source: Source, order: Order, start: int = 0, **extent: Any) -> InputQueue:
-        if source.needs_decoding and self._inputs.workers and self._pool is None:
-            self._pool = WorkerPool(self._inputs.workers)
-            weakref.finalize(self, self._pool.close)
+        if self._loaders is None:
+            self._loaders = Loaders(self._inputs.workers, self._inputs.transfer_threads)
         stream = Stream(
             source=source,
             order=order,
@@ -181,5 +177,5 @@ class Workload(spec.Workload):
             process_count=self._backend.process_count,
             **extent,
         )
-        blocks = stream.blocks(self._pool, self._inputs.prefetch_batches)
-        return InputQueue(blocks, self._place, start)
+        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, self._placer.send)
+        return InputQueue(blocks, self._placer.finish, start)

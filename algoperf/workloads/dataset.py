@@ -1,33 +1,30 @@
 """Opens a task's data, and fits the task's example counts to what is there."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from algoperf.data import draws
+from algoperf.data.kept import Kept, Shelf
+from algoperf.data.options import DataOptions
+from algoperf.data.order import shuffled
 from algoperf.data.source import Selection, Source, at_most
 from algoperf.workloads.task import Task
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    data_dir: Path
-    test_dir: Path | None = None
-    fake: bool = False
-    need_test: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     task: Task  # Its counts are the lengths of the sources.
     sources: dict[str, Source]
+    whole: dict[str, Source]  # The splits as they were found.
     unofficial: list[str]
+    facts: Mapping[str, str]
 
 
 def open_dataset(task: Task, options: DataOptions) -> Dataset:
     if options.fake:
         splits = task.fake_splits()
     else:
-        splits = task.open_splits(options.data_dir, options.test_dir if options.need_test else None)
+        splits = task.open_splits(options if options.need_test else replace(options, test_dir=None))
     found = {"train": splits.train, "validation": splits.validation}
     unofficial = list(splits.unofficial)
     if task.num_test_examples and options.need_test:
@@ -44,10 +41,16 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
             used = f"of which {wanted:,} are used" if len(source) > wanted else f"not {wanted:,}"
             unofficial.append(f"the {split} split has {len(source):,} examples, {used}")
     sources["eval_train"] = _eval_train(task, sources["train"], len(sources["validation"]))
+    shelf = Shelf(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
+    for split, source in sources.items():
+        if split != "train" and source.needs_decoding:
+            sources[split] = Kept(source, shelf)
 
     counts = {f"num_{split}_examples": len(source) for split, source in sources.items()}
     fitted = replace(task, **{"num_test_examples": None} | counts)  # type: ignore[arg-type]
-    return Dataset(task=fitted, sources=sources, unofficial=unofficial)
+    return Dataset(
+        task=fitted, sources=sources, whole=found, unofficial=unofficial, facts=splits.facts
+    )
 
 
 def eval_train_count(task: Task, validation_count: int) -> int:
@@ -57,5 +60,5 @@ def eval_train_count(task: Task, validation_count: int) -> int:
 
 def _eval_train(task: Task, train: Source, validation_count: int) -> Source:
     """One random subset, the same in every eval of every trial, so that curves can be compared."""
-    order = draws.permutation(draws.derive_seed("eval_train"), len(train))
+    order = shuffled(draws.derive_seed("eval_train"), len(train), train.shard_ends)
     return Selection(train, order[: eval_train_count(task, validation_count)].copy())

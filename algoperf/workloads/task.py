@@ -4,11 +4,11 @@ import abc
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from algoperf import spec
 from algoperf.data.normalise import Finish
+from algoperf.data.options import DataOptions
 from algoperf.data.source import Splits
 from algoperf.errors import UsageError
 
@@ -48,8 +48,8 @@ class Task(abc.ABC):
             raise ValueError(f"eval_period_time_sec is {self.eval_period_time_sec}, below 0")
 
     @abc.abstractmethod
-    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
-        """Finds the data, and raises UsageError if it is not there. Downloads nothing."""
+    def open_splits(self, data: DataOptions) -> Splits:
+        """Finds the data in `data.data_dir`, or raises UsageError. Downloads nothing."""
 
     def fake_splits(self) -> Splits:
         raise UsageError(f"--fake_data needs {type(self).__name__} to define fake_splits().")

@@ -5,7 +5,6 @@ import json
 import math
 
 from algoperf import rules
-from algoperf.cli.main import main
 
 MISS = math.inf
 BASE = list(rules.load("0.6").base_workloads)
@@ -47,10 +46,3 @@ def notes(board):
 def read_csv(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-def command(capsys, *arguments, expect=0):
-    status = main([str(argument) for argument in arguments])
-    printed = capsys.readouterr()
-    assert status == expect, printed.err
-    return printed

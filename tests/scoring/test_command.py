@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.scoring.logs import MISS, command, field, read_csv, trial
-from tests.support import ROOT, write
+from tests.scoring.logs import MISS, field, read_csv, trial
+from tests.support import ROOT, command, write
 
 OUT = Path("scoring_results")
 

@@ -7,6 +7,7 @@ import pytest
 
 from algoperf import scoring
 from tests.scoring import logs
+from tests.support import command
 
 pytestmark = pytest.mark.slow
 
@@ -89,12 +90,12 @@ def test_one_submission_against_the_embedded_times_gets_its_place(archive, expec
 
 def test_the_references_commands_write_its_files(archive, expected, capsys):
     flags = ["--submission_directory", archive, "--compute_performance_profiles", "--rules=0.5"]
-    logs.command(capsys, "score", *flags, "--save_results_to_filename=results.pkl")
+    command(capsys, "score", *flags, "--save_results_to_filename=results.pkl")
     out = Path("scoring_results")
     scores = {row["submission"]: float(row["score"]) for row in logs.read_csv(out / "scores.csv")}
     assert flat(scores) == same(expected["scores"])
     assert len(list(out.glob("*_summary.csv"))) == 11
 
     flags = ["--results_txt", out / "results.pkl", "--comparison=shampoo_submission"]
-    printed = logs.command(capsys, "score", *flags, "--base=baseline", "--rules=0.5").out
+    printed = command(capsys, "score", *flags, "--base=baseline", "--rules=0.5").out
     assert "g = 0.7212958" in printed

@@ -13,7 +13,8 @@ from playwright.sync_api import sync_playwright
 from algoperf import scoring
 from algoperf.scoring.report.charts import Axis
 from tests import support
-from tests.scoring.logs import command, field, timed, trial
+from tests.scoring.logs import field, timed, trial
+from tests.support import command
 
 NAME = "<img src=x onerror=alert(1)>$\\oops$ & 50%_|*b*"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -1,9 +1,9 @@
 """ImageNet (ILSVRC 2012), with ImageNet-v2 as its test set."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from algoperf.data.imagenet import open_imagenet
+from algoperf.data.options import DataOptions
 from algoperf.data.source import Splits
 from algoperf.data.transforms import PhotoTransform
 from algoperf.workloads.classification.task import ImageTask
@@ -46,7 +46,7 @@ class ImageNetTask(ImageTask):
     def train_mixup_alpha(self) -> float:
         return self.mixup_alpha
 
-    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
+    def open_splits(self, data: DataOptions) -> Splits:
         transform = PhotoTransform(
             crop_size=self.center_crop_size,
             resize_size=self.resize_size,
@@ -54,4 +54,4 @@ class ImageNetTask(ImageTask):
             aspect_range=self.aspect_ratio_range,
             use_randaugment=self.use_randaugment,
         )
-        return open_imagenet(data_dir, test_dir, transform, self.num_classes)
+        return open_imagenet(data, transform, self.num_classes)

@@ -9,10 +9,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from algoperf.data import cifar, draws, idx
+from algoperf.data import cifar, draws, idx, tfds
+from algoperf.data.options import DataOptions
 from algoperf.data.source import Arrays, ArraySource, Augment, Splits
+from algoperf.data.storage import Location, require_folder
 from algoperf.data.transforms import shift_and_flip
-from algoperf.errors import UsageError, require_folder
+from algoperf.errors import UsageError
 from algoperf.workloads.classification.task import ImageTask
 from algoperf.workloads.task import DEFAULT_DATA_DIR
 
@@ -32,13 +34,25 @@ def _hold_out(
     return ArraySource(head, augment), ArraySource(tail)
 
 
+def _from_records(
+    root: Location, name: str, shape: tuple[int, int, int]
+) -> tuple[Arrays, Arrays | None] | None:
+    """The train set and the test set. The reference's set-up puts them one folder down."""
+    folders = (root, root / {"mnist": "MNIST"}.get(name, name))
+    if (dataset := next(filter(None, (tfds.find(f, name) for f in folders)), None)) is None:
+        return None
+    test = dataset.decoded("test", shape) if "test" in dataset.splits else None
+    return dataset.decoded("train", shape), test
+
+
 @dataclass(frozen=True, kw_only=True)
 class MnistTask(ImageTask):
     image_shape = (28, 28, 1)
     title: ClassVar[str] = "MNIST"
+    tfds_name: ClassVar[str] = "mnist"
     subfolders: ClassVar[tuple[str, ...]] = ("MNIST/raw", "MNIST", "mnist", ".")
     system_folder: ClassVar[Path | None] = None
-    advice: ClassVar[str] = "Put its four *-ubyte.gz files there"
+    advice: ClassVar[str] = "Run `algoperf data prepare --mnist`"
     # MNIST and Fashion-MNIST have the same file names. The number of zeros tells them apart.
     first_class_count: ClassVar[int] = 5923
 
@@ -51,18 +65,21 @@ class MnistTask(ImageTask):
     train_mean: float | tuple[float, ...] = 0.1307
     train_stddev: float | tuple[float, ...] = 0.3081
 
-    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
-        folder = self._find_folder(data_dir)
-        published = self.check_examples(idx.read_examples(folder, "train"), folder)
+    def open_splits(self, data: DataOptions) -> Splits:
+        folder = data.data_dir
+        if (found := _from_records(folder, self.tfds_name, self.image_shape)) is None:
+            folder = self._find_folder(folder)
+            has_test = idx.has_examples(folder, "t10k")
+            held = idx.read_examples(folder, "t10k") if has_test else None
+            found = idx.read_examples(folder, "train"), held
+        published = self.check_examples(found[0], folder)
         train, validation = _hold_out(published, one_in=6)
-        test = None
-        if idx.has_examples(folder, "t10k"):
-            test = ArraySource(self.check_examples(idx.read_examples(folder, "t10k"), folder))
+        test = ArraySource(self.check_examples(found[1], folder)) if found[1] else None
         genuine = np.count_nonzero(published["targets"] == 0) == self.first_class_count
         remarks = () if genuine else (f"the labels in {folder} are not those of {self.title}",)
         return Splits(train=train, validation=validation, test=test, unofficial=remarks)
 
-    def _find_folder(self, data_dir: Path) -> Path:
+    def _find_folder(self, data_dir: Location) -> Location:
         candidates = [data_dir / name for name in self.subfolders]
         if self.system_folder and data_dir == Path(DEFAULT_DATA_DIR).expanduser():
             candidates.insert(-1, self.system_folder)
@@ -70,16 +87,19 @@ class MnistTask(ImageTask):
             return folder
         advice = f"{self.advice} (see docs/data.md), or pass --fake_data."
         require_folder(data_dir, "--data_dir", f"It must hold {self.title}. {advice}")
-        raise UsageError(f"--data_dir {data_dir} holds no {self.title} in IDX files. {advice}")
+        raise UsageError(f"--data_dir {data_dir} holds no {self.title}. {advice}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FashionMnistTask(MnistTask):
     pixel_unit = 255
     title = "Fashion-MNIST"
+    tfds_name = "fashion_mnist"
     subfolders = ("FashionMNIST/raw", "FashionMNIST", "fashion_mnist", "fashion-mnist", ".")
     system_folder = Path("/usr/share/datasets/fashion-mnist")
-    advice = "Put its four *-ubyte.gz files there, or install Debian's dataset-fashion-mnist"
+    advice = (
+        "Run `algoperf data prepare --fashion_mnist`, or install Debian's dataset-fashion-mnist"
+    )
     first_class_count = 6000
 
     train_mean: float | tuple[float, ...] = 0.2860
@@ -100,7 +120,7 @@ class DigitsTask(ImageTask):
     train_mean: float | tuple[float, ...] = 4.88  # Pixels run from 0 to 16.
     train_stddev: float | tuple[float, ...] = 6.02
 
-    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
+    def open_splits(self, data: DataOptions) -> Splits:
         digits = self.check_examples(_read_digits(), "scikit-learn's digits")
         # The file is in order of writer, so it is dealt out by one fixed shuffle.
         order = draws.permutation(draws.derive_seed("digits"), len(digits["targets"]))
@@ -140,9 +160,11 @@ class CifarTask(ImageTask):
         if self.crop_size != 32 or not 0 <= self.padding_size <= 32:
             raise ValueError("crop_size must be 32, and padding_size from 0 to 32")
 
-    def open_splits(self, data_dir: Path, test_dir: Path | None) -> Splits:
+    def open_splits(self, data: DataOptions) -> Splits:
+        data_dir = data.data_dir
         require_folder(data_dir, "--data_dir", "It must hold CIFAR-10; see docs/data.md.")
-        published, test = cifar.read_cifar(data_dir)
+        records = _from_records(data_dir, "cifar10", self.image_shape)
+        published, test = records or cifar.read_cifar(data_dir)
         augment = functools.partial(shift_and_flip, padding=self.padding_size)
         train, validation = _hold_out(self.check_examples(published, data_dir), 10, augment)
         test_source = None if test is None else ArraySource(self.check_examples(test, data_dir))

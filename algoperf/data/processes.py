@@ -1,15 +1,13 @@
-"""Runs loads in worker processes.
+"""A worker process, for decoding that would hold the GIL.
 
-Each worker is this module run as a program, so it imports neither the user's main script nor a
-framework. A thread of the parent sends it a load over a socket and reads the reply straight into
-the batch, with the GIL released. So there is no shared memory to size, to recycle or to leak.
+Each is this module run as a program, so it imports neither the user's main script nor a framework.
+A thread of the parent sends it a job over a socket and reads the reply straight into the batch,
+with the GIL released. So there is no shared memory to size, to recycle or to leak.
 """
 
 import contextlib
-import math
 import os
 import pickle
-import queue
 import signal
 import socket
 import subprocess
@@ -17,59 +15,17 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from algoperf.data.source import Arrays, Load
 from algoperf.errors import UsageError
 
-
-def usable_cores() -> int:
-    """The cores that this job may use: its affinity, cut to its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]  # Can be pickled, and fills the arrays.
 
 
-def default_worker_count() -> int:
-    """One core is left to the training loop."""
-    return max(1, usable_cores() - 1)
-
-
-class WorkerPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._workers = [_Worker() for _ in range(size)]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(size, "algoperf-loader")
-
-    def submit(self, load: Load, out: Arrays) -> Future[None]:
-        return self._threads.submit(self._run, load, out)
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.process.kill()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.process.wait()
-            worker.socket.close()
-
-    def _run(self, load: Load, out: Arrays) -> None:
-        worker = self._idle.get()
-        try:
-            worker.run(load, out)
-        finally:
-            self._idle.put(worker)
-
-
-class _Worker:
+class Worker:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         environment = {
@@ -86,9 +42,9 @@ class _Worker:
                 start_new_session=True,
             )
 
-    def run(self, load: Load, out: Arrays) -> None:
+    def run(self, job: Job, out: dict[str, np.ndarray]) -> None:
         try:
-            _send(self.socket, (load, {name: (a.shape, a.dtype) for name, a in out.items()}))
+            _send(self.socket, (job, {name: (a.shape, a.dtype) for name, a in out.items()}))
             error = _receive(self.socket)
             if error is None:
                 for array in out.values():
@@ -126,10 +82,10 @@ def _receive_into(channel: socket.socket, buffer: memoryview) -> memoryview:
 
 def _serve(channel: socket.socket) -> None:
     while True:
-        load, shapes = _receive(channel)
+        job, shapes = _receive(channel)
         out = {name: np.empty(*shape_and_type) for name, shape_and_type in shapes.items()}
         try:
-            load(out)
+            job(out)
         except UsageError as error:
             _send(channel, error)
         except Exception:

@@ -1,0 +1,88 @@
+"""`algoperf bench input`."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from algoperf.backends import FRAMEWORKS
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.data import resources
+from algoperf.data.options import InputOptions
+from algoperf.diagnose import input_speed
+from algoperf.diagnose.input_speed import InputSpeed
+from algoperf.errors import UsageError, require_writable
+from algoperf.fields import flag
+from algoperf.records import machine
+from algoperf.records.files import to_json, write_json
+from algoperf.runner.settings import DataSettings
+from algoperf.runner.workload_choice import WorkloadChoice
+
+_SOURCE = "Measured with `algoperf bench input --tune`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    framework: str = flag(
+        "pytorch", "Used only to find a workload of your own.", choices=tuple(FRAMEWORKS)
+    )
+    global_batch_size: int = flag(128, "Images in a batch.", minimum=1)
+    seconds: int = flag(5, "How long each measurement lasts.", minimum=0)
+    tune: bool = flag(False, "Try several settings, and write the best as a preset.")
+    output: Path = flag(Path("input_preset.json"), "Where --tune writes it.")
+    json: bool = flag(False, "Print JSON in place of a table.")
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty())
+    if settings.tune:
+        _check_output(settings.output)
+    choice = WorkloadChoice(settings.as_run(validation_only=True))
+    dataset = choice.dataset()
+
+    def measure(options: InputOptions) -> InputSpeed:
+        return input_speed.measure(dataset, options, settings.global_batch_size, settings.seconds)
+
+    if settings.tune:
+        best, tried = input_speed.tune(choice.inputs, measure)
+        _write_preset(best, settings)
+    else:
+        tried = [best := measure(choice.inputs)]
+    if settings.json:
+        more = {"tried": list(map(dataclasses.asdict, tried)), "preset": settings.output}
+        facts = {"workload": choice.name, **dataset.facts}
+        print(to_json(facts | dataclasses.asdict(best) | (more if settings.tune else {})))
+        return DONE
+    console.print_table(
+        ", ".join([f"Training input of {choice.name}, as uint8", *dataset.facts.values()]),
+        ["Workers", "Prefetch", "Images/s", "CPU ms/image", ""],
+        (
+            [
+                *(str(s.input_workers), str(s.prefetch_batches)),
+                *(f"{s.images_per_sec:,.0f}", f"{s.cpu_ms_per_image:.3g}"),
+                "chosen" if settings.tune and s is best else "",
+            ]
+            for s in tried
+        ),
+    )
+    if settings.tune:
+        print(f"Use it with --preset={settings.output}")
+    return DONE
+
+
+def _check_output(path: Path) -> None:
+    require_writable(path.absolute().parent, "--output")
+    if path.exists() and not (path.is_file() and _SOURCE.encode() in path.read_bytes()):
+        raise UsageError(f"{path} exists, and is not from --tune. Choose another --output.")
+
+
+def _write_preset(best: InputSpeed, settings: Settings) -> None:
+    settings.output.parent.mkdir(parents=True, exist_ok=True)
+    preset = {
+        "description": f"{resources.usable_cores()} cores of {machine.cpu_model_name()}",
+        "source": f"{_SOURCE} on {settings.workload}: {best.images_per_sec:.0f} images/s",
+        "input_workers": best.input_workers,
+        "prefetch_batches": best.prefetch_batches,
+    }
+    write_json(settings.output, preset)

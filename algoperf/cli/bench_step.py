@@ -1,0 +1,54 @@
+"""`algoperf bench step`."""
+
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.diagnose import step_speed
+from algoperf.fields import flag, same_flag
+from algoperf.records.files import to_json
+from algoperf.runner.settings import DataSettings
+from algoperf.runner.settings import Settings as Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    framework: str = same_flag(Run, "framework", default="pytorch")
+    submission_path: str = same_flag(Run, "submission_path", default="nadamw")
+    tuning_ruleset: str = same_flag(Run, "tuning_ruleset")
+    tuning_search_space: Path | None = same_flag(Run, "tuning_search_space")
+    hparams: str | None = same_flag(Run, "hparams")
+    global_batch_size: int | None = same_flag(Run, "global_batch_size")
+    device: str = same_flag(Run, "device")
+    precision: str = same_flag(Run, "precision")
+    torch_compile: bool | None = same_flag(Run, "torch_compile")
+    steps: int = flag(20, "How many to time on each kind of data, after a warm-up.", minimum=1)
+    json: bool = flag(False, "Print JSON in place of a table.")
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty(), logging.ERROR)
+    print(f"Timing {settings.steps} steps on real data, and then on fake data.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        run = settings.as_run(experiment_dir=Path(folder), skip_evals=True, validation_only=True)
+        result = step_speed.compare(run, settings.steps)
+    if settings.json:
+        print(to_json(dataclasses.asdict(result)))
+        return DONE
+    console.print_table(
+        f"A step of {settings.submission_path} on {settings.workload} ({settings.framework})",
+        ["Data", "Step (ms)", "Input wait (ms)", "Images/s"],
+        (
+            [name, f"{s.step_ms:,.2f}", f"{s.input_wait_ms:,.2f}", f"{s.images_per_sec:,.0f}"]
+            for name, s in (("fake", result.fake), ("real", result.real))
+        ),
+    )
+    print(result.verdict)
+    return DONE

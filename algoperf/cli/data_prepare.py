@@ -1,0 +1,112 @@
+"""`algoperf data prepare`."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from algoperf.backends import FRAMEWORKS
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.data.prepare import recipes
+from algoperf.data.prepare.download import is_link
+from algoperf.errors import UsageError, require_writable
+from algoperf.fields import flag
+from algoperf.records.files import to_json
+from algoperf.workloads.task import DEFAULT_DATA_DIR
+
+_NOT_SUPPORTED = ("criteo1tb", "fastmri", "librispeech", "ogbg", "wmt", "finewebedu")
+_REFUSED = "Refused: that workload does not run here."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    data_dir: Path = flag(Path(DEFAULT_DATA_DIR), "Each data set gets a folder in this one.")
+    mnist: bool = flag(False, "Get MNIST.")
+    fashion_mnist: bool = flag(False, "Get Fashion-MNIST.")
+    cifar: bool = flag(False, "Get CIFAR-10.")
+    imagenet: bool = flag(False, "Get ImageNet, from your own links or tar files.")
+    imagenet_v2: bool | None = flag(None, "Get its test split. If unset, with ImageNet.")
+    all: bool = flag(False, "Get all of those.")
+    framework: str = flag(
+        "pytorch",
+        "ImageNet's layout: class folders, or for jax TFDS records. Either serves both frameworks.",
+        choices=tuple(FRAMEWORKS),
+    )
+    imagenet_train_url: str | None = flag(None, f"Your link to {recipes.TRAIN_TAR}, or its path.")
+    imagenet_val_url: str | None = flag(None, f"Your link to {recipes.VAL_TAR}, or its path.")
+    imagenet_val_labels: str | None = flag(
+        None,
+        "A link or path to each validation image's synset. If unset, tensorflow-datasets' list.",
+    )
+    imagenet_v2_url: str | None = flag(None, "A link or path to ImageNet-v2's archive.")
+    mirror: str | None = flag(None, "Download each file from <mirror>/<data set>/<file>.")
+    checksums: Path | None = flag(
+        None, "sha256sum or md5sum output, in place of the published checksums."
+    )
+    temp_dir: Path | None = flag(None, "For ImageNet's archives. If unset, <data_dir>/downloads.")
+    skip_download: bool = flag(False, "Use only files that are there already.")
+    num_decompression_threads: int = flag(8, "For unpacking ImageNet.", minimum=1)
+    interactive_deletion: bool = flag(
+        False, "On a terminal, offer to delete the archives at the end."
+    )
+    json: bool = flag(False, "Print JSON in place of a table.")
+
+    criteo1tb: bool = flag(False, _REFUSED)
+    fastmri: bool = flag(False, _REFUSED)
+    librispeech: bool = flag(False, _REFUSED)
+    ogbg: bool = flag(False, _REFUSED)
+    wmt: bool = flag(False, _REFUSED)
+    finewebedu: bool = flag(False, _REFUSED)
+    fastmri_knee_singlecoil_train_url: str | None = flag(None, "No effect.")
+    fastmri_knee_singlecoil_val_url: str | None = flag(None, "No effect.")
+    fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect.")
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty())
+    preparation = recipes.Preparation(_request(settings))
+    with console.meters() as meter:
+        folders = preparation.run(meter)
+    if settings.json:
+        print(to_json(folders))
+    else:
+        rows = ([name, str(folder)] for name, folder in folders.items())
+        console.print_table("Ready", ["Data set", "--data_dir"], rows, ["--data_dir"])
+    for path in preparation.downloads():
+        print(f"{path} is no longer needed.", file=sys.stderr)
+        may_ask = settings.interactive_deletion and sys.stdin.isatty()
+        if may_ask and input("Delete it? [y/N] ").strip().lower() in ("y", "yes"):
+            path.unlink()
+    return DONE
+
+
+def _request(settings: Settings) -> recipes.Request:
+    for name in (name for name in _NOT_SUPPORTED if getattr(settings, name)):
+        raise UsageError(f"--{name} is not supported; there are {', '.join(recipes.DATASETS)}.")
+    wanted = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
+    wanted["imagenet_v2"] = (
+        wanted["imagenet"] if settings.imagenet_v2 is None else settings.imagenet_v2
+    )
+    if not any(wanted.values()):
+        raise UsageError(f"Name a data set: --{', --'.join(recipes.DATASETS)} or --all.")
+    if settings.mirror and not is_link(settings.mirror):
+        raise UsageError(f"--mirror={settings.mirror} must start with http:// or https://.")
+    temp_dir = settings.temp_dir or settings.data_dir / "downloads"
+    require_writable(settings.data_dir, "--data_dir")
+    require_writable(temp_dir, "--temp_dir")
+    return recipes.Request(
+        datasets=[name for name, is_wanted in wanted.items() if is_wanted],
+        data_dir=settings.data_dir,
+        temp_dir=temp_dir,
+        as_records=settings.framework == "jax",
+        sources={
+            recipes.TRAIN_TAR: settings.imagenet_train_url,
+            recipes.VAL_TAR: settings.imagenet_val_url,
+            recipes.LABELS: settings.imagenet_val_labels,
+            recipes.V2_TAR: settings.imagenet_v2_url,
+        },
+        mirror=settings.mirror,
+        checksums=settings.checksums,
+        skip_download=settings.skip_download,
+        threads=settings.num_decompression_threads,
+    )

@@ -1,0 +1,47 @@
+"""`algoperf data verify`."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from algoperf.backends import FRAMEWORKS
+from algoperf.cli import console
+from algoperf.cli.main import DONE, FAILED
+from algoperf.data import resources, verify
+from algoperf.fields import flag
+from algoperf.records.files import to_json
+from algoperf.records.layout import printable
+from algoperf.runner.inputs import input_options
+from algoperf.runner.settings import DataSettings
+from algoperf.runner.workload_choice import WorkloadChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    workload: str = flag("imagenet_resnet", "The workload whose data this is.")
+    framework: str = flag(
+        "pytorch", "Used only to find a workload of your own.", choices=tuple(FRAMEWORKS)
+    )
+    json: bool = flag(False, "Print JSON in place of text.")
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty())
+    # The kernel stops below its crop, and the index and the disk cache could hide a change.
+    inputs = replace(input_options(settings), decoder="pillow", verifying=True, disk_cache_bytes=0)
+    workers = resources.usable_cores() if settings.input_workers is None else inputs.workers
+    dataset = WorkloadChoice(settings.as_run(), inputs).dataset()
+    found: list[str] = []
+    with console.meters() as meter:
+        for split, source in dataset.whole.items():
+            advance = meter(f"Reading {split}", len(source), "examples")
+            found += verify.problems(source, workers if source.needs_decoding else 0, advance)
+    counts = {split: len(source) for split, source in dataset.whole.items()}
+    if settings.json:
+        print(to_json({"examples": counts, "problems": found, "unofficial": dataset.unofficial}))
+    else:
+        print(*map(printable, found), sep="\n", end="\n" if found else "")
+        read = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+        print(f"Read {read} examples, and found {len(found) or 'no'} problem(s).")
+        if dataset.unofficial:
+            print(f"A run on this data is unofficial: {'; '.join(dataset.unofficial)}.")
+    return FAILED if found else DONE

@@ -1,0 +1,63 @@
+/* From a JPEG to a training or eval crop, with exactly the bytes that transforms.py gives.
+ *
+ * Nothing here reports an error. What it cannot do for certain it declines, and Python then does
+ * that image with Pillow, or says what is wrong with it. __init__.py mirrors these structs.
+ */
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) && defined(__gnu_linux__) && !defined(PORTABLE)
+#define X86 1
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+enum { ABI_VERSION = 1, CROP_TRIES = 10, CROP_DRAWS = 2 * CROP_TRIES + 2, OPS = 16 };
+enum { GATHER, TABLE, COLOR, CONTRAST, SHARPNESS, AUTOCONTRAST, EQUALIZE, CUTOUT };
+
+typedef struct {
+    int64_t kind;
+    const int32_t *sources[2]; /* GATHER, for each sign: the pixel that each pixel is copied from. */
+    const uint8_t *table;      /* TABLE: the new value of each value. */
+} Op;
+
+typedef struct {
+    int64_t size, resize_size, cutout_half, max_pixels, max_aspect_ratio, max_bytes, draws;
+    double min_scale, max_scale, min_aspect, max_aspect;
+    const Op *ops; /* NULL without RandAugment. */
+} Transform;
+
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+} Bytes;
+
+/* One axis of a crop and resize: `count` inputs from `start` are scaled to `scaled`, of which the
+ * `size` from `first` on are wanted. */
+typedef struct {
+    int start, count, scaled, first, size;
+    bool flip;
+} Span;
+
+/* Output i is the sum of weights[i * taps + t] times input starts[i] + t, in 22-bit fixed point. */
+typedef struct {
+    int size, taps, low, high; /* Inputs outside low..high have no weight. */
+    int32_t *starts, *weights;
+    int16_t *packed;
+} Filter;
+
+enum { ROW_PADDING = 32 }; /* Bytes past the end of a row that vector code may touch. */
+
+bool make_filter(Filter *filter, Span span, bool for_rows);
+void free_filter(Filter *filter);
+void resize_row(const Filter *filter, const uint8_t *rgbx, int first_input, uint8_t *rgb);
+void resize_columns(const Filter *filter, const uint8_t *rows, size_t stride, uint8_t *out);
+
+bool decode(Bytes jpeg, const Transform *transform, const double *uniforms, uint8_t *out);
+bool augment(const Transform *transform, const double *uniforms, uint8_t *image);
+bool parse_record(Bytes record, Bytes *image, int64_t *label);

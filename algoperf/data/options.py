@@ -1,0 +1,53 @@
+"""Where a data set is, and how it is to be read."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from algoperf.data import resources, storage
+from algoperf.data.bucket import Bucket
+from algoperf.data.disk_cache import DiskCache
+from algoperf.data.storage import Location
+
+GIB = 1 << 30
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "algoperf")
+
+
+def _default_eval_cache_bytes() -> int:
+    """All of ImageNet's eval crops take 16 GiB."""
+    return min(16 * GIB, resources.usable_memory_bytes() // 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """These change how fast batches come, and never what they hold."""
+
+    workers: int = field(default_factory=resources.default_worker_count)
+    prefetch_batches: int = 2
+    transfer_threads: int = 1
+    decoder: str = "auto"
+    eval_cache_bytes: int = field(default_factory=_default_eval_cache_bytes)
+    cache_dir: Path = field(default_factory=default_cache_dir)
+    disk_cache_bytes: int = 0
+    bucket_timeout_sec: float = 20
+    verifying: bool = False  # Trust no index, and leave all damage to be found when it is read.
+
+    def locate(self, place: Path | str) -> Location:
+        if not storage.is_url(place):
+            return Path(place).expanduser()
+        scheme, _, path = str(place).partition("://")
+        cache = DiskCache(self.cache_dir / "objects", self.disk_cache_bytes)
+        bucket = Bucket(scheme, self.bucket_timeout_sec, cache if self.disk_cache_bytes else None)
+        return storage.BucketPath(bucket, path.strip("/"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    data_dir: Location
+    test_dir: Location | None = None
+    fake: bool = False
+    need_test: bool = True
+    inputs: InputOptions = field(default_factory=InputOptions)

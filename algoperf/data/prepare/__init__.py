@@ -1,0 +1,1 @@
+"""Gets data sets, and writes them in the layouts that a run reads."""

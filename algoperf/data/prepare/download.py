@@ -1,0 +1,134 @@
+"""Downloads that go on where they stopped, and checksums."""
+
+import contextlib
+import hashlib
+import http.client
+import re
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.data.prepare.common import Advance, Meter
+from algoperf.errors import UsageError
+
+_BLOCK_BYTES = 1 << 20
+_TIMEOUT_SEC = 60
+_ATTEMPTS = 5  # In a row with no progress.
+_SURELY_REAL_BYTES = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    path: Path
+    url: str | None  # None for a file that the user has.
+    checksum: str
+    size: int | None
+    must_match: bool  # Otherwise a file of another size may be the user's own miniature.
+
+    @property
+    def partial(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.part")
+
+    @property
+    def source(self) -> str:
+        """Without its query, since a personal link has its key there."""
+        return (self.url or "").partition("?")[0]
+
+    def full_size(self) -> int:
+        """0 if the server will not say."""
+        if self.path.exists():
+            return self.path.stat().st_size
+        with (
+            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
+            self._ask("0-0") as r,
+        ):
+            return _extent(r)[1] or self.size or 0
+        return self.size or 0
+
+    def bytes_on_disk(self) -> int:
+        return sum(path.stat().st_size for path in (self.path, self.partial) if path.exists())
+
+    def get(self, meter: Meter) -> None:
+        if self.path.exists():
+            return self._check(self.path, meter)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        advance = meter(f"Downloading {self.path.name}", self.full_size() or None, "bytes")
+        advance(self.bytes_on_disk())
+        self._download(advance)
+        try:
+            self._check(self.partial, meter)
+        except UsageError:
+            self.partial.unlink()  # Or every later try would go on from the bad bytes.
+            raise
+        self.partial.replace(self.path)
+        return None
+
+    def _download(self, advance: Advance) -> None:
+        failures, most = 0, self.bytes_on_disk()
+        while True:
+            try:
+                return self._go_on(advance)
+            except (OSError, http.client.HTTPException) as error:
+                failures = 1 if self.bytes_on_disk() > most else failures + 1
+                most = max(most, self.bytes_on_disk())
+                code = error.code if isinstance(error, urllib.error.HTTPError) else 500
+                if failures == _ATTEMPTS or (code < 500 and code not in (408, 429)):
+                    raise UsageError(
+                        f"{self.source} cannot be downloaded: {error}. Check the link, and run the "
+                        "command again: it goes on where it stopped."
+                    ) from None
+                time.sleep(0.1 * 2**failures)
+
+    def _go_on(self, advance: Advance) -> None:
+        have = self.bytes_on_disk()
+        # One byte is asked for again, since a range that starts at the very end is an error.
+        with self._ask(f"{max(have - 1, 0)}-") as reply, self.partial.open("ab") as file:
+            start, total = _extent(reply)
+            if start > have:
+                raise OSError("the server sent another range than the one asked for")
+            file.truncate(start)
+            advance(start - have)
+            while block := reply.read1(_BLOCK_BYTES):
+                file.write(block)
+                advance(len(block))
+        if total is not None and self.bytes_on_disk() != total:
+            raise OSError(f"it ended at {self.bytes_on_disk():,} of {total:,} bytes")
+
+    def _ask(self, extent: str) -> http.client.HTTPResponse:
+        request = urllib.request.Request(self.url or "", headers={"Range": f"bytes={extent}"})
+        return urllib.request.urlopen(request, timeout=_TIMEOUT_SEC)
+
+    def _check(self, path: Path, meter: Meter) -> None:
+        size = path.stat().st_size
+        digest = hashlib.new("md5" if len(self.checksum) == 32 else "sha256", usedforsecurity=False)
+        advance = meter(f"Checking {self.path.name}", size, "bytes")
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+                advance(len(block))
+        if digest.hexdigest() == self.checksum:
+            return
+        if self.must_match or size == self.size or size > _SURELY_REAL_BYTES:
+            raise UsageError(
+                f"{self.path} has the checksum {digest.hexdigest()}, not {self.checksum}. "
+                + ("Delete it, and run" if path == self.path else "Run")
+                + " the command again. If it is meant to differ, give its own in --checksums."
+            )
+        logging.warning("%s is not the published file, so its checksum is unknown.", self.path)
+
+
+def _extent(reply: http.client.HTTPResponse) -> tuple[int, int | None]:
+    """Where the body starts in the file, and the file's size. A server may ignore the range."""
+    if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", "")):
+        return int(match[1]), int(match[2])
+    length = reply.headers.get("Content-Length", "")
+    return 0, int(length) if length.isdecimal() else None
+
+
+def is_link(text: str) -> bool:
+    return urllib.parse.urlsplit(text).scheme in ("http", "https")

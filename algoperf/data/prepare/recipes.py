@@ -1,0 +1,224 @@
+"""What `algoperf data prepare` does for each data set. All that can be checked is checked first."""
+
+import collections
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from absl import logging
+
+from algoperf.data import cifar, idx, imagenet, tfds
+from algoperf.data.encoded import Encoded
+from algoperf.data.prepare import archives, shards
+from algoperf.data.prepare.archives import Member
+from algoperf.data.prepare.common import Meter, draft_of, require_room, size_of
+from algoperf.data.prepare.download import File, is_link
+from algoperf.errors import UsageError, require_file
+from algoperf.user_files import read_text
+
+DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2")
+TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
+LABELS = "validation_labels.txt"
+V2_TAR = "imagenetv2-matched-frequency.tar.gz"
+
+_FLAGS = {TRAIN_TAR: "--imagenet_train_url", VAL_TAR: "--imagenet_val_url"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    datasets: Sequence[str]
+    data_dir: Path
+    temp_dir: Path
+    as_records: bool
+    sources: Mapping[str, str | None]  # The user's link or path for a file, by its published name.
+    mirror: str | None
+    checksums: Path | None
+    skip_download: bool
+    threads: int
+
+    @property
+    def imagenet_dir(self) -> Path:
+        """Where the reference's set-up puts each layout."""
+        return self.data_dir / "imagenet" / ("jax" if self.as_records else "pytorch")
+
+
+class Preparation:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._published = tomllib.loads(Path(__file__).with_name("files.toml").read_text())
+        self._checksums = _read_checksums(request.checksums) if request.checksums else {}
+        self._files = {
+            name: self._files_of(name) for name in request.datasets if not self._is_done(name)
+        }
+        self._check_room()
+
+    def run(self, meter: Meter) -> dict[str, Path]:
+        """Returns the --data_dir of each data set."""
+        for name, files in self._files.items():
+            for file in files:
+                file.get(meter)
+            paths = [file.path for file in files]
+            if name == "imagenet":
+                self._imagenet(*paths, meter=meter)
+            elif name == "imagenet_v2":
+                self._imagenet_v2(paths[0], meter)
+            elif name == "cifar":
+                cifar.read_cifar(paths[0].parent)
+            else:
+                for prefix in ("train", "t10k"):
+                    idx.read_examples(paths[0].parent, prefix)
+        request = self._request
+        return {
+            n: request.imagenet_dir if "imagenet" in n else request.data_dir
+            for n in request.datasets
+        }
+
+    def downloads(self) -> list[Path]:
+        """The archives that a run does not need."""
+        files = (file for name, its in self._files.items() if "imagenet" in name for file in its)
+        return [
+            file.path for file in files if file.url and file.path.parent == self._request.temp_dir
+        ]
+
+    def _outputs(self, name: str) -> list[Path]:
+        root = self._request.imagenet_dir
+        if self._request.as_records:
+            return [
+                shards.folder_of(
+                    root, imagenet.RECORDS if name == "imagenet" else imagenet.V2_RECORDS
+                )
+            ]
+        if name == "imagenet":
+            return [root / "train", root / "val"]
+        return [root / "imagenet_v2" / imagenet.V2_FOLDER]
+
+    def _is_done(self, name: str) -> bool:
+        if "imagenet" not in name:
+            return False  # Its files are its output, and are checked again.
+        last = tfds.INFO_FILE if self._request.as_records else "*"
+        if is_done := all(any(folder.glob(last)) for folder in self._outputs(name)):
+            logging.info("%s is already in %s.", name, self._request.imagenet_dir)
+        return is_done
+
+    def _files_of(self, name: str) -> list[File]:
+        groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
+        return [
+            self._file(group, file) for group in groups for file in self._published[group]["files"]
+        ]
+
+    def _file(self, group: str, name: str) -> File:
+        request, published = self._request, self._published[group]
+        given, figures = request.sources.get(name), published["files"][name]
+        url = given or (published.get("url") and published["url"] + name)
+        if request.mirror and not given:
+            url = f"{request.mirror.rstrip('/')}/{group}/{name}"
+        if "folder" in published:
+            places = [request.data_dir / published["folder"] / name]
+        else:
+            folders = (
+                request.temp_dir,
+                request.imagenet_dir,
+                request.data_dir / "imagenet",
+                request.data_dir,
+            )
+            places = [folder / name for folder in folders]
+        path = next((place for place in places if place.exists()), places[0])
+        if given and not is_link(given):
+            path, url = Path(given.removeprefix("file://")).expanduser(), None
+            require_file(path, f"The file for {name},")
+        if not path.exists() and (request.skip_download or not url):
+            how = (
+                "Drop --skip_download"
+                if url
+                else f"Give your link from image-net.org in {_FLAGS[name]}"
+            )
+            raise UsageError(f"{name} is needed. {how}, or put the file at {path}.")
+        own = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
+        return File(
+            path=path,
+            url=url,
+            checksum=own or figures["checksum"],
+            size=figures.get("size"),
+            must_match=bool(own) or not (path.exists() or given or request.mirror),
+        )
+
+    def _check_room(self) -> None:
+        needs: dict[Path, int] = collections.Counter()
+        for name, files in self._files.items():
+            sizes = [file.full_size() for file in files]
+            for file, size in zip(files, sizes, strict=True):
+                needs[file.path.parent] += max(0, size - file.bytes_on_disk())
+            if "imagenet" in name:
+                outputs = self._outputs(name)
+                written = sum(map(size_of, [*outputs, *map(draft_of, outputs)]))
+                needs[self._request.imagenet_dir] += max(0, sum(sizes) - written)
+        require_room(needs)
+
+    def _imagenet(self, train_tar: Path, val_tar: Path, labels: Path, *, meter: Meter) -> None:
+        validation = archives.validation_members(val_tar, labels)
+        train = archives.train_members(train_tar, meter)
+        classes = sorted({member.folder for member in train})
+        if unknown := sorted({member.folder for member in validation} - set(classes)):
+            raise UsageError(
+                f"{labels} has the label {unknown[0]!r:.40}, which is no class of {train_tar}. "
+                "Give synsets such as n01440764 in --imagenet_val_labels."
+            )
+        self._write(
+            "imagenet",
+            {"train": (train_tar, train), "validation": (val_tar, validation)},
+            classes,
+            meter,
+        )
+
+    def _imagenet_v2(self, archive: Path, meter: Meter) -> None:
+        with archives.unzipped(archive, self._request.temp_dir) as tar:
+            classes = list(map(str, range(1000)))
+            self._write("imagenet_v2", {"test": (tar, archives.v2_members(tar))}, classes, meter)
+
+    def _write(
+        self,
+        name: str,
+        splits: dict[str, tuple[Path, list[Member]]],
+        classes: list[str],
+        meter: Meter,
+    ) -> None:
+        request = self._request
+        if request.as_records:
+            dataset = imagenet.RECORDS if name == "imagenet" else imagenet.V2_RECORDS
+            images = {split: _in_place(*its, classes) for split, its in splits.items()}
+            shards.write(request.imagenet_dir, dataset, images, classes, meter)
+            return
+        for (tar, members), folder in zip(splits.values(), self._outputs(name), strict=True):
+            if not any(folder.glob("*")):
+                archives.extract(tar, members, folder, request.threads, meter)
+
+
+def _in_place(tar: Path, members: list[Member], classes: list[str]) -> shards.Images:
+    """Shards are packed straight from the tar file, with no copy of the images in between."""
+    path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
+
+    def fetch(indices: np.ndarray) -> list[Encoded]:
+        chosen = (members[index] for index in indices)
+        return [Encoded(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
+
+    names = [f"{member.folder}/{member.name}".encode() for member in members]
+    return shards.Images(names=names, fetch=fetch, size=sum(member.size for member in members))
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    """As sha256sum or md5sum prints them."""
+    checksums = {}
+    for number, line in enumerate(read_text(path, "--checksums").splitlines(), 1):
+        if match := re.fullmatch(r"\s*([0-9a-fA-F]{64}|[0-9a-fA-F]{32})\s+\*?(.*?)\s*", line):
+            group, name = Path(match[2]).parent.name, Path(match[2]).name
+            key = f"{group}/{name}" if group in DATASETS else name
+            checksums[key] = match[1].lower()
+        elif line.strip() and not line.lstrip().startswith("#"):
+            raise UsageError(
+                f"--checksums {path}, line {number}: write a checksum, and a file name."
+            )
+    return checksums

@@ -1,0 +1,160 @@
+"""Where the encoded images of a split lie: in files or in shards, on disk or in a bucket."""
+
+import abc
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from algoperf.data import tfrecord
+from algoperf.data.bucket import Blob, Download
+from algoperf.data.encoded import IN_RECORD, WHOLE_FILE, Encoded
+from algoperf.data.listing import Entry
+from algoperf.data.loaders import Loaders
+from algoperf.data.order import LANES
+from algoperf.data.storage import BucketPath, Location
+from algoperf.errors import UsageError
+
+Fetch: TypeAlias = Callable[[Loaders], list[Encoded]]
+
+_FILES_AHEAD = 512
+
+
+class Store(abc.ABC):
+    layout: str
+    folder: Location
+    examples_ahead = 0
+    shard_ends: np.ndarray | None = None
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def request(self, indices: np.ndarray) -> Fetch:
+        """Starts any downloads. They last as long as the function that waits for them."""
+
+
+def _place_of(
+    name: bytes, download: Download | None, loaders: Loaders
+) -> tuple[bytes, bytes | None]:
+    """The `path` and `content` of an example."""
+    content = None if download is None else loaders.wait(download.future)
+    return (os.fsencode(content), None) if isinstance(content, Path) else (name, content)
+
+
+class Files(Store):
+    layout = "class folders"
+
+    def __init__(
+        self, folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]
+    ) -> None:
+        self.folder = folder.absolute()
+        self._prefix = os.fsencode(f"{self.folder}/")
+        filled = {name: entry for name, entry in classes.items() if entry["files"]}
+        # Arrays, because the garbage collector would walk lists of a million names.
+        self.names = np.concatenate(
+            [np.array([os.fsencode(f"{c}/{f}") for f in e["files"]]) for c, e in filled.items()]
+        )
+        counts = [len(entry["files"]) for entry in filled.values()]
+        self._labels = np.repeat([labels[name] for name in filled], counts).astype(np.int32)
+        if isinstance(folder, BucketPath):
+            self.examples_ahead = _FILES_AHEAD
+            self._sizes = np.concatenate([entry["sizes"] for entry in filled.values()])
+            self._tags = np.concatenate([np.array(e["tags"], bytes) for e in filled.values()])
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def size_in_bytes(self) -> int:
+        if isinstance(self.folder, BucketPath):
+            return int(self._sizes.sum())
+        return sum(os.path.getsize(self._prefix + name) for name in self.names.tolist())
+
+    def request(self, indices: np.ndarray) -> Fetch:
+        pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
+        examples = [Encoded(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
+        if not isinstance(folder := self.folder, BucketPath):
+            return lambda _: examples
+        downloads = [
+            folder.bucket.download(
+                f"{folder.key}/{os.fsdecode(self.names[i])}",
+                Blob(int(self._sizes[i]), self._tags[i].decode()),
+            )
+            for i in indices.tolist()
+        ]
+
+        def downloaded(example: Encoded, download: Download, loaders: Loaders) -> Encoded:
+            path, content = _place_of(example.path, download, loaders)
+            return Encoded(
+                path, content, 0, WHOLE_FILE if content is None else len(content), example.label
+            )
+
+        return lambda loaders: [
+            downloaded(*pair, loaders) for pair in zip(examples, downloads, strict=True)
+        ]
+
+
+class Shards(Store):
+    layout = "TFDS records"
+
+    def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
+        self.folder = folder.absolute()
+        self._names = names
+        self._paths = [os.fsencode(str(self.folder / name)) for name in names]
+        self._lengths = lengths
+        self._starts = np.cumsum([0, *lengths])
+        self._boundaries: dict[int, np.ndarray] = {}
+        self.shard_ends = self._starts[1:]
+        if isinstance(folder, BucketPath):
+            self._blobs = folder.listing()
+            # The lanes finish their shards together, and so need all the next ones at once.
+            self.examples_ahead = max(_FILES_AHEAD, int(0.9 * LANES * len(self) / len(names)))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def request(self, indices: np.ndarray) -> Fetch:
+        shards = np.searchsorted(self._starts, indices, "right") - 1
+        downloads = {shard: self._download(shard) for shard in dict.fromkeys(shards.tolist())}
+        return functools.partial(self._fetch, shards, indices - self._starts[shards], downloads)
+
+    def _download(self, shard: int) -> Download | None:
+        if not isinstance(self.folder, BucketPath):
+            return None
+        blob = self._blobs.get(self._names[shard]) or Blob(
+            1, ""
+        )  # Reading it will say that it is gone.
+        return self.folder.bucket.download((self.folder / self._names[shard]).key, blob)
+
+    def _fetch(
+        self,
+        shards: np.ndarray,
+        records: np.ndarray,
+        downloads: dict[int, Download | None],
+        loaders: Loaders,
+    ) -> list[Encoded]:
+        places = {s: _place_of(self._paths[s], its, loaders) for s, its in downloads.items()}
+        for shard, place in places.items():
+            if shard not in self._boundaries:
+                self._boundaries[shard] = _walk(*place, self._lengths[shard])
+        examples = []
+        for shard, record in zip(shards.tolist(), records.tolist(), strict=True):
+            start, end = self._boundaries[shard][record : record + 2].tolist()
+            examples.append(Encoded(*places[shard], start, end - start, IN_RECORD))
+        return examples
+
+
+def _walk(path: bytes, content: bytes | None, expected: int) -> np.ndarray:
+    try:
+        if content is not None:
+            return tfrecord.boundaries(lambda n, at: content[at : at + n], len(content), expected)
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            read, size = functools.partial(os.pread, file.fileno()), os.fstat(file.fileno()).st_size
+            return tfrecord.boundaries(read, size, expected)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"The shard {os.fsdecode(path)} cannot be read: {error}. Restore it."
+        ) from None

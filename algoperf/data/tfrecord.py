@@ -1,0 +1,103 @@
+"""TFRecord files of tf.train.Example, with no TensorFlow. Damage raises ValueError.
+
+A record is a length, its checksum, a payload and its checksum. The payload is the protobuf
+{1: features {1: entry {1: key, 2: value {1: bytes {1: ...} | 3: integers {1: ...}}}}}.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from algoperf import wire
+
+MAX_BYTES = 128 << 20
+
+_HEADER, _FOOTER = 12, 4
+_BYTES_LIST, _INT64_LIST = 1, 3
+_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+
+
+def encode(features: Mapping[str, bytes | int]) -> bytes:
+    def entry(key: str, value: bytes | int) -> bytes:
+        kind, body = (
+            (_INT64_LIST, wire.varint(value)) if isinstance(value, int) else (_BYTES_LIST, value)
+        )
+        feature = wire.field(kind, wire.field(1, body))
+        return wire.field(1, wire.field(1, key.encode()) + wire.field(2, feature))
+
+    return wire.record(wire.field(1, b"".join(entry(*item) for item in features.items())))
+
+
+def boundaries(read: Callable[[int, int], bytes], size: int, expected: int) -> np.ndarray:
+    """Where each record of a shard starts, and the last one ends. `read` takes (count, offset)."""
+    offsets = [0]
+    while (at := offsets[-1]) < size and len(offsets) <= expected:
+        try:
+            offsets.append(at + _record_size(read(_HEADER, at)))
+        except ValueError as error:
+            raise ValueError(f"at byte {at}, {error}") from None
+    if offsets[-1] > size:
+        raise ValueError(f"it is cut short in the record at byte {offsets[-2]}")
+    if offsets[-1] < size or len(offsets) <= expected:
+        found = "more" if offsets[-1] < size else len(offsets) - 1
+        raise ValueError(f"dataset_info.json gives it {expected} records, but it has {found}")
+    return np.array(offsets)
+
+
+def _record_size(header: bytes) -> int:
+    if len(header) < _HEADER:
+        raise ValueError("it is cut short")
+    if wire.checksum(header[:8]) != header[8:_HEADER]:
+        raise ValueError("the checksum of a record's length is wrong")
+    if (size := _HEADER + int.from_bytes(header[:8], "little") + _FOOTER) > MAX_BYTES:
+        raise ValueError(f"a record of {size} bytes is over the limit of {MAX_BYTES >> 20} MiB")
+    return size
+
+
+def image_and_label(record: bytes) -> tuple[bytes, int]:
+    if _record_size(record) != len(record):
+        raise ValueError("it is cut short")
+    payload = record[_HEADER:-_FOOTER]
+    if wire.checksum(payload) != record[-_FOOTER:]:
+        raise ValueError("its checksum is wrong")
+    features = {}
+    for group in _values(memoryview(payload), 1):
+        for entry in _values(group, 1):
+            features[b"".join(_values(entry, 1))] = list(_values(entry, 2))
+
+    def listed(key: bytes, kind: int) -> list[memoryview]:
+        lists = (found for feature in features.get(key, ()) for found in _values(feature, kind))
+        return [value for found in lists for value in _values(found, 1)]
+
+    images, labels = listed(b"image", _BYTES_LIST), listed(b"label", _INT64_LIST)
+    if len(images) != 1 or len(labels) != 1 or _varint(labels[0], 0)[1] != len(labels[0]):
+        raise ValueError("it must have one 'image' of bytes, and one integer 'label'")
+    label = _varint(labels[0], 0)[0]
+    return bytes(images[0]), label - 2**64 if label >= 2**63 else label
+
+
+def _values(message: memoryview, wanted: int) -> Iterator[memoryview]:
+    """The bytes of each field that has this number. So integers may be packed or not."""
+    at = 0
+    while at < len(message):
+        tag, start = _varint(message, at)
+        if tag & 7 == 2:
+            size, start = _varint(message, start)
+            at = start + size
+        elif tag & 7 == 0:
+            at = _varint(message, start)[1]
+        else:
+            at = start + _FIXED_SIZES.get(tag & 7, len(message) + 1)
+        if at > len(message):
+            raise ValueError("it is not a tf.train.Example")
+        if tag >> 3 == wanted:
+            yield message[start:at]
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value & 2**64 - 1, at + count + 1
+    raise ValueError("it is not a tf.train.Example")

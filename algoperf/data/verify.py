@@ -1,0 +1,45 @@
+"""Reads every example of a source, and names each one that cannot be read."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from algoperf.data.loaders import Loaders
+from algoperf.data.source import Load, Source, allocate
+from algoperf.errors import UsageError
+
+_CHUNK = 16
+
+
+def problems(source: Source, workers: int, advance: Callable[[int], None]) -> Iterator[str]:
+    """Each once, though all the records of a damaged shard give the same one."""
+    seen = set()
+    with contextlib.closing(Loaders(workers)) as loaders:
+
+        def problem(load: Load, count: int) -> str | None:
+            try:
+                load(allocate(source.fields, count), loaders)
+            except UsageError as error:
+                return str(error)
+            return None
+
+        def check(indices: np.ndarray, load: Load) -> list[str | None]:
+            if problem(load, len(indices)) is None:
+                return [None] * len(indices)
+            return [problem(source.plan(one, None), 1) for one in indices[:, None]]
+
+        chunks = np.split(np.arange(len(source)), range(_CHUNK, len(source), _CHUNK))
+        started = (loaders.threads.submit(check, c, source.plan(c, None)) for c in chunks)
+        ahead = 4 * max(workers, 1) + min(source.examples_ahead, 2048) // _CHUNK
+        pending = collections.deque(itertools.islice(started, ahead))
+        while pending:
+            results = pending.popleft().result()
+            pending.extend(itertools.islice(started, 1))
+            advance(len(results))
+            for text in filter(None, results):
+                if text not in seen:
+                    seen.add(text)
+                    yield text

@@ -1,0 +1,78 @@
+"""How fast the training stream runs with no model behind it, and with which settings."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+
+from algoperf.data import resources
+from algoperf.data.loaders import Loaders
+from algoperf.data.options import InputOptions
+from algoperf.data.order import TrainOrder
+from algoperf.data.stream import Stream, batches_per_block
+from algoperf.workloads.dataset import Dataset
+
+_MIN_BLOCKS = 3
+_WORTH_IT = 1.05  # More threads or memory must gain this much to be chosen.
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSpeed:
+    input_workers: int
+    prefetch_batches: int
+    images: int
+    images_per_sec: float
+    cpu_ms_per_image: float
+
+
+def cpu_sec() -> float:
+    """Of this process and its workers."""
+    workers = (p for p in psutil.Process().children() if "algoperf.data.processes" in p.cmdline())
+    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+
+
+def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: float) -> InputSpeed:
+    source = dataset.sources["train"]
+    order = TrainOrder(
+        len(source), batch_size, 0, dataset.task.train_mixup_alpha, source.shard_ends
+    )
+    stream = Stream(source=source, order=order, block_batches=batches_per_block(source, batch_size))
+    with (
+        contextlib.closing(Loaders(options.workers)) as loaders,
+        contextlib.closing(stream.blocks(loaders, options.prefetch_batches)) as blocks,
+    ):
+        for _ in range(2):  # Workers start, and the first downloads arrive.
+            next(blocks)
+        start, cpu_start = time.perf_counter(), cpu_sec()
+        for count, _ in enumerate(blocks, 1):
+            if (elapsed := time.perf_counter() - start) >= seconds and count >= _MIN_BLOCKS:
+                break
+        cpu, images = cpu_sec() - cpu_start, count * stream.block_batches * batch_size
+    return InputSpeed(
+        input_workers=options.workers,
+        prefetch_batches=options.prefetch_batches,
+        images=images,
+        images_per_sec=images / elapsed,
+        cpu_ms_per_image=1000 * cpu / images,
+    )
+
+
+def tune(
+    options: InputOptions, trial: Callable[[InputOptions], InputSpeed]
+) -> tuple[InputSpeed, list[InputSpeed]]:
+    """The choice, and all that were tried: first the workers, and then the prefetch."""
+    cores = resources.usable_cores()
+    counts = sorted(
+        {max(1, count) for count in (cores // 4, cores // 2, cores - 1, cores, 2 * cores)}
+    )
+    tried = [trial(replace(options, workers=count, prefetch_batches=2)) for count in counts]
+    options = replace(options, workers=_cheapest(tried).input_workers)
+    deeper = [trial(replace(options, prefetch_batches=depth)) for depth in (4, 8)]
+    return _cheapest([_cheapest(tried), *deeper]), tried + deeper
+
+
+def _cheapest(tried: list[InputSpeed]) -> InputSpeed:
+    best = max(speed.images_per_sec for speed in tried)
+    return next(speed for speed in tried if _WORTH_IT * speed.images_per_sec >= best)

@@ -1,0 +1,95 @@
+"""Times real training steps on fake data and on real data, to find the bottleneck."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from algoperf.errors import UsageError
+from algoperf.records.summary import Summary
+from algoperf.runner import clock, starvation
+from algoperf.runner.inputs import input_options
+from algoperf.runner.settings import Settings
+from algoperf.runner.study import Study
+from algoperf.runner.trial import Trial
+
+_NOISE = 0.15  # Two short runs can differ by this share of a step for no reason.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSpeed:
+    step_ms: float
+    input_wait_ms: float
+    images_per_sec: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    fake: StepSpeed
+    real: StepSpeed
+    bottleneck: str  # "input", "cpu" or "model".
+    verdict: str
+
+
+class _Watcher:
+    """A display that shows nothing, and notes how long each phase of each step took."""
+
+    def __init__(self) -> None:
+        self.spans: dict[str, list[float]] = {clock.SELECT.title: [], clock.UPDATE.title: []}
+
+    @contextlib.contextmanager
+    def showing(self, trial: Trial) -> Iterator[None]:
+        job = trial.job
+        self.batch_size = job.batch_size
+        self.advice = starvation.advice(job.input_facts, job.settings.input_workers or 0)
+        trial.clock.on_span = lambda title, seconds: self.spans.get(title, []).append(seconds)
+        yield
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        """There are no evals."""
+
+    def ended(self, trial: Trial, summary: Summary) -> None:
+        if summary.error:
+            raise UsageError(f"The submission failed: {summary.error}")
+
+
+def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
+    # What was prefetched while the model compiled would flatter the first steps.
+    warm_up, watcher = input_options(settings).prefetch_batches + 2, _Watcher()
+    outcome = Study(replace(settings, max_global_steps=warm_up + steps)).run(watcher)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    waits, updates = (spans[warm_up:] for spans in watcher.spans.values())
+    if not updates:
+        raise UsageError(
+            "The trial ended while warming up. Give it a larger max_allowed_runtime_sec."
+        )
+    wait, update = statistics.fmean(waits), statistics.fmean(updates)
+    speed = StepSpeed(
+        step_ms=1000 * (wait + update),
+        input_wait_ms=1000 * wait,
+        images_per_sec=watcher.batch_size / (wait + update),
+    )
+    return speed, watcher.advice
+
+
+def compare(settings: Settings, steps: int) -> Comparison:
+    real, advice = _measure(replace(settings, experiment_name="real"), steps)
+    fake, _ = _measure(replace(settings, experiment_name="fake", fake_data=True), steps)
+
+    lost = 1 - fake.step_ms / real.step_ms
+    waited = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
+    if lost <= starvation.MAX_WAIT_SHARE or (waited <= starvation.MAX_WAIT_SHARE and lost < _NOISE):
+        bottleneck, verdict = (
+            "model",
+            "The model is the bottleneck: faster input would gain little.",
+        )
+    elif waited > starvation.MAX_WAIT_SHARE:
+        bottleneck, verdict = "input", f"Input is the bottleneck, and costs {lost:.0%}. {advice}"
+    else:
+        bottleneck = "cpu"
+        verdict = (
+            f"Batches come in time, but making them takes cores from the step, which costs "
+            f"{lost:.0%}. Try fewer --input_workers, or more cores."
+        )
+    return Comparison(fake=fake, real=real, bottleneck=bottleneck, verdict=verdict)

@@ -1,0 +1,72 @@
+"""Resolves the input settings. A flag beats the preset, which beats the default."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from algoperf.data.options import GIB, DataOptions, InputOptions
+from algoperf.errors import UsageError, did_you_mean, require_writable
+from algoperf.runner.settings import PlaceSettings
+from algoperf.user_files import as_number, read_json
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
+TUNABLE = {"input_workers": 0, "prefetch_batches": 1, "transfer_threads": 1}  # Each one's minimum.
+_REMARKS = ("description", "source")
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    if name not in PRESETS and name.isidentifier() and not Path(name).exists():
+        hint = did_you_mean(name, PRESETS) or f" Those are: {', '.join(PRESETS)}."
+        raise UsageError(f"--preset={name} is neither a file nor a built-in preset.{hint}")
+    preset = read_json(PRESETS.get(name) or Path(name).expanduser(), "--preset")
+    if not isinstance(preset, dict):
+        raise UsageError(f'--preset {name} must hold an object, such as {{"input_workers": 8}}.')
+    for key, value in preset.items():
+        if key in TUNABLE:
+            number = as_number(value)
+            if number is None or number != int(number) or number < TUNABLE[key]:
+                raise UsageError(
+                    f"--preset {name}: {key} is {value!r}, but must be a whole number of at least "
+                    f"{TUNABLE[key]}."
+                )
+            preset[key] = int(number)
+        elif key not in _REMARKS:
+            hint = did_you_mean(key, TUNABLE) or f" It may set {', '.join(TUNABLE)}."
+            raise UsageError(f"--preset {name} cannot set {key!r}.{hint}")
+    return preset
+
+
+def input_options(settings: PlaceSettings) -> InputOptions:
+    preset = read_preset(settings.preset) if settings.preset else {}
+    tuned = {
+        n: preset.get(n) if getattr(settings, n) is None else getattr(settings, n) for n in TUNABLE
+    }
+    given: dict[str, Any] = {
+        "workers": tuned.pop("input_workers"),
+        **tuned,
+        "decoder": settings.decoder,
+        "cache_dir": settings.cache_dir,
+        "eval_cache_bytes": settings.eval_cache_gib and GIB * settings.eval_cache_gib,
+        "bucket_timeout_sec": settings.bucket_timeout_sec,
+    }
+    options = InputOptions(**{name: value for name, value in given.items() if value is not None})
+    if settings.cache_dir:
+        require_writable(settings.cache_dir, "--cache_dir")
+    return replace(options, disk_cache_bytes=_disk_cache_bytes(settings))
+
+
+def _disk_cache_bytes(settings: PlaceSettings) -> int:
+    if settings.disk_cache_gib is not None or settings.cache_dir is None:
+        return GIB * (settings.disk_cache_gib or 0)
+    folder = settings.cache_dir.absolute()
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).total // 2
+
+
+def data_options(settings: PlaceSettings, inputs: InputOptions) -> DataOptions:
+    test_dir = settings.imagenet_v2_data_dir
+    return DataOptions(
+        data_dir=inputs.locate(settings.data_dir),
+        test_dir=inputs.locate(test_dir) if test_dir else None,
+        inputs=inputs,
+    )
