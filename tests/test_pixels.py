@@ -192,7 +192,9 @@ def test_cifar_shifts_by_up_to_four_pixels_each_way_and_flips():
 
 
 def load(path):
-    files = Files(path.parents[1], {path.parent.name: {"files": [path.name]}}, {path.parent.name: 0})
+    files = Files(
+        path.parents[1], {path.parent.name: {"files": [path.name]}}, {path.parent.name: 0}
+    )
     return examples(PhotoSource(files, TRANSFORM, 1, choose_kernel("auto")))["inputs"][0]
 
 

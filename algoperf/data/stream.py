@@ -15,7 +15,7 @@ from algoperf.data.loaders import Loaders
 from algoperf.data.order import PADDING, Order
 from algoperf.data.source import Arrays, Load, Source, allocate
 
-_EXAMPLES_PER_CHUNK = 32
+_EXAMPLES_PER_CHUNK = 64
 _BYTES_PER_BLOCK = 1 << 19
 _BYTES_WORTH_A_THREAD = 1 << 21
 _MAX_BATCHES_PER_BLOCK = 32

@@ -5,6 +5,7 @@ test_kernel.py runs it under AddressSanitizer. What the kernel accepts, Python m
 
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -36,7 +37,12 @@ def main(library, rounds):
         odd.saved(*size, mode, **options)
         for size in ((1, 1), (33, 18), (130, 90))
         for mode in ("RGB", "L")
-        for options in ({}, {"progressive": True}, {"subsampling": 0, "restart_marker_rows": 1})
+        for options in (
+            {},
+            {"quality": 100, "optimize": True},
+            {"progressive": True},
+            {"subsampling": 0, "restart_marker_rows": 1},
+        )
     ]
     for number in range(rounds):
         its = odd.transform(
@@ -64,6 +70,16 @@ def main(library, rounds):
         except ValueError:
             parsed = None
         assert label in (-1, parsed), record
+
+    # The tables of a new size are made by whichever threads come first, all at once.
+    with ThreadPoolExecutor(4) as threads:
+        examples, draws = [odd.in_memory(images[-1])] * 8, odd.uniforms(8)
+        for its in map(odd.transform, range(200, 210)):
+            started = [
+                threads.submit(odd.with_kernel, kernel, examples, its, draws) for _ in range(4)
+            ]
+            for future in started:
+                np.testing.assert_equal(future.result()[0], odd.with_pillow(images[-1], its, draws))
     print(f"{rounds} rounds; it decoded {accepted} of the damaged images")
     assert 0 < accepted < rounds
 

@@ -36,7 +36,15 @@ def test_every_real_photograph(real_photos):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"progressive": True}, {"restart_marker_blocks": 3}, {"keep_rgb": True}, {"quality": 3}],
+    [
+        {},
+        {"progressive": True},
+        {"restart_marker_blocks": 3},
+        {"keep_rgb": True},
+        {"quality": 3},
+        {"quality": 100, "optimize": True},
+        {"quality": 100, "subsampling": 0},
+    ],
     ids=str,
 )
 def test_each_way_to_save_a_jpeg(mode, options):
@@ -46,7 +54,12 @@ def test_each_way_to_save_a_jpeg(mode, options):
 @pytest.mark.parametrize("sampling", odd.samplings())
 def test_every_chroma_sampling(sampling):
     support.need(shutil.which("cjpeg"), "cjpeg, from libjpeg-turbo-progs")
-    for options, (width, height) in (([], (131, 107)), ([], (5, 40)), (["-progressive"], (67, 49))):
+    for options, (width, height) in (
+        ([], (131, 107)),
+        ([], (5, 40)),
+        (["-progressive"], (67, 49)),
+        (["-grayscale"], (67, 49)),
+    ):
         assert_agrees(
             odd.by_cjpeg("-sample", sampling, *options, width=width, height=height), crops=60
         )

@@ -61,10 +61,12 @@ class Kernel:
             raise ValueError(f"The kernel cannot fill an array of shape {images.shape}.")
         labels = np.full(count, -1, np.int64)
         if transform.resize_size <= MAX_SIZE:
+            # Two threads can each make one, and the cache keeps only one of those alive.
+            struct, _pointed_to = _as_struct(transform)
             self._library.load(
                 (_Encoded * count)(*examples),  # type: ignore[misc]
                 count,
-                ctypes.byref(_as_struct(transform)[0]),
+                ctypes.byref(struct),
                 None if uniforms is None else uniforms.ctypes.data,
                 images.ctypes.data,
                 labels.ctypes.data,

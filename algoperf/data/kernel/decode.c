@@ -86,6 +86,8 @@ static bool run(Work *w, Bytes file, const Transform *t, const double *uniforms,
     JDIMENSION left = MAX(0, MIN(w->across.low - MARGIN, width - MIN_COLUMNS));
     JDIMENSION columns = MIN(width, MAX(w->across.high + MARGIN, (int)left + MIN_COLUMNS)) - left;
     jpeg_crop_scanline(jpeg, &left, &columns); /* Moves the left edge out to a block's edge. */
+    skip_inputs(&w->across, left);
+    speed_up_huffman(jpeg, left, columns);
 
     const int top = w->down.low, bottom = w->down.high;
     const size_t wide = (4 * (columns + w->across.taps) + 2 * ROW_PADDING - 1) & -ROW_PADDING;
@@ -101,9 +103,9 @@ static bool run(Work *w, Bytes file, const Transform *t, const double *uniforms,
         int count = jpeg_read_scanlines(jpeg, rows, MIN(ROWS_AT_ONCE, bottom - row));
         if (!count) return false;
         for (int i = 0; i < count; i++, row++)
-            resize_row(&w->across, rows[i], left, w->narrowed + (row - top) * narrow);
+            resize_row(&w->across, rows[i], w->narrowed + (row - top) * narrow);
     }
-    resize_columns(&w->down, w->narrowed, narrow, out);
+    resize_columns(&w->down, w->narrowed, out);
     return true;
 }
 
@@ -119,6 +121,7 @@ bool decode(Bytes file, const Transform *transform, const double *uniforms, uint
     Work *w = calloc(1, sizeof(Work));
     if (!w) return false;
     bool done = run_guarded(w, file, transform, uniforms, out);
+    free(w->jpeg.client_data);
     jpeg_destroy_decompress(&w->jpeg);
     free_filter(&w->across);
     free_filter(&w->down);

@@ -10,7 +10,9 @@
 #if defined(__x86_64__) && defined(__gnu_linux__) && !defined(PORTABLE)
 #define X86 1
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
+#define WITH_BMI2 __attribute__((target_clones("bmi2", "default")))
 #else
+#define WITH_BMI2
 #define VECTORISED
 #endif
 
@@ -55,9 +57,12 @@ enum { ROW_PADDING = 32 }; /* Bytes past the end of a row that vector code may t
 
 bool make_filter(Filter *filter, Span span, bool for_rows);
 void free_filter(Filter *filter);
-void resize_row(const Filter *filter, const uint8_t *rgbx, int first_input, uint8_t *rgb);
-void resize_columns(const Filter *filter, const uint8_t *rows, size_t stride, uint8_t *out);
+void skip_inputs(Filter *filter, int count);
+void resize_row(const Filter *filter, const uint8_t *rgbx, uint8_t *rgb);
+void resize_columns(const Filter *filter, const uint8_t *rows, uint8_t *out);
 
+struct jpeg_decompress_struct;
+void speed_up_huffman(struct jpeg_decompress_struct *jpeg, unsigned left, unsigned columns);
 bool decode(Bytes jpeg, const Transform *transform, const double *uniforms, uint8_t *out);
 bool augment(const Transform *transform, const double *uniforms, uint8_t *image);
 bool parse_record(Bytes record, Bytes *image, int64_t *label);

@@ -1,0 +1,1 @@
+"""What the input benchmarks share, and their peers."""
