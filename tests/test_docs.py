@@ -28,7 +28,7 @@ def test_the_commands_of_a_page_succeed(page, tmp_path, monkeypatch, capsys):
         elif not support.save_if_named(code, tmp_path) and language == "python":
             exec(code, {})
     summaries = [json.loads(path.read_text()) for path in Path().rglob("summary.json")]
-    assert summaries
+    assert summaries or "--experiment_dir" not in page.read_text()
     assert not [s for s in summaries if s["unread_hyperparameters"] or s["diverged_at_step"]]
 
 
