@@ -50,5 +50,5 @@ def main(settings: Settings) -> int:
             for name, s in (("fake", result.fake), ("real", result.real))
         ),
     )
-    print(result.verdict)
+    console.print_text(result.verdict)
     return DONE

@@ -4,6 +4,7 @@ import contextlib
 import logging as python_logging
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -52,6 +53,13 @@ def print_wide_table(
     for part in parts:
         header, *body = ([row[at] for at in part] for row in (columns, *rows))
         print_table(title if part is parts[0] else "", header, body, [columns[keys - 1]])
+
+
+def print_text(*paragraphs: str) -> None:
+    """Wrapped between words on a terminal."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    for text in paragraphs:
+        print(textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def duration(seconds: float) -> str:

@@ -43,5 +43,7 @@ def main(settings: Settings) -> int:
         read = ", ".join(f"{count:,} {split}" for split, count in counts.items())
         print(f"Read {read} examples, and found {len(found) or 'no'} problem(s).")
         if dataset.unofficial:
-            print(f"A run on this data is unofficial: {'; '.join(dataset.unofficial)}.")
+            console.print_text(
+                f"A run on this data is unofficial: {'; '.join(dataset.unofficial)}."
+            )
     return FAILED if found else DONE

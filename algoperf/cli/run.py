@@ -60,8 +60,7 @@ def _print_closing_tables(outcome: Outcome) -> None:
             for s in summaries
         ),
     )
-    for line in _remarks(summaries):
-        print(line)
+    console.print_text(*_remarks(summaries))
     print(f"Results are in {outcome.folder}")
 
 

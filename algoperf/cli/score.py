@@ -111,7 +111,7 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     console.print_wide_table(standings.times_title, times.columns, times.rows)
     leaderboard = standings.leaderboard()
     console.print_wide_table(standings.board.title, leaderboard.columns, leaderboard.rows, keys=2)
-    print(*standings.legend(), sep="\n", end="\n\n")
+    console.print_text(*standings.legend(), "")
     if settings.comparison:
         _print_speedup(standings, settings.comparison)
     print(closing_line)

@@ -15,7 +15,8 @@ static inline int luma(const uint8_t *p) {
     return (19595 * p[0] + 38470 * p[1] + 7471 * p[2] + 32768) >> 16;
 }
 
-static void look_up(uint8_t *image, int pixels, const uint8_t *r, const uint8_t *g, const uint8_t *b) {
+static void look_up(uint8_t *image, int pixels, const uint8_t *r, const uint8_t *g,
+                    const uint8_t *b) {
     for (uint8_t *p = image; p < image + 3 * pixels; p += 3)
         p[0] = r[p[0]], p[1] = g[p[1]], p[2] = b[p[2]];
 }
@@ -40,7 +41,8 @@ VECTORISED static void contrast(uint8_t *image, int pixels) {
     for (int i = 0; i < 3 * pixels; i++) image[i] = blend(mean, image[i]);
 }
 
-VECTORISED static void sharpness(uint8_t *restrict image, int size, const uint8_t *restrict before) {
+VECTORISED static void sharpness(uint8_t *restrict image, int size,
+                                 const uint8_t *restrict before) {
     const int row = 3 * size;
     for (int y = 1; y < size - 1; y++) {
         const uint8_t *mid = before + y * row, *up = mid - row, *down = mid + row;
@@ -75,7 +77,8 @@ static void by_histogram(uint8_t *image, int pixels, bool equalize) {
 }
 
 static void cutout(uint8_t *image, int size, int half, double u_left, double u_top) {
-    const int left = MAX(0, 1 + u_left * (size - 1) - half), top = MAX(0, 1 + u_top * (size - 1) - half);
+    const int left = MAX(0, 1 + u_left * (size - 1) - half),
+              top = MAX(0, 1 + u_top * (size - 1) - half);
     const int width = MIN(2 * half + 1, size - left), height = MIN(2 * half + 1, size - top);
     for (int y = top; y < top + height; y++) memset(image + 3 * (y * size + left), GREY, 3 * width);
 }

@@ -31,7 +31,8 @@ static void on_message(j_common_ptr jpeg, int level) {
 }
 
 /* PhotoTransform.random_box. Like Python's round, rint takes a tie to the even number. */
-static void train_crop(const Transform *t, const double *u, int width, int height, Span *x, Span *y) {
+static void train_crop(const Transform *t, const double *u, int width, int height, Span *x,
+                       Span *y) {
     const int size = t->size;
     *x = *y = (Span){.scaled = size, .size = size};
     x->flip = u[CROP_DRAWS] < 0.5;

@@ -74,7 +74,8 @@ static bool fill_table(Table *table) {
         for (int n = 0; n < table->source->bits[length]; n++) {
             Symbol symbol = symbol_of(table, index++, length);
             if (symbol.size > MAX_SIZE) return false;
-            for (int i = 0; length <= PEEK && i < 1 << (PEEK - length); i++) table->symbols[at++] = symbol;
+            for (int i = 0; length <= PEEK && i < 1 << (PEEK - length); i++)
+                table->symbols[at++] = symbol;
         }
     for (int view = 0; view < 1 << PEEK && !table->is_dc; view++) {
         Leap leap = {0, 0};
@@ -109,7 +110,8 @@ static inline unsigned drop_and_peek(Reader *r, unsigned count) {
     return view;
 }
 
-static inline Symbol symbol_at(j_decompress_ptr jpeg, const Table *table, unsigned view, uint64_t bits) {
+static inline Symbol symbol_at(j_decompress_ptr jpeg, const Table *table, unsigned view,
+                               uint64_t bits) {
     Symbol symbol = table->symbols[view];
     return __builtin_expect(symbol.bits, 1) ? symbol : long_symbol(jpeg, table, bits);
 }
@@ -123,7 +125,8 @@ static inline int value_of(Symbol symbol, uint64_t bits) {
 WITH_BMI2 static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
     Scan *scan = jpeg->client_data;
     Reader r = scan->reader;
-    const bool wanted = blocks && scan->first_wanted <= scan->column && scan->column <= scan->last_wanted;
+    const bool wanted =
+        blocks && scan->first_wanted <= scan->column && scan->column <= scan->last_wanted;
     scan->column = scan->column + 1 == jpeg->MCUs_per_row ? 0 : scan->column + 1;
     unsigned view = r.bits >> (64 - PEEK);
     for (int b = 0; b < jpeg->blocks_in_MCU; b++) {
@@ -163,7 +166,8 @@ WITH_BMI2 static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
 
 /* Copies the scan without the zero after each 0xFF. Gives its end, if the image ends there too. */
 static uint8_t *unstuff(const uint8_t *from, const uint8_t *end, uint8_t *to) {
-    for (const uint8_t *mark; from < end && (mark = memchr(from, 0xFF, end - from - 1)); from = mark + 2) {
+    for (const uint8_t *mark; from < end && (mark = memchr(from, 0xFF, end - from - 1));
+         from = mark + 2) {
         memcpy(to, from, mark + 1 - from);
         to += mark + 1 - from;
         if (mark[1]) return mark[1] == JPEG_EOI ? to - 1 : NULL;

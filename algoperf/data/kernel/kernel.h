@@ -24,8 +24,9 @@ enum { GATHER, TABLE, COLOR, CONTRAST, SHARPNESS, AUTOCONTRAST, EQUALIZE, CUTOUT
 
 typedef struct {
     int64_t kind;
-    const int32_t *sources[2]; /* GATHER, for each sign: the pixel that each pixel is copied from. */
-    const uint8_t *table;      /* TABLE: the new value of each value. */
+    const int32_t
+        *sources[2];      /* GATHER, for each sign: the pixel that each pixel is copied from. */
+    const uint8_t *table; /* TABLE: the new value of each value. */
 } Op;
 
 typedef struct {

@@ -19,7 +19,8 @@ static uint8_t *read_file(const Encoded *from, int64_t max_bytes, size_t *size) 
     struct stat status;
     int64_t wanted = from->size >= 0 || fstat(file, &status) ? from->size : status.st_size;
     uint8_t *content = 0 < wanted && wanted <= max_bytes ? malloc(wanted) : NULL;
-    if (content && pread(file, content, wanted, from->offset) != wanted) free(content), content = NULL;
+    if (content && pread(file, content, wanted, from->offset) != wanted)
+        free(content), content = NULL;
     close(file);
     *size = wanted;
     return content;

@@ -19,7 +19,8 @@ __attribute__((constructor)) static void make_crc_table(void) {
 #ifdef X86
 __attribute__((target("sse4.2"))) static uint32_t crc_of_words(const uint8_t *data, size_t size) {
     uint64_t crc = UINT32_MAX, word;
-    for (size_t at = 0; at < size; at += 8) memcpy(&word, data + at, 8), crc = _mm_crc32_u64(crc, word);
+    for (size_t at = 0; at < size; at += 8)
+        memcpy(&word, data + at, 8), crc = _mm_crc32_u64(crc, word);
     return crc;
 }
 #endif

@@ -38,7 +38,7 @@ bool make_filter(Filter *f, Span span, bool for_rows) {
         int low = MAX(0, (int)(centre - support + 0.5));
         int high = MIN(span.count, (int)(centre + support + 0.5));
         int at = span.flip ? span.size - 1 - i : i;
-#define WEIGHT(j) MAX(0.0, 1 - fabs(((j) - centre + 0.5) * inverse))
+#define WEIGHT(j) MAX(0.0, 1 - fabs(((j)-centre + 0.5) * inverse))
         for (int j = low; j < high; j++) total += WEIGHT(j);
         for (int j = low; j < high; j++) {
             int32_t weight = (int32_t)(0.5 + WEIGHT(j) / total * (1 << BITS));
@@ -63,7 +63,8 @@ void free_filter(Filter *f) {
 #define INLINE_AVX2 __attribute__((target("avx2"), always_inline)) static inline
 
 /* Two output pixels, as four 32-bit channels in each lane. */
-INLINE_AVX2 __m256i two_pixels(const uint8_t *a, const uint8_t *b, const __m256i *weights, int taps) {
+INLINE_AVX2 __m256i two_pixels(const uint8_t *a, const uint8_t *b, const __m256i *weights,
+                               int taps) {
     const __m128i first_two = _mm_setr_epi8(0, -9, 4, -9, 1, -9, 5, -9, 2, -9, 6, -9, 3, -9, 7, -9);
     __m256i high = _mm256_setzero_si256(), low = _mm256_set1_epi32(HALF);
     for (int t = 0; t < taps; t += 2, weights += 2) {
@@ -78,7 +79,8 @@ INLINE_AVX2 __m256i two_pixels(const uint8_t *a, const uint8_t *b, const __m256i
 }
 
 INLINE_AVX2 void row_avx2(const Filter *f, int taps, const uint8_t *rgbx, uint8_t *rgb) {
-    const __m256i without_x = _mm256_set1_epi64x(0x060504020100), *weights = (const void *)f->packed;
+    const __m256i without_x = _mm256_set1_epi64x(0x060504020100),
+                  *weights = (const void *)f->packed;
     const int32_t *at = f->starts, *end = at + f->size;
     for (; at < end; at += 4, rgb += 12, weights += 2 * taps) {
         __m256i even = two_pixels(rgbx + 4L * at[0], rgbx + 4L * at[2], weights, taps);
@@ -90,8 +92,8 @@ INLINE_AVX2 void row_avx2(const Filter *f, int taps, const uint8_t *rgbx, uint8_
     }
 }
 
-__attribute__((target("avx2"))) static void
-resize_row_avx2(const Filter *f, const uint8_t *rgbx, uint8_t *rgb) {
+__attribute__((target("avx2"))) static void resize_row_avx2(const Filter *f, const uint8_t *rgbx,
+                                                            uint8_t *rgb) {
     /* Most crops of a photograph have 2 or 4 taps, and a constant lets the loop be unrolled. */
     if (f->taps == 2) row_avx2(f, 2, rgbx, rgb);
     else if (f->taps == 4) row_avx2(f, 4, rgbx, rgb);
@@ -121,8 +123,8 @@ void resize_row(const Filter *f, const uint8_t *rgbx, uint8_t *rgb) {
 }
 
 /* Inlined with a constant `taps`, this becomes one pass over the row. */
-static inline void mix_rows(int taps, const int32_t *weights, const uint8_t *restrict rows, int length,
-                            uint8_t *restrict out) {
+static inline void mix_rows(int taps, const int32_t *weights, const uint8_t *restrict rows,
+                            int length, uint8_t *restrict out) {
     for (int x = 0; x < length; x++) {
         int32_t sum = HALF;
         for (int t = 0; t < taps; t++) sum += weights[t] * rows[(size_t)t * length + x];
@@ -148,7 +150,8 @@ VECTORISED void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *ou
                 int32_t sums[BLOCK];
                 for (int x = 0; x < count; x++) sums[x] = HALF;
                 for (size_t t = 0; t < (size_t)taps; t++)
-                    for (int x = 0; x < count; x++) sums[x] += weights[t] * in[t * length + left + x];
+                    for (int x = 0; x < count; x++)
+                        sums[x] += weights[t] * in[t * length + left + x];
                 for (int x = 0; x < count; x++) out[left + x] = MIN(sums[x] >> BITS, 255);
             }
     }

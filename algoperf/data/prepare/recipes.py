@@ -221,4 +221,6 @@ def _read_checksums(path: Path) -> dict[str, str]:
             raise UsageError(
                 f"--checksums {path}, line {number}: write a checksum, and a file name."
             )
+    if not checksums:
+        raise UsageError(f"--checksums {path} lists no file.")
     return checksums
