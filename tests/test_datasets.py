@@ -86,6 +86,21 @@ def test_imagenet_v2_folders_are_read_as_numbers_from_their_own_directory(tmp_pa
         assert sorted(labels(opened("imagenet_vit", tmp_path / "d", test_dir), "test")) == [2, 10]
 
 
+@pytest.mark.parametrize("names", [("0", "10", "2"), ("ant", "bee", "cat")])
+def test_imagenet_v2_is_matched_to_numbered_classes_and_doubted_beside_other_names(folder, names):
+    for split in ("train", "val"):
+        for path, name in zip(sorted((folder / split).iterdir()), names, strict=True):
+            path.rename(path.with_name(name))
+    shutil.rmtree(folder / V2 / "1")
+    (folder / "empty").mkdir()
+    dataset = opened("imagenet_resnet", folder / ".", folder / "empty")
+    assert labels(dataset, "test") == [0, 0, 2, 2]
+    assert any("not named by synset" in r for r in dataset.unofficial) == (names[0] == "ant")
+    if names[0] == "0":
+        (folder / V2 / "0").rename(folder / V2 / "10")
+        assert labels(opened("imagenet_resnet", folder), "test") == [1, 1, 2, 2]
+
+
 def test_fewer_examples_by_override_keep_the_mix_of_classes(imagenet):
     dataset = opened("imagenet_resnet", imagenet, num_validation_examples=6)
     assert labels(dataset, "validation") == [0, 0, 1, 1, 2, 2]

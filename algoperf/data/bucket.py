@@ -168,9 +168,12 @@ class Bucket:
                 is_final = isinstance(error, FileNotFoundError | PermissionError)
                 if is_final or count == _ATTEMPTS or (count > 1 and time.monotonic() > deadline):
                     reason = f"{type(error).__name__}: {error}".rstrip(". ")
-                    raise UsageError(
-                        f"{self.scheme}://{path} cannot be read: {reason}. Check the path, your "
-                        "credentials and the network."
-                    ) from None
+                    fix = "Check the path, your credentials and the network."
+                    if isinstance(error, FileNotFoundError):
+                        fix = (
+                            "If it was removed on purpose, `algoperf data verify` renews the index."
+                        )
+                    url = f"{self.scheme}://{path}"
+                    raise UsageError(f"{url} cannot be read: {reason}. {fix}") from None
             await asyncio.sleep(0.1 * 2**count)
         raise AssertionError

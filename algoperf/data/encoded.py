@@ -25,6 +25,12 @@ class Encoded(NamedTuple):
     offset: int
     size: int  # Or WHOLE_FILE.
     label: int  # Or IN_RECORD.
+    copy_of: bytes | None = None  # The URL, if `path` is in the disk cache.
+
+    @property
+    def name(self) -> str:
+        path = os.fsdecode(self.path)
+        return f"{os.fsdecode(self.copy_of)} (or its cached copy, {path})" if self.copy_of else path
 
     def read(self) -> tuple[bytes, int]:
         """The image's bytes, and its label."""
@@ -35,7 +41,7 @@ class Encoded(NamedTuple):
         return tfrecord.image_and_label(data) if self.label == IN_RECORD else (data, self.label)
 
     def error(self, reason: object) -> UsageError:
-        name = os.fsdecode(self.path)
+        name = self.name
         if self.label == IN_RECORD:
             return UsageError(
                 f"The record at byte {self.offset} of {name} cannot be read: {reason}. Restore "
@@ -59,11 +65,18 @@ def _read_file(path: bytes, offset: int, size: int) -> bytes:
 
 def open_image(data: bytes) -> Image.Image:
     """In RGB or grey. EXIF orientation and colour profiles are ignored, as in the benchmark."""
-    image = check_header(data)
+    image = _identified(data)
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
-def check_header(data: bytes) -> Image.Image:
+def check_whole(data: bytes) -> None:
+    """Quickly, for a JPEG that ends as it should. Only decoding would show other damage."""
+    image = _identified(data)
+    if not (image.format == "JPEG" and data.endswith(b"\xff\xd9")):
+        image.load()
+
+
+def _identified(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from absl import logging
 
 from algoperf.data import encoded, listing, tfds
 from algoperf.data.listing import Entry
@@ -63,10 +64,10 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     if options.test_dir is not None:
         require_folder(options.test_dir, "--imagenet_v2_data_dir")
     whole = not options.inputs.verifying
-    for root in (data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"):
+    for root in _roots(data_dir):
         if records and (dataset := tfds.find(root, RECORDS)):
             labels = {str(label): label for label in range(num_classes)}
-            test, remarks = _find_test(options.test_dir or root, labels, options)
+            test, remarks = _find_test(labels, options)
             train, validation = (dataset.shards(s, check=whole) for s in ("train", "validation"))
             return Stores(
                 train=train, validation=validation, test=test, classes=[], remarks=remarks
@@ -76,6 +77,11 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     if (data_dir / RECORDS).is_dir() and records:
         raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
     raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
+
+
+def _roots(data_dir: Location) -> list[Location]:
+    """`algoperf data prepare` writes to the last two."""
+    return [data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"]
 
 
 def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
@@ -91,7 +97,7 @@ def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Store
             "--workload_config."
         )
     labels = {name: rank for rank, name in enumerate(train)}
-    test, remarks = _find_test(options.test_dir or root, labels, options)
+    test, remarks = _find_test(labels, options)
     for split, classes in (("train", train), ("validation", validation)):
         if (found := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
             remarks.append(f"the {split} split has images of {found} of {num_classes} classes")
@@ -135,20 +141,38 @@ def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, 
     return Files(folder, classes, labels)
 
 
-def _find_test(
+def _find_test(labels: Mapping[str, int], options: DataOptions) -> tuple[Store | None, list[str]]:
+    given = [options.test_dir] if options.test_dir else []
+    for root in [*given, *_roots(options.data_dir)] if options.need_test else []:
+        test, remarks = _test_in(root, labels, options)
+        if test or remarks:
+            return test, remarks
+        if root is options.test_dir:
+            logging.warning("--imagenet_v2_data_dir %s holds no unpacked ImageNet-v2.", root)
+    return None, []
+
+
+def _test_in(
     root: Location, labels: Mapping[str, int], options: DataOptions
 ) -> tuple[Store | None, list[str]]:
     """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
-    if not options.need_test:
-        return None, []
+    # Its labels are ranks among the synsets. Folders named 0 to 999 sort in another order.
+    are_numbers = all(name.isdecimal() for name in labels)
+    numbered = {str(int(name) if are_numbers else rank): rank for name, rank in labels.items()}
+    doubts = []
+    if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
+        doubts = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
     if dataset := tfds.find(root, V2_RECORDS):
-        return dataset.shards("test", check=not options.inputs.verifying), []
+        if any(int(number) != rank for number, rank in numbered.items()):
+            return None, [
+                f"{dataset.folder} is not used, as the train folders sort in another order"
+            ]
+        return dataset.shards("test", check=not options.inputs.verifying), doubts
     candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
     if folder := _first_folder([*candidates, root] if (root / "0").is_dir() else candidates):
         classes = _classes(folder, options.inputs)
-        numbered = {str(rank): rank for rank in labels.values()}
         if classes.keys() <= numbered.keys():
-            return _files(folder, classes, numbered), []
+            return _files(folder, classes, numbered), doubts
         return None, [f"{folder} is not used, as it has labels that the train split lacks"]
     folder = root / "test"
     # The competition's own test/ is flat and unlabelled, and so of no use.

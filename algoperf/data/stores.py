@@ -37,12 +37,13 @@ class Store(abc.ABC):
         """Starts any downloads. They last as long as the function that waits for them."""
 
 
-def _place_of(
-    name: bytes, download: Download | None, loaders: Loaders
-) -> tuple[bytes, bytes | None]:
-    """The `path` and `content` of an example."""
-    content = None if download is None else loaders.wait(download.future)
-    return (os.fsencode(content), None) if isinstance(content, Path) else (name, content)
+def _downloaded(whole: Encoded, download: Download | None, loaders: Loaders) -> Encoded:
+    if download is None:
+        return whole
+    content = loaders.wait(download.future)
+    if isinstance(content, Path):
+        return whole._replace(path=os.fsencode(content), copy_of=whole.path)
+    return whole._replace(content=content, size=len(content))
 
 
 class Files(Store):
@@ -85,15 +86,8 @@ class Files(Store):
             )
             for i in indices.tolist()
         ]
-
-        def downloaded(example: Encoded, download: Download, loaders: Loaders) -> Encoded:
-            path, content = _place_of(example.path, download, loaders)
-            return Encoded(
-                path, content, 0, WHOLE_FILE if content is None else len(content), example.label
-            )
-
         return lambda loaders: [
-            downloaded(*pair, loaders) for pair in zip(examples, downloads, strict=True)
+            _downloaded(*p, loaders) for p in zip(examples, downloads, strict=True)
         ]
 
 
@@ -103,7 +97,8 @@ class Shards(Store):
     def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
         self.folder = folder.absolute()
         self._names = names
-        self._paths = [os.fsencode(str(self.folder / name)) for name in names]
+        paths = (os.fsencode(str(self.folder / name)) for name in names)
+        self._files = [Encoded(path, None, 0, WHOLE_FILE, IN_RECORD) for path in paths]
         self._lengths = lengths
         self._starts = np.cumsum([0, *lengths])
         self._boundaries: dict[int, np.ndarray] = {}
@@ -124,9 +119,8 @@ class Shards(Store):
     def _download(self, shard: int) -> Download | None:
         if not isinstance(self.folder, BucketPath):
             return None
-        blob = self._blobs.get(self._names[shard]) or Blob(
-            1, ""
-        )  # Reading it will say that it is gone.
+        absent = Blob(1, "")  # Reading it will say that it is gone.
+        blob = self._blobs.get(self._names[shard]) or absent
         return self.folder.bucket.download((self.folder / self._names[shard]).key, blob)
 
     def _fetch(
@@ -136,25 +130,24 @@ class Shards(Store):
         downloads: dict[int, Download | None],
         loaders: Loaders,
     ) -> list[Encoded]:
-        places = {s: _place_of(self._paths[s], its, loaders) for s, its in downloads.items()}
-        for shard, place in places.items():
+        files = {s: _downloaded(self._files[s], its, loaders) for s, its in downloads.items()}
+        for shard, file in files.items():
             if shard not in self._boundaries:
-                self._boundaries[shard] = _walk(*place, self._lengths[shard])
+                self._boundaries[shard] = _walk(file, self._lengths[shard])
         examples = []
         for shard, record in zip(shards.tolist(), records.tolist(), strict=True):
             start, end = self._boundaries[shard][record : record + 2].tolist()
-            examples.append(Encoded(*places[shard], start, end - start, IN_RECORD))
+            path, content, _, _, _, copy_of = files[shard]
+            examples.append(Encoded(path, content, start, end - start, IN_RECORD, copy_of))
         return examples
 
 
-def _walk(path: bytes, content: bytes | None, expected: int) -> np.ndarray:
+def _walk(shard: Encoded, expected: int) -> np.ndarray:
     try:
-        if content is not None:
+        if (content := shard.content) is not None:
             return tfrecord.boundaries(lambda n, at: content[at : at + n], len(content), expected)
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        with open(os.open(shard.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             read, size = functools.partial(os.pread, file.fileno()), os.fstat(file.fileno()).st_size
             return tfrecord.boundaries(read, size, expected)
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"The shard {os.fsdecode(path)} cannot be read: {error}. Restore it."
-        ) from None
+        raise UsageError(f"The shard {shard.name} cannot be read: {error}. Restore it.") from None

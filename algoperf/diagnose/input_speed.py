@@ -1,6 +1,7 @@
 """How fast the training stream runs with no model behind it, and with which settings."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -43,11 +44,15 @@ def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: f
         contextlib.closing(Loaders(options.workers)) as loaders,
         contextlib.closing(stream.blocks(loaders, options.prefetch_batches)) as blocks,
     ):
-        for _ in range(2):  # Workers start, and the first downloads arrive.
+        # What was read ahead comes from memory, so a bucket shows its speed only in what follows.
+        ahead = math.ceil(source.examples_ahead / batch_size)
+        for _ in range(2 + ahead):
             next(blocks)
         start, cpu_start = time.perf_counter(), cpu_sec()
         for count, _ in enumerate(blocks, 1):
-            if (elapsed := time.perf_counter() - start) >= seconds and count >= _MIN_BLOCKS:
+            if (elapsed := time.perf_counter() - start) >= seconds and count >= max(
+                _MIN_BLOCKS, 2 * ahead
+            ):
                 break
         cpu, images = cpu_sec() - cpu_start, count * stream.block_batches * batch_size
     return InputSpeed(

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from algoperf.data import storage
+from algoperf.diagnose import input_speed
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.runner import clock, starvation
@@ -12,12 +14,14 @@ from algoperf.runner.inputs import input_options
 from algoperf.runner.settings import Settings
 from algoperf.runner.study import Study
 from algoperf.runner.trial import Trial
+from algoperf.runner.workload_choice import WorkloadChoice
 
 _NOISE = 0.15  # Two short runs can differ by this share of a step for no reason.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSpeed:
+    batch_size: int
     step_ms: float
     input_wait_ms: float
     images_per_sec: float
@@ -66,6 +70,7 @@ def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
         )
     wait, update = statistics.fmean(waits), statistics.fmean(updates)
     speed = StepSpeed(
+        batch_size=watcher.batch_size,
         step_ms=1000 * (wait + update),
         input_wait_ms=1000 * wait,
         images_per_sec=watcher.batch_size / (wait + update),
@@ -79,17 +84,22 @@ def compare(settings: Settings, steps: int) -> Comparison:
 
     lost = 1 - fake.step_ms / real.step_ms
     waited = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
-    if lost <= starvation.MAX_WAIT_SHARE or (waited <= starvation.MAX_WAIT_SHARE and lost < _NOISE):
-        bottleneck, verdict = (
-            "model",
-            "The model is the bottleneck: faster input would gain little.",
-        )
-    elif waited > starvation.MAX_WAIT_SHARE:
-        bottleneck, verdict = "input", f"Input is the bottleneck, and costs {lost:.0%}. {advice}"
-    else:
-        bottleneck = "cpu"
-        verdict = (
-            f"Batches come in time, but making them takes cores from the step, which costs "
-            f"{lost:.0%}. Try fewer --input_workers, or more cores."
-        )
+    if waited <= starvation.MAX_WAIT_SHARE and storage.is_url(settings.data_dir):
+        # These few steps were fed from what had been read ahead, and so say nothing of the bucket.
+        choice = WorkloadChoice(settings)
+        supply = input_speed.measure(choice.dataset(), choice.inputs, real.batch_size, seconds=0)
+        waited = 1 - supply.images_per_sec / fake.images_per_sec
+        lost = max(lost, waited)
+    bottleneck, verdict = _judge(lost, waited, advice)
     return Comparison(fake=fake, real=real, bottleneck=bottleneck, verdict=verdict)
+
+
+def _judge(lost: float, waited: float, advice: str) -> tuple[str, str]:
+    if min(lost, waited) > starvation.MAX_WAIT_SHARE:
+        return "input", f"Input is the bottleneck, and costs {lost:.0%}. {advice}"
+    if lost < _NOISE:
+        return "model", "The model is the bottleneck: faster input would gain little."
+    return "cpu", (
+        f"Batches come in time, but making them takes cores from the step, which costs {lost:.0%}. "
+        "Try fewer --input_workers, or more cores."
+    )

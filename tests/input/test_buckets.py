@@ -131,6 +131,15 @@ def test_the_disk_cache_spares_the_second_run_its_reads_and_keeps_to_its_limit(
     assert 0 < sum(path.stat().st_size for path in (tmp_path / "b").glob("objects/??/*")) <= 20_000
 
 
+def test_damage_in_the_disk_cache_names_both_the_object_and_its_copy(proxy, tmp_path):
+    place, options = f"{proxy.root}/folders", {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
+    batches(place, **options)
+    copy = next(tmp_path.glob("objects/??/*"))
+    copy.write_bytes(bytes(copy.stat().st_size))
+    with pytest.raises(UsageError, match=rf"{place}/\S+ \(or its cached copy, {copy}\)"):
+        batches(place, **options)
+
+
 def test_a_changed_object_is_not_served_from_the_cache(proxy, tmp_path):
     options = {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
     for content in (b"first", b"later"):
@@ -168,6 +177,11 @@ def test_the_commands_take_a_bucket(proxy, run, tmp_path, capsys):
         in run(data_dir=f"{proxy.root}/typo", experiment_name="x", expect=2, **flags).err
     )
 
+    sizes = [f"--{name}={value}" for name, value in flags.items()]
+    assert (
+        "Images/s"
+        in command(capsys, "bench", "step", *sizes, f"--data_dir={proxy.root}/shards").out
+    )
     place = f"--data_dir={proxy.root}/folders"
     assert json.loads(command(capsys, "data", "verify", place, "--json").out)["problems"] == []
     command(capsys, "data", "pack", place, "--output_dir", tmp_path / "packed", "--num_shards=4")

@@ -96,6 +96,8 @@ def test_what_the_kernel_declines_comes_from_pillow_in_its_place(tmp_path):
     ]
     for number, content in enumerate([*others, whole[:900] + bytes(40) + whole[940:] + b"trailer"]):
         (folder / f"{2 * number}.JPEG").write_bytes(content)
+    progressive = odd.saved(progressive=True)  # Without its last scan, it is valid but unrefined.
+    (folder / "1.JPEG").write_bytes(progressive[: progressive.rindex(b"\xff\xc4")] + b"\xff\xd9")
     fast, plain = (
         support.opened("imagenet_vit", tmp_path, inputs={"decoder": decoder}).whole["train"]
         for decoder in ("kernel", "pillow")

@@ -138,6 +138,11 @@ def test_unpacking_that_was_killed_is_not_taken_for_data_and_is_finished_later(s
     assert contents(site.data) == before
 
 
+def test_a_flat_folder_in_the_way_is_not_called_ready(site):
+    support.write(site.data / "imagenet/pytorch/val/1.JPEG", "")
+    assert "Move it away" in site.prepare("--imagenet", expect=2).err
+
+
 def test_a_wrong_checksum_is_an_error_and_the_next_run_starts_afresh(site, published, tmp_path):
     name = "/cifar/cifar-10-binary.tar.gz"
     sums = support.write(

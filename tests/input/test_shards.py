@@ -185,10 +185,23 @@ def test_packing_goes_on_where_it_stopped_and_never_mixes_two_sources(
         path.unlink()
     kept = (copy / SHARD.replace("00001", "00002")).stat().st_ino
     flags = ["data", "pack", "--data_dir", imagenet, "--output_dir", copy]
-    assert "other records" in command(capsys, *flags, "--num_shards=3", expect=2).err
     command(capsys, *flags, "--num_shards=4")
+    assert "other records" in command(capsys, *flags, "--num_shards=3", expect=2).err
     assert support.contents(copy) == support.contents(packed)
     assert (copy / SHARD.replace("00001", "00002")).stat().st_ino == kept
+
+
+def test_a_cut_file_stops_the_packing_by_name_and_costs_only_its_own_split(tmp_path, capsys):
+    bad = support.write_imagenet(tmp_path / "in") / "val/n01443537/1.JPEG"
+    bad.write_bytes(bad.read_bytes()[:-100])
+    flags = ["data", "pack", "--data_dir", tmp_path / "in", "--output_dir", tmp_path / "out"]
+    assert f"{bad} cannot be read" in command(capsys, *flags, expect=2).err
+    (train,) = (tmp_path / "out").rglob("*-train.*")
+    written = train.stat().st_mtime_ns
+    bad.unlink()
+    command(capsys, *flags)
+    assert train.stat().st_mtime_ns == written
+    assert len(opened("imagenet_resnet", tmp_path / "out").whole["validation"]) == 20
 
 
 @pytest.mark.full

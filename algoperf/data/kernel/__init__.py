@@ -36,7 +36,7 @@ class _Transform(ctypes.Structure):
 class _Encoded(ctypes.Structure):
     _fields_ = (
         *(("path", c_char_p), ("content", c_char_p)),
-        *(("offset", c_int64), ("size", c_int64), ("label", c_int64)),
+        *(("offset", c_int64), ("size", c_int64), ("label", c_int64), ("copy_of", c_char_p)),
     )
 
 

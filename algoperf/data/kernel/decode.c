@@ -65,6 +65,14 @@ static bool has_end_marker(const uint8_t *scan, size_t size) {
     return false;
 }
 
+/* Each version of libjpeg has its own way to guess the bits that a progressive file leaves out. */
+static bool is_fully_refined(j_decompress_ptr jpeg) {
+    for (int c = 0; jpeg->coef_bits && c < jpeg->num_components; c++)
+        for (int k = 0; k < DCTSIZE2; k++)
+            if (jpeg->coef_bits[c][k]) return false;
+    return true;
+}
+
 static bool run(Work *w, Bytes file, const Transform *t, const double *uniforms, uint8_t *out) {
     j_decompress_ptr jpeg = &w->jpeg;
     jpeg_create_decompress(jpeg);
@@ -84,6 +92,7 @@ static bool run(Work *w, Bytes file, const Transform *t, const double *uniforms,
 
     jpeg->out_color_space = JCS_EXT_RGBX;
     jpeg_start_decompress(jpeg);
+    if (!is_fully_refined(jpeg)) return false;
     JDIMENSION left = MAX(0, MIN(w->across.low - MARGIN, width - MIN_COLUMNS));
     JDIMENSION columns = MIN(width, MAX(w->across.high + MARGIN, (int)left + MIN_COLUMNS)) - left;
     jpeg_crop_scanline(jpeg, &left, &columns); /* Moves the left edge out to a block's edge. */

@@ -11,6 +11,7 @@ typedef struct {
     const uint8_t *content; /* unless it is in memory. */
     int64_t offset, size;   /* A size of -1 is the whole file. */
     int64_t label;          /* -1 for a record, which holds its own. */
+    const char *copy_of;    /* For Python's messages. */
 } Encoded;
 
 static uint8_t *read_file(const Encoded *from, int64_t max_bytes, size_t *size) {

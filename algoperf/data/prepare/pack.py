@@ -14,10 +14,13 @@ _MAX_CLASSES = 1 << 20
 
 
 def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) -> list[str]:
-    """Returns remarks on what was not packed."""
+    """Returns remarks on the test split."""
     stores = imagenet.find_stores(data, _MAX_CLASSES, records=False)
     splits = {"train": _images(stores.train), "validation": _images(stores.validation)}
-    datasets, remarks = {imagenet.RECORDS: splits}, []
+    datasets = {imagenet.RECORDS: splits}
+    remarks = [
+        f"Note that {remark}." for remark in stores.remarks if "split has images" not in remark
+    ]
     if isinstance(stores.test, Files) and stores.test.folder.name != "test":
         datasets[imagenet.V2_RECORDS] = {"test": _images(stores.test)}
     elif stores.test is not None:

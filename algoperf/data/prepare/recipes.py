@@ -99,9 +99,15 @@ class Preparation:
     def _is_done(self, name: str) -> bool:
         if "imagenet" not in name:
             return False  # Its files are its output, and are checked again.
-        last = tfds.INFO_FILE if self._request.as_records else "*"
+        last = tfds.INFO_FILE if self._request.as_records else "*/*"
+        for folder in [] if self._request.as_records else self._outputs(name):
+            if any(folder.glob("*")) and not any(folder.glob(last)):
+                raise UsageError(
+                    f"{folder} has no class folders. Move it away, to have it made anew."
+                )
         if is_done := all(any(folder.glob(last)) for folder in self._outputs(name)):
-            logging.info("%s is already in %s.", name, self._request.imagenet_dir)
+            message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
+            logging.info(message, name, self._request.imagenet_dir)
         return is_done
 
     def _files_of(self, name: str) -> list[File]:

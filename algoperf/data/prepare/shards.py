@@ -82,19 +82,24 @@ def write(
 def _claim(
     folder: Path, splits: Mapping[str, Images], classes: Sequence[str], counts: Mapping[str, int]
 ) -> None:
-    """Shards of two different sources must never end up in one data set."""
-    digest = hashlib.sha256(json.dumps([list(classes), counts]).encode())
-    for images in splits.values():
-        digest.update(b"\0".join([*images.names, str(images.size).encode()]))
-    plan = folder / _PLAN_FILE
-    is_ours = plan.is_file() and plan.read_text() == digest.hexdigest()
-    if not is_ours and any(folder.glob("[!.]*")):
+    """Shards of two different sources must never end up in one split."""
+    plans = {}
+    for split, images in splits.items():
+        figures = json.dumps([list(classes), counts[split], images.size]).encode()
+        plans[split] = hashlib.sha256(b"\0".join([figures, *images.names])).hexdigest()
+    path = folder / _PLAN_FILE
+    earlier = path.read_text().split() if path.is_file() else []
+    changed = [split for split, plan in plans.items() if plan not in earlier]
+    is_our_draft = earlier and not (folder / tfds.INFO_FILE).exists()
+    if changed and not is_our_draft and any(folder.glob("[!.]*")):
         raise UsageError(
             f"{folder} already holds other records. Remove it, or choose another folder."
         )
+    for shard in (found for split in changed for found in folder.glob(f"*-{split}.tfrecord-*")):
+        shard.unlink()
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(plan) as file:
-        file.write(digest.hexdigest())
+    with replacing(path) as file:
+        file.write("\n".join(plans.values()))
 
 
 def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
@@ -102,7 +107,7 @@ def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
         for index, example in zip(indices, images.fetch(indices), strict=True):
             try:
                 data, label = example.read()
-                encoded.check_header(data)
+                encoded.check_whole(data)
             except encoded.READ_ERRORS as error:
                 name = example.path + (b":" + images.names[index] if example.offset else b"")
                 raise example._replace(path=name).error(error) from None
