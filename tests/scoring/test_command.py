@@ -83,8 +83,9 @@ def test_saved_results_score_the_same_without_the_logs(root, capsys):
     assert "12 of its 13 trials" in command(capsys, "score", OUT / "cut", expect=2).err
 
 
-def test_results_saved_in_format_1_still_open(capsys):
-    saved = ROOT / "tests" / "formats" / "saved_results_1.jsonl"
+@pytest.mark.parametrize("name", ["saved_results_1.jsonl", "experiment_1"])
+def test_results_stored_in_format_1_still_open(capsys, name):
+    saved = ROOT / "tests" / "formats" / name
     printed = command(capsys, "score", saved, "--by=steps", "--json", "--nofigures")
     assert json.loads(printed.out)["times"] == {"nadamw": {"digits": 100}}
 
