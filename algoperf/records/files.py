@@ -1,19 +1,35 @@
 """Replaces whole files in one step, so that a kill leaves the old content or the new."""
 
 import contextlib
+import io
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    """Each process has its own draft, since launches can share a file such as an index."""
+    with drafted(path, draft_of(path.with_name(f"{path.name}.{os.getpid()}"))) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        yield text
+        text.detach()  # Flushes it, and leaves the file open.
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
+@contextlib.contextmanager
+def drafted(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """By default the draft has a fixed name, so that the next try replaces one left by a kill."""
+    draft = draft or draft_of(path)
+    draft.unlink(missing_ok=True)
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from algoperf.data import encoded, listing
-from algoperf.data.prepare.common import Meter, draft_of, drafted
+from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
+from algoperf.records.files import draft_of, drafted
 from algoperf.user_files import read_text
 
 _PLAIN_NAME = re.compile(r"\w[\w .,'+()-]{0,200}")

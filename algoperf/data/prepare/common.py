@@ -1,35 +1,15 @@
-"""What long jobs share: progress, a check for room, and files that appear only when whole."""
+"""What long jobs share: progress, and a check for room."""
 
-import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 from algoperf.errors import UsageError
 
 Advance: TypeAlias = Callable[[int], None]
 Meter: TypeAlias = Callable[[str, int | None, str], Advance]  # From a title, a total and its unit.
-
-
-def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.draft")
-
-
-@contextlib.contextmanager
-def drafted(path: Path) -> Iterator[BinaryIO]:
-    """The draft has a fixed name, so that one left by a kill is used again, and not left behind."""
-    draft = draft_of(path)
-    draft.unlink(missing_ok=True)
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def require_room(needs: dict[Path, int]) -> None:

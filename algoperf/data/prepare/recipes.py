@@ -15,9 +15,10 @@ from algoperf.data import cifar, idx, imagenet, tfds
 from algoperf.data.encoded import Encoded
 from algoperf.data.prepare import archives, shards
 from algoperf.data.prepare.archives import Member
-from algoperf.data.prepare.common import Meter, draft_of, require_room, size_of
+from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.download import File, is_link
 from algoperf.errors import UsageError, require_file
+from algoperf.records.files import draft_of
 from algoperf.user_files import read_text
 
 DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2")

@@ -12,9 +12,9 @@ import numpy as np
 
 from algoperf.data import draws, encoded, tfds, tfrecord
 from algoperf.data.encoded import Encoded
-from algoperf.data.prepare.common import Meter, drafted
+from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
-from algoperf.records.files import replacing, write_json
+from algoperf.records.files import drafted, replacing, write_json
 
 VERSIONS = {"imagenet2012": "5.1.0", "imagenet_v2/matched-frequency": "3.0.0"}
 
