@@ -9,7 +9,7 @@ OTHER_STUDIES := nadamw/study_1 nadamw/study_2 \
 study = OMP_NUM_THREADS=1 $(BIN)/algoperf run --framework=pytorch --workload=digits \
 	--submission_path=$(firstword $(subst /, ,$1)) --num_tuning_trials=5 \
 	--rng_seed=$(firstword $(shell echo $1 | cksum)) --eval_every_steps=10 --max_global_steps=2000 \
-	--overwrite --experiment_dir=$(DEMO) --experiment_name=$1
+	--overwrite --save_checkpoints=false --experiment_dir=$(DEMO) --experiment_name=$1
 
 .PHONY: install demo lint test-quick test test-full bench
 
@@ -36,14 +36,17 @@ lint: .venv/installed
 test-quick: .venv/installed
 	$(PYTEST) -m 'not slow and not full'
 
-test: lint
+test: lint .venv-xla/installed
 	$(PYTEST) -m 'not full'
 
-test-full: lint .venv-peers/installed
+test-full: lint .venv-xla/installed .venv-peers/installed
 	$(PYTEST)
 
-bench: .venv/installed .venv-peers/installed
+bench: .venv/installed .venv-xla/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.harness_cost
+	$(BIN)/python -m benchmarks.ranks_cost
+	$(BIN)/python -m benchmarks.resume_cost
+	.venv-xla/bin/python -m benchmarks.xla_feed
 	$(BIN)/python -m benchmarks.logged_row
 	$(BIN)/python -m benchmarks.scoring_cost
 	$(BIN)/python -m benchmarks.input_at_scale
@@ -54,6 +57,13 @@ bench: .venv/installed .venv-peers/installed
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# torch_xla pins its own torch. The pins of all else are the same.
+.venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
+	$(PYTHON) -m venv .venv-xla
+	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
+	.venv-xla/bin/python -m pip install --quiet -c .venv-xla/constraints.txt -e '.[xla]'
 	touch $@
 
 # The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow

@@ -7,20 +7,19 @@ import torch.distributed as dist
 from absl import logging
 from torch import nn
 
-from algoperf import backends
 from algoperf.backends import pytorch
+from algoperf.ranks.launch import read_launch
 
 
 def pytorch_setup() -> tuple[bool, int, torch.device, int]:
     """(use_ddp, local rank, device, number of GPUs). Changes nothing."""
-    device = pytorch.choose_device(backends.current("pytorch").options.device)
-    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-    return pytorch.under_torchrun(), pytorch.local_rank(), device, gpus
+    return pytorch.current().setup()
 
 
 def pytorch_init(use_pytorch_ddp: bool, rank: int, profiler: Any = None) -> None:
-    """Joins torchrun's process group. For scripts of your own: a run has done this already."""
+    """Joins the ranks' process group. For scripts of your own: a run has done this already."""
     if use_pytorch_ddp:
+        read_launch().export()
         pytorch.join_process_group(pytorch_setup()[2])
         if rank != 0:
             logging.set_verbosity(logging.WARNING)

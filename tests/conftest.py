@@ -1,8 +1,9 @@
 import os
 
-# Before any framework loads. The last six keep libraries from calling home or a metadata service.
+# Before any framework loads. Most keep libraries from calling home or a metadata service.
 os.environ |= {
     "JAX_PLATFORMS": "cpu",
+    "PJRT_DEVICE": "CPU",
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -13,12 +14,16 @@ os.environ |= {
     "NO_GCE_CHECK": "true",
     "TPU_SKIP_MDS_QUERY": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    # A URL leads nowhere, unless a test has started a server for it.
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
 
 import sys
 
 import pytest
 
+from algoperf.cli.main import main
 from tests import support
 
 
@@ -36,6 +41,15 @@ def framework(request):
 def imagenet(tmp_path_factory):
     """Three classes of generated JPEGs: 21 to train on, 21 to validate and 6 to test."""
     return support.write_imagenet(tmp_path_factory.mktemp("imagenet"))
+
+
+@pytest.fixture(scope="session")
+def packed(imagenet, tmp_path_factory):
+    """The same in the layout of tensorflow-datasets."""
+    folder = tmp_path_factory.mktemp("packed")
+    places = f"--data_dir={imagenet}", f"--output_dir={folder}"
+    assert main(["data", "pack", *places, "--num_shards=4"]) == 0
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +72,4 @@ def _forget_users_modules():
     path = list(sys.path)
     yield
     sys.path[:] = path
-    for name, module in list(sys.modules.items()):
-        if name.startswith("_algoperf_user") or "pytest-of-" in str(vars(module).get("__file__")):
-            del sys.modules[name]
+    support.forget_users_modules()

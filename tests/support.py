@@ -1,19 +1,24 @@
 """Small data sets on disk, and ways to drive the command line."""
 
+import contextlib
 import csv
 import gzip
 import json
 import os
 import re
+import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -189,6 +194,72 @@ class Result:
         return read_rows(self.trial(number) / name)
 
 
+TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+
+
+def torchrun(ranks, *more):
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={uuid.uuid4()}"
+    return [*TORCHRUN, f"--nproc-per-node={ranks}", *meeting, *more]
+
+
+def xla_python():
+    path = ROOT / ".venv-xla" / "bin" / "python"
+    need(path.exists(), "torch_xla, from `make .venv-xla/installed`")
+    return str(path)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def rank_variables(count, env=()):
+    if count == 1:
+        return [dict(env)]
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **dict(env)}
+    common |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    return [common | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
+
+
+class Processes(list):
+    """Commands that run side by side and share one console. None outlives the `with`."""
+
+    def __init__(self, commands, variables=None):
+        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in "oe")  # noqa: SIM115
+        for command, its in zip(commands, variables or [{}] * len(commands), strict=True):
+            env = os.environ | {name: str(value) for name, value in its.items()}
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self._out, "stderr": self._err}
+            self.append(subprocess.Popen(command, env=env, cwd=ROOT, **streams))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._out.close()
+        self._err.close()
+
+    def kill(self):
+        for process in (process for process in self if process.poll() is None):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for member in (process, *psutil.Process(process.pid).children(recursive=True)):
+                    member.kill()
+            process.wait()
+
+    def have_ended(self):
+        return all(process.poll() is not None for process in self)
+
+    def wait_until(self, condition):
+        wait_until(lambda: condition() or self.have_ended(), 300)
+        assert condition(), self.finish()[2]
+
+    def finish(self, timeout_sec=600):
+        statuses = [process.wait(timeout_sec) for process in self]
+        self._out.seek(0)
+        self._err.seek(0)
+        return statuses, self._out.read(), self._err.read()
+
+
 class Runner:
     def __init__(self, folder, capsys):
         self.root = folder / "experiments"
@@ -215,9 +286,9 @@ class Runner:
         status = main(["run", *self.arguments(**flags), *more])
         return self._result(status, *self._capsys.readouterr(), expect, flags)
 
-    def in_new_process(self, *more, expect=0, env=(), launcher=(), cwd=ROOT, **flags):
+    def in_new_process(self, *more, expect=0, env=(), cwd=ROOT, **flags):
         done = subprocess.run(
-            self.command(*more, launcher=launcher, **flags),
+            self.command(*more, **flags),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -229,7 +300,18 @@ class Runner:
 
     def command(self, *more, launcher=(), **flags):
         script = ROOT / "submission_runner.py"
-        return [sys.executable, *launcher, str(script), *self.arguments(**flags), *more]
+        python = xla_python() if flags.get("device") == "xla" else sys.executable
+        return [python, *launcher, str(script), *self.arguments(**flags), *more]
+
+    def as_ranks(self, count, *more, expect=0, env=(), **flags):
+        """Without torchrun, which costs seconds and ends the other ranks by itself."""
+        with Processes([self.command(*more, **flags)] * count, rank_variables(count, env)) as ranks:
+            return self.result_of(ranks, expect, **flags)
+
+    def result_of(self, processes, expect=0, **flags):
+        statuses, out, err = processes.finish()
+        assert statuses == [expect] * len(statuses), err
+        return self._result(expect, out, err, expect, flags)
 
     def _result(self, status, out, err, expect, flags):
         assert status == expect, err
@@ -258,6 +340,12 @@ def update_params(workload, current_param_container, current_params_types, model
 {textwrap.dedent(body)}
 """,
     )
+
+
+def forget_users_modules():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("_algoperf_user") or "pytest-of-" in str(vars(module).get("__file__")):
+            del sys.modules[name]
 
 
 def wait_until(condition, timeout_sec=60):

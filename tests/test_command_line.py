@@ -101,7 +101,8 @@ MISTAKES = [
     ({"overwrite": "maybe"}, "--overwrite=maybe"),
     ({"experiment_name": "../up"}, "below --experiment_dir"),
     ({"experiment_dir": "README.md/x"}, "README.md is not a folder"),
-    ({"experiment_dir": "gs://bucket/x"}, "must be a local path"),
+    ({"experiment_dir": "ftp://bucket/x"}, "ftp:// is not supported"),
+    ({"cache_dir": "gs://bucket/x"}, "must be a local path"),
     ({"workload_config": "tinny"}, "Did you mean tiny?"),
     ({"workload_config": {"step_hnt": 3}}, "Did you mean step_hint?"),
     ({"workload_config": {"step_hint": 2.5}}, "step_hint must be a whole number"),
@@ -114,7 +115,9 @@ MISTAKES = [
         {"workload": "imagenet_vit", "workload_config": {"center_crop_size": 300}},
         "resize_size (256)",
     ),
-    ({"device": "xla"}, "not supported"),
+    ({"device": "xla", "framework": "jax"}, "JAX finds a TPU with --device=auto"),
+    ({"device": "xla", "spmd_sharding": "model"}, "must be batch, spatial or batch,spatial"),
+    ({"trace_steps": "5"}, "such as 10:15"),
 ]
 
 
@@ -130,12 +133,6 @@ def test_a_mistake_gets_its_fix_before_any_framework_is_imported(run, mistake, a
 def test_a_value_after_a_switch_is_not_silently_dropped():
     with pytest.raises(UsageError, match="'false' is not a flag"):
         parse("--overwrite false")
-
-
-def test_several_processes_are_refused(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(UsageError, match="nproc_per_node=1"):
-        parse("")
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,8 @@ def test_a_trial_has_the_references_files_and_says_what_it_ran(run):
     trial = result.trial()
     assert trial == run.root / "a/study_0/digits_pytorch/trial_1"
     assert sorted(path.name.split(".")[0] for path in trial.iterdir()) == [
-        *["eval_measurements", "events", "flags_0", "hparams", "measurements"],
-        *["meta_data_0", "source", "summary"],
+        *["checkpoint_1", "checkpoint_3", "eval_measurements", "events", "flags_0", "hparams"],
+        *["launches", "logs", "measurements", "meta_data_0", "source", "summary"],
     ]
     assert (trial / "eval_measurements.csv").read_text().splitlines()[0] == (
         "accumulated_eval_time,accumulated_logging_time,accumulated_submission_time,global_step,"

@@ -1,9 +1,7 @@
-"""Whole launches: seeds, earlier results, failures and signals."""
+"""Whole launches: seeds, failures, and each workload from end to end."""
 
 import json
 import math
-import signal
-import subprocess
 
 import psutil
 import pytest
@@ -58,51 +56,6 @@ def test_a_diverged_trial_is_noticed_and_the_next_one_runs(run, tmp_path):
     assert unwatched.json()["diverged_at_step"] == 3
 
 
-def test_earlier_results_stop_a_launch_without_a_question(run):
-    first = run()
-    before = first.json()
-    refused = run.in_new_process(expect=2)
-    assert all(flag in refused.err for flag in ("--overwrite", "--resume_last_run"))
-    assert first.json() == before
-    run(append_timestamp=True)
-    assert len(list(run.root.glob("study-20??-??-??-??-??-??/digits_pytorch/trial_1"))) == 1
-
-
-def test_overwrite_replaces_a_whole_search_but_a_slice_only_its_own_trials(run):
-    folder = run(num_tuning_trials=3).trial().parent
-    notes = write(folder / "notes.txt", "mine")
-
-    def steps():
-        summaries = sorted(folder.glob("*/summary.json"))
-        return [json.loads(path.read_text())["global_step"] for path in summaries]
-
-    run(num_tuning_trials=3, hparam_start_index=2, overwrite=True, max_global_steps=1)
-    assert steps() == [3, 3, 1]
-    run(overwrite=True, resume_last_run=True, max_global_steps=2)
-    assert steps() == [2]
-    assert notes.exists()
-
-
-def test_resume_keeps_finished_trials_and_repeats_the_others_without_doubling_rows(run):
-    first = run(num_tuning_trials=2, resume_last_run=True, eval_every_steps=3)
-    kept, cut = first.json(number=1), first.json(number=2)
-    write(first.trial(2) / "summary.json", json.dumps(cut | {"status": "running"}))
-    resumed = run(num_tuning_trials=3, resume_last_run=True, eval_every_steps=3)
-    assert resumed.json(number=1) == kept
-    assert sha(resumed, 2) == cut["params_sha256"]
-    assert [row["global_step"] for row in resumed.rows(number=2)] == [1, 3]
-    assert (resumed.trial(2) / "attempt_1" / "eval_measurements.csv").exists()
-    assert resumed.json(number=3)["status"] == "step_limit"
-
-
-def test_resume_remembers_the_seed_and_refuses_another_experiment(run):
-    drawn = run(rng_seed=None).json("flags_0.json")["rng_seed"]
-    flags = {"rng_seed": None, "resume_last_run": True, "num_tuning_trials": 2}
-    refusal = run(expect=2, submission_path="adamw", fake_data=True, **flags).err
-    assert "--fake_data was False, not True, and the submission's file was different" in refusal
-    assert run(**flags).json("flags_0.json", number=2)["rng_seed"] == drawn
-
-
 def test_an_unset_shell_variable_cannot_turn_a_slice_into_the_whole_search(run):
     first = run(num_tuning_trials=2)
     run(hparam_start_index="", hparam_end_index="", overwrite=True, expect=2)
@@ -123,20 +76,6 @@ def test_a_bad_image_ends_the_launch_by_name(run, tmp_path):
     assert "n01443537/3.JPEG" in result.err.splitlines()[-1]
     assert result.json()["status"] == "failed"
     assert not [p for p in psutil.Process().children() if "algoperf.data.processes" in p.cmdline()]
-
-
-@slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_the_launch_as_interrupted(run, number):
-    config = {"validation_target_value": 2, "max_allowed_runtime_sec": 600}
-    command = run.command(max_global_steps=None, num_tuning_trials=2, workload_config=config)
-    trial = run.root / "study/digits_pytorch/trial_1"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        support.wait_until((trial / "eval_measurements.csv").exists)
-        process.send_signal(number)
-    assert process.returncode == 143
-    assert json.loads((trial / "summary.json").read_text())["status"] == "interrupted"
-    assert not trial.with_name("trial_2").exists()
 
 
 @slow

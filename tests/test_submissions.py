@@ -177,10 +177,8 @@ def test_torchrun_with_one_process_gives_ddp_and_the_same_parameters(run, tmp_pa
             return next(queue)
         """,
     )
-    torchrun = "-m torch.distributed.run --nproc-per-node=1 --rdzv-backend=c10d"
-    torchrun += " --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     flags = {"submission_path": path, "tuning_ruleset": "self"}
-    launched = run.in_new_process(launcher=torchrun.split(), experiment_name="torchrun", **flags)
+    launched = run.in_new_process(launcher=support.torchrun(1), experiment_name="torchrun", **flags)
     assert "setup: True 0 cpu 0 1.5" in launched.out
     assert launched.json()["params_sha256"] == run(**flags).json()["params_sha256"]
 

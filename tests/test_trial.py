@@ -2,6 +2,7 @@
 
 import math
 import random
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from algoperf import spec
 from algoperf.cli import run as run_command
-from algoperf.runner import clock, modules
+from algoperf.runner import clock, goodput, modules
 from algoperf.runner.study import Study
 from tests import support
 
@@ -20,7 +21,7 @@ SCRIPTED = Path(__file__).with_name("scripted.py")
 @pytest.fixture
 def script(monkeypatch):
     script = modules.import_file(SCRIPTED).script
-    monkeypatch.setattr(run_command, "Study", lambda settings: Study(settings, lambda: script.now))
+    monkeypatch.setattr(run_command, "Study", lambda *given: Study(*given, lambda: script.now))
     return script
 
 
@@ -58,6 +59,50 @@ def test_the_accounts_are_exact_and_add_up_to_the_wall_time(play, script):
     assert column(result, "score") == column(result, "accumulated_submission_time") == [1.5, 7, 9.5]
     assert column(result, "accumulated_eval_time") == [3, 6, 9]
     assert column(result, "total_duration") == [4.5, 13, 18.5]
+
+
+def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
+    play, script, monkeypatch
+):
+    monkeypatch.setattr(goodput, "time", types.SimpleNamespace(time=lambda: script.now))
+    seen = []
+
+    def step(global_step, train_state, batch, eval_results, **_):
+        seen.append(
+            (train_state["accumulated_submission_time"], batch["inputs"], len(eval_results))
+        )
+        if len(seen) == 9:
+            raise RuntimeError("preempted")
+        script.now += 30 * (len(seen) == 10)  # Compiling again.
+
+    script.on_update, script.validation, script.test = step, {11: 0.1}, {1: 0.1}
+    started = script.now
+    play(expect=1)
+    script.now += 100
+    result = play(overwrite=False, resume_last_run=True)
+    assert seen[9:] == [(step, step, 2) for step in range(6, 11)]
+    assert (ending(result), result.json()["time_to_target_sec"]) == (("target_reached", 11), 11)
+    assert column(result, "score") == [1, 6, 11]
+    figures = result.json()["goodput"]
+    assert {name: sec for name, sec in figures["seconds"].items() if sec > 0.5} == pytest.approx(
+        {
+            "productive": 8,
+            "data_loading_sync": 2,
+            "program_startup": 1 + 30,
+            "training_prep": 2 * 7,
+            "evaluation": 3 * 3,
+            "wasted_progress": 3,
+            "infrastructure_recovery": 100,
+        },
+        abs=0.1,
+    )
+    assert figures["wall_sec"] == pytest.approx(script.now - started, abs=0.1)
+    assert figures["fraction"] == pytest.approx(8 / 167, abs=0.001)
+
+
+def test_without_evals_checkpoints_go_by_the_clock(play):
+    folder = play(skip_evals=True, checkpoint_period_sec=8).trial()
+    assert {path.name[11:] for path in folder.glob("checkpoint_*")} == {"8", "16", "20"}
 
 
 def test_slower_evals_change_neither_the_eval_steps_nor_the_submission_time(play, script):

@@ -5,6 +5,7 @@ import importlib.util
 
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.errors import UsageError
+from algoperf.ranks.team import Team
 
 FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
 
@@ -17,7 +18,7 @@ def missing_packages(framework: str) -> list[str]:
     return [name for name in FRAMEWORKS[framework] if importlib.util.find_spec(name) is None]
 
 
-def start(framework: str, options: BackendOptions) -> Backend:
+def start(framework: str, options: BackendOptions, team: Team) -> Backend:
     """Applies a run's process-wide settings, and makes its back end the current one."""
     global _running
     if missing := missing_packages(framework):
@@ -25,15 +26,21 @@ def start(framework: str, options: BackendOptions) -> Backend:
             f"--framework={framework} needs {', '.join(missing)}. Install with "
             f"`pip install '.[{framework}]'` in the algoperf checkout."
         )
-    backend_class = _backend_class(framework)
-    backend_class.configure_process(options)
-    _running = backend_class(options)
+    if options.device == "xla" and importlib.util.find_spec("torch_xla") is None:
+        raise UsageError(
+            "--device=xla needs torch_xla. It pins its own torch, so give it an environment of its "
+            "own: `pip install '.[xla]'` in the algoperf checkout."
+        )
+    backend_class = _backend_class("xla" if options.device == "xla" else framework)
+    backend_class.configure_process(options, team)
+    _running = backend_class(options, team)
     return _running
 
 
-def stop() -> None:
+def stop(*, is_orderly: bool = True) -> None:
+    """After an error the other processes may never come, so they are not waited for."""
     global _running
-    if _running is not None:
+    if _running is not None and (is_orderly or _running.team.size == 1):
         _running.close()
     _running = None
 
@@ -46,9 +53,9 @@ def current(framework: str) -> Backend:
     """The run's back end. Outside a run, one with default options that changes no setting."""
     if _running is not None and _running.framework == framework:
         return _running
-    return _backend_class(framework)(BackendOptions())
+    return _backend_class(framework)(BackendOptions(), Team())
 
 
-def _backend_class(framework: str) -> type[Backend]:
-    backend_class: type[Backend] = importlib.import_module(f"{__name__}.{framework}").BACKEND
+def _backend_class(name: str) -> type[Backend]:
+    backend_class: type[Backend] = importlib.import_module(f"{__name__}.{name}").BACKEND
     return backend_class

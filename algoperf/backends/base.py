@@ -12,8 +12,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from algoperf import spec
+from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
+from algoperf.errors import UsageError
+from algoperf.ranks.team import Team
 
 # How many steps the host may have queued on the device. The clock lags by no more than these.
 STEPS_AHEAD = 3
@@ -22,6 +25,7 @@ STEPS_AHEAD = 3
 class Placer(NamedTuple):
     send: Callable[[Arrays], Any]  # Moves a block to the devices as it is. Any thread may call it.
     finish: Callable[[Any], Sequence[spec.Batch]]  # Makes batches of what was sent.
+    takes_many: bool = True  # Whether a block may have more than one batch.
 
 
 def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:
@@ -37,27 +41,30 @@ class BackendOptions:
     tf32_matmuls: bool = False
     limit_cuda_split_size: bool = False
     jax_memory_fraction: float | None = None
+    spmd_sharding: frozenset[str] = frozenset({"batch"})
 
 
 class Backend(abc.ABC):
-    """One process's view of its devices. The methods that have a body are those of one process."""
+    """One process's view of the run's devices."""
 
     framework: ClassVar[str]
     compile_cache_variable: ClassVar[str]
 
     device_kind: str
     device_count = 1  # Over all processes. Global batch sizes are multiples of it.
-    process_index = 0
-    process_count = 1
     compiles: bool
+    # Whether all processes run one program on global arrays, and not each a replica on its own.
+    is_spmd: ClassVar[bool] = False
 
-    def __init__(self, options: BackendOptions) -> None:
+    def __init__(self, options: BackendOptions, team: Team) -> None:
         self.options = options
+        self.team = team
+        self.process_index = team.rank  # Which share of a batch it loads. A TPU has its own idea.
 
     @classmethod
     @abc.abstractmethod
-    def configure_process(cls, options: BackendOptions) -> None:
-        """Makes the global settings, before any device is touched."""
+    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+        """Makes the global settings and joins the other processes, before any device is used."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -89,11 +96,49 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def to_host(self, tensor: spec.Tensor) -> np.ndarray:
-        """This process's part of an array."""
+        """Under SPMD all of it, so that every process has to ask. It has NumPy's own types."""
 
     @abc.abstractmethod
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         """The parameters under their plain names, whatever wraps them."""
+
+    @abc.abstractmethod
+    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
+        """For a model that `prepare_model` has just made."""
+
+    @abc.abstractmethod
+    def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
+        """Has the framework's profiler write to this folder."""
+
+    def prepare_loss(self, workload: spec.Workload) -> None:
+        """Compiles the workload's `loss_fn`, where a submission does not do that itself."""
+        return
+
+    def begin_step(self, step: int) -> None:
+        return
+
+    def flush(self) -> None:
+        """Starts the work that has only been noted so far."""
+        return
+
+    def align_model(self, params: spec.ParameterContainer) -> None:
+        """Gives every replica rank 0's batch statistics, so that there is one model to judge."""
+        return
+
+    def rehearse(self, loss: Callable[[], spec.Tensor], params: spec.ParameterContainer) -> None:
+        """Before a restore, brings the framework to where a first step would have left it."""
+        return
+
+    def match_cpu_threads(self, count: int | None) -> int | None:
+        """Tries to use so many, as their number decides how sums round. Says how many it uses."""
+        return None
+
+    def counts(self) -> dict[str, Any]:
+        """The trial's `compiles` and `host_fallbacks`, where the framework counts them."""
+        return {}
+
+    def metrics_report(self) -> str | None:
+        return None
 
     def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
         """Lays a fresh state on the devices as a step will return it."""
@@ -103,12 +148,10 @@ class Backend(abc.ABC):
         """Whether it could be a model's parameters."""
         return value is not None
 
-    def agree(self, seconds: float, interrupted: bool) -> tuple[float, bool]:
-        """The submission time and stop request on which all processes act after this step."""
-        return seconds, interrupted
-
     def sum_over_processes(self, totals: dict[str, float]) -> dict[str, float]:
-        return totals
+        """For sums over what `to_host` gave."""
+        shares = [totals] if self.is_spmd else self.team.gather("the sums of an eval", totals)
+        return {name: sum(share[name] for share in shares) for name in totals}
 
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         """Inside it, draws from a global generator leave no trace on training."""
@@ -118,16 +161,26 @@ class Backend(abc.ABC):
         """The way out of a framework error, where one of our flags is the way."""
         return None
 
-    def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
-        raise NotImplementedError(f"The {self.framework} back end writes no trace.")
-
     @classmethod
     def users_compile_cache(cls) -> str | None:
         return os.environ.get(cls.compile_cache_variable) or None
 
-    def has_warm_compile_cache(self) -> bool:
+    def head_start(self) -> str | None:
+        """Why a trial that starts now would not pay for its compilation in full."""
         cache = self.users_compile_cache()
-        return bool(self.compiles and cache and os.path.isdir(cache) and os.listdir(cache))
+        if self.compiles and cache and os.path.isdir(cache) and os.listdir(cache):
+            return f"{self.compile_cache_variable} is a warm compile cache"
+        return None
+
+    @staticmethod
+    def require_process_count(runtime: str, found: int, team: Team) -> None:
+        """Or each process would train alone, or wait for others that were never started."""
+        if found != team.size:
+            raise UsageError(
+                f"The launch has {team.size} process(es), but {runtime} finds {found}. Start one "
+                "on each host, and no more: for several hosts, by torchrun with --nnodes and "
+                "--nproc_per_node=1, or by srun. One process drives all the devices of its host."
+            )
 
     def fingerprint(self, params: spec.ParameterContainer) -> tuple[str, bool]:
         """The SHA-256 of the parameters, and whether all of them are finite."""

@@ -15,7 +15,9 @@ class InputQueue(Iterator[spec.Batch]):
         blocks: Generator[Any, None, None],
         finish: Callable[[Any], Sequence[spec.Batch]],
         start: int,
+        has_borrowed_row: bool = False,
     ) -> None:
+        self._has_borrowed_row = has_borrowed_row
         self.position = start
         self._blocks = blocks
         self._finish = finish
@@ -29,9 +31,17 @@ class InputQueue(Iterator[spec.Batch]):
         self.position += 1
         return self._ready.popleft()
 
+    def peek(self) -> spec.Batch:
+        if not self._ready:
+            self._refill()
+        return self._ready[0]
+
     def close(self) -> None:
         self._ready.clear()
         self._blocks.close()
 
     def _refill(self) -> None:
-        self._ready.extend(self._finish(next(self._blocks)))
+        batches = self._finish(next(self._blocks))
+        if self._has_borrowed_row:
+            batches = [{name: rows[1:] for name, rows in batch.items()} for batch in batches]
+        self._ready.extend(batches)

@@ -1,4 +1,4 @@
-"""JAX on the devices of one host: state is replicated, and each batch is split among them."""
+"""JAX on the devices of all hosts: state is replicated, and each batch is split among them."""
 
 import collections
 import contextlib
@@ -7,23 +7,54 @@ import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import logging
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from algoperf import spec
 from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
+from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
+from algoperf.ranks.team import Team
 
 
 def sharding(*axes: str | None) -> NamedSharding:
     """On the mesh that submissions expect: all devices, along one axis named 'batch'."""
     return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
+
+
+def on_devices(values: Any, layout: NamedSharding) -> Array:
+    """For values that every process has. Unlike `jax.device_put`, it exchanges nothing."""
+    if layout.is_fully_addressable:
+        return jax.device_put(values, layout)
+    host = np.asarray(values)
+    return jax.make_array_from_callback(host.shape, layout, lambda index: host[index])
+
+
+def whole(array: Any) -> np.ndarray:
+    if isinstance(array, Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        array = _replicated(array)
+    return np.asarray(array)
+
+
+def _replicated(array: Array) -> Array:
+    return jax.jit(_same, out_shardings=sharding())(array)
+
+
+def _same(array: Array) -> Array:
+    return array
+
+
+def named_leaves(tree: Any) -> Iterator[tuple[str, Array]]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        yield jax.tree_util.keystr(path, simple=True, separator="/"), leaf
 
 
 @jax.jit
@@ -43,19 +74,53 @@ def _add_xla_flag(name: str, value: str) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
+def _join_processes(team: Team) -> None:
+    launch, (server, port) = team.launch, team.listener()
+    if server:
+        server.close()
+    # Several processes on a host take a GPU each, unless the launcher has seen to that.
+    has_own_gpus = launch.local_size == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", ",").isdigit()
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    jax.distributed.initialize(
+        f"{launch.host}:{port}",
+        team.size,
+        team.rank,
+        local_device_ids=None if has_own_gpus else launch.local_rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=f"{launch.bind_host or '[::]'}:{port}",
+    )
+
+
+def _join_pathways() -> None:
+    if importlib.util.find_spec("pathwaysutils") is None:
+        raise UsageError(
+            "JAX_PLATFORMS=proxy selects Pathways, which needs pathwaysutils: "
+            "`pip install '.[pathways]'` in the algoperf checkout."
+        )
+    importlib.import_module("pathwaysutils").initialize()
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        target = os.environ.get("JAX_BACKEND_TARGET", "unset")
+        raise UsageError(
+            f"Pathways cannot be reached. Check JAX_BACKEND_TARGET, which is {target}. {error}"
+        ) from None
+
+
 class JaxBackend(Backend):
     framework = "jax"
     compile_cache_variable = "JAX_COMPILATION_CACHE_DIR"
-    compiles = True
+    compiles = is_spmd = True
 
-    def __init__(self, options: BackendOptions) -> None:
-        super().__init__(options)
+    def __init__(self, options: BackendOptions, team: Team) -> None:
+        super().__init__(options, team)
+        self.process_index = jax.process_index() if team.size > 1 else 0
         self.device_kind = jax.devices()[0].device_kind
         self.device_count = jax.device_count()
         self._step_ends: collections.deque[Array] = collections.deque()
 
     @classmethod
-    def configure_process(cls, options: BackendOptions) -> None:
+    def configure_process(cls, options: BackendOptions, team: Team) -> None:
         if options.device != "cpu" and importlib.util.find_spec("jax_plugins"):
             _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
             if options.deterministic:
@@ -66,6 +131,18 @@ class JaxBackend(Backend):
             jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_default_prng_impl", "threefry2x32")
         jax.config.update("jax_threefry_partitionable", True)
+        if team.size > 1:
+            _join_processes(team)
+        if "proxy" in (jax.config.values["jax_platforms"] or ""):
+            _join_pathways()
+        else:
+            cls.require_process_count("JAX", jax.process_count(), team)
+        owners = [device.process_index for device in jax.devices()]
+        if team.size > 1 and owners != sorted(owners):
+            logging.warning(
+                "JAX does not list its devices host by host. Batches have the same examples as on "
+                "one host, but in another order."
+            )
         if options.device == "cuda" and jax.default_backend() != "gpu":
             raise UsageError(
                 "--device=cuda was given, but JAX finds no CUDA device. "
@@ -74,6 +151,8 @@ class JaxBackend(Backend):
 
     def close(self) -> None:
         self._step_ends.clear()
+        if self.team.size > 1:
+            jax.distributed.shutdown()
 
     def begin_trial(self, seed: int) -> None:
         self._step_ends.clear()
@@ -92,13 +171,16 @@ class JaxBackend(Backend):
         def send(block: Arrays) -> list[spec.Batch]:
             # Cut on the host: on the device, XLA would compile a kernel for each slice.
             batches = cut_into_batches(block)
+            if self.team.size > 1:
+                from_share = functools.partial(jax.make_array_from_process_local_data, by_rows)
+                return jax.tree.map(from_share, batches)
             # Many small ones go faster as the arguments of `place`.
             return jax.device_put(batches, by_rows) if len(batches) == 1 else batches
 
         return Placer(send, place)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        params, state = jax.device_put(model, sharding())
+        params, state = jax.tree.map(lambda x: on_devices(x, sharding()), model)
         self.end_step(params)  # Compiles the marker off the clock.
         return params, state
 
@@ -127,11 +209,21 @@ class JaxBackend(Backend):
         jax.effects_barrier()
 
     def to_host(self, tensor: spec.Tensor) -> np.ndarray:
-        return np.asarray(tensor)
+        array = whole(tensor)
+        return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
-        for path, leaf in jax.tree.leaves_with_path(params):
-            yield jax.tree_util.keystr(path, simple=True, separator="/"), np.asarray(leaf)
+        return ((name, whole(leaf)) for name, leaf in named_leaves(params))
+
+    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
+        from algoperf.backends.saving.jax import JaxSaver
+
+        return JaxSaver()
+
+    def match_cpu_threads(self, count: int | None) -> int | None:
+        """XLA takes one for each core that the process may use, and cannot be told otherwise."""
+        can_tell = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
+        return len(os.sched_getaffinity(0)) if can_tell else None
 
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(folder)

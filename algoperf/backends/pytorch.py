@@ -1,11 +1,13 @@
-"""PyTorch on a CPU or a CUDA device."""
+"""PyTorch on CPUs or CUDA devices: one to a process, and DDP among the processes."""
 
 import collections
 import contextlib
 import os
+import shlex
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -14,26 +16,32 @@ import torch.distributed as dist
 from absl import logging
 from torch import Tensor, nn
 
-from algoperf import spec
+from algoperf import backends, spec
 from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
+from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
+from algoperf.ranks.launch import Launch, read_launch
+from algoperf.ranks.team import Team
 
 _Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
 
-
-def under_torchrun() -> bool:
-    return "LOCAL_RANK" in os.environ
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
+# PyTorch wants its labels as int64, and both frameworks compute in float32.
+BATCH_DTYPES = {torch.int32: torch.int64, torch.float64: torch.float32}
 
 
-def choose_device(wanted: str) -> torch.device:
+def choose_device(wanted: str, launch: Launch) -> torch.device:
     if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", local_rank())
+        count = torch.cuda.device_count()
+        if count == 1 and launch.launcher == "srun":  # Which can show each task only its own.
+            return torch.device("cuda", 0)
+        if launch.local_rank >= count:
+            raise UsageError(
+                f"This host has {count} GPU(s), too few for {launch.local_size} ranks. Pass "
+                f"--nproc_per_node={count} to torchrun, or --device=cpu to the run."
+            )
+        return torch.device("cuda", launch.local_rank)
     if wanted == "cuda":
         raise UsageError(
             f"--device=cuda was given, but torch {torch.__version__} finds no CUDA device. "
@@ -42,12 +50,30 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device("cpu")
 
 
-def join_process_group(device: torch.device) -> None:
-    """Submissions use collectives whenever torchrun started them, even as its only process."""
+def join_process_group(device: torch.device, team: Team | None = None) -> None:
+    """Submissions use collectives whenever a launcher started them, even as its only process."""
+    engine = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if dist.is_initialized():
+        return
+    if team is None:
+        dist.init_process_group(engine)
+        return
+    # A store of its own, since torchrun's still holds the addresses from before a restart.
+    server, port = team.listener()
+    listening = server.detach() if server else None
+    store = dist.TCPStore(team.launch.host, port, team.size, team.leads, master_listen_fd=listening)
+    dist.init_process_group(engine, store=store, rank=team.rank, world_size=team.size)
+
+
+def torchrun_command(gpus: int) -> str:
+    """This process's own command, on so many GPUs."""
+    script, *arguments = sys.argv
+    program = [script] if script.endswith("submission_runner.py") else ["-m", "algoperf"]
+    return shlex.join(
+        ["torchrun", "--standalone", f"--nproc_per_node={gpus}", *program, *arguments]
+    )
 
 
 def bare_module(model: nn.Module) -> nn.Module:
@@ -60,17 +86,19 @@ class PyTorchBackend(Backend):
     framework = "pytorch"
     compile_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
-    def __init__(self, options: BackendOptions) -> None:
-        super().__init__(options)
-        self.device = choose_device(options.device)
+    def __init__(self, options: BackendOptions, team: Team) -> None:
+        super().__init__(options, team)
+        self.device = self._choose_device()
+        self.device_count = team.size
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
         self.compiles = self._cuda if options.torch_compile is None else options.torch_compile
         self._compiler_started = False
+        self._own_threads = torch.get_num_threads()
         self._step_ends: collections.deque[torch.Event] = collections.deque()
 
     @classmethod
-    def configure_process(cls, options: BackendOptions) -> None:
+    def configure_process(cls, options: BackendOptions, team: Team) -> None:
         if options.limit_cuda_split_size:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:256")
         if options.deterministic:
@@ -82,17 +110,27 @@ class PyTorchBackend(Backend):
             warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
         torch.backends.cudnn.benchmark = not options.deterministic
         torch.set_float32_matmul_precision("high" if options.tf32_matmuls else "highest")
-        device = choose_device(options.device)
-        if under_torchrun():
-            join_process_group(device)
-        if device.type == "cuda" and (count := torch.cuda.device_count()) > 1:
-            logging.warning("This machine has %d GPUs, and the run uses only %s.", count, device)
+        device = choose_device(options.device, team.launch)
+        if team.launch.launcher:
+            join_process_group(device, team)
+        elif device.type == "cuda" and (count := torch.cuda.device_count()) > 1:
+            message = "This machine has %d GPUs, and this run uses one. To use them all:\n  %s"
+            logging.warning(message, count, torchrun_command(count))
+
+    def setup(self) -> tuple[bool, int, torch.device, int]:
+        """What `pytorch_setup()` returns."""
+        launch = read_launch()
+        gpus = torch.cuda.device_count() if self._cuda else 0
+        if gpus and launch.launcher == "srun":
+            gpus = max(gpus, launch.local_size)
+        return launch.launcher is not None, launch.local_rank, self.device, gpus
 
     def close(self) -> None:
-        if under_torchrun() and dist.is_initialized():
+        if self.team.launch.launcher and dist.is_initialized():
             dist.destroy_process_group()
 
     def begin_trial(self, seed: int) -> None:
+        self.match_cpu_threads(self._own_threads)
         if self.compiles and not self._compiler_started:
             # Its first use takes many seconds to probe the machine, which no trial should pay.
             ones = torch.ones(8, device=self.device, requires_grad=True)
@@ -112,10 +150,7 @@ class PyTorchBackend(Backend):
         return list((words % 2**31).astype(np.int32))
 
     def placer(self, finish: Finish | None) -> Placer:
-        ops = _Ops(self.device)
-
-        # PyTorch wants its labels as int64, and both frameworks compute in float32.
-        wanted = {torch.int32: torch.int64, torch.float64: torch.float32}
+        ops = Ops(self.device, row_axis=1)
         side = torch.cuda.Stream(self.device) if self._cuda else None
 
         def send(arrays: Arrays) -> _Sent:
@@ -136,12 +171,15 @@ class PyTorchBackend(Backend):
                 main.wait_event(arrival)
                 for tensor in block.values():
                     tensor.record_stream(main)  # Or the next copy could be given its memory.
-            block = {name: t.to(wanted.get(t.dtype, t.dtype)) for name, t in block.items()}
+            block = {name: t.to(BATCH_DTYPES.get(t.dtype, t.dtype)) for name, t in block.items()}
             batches = cut_into_batches(finish(ops, block) if finish else block)
             # As plain views, an in-place change to one batch would spoil another's backward pass.
             return [{name: view.data for name, view in batch.items()} for batch in batches]
 
         return Placer(send, place)
+
+    def move(self, module: nn.Module) -> nn.Module:
+        return module.to(self.device)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         module, state = model
@@ -149,6 +187,37 @@ class PyTorchBackend(Backend):
             device_ids = [self.device] if self._cuda else None
             module = nn.parallel.DistributedDataParallel(module, device_ids)
         return (torch.compile(module) if self.compiles else module), state
+
+    def prepare_loss(self, workload: spec.Workload) -> None:
+        if self.compiles and callable(workload.loss_fn):
+            vars(workload)["loss_fn"] = torch.compile(workload.loss_fn)
+
+    def align_model(self, params: spec.ParameterContainer) -> None:
+        if self.team.size > 1:
+            for buffer in bare_module(params).buffers():
+                dist.broadcast(buffer, 0)
+
+    def rehearse(self, loss: Callable[[], Tensor], params: spec.ParameterContainer) -> None:
+        # DDP regroups its gradients after its first backward pass, which changes how they round.
+        if self.team.size > 2:
+            loss().backward()
+
+    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
+        from algoperf.backends.saving.pytorch import PyTorchSaver
+
+        return PyTorchSaver(params, self.device)
+
+    def match_cpu_threads(self, count: int | None) -> int | None:
+        if count and count != torch.get_num_threads():
+            torch.set_num_threads(count)
+        return torch.get_num_threads() if self.device.type == "cpu" else None
+
+    @contextlib.contextmanager
+    def trace(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        folder.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(folder / f"rank_{self.team.rank}.pt.trace.json"))
 
     def are_params(self, value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -184,12 +253,16 @@ class PyTorchBackend(Backend):
             return "This comes from torch.compile; --torch_compile=false turns it off."
         return None
 
+    def _choose_device(self) -> torch.device:
+        return choose_device(self.options.device, read_launch())
 
-class _Ops:
-    """For a block of K batches."""
 
-    def __init__(self, device: torch.device) -> None:
+class Ops:
+    """For a block of K batches, or for one batch if `row_axis` is 0."""
+
+    def __init__(self, device: torch.device, row_axis: int) -> None:
         self._device = device
+        self._row_axis = row_axis
         self._constants: dict[tuple[float, ...], Tensor] = {}
 
     def float_images(self, pixels_KBHWC: Tensor) -> Tensor:
@@ -200,15 +273,21 @@ class _Ops:
     def per_channel(self, values: tuple[float, ...]) -> Tensor:
         # Kept, because sending a constant to a CUDA device waits for that device.
         if values not in self._constants:
-            constant = torch.tensor(values, dtype=torch.float32, device=self._device)
-            self._constants[values] = constant[:, None, None]
+            constant = torch.tensor(values, dtype=torch.float32)[:, None, None]
+            self._constants[values] = constant.to(self._device)
         return self._constants[values]
 
     def previous_row(self, array: Tensor) -> Tensor:
-        return array.roll(1, dims=1)
+        return array.roll(1, dims=self._row_axis)
 
     def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
         return (labels[..., None] == torch.arange(num_classes, device=self._device)).float()
+
+
+def current() -> PyTorchBackend:
+    backend = backends.current("pytorch")
+    assert isinstance(backend, PyTorchBackend)
+    return backend
 
 
 BACKEND = PyTorchBackend

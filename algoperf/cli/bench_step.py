@@ -37,7 +37,8 @@ def main(settings: Settings) -> int:
     console.set_up_logging(sys.stderr.isatty(), logging.ERROR)
     print(f"Timing {settings.steps} steps on real data, and then on fake data.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        run = settings.as_run(experiment_dir=Path(folder), skip_evals=True, validation_only=True)
+        quick = {"skip_evals": True, "validation_only": True, "save_checkpoints": False}
+        run = settings.as_run(experiment_dir=Path(folder), **quick)
         result = step_speed.compare(run, settings.steps)
     if settings.json:
         print(to_json(dataclasses.asdict(result)))

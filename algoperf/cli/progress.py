@@ -5,11 +5,13 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from absl import logging
 
 from algoperf.cli.console import duration
+from algoperf.cli.rank_log import RankLog
 from algoperf.records.summary import Summary
 from algoperf.runner.trial import Trial
 
@@ -24,6 +26,10 @@ def time_or_inf(summary: Summary) -> float:
     return math.inf if summary.time_to_target_sec is None else summary.time_to_target_sec
 
 
+def _eval_line(row: dict[str, float]) -> str:
+    return f"Time since start: {row['total_duration']:.2f}s, \tStep: {row['global_step']}, \t{row}"
+
+
 def _standing(trial: Trial) -> str:
     job, state = trial.job, trial.state
     spent = trial.clock.submission_sec()
@@ -33,11 +39,15 @@ def _standing(trial: Trial) -> str:
     return text
 
 
+@dataclass
 class PlainDisplay:
     """The lines that people and older scoring tools search the reference's logs for."""
 
+    log: RankLog
+
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
+        self.log.move_to(trial.keeper.folder)
         logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
         logging.info("Hyperparameters: %s", trial.point.values)
         over = threading.Event()
@@ -55,8 +65,7 @@ class PlainDisplay:
             reporter.join()
 
     def evaluated(self, row: dict[str, float]) -> None:
-        line = "Time since start: %.2fs, \tStep: %d, \t%s"
-        logging.info(line, row["total_duration"], row["global_step"], row)
+        logging.info("%s", _eval_line(row))
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         metrics = {"eval_results": trial.state.eval_results, "global_step": summary.global_step}
@@ -64,12 +73,16 @@ class PlainDisplay:
         logging.info("Timing: %s", time_or_inf(summary))
 
 
+@dataclass
 class LiveDisplay:
+    log: RankLog
+
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
         from rich.console import Console
         from rich.live import Live
 
+        self.log.move_to(trial.keeper.folder)
         with Live(
             get_renderable=lambda: _panel(trial),
             console=Console(stderr=True),
@@ -81,6 +94,7 @@ class LiveDisplay:
 
     def evaluated(self, row: dict[str, float]) -> None:
         """The panel shows the latest eval at its next refresh."""
+        self.log.write(f"{_eval_line(row)}\n")
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         point = trial.point

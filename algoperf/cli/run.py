@@ -10,32 +10,66 @@ from absl import logging
 
 from algoperf.cli import console, progress
 from algoperf.cli.main import DONE, FAILED, STOPPED
+from algoperf.cli.rank_log import RankLog
+from algoperf.ranks.launch import read_launch
+from algoperf.ranks.team import Team
 from algoperf.records.files import to_json
 from algoperf.records.summary import Status, Summary
+from algoperf.runner import failures
 from algoperf.runner.settings import Settings
+from algoperf.runner.signals import StopRequest
 from algoperf.runner.study import Outcome, Study
 
 __all__ = ["Settings", "main"]
 
 
 def main(settings: Settings) -> int:
-    terminal = sys.stderr.isatty()
+    launch = read_launch()
+    launch.export()
+    terminal = sys.stderr.isatty() and launch.rank == 0
     console.set_up_logging(terminal)
-    display = progress.LiveDisplay() if terminal else progress.PlainDisplay()
-    # Under --json, what a submission prints must not get into the JSON.
-    with contextlib.redirect_stdout(sys.stderr if settings.json else sys.stdout):
-        outcome = Study(settings).run(display)
-    summaries = outcome.summaries
-    if summaries:
-        score = min(map(progress.time_or_inf, summaries))
-        logging.info("Final %s score: %s", summaries[0].workload, score)
-    if settings.json:
-        print(to_json([dataclasses.asdict(summary) for summary in summaries]))
-    elif summaries:
-        _print_closing_tables(outcome)
+    log, stop = RankLog(launch.rank), StopRequest()
+    display = (progress.LiveDisplay if terminal else progress.PlainDisplay)(log)
+    with stop.listening(), contextlib.closing(Team(launch)) as team:
+        team.last_words.append(log.announce)
+        # Under --json, what a submission prints must not get into the JSON.
+        with (
+            contextlib.redirect_stdout(sys.stderr if settings.json else sys.stdout),
+            log.capturing(),
+        ):
+            try:
+                outcome = Study(settings, team, stop).run(display)
+            except (Exception, KeyboardInterrupt) as error:
+                return _give_up(error, team)
+            _log_ending(outcome, settings)
+        if team.leads and settings.json:
+            print(to_json([dataclasses.asdict(summary) for summary in outcome.summaries]))
+        elif team.leads and outcome.summaries:
+            _print_closing_tables(outcome)
+        sys.stdout.flush()
     if outcome.interrupted:
         return STOPPED
-    return FAILED if any(summary.status is Status.FAILED for summary in summaries) else DONE
+    return FAILED if any(s.status is Status.FAILED for s in outcome.summaries) else DONE
+
+
+def _give_up(error: BaseException, team: Team) -> int:
+    """Rank 0 says why before the others exit, at which a launcher would kill it."""
+    failure = failures.describe(error, team.rank)
+    team.report(failure)
+    if team.size == 1 and failure.details:
+        raise error
+    if failure.exit_status != STOPPED:
+        print(f"error: {failure.details or failure.headline}", file=sys.stderr, flush=True)
+    return failure.exit_status
+
+
+def _log_ending(outcome: Outcome, settings: Settings) -> None:
+    if summaries := outcome.summaries:
+        score = min(map(progress.time_or_inf, summaries))
+        logging.info("Final %s score: %s", summaries[0].workload, score)
+    if outcome.interrupted:
+        instead = " in place of --overwrite" if settings.overwrite else ""
+        logging.warning("Stopped by a signal. To go on, add --resume_last_run%s.", instead)
 
 
 def _print_closing_tables(outcome: Outcome) -> None:
@@ -51,7 +85,7 @@ def _print_closing_tables(outcome: Outcome) -> None:
     if first.hyperparameters:
         points = ([str(s.trial), _point(s.hyperparameters or {})] for s in summaries)
         console.print_table("Points", ["Trial", "Hyperparameters"], points, ["Hyperparameters"])
-    accounts = [name for name in first.seconds if any(s.seconds.get(name) for s in summaries)]
+    accounts = list(dict.fromkeys(name for s in summaries for name, t in s.seconds.items() if t))
     console.print_table(
         "Where the time went, in seconds (* is on the submission's clock)",
         ["Trial", *map(_account_title, accounts), "wall"],
@@ -61,7 +95,7 @@ def _print_closing_tables(outcome: Outcome) -> None:
         ),
     )
     console.print_text(*_remarks(summaries))
-    print(f"Results are in {outcome.folder}")
+    print(f"Results are in {outcome.place}")
 
 
 def _result_row(summary: Summary) -> list[str]:
@@ -98,6 +132,17 @@ def _remarks(summaries: Sequence[Summary]) -> list[str]:
             lines.append(f"Trial {s.trial} failed: {s.error.splitlines()[0]}")
         if s.diverged_at_step is not None:
             lines.append(f"Trial {s.trial} had diverged by step {s.diverged_at_step:,}.")
+        if s.goodput and (restarts := s.goodput["restarts"]):
+            share, wall = s.goodput["fraction"], console.duration(s.goodput["wall_sec"])
+            lines.append(
+                f"Trial {s.trial} had {restarts} restart(s): goodput {share:.1%} of {wall}."
+            )
+        if s.compiles is not None:
+            fallbacks = ", ".join(f"{n} x {name}" for name, n in (s.host_fallbacks or {}).items())
+            lines.append(
+                f"Trial {s.trial} compiled {s.compiles} XLA programs; run on the host: "
+                f"{fallbacks or 'nothing'}."
+            )
         if s.unread_hyperparameters:
             lines.append(f"Trial {s.trial} never read {', '.join(s.unread_hyperparameters)}.")
     if reasons := dict.fromkeys(reason for s in summaries for reason in s.unofficial):

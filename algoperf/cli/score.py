@@ -21,8 +21,11 @@ _DETAILS_SHOWN = 6
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    submission_directory: Path | None = flag(
-        None, "DIR: the results, at any level from one trial up.", positional="DIR"
+    submission_directory: Path | str | None = flag(
+        None,
+        "DIR: the results, at any level from one trial up. It may be a gs:// or s3:// URL.",
+        positional="DIR",
+        url=True,
     )
     output_dir: Path = flag(Path("scoring_results"), "Where the files go.")
     replicates: int = flag(DEFAULT_REPLICATES, "Of the bootstrap; 0 turns it off.", minimum=0)
@@ -49,7 +52,7 @@ class Settings(Options):
     save_results: bool = flag(False, "No effect: speedups.csv is always written.")
 
     @property
-    def source(self) -> Path:
+    def source(self) -> Path | str:
         name = self.load_results_from_filename
         if saved := self.results_txt or (name and self.output_dir / name):
             require_file(saved, "The file of saved results")

@@ -2,10 +2,7 @@
 
 import asyncio
 import functools
-import importlib.util
 import itertools
-import logging
-import os
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -13,16 +10,16 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from algoperf import cloud
 from algoperf.data.disk_cache import DiskCache
 from algoperf.errors import UsageError
 
 T = TypeVar("T")
 
-PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 MAX_OBJECT_BYTES = 4 << 30
 
 _RANGE_BYTES = 8 << 20
-_SMALL_READS_AT_ONCE, _RANGES_AT_ONCE = 96, 32
+_SMALL_READS_AT_ONCE, _RANGES_AT_ONCE = cloud.CONNECTIONS, 32
 _ATTEMPTS = 5
 
 
@@ -43,10 +40,7 @@ class Bucket:
     """Paths are `bucket/key`. Nothing is imported or contacted before the first use."""
 
     def __init__(self, scheme: str, timeout_sec: float, cache: DiskCache | None) -> None:
-        if scheme not in PACKAGES:
-            raise UsageError(
-                f"{scheme}:// is not supported; data can be local, or in gs:// or s3://."
-            )
+        cloud.require_scheme(scheme)
         self.scheme = scheme
         self._timeout_sec = timeout_sec
         self._cache = cache
@@ -74,35 +68,7 @@ class Bucket:
 
     @functools.cached_property
     def _client(self) -> Any:
-        package = PACKAGES[self.scheme]
-        if importlib.util.find_spec(package) is None:
-            raise UsageError(
-                f"{self.scheme}:// needs the package {package}: `pip install {package}`."
-            )
-        # By default, gcsfs asks a metadata server where it runs, and gRPC what kind each bucket is.
-        os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
-        os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each retry.
-        import aiohttp
-        import fsspec
-
-        timeout, options = self._timeout_sec, dict[str, Any]()
-        if package == "s3fs":
-            options["config_kwargs"] = {
-                "read_timeout": timeout,
-                "max_pool_connections": _SMALL_READS_AT_ONCE,
-            }
-        else:
-            options["requests_timeout"] = aiohttp.ClientTimeout(
-                sock_connect=timeout, sock_read=timeout
-            )
-            if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
-                options["token"] = "anon"
-        for scheme in (name for name, its in PACKAGES.items() if its == package):
-            for name, value in fsspec.config.conf.get(scheme, {}).items():  # The user's own win.
-                options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
-        fresh = {"use_listings_cache": False, "skip_instance_cache": True}
-        return fsspec.filesystem(self.scheme, **options | fresh)
+        return cloud.client(self.scheme, self._timeout_sec)
 
     async def _list(self, path: str) -> dict[str, Blob | None]:
         async def attempt() -> list[dict[str, Any]]:

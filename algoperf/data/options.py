@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from algoperf import cloud
 from algoperf.data import resources, storage
 from algoperf.data.bucket import Bucket
 from algoperf.data.disk_cache import DiskCache
@@ -36,7 +37,7 @@ class InputOptions:
     verifying: bool = False  # Trust no index, and leave all damage to be found when it is read.
 
     def locate(self, place: Path | str) -> Location:
-        if not storage.is_url(place):
+        if not cloud.is_url(place):
             return Path(place).expanduser()
         scheme, _, path = str(place).partition("://")
         cache = DiskCache(self.cache_dir / "objects", self.disk_cache_bytes)

@@ -46,6 +46,9 @@ class PhotoSource(Source):
     def __len__(self) -> int:
         return len(self._store)
 
+    def checksum(self) -> int:
+        return self._store.checksum()
+
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return functools.partial(self._load, self._store.request(indices), seeds)
 

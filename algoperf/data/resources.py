@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from algoperf.ranks.launch import read_launch
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -52,7 +54,8 @@ def usable_cores() -> int:
         )
         host = min(host, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else host
     # torchrun's ranks inherit one affinity, and srun has given each task its own already.
-    return max(1, min(affinity // _count("LOCAL_WORLD_SIZE"), host // local_ranks()))
+    sharers = 1 if read_launch().launcher == "srun" else _count("LOCAL_WORLD_SIZE")
+    return max(1, min(affinity // sharers, host // local_ranks()))
 
 
 def default_worker_count() -> int:

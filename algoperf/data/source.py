@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -15,6 +16,8 @@ Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and 
 Load: TypeAlias = Callable[[Arrays, Loaders], None]  # Fills the arrays, one example to a row.
 Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
 
+_MAX_CHECKED_BYTES = 1 << 28
+
 
 class Source(abc.ABC):
     fields: Fields
@@ -25,12 +28,23 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
+    def checksum(self) -> int:
+        """Tells data sets of one size apart, wherever they lie, without decoding an example."""
+        return 0
+
     @abc.abstractmethod
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         """A load of these examples, which at most starts to download them until it is called.
 
         Training gives each example a seed for its augmentation. None asks for the eval transform.
         """
+
+
+def checksum_of(*arrays: np.ndarray) -> int:
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+    return checksum
 
 
 def allocate(fields: Fields, rows: int) -> Arrays:
@@ -50,6 +64,10 @@ class ArraySource(Source):
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
+
+    def checksum(self) -> int:
+        strides = (1 + array.nbytes // _MAX_CHECKED_BYTES for array in self._arrays.values())
+        return checksum_of(*(a[::n] for a, n in zip(self._arrays.values(), strides, strict=True)))
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return functools.partial(self._load, indices, seeds)
@@ -76,6 +94,9 @@ class Selection(Source):
 
     def __len__(self) -> int:
         return len(self._indices)
+
+    def checksum(self) -> int:
+        return checksum_of(np.array(self._source.checksum()), self._indices)
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return self._source.plan(self._indices[indices], seeds)

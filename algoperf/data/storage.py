@@ -56,10 +56,6 @@ class BucketPath:
 Location: TypeAlias = Path | BucketPath
 
 
-def is_url(place: Path | str) -> bool:
-    return isinstance(place, str) and "://" in place
-
-
 def names_in(folder: Location) -> list[str]:
     """Sorted. None if it is not a folder."""
     if isinstance(folder, BucketPath):

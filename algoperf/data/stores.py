@@ -15,12 +15,14 @@ from algoperf.data.encoded import IN_RECORD, WHOLE_FILE, Encoded
 from algoperf.data.listing import Entry
 from algoperf.data.loaders import Loaders
 from algoperf.data.order import LANES
+from algoperf.data.source import checksum_of
 from algoperf.data.storage import BucketPath, Location
 from algoperf.errors import UsageError
 
 Fetch: TypeAlias = Callable[[Loaders], list[Encoded]]
 
 _FILES_AHEAD = 512
+_FILES_MEASURED = 256
 
 
 class Store(abc.ABC):
@@ -33,8 +35,24 @@ class Store(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
+    def checksum(self) -> int:
+        """Of the names and labels, and of the sizes of a sample of the files."""
+
+    @abc.abstractmethod
     def request(self, indices: np.ndarray) -> Fetch:
         """Starts any downloads. They last as long as the function that waits for them."""
+
+
+def _sample(files: int) -> slice:
+    return np.s_[:: 1 + files // _FILES_MEASURED]
+
+
+def _size(path: bytes) -> int:
+    """Reading it will say what is wrong with one that has none."""
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
 
 
 def _downloaded(whole: Encoded, download: Download | None, loaders: Loaders) -> Encoded:
@@ -70,9 +88,15 @@ class Files(Store):
         return len(self._labels)
 
     def size_in_bytes(self) -> int:
+        return int(self._sizes_of(np.s_[:]).sum())
+
+    def checksum(self) -> int:
+        return checksum_of(self.names, self._labels, self._sizes_of(_sample(len(self))))
+
+    def _sizes_of(self, files: slice) -> np.ndarray:
         if isinstance(self.folder, BucketPath):
-            return int(self._sizes.sum())
-        return sum(os.path.getsize(self._prefix + name) for name in self.names.tolist())
+            return self._sizes[files].astype(np.int64)
+        return np.array([_size(self._prefix + n) for n in self.names[files].tolist()], np.int64)
 
     def request(self, indices: np.ndarray) -> Fetch:
         pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
@@ -110,6 +134,14 @@ class Shards(Store):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def checksum(self) -> int:
+        sample = _sample(len(self._names))
+        if isinstance(self.folder, BucketPath):
+            sizes = [blob.size if (blob := self._blobs.get(n)) else 0 for n in self._names[sample]]
+        else:
+            sizes = [_size(file.path) for file in self._files[sample]]
+        return checksum_of(self._starts, np.array(sizes, np.int64))
 
     def request(self, indices: np.ndarray) -> Fetch:
         shards = np.searchsorted(self._starts, indices, "right") - 1

@@ -54,6 +54,7 @@ class Stream:
     block_batches: int = 1  # More than 1 only for an order with no padding.
     process_index: int = 0
     process_count: int = 1
+    borrows_row: bool = False  # Puts the row before that share in front of it, cyclically.
 
     def blocks(
         self,
@@ -126,7 +127,8 @@ class Stream:
     def _plan(self, first: int, chunk_size: int | None) -> _Plan:
         rows = self.order.rows(first, self.block_batches)
         share = self.order.batch_size // self.process_count
-        ours = np.s_[:, self.process_index * share : (self.process_index + 1) * share]
+        start = self.process_index * share
+        ours = np.s_[:, np.arange(start - self.borrows_row, start + share)]
         indices = rows.indices[ours]
         seeds = None if rows.seeds is None else rows.seeds[ours].ravel()
         real = indices[indices != PADDING]

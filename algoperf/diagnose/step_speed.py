@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from algoperf.data import storage
+from algoperf import cloud
 from algoperf.diagnose import input_speed
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
@@ -84,7 +84,7 @@ def compare(settings: Settings, steps: int) -> Comparison:
 
     lost = 1 - fake.step_ms / real.step_ms
     waited = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
-    if waited <= starvation.MAX_WAIT_SHARE and storage.is_url(settings.data_dir):
+    if waited <= starvation.MAX_WAIT_SHARE and cloud.is_url(settings.data_dir):
         # These few steps were fed from what had been read ahead, and so say nothing of the bucket.
         choice = WorkloadChoice(settings)
         supply = input_speed.measure(choice.dataset(), choice.inputs, real.batch_size, seconds=0)

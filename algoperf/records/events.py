@@ -4,10 +4,12 @@ TensorBoard's own writer imports TensorFlow where that is installed, and holds r
 a kill would lose. Scalars need just three protobuf messages, which are encoded here.
 """
 
+import contextlib
 import os
 import socket
 import struct
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from algoperf import wire
@@ -23,6 +25,19 @@ def _scalar(tag: str, value: float) -> bytes:
     return wire.field(1, wire.field(1, tag.encode()) + struct.pack("<Bf", 2 << 3 | 5, value))
 
 
+def sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.glob("events.out.tfevents.*")}
+
+
+def rewind(folder: Path, marks: Mapping[str, int]) -> None:
+    """To what `sizes` gave."""
+    for name, size in sizes(folder).items():
+        if name not in marks:
+            (folder / name).unlink()
+        elif size > marks[name]:
+            os.truncate(folder / name, marks[name])
+
+
 class EventLog:
     def __init__(self, folder: Path) -> None:
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
@@ -34,7 +49,8 @@ class EventLog:
         self._write_event(step, wire.field(5, b"".join(scalars)))
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # An event that a full disk has refused once already.
+            self._file.close()
 
     def _write_event(self, step: int, content: bytes) -> None:
         """Event is {1: wall_time, 2: step} and either {3: file_version} or {5: summary}."""

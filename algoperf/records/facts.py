@@ -30,6 +30,8 @@ class Facts:
     step_hint: float | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     accounts: dict[str, float] = field(default_factory=dict)
+    goodput: dict[str, float] = field(default_factory=dict)  # Seconds by category.
+    restarts: int = 0
     unofficial: list[str] = field(default_factory=list)
     flaws: list[str] = field(default_factory=list)
 
@@ -59,7 +61,7 @@ def read_facts(folder: str) -> Facts:
     def setting(name: str) -> Any:
         return meta.get(f"workload.{name}") if ours.get(name) is None else ours[name]
 
-    accounts = {printable(k): as_number(v) for k, v in _as(dict, ours.get("seconds")).items()}
+    goodput = _as(dict, ours.get("goodput"))
     is_ours = ours or "version.algoperf" in meta
     direction = setting("higher_is_better")
     return Facts(
@@ -76,7 +78,9 @@ def read_facts(folder: str) -> Facts:
         budget_sec=as_number(setting("max_allowed_runtime_sec")),
         step_hint=as_number(setting("step_hint")),
         hyperparameters=first(HPARAMS_FILE) or _as(dict, ours.get("hyperparameters")),
-        accounts={name: sec for name, sec in accounts.items() if sec is not None and sec >= 0},
+        accounts=_seconds(ours.get("seconds")),
+        goodput=_seconds(goodput.get("seconds")),
+        restarts=_as(int, goodput.get("restarts")),
         unofficial=[printable(str(reason)) for reason in _as(list, ours.get("unofficial"))],
         flaws=flaws,
     )
@@ -86,7 +90,7 @@ def _read_object(path: str) -> dict[str, Any]:
     text = read_text(path, "The file")
     try:
         # The forgiving parser is slow, and only a file that was edited or is deep needs it.
-        value = json.loads(text) if text.count("{") + text.count("[") < 16 else None
+        value = json.loads(text) if text.count("{") + text.count("[") < 64 else None
     except ValueError:
         value = None
     value = value or parse_json(text, path)
@@ -97,6 +101,11 @@ def _read_object(path: str) -> dict[str, Any]:
 
 def _as(kind: type, value: Any) -> Any:
     return value if isinstance(value, kind) else kind()
+
+
+def _seconds(value: Any) -> dict[str, float]:
+    found = {printable(name): as_number(sec) for name, sec in _as(dict, value).items()}
+    return {name: sec for name, sec in found.items() if sec is not None and sec >= 0}
 
 
 def _text(value: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Replaces whole files in one step, so that a kill leaves the old content or the new."""
 
 import contextlib
+import errno
 import io
 import json
 import math
@@ -36,6 +37,21 @@ def drafted(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Returns when a file, or a folder's list of names, would outlast a power cut."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(file)
+    except OSError as error:
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+        ):  # Some file systems have no such thing.
+            raise
+    finally:
+        os.close(file)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -11,6 +11,16 @@ from pathlib import Path
 from typing import Any
 
 HPARAMS_FILE = "hparams.json"
+FIRST_FILE = "flags_0.json"
+LAUNCHES_FILE = "launches.json"
+LOGS_FOLDER = "logs"
+
+_MARKS = re.compile(r"(flags_\d+|meta_data_\d+|summary)\.json|(eval_)?measurements\.csv")
+_BEFOREHAND = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
+_OURS = re.compile(
+    rf"{_MARKS.pattern}|{_BEFOREHAND.pattern}|source|wandb|(unusable_)?checkpoint_\d+"
+    r"|events\.out\.tfevents\..*|\..*\.draft"
+)
 
 
 @dataclass(frozen=True)
@@ -32,23 +42,31 @@ class WorkloadFolder:
 
     def has_records(self, number: int) -> bool:
         """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
-        folder = self.trial(number)
-        return folder.is_dir() and any(name != HPARAMS_FILE for name in os.listdir(folder))
+        return any(_MARKS.fullmatch(name) for name in self._names(number))
+
+    def strangers(self, number: int) -> list[str]:
+        """What lies in a trial's folder, but is not known to be of a harness's writing."""
+        is_ours = _OURS.fullmatch if self.has_records(number) else _BEFOREHAND.fullmatch
+        return [name for name in self._names(number) if not is_ours(name) and name[0] != "."]
 
     def launch_of(self, number: int) -> dict[str, Any]:
         """A trial's flags and meta data, as far as a kill left them readable."""
         facts: dict[str, Any] = {}
-        for name in ("meta_data_0.json", "flags_0.json"):
+        for name in ("meta_data_0.json", FIRST_FILE):
             with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
                 facts |= json.loads((self.trial(number) / name).read_bytes())
         return facts
 
     def remove_trial(self, number: int) -> None:
+        """Leaves what someone else has put there. A link is removed, and never followed."""
         folder = self.trial(number)
-        if folder.is_symlink():
-            folder.unlink()
-        elif folder.exists():
-            shutil.rmtree(folder)
+        for entry in [folder] if folder.is_symlink() else self._records(number):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
     def set_aside(self, number: int) -> Path:
         """Moves the records of an unfinished trial into a subfolder, so that it can start again."""
@@ -57,7 +75,18 @@ class WorkloadFolder:
             path for k in itertools.count(1) if not (path := folder / f"attempt_{k}").exists()
         )
         attempt.mkdir()
-        for entry in list(folder.iterdir()):
-            if entry.name != HPARAMS_FILE and not entry.name.startswith("attempt_"):
+        for entry in self._records(number):
+            if not _BEFOREHAND.fullmatch(entry.name):
                 entry.rename(attempt / entry.name)
         return attempt
+
+    def _names(self, number: int) -> list[str]:
+        return sorted(os.listdir(folder)) if (folder := self.trial(number)).is_dir() else []
+
+    def _records(self, number: int) -> list[Path]:
+        """In such an order that a kill, as they go, leaves a trial that just starts again."""
+        names = sorted(
+            filter(_OURS.fullmatch, self._names(number)),
+            key=lambda n: (n == FIRST_FILE, not n.startswith("checkpoint_"), n != "summary.json"),
+        )
+        return [self.trial(number) / name for name in names]

@@ -13,7 +13,17 @@ import psutil
 
 import algoperf
 
-LIBRARIES = ("torch", "jax", "jaxlib", "flax", "optax", "numpy", "pillow", "scikit-learn")
+LIBRARIES = (
+    "torch",
+    "torch_xla",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "numpy",
+    "pillow",
+    "scikit-learn",
+)
 
 # nvidia-smi's name for a figure: our key, and the factor to our unit.
 _GPU_FIGURES = {

@@ -59,6 +59,17 @@ class Summary:
     unread_hyperparameters: list[str]
     error: str | None
     unofficial: list[str]
+    # A summary may lack any of these.
+    process_count: int = 1
+    compiles: int | None = None
+    host_fallbacks: dict[str, int] | None = None
+    goodput: dict[str, Any] | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Summary":
+        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        known["status"] = Status(fields["status"])
+        return cls(**known)
 
     def write(self, trial_folder: Path) -> None:
         write_json(trial_folder / FILE_NAME, dataclasses.asdict(self))
@@ -71,9 +82,7 @@ def read_summary(trial_folder: Path) -> Summary | None:
         fields = json.loads(path.read_bytes())
         if fields["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
-        known = {field.name: fields[field.name] for field in dataclasses.fields(Summary)}
-        known["status"] = Status(known["status"])
-        return Summary(**known)
+        return Summary.from_json(fields)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,16 +1,20 @@
 """Writes the files of one trial."""
 
-from collections.abc import Mapping
+import json
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from absl import logging
+
 from algoperf.errors import UsageError
-from algoperf.records.events import EventLog
+from algoperf.records import events
 from algoperf.records.files import write_json
-from algoperf.records.folders import HPARAMS_FILE
+from algoperf.records.folders import HPARAMS_FILE, LAUNCHES_FILE
 from algoperf.records.summary import Summary
-from algoperf.records.table import Cell, CsvLog, Row
+from algoperf.records.table import Cell, CsvLog, Mark, Row
 
 
 class Mirror(Protocol):
@@ -40,23 +44,10 @@ def as_cell(value: Any) -> Cell:
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
-class TrialWriter:
-    """Also the `metrics_logger` that submissions see."""
+class Writer:
+    """Also the `metrics_logger` that submissions see. This one is for ranks that write nothing."""
 
-    def __init__(self, folder: Path, provenance: Provenance) -> None:
-        self.folder = folder
-        self._claim_folder()
-        write_json(folder / "flags_0.json", provenance.flags)
-        write_json(folder / "meta_data_0.json", provenance.meta_data)
-        if provenance.hyperparameters is not None:
-            write_json(folder / HPARAMS_FILE, provenance.hyperparameters)
-        for name, content in provenance.sources.items():
-            copy = folder / "source" / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(content)
-        self._measurements = CsvLog(folder / "measurements.csv")
-        self._evals = CsvLog(folder / "eval_measurements.csv")
-        self.mirrors: list[Mirror] = [EventLog(folder)]
+    preemption_count = 0
 
     def append_scalar_metrics(
         self,
@@ -70,20 +61,82 @@ class TrialWriter:
         `is_eval` changes nothing: eval_measurements.csv is what gets scored, so no row of a
         submission's goes there.
         """
+        # On every rank: under SPMD, reading a value can be a collective.
         row = {str(name): as_cell(value) for name, value in metrics.items()}
         row["global_step"] = step = int(global_step)
         if preemption_count is not None:
             row["preemption_count"] = preemption_count
-        self._measurements.append(row)
-        for mirror in self.mirrors:
-            mirror.append(row, step)
+        self._append(row, step)
+
+    def append_eval(self, row: Row, global_step: int) -> None:
+        self.append_scalar_metrics(row, global_step)
+
+    def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
+        return
+
+    def write_launches(self, launches: Sequence[Mapping[str, Any]]) -> None:
+        return
+
+    def marks(self) -> dict[str, Any]:
+        """Where the logs end now, for a writer that resumes."""
+        return {}
+
+    def close(self) -> None:
+        return
+
+    def _append(self, row: Row, step: int) -> None:
+        return
+
+
+class TrialWriter(Writer):
+    def __init__(
+        self, folder: Path, provenance: Provenance, marks: Mapping[str, Any] | None = None
+    ) -> None:
+        """With `marks`, it goes on from there, and drops the rows that came after."""
+        self.folder = folder
+        while marks and (folder / f"flags_{self.preemption_count}.json").exists():
+            self.preemption_count += 1
+        self._claim_folder()
+        write_json(folder / f"flags_{self.preemption_count}.json", provenance.flags)
+        write_json(folder / f"meta_data_{self.preemption_count}.json", provenance.meta_data)
+        self._measurements = CsvLog(folder / "measurements.csv")
+        self._evals = CsvLog(folder / "eval_measurements.csv")
+        self._eval_rows: list[Row] = []
+        if marks:
+            self._eval_rows += marks["evals"]
+            self._evals.replace_rows(self._eval_rows)
+            self._measurements.rewind(Mark(*marks["measurements"]))
+            events.rewind(folder, marks["events"])
+        else:
+            self._write_inputs(provenance)
+        self.mirrors: list[Mirror] = [events.EventLog(folder)]
+        self._one_at_a_time = threading.Lock()
+        self._is_sealed = False
 
     def append_eval(self, row: Row, global_step: int) -> None:
         self._evals.append(row)
-        self.append_scalar_metrics(row, global_step)
+        self._eval_rows.append(row)
+        super().append_eval(row, global_step)
 
-    def write_summary(self, summary: Summary) -> None:
-        summary.write(self.folder)
+    def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
+        """Any thread may call it."""
+        with self._one_at_a_time:
+            if not self._is_sealed:
+                if is_last:
+                    self._evals.mark()  # A result must not reach the disk before its evals.
+                summary.write(self.folder)
+                self._is_sealed = is_last
+
+    def write_launches(self, launches: Sequence[Mapping[str, Any]]) -> None:
+        with self._one_at_a_time:
+            write_json(self.folder / LAUNCHES_FILE, {"format_version": 1, "launches": launches})
+
+    def marks(self) -> dict[str, Any]:
+        return {
+            "evals": self._eval_rows,
+            "measurements": self._measurements.mark(),
+            "events": events.sizes(self.folder),
+        }
 
     def close(self) -> None:
         self._measurements.close()
@@ -91,12 +144,43 @@ class TrialWriter:
         for mirror in self.mirrors:
             mirror.close()
 
+    def _append(self, row: Row, step: int) -> None:
+        self._measurements.append(row)
+        for mirror in self.mirrors:
+            mirror.append(row, step)
+
+    def _write_inputs(self, provenance: Provenance) -> None:
+        if provenance.hyperparameters is not None:
+            write_json(self.folder / HPARAMS_FILE, provenance.hyperparameters)
+        for name, content in provenance.sources.items():
+            copy = self.folder / "source" / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+
     def _claim_folder(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            (self.folder / "flags_0.json").touch(exist_ok=False)
+            (self.folder / f"flags_{self.preemption_count}.json").touch(exist_ok=False)
         except FileExistsError:
             raise UsageError(
                 f"Another launch has started to write {self.folder}. Give each launch its own "
                 "--experiment_name, or its own --hparam_start_index and --hparam_end_index."
             ) from None
+
+
+def read_launches(folder: Path) -> list[dict[str, Any]]:
+    """Those that have worked on a trial. They bear only on goodput, so damage stops nothing."""
+    try:
+        launches = json.loads((folder / LAUNCHES_FILE).read_bytes())["launches"]
+        return [
+            {
+                "began": float(launch["began"]),
+                "seconds": {name: float(sec) for name, sec in launch["seconds"].items()},
+            }
+            for launch in launches
+        ]
+    except FileNotFoundError:
+        return []
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        logging.warning("%s is damaged, so goodput counts from now.", folder / LAUNCHES_FILE)
+        return []

@@ -1,6 +1,6 @@
 """The one clock of a trial. Every second goes to exactly one account."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 SUBMISSION_ACCOUNTS = ("first_step", "input_wait", "update", "prepare_for_eval")
@@ -15,13 +15,17 @@ class Phase(NamedTuple):
 INIT_DATA = Phase("setup", "Initializing dataset")
 INIT_MODEL = Phase("setup", "Initializing model")
 INIT_OPTIMIZER = Phase("setup", "Initializing optimizer")
-FIRST_SELECT = Phase("first_step", "Data selection")
-FIRST_UPDATE = Phase("first_step", "Update parameters")
+FIRST_STEP = Phase("first_step", "Data selection"), Phase("first_step", "Update parameters")
 SELECT = Phase("input_wait", "Data selection")
 UPDATE = Phase("update", "Update parameters")
+STEP = SELECT, UPDATE
 PREPARE = Phase("prepare_for_eval", "Prepare for eval")
 EVALUATE = Phase("eval", "Evaluation")
 LOG = Phase("logging", "Logging")
+CHECKPOINT = Phase("checkpoint", "Checkpoint")
+# Only a trial that was resumed has these two accounts.
+RESTORE = Phase("restore", "Restore")
+WARM_UP = Phase("warm_up", "Warm-up after a restore")
 
 
 class Clock:
@@ -39,6 +43,25 @@ class Clock:
         self._on_submission_time = False
         self._since = now()
         self.phase = INIT_DATA
+        self.carried: Mapping[str, float] = {}  # The accounts as a checkpoint had them.
+
+    def carry(self, seconds: Mapping[str, float]) -> None:
+        self.carried = seconds
+        self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP.account: 0.0, **seconds}
+        self._submission_sec = sum(seconds[account] for account in SUBMISSION_ACCOUNTS)
+
+    def bill_as_usual_step(self, steps_before: int) -> None:
+        """Ends a step of warm-up, and bills it at no more than the mean of the earlier steps."""
+        self._wait_for_device()
+        seconds, span = self._seconds, self._now() - self._since
+        self.switch_to(LOG)
+        steady_sec = seconds["input_wait"] + seconds["update"]
+        bill = min(
+            span, steady_sec / (steps_before - 1) if steps_before > 1 else seconds["first_step"]
+        )
+        seconds[WARM_UP.account] -= bill
+        seconds["update"] += bill
+        self._submission_sec += bill
 
     def switch_to(self, phase: Phase, *, wait: bool = True) -> None:
         on_submission_time = phase.account in SUBMISSION_ACCOUNTS

@@ -1,8 +1,10 @@
 """Loads and checks all that the trials of one launch share."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from algoperf import rules, spec
 from algoperf.backends.base import Backend
@@ -24,14 +26,17 @@ class Job:
     eval_batch_size: int
     budget_sec: float
     input_facts: Mapping[str, str]
+    facts: Mapping[str, Any]  # What it measures, beyond the flags. `sameness.py` compares them.
     unofficial: list[str]
+
+    @property
+    def hardware(self) -> str:
+        processes = f" in {self.backend.team.size} processes" * (self.backend.team.size > 1)
+        return f"{self.backend.device_count} x {self.backend.device_kind}{processes}"
 
     def unofficial_now(self) -> list[str]:
         """For a trial that starts now: an earlier one may have warmed the cache."""
-        warm = f"{self.backend.compile_cache_variable} is a warm compile cache"
-        return (
-            [*self.unofficial, warm] if self.backend.has_warm_compile_cache() else self.unofficial
-        )
+        return [*self.unofficial, *filter(None, [self.backend.head_start()])]
 
 
 def load_job(
@@ -63,13 +68,25 @@ def load_job(
         "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
         f"the precision is {settings.precision}": settings.precision != "float32",
     }
+    backend.prepare_loss(workload)
+    sources = modules.read_sources(files)
+    own = submission_path.read_bytes()
+    facts = {
+        "helpers_sha256": {
+            k: hashlib.sha256(v).hexdigest() for k, v in sources.items() if v != own
+        },
+        "batch_size": batch_size,
+        "data": chosen.data_identity,
+        "workload_settings": chosen.settings,
+    }
     return Job(
+        facts=facts,
         settings=settings,
         backend=backend,
         workload_name=choice.name,
         workload=workload,
         submission=submission,
-        sources=modules.read_sources(files),
+        sources=sources,
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
         input_facts=chosen.input_facts,

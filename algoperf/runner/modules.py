@@ -97,6 +97,24 @@ def imported_user_files() -> set[Path]:
     return {Path(file) for file in files if file and _is_users(file) and os.path.isfile(file)}
 
 
+def is_users(module: ModuleType | None) -> bool:
+    return type(module) is ModuleType and _is_users(vars(module).get("__file__") or "")
+
+
+def users_globals() -> dict[str, object]:
+    """For each that holds numbers, something that changes when it is rebound or grows."""
+    found: dict[str, object] = {}
+    for module in filter(is_users, list(sys.modules.values())):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, int | float):
+                found[name] = repr(value)
+            elif isinstance(value, list | dict | set) and not name.startswith("__"):
+                found[name] = len(value)
+            elif hasattr(type(value), "__array__"):
+                found[name] = id(value)
+    return found
+
+
 def read_sources(files: Iterable[Path]) -> dict[str, bytes]:
     """Their contents, by path below the folder that they have in common."""
     paths = sorted({Path(os.path.abspath(file)) for file in files})

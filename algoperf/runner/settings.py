@@ -1,7 +1,7 @@
 """The settings of a run. Each field is a flag, and docs/flags.md is made from this file."""
 
 import dataclasses
-import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,9 @@ class Settings(DataSettings):
     submission_path: str = flag(
         REQUIRED, "The submission's .py file, or the name of a built-in algorithm."
     )
-    experiment_dir: Path = flag(REQUIRED, "The root folder of the results.")
+    experiment_dir: Path | str = flag(
+        REQUIRED, "The root of the results: a folder, or a gs:// or s3:// URL.", url=True
+    )
     experiment_name: str = flag(REQUIRED, "A folder under that root, such as nadamw/study_0.")
 
     # Tuning.
@@ -122,8 +124,13 @@ class Settings(DataSettings):
     # The device.
     device: str = flag(
         "auto",
-        "auto takes an accelerator if there is one. xla is refused: it is not supported.",
+        "auto takes a GPU, or for JAX a TPU, if there is one. xla is PyTorch through torch_xla.",
         choices=("auto", "cpu", "cuda", "xla"),
+    )
+    spmd_sharding: str | None = flag(
+        None,
+        "How --device=xla splits a batch among the devices: batch, spatial or batch,spatial. If "
+        "unset, batch.",
     )
     precision: str = flag(
         "float32",
@@ -132,38 +139,47 @@ class Settings(DataSettings):
     )
     deterministic: bool = flag(False, "Use only accelerator kernels that repeat bit for bit.")
     torch_compile: bool | None = flag(
-        None, "Compile the PyTorch model. If unset, on for CUDA and off for a CPU."
+        None, "Compile the PyTorch model and loss. If unset, on for CUDA and off for a CPU."
     )
     set_pytorch_max_split_size: bool = flag(
         False, "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:256, unless you have set it."
     )
 
-    # Output.
-    overwrite: bool = flag(
-        False, "Delete earlier trials first: all of this workload's, or those of the given slice."
+    # Checkpoints.
+    save_checkpoints: bool = flag(True, "Write them: after each eval, on a signal and at the end.")
+    save_intermediate_checkpoints: bool = flag(True, "If false, keep only the newest.")
+    checkpoint_period_sec: int = flag(
+        600, "Also write one after so much submission time without one.", minimum=1
+    )
+    checkpoint_every_steps: int | None = flag(
+        None, "Write one at each multiple of this, not after evals or by the clock.", minimum=1
     )
     resume_last_run: bool | None = flag(
-        None, "Keep the trials that finished, and run the others from their first step."
+        None, "Keep the trials that finished, and go on with the others from their checkpoints."
     )
+    watchdog_sec: int = flag(
+        600, "Log every thread's stack after so long without progress. 0 is never.", minimum=0
+    )
+
+    # Output.
+    overwrite: bool = flag(False, "First delete the records of the trials that this launch runs.")
     append_timestamp: bool = flag(False, "Add the date and time to the experiment name.")
     use_wandb: bool = flag(False, "Mirror all scalars to Weights & Biases.")
     profile: bool = flag(False, "Log a table of the time in each part of the loop, at the end.")
     capture_jax_trace: bool = flag(
         False, "Write a JAX profiler trace to traces/, beside the trials."
     )
+    trace_steps: str | None = flag(
+        None, "Trace these steps, such as 10:15, with the framework's profiler, to traces/."
+    )
+    xla_metrics_report: bool = flag(False, "Log torch_xla's metrics on each rank after a trial.")
     json: bool = flag(False, "Print the trials' summaries as JSON, in place of the closing table.")
 
     # Accepted so that existing command lines run.
-    save_checkpoints: bool = flag(True, "No effect: checkpoints are not written.")
-    save_intermediate_checkpoints: bool = flag(True, "No effect: checkpoints are not written.")
-    checkpoint_every_steps: int | None = flag(
-        None, "No effect: checkpoints are not written.", minimum=1
-    )
     pytorch_eval_num_workers: int = flag(0, "No effect: evals use input_workers.", minimum=0)
     librispeech_tokenizer_vocab_path: str = flag(
         "", "If set, given to a workload of your own that takes tokenizer_vocab_path."
     )
-    spmd_sharding: str | None = flag(None, "No effect: it is for --device=xla.")
 
     def __post_init__(self) -> None:
         for is_wrong, message in self._conflicts():
@@ -173,6 +189,15 @@ class Settings(DataSettings):
     @property
     def self_tuning(self) -> bool:
         return self.tuning_ruleset == "self"
+
+    @property
+    def sharding(self) -> frozenset[str]:
+        return frozenset(word.strip() for word in (self.spmd_sharding or "batch").split(","))
+
+    @property
+    def traced_steps(self) -> range:
+        match = re.fullmatch(r"(\d{1,18})\s*[:,-]\s*(\d{1,18})", self.trace_steps or "")
+        return range(int(match[1]), int(match[2])) if match else range(0)
 
     def _conflicts(self) -> list[tuple[object, str]]:
         name = Path(self.experiment_name)
@@ -194,10 +219,21 @@ class Settings(DataSettings):
                 self.skip_evals and self.stop_on_divergence,
                 "--stop_on_divergence acts on evals, so it cannot be used with --skip_evals.",
             ),
-            (self.device == "xla", "--device=xla is not supported; use auto, cpu or cuda."),
             (
-                os.environ.get("WORLD_SIZE", "1") not in ("", "1"),
-                f"WORLD_SIZE is {os.environ.get('WORLD_SIZE')}, but a run is one process. Start it "
-                "with python, or with torchrun --nproc_per_node=1.",
+                self.device == "xla" and self.framework != "pytorch",
+                "--device=xla is PyTorch through torch_xla. JAX finds a TPU with --device=auto.",
+            ),
+            (
+                self.device == "xla" and not self.sharding <= {"batch", "spatial"},
+                f"--spmd_sharding={self.spmd_sharding} must be batch, spatial or batch,spatial.",
+            ),
+            (
+                self.trace_steps and not self.traced_steps,
+                f"--trace_steps={self.trace_steps} must be the first step and the one before which "
+                "to stop, counted from 0, such as 10:15.",
+            ),
+            (
+                self.trace_steps and self.capture_jax_trace and self.framework == "jax",
+                "--capture_jax_trace traces every step; drop it, or --trace_steps.",
             ),
         ]

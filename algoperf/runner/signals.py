@@ -3,17 +3,24 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+_ECHO_SEC = 1  # Both a scheduler and the launcher that it started may pass on one signal.
 
 
 class StopRequest:
-    """The first signal asks for a stop after this step or eval. A second one does not wait."""
+    """The first signal asks for a checkpoint and a stop. A second Ctrl-C does not wait."""
 
     def __init__(self) -> None:
         self.made = False
+        self.is_patient = False  # Until there is something to save, a signal stops at once.
+        self._made_at = 0.0
+
+    def age_sec(self) -> float:
+        return time.monotonic() - self._made_at if self.made else 0.0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -28,6 +35,9 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self.made:
+        if not self.made:
+            self.made, self._made_at = True, time.monotonic()
+            if not self.is_patient:
+                raise KeyboardInterrupt
+        elif number == signal.SIGINT and self.age_sec() > _ECHO_SEC:
             raise KeyboardInterrupt
-        self.made = True

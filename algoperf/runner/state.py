@@ -19,6 +19,8 @@ class TrialState:
     submission_sec: float = 0.0  # As agreed among the processes, after the latest step or eval.
     eval_results: spec.EvalResults = field(default_factory=list)
     last_eval_sec: float | None = None  # In submission time.
+    last_eval_step: int = 0
+    prepared_at_step: int = 0  # So that a resume does not call `prepare_for_eval` twice.
     last_eval_unix_time: float = 0
     last_step_unix_time: float = field(default_factory=time.time)
 
@@ -26,12 +28,18 @@ class TrialState:
     validation_goal_reached: bool = False
     test_goal_reached: bool = False
     training_complete: bool = False
+    submission_stopped: bool = False
 
     higher_is_better: bool | None = None
     best_validation_value: float | None = None
     time_to_target_sec: float | None = None
     steps_to_target: int | None = None
     diverged_at_step: int | None = None
+
+    def plain_fields(self) -> dict[str, Any]:
+        """Those that a checkpoint's JSON holds as they are."""
+        apart = ("params", "model_state", "optimizer_state", "eval_results")
+        return {name: value for name, value in vars(self).items() if name not in apart}
 
 
 class TrainStateView(Mapping[str, Any]):

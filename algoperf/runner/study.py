@@ -1,49 +1,38 @@
 """One launch: check the inputs, load the job, and run its trials one after another."""
 
 import contextlib
-import dataclasses
 import gc
 import hashlib
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from absl import logging
 
 from algoperf import backends, rules
 from algoperf.backends.base import BackendOptions
 from algoperf.errors import UsageError
+from algoperf.ranks.team import Team
 from algoperf.records import machine
-from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Status, Summary
-from algoperf.records.trial_writer import Provenance, TrialWriter
-from algoperf.records.wandb_log import WandbLog
-from algoperf.runner import clock, profile
-from algoperf.runner.earlier_trials import EarlierTrials
+from algoperf.runner import clock, profile, sameness
+from algoperf.runner.desk import Desk
+from algoperf.runner.goodput import Ledger
 from algoperf.runner.job import Job, load_job
+from algoperf.runner.keeper import Keeper
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.submission import find_submission
+from algoperf.runner.supervisor import Display, supervise
 from algoperf.runner.trial import Trial
 from algoperf.runner.tuning import Point, read_search
-from algoperf.runner.workload_choice import WorkloadChoice, plain_settings
-
-
-class Display(Protocol):
-    def showing(self, trial: Trial) -> contextlib.AbstractContextManager[None]:
-        """Follows a trial. It reads the trial from a thread, so that a step pays nothing for it."""
-
-    def evaluated(self, row: dict[str, float]) -> None: ...
-
-    def ended(self, trial: Trial, summary: Summary) -> None: ...
+from algoperf.runner.workload_choice import WorkloadChoice
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    folder: Path
+    place: str
     summaries: list[Summary]
     interrupted: bool
 
@@ -51,47 +40,65 @@ class Outcome:
 class Study:
     """Making one checks all that needs no framework. Nothing is written or deleted before `run`."""
 
-    def __init__(self, settings: Settings, now: Callable[[], float] = time.monotonic) -> None:
-        self._now = now
+    def __init__(
+        self,
+        settings: Settings,
+        team: Team | None = None,
+        stop: StopRequest | None = None,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._team, self._stop, self._now = team or Team(), stop or StopRequest(), now
+        self._began = now()
         self._submission_path = find_submission(settings)
         search = read_search(settings)
         self._choice = choice = WorkloadChoice(settings)
         if settings.use_wandb and machine.version_of("wandb") is None:
             raise UsageError("--use_wandb needs the wandb package: `pip install wandb`.")
-        stamp = time.strftime("-%Y-%m-%d-%H-%M-%S") if settings.append_timestamp else ""
-        experiment = settings.experiment_dir / f"{Path(settings.experiment_name)}{stamp}"
-        self._folder = WorkloadFolder(experiment / f"{choice.name}_{settings.framework}")
-        self._submission_sha256 = hashlib.sha256(self._submission_path.read_bytes()).hexdigest()
-        self._earlier = EarlierTrials(settings, self._folder, search, self._submission_sha256)
         self._settings = replace(
             settings,
-            rng_seed=self._earlier.rng_seed,
             input_workers=choice.inputs.workers,
             prefetch_batches=choice.inputs.prefetch_batches,
             transfer_threads=choice.inputs.transfer_threads,
         )
-        self._stop = StopRequest()
+        source = self._submission_path.read_bytes()
+        self._facts: dict[str, Any] = {"submission_sha256": hashlib.sha256(source).hexdigest()}
+        self._require_one_command()
+        self._desk = Desk(self._settings, self._team, search, choice, self._facts)
+        self._start_up = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
     def run(self, display: Display) -> Outcome:
         summaries: list[Summary] = []
-        with self._loaded_job() as job, self._stop.listening():
+        self._stop.is_patient = True
+        with self._stop.listening(), self._desk, self._loaded_job() as job:
+            self._facts |= job.facts
+            self._require_one_command()
+            rng_seed, points, finished = self._desk.plan(self._facts)
+            job = replace(job, settings=replace(job.settings, rng_seed=rng_seed))
             self._announce(job)
-            provenance = self._provenance(job)
-            self._earlier.make_room()
-            for point in self._earlier.points:
-                if self._stop.made:
+            for point in points:
+                was_interrupted = any(s.status is Status.INTERRUPTED for s in summaries)
+                if any(self._team.gather("the next trial", self._stop.made or was_interrupted)):
                     break
                 if summaries:
                     gc.collect()  # The last trial's model must not share the device with the next.
-                kept = self._earlier.finished.get(point.number)
-                summaries.append(kept or self._run_trial(job, point, provenance, display))
-        if self._profile is not None:
-            logging.info("Profile:\n%s", self._profile.table())
-        unfinished = len(summaries) < len(self._earlier.points) or any(
+                summaries.append(finished.get(point.number) or self._run_trial(job, point, display))
+            if self._profile is not None:
+                logging.info("Profile:\n%s", self._profile.table())
+        unfinished = len(summaries) < len(points) or any(
             summary.status is Status.INTERRUPTED for summary in summaries
         )
-        return Outcome(folder=self._folder.path, summaries=summaries, interrupted=unfinished)
+        return Outcome(place=self._desk.place, summaries=summaries, interrupted=unfinished)
+
+    def _require_one_command(self) -> None:
+        ours = sameness.common_ground(self._settings, self._facts)
+        leader, *others = self._team.gather("the settings", ours)
+        for rank, other in enumerate(others, 1):
+            if found := sameness.disagreements(leader, other):
+                raise UsageError(
+                    f"The ranks of a launch must run the same thing, but on rank {rank} "
+                    f"{', and '.join(found)}. For tasks that are independent, set WORLD_SIZE=1."
+                )
 
     @contextlib.contextmanager
     def _loaded_job(self) -> Iterator[Job]:
@@ -104,22 +111,24 @@ class Study:
             tf32_matmuls=rules.load(settings.rules).tf32_matmuls,
             limit_cuda_split_size=settings.set_pytorch_max_split_size,
             jax_memory_fraction=self._choice.jax_memory_fraction,
+            spmd_sharding=settings.sharding,
         )
         with contextlib.ExitStack() as stack:
-            backend = backends.start(settings.framework, options)
-            stack.callback(backends.stop)
+            started = self._now()
+            backend = backends.start(settings.framework, options, self._team)
+            self._start_up["device_start"] = self._now() - started
+            stack.push(lambda kind, *_: backends.stop(is_orderly=kind is None))
             job = load_job(settings, backend, self._choice, self._submission_path)
             if close := getattr(job.workload, "close", None):
                 stack.callback(close)
             yield job
 
     def _announce(self, job: Job) -> None:
-        settings, backend = self._settings, job.backend
+        settings = job.settings
         logging.info(
-            "Timing %s on %s: %s on %d x %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
-            *(settings.submission_path, job.workload_name, settings.framework),
-            *(backend.device_count, backend.device_kind, job.batch_size, job.budget_sec),
-            *(settings.rules, settings.rng_seed),
+            "Timing %s on %s: %s on %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
+            *(settings.submission_path, job.workload_name, settings.framework, job.hardware),
+            *(job.batch_size, job.budget_sec, settings.rules, settings.rng_seed),
         )
         if facts := job.input_facts:
             message = "Reading %s in %s, with %d worker(s) and the %s decoder."
@@ -128,79 +137,26 @@ class Study:
             )
         if reasons := job.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
-        if settings.save_checkpoints or settings.checkpoint_every_steps:
-            logging.info("No checkpoints are written: a trial that is stopped must start again.")
 
-    def _provenance(self, job: Job) -> Provenance:
-        flags = dataclasses.asdict(self._settings)
-        if self._settings.framework == "pytorch":
-            flags["torch_compile"] = job.backend.compiles
-        meta_data = {
-            **{f"workload.{name}": value for name, value in plain_settings(job.workload).items()},
-            **{f"input.{name}": value for name, value in job.input_facts.items()},
-            "rng_seed": self._settings.rng_seed,
-            "rules": self._settings.rules,
-            "global_batch_size": job.batch_size,
-            "device_kind": job.backend.device_kind,
-            "device_count": job.backend.device_count,
-            "submission_file": str(self._submission_path.absolute()),
-            "submission_sha256": self._submission_sha256,
-        }
-        return Provenance(
-            flags=flags, meta_data=meta_data, hyperparameters=None, sources=job.sources
-        )
+    def _run_trial(self, job: Job, point: Point, display: Display) -> Summary:
+        def wait_for_all() -> None:
+            job.backend.wait()
+            self._team.gather("the edge of submission time")
 
-    def _run_trial(self, job: Job, point: Point, shared: Provenance, display: Display) -> Summary:
-        settings, folder = self._settings, self._folder.trial(point.number)
-        meta_data = {**shared.meta_data, **machine.describe_machine()}
-        provenance = replace(shared, hyperparameters=point.values, meta_data=meta_data)
         with contextlib.ExitStack() as stack:
-            writer = stack.enter_context(contextlib.closing(TrialWriter(folder, provenance)))
-            if settings.use_wandb:
-                name = str(folder.relative_to(settings.experiment_dir))
-                config = {**provenance.flags, **(point.values or {})}
-                tags = [job.workload_name, settings.framework]
-                writer.mirrors.append(WandbLog(folder, name, tags, config))
-            if settings.capture_jax_trace and settings.framework == "jax":
-                stack.enter_context(job.backend.trace(self._folder.traces))
+            meta_data = self._facts | {"submission_file": str(self._submission_path.absolute())}
+            start, launches, restore_sec = stack.enter_context(
+                self._desk.opened(job, point, meta_data)
+            )
+            if job.settings.capture_jax_trace and job.settings.framework == "jax":
+                stack.enter_context(job.backend.trace(start.folder.traces))
+            start_up = self._start_up | {"restore": restore_sec}
+            start_up["setup"] = max(0.0, self._now() - self._began - sum(start_up.values()))
             on_span = self._profile.add if self._profile else None
-            timer = clock.Clock(job.backend.wait, self._now, on_span)
-            trial = Trial(job, point, writer, timer, self._stop)
-            with display.showing(trial):
-                summary = self._finish(trial, display, writer)
-            display.ended(trial, summary)
+            timer = clock.Clock(wait_for_all, self._now, on_span)
+            keeper = Keeper(job, start, timer, Ledger(launches, timer, start_up))
+            summary = supervise(Trial(job, keeper, self._stop), display)
+        self._began, self._start_up = self._now(), {}
         if self._profile is not None:
-            self._profile.add(profile.WHOLE, summary.wall_sec)
+            self._profile.add(profile.WHOLE, summary.wall_sec - sum(timer.carried.values()))
         return summary
-
-    def _finish(self, trial: Trial, display: Display, writer: TrialWriter) -> Summary:
-        """However the trial ends, its summary says so. Bad data would fail every trial alike."""
-        status, reason = Status.FAILED, None
-        try:
-            status = trial.run(display.evaluated)
-        except KeyboardInterrupt:
-            status, self._stop.made = Status.INTERRUPTED, True
-        except UsageError as error:
-            reason = str(error)
-            raise
-        except (Exception, SystemExit) as error:
-            reason = _report_failure(trial, error)
-        finally:
-            trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
-            summary = trial.summary(status, reason)
-            writer.write_summary(summary)
-        return summary
-
-
-def _report_failure(trial: Trial, error: BaseException) -> str:
-    """Logs the traceback from the first frame outside the runner, and returns its last line."""
-    runner = str(Path(__file__).parent)
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(runner):
-        frames = frames.tb_next
-    in_eval = trial.clock.phase == clock.EVALUATE
-    advice = trial.job.backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
-    text = "".join(traceback.format_exception(type(error), error, frames)) + (advice or "")
-    number, step = trial.point.number, trial.state.global_step
-    logging.error("Trial %d failed after %d steps.\n%s", number, step, text.rstrip())
-    return f"{type(error).__name__}: {error} {advice or ''}".rstrip()

@@ -2,72 +2,59 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from absl import logging
-
-from algoperf import hyperparameters, spec
-from algoperf.records.summary import Status, Summary
-from algoperf.records.trial_writer import TrialWriter
-from algoperf.runner import clock, starvation, targets
+from algoperf import spec
+from algoperf.records.summary import Status
+from algoperf.runner import clock
+from algoperf.runner.agreement import Agreement
+from algoperf.runner.evaluation import AbandonedError, Evaluator
 from algoperf.runner.job import Job
-from algoperf.runner.keys import Keys, global_generators_untouched, seed_global_generators
+from algoperf.runner.keeper import Keeper
+from algoperf.runner.keys import Keys, seed_global_generators
+from algoperf.runner.queues import open_queue
 from algoperf.runner.signals import StopRequest
-from algoperf.runner.state import TrainStateView, TrialState
-from algoperf.runner.tuning import Point
-
-_SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
+from algoperf.runner.state import TrainStateView
+from algoperf.runner.tracing import StepTrace
 
 
 class Trial:
-    _queue: Iterator[spec.Batch]
-
-    def __init__(
-        self, job: Job, point: Point, writer: TrialWriter, timer: clock.Clock, stop: StopRequest
-    ) -> None:
-        self.job = job
-        self.point = point
-        self.clock = timer
-        self.state = TrialState()
-        self._writer = writer
+    def __init__(self, job: Job, keeper: Keeper, stop: StopRequest) -> None:
+        self.job, self.keeper = job, keeper
+        self.point, self.clock, self.state = keeper.point, keeper.clock, keeper.state
         self._stop = stop
-        self._keys = Keys(point.seed, job.backend)
-        self._unofficial = job.unofficial_now()
-        self._starved = False
-        self._params_sha256: str | None = None
-        self._hyperparameters = None
-        if point.values is not None:
-            self._hyperparameters = hyperparameters.make_hyperparameters(point.values)
+        self._keys = Keys(self.point.seed, job.backend)
+        self._agreement = Agreement(job.backend.team)
+        self.evaluator = Evaluator(job, keeper, self._keys, stop)
         self._optional_arguments = {}
         if job.submission.takes_train_state:
-            view = TrainStateView(self.state, timer, job.budget_sec)
+            view = TrainStateView(self.state, self.clock, job.budget_sec)
             self._optional_arguments["train_state"] = view
+        # Steps after a restore that have to compile what the trial has paid for once already.
+        self._warm_up_steps = 2 if self.state.global_step else 0
 
     def run(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
         with contextlib.ExitStack() as cleanup:
             self._set_up(cleanup)
-            status = self._train(on_eval)
+            trace = StepTrace(self.job, self.keeper.traces, self.clock, cleanup)
+            self._agree_now()
+            while not (status := self._between_steps(on_eval)):
+                if self.state.global_step in trace.edges:
+                    trace.follow(self.state.global_step)
+                self._step()
             self.clock.switch_to(clock.LOG)
-        self._warn_if_starved()
-        self._params_sha256, finite = self.job.backend.fingerprint(self.state.params)
-        if not finite:
-            self._note_divergence("The parameters are")
-        closing_row = {"score": self.clock.submission_sec()}
-        self._writer.append_scalar_metrics(closing_row, self.state.global_step, preemption_count=0)
+            self._agree_now()
         return status
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
-        job, state, workload = self.job, self.state, self.job.workload
-        self._writer.write_summary(self.summary(Status.RUNNING))
+        job, keeper, state, workload = self.job, self.keeper, self.state, self.job.workload
         seed_global_generators(self.point.seed)
         job.backend.begin_trial(self.point.seed)
         workload._eval_iters = {}
 
-        data_dir = str(job.settings.data_dir)
-        self._queue = workload._build_input_queue(
-            self._keys.one("data"), "train", data_dir, job.batch_size
-        )
+        rng, data_dir = self._keys.one("data"), str(job.settings.data_dir)
+        self._queue = open_queue(workload, rng, data_dir, job.batch_size, keeper.position)
         if close := getattr(self._queue, "close", None):
             cleanup.callback(close)
         self._keys.for_step(state.global_step)  # Whatever this compiles is the harness's cost.
@@ -79,38 +66,54 @@ class Trial:
         self.clock.switch_to(clock.INIT_OPTIMIZER)
         rng = self._keys.one("optimizer")
         fresh = job.submission.init_optimizer_state(
-            workload, state.params, state.model_state, self._hyperparameters, rng
+            workload, state.params, state.model_state, keeper.hyperparameters, rng
         )
         state.optimizer_state = job.backend.prepare_optimizer_state(fresh)
-        workload.attach_metrics_logger(self._writer)
+        del model, fresh
+        # Under SPMD every process has to run the same operations, those for logging included.
+        has_logger = job.backend.team.leads or job.backend.is_spmd
+        workload.attach_metrics_logger(keeper.writer if has_logger else None)
         cleanup.callback(workload.attach_metrics_logger, None)
+        keeper.begin(self._queue, self._any_loss)
 
-    def _train(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
-        job, state = self.job, self.state
-        while True:
-            ending = self._step()
-            interrupted = self._agree()
-            if state.submission_sec >= job.budget_sec:
-                return Status.BUDGET_SPENT
-            if interrupted and ending is None:
-                return Status.INTERRUPTED
-            if not job.settings.skip_evals and (ending or self._eval_is_due()):
-                self._prepare_for_eval()
-                if state.submission_sec >= job.budget_sec:
-                    return Status.BUDGET_SPENT
-                on_eval(self._evaluate())
-                if state.validation_goal_reached and state.test_goal_reached:
-                    return Status.TARGET_REACHED
-                if job.settings.stop_on_divergence and state.diverged_at_step is not None:
-                    return Status.DIVERGED
-            if ending:
-                return ending
+    def _between_steps(self, on_eval: Callable[[dict[str, float]], None]) -> Status | None:
+        """All that it decides follows from the state, so that a restored trial can enter here."""
+        state, has_evaluated = self.state, False
+        if state.global_step == 1:
+            self.keeper.inspect()
+        if self._eval_is_due():
+            self._prepare_for_eval()
+            if self._eval_is_due() and (state.training_complete or not self._agreement.stop):
+                with contextlib.suppress(AbandonedError):
+                    on_eval(self.evaluator.evaluate())
+                    has_evaluated = True
+                self._agree_now()
+        status = self._ending()
+        if status or self.keeper.is_due(has_evaluated):
+            self.keeper.save(self._queue.position)
+        elif has_evaluated:
+            self.keeper.push()
+        return status
 
-    def _step(self) -> Status | None:
-        """Takes one step, and says why it was the last if it was."""
-        job, state, first = self.job, self.state, self.state.global_step == 0
-        ending = None
-        self.clock.switch_to(clock.FIRST_SELECT if first else clock.SELECT)
+    def _ending(self) -> Status | None:
+        state, settings = self.state, self.job.settings
+        if state.submission_sec >= self.job.budget_sec:
+            return Status.BUDGET_SPENT
+        if state.validation_goal_reached and state.test_goal_reached:
+            return Status.TARGET_REACHED
+        if settings.stop_on_divergence and state.diverged_at_step is not None:
+            return Status.DIVERGED
+        if state.training_complete and not self._eval_is_due():
+            return Status.SUBMISSION_STOPPED if state.submission_stopped else Status.STEP_LIMIT
+        return Status.INTERRUPTED if self._agreement.stop else None
+
+    def _step(self) -> None:
+        job, state, backend = self.job, self.state, self.job.backend
+        select, update = clock.STEP if state.global_step else clock.FIRST_STEP
+        if self._warm_up_steps:
+            select = update = clock.WARM_UP
+        self.clock.switch_to(select)
+        backend.begin_step(state.global_step)
         selection_rng, update_rng = self._keys.for_step(state.global_step)
         try:
             batch = job.submission.data_selection(
@@ -119,22 +122,28 @@ class Trial:
                 state.optimizer_state,
                 state.params,
                 state.model_state,
-                self._hyperparameters,
+                self.keeper.hyperparameters,
                 state.global_step,
                 selection_rng,
             )
-            self.clock.switch_to(clock.FIRST_UPDATE if first else clock.UPDATE)
-            update = job.submission.update_params
-            self._call(update, batch=batch, rng=update_rng, **self._optional_arguments)
+            if update is not select:
+                self.clock.switch_to(update)
+            function = job.submission.update_params
+            self._call(function, batch=batch, rng=update_rng, **self._optional_arguments)
         except spec.TrainingCompleteError:
-            ending = Status.SUBMISSION_STOPPED
-        job.backend.end_step(state.params)
+            state.submission_stopped = True
+        backend.end_step(state.params)
+        if state.submission_stopped:
+            self._agreement.confirm_completion(state.global_step)
+        if self._warm_up_steps:
+            self._warm_up_steps -= 1
+            self.clock.bill_as_usual_step(state.global_step)
         state.global_step += 1
         state.last_step_unix_time = time.time()
-        if ending is None and state.global_step == job.settings.max_global_steps:
-            ending = Status.STEP_LIMIT
-        state.training_complete = ending is not None
-        return ending
+        at_limit = state.global_step == job.settings.max_global_steps
+        state.training_complete = state.submission_stopped or at_limit
+        self._agreement.after_step(self.clock.submission_sec(), self._stop.made)
+        state.submission_sec = self._agreement.seconds
 
     def _call(self, function: spec.UpdateParamsFn, **arguments: Any) -> None:
         """Calls `update_params` or `prepare_for_eval`, and keeps what it returns."""
@@ -144,7 +153,7 @@ class Trial:
             current_param_container=state.params,
             current_params_types=workload.model_params_types,
             model_state=state.model_state,
-            hyperparameters=self._hyperparameters,
+            hyperparameters=self.keeper.hyperparameters,
             loss_type=workload.loss_type,
             optimizer_state=state.optimizer_state,
             eval_results=state.eval_results,
@@ -159,116 +168,37 @@ class Trial:
             )
         state.optimizer_state, state.params, state.model_state = result
 
-    def _agree(self) -> bool:
-        """Updates the submission time, and says whether a signal has asked for a stop."""
-        self.state.submission_sec, interrupted = self.job.backend.agree(
-            self.clock.submission_sec(), self._stop.made
-        )
-        return interrupted
+    def _agree_now(self) -> None:
+        self._agreement.now(self.clock.submission_sec(), self._stop.made)
+        self.state.submission_sec = self._agreement.seconds
 
     def _eval_is_due(self) -> bool:
-        state = self.state
-        if state.last_eval_sec is None:
+        job, state = self.job, self.state
+        if job.settings.skip_evals or state.global_step == state.last_eval_step:
+            return False
+        if state.submission_sec >= job.budget_sec:
+            return False
+        if state.last_eval_sec is None or state.training_complete:
             return True
-        if period := self.job.settings.eval_every_steps:
+        if period := job.settings.eval_every_steps:
             return state.global_step % period == 0
-        return state.submission_sec - state.last_eval_sec >= self.job.workload.eval_period_time_sec
+        return state.submission_sec - state.last_eval_sec >= job.workload.eval_period_time_sec
 
     def _prepare_for_eval(self) -> None:
         """Ends with the submission's clock stopped, and all of its work billed."""
-        if prepare := self.job.submission.prepare_for_eval:
+        state, prepare = self.state, self.job.submission.prepare_for_eval
+        if prepare and state.prepared_at_step != state.global_step:
+            rng = self._keys.one("prepare_for_eval", state.global_step)
             self.job.backend.wait()  # So that the last steps are not put down to this function.
             self.clock.switch_to(clock.PREPARE)
-            self._call(prepare, rng=self._keys.one("prepare_for_eval", self.state.global_step))
+            self.job.backend.begin_step(-state.global_step)
+            self._call(prepare, rng=rng)
+            state.prepared_at_step = state.global_step
         self.clock.switch_to(clock.EVALUATE)
-        self._agree()
+        self._agree_now()
 
-    def _evaluate(self) -> dict[str, float]:
-        job, state, settings = self.job, self.state, self.job.settings
-        with job.backend.isolated_randomness(), global_generators_untouched():
-            metrics = job.workload.eval_model(
-                job.eval_batch_size,
-                state.params,
-                state.model_state,
-                self._keys.one("eval", state.global_step),
-                str(settings.data_dir),
-                str(settings.imagenet_v2_data_dir) if settings.imagenet_v2_data_dir else None,
-                state.global_step,
-                **({"validation_only": True} if settings.validation_only else {}),
-            )
-        row = {name: v if type(v) is int else float(v) for name, v in metrics.items()}
-        self.clock.switch_to(clock.LOG)
-        seconds = self.clock.seconds()
-        row |= {
-            "score": state.submission_sec,
-            "total_duration": sum(seconds.values()) - seconds["setup"],
-            "accumulated_submission_time": state.submission_sec,
-            "accumulated_eval_time": seconds["eval"],
-            "accumulated_logging_time": seconds["logging"],
-            "global_step": state.global_step,
-            "preemption_count": 0,
-        }
-        self._record(row)
-        return row
-
-    def _record(self, row: dict[str, float]) -> None:
-        state = self.state
-        self._writer.append_eval(row, state.global_step)
-        targets.judge(row, self.job.workload, state)
-        if not targets.is_finite(row):
-            self._note_divergence("The eval is")
-        if state.last_eval_sec is None and (unread := self._unread()):
-            logging.warning(
-                "The submission has not read these hyperparameters so far: %s. A misspelt name has "
-                "no effect.",
-                ", ".join(unread),
-            )
-        state.eval_results.append((state.global_step, dict(row)))
-        state.last_eval_sec = state.submission_sec
-        self._writer.write_summary(self.summary(Status.RUNNING))
-        if state.submission_sec > _SETTLED_SEC:
-            self._warn_if_starved()
-        state.last_eval_unix_time = time.time()
-
-    def _warn_if_starved(self) -> None:
-        if not self._starved and (text := starvation.complaint(self.job, self.clock.seconds())):
-            self._starved = True
-            logging.warning("%s", text)
-
-    def _note_divergence(self, subject: str) -> None:
-        if self.state.diverged_at_step is None:
-            self.state.diverged_at_step = step = self.state.global_step
-            logging.warning("%s NaN or infinite at step %d: the trial has diverged.", subject, step)
-
-    def _unread(self) -> list[str]:
-        point = self._hyperparameters
-        return [] if point is None else hyperparameters.unread_names(point)
-
-    def summary(self, status: Status, error: str | None = None) -> Summary:
-        job, state, seconds = self.job, self.state, self.clock.seconds()
-        return Summary(
-            workload=job.workload_name,
-            framework=job.settings.framework,
-            rules=job.settings.rules,
-            tuning_ruleset=job.settings.tuning_ruleset,
-            trial=self.point.number,
-            seed=self.point.seed,
-            hyperparameters=self.point.values,
-            status=status,
-            global_step=state.global_step,
-            target_metric_name=job.workload.target_metric_name,
-            validation_target_value=job.workload.validation_target_value,
-            higher_is_better=state.higher_is_better,
-            best_validation_value=state.best_validation_value,
-            time_to_target_sec=state.time_to_target_sec,
-            steps_to_target=state.steps_to_target,
-            budget_sec=job.budget_sec,
-            submission_sec=self.clock.submission_sec(),
-            seconds=seconds,
-            wall_sec=sum(seconds.values()),
-            params_sha256=self._params_sha256,
-            diverged_at_step=state.diverged_at_step,
-            unread_hyperparameters=self._unread() if state.global_step else [],
-            error=error,
-            unofficial=self._unofficial,
-        )
+    def _any_loss(self) -> spec.Tensor:
+        state, workload, batch = self.state, self.job.workload, self._queue.peek()
+        rng, mode = self._keys.one("rehearsal"), spec.ForwardPassMode.TRAIN
+        logits, _ = workload.model_fn(state.params, batch, state.model_state, mode, rng, True)
+        return workload.loss_fn(batch["targets"], logits, batch.get("weights"))["summed"]

@@ -25,6 +25,10 @@ class Point:
     of: int  # The size of the whole search, whatever slice of it this launch runs.
     seed: int
     values: dict[str, Any] | None  # None under self-tuning.
+    drawn: dict[str, Any] | None  # The same, unless an hparams.json has overridden them.
+
+    def identity(self) -> dict[str, Any]:
+        return {"seed": self.seed, "hyperparameters": json.dumps(self.values, sort_keys=True)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Search:
                 of=len(self.values),
                 seed=derive_seed(rng_seed, number) % 2**32,
                 values=self.values[number - 1],
+                drawn=self.values[number - 1],
             )
             for number in self.numbers
         ]

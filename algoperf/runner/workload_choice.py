@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import inspect
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -51,6 +52,8 @@ class ChosenWorkload:
     batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
     unofficial: list[str]
     input_facts: Mapping[str, str]
+    data_identity: Mapping[str, str]
+    settings: Mapping[str, Any]
 
 
 class WorkloadChoice:
@@ -100,6 +103,8 @@ class WorkloadChoice:
             batch_size_names=list(names),
             unofficial=unofficial,
             input_facts=self._dataset.facts if self._dataset else {},
+            data_identity=self._dataset.identity() if self._dataset else {},
+            settings=_defining_settings(workload),
         )
 
     def dataset(self) -> Dataset:
@@ -195,6 +200,13 @@ class WorkloadChoice:
             members = {k: property(lambda _, v=v: v, lambda *_: None) for k, v in values.items()}  # type: ignore[misc]
             workload = type(kind.__name__, (kind,), members)(**arguments)
         return workload
+
+
+def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
+    if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
+        return {k: v for k, v in plain_settings(workload).items() if k in _NEEDED_SETTINGS}
+    settings = json.loads(json.dumps(workload.task.settings(), default=lambda _: None))
+    return {name: value for name, value in settings.items() if name != "eval_batch_size"}
 
 
 def _kind_of(name: str, value: Any) -> type:

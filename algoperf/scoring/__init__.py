@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from algoperf import cloud
+from algoperf.records import bucket_home
 from algoperf.scoring import audit, benchmark, logs, published, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.notes import Notes
@@ -19,8 +21,11 @@ __all__ = ["Board", "score", "write_report"]
 
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
-    """Scores a folder, or results that were saved. The keywords are flags of `algoperf score`."""
+    """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
     chosen, notes = Options(**options), Notes()
+    if cloud.is_url(source):
+        with bucket_home.copy_for_scoring(str(source)) as folder:
+            return score(folder, **options)
     trials = logs.gather(Path(source).expanduser(), chosen, notes)
     setting = benchmark.choose(trials, chosen, notes)
     trials = [

@@ -110,8 +110,10 @@ class Workload(spec.Workload):
         seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
         alpha = self.task.train_mixup_alpha
         order = TrainOrder(len(source), global_batch_size, seed, alpha, source.shard_ends)
-        block_batches = batches_per_block(source, global_batch_size)
-        return self._queue(source, order, start=start, block_batches=block_batches)
+        many = batches_per_block(source, global_batch_size) if self._placer.takes_many else 1
+        # Mixup pairs each example with the one before, which for a replica's first is another's.
+        borrows = bool(alpha) and self._backend.team.size > 1 and not self._backend.is_spmd
+        return self._queue(source, order, start=start, block_batches=many, borrows_row=borrows)
 
     def _eval_model_on_split(
         self,
@@ -129,10 +131,15 @@ class Workload(spec.Workload):
         whole_split = math.ceil(len(source) / devices) * devices
         order = EvalOrder(len(source), min(global_batch_size, whole_split))
         totals: dict[str, float] = collections.defaultdict(float)
+
+        def start(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
+            self._between_eval_batches()
+            metrics = self.example_metrics(params, model_state, batch, rng)
+            self._backend.flush()
+            return batch["weights"], metrics
+
         with contextlib.closing(self._queue(source, order, stop=order.batches_per_pass)) as queue:
-            results = (
-                (b["weights"], self.example_metrics(params, model_state, b, rng)) for b in queue
-            )
+            results = map(start, queue)
             # Each is read once the next has been started, so that the device never waits for us.
             for (weights, metrics), _ in itertools.pairwise(itertools.chain(results, [(None, {})])):
                 real = self._backend.to_host(weights) > 0
@@ -141,6 +148,9 @@ class Workload(spec.Workload):
                     totals[name] += float(self._backend.to_host(values)[real].sum(dtype=np.float64))
         totals = self._backend.sum_over_processes(totals)
         return {name: total / len(source) for name, total in totals.items()}
+
+    def _between_eval_batches(self) -> None:
+        """The runner puts its own here, to follow an eval and to end one early."""
 
     def _adopt(self, task: Task) -> None:
         self.task = task
@@ -174,8 +184,8 @@ class Workload(spec.Workload):
             order=order,
             start=start,
             process_index=self._backend.process_index,
-            process_count=self._backend.process_count,
+            process_count=self._backend.team.size,
             **extent,
         )
         blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, self._placer.send)
-        return InputQueue(blocks, self._placer.finish, start)
+        return InputQueue(blocks, self._placer.finish, start, stream.borrows_row)

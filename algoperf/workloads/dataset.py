@@ -19,6 +19,10 @@ class Dataset:
     unofficial: list[str]
     facts: Mapping[str, str]
 
+    def identity(self) -> dict[str, str]:
+        """By split. A trial resumes only on the same."""
+        return {k: f"{len(s)} examples, checksum {s.checksum():08x}" for k, s in self.whole.items()}
+
 
 def open_dataset(task: Task, options: DataOptions) -> Dataset:
     if options.fake:

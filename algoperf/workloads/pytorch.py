@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from algoperf import param_utils, spec
-from algoperf.backends.pytorch import choose_device
+from algoperf.backends.pytorch import PyTorchBackend
 from algoperf.workloads.base import Workload
 
 # The standard deviation of a unit normal that is cut off at ±2.
@@ -35,6 +35,7 @@ def lecun_normal_(weight: Tensor) -> None:
 
 class PyTorchWorkload(Workload):
     framework = "pytorch"
+    _backend: PyTorchBackend
     output_layer: ClassVar[str]  # The name of that submodule.
     uses_dropout: ClassVar[bool] = False  # If so, the model also gets a rate for `dropout`.
 
@@ -47,7 +48,7 @@ class PyTorchWorkload(Workload):
         model = self.build_model()
         self._param_shapes = param_utils.pytorch_param_shapes(model)
         self._param_types = param_utils.pytorch_param_types(self._param_shapes)
-        return model.to(choose_device(self._backend.options.device)), None
+        return self._backend.move(model), None
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key.startswith(f"{self.output_layer}.")

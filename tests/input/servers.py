@@ -27,8 +27,7 @@ def store(scheme, folder):
     """Yields its port, and a client that has made the bucket `data`."""
     import fsspec
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = support.free_port()
     url = f"http://127.0.0.1:{port}"
     if scheme == "gs":
         command = [

@@ -37,6 +37,7 @@ def render(standings: Standings) -> str:
         trials=trials,
         curves={measure: views.curves(board, trials, measure) for measure in views.MEASURES},
         spent={entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))},
+        goodput={entry: sec for entry, its in trials.items() if (sec := views.goodput(its))},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=algoperf.__version__,

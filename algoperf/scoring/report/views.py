@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +34,20 @@ ACCOUNTS = {
     "logging": ("logging", "#96722b"),
     "checkpoint": ("checkpoint", "#b23a3a"),
     "other": ("other", "#6d7883"),
+}
+# The same for the categories of goodput.
+GOODPUT = {
+    "productive": ("steps that were kept", "#1f77b4"),
+    "program_startup": ("compiling", "#4d5fc1"),
+    "data_loading_sync": ("input wait", "#12866b"),
+    "evaluation": ("eval", "#c45a10"),
+    "device_initialization": ("starting the devices", "#7a4fa3"),
+    "training_prep": ("setup", "#a8487f"),
+    "checkpoint_save": ("saving", "#b23a3a"),
+    "checkpoint_restore": ("restoring", "#96722b"),
+    "wasted_progress": ("steps done again", "#5c8a1f"),
+    "infrastructure_recovery": ("waiting for a restart", "#3d4650"),
+    "other": ACCOUNTS["other"],
 }
 
 
@@ -180,8 +194,15 @@ def sensitivities(entry: int, group: list[Outcome]) -> Iterator[Chart]:
 
 def time_spent(group: list[Outcome]) -> dict[str, float]:
     """Seconds by account, over the trials that record them."""
-    totals = dict.fromkeys(ACCOUNTS, 0.0)
-    for outcome in group:
-        for name, seconds in (outcome.trial.facts.accounts or outcome.curve.accounts).items():
-            totals[name if name in ACCOUNTS else "other"] += seconds
+    return _totals((o.trial.facts.accounts or o.curve.accounts for o in group), ACCOUNTS)
+
+
+def goodput(group: list[Outcome]) -> dict[str, float]:
+    return _totals((outcome.trial.facts.goodput for outcome in group), GOODPUT)
+
+
+def _totals(trials: Iterable[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
+    totals = dict.fromkeys(names, 0.0)
+    for name, seconds in (item for its in trials for item in its.items()):
+        totals[name if name in totals else "other"] += seconds
     return {name: seconds for name, seconds in totals.items() if seconds > 0}

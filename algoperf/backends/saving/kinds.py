@@ -1,0 +1,313 @@
+"""How each kind of Python value is taken apart and put together. Frameworks add their own."""
+
+import collections
+import enum
+import fractions
+import functools
+import pathlib
+import random
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Parts: TypeAlias = dict[str, Any]
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+@dataclass(frozen=True)
+class Blob:
+    """An array that is fetched only if it is to be written. It comes back as a NumPy array."""
+
+    fetch: Callable[[], np.ndarray]
+
+
+class Entries(list[tuple[Any, Any]]):
+    """The keys and values of a mapping."""
+
+
+def nothing(value: Any) -> Parts:
+    return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """A value is made from its `core`, and then given its `members`, which may refer back to it."""
+
+    name: str  # As checkpoints have it.
+    covers: Callable[[Any], bool]
+    core: Callable[[Any], Parts] = nothing
+    # From a class and a core. Without it, only a value of a fresh state's can be restored.
+    make: Callable[[Any, Parts], Any] | None = None
+    # Brings that value to a core, or returns None where it cannot take it.
+    reuse: Callable[[Any, Parts], Any] | None = None
+    members: Callable[[Any], Parts] = nothing
+    fill: Callable[[Any, Parts], object] = lambda value, members: None
+    has_class: bool = False  # Whether it covers classes that have to be found by name.
+
+
+def of(*classes: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, classes)
+
+
+def as_it_is(value: Any, core: Parts) -> Any:
+    return value
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether its attributes are all of its state, none of it being in C."""
+    return isinstance(value, types.SimpleNamespace) or (
+        type(value) is not object
+        and all(
+            cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+            and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+            for cls in type(value).__mro__[:-1]
+        )
+    )
+
+
+def attributes(value: Any) -> Parts:
+    found = dict(getattr(value, "__dict__", {}))
+    for cls in (cls for cls in type(value).__mro__ if "__slots__" in vars(cls)):
+        for name, slot in vars(cls).items():
+            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
+                found[name] = slot.__get__(value)
+    return found
+
+
+def set_attributes(value: Any, members: Parts) -> None:
+    """Past any property or `__setattr__`. Those that only the fresh value has are left."""
+    for name, member in members.items():
+        if isinstance(slot := getattr(type(value), name, None), types.MemberDescriptorType):
+            slot.__set__(value, member)
+        else:
+            vars(value)[name] = member
+
+
+def blank(cls: type, core: Parts) -> Any:
+    """An instance for which none of the class's own code has run."""
+    bases = (collections.OrderedDict, collections.defaultdict, collections.deque)
+    base = next(
+        b for b in (*bases, dict, list, set, types.SimpleNamespace, object) if b in cls.mro()
+    )
+    return base.__new__(cls)
+
+
+def _mapping_members(value: dict[Any, Any]) -> Parts:
+    members = {"": Entries(value.items()), **attributes(value)}
+    if isinstance(value, collections.defaultdict):
+        members["default_factory"] = value.default_factory
+    return members
+
+
+def _fill_mapping(value: dict[Any, Any], members: Parts) -> None:
+    base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+    base.clear(value)
+    for key, item in members.pop(""):
+        base.__setitem__(value, key, item)
+    set_attributes(value, members)
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    """A set in an order that is the same in every process, where it has one."""
+    is_sortable = isinstance(value, set | frozenset) and all(map(of(int, str), value))
+    return tuple(sorted(value, key=repr) if is_sortable else value)
+
+
+def _fill_collection(value: Any, members: Parts) -> None:
+    items, length = members.pop(""), members.pop("maxlen", None)
+    if isinstance(value, collections.deque):
+        collections.deque.__init__(value, items, length)
+    else:
+        (set if isinstance(value, set) else list).__init__(value, items)
+    set_attributes(value, members)
+
+
+def _collection_members(value: Any) -> Parts:
+    length = {"maxlen": value.maxlen} if isinstance(value, collections.deque) else {}
+    return {"": _items(value), **length, **attributes(value)}
+
+
+def _reuse_array(array: np.ndarray, core: Parts) -> np.ndarray | None:
+    if (array.shape, array.dtype) != (core[""].shape, core[""].dtype):
+        return None
+    if array.flags.writeable:
+        array[...] = core[""]
+    return array
+
+
+def generator_kind(name: str, cls: type, get: Any, put: Any, new: Callable[[Parts], Any]) -> Kind:
+    def reuse(generator: Any, core: Parts) -> Any:
+        put(generator, core["state"])
+        return generator
+
+    return Kind(
+        name=name,
+        covers=lambda value: type(value) is cls,
+        core=lambda generator: {"state": get(generator)},
+        make=lambda _, core: reuse(new(core), core),
+        reuse=reuse,
+    )
+
+
+def _bit_generator(core: Parts) -> np.random.BitGenerator:
+    known = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+    return known[core["state"]["bit_generator"]]()
+
+
+def _from_fields(cls: type, *fields: str) -> Kind:
+    return Kind(
+        name=cls.__name__,
+        covers=lambda value: type(value) is cls,
+        core=lambda value: {name: getattr(value, name) for name in fields},
+        make=lambda _, core: cls(*(core[name] for name in fields)),
+    )
+
+
+def from_text(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> Kind:
+    return Kind(
+        name=name,
+        covers=of(cls),
+        core=lambda value: {"": show(value)},
+        make=lambda _, core: parse(core[""]),
+    )
+
+
+def object_kind(covers: Callable[[Any], bool], members: Callable[[Any], Parts]) -> Kind:
+    return Kind(
+        name="object",
+        covers=covers,
+        make=blank,
+        reuse=as_it_is,
+        members=members,
+        fill=set_attributes,
+        has_class=True,
+    )
+
+
+def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
+    """The variables that one of the submission's own functions has captured."""
+
+    def cells(function: types.FunctionType) -> dict[str, types.CellType]:
+        return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+    def fill(function: types.FunctionType, members: Parts) -> None:
+        for name, member in members.items():
+            cells(function)[name].cell_contents = member
+
+    return Kind(
+        name="closure",
+        covers=lambda f: isinstance(f, types.FunctionType) and bool(f.__closure__) and is_users(f),
+        reuse=as_it_is,
+        members=lambda f: {
+            n: c.cell_contents for n, c in cells(f).items() if c != types.CellType()
+        },
+        fill=fill,
+    )
+
+
+BY_STATE_DICT = Kind(
+    name="state_dict",
+    covers=lambda value: hasattr(value, "state_dict") and hasattr(value, "load_state_dict"),
+    reuse=as_it_is,
+    members=lambda value: {"state_dict()": value.state_dict()},
+    fill=lambda value, members: value.load_state_dict(members["state_dict()"]),
+)
+
+KINDS = (
+    Kind(
+        name="enum",
+        covers=of(enum.Enum),
+        core=lambda member: {"name": member.name},
+        make=lambda cls, core: cls[core["name"]],
+        has_class=True,
+    ),
+    Kind(
+        name="mapping",
+        covers=of(dict),
+        make=blank,
+        reuse=as_it_is,
+        members=_mapping_members,
+        fill=_fill_mapping,
+        has_class=True,
+    ),
+    Kind(
+        name="collection",
+        covers=of(list, set, collections.deque),
+        make=blank,
+        reuse=as_it_is,
+        members=_collection_members,
+        fill=_fill_collection,
+        has_class=True,
+    ),
+    Kind(
+        name="named tuple",
+        covers=lambda value: isinstance(value, tuple) and hasattr(type(value), "_fields"),
+        core=lambda value: dict(zip(value._fields, tuple.__iter__(value), strict=True)),
+        make=lambda cls, core: tuple.__new__(cls, [core[name] for name in cls._fields]),
+        has_class=True,
+    ),
+    Kind(
+        name="frozenset",
+        covers=of(frozenset),
+        core=lambda value: {"": _items(value)},
+        make=lambda _, core: frozenset(core[""]),
+    ),
+    Kind(
+        name="array",
+        covers=lambda value: type(value) is np.ndarray and not value.dtype.hasobject,
+        core=lambda array: {"": Blob(lambda: array)},
+        make=lambda _, core: core[""],
+        reuse=_reuse_array,
+    ),
+    Kind(
+        name="scalar",
+        covers=of(np.number, np.bool_, np.str_),
+        core=lambda value: {"": Blob(lambda: np.asarray(value))},
+        make=lambda _, core: core[""][()],
+    ),
+    # These two only lead to what they hold, which is then filled where it is.
+    Kind(
+        name="method",
+        covers=of(types.MethodType),
+        reuse=as_it_is,
+        members=lambda method: {"__self__": method.__self__},
+    ),
+    Kind(
+        name="partial",
+        covers=of(functools.partial),
+        reuse=as_it_is,
+        members=lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords},
+    ),
+    _from_fields(complex, "real", "imag"),
+    _from_fields(range, "start", "stop", "step"),
+    _from_fields(slice, "start", "stop", "step"),
+    _from_fields(fractions.Fraction, "numerator", "denominator"),
+    from_text("bytes", bytes, bytes.fromhex, bytes.hex),
+    from_text("path", pathlib.PurePath, pathlib.Path),
+    from_text("dtype", np.dtype, np.dtype),
+    generator_kind(
+        "Random",
+        random.Random,
+        random.Random.getstate,
+        random.Random.setstate,
+        lambda _: random.Random(),
+    ),
+    generator_kind(
+        "RandomState",
+        np.random.RandomState,
+        lambda generator: generator.get_state(legacy=False),
+        np.random.RandomState.set_state,
+        lambda core: np.random.RandomState(_bit_generator(core)),
+    ),
+    generator_kind(
+        "Generator",
+        np.random.Generator,
+        lambda generator: generator.bit_generator.state,
+        lambda generator, state: setattr(generator.bit_generator, "state", state),
+        lambda core: np.random.Generator(_bit_generator(core)),
+    ),
+)

@@ -1,0 +1,210 @@
+"""torch_xla under SPMD: a process drives all the devices of its host, on the global batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+import torch_xla.debug.profiler as xp
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from absl import logging
+from torch import Tensor, nn
+
+from algoperf import spec
+from algoperf.backends.base import BackendOptions, Placer
+from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend
+from algoperf.data import draws
+from algoperf.data.normalise import Finish
+from algoperf.data.source import Arrays
+from algoperf.errors import UsageError
+from algoperf.ranks.team import Team
+
+_SETTLING_STEPS = 3  # A state is created, and a rate leaves 0, which XLA treats as a constant.
+_COMPILES_IN_A_ROW, _COMPILES_IN_ALL = 3, 10  # So many later steps that compile get a warning.
+_BHWC, _BCHW = ("batch", "rows", "columns", None), ("batch", None, "rows", "columns")
+
+
+def mesh_shape(sharding: frozenset[str], devices: int) -> tuple[int, int, int]:
+    """How many ways a batch is split by examples, by image rows and by image columns."""
+    if "spatial" not in sharding or devices == 1:
+        return devices, 1, 1
+    multiple = 4 if "batch" in sharding else 2
+    if devices % multiple:
+        raise UsageError(
+            f"--spmd_sharding={','.join(sorted(sharding))} needs a multiple of {multiple} devices, "
+            f"and there are {devices}. Use --spmd_sharding=batch."
+        )
+    return (2, 2, devices // 4) if "batch" in sharding else (1, devices // 2, 2)
+
+
+def _compiles() -> int:
+    return met.counter_value("UncachedCompile") or 0
+
+
+class XlaBackend(PyTorchBackend):
+    compile_cache_variable = "XLA_PERSISTENT_CACHE_PATH"
+    is_spmd = True
+
+    def __init__(self, options: BackendOptions, team: Team) -> None:
+        super().__init__(options, team)
+        self.compiles = True
+        self.process_index = xr.process_index()
+        self.device_count = count = xr.global_runtime_device_count()
+        self.device_kind = f"XLA {xr.device_type()}"
+        shape = mesh_shape(options.spmd_sharding, count)
+        self._image_mesh = xs.Mesh(np.arange(count), shape, ("batch", "rows", "columns"))
+        self._row_mesh = xs.Mesh(np.arange(count), (count,), ("batch",))
+        self._seed: int | None = None
+        self._steps = self._compiles_before_step = 0
+        self._steps_that_compiled: list[int] = []
+
+    @classmethod
+    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+        xr.use_spmd()
+        # The first use of the runtime, which has to come before any backward pass.
+        xr.global_runtime_device_count()
+        cls.require_process_count("torch_xla", xr.process_count(), team)
+        if team.size > 1 and "spatial" in options.spmd_sharding:
+            raise UsageError("Spatial sharding works on one host only. Use --spmd_sharding=batch.")
+
+    def setup(self) -> tuple[bool, int, torch.device, int]:
+        """Rank 0 on every host, because all of them have to run the same operations."""
+        return False, 0, self.device, 0
+
+    def close(self) -> None:
+        """The runtime lasts as long as the process."""
+
+    def begin_trial(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        torch_xla.manual_seed(seed)
+        met.clear_all()
+        self._seed, self._steps, self._steps_that_compiled = seed, 0, []
+
+    def head_start(self) -> str | None:
+        if self._seed is not None:
+            return "XLA keeps what it compiled for an earlier trial of the launch"
+        return super().head_start()
+
+    def placer(self, finish: Finish | None) -> Placer:
+        ops = Ops(self.device, row_axis=0)
+
+        def layout(name: str, tensor: Tensor, image_axes: Any) -> tuple[xs.Mesh, Any]:
+            # One for each rank of array: torch_xla silently skips those that a spec does not fit.
+            if name == "inputs" and tensor.ndim == 4:
+                return self._image_mesh, image_axes
+            return self._row_mesh, ("batch", *[None] * (tensor.ndim - 1))
+
+        def send(block: Arrays) -> spec.Batch:
+            batch = {}
+            for name, (array,) in block.items():
+                tensor = torch.from_numpy(array)
+                tensor = tensor.to(BATCH_DTYPES.get(tensor.dtype, tensor.dtype))
+                mesh, axes = layout(name, tensor, _BHWC if finish else _BCHW)
+                sharding = xs.ShardingSpec(mesh, axes, minibatch=self.team.size > 1)
+                (batch[name],) = xm.send_cpu_data_to_device(tensor, self.device, sharding)
+            return batch
+
+        def place(sent: spec.Batch) -> list[spec.Batch]:
+            batch = finish(ops, sent) if finish else sent
+            for name, tensor in batch.items():
+                if tensor is not sent.get(name):
+                    xs.mark_sharding(tensor, *layout(name, tensor, _BCHW))
+            return [batch]
+
+        # Finishing is part of the program of the step that draws the batch. With blocks, a few
+        # steps would have another program than the rest.
+        return Placer(send, place, takes_many=False)
+
+    def move(self, module: nn.Module) -> nn.Module:
+        """The move unties weights, so they are tied again."""
+        first_names: dict[Tensor, str] = {}
+        parameters = module.named_parameters(remove_duplicate=False)
+        ties = {name: first_names.setdefault(p, name) for name, p in parameters}
+        module = module.to(self.device)
+        for name, first in ties.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+        return module
+
+    def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        module, state = model
+        is_there = all(p.device.type == "xla" for p in module.parameters())
+        return (module if is_there else self.move(module)), state
+
+    def prepare_loss(self, workload: spec.Workload) -> None:
+        """It is compiled with the rest of the step."""
+
+    def align_model(self, params: spec.ParameterContainer) -> None:
+        """There is only one."""
+
+    def rehearse(self, loss: Callable[[], Tensor], params: spec.ParameterContainer) -> None:
+        """A first step leaves nothing behind."""
+
+    def begin_step(self, step: int) -> None:
+        # Left alone, the generator would move on at each sync, those of evals included.
+        torch_xla.manual_seed(draws.derive_seed(self._seed or 0, "xla", step) % 2**31)
+        self._compiles_before_step = _compiles()
+
+    def flush(self) -> None:
+        torch_xla.sync()
+
+    def end_step(self, params: spec.ParameterContainer) -> None:
+        torch_xla.sync()
+        self._steps += 1
+        if self._steps > _SETTLING_STEPS and _compiles() > self._compiles_before_step:
+            self._note_compile()
+
+    def wait(self) -> None:
+        torch_xla.sync(wait=True)
+        xm.wait_device_ops()
+
+    def counts(self) -> dict[str, Any]:
+        fallbacks = (name for name in met.counter_names() if name.startswith("aten::"))
+        return {
+            "compiles": _compiles(),
+            "host_fallbacks": {name: met.counter_value(name) for name in fallbacks},
+        }
+
+    def metrics_report(self) -> str | None:
+        return met.metrics_report()
+
+    @contextlib.contextmanager
+    def trace(self, folder: Path) -> Iterator[None]:
+        xp.start_trace(folder)
+        try:
+            yield
+        finally:
+            xp.stop_trace()
+
+    def advice_on(self, error: Exception, in_eval: bool) -> str | None:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            return None
+        return super().advice_on(torch.OutOfMemoryError(), in_eval)
+
+    def _choose_device(self) -> torch.device:
+        return torch_xla.device()
+
+    def _note_compile(self) -> None:
+        def is_too_often(steps: list[int]) -> bool:
+            streaks = zip(steps, steps[_COMPILES_IN_A_ROW - 1 :], strict=False)
+            in_a_row = any(last - first < _COMPILES_IN_A_ROW for first, last in streaks)
+            return in_a_row or len(steps) >= _COMPILES_IN_ALL
+
+        steps = self._steps_that_compiled
+        if not is_too_often(steps) and is_too_often(steps := [*steps, self._steps]):
+            logging.warning(
+                "The submission keeps recompiling, on its own clock: XLA has compiled %d programs "
+                "in %d steps. Look for a Python number that changes and is used as an exponent, "
+                "an index or a shape, and hold it in a tensor on the device.",
+                *(_compiles(), self._steps),
+            )
+        self._steps_that_compiled = steps
+
+
+BACKEND = XlaBackend

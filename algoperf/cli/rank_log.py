@@ -1,0 +1,97 @@
+"""Gives each rank a log file in the trial's folder. Only rank 0 also has the console."""
+
+import contextlib
+import io
+import logging as python_logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from absl import logging
+
+from algoperf.ranks.lifeline import Failure
+from algoperf.records.folders import LOGS_FOLDER
+
+
+class RankLog:
+    """What comes before the first trial is kept, and goes in that trial's file."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._file: TextIO = io.StringIO()
+        self._path: Path | None = None
+        self._console = sys.stderr
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            handler: python_logging.Handler
+            if self._rank == 0:
+                handler = python_logging.StreamHandler(_Stream(self, sys.stderr, shows=False))
+                handler.setFormatter(logging.PythonFormatter())
+            else:
+                handler = python_logging.StreamHandler(self._console)
+                handler.setLevel(python_logging.ERROR)
+                handler.format = self._first_line  # type: ignore[method-assign]
+                stack.enter_context(contextlib.redirect_stderr(_Stream(self, sys.stderr, False)))
+            stdout = _Stream(self, sys.stdout, shows=self._rank == 0)
+            stack.enter_context(contextlib.redirect_stdout(stdout))
+            logging.get_absl_logger().addHandler(handler)
+            stack.callback(logging.get_absl_logger().removeHandler, handler)
+            yield
+
+    def move_to(self, trial_folder: Path) -> None:
+        path = trial_folder / LOGS_FOLDER / f"rank_{self._rank}.log"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            logging.error("Its log cannot be written: %s", error)
+            return
+        early = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
+        self._close()
+        self._file, self._path = file, path
+        self.write(early)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # A full disk is for the records to report.
+            self._file.write(text)
+
+    def announce(self, failure: Failure) -> None:
+        """Rank 0 tells it in full, unless it is the one that has gone."""
+        is_ours = self._rank in (0, failure.rank) or (failure.rank == 0 and not failure.place)
+        message = f"Rank {failure.rank} failed, so all ranks stop. {failure.headline}"
+        level = logging.ERROR if is_ours else logging.INFO
+        logging.log(level, "%s", f"{message}\n{failure.details}".rstrip())
+
+    def _first_line(self, record: python_logging.LogRecord) -> str:
+        more = f" See {self._path}." if self._path else ""
+        return f"[rank {self._rank}] {record.getMessage().partition(chr(10))[0]}{more}"
+
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+class _Stream(io.TextIOBase):
+    def __init__(self, log: RankLog, console: TextIO, shows: bool) -> None:
+        self._log, self._console, self._shows = log, console, shows
+
+    def write(self, text: str) -> int:
+        self._log.write(text)
+        return self._console.write(text) if self._shows else len(text)
+
+    def flush(self) -> None:
+        if self._shows and not self._console.closed:
+            self._console.flush()
+
+    def isatty(self) -> bool:
+        return self._shows and self._console.isatty()
+
+    def fileno(self) -> int:
+        return self._console.fileno()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._console, name)

@@ -1,0 +1,53 @@
+"""Makes the fsspec client for Google Cloud Storage or S3."""
+
+import importlib.util
+import logging
+import os
+from typing import Any
+
+from algoperf.errors import UsageError
+
+PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
+CONNECTIONS = 96
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+def require_scheme(scheme: str) -> None:
+    if scheme not in PACKAGES:
+        raise UsageError(
+            f"{scheme}:// is not supported; a path can be local, or in gs:// or s3://."
+        )
+
+
+def client(scheme: str, timeout_sec: float = 20) -> Any:
+    require_scheme(scheme)
+    package = PACKAGES[scheme]
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"{scheme}:// needs the package {package}: `pip install {package}`.")
+    # By default, gcsfs asks a metadata server where it runs, and gRPC what kind each bucket is.
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each retry.
+    import aiohttp
+    import fsspec
+
+    options = dict[str, Any]()
+    if package == "s3fs":
+        options["config_kwargs"] = {
+            "read_timeout": timeout_sec,
+            "max_pool_connections": CONNECTIONS,
+        }
+    else:
+        options["requests_timeout"] = aiohttp.ClientTimeout(
+            sock_connect=timeout_sec, sock_read=timeout_sec
+        )
+        if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
+            options["token"] = "anon"
+    for alias in (name for name, its in PACKAGES.items() if its == package):
+        for name, value in fsspec.config.conf.get(alias, {}).items():  # The user's own win.
+            options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
+    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
+    return fsspec.filesystem(scheme, **options | fresh)

@@ -1,0 +1,130 @@
+"""Reads from the environment how this process was started: alone, or as one rank of several."""
+
+import os
+import re
+import zlib
+from dataclasses import dataclass, replace
+
+from algoperf.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+_TPU_PORT = 8479
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    launcher: str | None = None  # "torchrun", "srun", "TPU", or "variables" if set by hand.
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: str = LOOPBACK  # Of rank 0.
+    port: int = 0
+    job: str | None = None  # Stays the same when a launcher restarts the command.
+    restarted: bool = False
+
+    @property
+    def bind_host(self) -> str:
+        """Where rank 0 listens. A host's own name often resolves to loopback, and so is no use."""
+        return self.host if self.host.startswith("127.") else ""
+
+    def export(self) -> None:
+        """Sets what torchrun would have set, which submissions read."""
+        if self.launcher is None:
+            return
+        ours = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        ours["LOCAL_WORLD_SIZE"] = self.local_size
+        os.environ.update({name: str(value) for name, value in ours.items()})
+        os.environ.setdefault("MASTER_ADDR", self.host)
+        os.environ.setdefault("MASTER_PORT", str(self.port))
+        if self.local_size > 1:
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def read_launch() -> Launch:
+    tasks, tpus = _number("SLURM_STEP_NUM_TASKS", 1), _tpu_hosts()
+    size = _number("WORLD_SIZE", 0)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        launch = _from_variables("torchrun")
+    elif tasks > 1 and size in (0, tasks):
+        launch = _from_srun(tasks)
+    elif tpus > 1 and not size:
+        launch = _from_tpu_pod(tpus)
+    elif size > 1 or "LOCAL_RANK" in os.environ:
+        launch = _from_variables("variables")
+    else:
+        launch = Launch()
+    if not 0 <= launch.rank < launch.size:
+        raise UsageError(f"RANK is {launch.rank}, but must be below WORLD_SIZE, {launch.size}.")
+    host = os.environ.get("MASTER_ADDR") or launch.host
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return replace(
+        launch,
+        host=LOOPBACK if launch.local_size == launch.size or host == "localhost" else host,
+        port=_number("MASTER_PORT", launch.port),
+        job=os.environ.get("SLURM_JOB_ID") or (None if run_id == "none" else run_id),
+        restarted=_number("TORCHELASTIC_RESTART_COUNT", 0) + _number("SLURM_RESTART_COUNT", 0) > 0,
+    )
+
+
+def _number(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.strip().isdecimal():
+        raise UsageError(f"The environment variable {name} is {text!r}, not a whole number.")
+    return int(text)
+
+
+def _from_variables(launcher: str) -> Launch:
+    size = _number("WORLD_SIZE", 1)
+    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
+    if size > 1 and (unset := [name for name in needed if not os.environ.get(name)]):
+        raise UsageError(
+            f"WORLD_SIZE is {size}, so {', '.join(unset)} must be set too. Start the ranks with "
+            "torchrun or srun, or unset WORLD_SIZE to run one process."
+        )
+    return Launch(
+        launcher=launcher,
+        rank=_number("RANK", 0),
+        size=size,
+        local_rank=_number("LOCAL_RANK", 0),
+        local_size=_number("LOCAL_WORLD_SIZE", 1),
+    )
+
+
+def _from_srun(tasks: int) -> Launch:
+    # Such as 4(x2),3 for three nodes.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    per_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [tasks]
+    # Such as gpu[007-009,012],login1.
+    first = re.split(r",(?![^\[]*\])", os.environ.get("SLURM_STEP_NODELIST", LOOPBACK))[0]
+    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+    return Launch(
+        launcher="srun",
+        rank=_number("SLURM_PROCID", 0),
+        size=tasks,
+        local_rank=_number("SLURM_LOCALID", 0),
+        local_size=per_node[_number("SLURM_NODEID", 0) % len(per_node)],
+        host=re.sub(r"\[(\d+)[^\]]*\]", r"\1", first),
+        port=20000 + zlib.crc32(step.encode()) % 10000,  # Below the ports that the system lends.
+    )
+
+
+def _tpu_hosts() -> int:
+    """Under Pathways, one process drives all the hosts."""
+    if "proxy" in os.environ.get("JAX_PLATFORMS", ""):
+        return 1
+    per_slice = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
+    return per_slice * _number("MEGASCALE_NUM_SLICES", 1)
+
+
+def _from_tpu_pod(hosts: int) -> Launch:
+    """As GKE, and so XPK, describes one."""
+    names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
+    first = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or names[0]
+    return Launch(
+        launcher="TPU",
+        rank=_number("MEGASCALE_SLICE_ID", 0) * len(names) + _number("TPU_WORKER_ID", 0),
+        size=hosts,
+        host=first.partition(":")[0],
+        port=_TPU_PORT,
+    )

@@ -1,0 +1,144 @@
+"""The checkpoint_<step> folders of a trial. docs/resume.md describes the format."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from algoperf.errors import UsageError
+from algoperf.records.files import draft_of, sync
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+class DamagedError(Exception):
+    pass
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """As a .npz file. The same arrays give the same bytes."""
+    file = io.BytesIO()
+    np.savez(file, **arrays)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def unpack(content: bytes) -> dict[str, np.ndarray]:
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def file_name(part: str, rank: int) -> str:
+    """A rank has a file of its own only where its content is not rank 0's."""
+    return f"{part}.rank_{rank}.npz" if rank else f"{part}.npz"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    files: dict[str, str]  # The SHA-256 of each.
+    progress: dict[str, Any]
+
+    def read(self, part: str, rank: int) -> bytes:
+        name = file_name(part, rank)
+        return (self.folder / (name if name in self.files else file_name(part, 0))).read_bytes()
+
+
+class Draft:
+    def __init__(self, folder: Path) -> None:
+        self.progress: dict[str, Any] = {}
+        self.files: dict[str, str] = {}
+        self._folder = folder
+
+    def add(self, name: str, content: bytes, checksum: str) -> None:
+        self.files[name] = checksum
+        _write(self._folder / name, content)
+
+
+class Checkpoints:
+    def __init__(self, trial_folder: Path, fetch: Callable[[Path], None] = lambda _: None) -> None:
+        self._trial = trial_folder
+        self._fetch = fetch  # Brings a file from the bucket, if that is where it is.
+
+    def steps(self) -> list[int]:
+        """The newest first."""
+        names = os.listdir(self._trial) if self._trial.is_dir() else []
+        found = (re.fullmatch(r"checkpoint_([1-9]\d{0,17})", name) for name in names)
+        return sorted((int(match[1]) for match in found if match), reverse=True)
+
+    def folder(self, step: int) -> Path:
+        return self._trial / f"checkpoint_{step}"
+
+    @contextlib.contextmanager
+    def writing(self, step: int) -> Iterator[Draft]:
+        """The folder gets its name only when all of it is on the disk."""
+        for litter in self._trial.glob(draft_of(self._trial / "checkpoint_*").name):
+            shutil.rmtree(litter)
+        folder = draft_of(self.folder(step))
+        folder.mkdir()
+        try:
+            yield (draft := Draft(folder))
+            fields = {"files": draft.files, "progress": draft.progress}
+            manifest = {"format_version": FORMAT_VERSION, "sha256": _checksum(fields), **fields}
+            _write(folder / MANIFEST, json.dumps(manifest).encode())
+            sync(folder)
+            folder.rename(self.folder(step))
+            sync(self._trial)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def open(self, step: int) -> Checkpoint:
+        """Reads only the manifest."""
+        path = self.folder(step) / MANIFEST
+        try:
+            manifest = json.loads(path.read_bytes())
+            fields = {name: manifest[name] for name in ("files", "progress") if name in manifest}
+            if manifest["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            if manifest["sha256"] != _checksum(fields):
+                raise ValueError("its checksum is wrong")
+            return Checkpoint(path.parent, **fields)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{MANIFEST} is missing") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
+
+    def verify(self, checkpoint: Checkpoint) -> None:
+        for name, checksum in checkpoint.files.items():
+            path = checkpoint.folder / Path(name).name
+            self._fetch(path)
+            if not path.is_file():
+                raise DamagedError(f"{name} is missing")
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                    raise DamagedError(f"{name} has the wrong checksum")
+
+    def remove(self, step: int) -> None:
+        """Renamed first, so that a kill leaves no half of one."""
+        shutil.rmtree(self.folder(step).rename(draft_of(self.folder(step))))
+
+    def set_aside(self, step: int) -> None:
+        shutil.rmtree(aside := self._trial / f"unusable_checkpoint_{step}", ignore_errors=True)
+        self.folder(step).rename(aside)
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    return sha256(json.dumps(fields).encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    sync(path)

@@ -1,0 +1,92 @@
+"""A bucket has no locks. So a launch keeps rewriting an object that names its trials."""
+
+import contextlib
+import itertools
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from algoperf.records.objects import BucketError, Objects
+
+BEAT_SEC = 5.0
+_FOLDER = ".leases"
+
+
+class Lease:
+    def __init__(self, objects: Objects, trials: range, on_beat: Callable[[], None]) -> None:
+        self._objects = objects
+        self._name = f"{_FOLDER}/{secrets.token_hex(8)}.json"
+        self._terms: dict[str, Any] = {
+            "trials": [trials.start, trials.stop],
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "replaces": [],
+        }
+        self._beats = itertools.count()
+        self._on_beat = on_beat
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._keep, name="algoperf-lease", daemon=True)
+
+    def take(self) -> bool:
+        """False if a rival is alive. One that stays silent for two beats is replaced."""
+        self._write()
+        self._thread.start()
+        rivals = self._rivals()
+        deadline = time.monotonic() + 2.5 * BEAT_SEC
+        while any(map(_may_be_alive, rivals.values())) and time.monotonic() < deadline:
+            time.sleep(BEAT_SEC / 5)
+            earlier, rivals = rivals, self._rivals()
+            if any(terms != earlier.get(name, terms) for name, terms in rivals.items()):
+                return False
+        self._terms["replaces"] = list(rivals)
+        self._write()
+        for name in rivals:
+            self._objects.remove(name)
+        return True
+
+    def is_held(self) -> bool:
+        """A launch that was only cut off or suspended finds out here, before it writes again."""
+        replaced = (self._name in terms["replaces"] for terms in self._rivals().values())
+        if self._over.is_set() or any(replaced) or self._objects.read(self._name) is None:
+            self._over.set()
+        return not self._over.is_set()
+
+    def give_up(self) -> None:
+        self._over.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        with contextlib.suppress(BucketError):
+            self._objects.remove(self._name)
+
+    def _keep(self) -> None:
+        while not self._over.wait(BEAT_SEC):
+            with contextlib.suppress(OSError):
+                if self.is_held():
+                    self._write()
+                    self._on_beat()
+
+    def _write(self) -> None:
+        terms = self._terms | {"beat": next(self._beats)}
+        self._objects.write(self._name, json.dumps(terms).encode())
+
+    def _rivals(self) -> dict[str, dict[str, Any]]:
+        start, stop = self._terms["trials"]
+        found = {}
+        for name in set(self._objects.names(_FOLDER)) - {self._name}:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                terms = {"replaces": []} | json.loads(self._objects.read(name) or b"")
+                if terms["trials"][0] < stop and start < terms["trials"][1]:
+                    found[name] = terms
+        return found
+
+
+def _may_be_alive(terms: dict[str, Any]) -> bool:
+    is_here = terms.get("host") == socket.gethostname() and type(terms.get("pid")) is int
+    return not is_here or psutil.pid_exists(terms["pid"])

@@ -1,0 +1,98 @@
+"""Evaluates a trial's model, and records what that shows."""
+
+import time
+
+from absl import logging
+
+from algoperf.runner import clock, starvation, targets
+from algoperf.runner.job import Job
+from algoperf.runner.keeper import Keeper
+from algoperf.runner.keys import Keys, global_generators_untouched
+from algoperf.runner.signals import StopRequest
+
+_SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
+_GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
+
+
+class AbandonedError(Exception):
+    """The eval gave way to a checkpoint. A resume will do it again."""
+
+
+class Evaluator:
+    def __init__(self, job: Job, keeper: Keeper, keys: Keys, stop: StopRequest) -> None:
+        self._job, self._keeper, self._keys, self._stop = job, keeper, keys, stop
+        self._state, self._clock = keeper.state, keeper.clock
+        self._starved = False
+        self.batches = 0
+
+    def evaluate(self) -> dict[str, float]:
+        state = self._state
+        row = {name: v if type(v) is int else float(v) for name, v in self._metrics().items()}
+        self._clock.switch_to(clock.LOG)
+        seconds = self._clock.seconds()
+        row |= {
+            "score": state.submission_sec,
+            "total_duration": sum(seconds.values()) - seconds["setup"] - seconds.get("restore", 0),
+            "accumulated_submission_time": state.submission_sec,
+            "accumulated_eval_time": seconds["eval"],
+            "accumulated_logging_time": seconds["logging"],
+            "global_step": state.global_step,
+            "preemption_count": self._keeper.writer.preemption_count,
+        }
+        # Rank 0's, so that the harness and the submission decide alike on every rank.
+        row = self._job.backend.team.gather("the end of an eval", row)[0]
+        self._record(row)
+        return row
+
+    def warn_if_starved(self) -> None:
+        if not self._starved and (text := starvation.complaint(self._job, self._clock.seconds())):
+            self._starved = True
+            logging.warning("%s", text)
+
+    def note_divergence(self, subject: str) -> None:
+        if self._state.diverged_at_step is None:
+            self._state.diverged_at_step = step = self._state.global_step
+            logging.warning("%s NaN or infinite at step %d: the trial has diverged.", subject, step)
+
+    def _metrics(self) -> dict[str, float]:
+        job, state, settings = self._job, self._state, self._job.settings
+        vars(job.workload)["_between_eval_batches"] = self._between_batches
+        job.backend.align_model(state.params)
+        try:
+            with job.backend.isolated_randomness(), global_generators_untouched():
+                return job.workload.eval_model(
+                    job.eval_batch_size,
+                    state.params,
+                    state.model_state,
+                    self._keys.one("eval", state.global_step),
+                    str(settings.data_dir),
+                    str(settings.imagenet_v2_data_dir) if settings.imagenet_v2_data_dir else None,
+                    state.global_step,
+                    **({"validation_only": True} if settings.validation_only else {}),
+                )
+        finally:
+            del vars(job.workload)["_between_eval_batches"]
+
+    def _between_batches(self) -> None:
+        self.batches += 1
+        if any(self._job.backend.team.gather("an eval batch", self._stop.age_sec() > _GRACE_SEC)):
+            raise AbandonedError
+
+    def _record(self, row: dict[str, float]) -> None:
+        state, keeper = self._state, self._keeper
+        keeper.writer.append_eval(row, state.global_step)
+        targets.judge(row, self._job.workload, state)
+        if not targets.is_finite(row):
+            self.note_divergence("The eval is")
+        if state.last_eval_sec is None and (unread := keeper.unread_hyperparameters()):
+            logging.warning(
+                "The submission has not read these hyperparameters so far: %s. A misspelt name has "
+                "no effect.",
+                ", ".join(unread),
+            )
+        state.eval_results.append((state.global_step, dict(row)))
+        state.last_eval_sec, state.last_eval_step = state.submission_sec, state.global_step
+        keeper.write_summary()
+        if state.submission_sec > _SETTLED_SEC:
+            self.warn_if_starved()
+        state.last_eval_unix_time = time.time()

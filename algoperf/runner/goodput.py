@@ -1,0 +1,63 @@
+"""Where a trial's wall time went over all its launches, from the first start to now."""
+
+import collections
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from algoperf.runner.clock import SUBMISSION_ACCOUNTS, Clock
+
+# The names are those of Google's ml-goodput-measurement, where it has one.
+CATEGORIES = {
+    "update": "productive",
+    "device_start": "device_initialization",
+    "setup": "training_prep",
+    "first_step": "program_startup",
+    "warm_up": "program_startup",
+    "input_wait": "data_loading_sync",
+    "checkpoint": "checkpoint_save",
+    "restore": "checkpoint_restore",
+    "prepare_for_eval": "evaluation",
+    "eval": "evaluation",
+    "logging": "other",
+}
+_WASTED, _RECOVERY = "wasted_progress", "infrastructure_recovery"
+
+
+class Ledger:
+    def __init__(
+        self, earlier: list[dict[str, Any]], clock: Clock, start_up: Mapping[str, float]
+    ) -> None:
+        """`start_up` has the seconds that this launch took before the clock was made."""
+        self._earlier = earlier
+        self._clock = clock
+        self._start_up = start_up
+        self._began = time.time() - sum(start_up.values())
+
+    def launches(self) -> list[dict[str, Any]]:
+        seconds = collections.Counter(self._start_up)
+        seconds.update(self._clock.seconds())
+        seconds.subtract(self._clock.carried)
+        return [*self._earlier, {"began": self._began, "seconds": dict(seconds)}]
+
+    def goodput(self) -> dict[str, Any]:
+        launches, kept = self.launches(), self._clock.seconds()
+        seconds = dict.fromkeys([*CATEGORIES.values(), _WASTED, _RECOVERY], 0.0)
+        for account in {account for launch in launches for account in launch["seconds"]}:
+            spent = sum(launch["seconds"].get(account, 0.0) for launch in launches)
+            # The clock holds the steps that led to the present state. All others were done again.
+            is_redone = account in SUBMISSION_ACCOUNTS and len(launches) > 1
+            redone = max(0.0, spent - kept[account]) if is_redone else 0.0
+            seconds[CATEGORIES.get(account, "other")] += spent - redone
+            seconds[_WASTED] += redone
+        for earlier, later in itertools.pairwise(launches):
+            last_seen = earlier["began"] + sum(earlier["seconds"].values())
+            seconds[_RECOVERY] += max(0.0, later["began"] - last_seen)
+        wall_sec = sum(seconds.values())
+        return {
+            "fraction": seconds["productive"] / wall_sec if wall_sec else 0.0,
+            "restarts": len(self._earlier),
+            "wall_sec": wall_sec,
+            "seconds": seconds,
+        }

@@ -1,0 +1,42 @@
+"""Opens the training queue at a position."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from absl import logging
+
+from algoperf import spec
+from algoperf.backends.input_queue import InputQueue
+from algoperf.workloads.base import Workload
+
+
+class CountedQueue(Iterator[spec.Batch]):
+    """Around a queue of the user's own, which can find a position only by going through it."""
+
+    def __init__(self, queue: Iterator[spec.Batch], start: int) -> None:
+        self._queue = queue
+        self.position = start
+        if start:
+            logging.warning("This workload has a queue of its own: replaying %d batches.", start)
+        self._latest: Any = next(itertools.islice(queue, start - 1, None)) if start else None
+
+    def __next__(self) -> spec.Batch:
+        self.position += 1
+        return next(self._queue)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+    def peek(self) -> spec.Batch:
+        """Any batch will do for those who ask."""
+        return self._latest
+
+
+def open_queue(
+    workload: spec.Workload, rng: spec.RandomState, data_dir: str, batch_size: int, start: int
+) -> InputQueue | CountedQueue:
+    if type(workload)._build_input_queue is Workload._build_input_queue:
+        assert isinstance(workload, Workload)
+        return workload._build_input_queue(rng, "train", data_dir, batch_size, start=start)
+    return CountedQueue(workload._build_input_queue(rng, "train", data_dir, batch_size), start)

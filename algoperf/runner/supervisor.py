@@ -1,0 +1,87 @@
+"""Runs one trial, and sees to it that its records say how it ended, however it ends."""
+
+import contextlib
+from typing import Protocol
+
+from absl import logging
+
+from algoperf.ranks.lifeline import Failure
+from algoperf.records.summary import Status, Summary
+from algoperf.runner import clock, failures, watchdog
+from algoperf.runner.trial import Trial
+
+
+class Display(Protocol):
+    def showing(self, trial: Trial) -> contextlib.AbstractContextManager[None]:
+        """Follows a trial. It reads the trial from a thread, so that a step pays nothing for it."""
+
+    def evaluated(self, row: dict[str, float]) -> None: ...
+
+    def ended(self, trial: Trial, summary: Summary) -> None: ...
+
+
+def supervise(trial: Trial, display: Display) -> Summary:
+    keeper, backend, settings = trial.keeper, trial.job.backend, trial.job.settings
+
+    def activity() -> str:
+        phase = trial.clock.phase
+        batch = f", eval batch {trial.evaluator.batches}" if phase is clock.EVALUATE else ""
+        return f"'{phase.title}' at step {trial.state.global_step}{batch}"
+
+    def last_words(failure: Failure) -> None:
+        keeper.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
+        keeper.push()
+
+    with contextlib.ExitStack() as stack:
+        backend.team.last_words.append(last_words)
+        stack.callback(backend.team.last_words.remove, last_words)
+        with (
+            display.showing(trial),
+            watchdog.watching(activity, settings.watchdog_sec, keeper.write_launches),
+        ):
+            summary = _run(trial, display)
+    if settings.xla_metrics_report and (report := backend.metrics_report()):
+        logging.info("XLA's metrics on rank %d:\n%s", backend.team.rank, report)
+    display.ended(trial, summary)
+    return summary
+
+
+def _run(trial: Trial, display: Display) -> Summary:
+    keeper, state, backend = trial.keeper, trial.state, trial.job.backend
+    try:
+        keeper.write_summary()
+        keeper.push()
+        status = trial.run(display.evaluated)
+        trial.evaluator.warn_if_starved()
+        keeper.params_sha256, finite = backend.fingerprint(state.params)
+        if not finite:
+            trial.evaluator.note_divergence("The parameters are")
+        row, count = {"score": state.submission_sec}, keeper.writer.preemption_count
+        keeper.writer.append_scalar_metrics(row, state.global_step, preemption_count=count)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        return _after_error(trial, error)
+    return keeper.write_summary(status)
+
+
+def _after_error(trial: Trial, error: BaseException) -> Summary:
+    backend, step = trial.job.backend, trial.state.global_step
+    in_eval = trial.clock.phase == clock.EVALUATE
+    advice = backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
+    failure = failures.describe(error, backend.team.rank, step, advice)
+    trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
+    backend.team.report(failure)
+    if failure.details:
+        ranks = f" on rank {failure.rank}, as on all" * (backend.team.size > 1)
+        message = "Trial %d failed after %d steps%s.\n%s"
+        logging.error(message, trial.point.number, step, ranks, failure.details)
+    status = _status_after(failure)
+    reason = failure.headline if status is Status.FAILED else None
+    if not failures.ends_the_launch(error):
+        return trial.keeper.write_summary(status, reason)
+    with contextlib.suppress(OSError):
+        trial.keeper.write_summary(status, reason)
+    raise error
+
+
+def _status_after(failure: Failure) -> Status:
+    return Status.INTERRUPTED if failure.exit_status == failures.STOPPED else Status.FAILED

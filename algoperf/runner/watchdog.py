@@ -1,0 +1,57 @@
+"""Reports a trial that has stopped moving, with the stack of every thread."""
+
+import contextlib
+import faulthandler
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from absl import logging
+
+_BEAT_SEC = 2.0
+_STDERR = 2
+
+
+@contextlib.contextmanager
+def watching(
+    activity: Callable[[], str], patience_sec: float, on_beat: Callable[[], None]
+) -> Iterator[None]:
+    """`activity` says what the trial is doing, in words that change whenever it gets further."""
+    over = threading.Event()
+
+    def watch() -> None:
+        last, since, limit = activity(), time.monotonic(), patience_sec
+        while not over.wait(min(_BEAT_SEC, patience_sec / 4 or _BEAT_SEC)):
+            with contextlib.suppress(OSError):
+                on_beat()
+            if not patience_sec:
+                continue
+            # For native code that hangs with the GIL, when this thread cannot run either.
+            faulthandler.dump_traceback_later(patience_sec + 5 * _BEAT_SEC, file=_STDERR)
+            if (now := activity()) != last:
+                last, since, limit = now, time.monotonic(), patience_sec
+            elif (stalled := time.monotonic() - since) >= limit:
+                limit *= 4
+                message = "No progress for %.0f s in %s. It may be hung; the run goes on.\n%s"
+                logging.error(message, stalled, last, _stacks())
+
+    thread = threading.Thread(target=watch, name="algoperf-watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return "\n".join(
+        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in frames.items()
+    )
