@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.errors import UsageError
@@ -31,6 +32,8 @@ def start(framework: str, options: BackendOptions, team: Team) -> Backend:
             "--device=xla needs torch_xla. It pins its own torch, so give it an environment of its "
             "own: `pip install '.[xla]'` in the algoperf checkout."
         )
+    if options.device == "xla":  # Or it warns of its own deprecations at each compile.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     backend_class = _backend_class("xla" if options.device == "xla" else framework)
     backend_class.configure_process(options, team)
     _running = backend_class(options, team)

@@ -124,16 +124,17 @@ class BucketHome(Home):
         files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
         names = [f.as_posix() for f in files if not any(map(_is_local_only, f.parts))]
         for name in sorted(names, key=_upload_order):
-            self._send(name)
-        for name in filter(_is_large, names):
-            (root / name).unlink()
-            self._mirrored[name] = None
+            if self._send(name) and _is_large(name):
+                (root / name).unlink()
+                self._mirrored[name] = None
 
-    def _send(self, name: str) -> None:
+    def _send(self, name: str) -> bool:
         path = self.folder.path / name
-        if (stamp := _stamp(path)) and stamp != self._mirrored.get(name):
-            self._objects.write(name, path.read_bytes())
-            self._mirrored[name] = stamp
+        if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
+            return False
+        self._objects.write(name, path.read_bytes())
+        self._mirrored[name] = stamp
+        return True
 
     def _remove_what_is_gone(self) -> None:
         for name in sorted(self._mirrored, key=_upload_order, reverse=True):

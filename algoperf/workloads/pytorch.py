@@ -28,9 +28,15 @@ def dropout(x: Tensor, rate: DropoutRate) -> Tensor:
 
 
 def lecun_normal_(weight: Tensor) -> None:
-    """JAX's default: a truncated normal whose variance is 1 / fan_in."""
+    """JAX's default: a truncated normal whose variance is 1 / fan_in.
+
+    `nn.init.trunc_normal_` gives other values in torch 2.9, which torch_xla pins, than in 2.13.
+    """
     stddev = math.sqrt(1 / weight[0].numel()) / _TRUNCATED_STDDEV
-    nn.init.trunc_normal_(weight, std=stddev, a=-2 * stddev, b=2 * stddev)
+    values = torch.full_like(weight, math.inf)
+    while (outside := values.abs() > 2 * stddev).any():
+        values = torch.where(outside, torch.empty_like(values).normal_(0, stddev), values)
+    weight.data.copy_(values)
 
 
 class PyTorchWorkload(Workload):

@@ -9,7 +9,10 @@ from benchmarks.mnist.probes import report_first_step
 
 
 def make_loop(batches: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
-    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10))
+    layers = nn.Flatten(), nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10)
+    model: nn.Module = nn.Sequential(*layers)
+    if torch.distributed.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 
     def loop() -> None:

@@ -36,6 +36,11 @@ def idle(**arguments: Any) -> Any:
     return arguments["optimizer_state"], arguments["current_param_container"], None
 
 
+def logging_only(**arguments: Any) -> Any:
+    arguments["workload"].metrics_logger.append_scalar_metrics({"a": 0.1}, arguments["global_step"])
+    return idle(**arguments)
+
+
 def beside_bare_loop(update: Update, wait: Callable[[Any], object], framework: str) -> Update:
     """Times blocks of whole harness steps, and pauses after each for a block of the bare loop."""
     make_loop = importlib.import_module(f"{__package__}.bare_{framework}").make_loop
@@ -58,6 +63,8 @@ def beside_bare_loop(update: Update, wait: Callable[[Any], object], framework: s
             started = time.perf_counter()
             bare.append((started - paused) / STEPS_PER_BLOCK)
             if len(ours) > BLOCKS:
+                if os.environ.get("RANK", "0") != "0":
+                    time.sleep(60)  # Rank 0's exit ends it.
                 report(ours[1:], bare[1:])  # The first round compiles.
         return result
 

@@ -100,7 +100,8 @@ def test_with_no_checkpoint_a_trial_starts_again_and_its_records_are_kept_apart(
     result = run(save_checkpoints=False, **STEPPED)
     expected = outcome(result)
     as_if_killed(result, 0)
-    assert outcome(result := run(resume_last_run=True, **STEPPED)) == expected
+    result = run(resume_last_run=True, **STEPPED)
+    assert outcome(result) == expected
     assert (result.trial() / "attempt_1" / "eval_measurements.csv").exists()
     assert result.json()["goodput"]["seconds"]["wasted_progress"] > 0
 
@@ -151,7 +152,7 @@ def test_a_changed_experiment_is_refused_by_name_and_nothing_is_touched(run, tmp
     manifest = result.trial() / "checkpoint_8/checkpoint.json"
     assert "by a newer algoperf" in refusal(manifest, b'{"format_version": 2}')
 
-    images, _ = support.write_idx(tmp_path / "other", "train", 60, compress=False)
+    support.write_idx(tmp_path / "other", "train", 60, compress=False)
     flip_a_bit(tmp_path / "other/train-images-idx3-ubyte")
     assert "the data set's train split was" in refusal(data_dir=tmp_path / "other")
     shutil.move(tmp_path / "data", tmp_path / "moved")
@@ -159,15 +160,18 @@ def test_a_changed_experiment_is_refused_by_name_and_nothing_is_touched(run, tmp
     assert "resumes from step 8" in run(**flags | {"data_dir": tmp_path / "moved"}).err
 
 
-@pytest.mark.parametrize("layout", ["imagenet", "packed"])
-def test_other_photographs_under_the_same_names_are_refused(run, tmp_path, layout, request):
-    data = shutil.copytree(request.getfixturevalue(layout), tmp_path / "data")
+@pytest.mark.parametrize("packs", [False, True])
+def test_other_photographs_under_the_same_names_are_refused(run, tmp_path, capsys, packs):
+    folders = [support.write_imagenet(tmp_path / name) for name in ("first", "second")]
+    support.photo(99).save(folders[1] / "train/n01443537/3.JPEG")
+    for folder in folders * packs:
+        places = f"--data_dir={folder}", f"--output_dir={folder}_packed"
+        support.command(capsys, "data", "pack", *places, "--num_shards=2")
+    first, second = (f"{folder}{'_packed' * packs}" for folder in folders)
     flags = {"workload": "imagenet_resnet", "workload_config": "tiny", "global_batch_size": 4}
-    as_if_killed(run(data_dir=data, skip_evals=True, max_global_steps=1, **flags), 1)
-    victim = next(data.rglob("0.JPEG" if layout == "imagenet" else "*train.tfrecord*"))
-    victim.write_bytes(victim.read_bytes() + b"\0")
-    refusal = run(data_dir=data, skip_evals=True, resume_last_run=True, expect=2, **flags).err
-    assert "the data set's" in refusal
+    flags |= {"skip_evals": True, "resume_last_run": True}
+    run(data_dir=first, **flags)
+    assert "the data set's train split was" in run(data_dir=second, expect=2, **flags).err
 
 
 def test_the_first_batch_is_the_next_unseen_one_and_no_earlier_example_is_decoded(
@@ -198,14 +202,11 @@ def test_the_first_batch_is_the_next_unseen_one_and_no_earlier_example_is_decode
 
 
 def test_the_documented_lines_load_the_weights(run, framework, tmp_path, monkeypatch):
-    result = run(framework=framework, workload="cifar", workload_config="tiny", fake_data=True)
+    name = {"pytorch": "cifar", "jax": "mnist"}[framework]
+    result = run(framework=framework, workload=name, workload_config="tiny", fake_data=True)
     page = support.code_blocks(support.ROOT / "docs" / "resume.md")
-    (code,) = (
-        code
-        for _, code in page
-        if f"import {'torch' if framework == 'pytorch' else 'flax'}" in code
-    )
-    workload = support.make_workload("cifar", framework, tiny=True)
+    (code,) = (code for _, code in page if {"pytorch": "torch.", "jax": "flax."}[framework] in code)
+    workload = support.make_workload(name, framework, tiny=True)
     names = {"model": workload.init_model_fn(support.key(5))[0]}
     (tmp_path / "checkpoint_18666").symlink_to(result.trial() / "checkpoint_3")
     monkeypatch.chdir(tmp_path)
@@ -228,8 +229,8 @@ PER_RANK = """
     from algoperf.algorithms.baselines.external_tuning import pytorch_nadamw_full_budget as base
     from algoperf.algorithms.baselines.external_tuning.pytorch_nadamw_full_budget import *
     def update_params(optimizer_state, batch, **arguments):
-        running = optimizer_state["running"] = 0.5 * optimizer_state.get("running", 0) + batch["inputs"]
-        batch = batch | {"inputs": running}
+        optimizer_state["running"] = 0.5 * optimizer_state.get("running", 0) + batch["inputs"]
+        batch = batch | {"inputs": optimizer_state["running"]}
         return base.update_params(optimizer_state=optimizer_state, batch=batch, **arguments)
 """
 CHEAP_COMPILER = """

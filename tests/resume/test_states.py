@@ -67,7 +67,7 @@ PYTORCH = {
     ),
     "views and odd layouts": (
         "",
-        "return {'early': torch.zeros(6, dtype=torch.bfloat16), 'p': next(params.parameters()).data}",
+        "return {'early': torch.zeros(6).bfloat16(), 'p': next(params.parameters()).data}",
         """
         if not global_step:
             s["flat"] = torch.zeros(12)
@@ -90,21 +90,25 @@ PYTORCH = {
     ),
     "keys, ids and attributes of parameters": (
         "",
-        "return collections.defaultdict(dict)",
+        "return collections.defaultdict(dict), {}",
         """
         for p in model.parameters():
-            s[p]["m"] = s[p].get("m", 0) + p.grad
-            s[id(p)]["n"] = s[id(p)].get("n", 0) + 1
+            s[0][p]["m"] = s[0][p].get("m", 0) + p.grad
+            s[1][id(p)] = s[1].get(id(p), 0) + 1
             p.seen = getattr(p, "seen", 0) + 1
-            p.grad = s[p]["m"] / s[id(p)]["n"] / p.seen
+            p.grad = s[0][p]["m"] / s[1][id(p)] / p.seen
         descend(model, 0.1)
         """,
     ),
     "copies of the model": (
         "",
-        "return {'ema': torch.optim.swa_utils.AveragedModel(params), 'old': collections.deque([], 2)}",
         """
-        descend(model, 0.1); s["ema"].update_parameters(model); s["old"].append(copy.deepcopy(model))
+        ema = torch.optim.swa_utils.AveragedModel(params)
+        return {'ema': ema, 'old': collections.deque([], 2)}
+        """,
+        """
+        descend(model, 0.1); s["ema"].update_parameters(model)
+        s["old"].append(copy.deepcopy(model))
         for p, a, b in zip(*(m.parameters() for m in (model, s["ema"], s["old"][0]))):
             p.data = (p + a + b).data / 3
         """,
@@ -112,7 +116,11 @@ PYTORCH = {
     "a model that replaces the first": (
         "",
         "return {'other': copy.deepcopy(params)}",
-        "descend(model, 0.1)\nif global_step % 3 == 1: current_param_container, s['other'] = s['other'], model",
+        """
+        descend(model, 0.1)
+        if global_step % 3 == 1:
+            current_param_container, s['other'] = s['other'], model
+        """,
     ),
     "plain values and generators": (
         """
@@ -131,7 +139,7 @@ PYTORCH = {
         s.row = TABLE[global_step % 2]
         draws = s.own[0].random(), s.own[1].random(), torch.rand((), generator=s.own[2]).item()
         s.log.append(Record(Pair(np.float32(sum(draws)), {(1, "a"): {Mode.COLD}, None: 2**70})))
-        s.odd = [float("inf"), 1j, b"\\xff", range(3), np.eye(2, dtype=np.int8), torch.float16, Record]
+        s.odd = [float("inf"), 1j, b"\\xff", range(3), np.eye(2), torch.float16, Record]
         assert all(r.value.b == {(1, "a"): {Mode.COLD}, None: 2**70} for r in s.log)
         assert type(s.log[0].value.a) is np.float32 and s.point is hyperparameters
         descend(model, TABLE[0]["rate"] * sum(r.value.a for r in s.log) / 10)
@@ -173,7 +181,8 @@ JAX_HEAD = """
     import flax, jax, jax.numpy as jnp, optax
     def gradient(workload, params, batch, rng):
         def loss(params):
-            logits, _ = workload.model_fn(params, batch, None, spec.ForwardPassMode.TRAIN, rng, True)
+            mode = spec.ForwardPassMode.TRAIN
+            logits, _ = workload.model_fn(params, batch, None, mode, rng, True)
             return workload.loss_fn(batch["targets"], logits)["summed"] / 16
         return jax.grad(loss)(params)
     gradient = jax.jit(gradient, static_argnums=0)
@@ -292,7 +301,8 @@ def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tm
     assert "changes its global CALLS" in result.err
     expected = outcome(result)
     as_if_killed(result, 4)
-    assert outcome(result := run(resume_last_run=True, **flags)) == expected
+    result = run(resume_last_run=True, **flags)
+    assert outcome(result) == expected
     assert "resumes from step 4" in result.err
 
 

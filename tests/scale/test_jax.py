@@ -27,6 +27,7 @@ def test_an_error_on_one_host_ends_the_other_in_its_collective(run, tmp_path):
 def test_pathways_is_started_when_its_back_end_is_selected(run):
     target = f"grpc://127.0.0.1:{support.free_port()}"
     env = {"JAX_PLATFORMS": "proxy", "JAX_BACKEND_TARGET": target}
+    env["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"  # The others need a cloud's service.
     env["PATHWAYS_PROXY_CONNECTION_TIMEOUT_SECS"] = "1"
     refusal = run.in_new_process(expect=2, framework="jax", env=env).err.splitlines()[-1]
     assert f"Pathways cannot be reached. Check JAX_BACKEND_TARGET, which is {target}" in refusal

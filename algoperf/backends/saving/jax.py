@@ -91,7 +91,7 @@ class JaxSaver(ModelSaver):
         values = self._loaded[core[""]] if isinstance(core[""], str) else core[""]
         values = values.astype(core["dtype"])
         if core["is_weak"]:  # As from a Python number. It gives way in a sum with bfloat16.
-            values = jax.lax.full_like(values.dtype.type().item(), values, shape=values.shape)
+            values = jax.numpy.full(values.shape, values.dtype.type().item()).at[...].set(values)
         if core["layout"] is None:
             return jax.numpy.asarray(values)
         return on_devices(values, _sharding(*core["layout"]))
