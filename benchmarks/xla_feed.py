@@ -21,7 +21,7 @@ from algoperf.workloads.base import Workload
 from benchmarks.common import at_least, interleaved
 from benchmarks.input.sample import class_folders, opened
 
-WORKLOAD, BATCH, BATCHES, ROUNDS, LIMIT = "imagenet_resnet", 128, 12, 7, 0.9
+WORKLOAD, BATCH, BATCHES, ROUNDS, LIMIT = "imagenet_resnet", 128, 32, 5, 0.9
 
 
 def main() -> bool:
