@@ -1,6 +1,7 @@
 """Finds the built-in algorithms: in a checkout's algorithms/, or in the wheel's copy of it."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from algoperf.errors import UsageError
@@ -11,17 +12,25 @@ ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1] / "algorit
 # Makes this module a package, so that one algorithm can import another wherever it is copied to.
 __path__ = [str(ROOT)]
 
+_SPACE, _TARGET_SETTING = "tuning_search_space.json", "target_setting_algorithms"
+_LINEAR = "decay_steps_factor"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
     description: str
     submission: str  # Under ROOT, with {ruleset} and {framework} to fill in.
     search_space: str
+    self_tunes: bool = False
+    # Of a target-setting algorithm: a key that a workload's own point must have, to be one for it.
+    own_key: str | None = None
 
     def submission_path(self, ruleset: str, framework: str) -> Path:
-        if ruleset == "self" and "{ruleset}" not in self.submission:
+        if ruleset == "self" and not self.self_tunes:
+            those = ", ".join(name for name, its in BUILT_IN.items() if its.self_tunes)
             raise UsageError(
-                "This algorithm has no self-tuning form. Drop --tuning_ruleset=self, or use nadamw."
+                "This algorithm has no self-tuning form. Drop --tuning_ruleset=self, or use one of "
+                f"{those}."
             )
         return ROOT / self.submission.format(ruleset=ruleset, framework=framework)
 
@@ -29,22 +38,70 @@ class Algorithm:
     def search_space_path(self) -> Path:
         return ROOT / self.search_space
 
+    def search_space_for(self, workload: str) -> Path:
+        own = ROOT / _TARGET_SETTING / workload / _SPACE
+        if self.own_key and workload.isidentifier() and own.is_file():
+            keys = json.loads(own.read_bytes())
+            if self.own_key in keys and (self.own_key == _LINEAR or _LINEAR not in keys):
+                return own
+        return self.search_space_path
 
-def _from_the_paper(name: str, description: str) -> Algorithm:
-    """One of the baselines of Dahl et al. (2023), with their search space."""
+
+def _in_folder(folder: str, description: str, *, self_tunes: bool = False) -> Algorithm:
     return Algorithm(
         description=description,
-        submission=f"archived_paper_baselines/{name}/{{framework}}/submission.py",
-        search_space=f"archived_paper_baselines/{name}/tuning_search_space.json",
+        submission=f"{folder}/{{framework}}/submission.py",
+        search_space=f"{folder}/{_SPACE}",
+        self_tunes=self_tunes,
     )
 
+
+def _for_development(workload: str, description: str) -> Algorithm:
+    folder = f"development_algorithms/{workload}"
+    submission = f"{folder}/{workload}_{{framework}}/submission.py"
+    return replace(_in_folder(folder, description), submission=submission)
+
+
+def _for_targets(name: str, workload: str) -> Algorithm:
+    return Algorithm(
+        description=f"{name} with the workload's target-setting point, or else that of {workload}",
+        submission=f"{_TARGET_SETTING}/{{framework}}_{name}.py",
+        search_space=f"{_TARGET_SETTING}/{workload}/{_SPACE}",
+        own_key="beta2" if "adam" in name else _LINEAR,
+    )
+
+
+_FROM_THE_PAPER = {
+    "adamw": "AdamW with a warm-up and a cosine decay",
+    "momentum": "Heavy-ball momentum with a warm-up and a linear decay",
+    "nesterov": "Nesterov momentum with a warm-up and a linear decay",
+    "lamb": "LAMB: AdamW's update, scaled to each tensor's norm",
+    "adafactor": "Adafactor: second moments by rows and columns",
+    "sam": "Sharpness-aware minimisation around AdamW",
+}
+_LEADERS = {
+    "schedule_free": "Schedule-Free AdamW: an average of the iterates in place of a decay",
+    "shampoo": "Distributed Shampoo, which won the first external-tuning competition",
+    "muon": "Muon: orthogonalised momentum for matrices",
+    "ademamix": "AdEMAMix: AdamW with a second, slow momentum",
+}
+_TARGET_SETTERS = {
+    "adamw": "librispeech_conformer",
+    "nadamw": "librispeech_deepspeech",
+    "momentum": "imagenet_resnet",
+    "nesterov": "ogbg",
+}
 
 BUILT_IN = {
     "nadamw": Algorithm(
         description="The benchmark's baseline: NAdamW with a warm-up and a cosine decay",
         submission="baselines/{ruleset}_tuning/{framework}_nadamw_full_budget.py",
-        search_space="baselines/external_tuning/tuning_search_space.json",
+        search_space=f"baselines/external_tuning/{_SPACE}",
+        self_tunes=True,
     ),
-    "adamw": _from_the_paper("adamw", "AdamW with a warm-up and a cosine decay"),
-    "nesterov": _from_the_paper("nesterov", "Nesterov momentum with a warm-up and a linear decay"),
+    **{n: _in_folder(f"archived_paper_baselines/{n}", d) for n, d in _FROM_THE_PAPER.items()},
+    **{n: _in_folder(f"leaders/{n}", d, self_tunes=True) for n, d in _LEADERS.items()},
+    **{f"target_setting_{n}": _for_targets(n, its) for n, its in _TARGET_SETTERS.items()},
+    "mnist_adam": _for_development("mnist", "For development: plain Adam at batch size 1024"),
+    "cifar_sgd": _for_development("cifar", "For development: SGD with a schedule in epochs"),
 }

@@ -42,6 +42,9 @@ class BackendOptions:
     limit_cuda_split_size: bool = False
     jax_memory_fraction: float | None = None
     spmd_sharding: frozenset[str] = frozenset({"batch"})
+    # These two are for the train step of `algoperf.training`.
+    micro_batches: int = 1
+    log_norms: bool = False
 
 
 class Backend(abc.ABC):

@@ -93,7 +93,7 @@ def _read_space(settings: Settings) -> tuple[Any, str]:
         return [read_json_or_file(settings.hparams, "--hparams")], "--hparams"
     path = settings.tuning_search_space
     if path is None and settings.submission_path in algorithms.BUILT_IN:
-        path = algorithms.BUILT_IN[settings.submission_path].search_space_path
+        path = algorithms.BUILT_IN[settings.submission_path].search_space_for(settings.workload)
     if path is None:
         raise UsageError(
             "External tuning needs --tuning_search_space=FILE, or one point in --hparams. "

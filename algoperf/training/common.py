@@ -3,9 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from algoperf import spec
+from algoperf import backends, spec
+from algoperf.backends.base import BackendOptions
 from algoperf.hyperparameters import make_hyperparameters
 
 BATCH_SIZES = {
@@ -15,7 +17,19 @@ BATCH_SIZES = {
     "imagenet_resnet_silu": 512,
     "imagenet_resnet_gelu": 512,
     "imagenet_vit": 1024,
+    "criteo1tb": 262_144,
+    "fastmri": 32,
+    "librispeech_conformer": 256,
+    "librispeech_deepspeech": 256,
+    "ogbg": 512,
+    "wmt": 128,
+    "finewebedu_lm": 64,
 }
+
+
+def options() -> BackendOptions:
+    """The run's, which has --micro_batches and --log_norms."""
+    return backend.options if (backend := backends.running()) else BackendOptions()
 
 
 def get_batch_size(workload_name: str) -> int:
@@ -25,15 +39,35 @@ def get_batch_size(workload_name: str) -> int:
     return BATCH_SIZES[workload_name]
 
 
+def batch_sizes(**own: int) -> Callable[[str], int]:
+    """A `get_batch_size` that differs from ours for these workloads."""
+    return lambda workload_name: own.get(workload_name) or get_batch_size(workload_name)
+
+
 def data_selection(
     workload: spec.Workload, input_queue: Iterator[spec.Batch], *_: Any
 ) -> spec.Batch:
     return next(input_queue)
 
 
+@dataclass(frozen=True)
+class Wrapped:
+    """A submission's functions. The harness takes them from a module's variable `submission`."""
+
+    init_optimizer_state: spec.InitOptimizerFn
+    update_params: spec.UpdateParamsFn
+    prepare_for_eval: spec.PrepareForEvalFn | None = None
+    get_batch_size: Callable[[str], int] = get_batch_size
+    data_selection: spec.DataSelectionFn = data_selection
+
+
 def warmup_cosine(peak: float, warmup_factor: float, horizon: int) -> Callable[[int], float]:
     """The rate at a step: a line from 0 up to `peak`, half a cosine down to `horizon`, then 0."""
-    warmup = int(warmup_factor * horizon)
+    return cosine_after(peak, int(warmup_factor * horizon), horizon)
+
+
+def cosine_after(peak: float, warmup: int, horizon: int) -> Callable[[int], float]:
+    """The same, with the warm-up in steps."""
     return _schedule(peak, warmup, horizon - warmup, lambda x: (1 + math.cos(math.pi * x)) / 2)
 
 
@@ -41,7 +75,23 @@ def warmup_linear(
     peak: float, warmup_factor: float, horizon: int, decay_steps_factor: float, end_factor: float
 ) -> Callable[[int], float]:
     """The same warm-up, then a line down to `end_factor * peak` over a share of the other steps."""
-    warmup = int(warmup_factor * horizon)
+    return _linear(peak, int(warmup_factor * horizon), horizon, decay_steps_factor, end_factor)
+
+
+def target_setting_schedule(
+    h: spec.Hyperparameters, step_hint: int, *, linear: bool = False
+) -> Callable[[int], float]:
+    """The runs that set the targets had three quarters of the step hint."""
+    peak, warmup, horizon = h.learning_rate, h.warmup_steps, int(0.75 * step_hint)
+    if not linear:
+        return cosine_after(peak, warmup, horizon)
+    getattr(h, "beta2", None)  # Some of the published points carry one, to no effect.
+    return _linear(peak, warmup, horizon, h.decay_steps_factor, h.end_factor)
+
+
+def _linear(
+    peak: float, warmup: int, horizon: int, decay_steps_factor: float, end_factor: float
+) -> Callable[[int], float]:
     decay = int((horizon - warmup) * decay_steps_factor)
     return _schedule(peak, warmup, decay, lambda x: 1 + (end_factor - 1) * x)
 
@@ -69,14 +119,27 @@ def with_hyperparameters(
 ) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
     """Builds a point into an algorithm's two functions, for the self-tuning ruleset."""
     point = make_hyperparameters(values)
+    return _with_point(init, update, lambda given: point)
 
+
+def or_self_tuned(
+    init: spec.InitOptimizerFn, update: spec.UpdateParamsFn, **values: Any
+) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
+    """The same, but under external tuning the search's point is used. So one file serves both."""
+    point = make_hyperparameters(values)
+    return _with_point(init, update, lambda given: point if given is None else given)
+
+
+def _with_point(
+    init: spec.InitOptimizerFn, update: spec.UpdateParamsFn, choose: Callable[[Any], Any]
+) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
     def init_optimizer_state(
-        workload: spec.Workload, params: Any, model_state: Any, _: None, rng: spec.RandomState
+        workload: spec.Workload, params: Any, model_state: Any, given: Any, rng: spec.RandomState
     ) -> spec.OptimizerState:
-        return init(workload, params, model_state, point, rng)
+        return init(workload, params, model_state, choose(given), rng)
 
     @functools.wraps(update)  # The harness reads the signature for `train_state`.
     def update_params(**arguments: Any) -> spec.UpdateReturn:
-        return update(**arguments | {"hyperparameters": point})
+        return update(**arguments | {"hyperparameters": choose(arguments.get("hyperparameters"))})
 
     return init_optimizer_state, update_params

@@ -1,0 +1,66 @@
+"""AdEMAMix (Pagliardini et al., 2025): AdamW with a second, slow average of the gradient.
+
+    n <- b3 n + (1 - b3) g
+    p <- p - lr ((m / (1 - b1^t) + alpha n) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+
+Over `ramp_steps`, alpha grows in a line from 0, and so does the half-life of n from that of m.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from algoperf import spec
+from algoperf.training import common, pytorch
+from algoperf.training.pytorch import Tensors
+
+get_batch_size = common.get_batch_size
+data_selection = common.data_selection
+
+
+class AdEMAMix(pytorch.Rule):
+    buffers = ("m", "n", "v")
+
+    def update(self, params: Tensors, grads: Tensors, *buffers: Tensors, **group: Any) -> None:
+        (m, n, v), lr, t, b1 = buffers, group["lr"], group["t"], group["b1"]
+        ramp = min(t / group["ramp_steps"], 1)
+        b3 = math.exp(1 / ((1 - ramp) / math.log(b1 or 1e-30) + ramp / math.log(group["b3"])))
+        torch._foreach_lerp_(m, grads, 1 - b1)
+        torch._foreach_lerp_(n, grads, 1 - b3)
+        denominator = pytorch.adam_denominator(v, grads, group["b2"], t)
+        torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
+        torch._foreach_addcdiv_(params, m, denominator, -lr / (1 - b1**t))
+        torch._foreach_addcdiv_(params, n, denominator, -lr * ramp * group["alpha"])
+
+
+def _init(
+    workload: spec.Workload,
+    model_params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    rng: spec.RandomState,
+) -> spec.OptimizerState:
+    h = hyperparameters
+    optimizer = AdEMAMix(
+        model_params.parameters(),
+        **{"b1": 1 - h.one_minus_beta1, "b2": h.beta2, "b3": h.beta3, "alpha": h.alpha},
+        **{"ramp_steps": h.ramp_steps, "weight_decay": h.weight_decay},
+    )
+    schedule = common.warmup_cosine(h.learning_rate, h.warmup_factor, workload.step_hint)
+    return pytorch.optimizer_state(optimizer, schedule)
+
+
+init_optimizer_state, update_params = common.or_self_tuned(
+    _init,
+    pytorch.update_params,
+    learning_rate=0.002,
+    one_minus_beta1=0.2,
+    beta2=0.995,
+    beta3=0.9995,
+    alpha=8.0,
+    ramp_steps=500_000,
+    weight_decay=0.1,
+    warmup_factor=0.02,
+    grad_clip=0.5,
+)
