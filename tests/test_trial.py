@@ -100,6 +100,20 @@ def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
     assert figures["fraction"] == pytest.approx(8 / 167, abs=0.001)
 
 
+def test_a_resume_from_step_1_is_not_billed_for_compiling_either(play, script):
+    calls = []
+
+    def step(**_):
+        calls.append(None)
+        script.now += 4 * (len(calls) in (1, 3))
+        assert len(calls) != 2
+
+    script.on_update = step
+    play(expect=1)
+    result = play(overwrite=False, resume_last_run=True, max_global_steps=5)
+    assert column(result, "score") == [5, 9]
+
+
 def test_without_evals_checkpoints_go_by_the_clock(play):
     folder = play(skip_evals=True, checkpoint_period_sec=8).trial()
     assert {path.name[11:] for path in folder.glob("checkpoint_*")} == {"8", "16", "20"}

@@ -145,3 +145,9 @@ def test_hyperparameters_are_a_namedtuple_that_knows_what_was_read():
         "label_smothing": 0.1,
         "index": 4,
     }
+
+
+def test_quoted_numbers_inside_a_value_are_understood_too(run):
+    result = run(hparams=support.POINT | {"betas": ["0.9", {"last": "1e-3"}]})
+    assert result.json()["hyperparameters"]["betas"] == [0.9, {"last": 0.001}]
+    assert "betas is '1e-3' in quotes" in result.err

@@ -34,6 +34,11 @@ def on_devices(values: Any, layout: NamedSharding) -> Array:
     """For values that every process has. Unlike `jax.device_put`, it exchanges nothing."""
     if layout.is_fully_addressable:
         return jax.device_put(values, layout)
+    if isinstance(values, Array) and not values.is_fully_addressable:
+        return jax.device_put(values, layout)
+    if isinstance(values, Array) and jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key):
+        data = on_devices(jax.random.key_data(values), layout)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(values))
     host = np.asarray(values)
     return jax.make_array_from_callback(host.shape, layout, lambda index: host[index])
 
@@ -192,7 +197,7 @@ class JaxBackend(Backend):
 
         if not any(map(is_unplaced, jax.tree.leaves(state))):
             return state
-        return jax.tree.map(lambda x: jax.device_put(x, sharding()) if is_unplaced(x) else x, state)
+        return jax.tree.map(lambda x: on_devices(x, sharding()) if is_unplaced(x) else x, state)
 
     def end_step(self, params: spec.ParameterContainer) -> None:
         # The next step may donate the parameters, so what we wait on is a value made from one.
@@ -226,7 +231,9 @@ class JaxBackend(Backend):
         return len(os.sched_getaffinity(0)) if can_tell else None
 
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
-        return jax.profiler.trace(folder)
+        return jax.profiler.trace(
+            folder / f"rank_{self.team.rank}" if self.team.size > 1 else folder
+        )
 
 
 class _Ops:

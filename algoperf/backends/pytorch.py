@@ -113,9 +113,10 @@ class PyTorchBackend(Backend):
         device = choose_device(options.device, team.launch)
         if team.launch.launcher:
             join_process_group(device, team)
-        elif device.type == "cuda" and (count := torch.cuda.device_count()) > 1:
-            message = "This machine has %d GPUs, and this run uses one. To use them all:\n  %s"
-            logging.warning(message, count, torchrun_command(count))
+        used = team.launch.local_size
+        if device.type == "cuda" and (count := torch.cuda.device_count()) > used:
+            message = "This machine has %d GPUs, and the run uses %d. To use them all:\n  %s"
+            logging.warning(message, count, used, torchrun_command(count))
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
         """What `pytorch_setup()` returns."""

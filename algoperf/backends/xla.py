@@ -1,6 +1,7 @@
 """torch_xla under SPMD: a process drives all the devices of its host, on the global batch."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,10 @@ class XlaBackend(PyTorchBackend):
         cls.require_process_count("torch_xla", xr.process_count(), team)
         if team.size > 1 and "spatial" in options.spmd_sharding:
             raise UsageError("Spatial sharding works on one host only. Use --spmd_sharding=batch.")
+        torch.compiler.set_stance("force_eager")  # A submission's own compiled parts join the step.
+        # To a submission, all the hosts are one process.
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+        os.environ.pop("LOCAL_RANK", None)
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
         """Rank 0 on every host, because all of them have to run the same operations."""

@@ -17,8 +17,9 @@ from algoperf.records.folders import LOGS_FOLDER
 class RankLog:
     """What comes before the first trial is kept, and goes in that trial's file."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, has_live_display: bool) -> None:
         self._rank = rank
+        self._has_live_display = has_live_display
         self._file: TextIO = io.StringIO()
         self._path: Path | None = None
         self._console = sys.stderr
@@ -28,18 +29,20 @@ class RankLog:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             handler: python_logging.Handler
-            if self._rank == 0:
+            if self._has_live_display:  # Which must not get into the file.
                 handler = python_logging.StreamHandler(_Stream(self, sys.stderr, shows=False))
                 handler.setFormatter(logging.PythonFormatter())
             else:
                 handler = python_logging.StreamHandler(self._console)
                 handler.setLevel(python_logging.ERROR)
                 handler.format = self._first_line  # type: ignore[method-assign]
-                stack.enter_context(contextlib.redirect_stderr(_Stream(self, sys.stderr, False)))
+                stderr = _Stream(self, sys.stderr, shows=self._rank == 0)
+                stack.enter_context(contextlib.redirect_stderr(stderr))
             stdout = _Stream(self, sys.stdout, shows=self._rank == 0)
             stack.enter_context(contextlib.redirect_stdout(stdout))
-            logging.get_absl_logger().addHandler(handler)
-            stack.callback(logging.get_absl_logger().removeHandler, handler)
+            if self._rank or self._has_live_display:
+                logging.get_absl_logger().addHandler(handler)
+                stack.callback(logging.get_absl_logger().removeHandler, handler)
             yield
 
     def move_to(self, trial_folder: Path) -> None:

@@ -28,7 +28,7 @@ def main(settings: Settings) -> int:
     launch.export()
     terminal = sys.stderr.isatty() and launch.rank == 0
     console.set_up_logging(terminal)
-    log, stop = RankLog(launch.rank), StopRequest()
+    log, stop = RankLog(launch.rank, terminal), StopRequest()
     display = (progress.LiveDisplay if terminal else progress.PlainDisplay)(log)
     with stop.listening(), contextlib.closing(Team(launch)) as team:
         team.last_words.append(log.announce)
@@ -39,7 +39,7 @@ def main(settings: Settings) -> int:
         ):
             try:
                 outcome = Study(settings, team, stop).run(display)
-            except (Exception, KeyboardInterrupt) as error:
+            except BaseException as error:
                 return _give_up(error, team)
             _log_ending(outcome, settings)
         if team.leads and settings.json:

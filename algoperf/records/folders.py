@@ -15,10 +15,10 @@ FIRST_FILE = "flags_0.json"
 LAUNCHES_FILE = "launches.json"
 LOGS_FOLDER = "logs"
 
-_MARKS = re.compile(r"(flags_\d+|meta_data_\d+|summary)\.json|(eval_)?measurements\.csv")
+_MARKS = re.compile(r"(flags|meta_data)_\d+\.json|(eval_)?measurements\.csv")
 _BEFOREHAND = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
 _OURS = re.compile(
-    rf"{_MARKS.pattern}|{_BEFOREHAND.pattern}|source|wandb|(unusable_)?checkpoint_\d+"
+    rf"{_MARKS.pattern}|{_BEFOREHAND.pattern}|summary\.json|source|wandb|(unusable_)?checkpoint_\d+"
     r"|events\.out\.tfevents\..*|\..*\.draft"
 )
 
@@ -46,8 +46,10 @@ class WorkloadFolder:
 
     def strangers(self, number: int) -> list[str]:
         """What lies in a trial's folder, but is not known to be of a harness's writing."""
-        is_ours = _OURS.fullmatch if self.has_records(number) else _BEFOREHAND.fullmatch
-        return [name for name in self._names(number) if not is_ours(name) and name[0] != "."]
+        names = [name for name in self._names(number) if name[0] != "." and name != HPARAMS_FILE]
+        if self.has_records(number) or LAUNCHES_FILE in names:
+            return [name for name in names if not _OURS.fullmatch(name)]
+        return names
 
     def launch_of(self, number: int) -> dict[str, Any]:
         """A trial's flags and meta data, as far as a kill left them readable."""
@@ -61,12 +63,16 @@ class WorkloadFolder:
         """Leaves what someone else has put there. A link is removed, and never followed."""
         folder = self.trial(number)
         for entry in [folder] if folder.is_symlink() else self._records(number):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
+            if entry.is_symlink() or not entry.is_dir():
                 entry.unlink()
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+            elif entry.name == LOGS_FOLDER:
+                for log in entry.glob("rank_*.log"):
+                    log.unlink()
+            else:
+                shutil.rmtree(entry)
+        for emptied in (folder / LOGS_FOLDER, folder):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
 
     def set_aside(self, number: int) -> Path:
         """Moves the records of an unfinished trial into a subfolder, so that it can start again."""

@@ -1,5 +1,7 @@
 """Has all ranks act on one submission time and one request to stop."""
 
+import time
+
 from algoperf.ranks.team import OutOfStepError, Team
 
 LAG_STEPS = 2
@@ -14,6 +16,7 @@ class Agreement:
         self._team = team
         self.seconds = 0.0
         self.stop = False
+        self.unix_time = 0.0
         self._step_sec = 0.0
         while team.uncollected:  # From a trial that failed.
             team.collect()
@@ -22,9 +25,9 @@ class Agreement:
         """Takes up what was offered a few steps ago, so that no rank waits for another."""
         team = self._team
         if team.size == 1:
-            self.seconds, self.stop = seconds, stop
+            self.seconds, self.stop, self.unix_time = seconds, stop, time.time()
             return
-        team.offer("the end of a step", [seconds, stop])
+        team.offer("the end of a step", [seconds, stop, time.time()])
         while team.uncollected > (LAG_STEPS if self._step_sec < _SLOW_STEP_SEC else 0):
             earlier = self.seconds
             self._adopt(team.collect())
@@ -32,7 +35,7 @@ class Agreement:
 
     def now(self, seconds: float, stop: bool) -> None:
         """Waits for all ranks."""
-        votes = self._team.gather("a reading of the clock", [seconds, stop])
+        votes = self._team.gather("a reading of the clock", [seconds, stop, time.time()])
         while self._team.uncollected:
             self._team.collect()
         self._adopt(votes)
@@ -49,5 +52,5 @@ class Agreement:
             ) from None
 
     def _adopt(self, votes: list[list[float]]) -> None:
-        self.seconds, stop = map(max, zip(*votes, strict=True))
+        self.seconds, stop, self.unix_time = map(max, zip(*votes, strict=True))
         self.stop = self.stop or bool(stop)

@@ -18,6 +18,7 @@ from algoperf.backends.saving.kinds import Parts
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, file_name, pack, sha256, unpack
 from algoperf.runner import modules
+from algoperf.runner.outside_state import outside_state
 from algoperf.runner.state import TrialState
 
 _NAMES_SHOWN = 5
@@ -33,7 +34,9 @@ class StateSaver:
         given = {name: value for name, value in given.items() if value is not None}
         self._inventory = Inventory(self._model, given, modules.is_users)
         encode.take_inventory(self._inventory, self._roots())
-        self._globals = modules.users_globals()
+        self._workload = given["the workload"]
+        self._globals = outside_state(self._workload)
+        self._model_names = set(self._model.tensors(state.params, state.model_state))
         self._reported: set[str] = set()
 
     def inspect(self) -> None:
@@ -41,8 +44,8 @@ class StateSaver:
         self._report(encode.encode(self._inventory, roots := self._roots(), with_arrays=False))
         encode.forget_what_is_gone(self._inventory, roots)
 
-    def save(self, checkpoints: Checkpoints, progress: Callable[[], dict[str, Any]]) -> None:
-        """Only rank 0 touches the disk, so that the hosts need share none."""
+    def save(self, checkpoints: Checkpoints, progress: Callable[[], dict[str, Any]]) -> bool:
+        """Says whether a trial could go on from it. The hosts need share no disk."""
         team, state = self._team, self._state
         self._backend.align_model(state.params)
         roots = self._roots()
@@ -73,6 +76,7 @@ class StateSaver:
             }
             if draft is not None:
                 draft.progress = fields
+        return not fields["lost"]
 
     def restore(self, checkpoint: Checkpoint | None, progress: Mapping[str, Any]) -> None:
         """`checkpoint` is None on all ranks but 0."""
@@ -148,9 +152,14 @@ class StateSaver:
 
     def _report(self, snapshot: Snapshot) -> list[str]:
         """Warns once of each name. Returns what keeps the state from being restored."""
-        now = modules.users_globals()
-        changed = [name for name, value in now.items() if self._globals.get(name) != value]
-        found = self._team.gather("what is unsaved", [snapshot.lost, snapshot.renewed, changed])
+        now, state = outside_state(self._workload), self._state
+        changed = [name for name, value in now.items() if self._globals.get(name, value) != value]
+        self._globals = now
+        lost = snapshot.lost
+        if not self._model.takes_new_names:
+            added = self._model.tensors(state.params, state.model_state).keys() - self._model_names
+            lost = lost + [f"{name} (added to the model during training)" for name in added]
+        found = self._team.gather("what is unsaved", [lost, snapshot.renewed, changed])
         lost, renewed, changed = (sorted(set().union(*its)) for its in zip(*found, strict=True))
         for names, message in (
             (
@@ -161,7 +170,7 @@ class StateSaver:
             (renewed, "Checkpoints do not hold %s. After a resume it is as it was at first."),
             (
                 changed,
-                "The submission changes its global %s, which checkpoints do not hold. If training "
+                "The submission changes %s, which checkpoints do not hold. If training "
                 "depends on it, move it into the optimizer state.",
             ),
         ):

@@ -42,6 +42,7 @@ class Clock:
         self._submission_sec = 0.0
         self._on_submission_time = False
         self._since = now()
+        self._unbilled: list[float] = []
         self.phase = INIT_DATA
         self.carried: Mapping[str, float] = {}  # The accounts as a checkpoint had them.
 
@@ -50,18 +51,22 @@ class Clock:
         self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP.account: 0.0, **seconds}
         self._submission_sec = sum(seconds[account] for account in SUBMISSION_ACCOUNTS)
 
-    def bill_as_usual_step(self, steps_before: int) -> None:
-        """Ends a step of warm-up, and bills it at no more than the mean of the earlier steps."""
+    def end_warm_up_step(self, steps: int) -> None:
         self._wait_for_device()
-        seconds, span = self._seconds, self._now() - self._since
+        self._unbilled.append(self._now() - self._since)
         self.switch_to(LOG)
-        steady_sec = seconds["input_wait"] + seconds["update"]
-        bill = min(
-            span, steady_sec / (steps_before - 1) if steps_before > 1 else seconds["first_step"]
-        )
-        seconds[WARM_UP.account] -= bill
-        seconds["update"] += bill
-        self._submission_sec += bill
+        self.settle(steps)
+
+    def settle(self, steps: int) -> None:
+        """Bills the steps of warm-up at most the mean of the usual ones, if there are any."""
+        seconds, usual_steps = self._seconds, steps - 1 - len(self._unbilled)
+        if self._unbilled and usual_steps > 0:
+            mean = (seconds["input_wait"] + seconds["update"]) / usual_steps
+            bill = sum(min(span, mean) for span in self._unbilled)
+            seconds[WARM_UP.account] -= bill
+            seconds["update"] += bill
+            self._submission_sec += bill
+            self._unbilled.clear()
 
     def switch_to(self, phase: Phase, *, wait: bool = True) -> None:
         on_submission_time = phase.account in SUBMISSION_ACCOUNTS

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from absl import logging
+
 from algoperf.ranks.team import Team
 from algoperf.records import bucket_home, layout, machine
 from algoperf.records.checkpoints import Checkpoint
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.home import Home
-from algoperf.records.summary import Summary
+from algoperf.records.summary import Summary, read_summary
 from algoperf.records.trial_writer import Provenance, TrialWriter, Writer, read_launches
 from algoperf.records.wandb_log import WandbLog
 from algoperf.runner.earlier_trials import EarlierTrials
@@ -84,13 +86,14 @@ class Desk:
         self, job: Job, point: Point, meta_data: Mapping[str, Any]
     ) -> Iterator[tuple[Start, list[dict[str, Any]], float]]:
         """A trial's start, its earlier launches, and the seconds that finding a checkpoint took."""
-        writer, checkpoint, leads = Writer(), None, self._team.leads
+        writer, checkpoint, summary, leads = Writer(), None, None, self._team.leads
 
         def prepare() -> list[Any]:
-            nonlocal writer, checkpoint
+            nonlocal writer, checkpoint, summary
             began = time.monotonic()
             checkpoint = self._earlier.checkpoint_for(point)
             seconds = time.monotonic() - began if checkpoint else 0.0
+            summary = read_summary(self._folder.trial(point.number))
             writer = self._writer(job, point, meta_data, checkpoint)
             launches = read_launches(self._folder.trial(point.number))
             return [checkpoint and checkpoint.progress, launches, seconds]
@@ -103,6 +106,7 @@ class Desk:
             push=self._home.push if leads else lambda: None,
             progress=progress,
             checkpoint=checkpoint,
+            earlier_summary=summary,
         )
         try:
             with contextlib.closing(writer):
@@ -154,16 +158,24 @@ class Desk:
         name, launch = PurePosixPath(self._settings.experiment_name), self._team.launch
         if not self._settings.append_timestamp:
             return name
-        if launch.restarted and launch.job:  # It has stamped a folder already.
+        if launch.restarted:  # It has probably stamped a folder already.
             names = bucket_home.names_in(self._settings.experiment_dir, str(name.parent))
             for stamped in (name.parent / n for n in sorted(names, reverse=True) if n != name.name):
                 if layout.unstamped(stamped.name) == name.name and self._is_this_jobs(stamped):
                     return stamped
+        elif self._settings.resume_last_run:
+            logging.warning(
+                "--append_timestamp starts a new folder, so there is nothing to resume. To go on "
+                "with a stamped one, give its whole name as --experiment_name."
+            )
         return PurePosixPath(f"{name}{time.strftime('-%Y-%m-%d-%H-%M-%S')}")
 
     def _is_this_jobs(self, experiment: PurePosixPath) -> bool:
         with contextlib.closing(self._open(experiment)) as home:
             home.look()
-            return (
-                home.folder.launch_of(self._search.numbers[0]).get("job") == self._team.launch.job
-            )
+            numbers, job = self._search.numbers, self._team.launch.job
+            if home.folder.launch_of(numbers[0]).get("job", "unknown") != job:
+                return False
+            # Where the launcher gives no name to a job, one that finished is taken for another's.
+            last = read_summary(home.folder.trial(numbers[-1]))
+            return job is not None or not (last and last.status.is_result)

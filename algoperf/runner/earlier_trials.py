@@ -53,6 +53,12 @@ class EarlierTrials:
         if self._launch.restarted and self._resumed:
             ignored = ", and --overwrite is ignored" if settings.overwrite else ""
             logging.info("The launcher has restarted this command, so it resumes%s.", ignored)
+            if self._launch.job and not all(its.get("job") for its in self._resumed.values()):
+                logging.warning(
+                    "%s has trials that this job did not start. They are kept; if they were to be "
+                    "replaced, submit the job again.",
+                    self._home.place,
+                )
         for point in self.points:
             if point.number in self.finished:
                 logging.info("Trial %d has finished already, and is kept.", point.number)

@@ -40,7 +40,10 @@ class Evaluator:
             "preemption_count": self._keeper.writer.preemption_count,
         }
         # Rank 0's, so that the harness and the submission decide alike on every rank.
-        row = self._job.backend.team.gather("the end of an eval", row)[0]
+        shared = self._job.backend.team.gather("the end of an eval", [row, time.time()])
+        row, state.last_eval_unix_time = shared[0]
+        state.eval_sec = row["accumulated_eval_time"]
+        state.logging_sec = row["accumulated_logging_time"]
         self._record(row)
         return row
 
@@ -95,4 +98,3 @@ class Evaluator:
         keeper.write_summary()
         if state.submission_sec > _SETTLED_SEC:
             self.warn_if_starved()
-        state.last_eval_unix_time = time.time()

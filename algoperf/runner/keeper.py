@@ -31,7 +31,8 @@ class Start:
     writer: Writer
     push: Callable[[], None]
     progress: Mapping[str, Any] | None  # From the checkpoint, if there is one.
-    checkpoint: Checkpoint | None  # Only rank 0 has it.
+    checkpoint: Checkpoint | None  # Only rank 0 has these two.
+    earlier_summary: Summary | None
 
 
 class Keeper:
@@ -49,6 +50,7 @@ class Keeper:
         self._job, self._start, self._ledger = job, start, ledger
         self._checkpoints = Checkpoints(self.folder)
         self._saver: StateSaver | None = None
+        self._incomplete_step: int | None = None
         self._unofficial = job.unofficial_now()
         self._was_unread = list(values or ())
         if start.progress:
@@ -97,11 +99,14 @@ class Keeper:
         if not (self._saver and settings.save_checkpoints and state.global_step > self._saved_step):
             return
         self.clock.switch_to(clock.CHECKPOINT)
-        self._saver.save(self._checkpoints, lambda: self._progress(position))
+        is_whole = self._saver.save(self._checkpoints, lambda: self._progress(position))
         self._saved_step, self._saved_sec = state.global_step, state.submission_sec
         if self._job.backend.team.leads and not settings.save_intermediate_checkpoints:
-            for step in self._checkpoints.steps()[1:]:
+            # One that could be resumed is not given up for one that cannot.
+            older = self._checkpoints.steps()[1:]
+            for step in older if is_whole else set(older) & {self._incomplete_step}:
                 self._checkpoints.remove(step)
+        self._incomplete_step = None if is_whole else state.global_step
         self.write_summary()
         self.push()
 
@@ -116,6 +121,18 @@ class Keeper:
         self.writer.write_summary(summary, is_last=status is not Status.RUNNING)
         self.write_launches()
         return summary
+
+    def put_back_earlier_summary(self) -> bool:
+        """For a resume that is refused late, if no row of that summary's has been dropped."""
+        earlier = self._start.earlier_summary
+        if earlier is None or earlier.global_step != self.state.global_step:
+            return False
+        self.writer.write_summary(earlier, is_last=True)
+        return True
+
+    def note_unofficial(self, reason: str) -> None:
+        self._unofficial = [*self._unofficial, reason]
+        logging.warning("The trial is unofficial: %s.", reason)
 
     def unread_hyperparameters(self) -> list[str]:
         point = self.hyperparameters
@@ -145,12 +162,12 @@ class Keeper:
         self.position = positions[job.backend.team.rank % len(positions)]
         self.clock.carry(progress["seconds"])
         self._was_unread = progress["unread_hyperparameters"]
-        reasons = [*progress["unofficial"], *job.unofficial]
-        if progress["hardware"] != job.hardware:
-            moved = f"from {progress['hardware']} to {job.hardware} at step {state.global_step}"
-            reasons.append(f"the trial moved {moved}")
-            logging.warning("The trial moves %s, which makes its time unofficial.", moved)
-        self._unofficial = list(dict.fromkeys(reasons))
+        self._unofficial = list(dict.fromkeys([*progress["unofficial"], *job.unofficial]))
+        step, before = state.global_step, progress["hardware"]
+        if progress["state"]["training_complete"] and not state.training_complete:
+            self.note_unofficial(f"it was reopened after its closing eval at step {step}")
+        if before != job.hardware:
+            self.note_unofficial(f"it moved from {before} to {job.hardware} at step {step}")
 
     def _match_threads(self, before: int | None) -> None:
         job = self._job

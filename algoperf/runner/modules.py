@@ -85,7 +85,7 @@ def blamed_on_user(action: str) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
@@ -99,20 +99,6 @@ def imported_user_files() -> set[Path]:
 
 def is_users(module: ModuleType | None) -> bool:
     return type(module) is ModuleType and _is_users(vars(module).get("__file__") or "")
-
-
-def users_globals() -> dict[str, object]:
-    """For each that holds numbers, something that changes when it is rebound or grows."""
-    found: dict[str, object] = {}
-    for module in filter(is_users, list(sys.modules.values())):
-        for name, value in list(vars(module).items()):
-            if isinstance(value, int | float):
-                found[name] = repr(value)
-            elif isinstance(value, list | dict | set) and not name.startswith("__"):
-                found[name] = len(value)
-            elif hasattr(type(value), "__array__"):
-                found[name] = id(value)
-    return found
 
 
 def read_sources(files: Iterable[Path]) -> dict[str, bytes]:

@@ -1,12 +1,10 @@
 """All that changes in the course of a trial, and the view of it that submissions get."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from algoperf import spec
-from algoperf.runner.clock import Clock
 
 
 @dataclass(kw_only=True)
@@ -21,8 +19,10 @@ class TrialState:
     last_eval_sec: float | None = None  # In submission time.
     last_eval_step: int = 0
     prepared_at_step: int = 0  # So that a resume does not call `prepare_for_eval` twice.
+    eval_sec: float = 0.0  # These three are rank 0's, at the latest eval.
+    logging_sec: float = 0.0
     last_eval_unix_time: float = 0
-    last_step_unix_time: float = field(default_factory=time.time)
+    last_step_unix_time: float = 0
 
     # These two latch: each stays true from the first eval that beat its target.
     validation_goal_reached: bool = False
@@ -43,17 +43,17 @@ class TrialState:
 
 
 class TrainStateView(Mapping[str, Any]):
-    """`train_state`: live and read-only. A value costs nothing until it is read."""
+    """`train_state`: live, read-only and the same on all ranks."""
 
-    def __init__(self, state: TrialState, clock: Clock, budget_sec: float) -> None:
+    def __init__(self, state: TrialState, budget_sec: float) -> None:
         self._readers: dict[str, Callable[[], Any]] = {
             "validation_goal_reached": lambda: state.validation_goal_reached,
             "test_goal_reached": lambda: state.test_goal_reached,
             "is_time_remaining": lambda: state.submission_sec < budget_sec,
             "training_complete": lambda: state.training_complete,
             "accumulated_submission_time": lambda: state.submission_sec,
-            "accumulated_eval_time": lambda: clock.seconds()["eval"],
-            "accumulated_logging_time": lambda: clock.seconds()["logging"],
+            "accumulated_eval_time": lambda: state.eval_sec,
+            "accumulated_logging_time": lambda: state.logging_sec,
             "last_eval_time": lambda: state.last_eval_unix_time,
             "last_step_end_time": lambda: state.last_step_unix_time,
         }

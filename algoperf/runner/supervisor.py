@@ -5,6 +5,7 @@ from typing import Protocol
 
 from absl import logging
 
+from algoperf.errors import UsageError
 from algoperf.ranks.lifeline import Failure
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock, failures, watchdog
@@ -54,6 +55,8 @@ def _run(trial: Trial, display: Display) -> Summary:
         status = trial.run(display.evaluated)
         trial.evaluator.warn_if_starved()
         keeper.params_sha256, finite = backend.fingerprint(state.params)
+        if len(set(backend.team.gather("the parameters' hash", keeper.params_sha256))) > 1:
+            keeper.note_unofficial("the ranks' parameters differ, so the evals are of no one model")
         if not finite:
             trial.evaluator.note_divergence("The parameters are")
         row, count = {"score": state.submission_sec}, keeper.writer.preemption_count
@@ -66,6 +69,7 @@ def _run(trial: Trial, display: Display) -> Summary:
 def _after_error(trial: Trial, error: BaseException) -> Summary:
     backend, step = trial.job.backend, trial.state.global_step
     in_eval = trial.clock.phase == clock.EVALUATE
+    is_refusal = trial.clock.phase == clock.RESTORE and isinstance(error, UsageError)
     advice = backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
     failure = failures.describe(error, backend.team.rank, step, advice)
     trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
@@ -79,7 +83,8 @@ def _after_error(trial: Trial, error: BaseException) -> Summary:
     if not failures.ends_the_launch(error):
         return trial.keeper.write_summary(status, reason)
     with contextlib.suppress(OSError):
-        trial.keeper.write_summary(status, reason)
+        if not (is_refusal and trial.keeper.put_back_earlier_summary()):
+            trial.keeper.write_summary(status, reason)
     raise error
 
 

@@ -1,7 +1,6 @@
 """One trial: the loop that steps a submission and evaluates it. It knows no framework."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,7 @@ class Trial:
         self.evaluator = Evaluator(job, keeper, self._keys, stop)
         self._optional_arguments = {}
         if job.submission.takes_train_state:
-            view = TrainStateView(self.state, self.clock, job.budget_sec)
+            view = TrainStateView(self.state, job.budget_sec)
             self._optional_arguments["train_state"] = view
         # Steps after a restore that have to compile what the trial has paid for once already.
         self._warm_up_steps = 2 if self.state.global_step else 0
@@ -39,6 +38,7 @@ class Trial:
             self._set_up(cleanup)
             trace = StepTrace(self.job, self.keeper.traces, self.clock, cleanup)
             self._agree_now()
+            self.state.last_step_unix_time = self._agreement.unix_time
             while not (status := self._between_steps(on_eval)):
                 if self.state.global_step in trace.edges:
                     trace.follow(self.state.global_step)
@@ -137,13 +137,13 @@ class Trial:
             self._agreement.confirm_completion(state.global_step)
         if self._warm_up_steps:
             self._warm_up_steps -= 1
-            self.clock.bill_as_usual_step(state.global_step)
+            self.clock.end_warm_up_step(state.global_step + 1)
         state.global_step += 1
-        state.last_step_unix_time = time.time()
         at_limit = state.global_step == job.settings.max_global_steps
         state.training_complete = state.submission_stopped or at_limit
         self._agreement.after_step(self.clock.submission_sec(), self._stop.made)
         state.submission_sec = self._agreement.seconds
+        state.last_step_unix_time = self._agreement.unix_time
 
     def _call(self, function: spec.UpdateParamsFn, **arguments: Any) -> None:
         """Calls `update_params` or `prepare_for_eval`, and keeps what it returns."""
@@ -169,6 +169,7 @@ class Trial:
         state.optimizer_state, state.params, state.model_state = result
 
     def _agree_now(self) -> None:
+        self.clock.settle(self.state.global_step)
         self._agreement.now(self.clock.submission_sec(), self._stop.made)
         self.state.submission_sec = self._agreement.seconds
 

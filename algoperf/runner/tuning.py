@@ -142,8 +142,10 @@ def _check_point(point: Any, origin: str) -> dict[str, Any]:
 
 def _unquoted(value: Any, origin: str) -> Any:
     """Text is a valid value, so a number in quotes is always named, and never passed over."""
-    if isinstance(value, dict) and isinstance(points := value.get("feasible_points"), list):
-        return value | {"feasible_points": [_unquoted(point, origin) for point in points]}
+    if isinstance(value, list):
+        return [_unquoted(item, origin) for item in value]
+    if isinstance(value, dict):  # The ends of a range can only be numbers, and are read as such.
+        return {k: v if k in ("min", "max") else _unquoted(v, origin) for k, v in value.items()}
     if not isinstance(value, str):
         return value
     if isinstance(number := as_number(value), float):

@@ -25,7 +25,7 @@ def test_earlier_results_stop_a_launch_without_a_question(run):
 
 def test_overwrite_removes_only_what_the_launch_would_write(run):
     folder = run(num_tuning_trials=3).trial().parent
-    notes = [write(folder / name, "mine") for name in ("notes.txt", "trial_1/plots/a.txt")]
+    notes = [write(folder / name, "mine") for name in ("notes.txt", "trial_1/logs/a.txt")]
 
     def steps():
         summaries = sorted(folder.glob("*/summary.json"))
@@ -42,6 +42,7 @@ def test_overwrite_removes_only_what_the_launch_would_write(run):
 
 def test_a_folder_that_is_not_a_trials_is_left_alone(run):
     thesis = write(run.root / "study/digits_pytorch/trial_1/source/thesis.tex", "mine")
+    write(thesis.parents[1] / "summary.json", "{}")
     assert "is not a trial's folder: it holds source" in run(overwrite=True, expect=2).err
     assert thesis.exists()
 

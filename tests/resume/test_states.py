@@ -8,7 +8,7 @@ import pytest
 
 from algoperf.records import checkpoints
 from tests import support
-from tests.resume.common import as_if_killed, outcome
+from tests.resume.common import as_if_killed, checkpoint_steps, outcome
 
 PYTORCH_HEAD = """
     import collections, copy, dataclasses, enum, functools, random, threading, types
@@ -145,6 +145,29 @@ PYTORCH = {
         descend(model, TABLE[0]["rate"] * sum(r.value.a for r in s.log) / 10)
         """,
     ),
+    "a submission that restarts itself": (
+        "",
+        """
+        o, start = torch.optim.Adam(params.parameters(), 0.01), random.random()
+        return {"o": o, "s": schedulers.LambdaLR(o, lambda t, k=2: start / (k + t))}
+        """,
+        """
+        s["o"].step(); s["s"].step(); model.zero_grad()
+        if global_step % 3 == 1:
+            optimizer_state = init_optimizer_state(workload, model, None, None, rng)
+        """,
+    ),
+    "odd corners": (
+        "",
+        """
+        params.register_buffer("count", torch.zeros(()), persistent=False)
+        return types.SimpleNamespace(warm=True, draw=random.Random(0).random)
+        """,
+        """
+        descend(model, s.draw() / model.count.add_(1) / (1 + hasattr(s, "warm")))
+        vars(s).pop("warm", None)
+        """,
+    ),
     "a closure's variables": (
         "",
         """
@@ -202,6 +225,19 @@ JAX = {
         """
         updates, inner = s[1](g, s[0], p)
         optimizer_state, current_param_container = (inner, s[1]), optax.apply_updates(p, updates)
+        """,
+    ),
+    "optax that is made again": (
+        "",
+        """
+        schedule = optax.warmup_cosine_decay_schedule(0, float(rng[0] % 7 + 1) / 100, 1, 9)
+        return (rule := optax.adamw(schedule)).init(params), rule.update
+        """,
+        """
+        updates, inner = s[1](g, s[0], p)
+        optimizer_state, current_param_container = (inner, s[1]), optax.apply_updates(p, updates)
+        if global_step % 3 == 1:
+            optimizer_state = init_optimizer_state(workload, p, None, None, rng)
         """,
     ),
     "classes, keys and weak types": (
@@ -294,16 +330,23 @@ def test_what_cannot_be_saved_is_named_at_the_first_step_and_never_guessed(
 
 
 def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tmp_path):
-    update = "CALLS.append(1)\nwith s['guard']: descend(model, 0.1)"
-    flags = written(tmp_path, "pytorch", "CALLS = []", "return {'guard': threading.Lock()}", update)
+    update = "G['n'] += 1; C.n += 1\nwith s['guard']: descend(model, 0.1)"
+    body = "G = {'n': 0}\nclass C: n = 0"
+    flags = written(tmp_path, "pytorch", body, "return {'guard': threading.Lock()}", update)
     result = run(**flags)
     assert "do not hold optimizer_state['guard'] (a lock)" in result.err
-    assert "changes its global CALLS" in result.err
+    assert "changes its class attribute C.n, its global G, which" in result.err
     expected = outcome(result)
     as_if_killed(result, 4)
     result = run(resume_last_run=True, **flags)
     assert outcome(result) == expected
     assert "resumes from step 4" in result.err
+
+
+def test_a_checkpoint_that_can_be_resumed_is_kept_beside_later_ones_that_cannot(run, tmp_path):
+    update = "descend(model, 0.1)\nif global_step == 4: s['late'] = iter(())"
+    flags = written(tmp_path, "pytorch", "", "return {}", update)
+    assert checkpoint_steps(run(save_intermediate_checkpoints=False, **flags).root) == [4, 9]
 
 
 def forge(folder, name, change):
@@ -347,9 +390,10 @@ BLANK = {"kind": "object", "core": {}, "members": {}, "number": 0}
     ],
 )
 def test_a_checkpoint_that_names_code_or_does_not_fit_is_an_error(run, name, change, expected):
-    result = run(checkpoint_every_steps=2)
-    as_if_killed(result, 2)
-    forge(result.trial() / "checkpoint_2", name, change)
-    refusal = run(resume_last_run=True, expect=2).err
+    result = run()
+    forge(result.trial() / "checkpoint_3", name, change)
+    finished = result.json()
+    refusal = run(resume_last_run=True, max_global_steps=4, expect=2).err
+    assert result.json() == finished
     assert "does not fit this run" in refusal
     assert expected in refusal

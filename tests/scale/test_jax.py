@@ -13,6 +13,15 @@ def test_an_error_on_one_host_ends_the_other_in_its_collective(run, tmp_path):
         """
         from algoperf.algorithms.baselines.self_tuning.jax_nadamw_full_budget import *
         import jax as real_jax
+        make_state = init_optimizer_state
+        def init_optimizer_state(*arguments):
+            state, step = make_state(*arguments)
+            odd = real_jax.numpy.array(float("nan")), real_jax.random.key(0)
+            return (state, step), odd
+        step_on = update_params
+        def update_params(optimizer_state, **arguments):
+            inner, *rest = step_on(optimizer_state=optimizer_state[0], **arguments)
+            return (inner, optimizer_state[1]), *rest
         def data_selection(workload, queue, state, params, model_state, point, step, rng):
             assert workload.metrics_logger is not None
             assert (real_jax.process_index(), step) != (1, 2), "bad luck"

@@ -67,6 +67,7 @@ SKEWED = """
         assert (workload.metrics_logger is None) == (RANK > 0)
         time.sleep(0.01 * ((global_step + RANK) % 3))
         seen = [global_step, train_state["accumulated_submission_time"], eval_results[-1:]]
+        seen[-1].append(dict(train_state))
         print("seen", json.dumps(seen))
         return optimizer_state, current_param_container, None
 """
@@ -195,6 +196,15 @@ def test_an_error_on_all_ranks_fails_that_trial_and_the_next_one_runs(run, tmp_p
     result = run.as_ranks(2, expect=1, submission_path=path, **flags)
     assert [result.json(number=n)["status"] for n in (1, 2)] == ["failed", "step_limit"]
     assert result.err.count("AssertionError: no such beta") == 1
+
+
+@slow
+def test_a_rank_that_exits_as_it_loads_ends_the_others(run, tmp_path):
+    path = submission(
+        tmp_path / "s.py", "import os, sys\nif os.environ['RANK'] == '1': sys.exit('no')"
+    )
+    result = run.as_ranks(2, expect=2, submission_path=path, hparams="{}")
+    assert "Rank 1 failed, so all ranks stop. Importing" in result.err
 
 
 @slow

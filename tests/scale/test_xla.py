@@ -96,15 +96,16 @@ def test_a_plain_submission_that_recompiles_and_falls_back_is_told(run, tmp_path
         model, mode = current_param_container, spec.ForwardPassMode.TRAIN
         logits, _ = workload.model_fn(model, batch, None, mode, rng, True)
         model.zero_grad()
-        loss = workload.loss_fn(batch["targets"], logits)["summed"].pow(1 + global_step / 10)
+        loss = torch.compile(workload.loss_fn)(batch["targets"], logits)["summed"]
+        loss = loss.pow(1 + global_step / 10)
         loss.backward()
         optimizer_state.step()
         loss.item()
     """
-    init = "import torch\nreturn torch.optim.SGD(params.parameters(), 0.001)"
+    init = "return torch.optim.SGD(params.parameters(), 0.001)"
     flags = {"hparams": "{}", "max_global_steps": 8, "skip_evals": True, "precision": "bfloat16"}
     result = run.in_new_process(
-        submission_path=submission(tmp_path / "s.py", init=init, update=update),
+        submission_path=submission(tmp_path / "s.py", "import torch", init=init, update=update),
         env=FOUR,
         **{"device": "xla", "xla_metrics_report": True, "trace_steps": "6:8", **flags},
     )

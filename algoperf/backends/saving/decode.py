@@ -63,6 +63,8 @@ class _Decoder:
             value = kind.make(self._find(node["class"]) if "class" in node else None, core)
         self._made[node["number"]] = value
         kind.fill(value, self.parts(node["members"]))
+        for name in node.get("deleted", ()):
+            vars(value).pop(name, None)
         return value
 
     def _find(self, name: list[str]) -> Any:

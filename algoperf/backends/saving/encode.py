@@ -82,7 +82,10 @@ class _Encoder:
         if type(value) is Blob:
             return self._array(value, path)
         try:
-            if kind := self._inventory.kind_of(value):
+            if self._is_fresh and callable(value):
+                self._inventory.note_code(value)
+            is_fresh = self._is_fresh or id(value) in self._fresh_paths
+            if kind := self._inventory.kind_of(value, is_fresh=is_fresh):
                 return self._object(kind, value, path, depth)
             return self._handle(value, path)
         except (AttributeError, TypeError, ValueError, LookupError, NotImplementedError) as error:
@@ -121,6 +124,9 @@ class _Encoder:
         node["number"] = len(self.met)
         self.met[id(value)] = node["number"], value
         node["members"] = self._parts(kind.members(value), path, depth)
+        if kind.name == "object" and "was" in node:
+            names = set(getattr(value, "__dict__", ()))
+            node["deleted"] = sorted(inventory.members.setdefault(node["was"], names) - names)
 
         if len(snapshot.lost) > before[1] and "was" in node and self._saves_itself(kind, value):
             while len(self.met) > before[0]:

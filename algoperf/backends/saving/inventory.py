@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import enum
 import io
+import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from algoperf.backends.saving import kinds
@@ -19,6 +20,7 @@ _PLAIN_CLASSES = (
     *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
 )
 _HANDLE_PACKAGES = ("logging", "absl", "typing")
+_MAX_CAPTURE_DEPTH = 24
 
 
 def is_from(value: Any, packages: tuple[str, ...]) -> bool:
@@ -38,11 +40,16 @@ class Inventory:
         self._given = given
         self._is_users = is_users
         self._classes: dict[tuple[str, ...], type] = {}
+        self.members: dict[str, set[str]] = {}  # Of each fresh object, to see which get deleted.
+        self._code: dict[str, types.FunctionType] = {}
+        self._functions_seen: set[int] = set()
+        self._late_function = kinds.late_function_kind(self._code.__getitem__, self._key_if_known)
         self.kinds = (
             *model.kinds,
             *kinds.KINDS,
             kinds.closure_kind(self._is_users_own),
             kinds.object_kind(self._has_attributes, model.attributes),
+            self._late_function,
         )
         for value in given.values():
             self.note_class(type(value))
@@ -50,8 +57,35 @@ class Inventory:
     def given(self) -> dict[str, Any]:
         return {**self._given, **self.model.given()}
 
-    def kind_of(self, value: Any) -> Kind | None:
-        return next((kind for kind in self.kinds if kind.covers(value)), None)
+    def kind_of(self, value: Any, *, is_fresh: bool) -> Kind | None:
+        if not is_fresh and self._late_function.covers(value):
+            return None if self.find(self.name_of(value)) is value else self._late_function
+        return next((kind for kind in self.kinds[:-1] if kind.covers(value)), None)
+
+    def note_code(self, value: Any, depth: int = 0) -> None:
+        """Of a fresh function, and of all that it has captured, a library's functions included."""
+        if id(value) in self._functions_seen or depth > _MAX_CAPTURE_DEPTH:
+            return
+        inner: Iterable[Any] = ()
+        if isinstance(value, types.FunctionType):
+            self._functions_seen.add(id(value))
+            self._code.setdefault(_code_key(value), value)
+            inner = [c.cell_contents for c in value.__closure__ or () if kinds.is_filled(c)]
+        elif isinstance(value, dict | list) or type(value) is tuple:
+            inner = value.values() if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            self.note_class(type(value))
+            inner = tuple.__iter__(value)
+        elif isinstance(value, type):
+            self.note_class(value)
+        for item in inner:
+            self.note_code(item, depth + 1)
+
+    def _key_if_known(self, value: Any) -> str | None:
+        twin = (
+            self._code.get(key := _code_key(value)) if type(value) is types.FunctionType else None
+        )
+        return key if twin and twin.__code__ is value.__code__ else None
 
     def is_handle(self, value: Any) -> bool:
         """Whether it has no state that training could change."""
@@ -115,6 +149,11 @@ class Inventory:
             and not self._is_from_handle_package(value)
             and not self.is_renewable(value)
         )
+
+
+def _code_key(function: types.FunctionType) -> str:
+    code = function.__code__
+    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_qualname}"
 
 
 def _short(name: list[str]) -> tuple[str, ...]:

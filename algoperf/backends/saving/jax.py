@@ -41,6 +41,7 @@ class JaxSaver(ModelSaver):
     packages = ("jax", "flax", "optax")
     handle_packages = ("jax", "jaxlib", "flax.linen.module")
     trusted_classes = (FrozenDict,)
+    takes_new_names = True
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}

@@ -188,6 +188,10 @@ def object_kind(covers: Callable[[Any], bool], members: Callable[[Any], Parts]) 
     )
 
 
+def is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
 def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
     """The variables that one of the submission's own functions has captured."""
 
@@ -202,9 +206,28 @@ def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
         name="closure",
         covers=lambda f: isinstance(f, types.FunctionType) and bool(f.__closure__) and is_users(f),
         reuse=as_it_is,
-        members=lambda f: {
-            n: c.cell_contents for n, c in cells(f).items() if c != types.CellType()
-        },
+        members=lambda f: {n: c.cell_contents for n, c in cells(f).items() if is_filled(c)},
+        fill=fill,
+    )
+
+
+def late_function_kind(twin_of: Callable[[str], Any], key_of: Callable[[Any], str | None]) -> Kind:
+    """One with the same code as a fresh one, as when `init_optimizer_state` is called again."""
+
+    def make(_: Any, core: Parts) -> types.FunctionType:
+        twin = twin_of(core["code"])
+        return types.FunctionType(twin.__code__, twin.__globals__, closure=core["cells"])
+
+    def fill(function: types.FunctionType, members: Parts) -> None:
+        for name, member in members.items():
+            setattr(function, name, member)
+
+    return Kind(
+        name="late function",
+        covers=lambda value: key_of(value) is not None,
+        core=lambda f: {"code": key_of(f), "cells": f.__closure__},
+        make=make,
+        members=lambda f: {"__defaults__": f.__defaults__, "__kwdefaults__": f.__kwdefaults__},
         fill=fill,
     )
 
@@ -269,10 +292,21 @@ KINDS = (
         core=lambda value: {"": Blob(lambda: np.asarray(value))},
         make=lambda _, core: core[""][()],
     ),
+    Kind(
+        name="cell",
+        covers=of(types.CellType),
+        make=lambda *_: types.CellType(),
+        members=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
+        fill=lambda cell, members: setattr(cell, "cell_contents", members[""]) if members else None,
+    ),
     # These two only lead to what they hold, which is then filled where it is.
     Kind(
         name="method",
-        covers=of(types.MethodType),
+        covers=lambda f: (
+            isinstance(f, types.MethodType | types.BuiltinMethodType)
+            and not isinstance(f.__self__, types.ModuleType | type | None)
+            and type(f.__self__).__module__ != "pybind11_builtins"
+        ),
         reuse=as_it_is,
         members=lambda method: {"__self__": method.__self__},
     ),

@@ -19,6 +19,7 @@ class ModelSaver(abc.ABC):
         str, ...
     ]  # Whose objects, such as a device mesh, hold no training state.
     trusted_classes: tuple[type, ...] = ()  # A checkpoint may ask for blank instances of these.
+    takes_new_names = False  # Whether a model can have arrays that a fresh one has not.
 
     @abc.abstractmethod
     def tensors(

@@ -117,7 +117,12 @@ class PyTorchSaver(ModelSaver):
 
     def given(self) -> dict[str, Any]:
         tensors = dict(self._bare.named_parameters()) | dict(self._bare.named_buffers())
-        in_memory = {k: t for k, t in tensors.items() if t.device.type != "xla" and _is_alone(t)}
+        passing = self._passing_buffers()
+        in_memory = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.device.type != "xla" and _is_alone(tensor) and name not in passing
+        }
         return {
             "the model": self._model,
             "the model in the compiler": getattr(self._model, "_orig_mod", self._model),
@@ -132,6 +137,8 @@ class PyTorchSaver(ModelSaver):
         for name, p in self._bare.named_parameters():
             if not _is_alone(p):
                 parts[name]["data"] = p.data
+        for name, buffer in self._passing_buffers().items():
+            parts[name] = buffer.detach()
         if self._is_replaced:  # The model's own file then has the replacement's values.
             own = self._bare.state_dict()
             parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in own.items()}
@@ -142,6 +149,8 @@ class PyTorchSaver(ModelSaver):
             if (data := parts[name].pop("data", None)) is not None:
                 p.data = data
             _fill_tensor(p, parts[name])
+        for name, buffer in self._passing_buffers().items():
+            buffer.data = parts.get(name, buffer)
         if "" in parts:
             self._bare.load_state_dict(parts[""])
 
@@ -169,6 +178,11 @@ class PyTorchSaver(ModelSaver):
                 and not hasattr(member, "_wrapped_by_lr_sched")
             }
         return found
+
+    def _passing_buffers(self) -> dict[str, Tensor]:
+        """Those that `state_dict` leaves out."""
+        kept = self._bare.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self._bare.named_buffers() if name not in kept}
 
     def _device_of(self, kind: str) -> torch.device:
         """Each rank has its own."""
