@@ -48,6 +48,7 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.resume_cost
 	.venv-xla/bin/python -m benchmarks.xla_feed
 	$(BIN)/python -m benchmarks.logged_row
+	$(BIN)/python -m benchmarks.optimizer_speed
 	$(BIN)/python -m benchmarks.scoring_cost
 	$(BIN)/python -m benchmarks.input_at_scale
 	$(BIN)/python -m benchmarks.input_from_buckets

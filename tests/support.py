@@ -343,9 +343,12 @@ def update_params(workload, current_param_container, current_params_types, model
 
 
 def forget_users_modules():
-    for name, module in list(sys.modules.items()):
-        if name.startswith("_algoperf_user") or "pytest-of-" in str(vars(module).get("__file__")):
-            del sys.modules[name]
+    def is_users(name, module):
+        is_package = name.startswith(("_algoperf_user", "submissions", "board"))
+        return is_package or "pytest-of-" in str(vars(module).get("__file__"))
+
+    for name in [name for name, module in list(sys.modules.items()) if is_users(name, module)]:
+        del sys.modules[name]
 
 
 def wait_until(condition, timeout_sec=60):

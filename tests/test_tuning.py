@@ -13,6 +13,7 @@ from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters, unread_names
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import read_search
+from tests.support import POINT
 
 GOLDEN = json.loads((Path(__file__).with_name("golden") / "halton.json").read_text())
 RANGES = """{
@@ -148,6 +149,6 @@ def test_hyperparameters_are_a_namedtuple_that_knows_what_was_read():
 
 
 def test_quoted_numbers_inside_a_value_are_understood_too(run):
-    result = run(hparams=support.POINT | {"betas": ["0.9", {"last": "1e-3"}]})
+    result = run(hparams=POINT | {"betas": ["0.9", {"last": "1e-3"}]})
     assert result.json()["hyperparameters"]["betas"] == [0.9, {"last": 0.001}]
     assert "betas is '1e-3' in quotes" in result.err

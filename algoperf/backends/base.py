@@ -82,7 +82,7 @@ class Backend(abc.ABC):
         """The framework's random keys for the rows of a uint32 [n, 2] array."""
 
     @abc.abstractmethod
-    def placer(self, finish: Finish | None) -> Placer:
+    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
         """What turns a block into finished batches on the devices."""
 
     @abc.abstractmethod
@@ -112,6 +112,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         """Has the framework's profiler write to this folder."""
+
+    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        """The parameters and the model state as evals, hashes and other programs take them."""
+        return model
 
     def prepare_loss(self, workload: spec.Workload) -> None:
         """Compiles the workload's `loss_fn`, where a submission does not do that itself."""

@@ -112,6 +112,29 @@ def _join_pathways() -> None:
         ) from None
 
 
+class Layout:
+    """How arrays lie for a submission. Here they have their true shapes; `compat` has pmap's."""
+
+    def training_batch(self, batch: spec.Batch) -> spec.Batch:
+        return batch
+
+    def model(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        return jax.tree.map(lambda x: on_devices(x, sharding()), model)
+
+    def optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
+        """An array that gains the mesh in step 1 would have the step compiled again in step 2."""
+
+        def is_unplaced(leaf: object) -> bool:
+            return isinstance(leaf, Array) and not leaf.committed and len(leaf.devices()) == 1
+
+        if not any(map(is_unplaced, jax.tree.leaves(state))):
+            return state
+        return jax.tree.map(lambda x: on_devices(x, sharding()) if is_unplaced(x) else x, state)
+
+    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        return model
+
+
 class JaxBackend(Backend):
     framework = "jax"
     compile_cache_variable = "JAX_COMPILATION_CACHE_DIR"
@@ -122,6 +145,7 @@ class JaxBackend(Backend):
         self.process_index = jax.process_index() if team.size > 1 else 0
         self.device_kind = jax.devices()[0].device_kind
         self.device_count = jax.device_count()
+        self.layout = Layout()
         self._step_ends: collections.deque[Array] = collections.deque()
 
     @classmethod
@@ -166,12 +190,13 @@ class JaxBackend(Backend):
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return _to_device(list(words))
 
-    def placer(self, finish: Finish | None) -> Placer:
+    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
         by_rows = sharding("batch")
 
         @functools.partial(jax.jit, in_shardings=by_rows, out_shardings=by_rows)
         def place(batches: list[spec.Batch]) -> list[spec.Batch]:
-            return [finish(_Ops(), batch) for batch in batches] if finish else batches
+            batches = [finish(_Ops(), batch) for batch in batches] if finish else batches
+            return list(map(self.layout.training_batch, batches)) if for_training else batches
 
         def send(block: Arrays) -> list[spec.Batch]:
             # Cut on the host: on the device, XLA would compile a kernel for each slice.
@@ -185,19 +210,15 @@ class JaxBackend(Backend):
         return Placer(send, place)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        params, state = jax.tree.map(lambda x: on_devices(x, sharding()), model)
+        params, state = self.layout.model(model)
         self.end_step(params)  # Compiles the marker off the clock.
         return params, state
 
     def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
-        """An array that gains the mesh in step 1 would have the step compiled again in step 2."""
+        return self.layout.optimizer_state(state)
 
-        def is_unplaced(leaf: object) -> bool:
-            return isinstance(leaf, Array) and not leaf.committed and len(leaf.devices()) == 1
-
-        if not any(map(is_unplaced, jax.tree.leaves(state))):
-            return state
-        return jax.tree.map(lambda x: on_devices(x, sharding()) if is_unplaced(x) else x, state)
+    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        return self.layout.plain(model)
 
     def end_step(self, params: spec.ParameterContainer) -> None:
         # The next step may donate the parameters, so what we wait on is a value made from one.
@@ -223,7 +244,7 @@ class JaxBackend(Backend):
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:
         from algoperf.backends.saving.jax import JaxSaver
 
-        return JaxSaver()
+        return JaxSaver(self.layout)
 
     def match_cpu_threads(self, count: int | None) -> int | None:
         """XLA takes one for each core that the process may use, and cannot be told otherwise."""

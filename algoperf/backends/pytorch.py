@@ -90,6 +90,7 @@ class PyTorchBackend(Backend):
         super().__init__(options, team)
         self.device = self._choose_device()
         self.device_count = team.size
+        self.uses_ddp = team.launch.launcher is not None
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
         self.compiles = self._cuda if options.torch_compile is None else options.torch_compile
@@ -150,7 +151,7 @@ class PyTorchBackend(Backend):
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return list((words % 2**31).astype(np.int32))
 
-    def placer(self, finish: Finish | None) -> Placer:
+    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
         ops = Ops(self.device, row_axis=1)
         side = torch.cuda.Stream(self.device) if self._cuda else None
 
@@ -180,13 +181,16 @@ class PyTorchBackend(Backend):
         return Placer(send, place)
 
     def move(self, module: nn.Module) -> nn.Module:
-        return module.to(self.device)
+        """For `init_model_fn`, which a submission may call again and then train the result of."""
+        return self.replicated(module.to(self.device))
+
+    def replicated(self, module: nn.Module) -> nn.Module:
+        if not self.uses_ddp or module is not bare_module(module):
+            return module
+        return nn.parallel.DistributedDataParallel(module, [self.device] if self._cuda else None)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        module, state = model
-        if dist.is_available() and dist.is_initialized() and module is bare_module(module):
-            device_ids = [self.device] if self._cuda else None
-            module = nn.parallel.DistributedDataParallel(module, device_ids)
+        module, state = self.replicated(model[0]), model[1]
         return (torch.compile(module) if self.compiles else module), state
 
     def prepare_loss(self, workload: spec.Workload) -> None:

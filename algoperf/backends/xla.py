@@ -54,7 +54,7 @@ class XlaBackend(PyTorchBackend):
 
     def __init__(self, options: BackendOptions, team: Team) -> None:
         super().__init__(options, team)
-        self.compiles = True
+        self.compiles, self.uses_ddp = True, False
         self.process_index = xr.process_index()
         self.device_count = count = xr.global_runtime_device_count()
         self.device_kind = f"XLA {xr.device_type()}"
@@ -96,7 +96,7 @@ class XlaBackend(PyTorchBackend):
             return "XLA keeps what it compiled for an earlier trial of the launch"
         return super().head_start()
 
-    def placer(self, finish: Finish | None) -> Placer:
+    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
         ops = Ops(self.device, row_axis=0)
 
         def layout(name: str, tensor: Tensor, image_axes: Any) -> tuple[xs.Mesh, Any]:

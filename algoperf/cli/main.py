@@ -12,6 +12,8 @@ DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 
 COMMANDS = {
     "run": "Time a submission on a workload.",
+    "check": "Find a submission's mistakes in a minute, with no data and no accelerator.",
+    "new": "Copy a built-in algorithm into a folder, to edit.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder, and write a page, figures and tables about it.",
     "data prepare": "Download, check and unpack data sets.",

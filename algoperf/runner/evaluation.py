@@ -65,8 +65,7 @@ class Evaluator:
             with job.backend.isolated_randomness(), global_generators_untouched():
                 return job.workload.eval_model(
                     job.eval_batch_size,
-                    state.params,
-                    state.model_state,
+                    *job.backend.plain((state.params, state.model_state)),
                     self._keys.one("eval", state.global_step),
                     str(settings.data_dir),
                     str(settings.imagenet_v2_data_dir) if settings.imagenet_v2_data_dir else None,

@@ -1,6 +1,8 @@
 """Loads and checks all that the trials of one launch share."""
 
+import contextlib
 import hashlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,9 @@ from typing import Any
 
 from algoperf import rules, spec
 from algoperf.backends.base import Backend
+from algoperf.compat.adapt import Adaptation
+from algoperf.compat.survey import survey
+from algoperf.errors import UsageError
 from algoperf.runner import modules
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import Submission, ask_batch_size, check_divisible
@@ -21,6 +26,7 @@ class Job:
     workload_name: str
     workload: spec.Workload
     submission: Submission
+    adaptation: Adaptation
     sources: dict[str, bytes]  # Of the submission, a user's workload, and their helper modules.
     batch_size: int
     eval_batch_size: int
@@ -40,12 +46,20 @@ class Job:
 
 
 def load_job(
-    settings: Settings, backend: Backend, choice: WorkloadChoice, submission_path: Path
+    settings: Settings,
+    backend: Backend,
+    choice: WorkloadChoice,
+    submission_path: Path,
+    undo: contextlib.ExitStack,
 ) -> Job:
+    found = survey(submission_path)
+    adaptation = Adaptation(found, backend, settings.jax_convention, settings.rules, undo)
     already_imported = modules.imported_user_files()
     submission = Submission.load(submission_path)
     chosen = choice.load()
+    # The survey also has the helpers that only a step will import.
     files = {submission_path, *modules.imported_user_files() - already_imported}
+    files |= {source.path for source in found.sources if modules.is_users_file(str(source.path))}
     workload, names = chosen.workload, chosen.batch_size_names
 
     batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
@@ -68,6 +82,8 @@ def load_job(
         "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
         f"the precision is {settings.precision}": settings.precision != "float32",
     }
+    _check_train_step_flags(settings, batch_size // backend.device_count)
+    adaptation.adapt(workload)
     backend.prepare_loss(workload)
     sources = modules.read_sources(files)
     own = submission_path.read_bytes()
@@ -76,11 +92,14 @@ def load_job(
             k: hashlib.sha256(v).hexdigest() for k, v in sources.items() if v != own
         },
         "batch_size": batch_size,
+        # Under pmap, the state has an entry for each device.
+        "layout": f"pmap on {backend.device_count}" if adaptation.convention == "pmap" else "plain",
         "data": chosen.data_identity,
         "workload_settings": chosen.settings,
     }
     return Job(
         facts=facts,
+        adaptation=adaptation,
         settings=settings,
         backend=backend,
         workload_name=choice.name,
@@ -94,3 +113,19 @@ def load_job(
         unofficial=[reason for reason, applies in departures.items() if applies]
         + chosen.unofficial,
     )
+
+
+def _check_train_step_flags(settings: Settings, examples_per_device: int) -> None:
+    parts = settings.micro_batches
+    if (
+        parts > 1 or settings.log_norms
+    ) and f"algoperf.training.{settings.framework}" not in sys.modules:
+        raise UsageError(
+            "--micro_batches and --log_norms are for the train step of algoperf.training, and this "
+            "submission has its own. Drop them."
+        )
+    if examples_per_device % parts:
+        raise UsageError(
+            f"--micro_batches={parts} does not divide the {examples_per_device} examples that a "
+            "device has of each batch."
+        )

@@ -86,7 +86,7 @@ def blamed_on_user(action: str) -> Iterator[None]:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
 
@@ -94,11 +94,11 @@ def blamed_on_user(action: str) -> Iterator[None]:
 def imported_user_files() -> set[Path]:
     """The files of the modules imported so far, without Python's, the libraries' and ours."""
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
-    return {Path(file) for file in files if file and _is_users(file) and os.path.isfile(file)}
+    return {Path(file) for file in files if file and is_users_file(file) and os.path.isfile(file)}
 
 
 def is_users(module: ModuleType | None) -> bool:
-    return type(module) is ModuleType and _is_users(vars(module).get("__file__") or "")
+    return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
 
 
 def read_sources(files: Iterable[Path]) -> dict[str, bytes]:
@@ -111,7 +111,7 @@ def read_sources(files: Iterable[Path]) -> dict[str, bytes]:
 _NOT_USERS = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
 
 
-def _is_users(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     if file.startswith(str(algorithms.ROOT)):
         return True
     is_library = "site-packages" in file or "dist-packages" in file

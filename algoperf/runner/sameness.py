@@ -11,14 +11,14 @@ from algoperf.runner.tuning import Point
 # The flags that say what a trial measures.
 _DEFINING_FLAGS = (
     *("rng_seed", "rules", "tuning_ruleset", "fake_data", "precision", "global_batch_size"),
-    *("eval_every_steps", "skip_evals", "validation_only"),
+    *("eval_every_steps", "skip_evals", "validation_only", "micro_batches"),
 )
 # Those that also decide what ranks do together.
 _COMMON_FLAGS = (
     *("framework", "device", "spmd_sharding", "experiment_name", "max_global_steps"),
     *("eval_batch_size", "stop_on_divergence", "save_checkpoints", "checkpoint_every_steps"),
     *("checkpoint_period_sec", "num_tuning_trials", "hparam_start_index", "hparam_end_index"),
-    *("hparams", "workload_config", "torch_compile", "trace_steps"),
+    *("hparams", "workload_config", "torch_compile", "trace_steps", "log_norms"),
 )
 
 
@@ -68,8 +68,8 @@ def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: st
             found.append(f"the submission's file {was} different")
         elif key == "helpers_sha256":
             found += [f"the file {name} {was} different" for name, _, _ in _changed(old, new)]
-        elif key == "batch_size":
-            found.append(f"the batch size {was} {old}, not {new}")
+        elif key in ("batch_size", "layout"):
+            found.append(f"the {key.replace('_', ' ')} {was} {old}, not {new}")
         elif key == "data":
             found += [
                 f"the data set's {split} split {was} {a}, not {b}"

@@ -105,6 +105,20 @@ class Settings(DataSettings):
     rng_seed: int | None = flag(None, "Any integer. If unset, one is drawn and recorded.")
     rules: str = flag(rules.DEFAULT_VERSION, "The version of the rules.", choices=rules.VERSIONS)
 
+    # The submission.
+    micro_batches: int = flag(
+        1,
+        "Built-in and wrapped algorithms take each batch in so many parts, to save memory.",
+        minimum=1,
+    )
+    log_norms: bool = flag(False, "They also log the norms of the update and the parameters.")
+    jax_convention: str = flag(
+        "auto",
+        "How a JAX submission gets its arrays: for jit as in v0.6, or for pmap as in v0.5. auto "
+        "reads its files.",
+        choices=("auto", "jit", "pmap"),
+    )
+
     # Departures from the rules, and other ways to end sooner.
     fake_data: bool = flag(False, "Use noise of the right shapes, and no data set.")
     global_batch_size: int | None = flag(None, "Overrides the submission's batch size.", minimum=1)

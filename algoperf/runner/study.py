@@ -112,13 +112,15 @@ class Study:
             limit_cuda_split_size=settings.set_pytorch_max_split_size,
             jax_memory_fraction=self._choice.jax_memory_fraction,
             spmd_sharding=settings.sharding,
+            micro_batches=settings.micro_batches,
+            log_norms=settings.log_norms,
         )
         with contextlib.ExitStack() as stack:
             started = self._now()
             backend = backends.start(settings.framework, options, self._team)
             self._start_up["device_start"] = self._now() - started
             stack.push(lambda kind, *_: backends.stop(is_orderly=kind is None))
-            job = load_job(settings, backend, self._choice, self._submission_path)
+            job = load_job(settings, backend, self._choice, self._submission_path, stack)
             if close := getattr(job.workload, "close", None):
                 stack.callback(close)
             yield job

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from absl import logging
@@ -17,6 +16,7 @@ from algoperf.backends import FRAMEWORKS
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner import modules
 from algoperf.runner.settings import Settings
+from algoperf.training.common import Wrapped
 
 _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
 _OPTIONAL = ("get_eval_batch_size", "prepare_for_eval")
@@ -65,16 +65,21 @@ class Submission:
     def load(cls, path: Path) -> "Submission":
         with modules.blamed_on_user(f"Importing {path}"):
             module = modules.import_file(path)
-        _check_functions(module, path)
-        return cls(**{name: getattr(module, name, None) for name in (*_REQUIRED, *_OPTIONAL)})  # type: ignore[arg-type]
+        wrapped = getattr(module, "submission", None)
+        functions = (vars(wrapped) if isinstance(wrapped, Wrapped) else {}) | vars(module)
+        _check_functions(functions, path)
+        return cls(**{name: functions.get(name) for name in (*_REQUIRED, *_OPTIONAL)})  # type: ignore[arg-type]
 
     @property
     def takes_train_state(self) -> bool:
         return "train_state" in inspect.signature(self.update_params).parameters
 
 
-def _check_functions(module: ModuleType, path: Path) -> None:
-    defined = [name for name, value in vars(module).items() if callable(value)]
+def _check_functions(members: dict[str, Any], path: Path) -> None:
+    defined = [name for name, value in members.items() if callable(value)]
+    wrapped = [name for name, value in members.items() if isinstance(value, Wrapped)]
+    if wrapped and "submission" not in wrapped:
+        raise UsageError(f"{path} calls the result of wrap() {wrapped[0]}. Name it submission.")
     others = set(defined) - {*_REQUIRED, *_OPTIONAL}
     for name in _REQUIRED:
         if name not in defined:

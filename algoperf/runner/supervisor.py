@@ -54,7 +54,8 @@ def _run(trial: Trial, display: Display) -> Summary:
         keeper.push()
         status = trial.run(display.evaluated)
         trial.evaluator.warn_if_starved()
-        keeper.params_sha256, finite = backend.fingerprint(state.params)
+        params, _ = backend.plain((state.params, state.model_state))
+        keeper.params_sha256, finite = backend.fingerprint(params)
         if len(set(backend.team.gather("the parameters' hash", keeper.params_sha256))) > 1:
             keeper.note_unofficial("the ranks' parameters differ, so the evals are of no one model")
         if not finite:

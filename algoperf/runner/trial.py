@@ -51,6 +51,7 @@ class Trial:
         job, keeper, state, workload = self.job, self.keeper, self.state, self.job.workload
         seed_global_generators(self.point.seed)
         job.backend.begin_trial(self.point.seed)
+        job.adaptation.begin_trial(keeper.hyperparameters)
         workload._eval_iters = {}
 
         rng, data_dir = self._keys.one("data"), str(job.settings.data_dir)

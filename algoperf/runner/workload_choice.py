@@ -16,7 +16,7 @@ from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner import modules
 from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.settings import Settings
-from algoperf.workloads import overrides, registry
+from algoperf.workloads import overrides, registry, workloads
 from algoperf.workloads.base import Workload
 from algoperf.workloads.classification.task import FAKE_IMAGES
 from algoperf.workloads.dataset import Dataset, open_dataset
@@ -69,7 +69,7 @@ class WorkloadChoice:
         self.name = settings.workload
         if self.name in registry.TASKS:
             self._dataset = self._open(registry.task_for(self.name, settings.rules))
-            self._load_class = lambda: registry.model_class(self.name, settings.framework)
+            self._load_class = lambda: workloads.named_class(self.name, settings.framework)
         elif match := re.fullmatch(r"(.*\.py|.*/[^:]*)(?::(\w+))?", self.name):
             self._use_file(Path(match[1]).expanduser(), match[2])
         else:

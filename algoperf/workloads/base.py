@@ -35,7 +35,8 @@ class Workload(spec.Workload):
         self._inputs = inputs or InputOptions()
         self._nominal_task = task or self.task
         self._adopt(self._nominal_task)
-        self._placer = self._backend.placer(self.task.finish)
+        self._eval_placer = self._backend.placer(self.task.finish)
+        self._train_placer = self._backend.placer(self.task.finish, for_training=True)
         self._sources: dict[str, Source] | None = None
         self._loaders: Loaders | None = None
 
@@ -110,7 +111,7 @@ class Workload(spec.Workload):
         seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
         alpha = self.task.train_mixup_alpha
         order = TrainOrder(len(source), global_batch_size, seed, alpha, source.shard_ends)
-        many = batches_per_block(source, global_batch_size) if self._placer.takes_many else 1
+        many = batches_per_block(source, global_batch_size) if self._train_placer.takes_many else 1
         # Mixup pairs each example with the one before, which for a replica's first is another's.
         borrows = bool(alpha) and self._backend.team.size > 1 and not self._backend.is_spmd
         return self._queue(source, order, start=start, block_batches=many, borrows_row=borrows)
@@ -187,5 +188,6 @@ class Workload(spec.Workload):
             process_count=self._backend.team.size,
             **extent,
         )
-        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, self._placer.send)
-        return InputQueue(blocks, self._placer.finish, start, stream.borrows_row)
+        placer = self._train_placer if isinstance(order, TrainOrder) else self._eval_placer
+        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, placer.send)
+        return InputQueue(blocks, placer.finish, start, stream.borrows_row)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from algoperf import rules
+from algoperf import rules, spec
 from algoperf.errors import did_you_mean
 from algoperf.workloads import registry
 from algoperf.workloads.base import Workload
@@ -26,6 +26,7 @@ _CLASS_NAMES = {
     "imagenet_vit_post_ln": "ImagenetVitPostLNWorkload",
     "imagenet_vit_map": "ImagenetVitMapWorkload",
 }
+_NAMES = {class_name: name for name, class_name in _CLASS_NAMES.items()}
 
 
 def get_base_workload_name(workload_name: str) -> str:
@@ -54,15 +55,28 @@ def import_workload(
     frameworks = re.findall(r"_(jax|pytorch)\b", workload_path)
     if not frameworks:
         raise ValueError(f"{workload_path} names no framework: add _jax or _pytorch to its folder.")
-    names = {class_name: name for name, class_name in _CLASS_NAMES.items()}
-    if workload_class_name not in names:
-        hint = did_you_mean(workload_class_name, names)
+    if workload_class_name not in _NAMES:
+        hint = did_you_mean(workload_class_name, _NAMES)
         raise ValueError(f"There is no workload class {workload_class_name}.{hint}")
-    found = _named_class(names[workload_class_name], frameworks[-1])
+    found = named_class(_NAMES[workload_class_name], frameworks[-1])
     return found if return_class else found(**workload_init_kwargs or {})
 
 
 @functools.cache
-def _named_class(name: str, framework: str) -> type[Workload]:
-    model = registry.model_class(name, framework)
-    return type(_CLASS_NAMES[name], (model,), {"task": registry.task_for(name)})
+def named_class(name: str, framework: str) -> type[Workload]:
+    """As in the reference a variant's is a subclass, since submissions ask `isinstance`."""
+    parent = "mnist" if name in ("digits", "fashion_mnist") else get_base_workload_name(name)
+    base = (
+        registry.model_class(name, framework) if parent == name else named_class(parent, framework)
+    )
+    return type(_CLASS_NAMES[name], (base,), {"task": registry.task_for(name)})
+
+
+@functools.cache
+def reference_class(base: str, class_name: str, framework: str) -> type:
+    """For a workload that cannot be run here, a class of which nothing is an instance."""
+    if base in _CLASS_NAMES:
+        if class_name not in _NAMES:
+            raise AttributeError(f"There is no {class_name}.{did_you_mean(class_name, _NAMES)}")
+        return named_class(_NAMES[class_name], framework)
+    return type(class_name, (spec.Workload,), {})

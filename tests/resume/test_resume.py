@@ -229,6 +229,11 @@ PER_RANK = """
     from algoperf.algorithms.baselines.external_tuning import pytorch_nadamw_full_budget as base
     from algoperf.algorithms.baselines.external_tuning.pytorch_nadamw_full_budget import *
     def update_params(optimizer_state, batch, **arguments):
+        if arguments["global_step"] == 2:  # It starts again, with a new model.
+            model, _ = arguments["workload"].init_model_fn(arguments["rng"])
+            point = arguments["hyperparameters"]
+            optimizer_state = init_optimizer_state(arguments["workload"], model, None, point, None)
+            arguments["current_param_container"] = model
         optimizer_state["running"] = 0.5 * optimizer_state.get("running", 0) + batch["inputs"]
         batch = batch | {"inputs": optimizer_state["running"]}
         return base.update_params(optimizer_state=optimizer_state, batch=batch, **arguments)
@@ -249,6 +254,7 @@ def test_every_rank_gets_its_own_state_back_and_another_count_is_refused_by_name
     flags = {"submission_path": path, "hparams": POINT, "torch_compile": compiled, **STEPPED}
     result = run.in_new_process(launcher=support.torchrun(2), **flags)
     expected = outcome(result)
+    assert not [reason for reason in result.json()["unofficial"] if "differ" in reason]
     as_if_killed(result, 4)
     refusal = run(resume_last_run=True, expect=2, **flags).err
     assert (

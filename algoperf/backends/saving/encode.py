@@ -29,10 +29,11 @@ class Snapshot:
         }
 
 
-def take_inventory(inventory: Inventory, roots: Parts) -> None:
-    """Notes the objects of a fresh state. Those still in it at a checkpoint get filled in place."""
-    leaves = _Encoder(inventory, is_fresh=True, fetches=False).run(roots).leaves
-    inventory.outline = {path: repr(v) for path, v in leaves.items() if type(v) is not Blob}
+def take_inventory(inventory: Inventory, roots: Parts) -> list[Any]:
+    """Notes and returns the objects of a fresh state. Those that stay in it get filled in place."""
+    encoder = _Encoder(inventory, is_fresh=True, fetches=False)
+    inventory.outline = {path: repr(value) for path, value in encoder.run(roots).leaves.items()}
+    return [value for _, value in encoder.met.values()]
 
 
 def encode(inventory: Inventory, roots: Parts, *, with_arrays: bool = True) -> Snapshot:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.pytorch import bare_module
+from algoperf.backends.pytorch import bare_module, current
 from algoperf.backends.saving import kinds
 from algoperf.backends.saving.kinds import Blob, Kind, Parts
 from algoperf.backends.saving.model import ModelSaver
@@ -81,6 +81,18 @@ class PyTorchSaver(ModelSaver):
                 covers=lambda value: isinstance(value, Tensor) and hasattr(value, "to_local"),
                 reuse=kinds.as_it_is,
                 members=lambda tensor: {"_local_tensor": tensor._local_tensor},
+            ),
+            Kind(
+                name="model wrapper",  # A copy of DDP, or of a compiled model.
+                covers=lambda value: (
+                    isinstance(value, nn.Module) and value is not bare_module(value)
+                ),
+                core=lambda model: {
+                    "": bare_module(model),
+                    "compiled": hasattr(model, "_orig_mod"),
+                },
+                make=lambda _, core: _wrapped(core),
+                reuse=kinds.as_it_is,
             ),
             Kind(
                 name="Size",
@@ -167,8 +179,6 @@ class PyTorchSaver(ModelSaver):
 
     def attributes(self, value: Any) -> Parts:
         found = kinds.attributes(value)
-        if isinstance(value, nn.Module) and value is not bare_module(value):
-            return {"_modules": found["_modules"]}  # Of a copy of DDP, or of a compiled model.
         if isinstance(value, nn.Module | torch.optim.Optimizer):
             # Hooks have keys that differ between processes, and a scheduler wraps `step`.
             return {
@@ -214,6 +224,11 @@ class PyTorchSaver(ModelSaver):
             return None
         tensor.data = view
         return tensor
+
+
+def _wrapped(core: Parts) -> Any:
+    model = current().replicated(core[""])
+    return torch.compile(model) if core["compiled"] else model
 
 
 def _flat_bytes(tensor: Tensor) -> np.ndarray:

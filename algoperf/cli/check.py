@@ -1,0 +1,112 @@
+"""`algoperf check`."""
+
+import dataclasses
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from absl import logging
+
+from algoperf import algorithms, backends, rules
+from algoperf.cli import console
+from algoperf.cli.main import DONE, FAILED
+from algoperf.compat.survey import survey
+from algoperf.diagnose.check import preflight
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.fields import REQUIRED, flag, same_flag
+from algoperf.records.files import to_json
+from algoperf.runner.settings import Settings as Run
+from algoperf.runner.submission import or_built_in
+from algoperf.scoring.options import as_names
+from algoperf.workloads import registry
+
+_SPACE = "tuning_search_space.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    submission_path: str = flag(
+        REQUIRED,
+        "SUBMISSION: a .py file, a folder with a submission.py, or a built-in algorithm.",
+        positional="SUBMISSION",
+    )
+    framework: str | None = flag(
+        None, "If unset, the one that it imports.", choices=tuple(backends.FRAMEWORKS)
+    )
+    tuning_ruleset: str | None = flag(
+        None, "If unset, external if there is a search space.", choices=("external", "self")
+    )
+    tuning_search_space: Path | None = flag(
+        None, f"If unset, the {_SPACE} beside the submission or in the folder above."
+    )
+    hparams: str | None = same_flag(Run, "hparams")
+    workloads: str | None = flag(
+        None, "Names separated by commas, or all. If unset, mnist and the benchmark's base ones."
+    )
+    rules: str = same_flag(Run, "rules")
+    jax_convention: str = same_flag(Run, "jax_convention")
+    json: bool = flag(False, "Print the findings as JSON.")
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty(), logging.ERROR)
+    run, workloads = _as_run(settings), _workloads(settings)
+    if missing := backends.missing_packages(run.framework):
+        raise UsageError(
+            f"The check needs {', '.join(missing)}: `pip install '.[{run.framework}]'`."
+        )
+    title = f"{run.submission_path} ({run.framework}, {run.tuning_ruleset} tuning)"
+    print(f"Checking {title} on {', '.join(workloads)}.", file=sys.stderr)
+    findings = preflight.check(run, workloads)
+    errors, warnings = (sum(f.severity == kind for f in findings) for kind in ("error", "warning"))
+    if settings.json:
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print(to_json({"passed": not errors, "workloads": workloads, "findings": listed}))
+    else:
+        for f in findings:
+            where = f" [{', '.join(f.workloads)}]" * bool(f.workloads)
+            console.print_text(
+                f"{f.severity}{where}: {f.problem}", *[f"  Fix: {f.fix}"] * bool(f.fix)
+            )
+        print(f"\n{'Failed' if errors else 'Passed'}: {errors} error(s), {warnings} warning(s).")
+    return FAILED if errors else DONE
+
+
+def _as_run(settings: Settings) -> Run:
+    given, space, framework = (
+        settings.submission_path,
+        settings.tuning_search_space,
+        settings.framework,
+    )
+    has_points = given in algorithms.BUILT_IN or space or settings.hparams
+    if given not in algorithms.BUILT_IN:
+        path = or_built_in(Path(given).expanduser())
+        path = path / "submission.py" if os.path.isdir(path) else path
+        given, found = str(path), survey(path)
+        if not has_points and settings.tuning_ruleset != "self":
+            beside = (folder / _SPACE for folder in path.absolute().parents[:2])
+            has_points = space = next(filter(os.path.isfile, beside), None)
+        # A PyTorch submission may borrow a schedule from optax.
+        is_jax = any(word in name for name in found.all_of("imports") for word in ("jax", "optax"))
+        framework = framework or ("jax" if is_jax and not found.uses("torch") else None)
+    return Run(
+        framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),
+        submission_path=given,
+        tuning_ruleset=settings.tuning_ruleset or ("external" if has_points else "self"),
+        tuning_search_space=space,
+        **{name: getattr(settings, name) for name in ("hparams", "rules", "jax_convention")},
+        workload="mnist",
+        experiment_dir=Path(),
+        experiment_name="unused",
+    )
+
+
+def _workloads(settings: Settings) -> list[str]:
+    if settings.workloads == "all":
+        return list(registry.TASKS)
+    bases = rules.load(settings.rules).base_workloads
+    names = as_names(settings.workloads) or ["mnist", *(n for n in bases if n in registry.TASKS)]
+    for name in (name for name in names if name not in registry.TASKS):
+        raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
+    return names

@@ -1,0 +1,62 @@
+"""Makes `algorithmic_efficiency`, and the reference's paths of the workload classes, importable."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+OLD_PACKAGE = "algorithmic_efficiency"
+
+_FOLDERS = {
+    **{name: name for name in ("mnist", "cifar", "criteo1tb", "fastmri", "ogbg", "wmt")},
+    **{name: name for name in ("digits", "fashion_mnist", "finewebedu_lm")},
+    **dict.fromkeys(("imagenet_resnet", "imagenet_vit"), "imagenet"),
+    **dict.fromkeys(("librispeech_conformer", "librispeech_deepspeech"), "librispeech"),
+}
+_WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch)(\.workload)?)?")
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        # First, or an old name would be found in the new package's folder and loaded a second time.
+        sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] == OLD_PACKAGE:
+            new_name = name.replace(OLD_PACKAGE, "algoperf", 1)
+            exists = new_name in sys.modules or importlib.util.find_spec(new_name)
+            return ModuleSpec(name, self, loader_state=new_name) if exists else None  # type: ignore[arg-type]
+        if (match := _WORKLOAD_PATH.fullmatch(name)) and match[1] in _FOLDERS:
+            is_real = not match[2] and PathFinder.find_spec(name, path)
+            if not is_real and match[2] in (None, _FOLDERS[match[1]]):
+                return ModuleSpec(name, self, loader_state=match, is_package=not match[4])  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, found: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        state = module.__spec__ and module.__spec__.loader_state
+        if isinstance(state, str):
+            sys.modules[module.__name__] = importlib.import_module(state)
+        elif isinstance(state, re.Match) and state[4]:
+            vars(module)["__getattr__"] = _classes(state[1], state[3])
+
+
+def _classes(base: str, framework: str) -> Callable[[str], Any]:
+    def find(class_name: str) -> Any:
+        from algoperf.workloads import workloads
+
+        if "Workload" not in class_name:
+            raise AttributeError(class_name)
+        return workloads.reference_class(base, class_name, framework)
+
+    return find

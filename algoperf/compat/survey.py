@@ -1,0 +1,124 @@
+"""Finds a submission's files by its imports, and notes what they use. It runs none of them."""
+
+import ast
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MAX_FILES, MAX_BYTES = 500, 8 << 20
+_LEVELS_UP = 6
+
+
+@dataclass
+class Source:
+    path: Path
+    tree: ast.Module
+    imports: set[str] = field(default_factory=set)  # Dotted, with what `from` takes from each.
+    names: set[str] = field(default_factory=set)  # Variables and attributes.
+    dotted: set[str] = field(default_factory=set)  # The last two parts of each, as in jax.pmap.
+    variables: set[str] = field(default_factory=set)  # Read as environ["NAME"], with no default.
+
+    def uses(self, module: str) -> bool:
+        return any(f".{module}." in f".{name}." for name in self.imports)
+
+
+@dataclass
+class Survey:
+    sources: list[Source] = field(default_factory=list)  # The submission's own is the first.
+    # Packages that its imports name, with the folder that each has to stand for, if any.
+    packages: dict[str, list[str]] = field(default_factory=dict)
+
+    def uses(self, module: str) -> bool:
+        return any(source.uses(module) for source in self.sources)
+
+    def all_of(self, kind: str) -> set[str]:
+        return set().union(*(getattr(source, kind) for source in self.sources))
+
+
+def survey(submission: Path) -> Survey:
+    found, waiting = Survey(), [submission := Path(os.path.abspath(submission))]
+    seen = set(waiting)
+    while waiting and len(found.sources) < MAX_FILES:
+        if source := _read(waiting.pop(0)):
+            found.sources.append(source)
+            helpers = sorted(set(_helpers(source, submission.parent, found.packages)) - seen)
+            seen.update(helpers)
+            waiting += helpers
+    return found
+
+
+def _read(path: Path) -> Source | None:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            return None
+        source = Source(path, ast.parse(path.read_bytes(), path))
+    except (SyntaxError, ValueError, OSError, RecursionError):
+        return None  # Importing it will say what is wrong.
+    for node in ast.walk(source.tree):
+        match node:
+            case ast.Import(names=aliases):
+                source.imports |= {alias.name for alias in aliases}
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                prefix = "." * level + (f"{module}." if module else "")
+                source.imports |= {f"{prefix}{alias.name}" for alias in aliases}
+                source.dotted |= {".".join(f"{prefix}{a.name}".split(".")[-2:]) for a in aliases}
+            case ast.Name(id=name):
+                source.names.add(name)
+            case ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name):
+                source.names.add(name)
+                source.dotted.add(f"{owner}.{name}")
+            case ast.Subscript(
+                value=ast.Attribute(attr="environ") | ast.Name(id="environ"),
+                slice=ast.Constant(value=str(name)),
+            ):
+                source.variables.add(name)
+    return source
+
+
+def _helpers(source: Source, home: Path, packages: dict[str, list[str]]) -> Iterator[Path]:
+    above = [home, *home.parents][:_LEVELS_UP]
+    for name in source.imports:
+        parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
+        if level:
+            yield from _files(source.path.parents[min(level, len(source.path.parents)) - 1], parts)
+        elif parts[0] == "algoperf":
+            continue
+        elif files := _files(home, parts) or _files(Path.cwd(), parts, whole=True):
+            yield from files
+        elif parts[0].startswith("submission") or {f.name for f in above} & set(parts[:-1]):
+            yield from _rooted_elsewhere(parts, above, packages)
+
+
+def _rooted_elsewhere(
+    parts: list[str], above: list[Path], packages: dict[str, list[str]]
+) -> list[Path]:
+    """For a path from the root of a repository, which may since have been moved or renamed.
+
+    It is resolved by the longest ending that leads to a file from the submission's folder or one
+    above it. What comes before that ending then stands for the folder.
+    """
+    for cut in range(1, len(parts)):
+        for folder in above:
+            is_plausible = parts[0].startswith("submission") or parts[cut - 1] == folder.name
+            if is_plausible and (files := _files(folder, parts[cut:], whole=True)):
+                for end in range(1, cut + 1):
+                    packages.setdefault(".".join(parts[:end]), [])
+                if str(folder) not in (folders := packages[".".join(parts[:cut])]):
+                    folders.append(str(folder))
+                return files
+    return []
+
+
+def _files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:
+    """Those on the way to a dotted name. If `whole`, all but its last part must lead somewhere."""
+    found = []
+    for depth, part in enumerate(parts, 1):
+        folder /= part
+        if os.path.isfile(initialiser := folder / "__init__.py"):
+            found.append(initialiser)
+        elif os.path.isfile(f"{folder}.py"):
+            return [*found, Path(f"{folder}.py")] if not whole or depth >= len(parts) - 1 else []
+        elif not os.path.isdir(folder):
+            return found if not whole or depth == len(parts) else []
+    return found

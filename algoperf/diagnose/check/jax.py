@@ -1,0 +1,85 @@
+"""Sees on a CPU what a JAX step would do to an accelerator."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from algoperf import backends, spec
+from algoperf.compat.jax import PmapLayout
+from algoperf.diagnose.check.instruments import Readings
+from algoperf.runner.job import Job
+from algoperf.runner.state import TrialState
+
+_READS = ("item", "tolist", "block_until_ready", "__array__", "__format__")
+_READS += ("__bool__", "__float__", "__int__", "__index__")  # type: ignore[assignment]
+_compiles = [0]
+
+
+def prepare_process() -> None:
+    def on_event(event: str, duration_secs: float, **_: Any) -> None:
+        _compiles[0] += event.endswith("backend_compile_duration")
+
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+
+
+@contextlib.contextmanager
+def counting_compiles(readings: Readings) -> Iterator[None]:
+    """Around one call of `update_params`."""
+    before = _compiles[0]
+    yield
+    if _compiles[0] > before:
+        readings.compiling_steps.add(readings.step)
+
+
+class Watcher:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._array_type = type(jax.numpy.zeros(()))
+
+    @contextlib.contextmanager
+    def watching(self, params: spec.ParameterContainer, batch: spec.Batch) -> Iterator[None]:
+        places = [(self._array_type, name) for name in _READS] + [(np, "asarray"), (np, "array")]
+        with contextlib.ExitStack() as undo:
+            for owner, name in places:
+                undo.callback(setattr, owner, name, original := getattr(owner, name))
+                setattr(owner, name, self._noting(original, name.strip("_")))
+            yield
+
+    def _noting(self, function: Callable[..., Any], how: str) -> Callable[..., Any]:
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            if arguments and type(arguments[0]) is self._array_type:
+                self._readings.note_sync(how)
+            return function(*arguments, **keywords)
+
+        return noted
+
+
+def _under_pmap() -> bool:
+    return isinstance(getattr(backends.running(), "layout", None), PmapLayout)
+
+
+def replicas_differ(state: TrialState) -> bool:
+    leaves = map(np.asarray, jax.tree.leaves(state.params)) if _under_pmap() else ()
+    return any(leaf[0].tobytes() != leaf[-1].tobytes() for leaf in leaves)
+
+
+def fresh_state_bytes(job: Job, hyperparameters: spec.Hyperparameters) -> tuple[int, int]:
+    """Of the optimizer state and of the parameters, on each device. It is traced, if it can be."""
+
+    def build(rng: jax.Array) -> Any:
+        params, model_state = job.workload.init_model_fn(rng)
+        state = job.submission.init_optimizer_state(
+            job.workload, params, model_state, hyperparameters, rng
+        )
+        return [[x for x in jax.tree.leaves(its) if hasattr(x, "dtype")] for its in (state, params)]
+
+    try:
+        shapes = jax.eval_shape(build, jax.random.PRNGKey(0))
+    except (TypeError, ValueError, AttributeError):
+        shapes = build(jax.random.PRNGKey(0))
+    copies = jax.device_count() if _under_pmap() else 1
+    held, params = (sum(x.size * x.dtype.itemsize for x in its) // copies for its in shapes)
+    return held, params

@@ -1,0 +1,104 @@
+"""Plans the runs of a check, and has them carried out."""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from algoperf.compat.survey import survey
+from algoperf.diagnose.check import reading, verdicts
+from algoperf.diagnose.check.findings import Finding, merged
+from algoperf.diagnose.check.runs import Run, carry_out
+from algoperf.errors import UsageError
+from algoperf.records.checkpoints import Checkpoints
+from algoperf.records.summary import Status, read_summary
+from algoperf.runner.settings import Settings
+from algoperf.runner.submission import find_submission
+from algoperf.runner.tuning import read_search
+from algoperf.workloads import registry
+
+_QUICKEST = "mnist"
+_STEPS, _RESUME_FROM, _BATCH = 8, 4, 8
+_POINTS = 5
+_GIVEN = ("framework", "submission_path", "tuning_ruleset", "tuning_search_space", "hparams")
+
+
+def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
+    """Of `settings`, only what says which submission, which points and which rules is used."""
+    findings = list(reading.private_members(survey(find_submission(settings))))
+    try:
+        points = min(_POINTS, len(read_search(replace(settings, num_tuning_trials=_POINTS)).values))
+    except UsageError as error:
+        fix = "docs/submissions.md shows the two forms of a search space."
+        return merged([*findings, Finding("error", "search_space", str(error), fix)])
+
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as threads:
+        plan = _Plan(settings, scratch := Path(name))
+        first = [plan.watched(), plan.run("points", _QUICKEST, num_tuning_trials=points)]
+        steps = [plan.run("steps", workload) for workload in workloads]
+        others = [plan.full_size(w) for w in workloads if w != _QUICKEST or len(workloads) == 1]
+        ranks = [plan.run("ranks", _QUICKEST)] * (settings.framework == "pytorch")
+
+        def steps_and_resumes() -> list[Run]:
+            carry_out(steps, scratch)
+            if resumes := [run for step in steps if (run := plan.resumed(step))]:
+                carry_out(resumes, scratch)
+            return resumes
+
+        resumes = threads.submit(steps_and_resumes)
+        carry_out([*first, *others], scratch)
+        if ranks and verdicts.went_well(first[0]):
+            carry_out(ranks, scratch, ranks=2)
+        runs = [*first, *steps, *resumes.result(), *ranks, *others]
+    return merged(findings + verdicts.conclude(runs, settings.rules))
+
+
+class _Plan:
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        self._scratch = scratch
+        self._flags = {
+            name: getattr(settings, name) for name in (*_GIVEN, "rules", "jax_convention")
+        }
+        self._flags |= {"experiment_dir": scratch, "fake_data": True, "rng_seed": 0}
+        self._flags |= {"device": "cpu", "input_workers": 0, "global_batch_size": _BATCH}
+
+    def run(self, purpose: str, workload: str, **more: Any) -> Run:
+        config = {
+            "tiny": True,
+            "max_allowed_runtime_sec": registry.TASKS[workload].max_allowed_runtime_sec + 3600,
+        }
+        flags = {"workload": workload, "experiment_name": purpose, "max_global_steps": _STEPS}
+        flags |= {"workload_config": json.dumps(config), "validation_only": True}
+        flags |= {"eval_every_steps": _RESUME_FROM - 1, "checkpoint_every_steps": _RESUME_FROM}
+        flags |= {"save_checkpoints": purpose == "steps"}
+        return Run(purpose=purpose, flags=self._flags | flags | more)
+
+    def watched(self) -> Run:
+        limits = {"max_global_steps": verdicts.WATCHED.stop, "eval_every_steps": 1000}
+        return self.run("watch", _QUICKEST, **limits)
+
+    def full_size(self, workload: str) -> Run:
+        """The whole model, on the tiny size's inputs."""
+        task = registry.TASKS[workload]
+        sizes = {field.name for field in dataclasses.fields(task.model)}
+        config = {name: value for name, value in task.tiny.items() if name not in sizes}
+        limits = {"max_global_steps": 1, "skip_evals": True, "global_batch_size": 2}
+        return self.run("memory", workload, workload_config=json.dumps(config), **limits)
+
+    def resumed(self, unbroken: Run) -> Run | None:
+        """Leaves its folder as a kill would have, some steps after a checkpoint."""
+        if not verdicts.went_well(unbroken):
+            return None
+        (trial,) = (self._scratch / "steps").glob(
+            f"{unbroken.workload}_{self._flags['framework']}/trial_1"
+        )
+        checkpoints = Checkpoints(trial)
+        for step in (step for step in checkpoints.steps() if step > _RESUME_FROM):
+            checkpoints.remove(step)
+        if summary := read_summary(trial):
+            replace(summary, status=Status.RUNNING).write(trial)
+        return Run(purpose="resume", flags=unbroken.flags | {"resume_last_run": True})

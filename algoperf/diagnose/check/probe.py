@@ -1,0 +1,112 @@
+"""Runs the trials of a check: `python -m algoperf.diagnose.check.probe PLAN REPORT`.
+
+The plan is a JSON list of runs. A line is added to the report as each ends, so that a crash or a
+hang loses only the runs after it.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import logging as python_logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from absl import flags, logging
+
+from algoperf.diagnose.check import reading
+from algoperf.diagnose.check.instruments import Readings
+from algoperf.errors import UsageError
+from algoperf.ranks.launch import read_launch
+from algoperf.ranks.team import Team
+from algoperf.records.summary import Summary
+from algoperf.runner.settings import Settings
+from algoperf.runner.study import Study
+from algoperf.runner.trial import Trial
+
+
+class _DoneError(KeyboardInterrupt):
+    """Ends a trial whose purpose has been served."""
+
+
+class _Observer(python_logging.Handler):
+    """A display that shows nothing. It stands between the loop and the submission's two calls."""
+
+    def __init__(self, tools: ModuleType, purpose: str) -> None:
+        super().__init__(python_logging.WARNING)
+        self._tools, self._purpose = tools, purpose
+        self.report: dict[str, Any] = {"log": [], "trials": [], "findings": []}
+
+    def emit(self, record: python_logging.LogRecord) -> None:
+        self.report["log"].append(record.getMessage())
+
+    @contextlib.contextmanager
+    def showing(self, trial: Trial) -> Iterator[None]:
+        job, self._readings = trial.job, Readings()
+        if self._purpose == "watch":
+            found = [*reading.signatures(job.submission)]
+            found += reading.batch_sizes(job.submission, job.settings.rules)
+            self.report["findings"] += map(dataclasses.asdict, found)
+        if self._purpose == "memory" and job.settings.framework == "jax":
+            job.adaptation.begin_trial(point := trial.keeper.hyperparameters)
+            self.report["bytes"] = self._tools.fresh_state_bytes(job, point)
+            raise _DoneError
+        watcher = self._tools.Watcher(self._readings) if self._purpose == "watch" else None
+
+        def update_params(**arguments: Any) -> Any:
+            self._readings.step = arguments["global_step"]
+            with contextlib.ExitStack() as stack:
+                stack.callback(setattr, self._readings, "step", -1)
+                stack.enter_context(self._tools.counting_compiles(self._readings))
+                if watcher is not None:
+                    params, batch = arguments["current_param_container"], arguments["batch"]
+                    stack.enter_context(watcher.watching(params, batch))
+                return job.submission.update_params(**arguments)
+
+        watched = dataclasses.replace(job.submission, update_params=update_params)
+        trial.job = dataclasses.replace(job, submission=watched)
+        yield
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        """The summary says enough."""
+
+    def ended(self, trial: Trial, summary: Summary) -> None:
+        seen = dataclasses.asdict(summary) | {
+            "compiling_steps": sorted(self._readings.compiling_steps),
+            "syncs": {place: sorted(steps) for place, steps in self._readings.syncs.items()},
+        }
+        if not summary.error:
+            seen["replicas_differ"] = self._tools.replicas_differ(trial.state)
+            if self._purpose == "memory":
+                self.report["bytes"] = self._tools.state_bytes(trial.state, trial.job.workload)
+        self.report["trials"].append(seen)
+
+
+def main(plan: Path, report: Path) -> None:
+    flags.FLAGS.mark_as_parsed()
+    (launch := read_launch()).export()
+    runs = json.loads(plan.read_text())
+    tools = importlib.import_module(f"{__package__}.{runs[0]['flags']['framework']}")
+    tools.prepare_process()
+    with contextlib.closing(Team(launch)) as team:
+        team.last_words.append(lambda failure: print(f"Rank {failure.rank}: {failure.headline}"))
+        for run in runs:
+            space = run["flags"].pop("tuning_search_space")
+            settings = Settings(**run["flags"], tuning_search_space=space and Path(space))
+            logging.get_absl_logger().addHandler(observer := _Observer(tools, run["purpose"]))
+            try:
+                with contextlib.suppress(_DoneError):
+                    Study(settings, team).run(observer)
+            except UsageError as error:
+                observer.report["refusal"] = str(error)
+            logging.get_absl_logger().removeHandler(observer)
+            if team.leads:
+                with report.open("a") as file:
+                    print(json.dumps(observer.report), file=file)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

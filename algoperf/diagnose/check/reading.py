@@ -1,0 +1,72 @@
+"""What can be told of a submission without taking a step."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+
+from algoperf import rules, spec
+from algoperf.compat.survey import Survey
+from algoperf.diagnose.check.findings import Finding
+from algoperf.errors import UsageError
+from algoperf.runner.submission import Submission, ask_batch_size
+
+_BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
+_BY_KEYWORD = ("update_params", "prepare_for_eval")
+_DEVICES = 8
+
+
+def private_members(found: Survey) -> Iterator[Finding]:
+    for source in found.sources:
+        for node in ast.walk(source.tree):
+            match node:
+                case (
+                    ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name)
+                    | ast.Call(
+                        func=ast.Name(id="getattr"),
+                        args=[ast.Name(id=owner), ast.Constant(value=str(name)), *_],
+                    )
+                ) if owner.endswith("workload") and name.startswith("_") and name[:2] != "__":
+                    public = name[1:].replace("param_types", "model_params_types")
+                    instead = f"workload.{public}" if hasattr(spec.Workload, public) else None
+                    yield Finding(
+                        "error",
+                        "private_member",
+                        f"{source.path.name}, line {node.lineno}, uses workload.{name}, which is "
+                        "private. The rules forbid that, and it differs between harnesses.",
+                        f"Use {instead or 'the public members that docs/submissions.md lists'}.",
+                    )
+
+
+def signatures(submission: Submission) -> Iterator[Finding]:
+    for name in (*_BY_POSITION, *_BY_KEYWORD):
+        if (function := getattr(submission, name)) is None:
+            continue
+        given = [n for n in inspect.signature(getattr(spec, name)).parameters if n != "train_state"]
+        given += ["train_state"] * (name == "update_params" and submission.takes_train_state)
+        try:
+            if name in _BY_KEYWORD:
+                inspect.signature(function).bind(**dict.fromkeys(given))
+            else:
+                inspect.signature(function).bind(*given)
+        except TypeError as error:
+            how = "by keyword" if name in _BY_KEYWORD else "in this order"
+            problem = f"{name}() cannot be called as the harness calls it: {error}."
+            yield Finding("error", "signature", problem, f"Take, {how}: {', '.join(given)}.")
+
+
+def batch_sizes(submission: Submission, version: str) -> Iterator[Finding]:
+    for name in rules.load(version).base_workloads:
+        try:
+            size = ask_batch_size(submission.get_batch_size, [name])
+        except UsageError as error:
+            if "has no answer" in str(error):
+                problem = "get_batch_size has no answer, so the submission cannot score there."
+                yield Finding("warning", "batch_size", problem, "Return one for each.", (name,))
+            else:
+                fix = "Return a whole number, or raise ValueError for a name that you do not know."
+                yield Finding("error", "batch_size", str(error), fix, (name,))
+            continue
+        if size % _DEVICES:
+            problem = f"The batch size {size} does not divide among the benchmark's 8 devices."
+            fix = f"Use {size + -size % _DEVICES}."
+            yield Finding("error", "batch_size", problem, fix, (name,))

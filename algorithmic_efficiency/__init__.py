@@ -1,0 +1,5 @@
+"""The name that `algoperf` had in version 0.5 of the benchmark."""
+
+from algoperf.compat import old_names
+
+old_names.install()
