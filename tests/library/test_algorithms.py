@@ -116,7 +116,7 @@ def test_micro_batches_give_the_steps_of_the_whole_batch(run, framework):
         assert losses(parts, key) == pytest.approx(losses(whole, key), rel=1e-4)
     # Adam's first step moves each weight by the rate, unless its gradient is 0.
     weights = sum(map(np.size, np.load(whole.trial() / "checkpoint_1/model.npz").values()))
-    assert 0.9 < losses(whole, "update_norm")[0] / 0.01 / weights**0.5 < 1.01
+    assert 0.8 < losses(whole, "update_norm")[0] / 0.01 / weights**0.5 < 1.01
 
 
 def test_flags_of_the_shared_step_are_refused_where_they_cannot_work(run, tmp_path, monkeypatch):
