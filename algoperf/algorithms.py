@@ -89,7 +89,7 @@ _TARGET_SETTERS = {
     "adamw": "librispeech_conformer",
     "nadamw": "librispeech_deepspeech",
     "momentum": "imagenet_resnet",
-    "nesterov": "ogbg",
+    "nesterov": "fastmri",
 }
 
 BUILT_IN = {

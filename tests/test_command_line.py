@@ -231,3 +231,14 @@ def test_a_terminal_gets_a_live_display_in_which_text_stays_text(run):
     assert b"validation/accuracy: target 0.97, latest" in shown
     assert b"note=[red]x[/bold]" in shown
     assert b"Time since start" not in shown
+
+
+def test_a_flag_file_may_have_comments_and_commas_at_the_ends_of_its_lines(tmp_path):
+    text = """
+        --rng_seed=5, # lucky
+        --experiment_name="a #1"  // a comment
+        --data_dir=gs://bucket/x#y,
+    """
+    settings = parse(f"--flagfile={support.write(tmp_path / 'flags', text)}")
+    assert (settings.rng_seed, settings.experiment_name) == (5, "a #1")
+    assert settings.data_dir == "gs://bucket/x#y"

@@ -25,7 +25,9 @@ STEPS_AHEAD = 3
 class Placer(NamedTuple):
     send: Callable[[Arrays], Any]  # Moves a block to the devices as it is. Any thread may call it.
     finish: Callable[[Any], Sequence[spec.Batch]]  # Makes batches of what was sent.
-    takes_many: bool = True  # Whether a block may have more than one batch.
+    # Whether finishing is part of the program of the step that draws a batch. Then none may be
+    # finished earlier, or that step would have another program, which may round otherwise.
+    is_lazy: bool = False
 
 
 def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:

@@ -1,10 +1,11 @@
 """The `input_queue` that submissions draw from."""
 
 import collections
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from algoperf import spec
+from algoperf.backends.base import Placer
 
 
 class InputQueue(Iterator[spec.Batch]):
@@ -13,17 +14,19 @@ class InputQueue(Iterator[spec.Batch]):
     def __init__(
         self,
         blocks: Generator[Any, None, None],
-        finish: Callable[[Any], Sequence[spec.Batch]],
+        placer: Placer,
         start: int,
         has_borrowed_row: bool = False,
     ) -> None:
         self._has_borrowed_row = has_borrowed_row
         self.position = start
         self._blocks = blocks
-        self._finish = finish
+        self._finish = placer.finish
         self._ready: collections.deque[spec.Batch] = collections.deque()
         # Starting the workers and compiling `finish` are the harness's costs, not a first step's.
-        self._refill()
+        self._arrived = [next(blocks)]
+        if not placer.is_lazy:
+            self._refill()
 
     def __next__(self) -> spec.Batch:
         if not self._ready:
@@ -41,7 +44,7 @@ class InputQueue(Iterator[spec.Batch]):
         self._blocks.close()
 
     def _refill(self) -> None:
-        batches = self._finish(next(self._blocks))
+        batches = self._finish(self._arrived.pop() if self._arrived else next(self._blocks))
         if self._has_borrowed_row:
             batches = [{name: rows[1:] for name, rows in batch.items()} for batch in batches]
         self._ready.extend(batches)

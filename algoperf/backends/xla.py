@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from algoperf import spec
 from algoperf.backends.base import BackendOptions, Placer
 from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend
+from algoperf.backends.saving.model import ModelSaver
+from algoperf.backends.saving.xla import XlaSaver
 from algoperf.data import draws
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
@@ -122,9 +124,7 @@ class XlaBackend(PyTorchBackend):
                     xs.mark_sharding(tensor, *layout(name, tensor, _BCHW))
             return [batch]
 
-        # Finishing is part of the program of the step that draws the batch. With blocks, a few
-        # steps would have another program than the rest.
-        return Placer(send, place, takes_many=False)
+        return Placer(send, place, is_lazy=True)
 
     def move(self, module: nn.Module) -> nn.Module:
         """The move unties weights, so they are tied again."""
@@ -150,6 +150,9 @@ class XlaBackend(PyTorchBackend):
 
     def rehearse(self, loss: Callable[[], Tensor], params: spec.ParameterContainer) -> None:
         """A first step leaves nothing behind."""
+
+    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
+        return XlaSaver(params, self.device)
 
     def begin_step(self, step: int) -> None:
         # Left alone, the generator would move on at each sync, those of evals included.

@@ -19,6 +19,7 @@ SettingsT = TypeVar("SettingsT")
 
 HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _LOGGING_FLAGS = ("verbosity", "logtostderr", "alsologtostderr", "stderrthreshold", "log_dir")
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)(?:#|//).*""")
 _MAX_FLAG_FILES = 100
 
 
@@ -143,8 +144,8 @@ def _expand_flag_files(arguments: Sequence[str], read: list[str]) -> Iterator[st
 def _flags_in(text: str) -> Iterator[str]:
     """One flag to a line, which may have been pasted from a shell command."""
     for line in text.splitlines():
-        line = line.strip().removesuffix(" \\").rstrip()
-        if not line or line.startswith(("#", "//")):
+        line = _COMMENT.sub(lambda match: match[1] or "", line)
+        if not (line := line.strip().removesuffix(" \\").rstrip().removesuffix(",")):
             continue
         match = re.fullmatch(r"""(--?\w+)(?:\s*=\s*|\s+)(["']?)(.*)\2""", line)
         yield f"{match[1]}={match[3]}" if match else line

@@ -111,7 +111,7 @@ class Workload(spec.Workload):
         seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
         alpha = self.task.train_mixup_alpha
         order = TrainOrder(len(source), global_batch_size, seed, alpha, source.shard_ends)
-        many = batches_per_block(source, global_batch_size) if self._train_placer.takes_many else 1
+        many = 1 if self._train_placer.is_lazy else batches_per_block(source, global_batch_size)
         # Mixup pairs each example with the one before, which for a replica's first is another's.
         borrows = bool(alpha) and self._backend.team.size > 1 and not self._backend.is_spmd
         return self._queue(source, order, start=start, block_batches=many, borrows_row=borrows)
@@ -190,4 +190,4 @@ class Workload(spec.Workload):
         )
         placer = self._train_placer if isinstance(order, TrainOrder) else self._eval_placer
         blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, placer.send)
-        return InputQueue(blocks, placer.finish, start, stream.borrows_row)
+        return InputQueue(blocks, placer, start, stream.borrows_row)

@@ -104,7 +104,7 @@ def test_a_target_setter_takes_the_workloads_own_point_if_that_is_one_for_it(run
         for name in ("nadamw", "nesterov")
     }
     assert points["nadamw"]["learning_rate"] == 0.0008445074561975979
-    assert points["nesterov"]["learning_rate"] == 2.4917728606918423
+    assert points["nesterov"]["learning_rate"] == 0.028609
 
 
 @slow

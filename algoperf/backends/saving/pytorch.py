@@ -151,6 +151,9 @@ class PyTorchSaver(ModelSaver):
                 parts[name]["data"] = p.data
         for name, buffer in self._passing_buffers().items():
             parts[name] = buffer.detach()
+        tensors = self._bare.state_dict(keep_vars=True).items()
+        if tiles := {name: its for name, t in tensors if (its := self._sharding_of(t))}:
+            parts["."] = tiles
         if self._is_replaced:  # The model's own file then has the replacement's values.
             own = self._bare.state_dict()
             parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in own.items()}
@@ -163,6 +166,8 @@ class PyTorchSaver(ModelSaver):
             _fill_tensor(p, parts[name])
         for name, buffer in self._passing_buffers().items():
             buffer.data = parts.get(name, buffer)
+        for name, tensor in self._bare.state_dict(keep_vars=True).items():
+            self._shard(tensor, parts.get(".", {}).get(name))
         if "" in parts:
             self._bare.load_state_dict(parts[""])
 
@@ -202,7 +207,11 @@ class PyTorchSaver(ModelSaver):
         core = {"dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": tensor.device}
         core["is_parameter"] = isinstance(tensor, nn.Parameter)
         if tensor.device.type == "xla":  # It has no memory that we can see.
-            return {**core, "": Blob(lambda: _flat_bytes(tensor))}
+            return {
+                **core,
+                "": Blob(lambda: _flat_bytes(tensor)),
+                "tiles": self._sharding_of(tensor),
+            }
         layout = {"offset": tensor.storage_offset(), "stride": tensor.stride()}
         return {**core, **layout, "": tensor.untyped_storage()}
 
@@ -216,13 +225,20 @@ class PyTorchSaver(ModelSaver):
 
     def _make_tensor(self, core: Parts) -> Tensor:
         view = self._view(core)
-        return nn.Parameter(view, requires_grad=False) if core["is_parameter"] else view
+        tensor = nn.Parameter(view, requires_grad=False) if core["is_parameter"] else view
+        return self._shard(tensor, core.get("tiles"))
 
     def _reuse_tensor(self, tensor: Tensor, core: Parts) -> Tensor | None:
         view = self._view(core)
         if (tensor.dtype, tensor.device) != (view.dtype, view.device):
             return None
         tensor.data = view
+        return self._shard(tensor, core.get("tiles"))
+
+    def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
+        return None
+
+    def _shard(self, tensor: Tensor, sharding: tuple[Any, ...] | None) -> Tensor:
         return tensor
 
 
