@@ -64,7 +64,7 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 .venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
 	$(PYTHON) -m venv .venv-xla
 	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
-	.venv-xla/bin/python -m pip install --quiet -c .venv-xla/constraints.txt -e '.[xla]'
+	.venv-xla/bin/python -m pip install --quiet --no-compile -c .venv-xla/constraints.txt -e '.[xla]'
 	touch $@
 
 # The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow

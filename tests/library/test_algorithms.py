@@ -70,7 +70,7 @@ def test_one_of_its_points_reaches_the_target_on_digits(run, framework, name):
 
 
 @pytest.mark.parametrize("name", [name for name, its in BUILT_IN.items() if its.self_tunes])
-@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=slow)])
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 def test_it_has_its_own_values_under_self_tuning(run, framework, name):
     first, *_, last = losses(
         run(framework=framework, submission_path=name, tuning_ruleset="self", max_global_steps=60)

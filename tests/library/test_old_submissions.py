@@ -24,7 +24,9 @@ def close_to(result):
 
 
 @slow
-@pytest.mark.parametrize("text", [PYTORCH, PMAP, JIT], ids=["pytorch", "pmap", "jit"])
+@pytest.mark.parametrize(
+    "text", [PYTORCH, PMAP, pytest.param(JIT, marks=full)], ids=["pytorch", "pmap", "jit"]
+)
 def test_it_takes_the_same_steps_on_one_device_and_on_four_and_resumes(run, tmp_path, text):
     flags = {"submission_path": write(tmp_path / "s.py", text), **FLAGS}
     flags["framework"] = "pytorch" if text is PYTORCH else "jax"
@@ -64,6 +66,7 @@ def test_under_pmap_batch_statistics_are_per_device_and_an_eval_has_their_mean(r
     assert outcome(run.in_new_process(env=env, resume_last_run=True, **flags)) == expected
 
 
+@slow
 @pytest.mark.parametrize(
     ("body", "convention", "axes", "has_aliases"),
     [

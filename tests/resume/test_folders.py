@@ -13,6 +13,7 @@ from tests.support import Processes, submission, write
 slow = pytest.mark.slow
 
 
+@slow
 def test_earlier_results_stop_a_launch_without_a_question(run):
     first = run()
     before = first.json()

@@ -201,6 +201,7 @@ def test_the_first_batch_is_the_next_unseen_one_and_no_earlier_example_is_decode
     assert len(decoded) == 3 * 2
 
 
+@slow
 def test_the_documented_lines_load_the_weights(run, framework, tmp_path, monkeypatch):
     name = {"pytorch": "cifar", "jax": "mnist"}[framework]
     result = run(framework=framework, workload=name, workload_config="tiny", fake_data=True)
@@ -245,7 +246,7 @@ CHEAP_COMPILER = """
 
 
 @pytest.mark.parametrize(
-    "compiled", [pytest.param(False, marks=slow), pytest.param(True, marks=slow)]
+    "compiled", [pytest.param(False, marks=full), pytest.param(True, marks=slow)]
 )
 def test_every_rank_gets_its_own_state_back_and_another_count_is_refused_by_name(
     run, tmp_path, compiled

@@ -264,6 +264,7 @@ JAX = {
         """,
     ),
 }
+JAX_MARKS = pytest.mark.slow, pytest.mark.full, pytest.mark.slow
 FLAGS = {"hparams": "{}", "max_global_steps": 9, "eval_every_steps": 9, "checkpoint_every_steps": 2}
 
 
@@ -278,7 +279,7 @@ def written(folder, framework, body, init, update):
     ("framework", "name"),
     [
         *(("pytorch", name) for name in PYTORCH),
-        *(pytest.param("jax", name, marks=pytest.mark.slow) for name in JAX),
+        *(pytest.param("jax", name, marks=mark) for name, mark in zip(JAX, JAX_MARKS, strict=True)),
     ],
 )
 def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, framework, name):

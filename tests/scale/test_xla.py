@@ -43,11 +43,11 @@ def printed(result, word):
 @pytest.mark.parametrize(
     ("workload", "sharding"),
     [
-        ("imagenet_vit", "batch"),
         ("imagenet_resnet", "batch,spatial"),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [
+                ("imagenet_vit", "batch"),
                 ("imagenet_vit", "spatial"),
                 ("imagenet_vit", "batch,spatial"),
                 ("imagenet_resnet", "batch"),

@@ -21,11 +21,12 @@ class XlaSaver(PyTorchSaver):
         form = r"devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)"
         if not (match := re.search(form, text)):
             return None
-        tiles, devices, grid, order = (g and tuple(map(int, g.split(","))) for g in match.groups())
+        tiles, devices, grid, order = (
+            tuple(map(int, re.findall(r"\d+", g or ""))) for g in match.groups()
+        )
         if grid:
-            devices = tuple(
-                np.arange(math.prod(grid)).reshape(grid).transpose(order).ravel().tolist()
-            )  # type: ignore[arg-type,call-overload]
+            numbers = np.arange(math.prod(grid)).reshape(grid)
+            devices = tuple(numbers.transpose(order or range(len(grid))).ravel().tolist())
         return tiles, devices
 
     def _shard(self, tensor: Tensor, sharding: tuple[Any, ...] | None) -> Tensor:
