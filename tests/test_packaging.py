@@ -36,10 +36,11 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
-def test_the_wheel_has_every_file_and_one_top_level_name(unpacked):
+def test_the_wheel_has_every_file_and_only_its_two_top_level_names(unpacked):
     algorithms = {f"_algorithms/{name}" for name in files_in(ROOT / "algorithms")}
     assert files_in(unpacked / "algoperf") == files_in(ROOT / "algoperf") | algorithms
-    assert [p.name for p in unpacked.iterdir() if p.suffix != ".dist-info"] == ["algoperf"]
+    names = {path.name for path in unpacked.iterdir() if path.suffix != ".dist-info"}
+    assert names == {"algoperf", "algorithmic_efficiency"}
 
 
 def test_a_built_in_algorithm_runs_from_the_wheel_with_no_checkout(unpacked, run):

@@ -15,13 +15,17 @@ from algoperf.compat import old_names
 from algoperf.compat.dropout import TunedDropout
 from algoperf.compat.survey import Survey
 
+_SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_sharding")
+
 
 def convention_of(found: Survey) -> str:
-    """pmap or jit. A file that was converted to jit may still have a helper for pmap."""
-    main = found.sources[0]
-    if main.uses("jax_sharding_utils") or main.uses("algoperf.training"):
+    """By what a step uses, since a file that was converted to jit may have a pmap left in it."""
+    if "pmap" not in found.all_of("names") or found.sources[0].uses("algoperf.training"):
         return "jit"
-    return "pmap" if "pmap" in found.all_of("names") else "jit"
+    if found.uses(old_names.OLD_PACKAGE):
+        return "pmap"
+    used = found.reached_from("init_optimizer_state", "update_params")
+    return "pmap" if "pmap" in used and used.isdisjoint(_SIGNS_OF_JIT) else "jit"
 
 
 class Adaptation:
@@ -45,6 +49,12 @@ class Adaptation:
             undo.callback(sys.meta_path.remove, finder)
         if backend.framework == "jax":
             self.convention = convention_of(found) if convention == "auto" else convention
+        self.advice: str | None = None  # For an error in the first step.
+        if self.convention and convention == "auto" and "pmap" in found.all_of("names"):
+            other = "jit" if self.convention == "pmap" else "pmap"
+            self.advice = (
+                f"If it is no {self.convention} submission, pass --jax_convention={other}."
+            )
         self._is_old = found.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
         self._has_old_dropout = self._is_old or rules == "0.5"
         self._framework = importlib.import_module(f"{__package__}.{backend.framework}")

@@ -1,9 +1,7 @@
 """The pmap convention of v0.5, and the names that JAX has removed since."""
 
 import contextlib
-import sys
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ import numpy as np
 from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.backends.jax import JaxBackend, Layout, sharding
+from algoperf.compat import removed
 from algoperf.compat.survey import Survey
 from algoperf.errors import UsageError
 
@@ -68,50 +67,62 @@ def replicate_fresh_models(workload: spec.Workload) -> None:
     vars(workload)["init_model_fn"] = init_replicated
 
 
-def _removed_names() -> Iterator[tuple[Any, str, Any]]:
-    for name in ("map", "leaves", "flatten", "unflatten", "structure", "transpose", "reduce"):
-        yield jax, f"tree_{name}", getattr(jax.tree, name)
-    yield jax, "tree_multimap", jax.tree.map
-    yield jax, "device_put_replicated", _replicated
-    yield jax, "device_put_sharded", _stacked
-    yield jax.sharding, "PmapSharding", type("PmapSharding", (), {})  # Nothing is one any more.
-    yield jax.random, "KeyArray", jax.Array
-    yield jax.random, "PRNGKeyArray", jax.Array
-    yield jnp, "DeviceArray", jax.Array
-    yield jnp, "product", jnp.prod
+_TREE_FUNCTIONS = ("map", "leaves", "flatten", "unflatten", "structure", "transpose", "reduce")
+_GONE_FROM_JAX = {
+    **{f"jax.tree_{name}": getattr(jax.tree, name) for name in _TREE_FUNCTIONS},
+    "jax.tree_multimap": jax.tree.map,
+    "jax.tree_util.tree_multimap": jax.tree.map,
+    "jax.device_put_replicated": _replicated,
+    "jax.device_put_sharded": _stacked,
+    "jax.sharding.PmapSharding": type("PmapSharding", (), {}),  # Nothing is one any more.
+    "jax.random.KeyArray": jax.Array,
+    "jax.random.PRNGKeyArray": jax.Array,
+    "jax.numpy.DeviceArray": jax.Array,
+}
+_SIGNS = {".".join(name.split(".")[-2:]) for name in _GONE_FROM_JAX}
+_SIGNS |= {"jnp.DeviceArray", "lib.xla_bridge"}
 
 
-def _with_old_keywords(clip: Callable[..., Any]) -> Callable[..., Any]:
-    def old_clip(*arguments: Any, **keywords: Any) -> Any:
+def _also_gone() -> dict[str, Any]:
+    import optax
+    from jax.extend import backend
+
+    return {
+        "jax.numpy.product": jnp.prod,
+        "jax.numpy.NINF": -jnp.inf,
+        "jax.config.config": jax.config,
+        "jax.experimental.pjit.with_sharding_constraint": jax.lax.with_sharding_constraint,
+        "jax.lib.xla_bridge.get_backend": backend.get_backend,
+        "jax.lib.xla_bridge.device_count": jax.device_count,
+        "jax.util.safe_zip": lambda *lists: list(zip(*lists, strict=True)),
+        "jax.util.safe_map": lambda function, *lists: list(map(function, *lists)),
+        "optax.additive_weight_decay": optax.add_decayed_weights,
+        "optax._src.utils.cast_tree": optax.tree.cast,
+        "optax._src.transform.update_moment": optax.tree.update_moment,
+        "optax._src.transform.update_moment_per_elem_norm": optax.tree.update_moment_per_elem_norm,
+        "optax._src.transform.bias_correction": optax.tree.bias_correction,
+        "optax._src.transform.add_decayed_weights": optax.add_decayed_weights,
+        "optax._src.transform.trace": optax.trace,
+        "optax._src.clipping.clip_by_global_norm": optax.clip_by_global_norm,
+        "optax._src.clipping.clip_by_block_rms": optax.clip_by_block_rms,
+        "optax._src.alias.ScalarOrSchedule": optax.ScalarOrSchedule,
+        "optax._src.alias._scale_by_learning_rate": lambda learning_rate, flip_sign=True: (
+            optax.scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
+        ),
+    }
+
+
+def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[..., Any]:
+    def old_function(*arguments: Any, **keywords: Any) -> Any:
         array = [keywords.pop("a")] if "a" in keywords else []
-        return clip(*array, *arguments, **{k.removeprefix("a_"): v for k, v in keywords.items()})
+        return function(*array, *arguments, **{renamed.get(k, k): v for k, v in keywords.items()})
 
-    return old_clip
+    return old_function
 
 
 def prepare(found: Survey, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
-
-    def put(owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
-
-    removed = [entry for entry in _removed_names() if entry[1] not in vars(entry[0])]
-    used = found.all_of("dotted")
-    wanted = {f"{owner.__name__.split('.')[-1]}.{name}" for owner, name, _ in removed}
-    if not (is_old or used & {*wanted, "jnp.DeviceArray", "lib.xla_bridge"}):
-        return
-    for entry in removed:
-        put(*entry)
-    put(jnp, "clip", _with_old_keywords(jnp.clip))
-    import jax.extend.backend as extension
-    import jax.lib as lib
-
-    bridge = types.ModuleType("jax.lib.xla_bridge")
-    vars(bridge).update(get_backend=extension.get_backend, device_count=jax.device_count)
-    put(lib, "xla_bridge", bridge)
-    sys.modules[bridge.__name__] = bridge
-    undo.callback(sys.modules.pop, bridge.__name__, None)
+    if is_old or found.all_of("dotted") & _SIGNS:
+        removed.put_back(_GONE_FROM_JAX | _also_gone() | removed.NUMPY, undo)
+        removed.put(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
+        removed.put(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)

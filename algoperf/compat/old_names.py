@@ -17,7 +17,7 @@ _FOLDERS = {
     **dict.fromkeys(("imagenet_resnet", "imagenet_vit"), "imagenet"),
     **dict.fromkeys(("librispeech_conformer", "librispeech_deepspeech"), "librispeech"),
 }
-_WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch)(\.workload)?)?")
+_WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch))?(\.workload)?")
 
 
 def install() -> None:
@@ -35,7 +35,7 @@ class _Finder:
             exists = new_name in sys.modules or importlib.util.find_spec(new_name)
             return ModuleSpec(name, self, loader_state=new_name) if exists else None  # type: ignore[arg-type]
         if (match := _WORKLOAD_PATH.fullmatch(name)) and match[1] in _FOLDERS:
-            is_real = not match[2] and PathFinder.find_spec(name, path)
+            is_real = not (match[2] or match[4]) and PathFinder.find_spec(name, path)
             if not is_real and match[2] in (None, _FOLDERS[match[1]]):
                 return ModuleSpec(name, self, loader_state=match, is_package=not match[4])  # type: ignore[arg-type]
         return None
@@ -51,7 +51,7 @@ class _Finder:
             vars(module)["__getattr__"] = _classes(state[1], state[3])
 
 
-def _classes(base: str, framework: str) -> Callable[[str], Any]:
+def _classes(base: str, framework: str | None) -> Callable[[str], Any]:
     def find(class_name: str) -> Any:
         from algoperf.workloads import workloads
 

@@ -1,28 +1,72 @@
-"""Gives a lone process what submissions that were only ever run under torchrun take for granted."""
+"""What submissions that only ever ran on 8 ranks of an older PyTorch take for granted."""
 
 import contextlib
 import os
+import re
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
+from absl import logging
+from torch.optim import lr_scheduler
 
 from algoperf.backends.base import Backend
 from algoperf.backends.pytorch import PyTorchBackend, join_process_group
+from algoperf.compat import removed
 from algoperf.compat.survey import Survey
 
 _NEED_A_GROUP = {"get_rank", "get_world_size", "new_group", "new_subgroups", "init_device_mesh"}
+_COLLECTIVE = re.compile(r"(dist|distributed)\.(all_\w+|reduce\w*|broadcast\w*|barrier|gather\w*)")
 _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
 def prepare(found: Survey, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     assert isinstance(backend, PyTorchBackend)
-    if backend.team.launch.launcher or backend.is_spmd:
-        return
+    if is_old:
+        _put_back_what_torch_removed(undo)
+    if "new_subgroups" in found.all_of("names"):
+        _fit_subgroups(undo)
+    if not (backend.team.launch.launcher or backend.is_spmd):
+        _stand_in_for_torchrun(found, backend, undo)
+
+
+def _put_back_what_torch_removed(undo: contextlib.ExitStack) -> None:
+    def without_verbose(init: Callable[..., None], most: int | None) -> Callable[..., None]:
+        return lambda *arguments, verbose=None, **keywords: init(*arguments[:most], **keywords)
+
+    gone = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
+    removed.put_back({**gone, "torch.optim.optimizer.params_t": Any, **removed.NUMPY}, undo)
+    for name in lr_scheduler.__all__:
+        cls = getattr(lr_scheduler, name)
+        most = 3 if cls is lr_scheduler.LRScheduler else None  # Subclasses passed it by position.
+        removed.put(cls, "__init__", without_verbose(cls.__init__, most), undo)
+
+
+def _fit_subgroups(undo: contextlib.ExitStack) -> None:
+    """Distributed Shampoo asks for groups of 8 ranks. Their size changes only who does what."""
+    new_subgroups = dist.new_subgroups
+
+    def fitted(group_size: int | None = None, *arguments: Any, **keywords: Any) -> Any:
+        if group_size and group_size > (ranks := dist.get_world_size()):
+            logging.warning(
+                "The submission asks for groups of %d ranks, and gets %d.", group_size, ranks
+            )
+            group_size = ranks
+        return new_subgroups(group_size, *arguments, **keywords)
+
+    removed.put(dist, "new_subgroups", fitted, undo)
+
+
+def _stand_in_for_torchrun(
+    found: Survey, backend: PyTorchBackend, undo: contextlib.ExitStack
+) -> None:
     names, variables = found.all_of("names"), found.all_of("variables") & _VARIABLES.keys()
+    needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, found.all_of("dotted")))
     # LOCAL_RANK is what makes `pytorch_setup()` promise DDP.
     backend.uses_ddp = "register_comm_hook" in names or "LOCAL_RANK" in variables
     for name in (_VARIABLES.keys() if backend.uses_ddp else variables) - os.environ.keys():
         os.environ[name] = _VARIABLES[name]
         undo.callback(os.environ.pop, name, None)
-    if (backend.uses_ddp or names & _NEED_A_GROUP) and not dist.is_initialized():
+    if (backend.uses_ddp or needs_group) and not dist.is_initialized():
         join_process_group(backend.device, backend.team)
         undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())

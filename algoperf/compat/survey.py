@@ -1,10 +1,13 @@
 """Finds a submission's files by its imports, and notes what they use. It runs none of them."""
 
 import ast
+import collections
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from algoperf.compat.old_names import OLD_PACKAGE
 
 MAX_FILES, MAX_BYTES = 500, 8 << 20
 _LEVELS_UP = 6
@@ -17,7 +20,8 @@ class Source:
     imports: set[str] = field(default_factory=set)  # Dotted, with what `from` takes from each.
     names: set[str] = field(default_factory=set)  # Variables and attributes.
     dotted: set[str] = field(default_factory=set)  # The last two parts of each, as in jax.pmap.
-    variables: set[str] = field(default_factory=set)  # Read as environ["NAME"], with no default.
+    variables: set[str] = field(default_factory=set)  # Of the environment, read with no default.
+    texts: set[str] = field(default_factory=set)
 
     def uses(self, module: str) -> bool:
         return any(f".{module}." in f".{name}." for name in self.imports)
@@ -34,6 +38,29 @@ class Survey:
 
     def all_of(self, kind: str) -> set[str]:
         return set().union(*(getattr(source, kind) for source in self.sources))
+
+    def reached_from(self, *starts: str) -> set[str]:
+        """The names and keywords that these functions use, and those that they use, and so on."""
+        uses: dict[str, set[str]] = collections.defaultdict(set)
+        for node in (node for source in self.sources for node in ast.walk(source.tree)):
+            match node:
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                    uses[name] |= _words(node)
+                case ast.Assign(targets=targets, value=value):
+                    for name in set().union(*map(_words, targets)):
+                        uses[name] |= _words(value)
+                case ast.alias(name=name, asname=str(alias)):
+                    uses[alias].add(name)
+        reached, news = set[str](), set(starts)
+        while news:
+            reached |= news
+            news = set().union(*(uses[name] for name in news)) - reached
+        return reached
+
+
+def _words(tree: ast.AST) -> set[str]:
+    kinds = {ast.Name: "id", ast.Attribute: "attr", ast.keyword: "arg"}
+    return {getattr(node, kinds[type(node)]) for node in ast.walk(tree) if type(node) in kinds}
 
 
 def survey(submission: Path) -> Survey:
@@ -73,6 +100,21 @@ def _read(path: Path) -> Source | None:
                 slice=ast.Constant(value=str(name)),
             ):
                 source.variables.add(name)
+            case ast.Call(
+                func=ast.Name(id="int"),
+                args=[
+                    ast.Call(
+                        func=ast.Attribute(attr="getenv" | "get"),
+                        args=[ast.Constant(value=str(name))],
+                        keywords=[],
+                    )
+                ],
+            ):
+                source.variables.add(name)
+            case ast.Constant(value=str(text)):
+                source.texts.add(text)
+            case ast.Attribute(attr=name):
+                source.names.add(name)
     return source
 
 
@@ -82,7 +124,7 @@ def _helpers(source: Source, home: Path, packages: dict[str, list[str]]) -> Iter
         parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
         if level:
             yield from _files(source.path.parents[min(level, len(source.path.parents)) - 1], parts)
-        elif parts[0] == "algoperf":
+        elif parts[0] in ("algoperf", OLD_PACKAGE):
             continue
         elif files := _files(home, parts) or _files(Path.cwd(), parts, whole=True):
             yield from files

@@ -72,6 +72,7 @@ def _after_error(trial: Trial, error: BaseException) -> Summary:
     in_eval = trial.clock.phase == clock.EVALUATE
     is_refusal = trial.clock.phase == clock.RESTORE and isinstance(error, UsageError)
     advice = backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
+    advice = advice or (None if step else trial.job.adaptation.advice)
     failure = failures.describe(error, backend.team.rank, step, advice)
     trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
     backend.team.report(failure)

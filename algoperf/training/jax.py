@@ -95,7 +95,12 @@ def optimizer_state(
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
         if clip is not None:
             grads = optax.tree.scale(jnp.minimum(1, clip / (metrics["grad_norm"] + 1e-6)), grads)
-        updates, state = direction.update(grads, state, params, rate=rate, value=loss)
+
+        def value_fn(params: Any, rate: float = 0) -> Any:  # It has to take the other keywords.
+            return passes.backward(params)[0]
+
+        for_searches = {"value": loss, "grad": grads, "value_fn": value_fn}
+        updates, state = direction.update(grads, state, params, rate=rate, **for_searches)
         scale = 1 if applies_rate else -rate
         params = optax.tree.add_scale(params, scale, updates)
         if common.options().log_norms:
@@ -148,7 +153,30 @@ def wrap(
         rule = transformation(_rate(workload, h), h) if callable(transformation) else transformation
         return optimizer_state(workload, params, h, rule, lambda step: 0, applies_rate=True)
 
-    return common.Wrapped(init_optimizer_state, update_params)
+    return common.Wrapped(init_optimizer_state, _update_after_eval, _prepare_for_eval)
+
+
+def _prepare_for_eval(
+    optimizer_state: Any, current_param_container: Any, model_state: Any, **_: Any
+) -> spec.UpdateReturn:
+    """A schedule-free optimizer is judged by its average. The parameters wait in the state."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    nodes = jax.tree.leaves(optimizer_state[0], is_leaf=is_schedule_free)
+    if not (found := list(filter(is_schedule_free, nodes))):
+        return optimizer_state, current_param_container, model_state
+    average = optax.contrib.schedule_free_eval_params(found[0], current_param_container)
+    return (*optimizer_state, current_param_container), average, model_state
+
+
+def _update_after_eval(
+    optimizer_state: Any, current_param_container: Any, **arguments: Any
+) -> spec.UpdateReturn:
+    state, step, *waiting = optimizer_state
+    params = waiting[0] if waiting else current_param_container
+    return update_params(optimizer_state=(state, step), current_param_container=params, **arguments)
 
 
 def _rate(workload: spec.Workload, h: spec.Hyperparameters) -> optax.ScalarOrSchedule | None:

@@ -179,6 +179,23 @@ def test_a_wrapped_optimizer_is_the_built_in_one(run, framework, tmp_path):
     assert losses(wrapped) == pytest.approx(losses(built_in), rel=1e-5)
 
 
+@slow
+def test_a_wrapped_schedule_free_optimizer_is_judged_by_its_average_and_trains_on(run, tmp_path):
+    text = "import optax\nfrom algoperf.training.jax import wrap\nsubmission = wrap(optax.%s)"
+    path = write(tmp_path / "s.py", text % "contrib.schedule_free_sgd(0.5)")
+    flags = {"framework": "jax", "submission_path": path, "tuning_ruleset": "self"}
+    flags |= {"max_global_steps": 6}
+    often, seldom = (run(eval_every_steps=n, experiment_name=str(n), **flags) for n in (2, 6))
+    assert outcome(often)["params_sha256"] == outcome(seldom)["params_sha256"]
+    unjudged = run(skip_evals=True, experiment_name="y", **flags)
+    assert unjudged.json()["params_sha256"] != often.json()["params_sha256"]
+    searching = write(tmp_path / "t.py", text % "lbfgs()")
+    first, *_, last = losses(
+        run(**flags | {"submission_path": searching, "global_batch_size": 512})
+    )
+    assert last < first
+
+
 def test_a_wrapped_optimizer_may_need_a_closure_or_have_modes(run, tmp_path):
     text = """
         import torch

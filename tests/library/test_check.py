@@ -116,6 +116,18 @@ def test_each_mistake_gets_its_finding(tmp_path, capsys, text, space, expected):
     assert status == bool(expected)
 
 
+@full
+def test_what_only_a_late_step_would_read_is_a_warning(tmp_path, capsys):
+    late = (
+        STEP + "    if global_step > 5000:\n        hyperparameters.decay, hyperparameters.tpyo\n"
+    )
+    path = write(tmp_path / "s.py", changed(PYTORCH, STEP, late))
+    point = '--hparams={"rate": 0.1, "decay": 1}'
+    printed = command(capsys, "check", path, point, "--workloads=mnist").out
+    assert "warning: The hyperparameter decay is not read in the first" in printed
+    assert "warning: The submission has hyperparameters.tpyo, which" in printed
+
+
 @slow
 def test_the_default_set_passes_and_reports_the_states_full_size(capsys):
     printed = command(capsys, "check", "nadamw").out

@@ -72,9 +72,10 @@ def test_under_pmap_batch_statistics_are_per_device_and_an_eval_has_their_mean(r
     [
         ("", "auto", 4, False),
         ("", "pmap", 5, True),
-        ("from helper import step", "auto", 5, True),
-        ("from helper import step", "jit", 4, False),
-        ("from helper import step\nfrom algoperf import jax_sharding_utils", "auto", 4, False),
+        ("from helper import step as used", "auto", 5, True),
+        ("from helper import step as used", "jit", 4, False),
+        ("from helper import step", "auto", 4, False),
+        ("import helper\nused = helper.step, dict(in_shardings=None)", "auto", 4, False),
         ("from jax import tree_map", "auto", 4, True),
     ],
 )
@@ -82,8 +83,8 @@ def test_the_convention_is_read_from_the_files_or_forced(
     run, tmp_path, body, convention, axes, has_aliases
 ):
     write(tmp_path / "helper.py", "import jax\nstep = jax.pmap(abs)")
-    update = f"assert (batch['inputs'].ndim, hasattr(jax, 'tree_map')) == {axes, has_aliases}"
-    path = submission(tmp_path / "s.py", f"import jax\n{body}", update=update)
+    update = f"assert (batch['inputs'].ndim, hasattr(jax, 'tree_map')) == {axes, has_aliases}; used"
+    path = submission(tmp_path / "s.py", f"import jax\nused = None\n{body}", update=update)
     flags = {"hparams": "{}", "skip_evals": True, "max_global_steps": 1, "save_checkpoints": False}
     result = run(framework="jax", submission_path=path, jax_convention=convention, **flags)
     assert result.json()["status"] == "step_limit"
@@ -149,6 +150,32 @@ def test_helpers_are_found_from_any_root(run, tmp_path, monkeypatch, line, from_
     }
 
 
+def test_an_old_submission_finds_the_names_that_its_libraries_had(run, tmp_path, framework):
+    init = {
+        "pytorch": """
+            from torch.optim import SGD, lr_scheduler
+            from torch.optim.optimizer import _dispatch_sqrt, params_t
+            class Own(lr_scheduler.LRScheduler):
+                get_lr = lambda self: [numpy.product([0.5])]
+            Own(SGD(params.parameters()), -1, False)
+            lr_scheduler.CosineAnnealingLR(SGD(params.parameters()), 5, verbose=False)
+        """,
+        "jax": """
+            import jax, optax
+            from jax.config import config
+            from jax.experimental import pjit
+            from jax.lib import xla_bridge
+            from optax._src import clipping, utils
+            pjit.with_sharding_constraint, optax.additive_weight_decay, utils.cast_tree
+            assert jax.numpy.reshape(jax.numpy.ones(4), newshape=(2, 2)).ndim == 2 < numpy.Inf
+            assert config is jax.config
+        """,
+    }[framework]
+    path = submission(tmp_path / "s.py", "import algorithmic_efficiency, numpy", init=init)
+    run(framework=framework, submission_path=path, hparams="{}", skip_evals=True)
+    assert not hasattr(np, "product")
+
+
 def test_a_missing_library_is_not_mistaken_for_a_helper(run, tmp_path):
     write(tmp_path / "utils.py", "")
     path = submission(tmp_path / "s.py", "import a_missing_library.utils")
@@ -171,12 +198,13 @@ def test_workload_classes_are_at_their_old_paths_and_tell_which_one_runs(run, tm
         from algorithmic_efficiency.workloads.mnist.mnist_pytorch.workload import MnistWorkload
         from algorithmic_efficiency.workloads.wmt.wmt_pytorch.workload import WmtWorkload
         from algoperf.workloads.imagenet_vit.imagenet_pytorch import workload as vit
+        from algoperf.workloads.imagenet_vit.workload import BaseImagenetVitWorkload as Base
     """
-    kinds = "MnistWorkload, WmtWorkload, vit.ImagenetVitWorkload, vit.ImagenetVitGluWorkload"
+    kinds = "MnistWorkload, WmtWorkload, Base, vit.ImagenetVitWorkload, vit.ImagenetVitGluWorkload"
     update = f"print(type(workload).__name__, *(isinstance(workload, k) for k in ({kinds})))"
     path = submission(tmp_path / "s.py", imports, update=update)
     result = run(submission_path=path, hparams="{}", workload="imagenet_vit_glu", **TINY)
-    assert result.out.startswith("ImagenetVitGluWorkload False False True True")
+    assert result.out.startswith("ImagenetVitGluWorkload False False True True True")
 
 
 def test_the_old_names_work_outside_a_run_and_load_no_second_copy():
@@ -193,6 +221,9 @@ assert not {"jax", "torch"} & sys.modules.keys()
     ("init", "is_ddp"),
     [
         ("torch.distributed.new_group([torch.distributed.get_rank()])", False),
+        ("torch.distributed.all_reduce(torch.ones(1))", False),
+        ("assert torch.distributed.new_subgroups(group_size=8)[0].size() == 1", False),
+        ("assert int(os.getenv('WORLD_SIZE')) == 1", False),
         ("assert os.environ['RANK'] + os.environ['WORLD_SIZE'] == '01'", False),
         ("params.register_comm_hook(None, default_hooks.allreduce_hook)", True),
     ],

@@ -29,16 +29,17 @@ _GIVEN = ("framework", "submission_path", "tuning_ruleset", "tuning_search_space
 
 def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
     """Of `settings`, only what says which submission, which points and which rules is used."""
-    findings = list(reading.private_members(survey(find_submission(settings))))
+    found = survey(find_submission(settings))
+    findings = list(reading.private_members(found))
     try:
-        points = min(_POINTS, len(read_search(replace(settings, num_tuning_trials=_POINTS)).values))
+        values = read_search(replace(settings, num_tuning_trials=_POINTS)).values
     except UsageError as error:
         fix = "docs/submissions.md shows the two forms of a search space."
         return merged([*findings, Finding("error", "search_space", str(error), fix)])
 
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as threads:
         plan = _Plan(settings, scratch := Path(name))
-        first = [plan.watched(), plan.run("points", _QUICKEST, num_tuning_trials=points)]
+        first = [plan.watched(), plan.run("points", _QUICKEST, num_tuning_trials=len(values))]
         steps = [plan.run("steps", workload) for workload in workloads]
         others = [plan.full_size(w) for w in workloads if w != _QUICKEST or len(workloads) == 1]
         ranks = [plan.run("ranks", _QUICKEST)] * (settings.framework == "pytorch")
@@ -54,7 +55,12 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
         if ranks and verdicts.went_well(first[0]):
             carry_out(ranks, scratch, ranks=2)
         runs = [*first, *steps, *resumes.result(), *ranks, *others]
-    return merged(findings + verdicts.conclude(runs, settings.rules))
+    findings += verdicts.conclude(
+        runs, settings.rules, found.all_of("dotted") | found.all_of("texts")
+    )
+    if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
+        findings += reading.absent_hyperparameters(found, values[0])
+    return merged(findings)
 
 
 class _Plan:

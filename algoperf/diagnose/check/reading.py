@@ -2,12 +2,12 @@
 
 import ast
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from algoperf import rules, spec
 from algoperf.compat.survey import Survey
 from algoperf.diagnose.check.findings import Finding
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.submission import Submission, ask_batch_size
 
 _BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
@@ -35,6 +35,16 @@ def private_members(found: Survey) -> Iterator[Finding]:
                         "private. The rules forbid that, and it differs between harnesses.",
                         f"Use {instead or 'the public members that docs/submissions.md lists'}.",
                     )
+
+
+def absent_hyperparameters(found: Survey, given: Collection[str]) -> Iterator[Finding]:
+    """Also those that only a late step would read. A name in quotes is taken for a `hasattr`."""
+    dotted = (name.partition(".") for name in sorted(found.all_of("dotted")))
+    for name in (name for owner, _, name in dotted if owner == "hyperparameters"):
+        if name not in {*given, *found.all_of("texts"), *dir(tuple)} and name[0] != "_":
+            problem = f"The submission has hyperparameters.{name}, which the search space lacks."
+            fix = f"Add it there, or read it with getattr and a default.{did_you_mean(name, given)}"
+            yield Finding("warning", "missing_hyperparameter", problem, fix)
 
 
 def signatures(submission: Submission) -> Iterator[Finding]:

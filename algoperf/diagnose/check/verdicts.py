@@ -18,7 +18,8 @@ def went_well(run: Run) -> bool:
     return bool(run.trials) and not any(trial["error"] for trial in run.trials)
 
 
-def conclude(runs: list[Run], rules: str) -> list[Finding]:
+def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
+    """`mentioned` has the dotted names and the texts of the submission's files."""
     findings = [
         Finding(**f | {"workloads": tuple(f["workloads"])})
         for run in runs
@@ -45,7 +46,7 @@ def conclude(runs: list[Run], rules: str) -> list[Finding]:
                 "from `rng` or the global generators, never from the time or an unseeded one."
             )
             findings.append(Finding("error", "checkpoint", problem, fix, (run.workload,)))
-    return [*findings, *_unread([run for run in runs if run.purpose != "memory"])]
+    return [*findings, *_unread([run for run in runs if run.purpose != "memory"], mentioned)]
 
 
 def _failures(run: Run) -> Iterator[Finding]:
@@ -133,10 +134,17 @@ def _of_a_trial(run: Run, trial: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warning", "host_sync", problem, fix)
 
 
-def _unread(runs: list[Run]) -> Iterator[Finding]:
+def _unread(runs: list[Run], mentioned: set[str]) -> Iterator[Finding]:
     trials = [trial for run in runs for trial in run.trials]
     if trials and not any(trial["error"] for trial in trials):
         for name in sorted(set.intersection(*(set(t["unread_hyperparameters"]) for t in trials))):
+            if mentioned & {name, *(f"{o}.{name}" for o in ("hyperparameters", "hparams", "h"))}:
+                problem = (
+                    f"The hyperparameter {name} is not read in the first {WATCHED.stop} steps."
+                )
+                fix = "That is fine if a later step reads it."
+                yield Finding("warning", "unread_hyperparameter", problem, fix)
+                continue
             fix = "Check its spelling on both sides, or remove it from the search space."
             if name == "dropout_rate":
                 fix = "Pass it to workload.model_fn as dropout_rate=, or remove it."

@@ -1,0 +1,38 @@
+"""Puts names that a library has removed back into it, for the length of a launch."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+NUMPY = {"numpy.Inf": np.inf, "numpy.NaN": np.nan, "numpy.product": np.prod}
+
+
+def put(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def put_back(names: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+    """By their dotted names. What is still there is left, and a module that is gone is made."""
+    for dotted, value in names.items():
+        module, _, name = dotted.rpartition(".")
+        if name not in vars(owner := _module(module, undo)):
+            put(owner, name, value, undo)
+
+
+def _module(dotted: str, undo: contextlib.ExitStack) -> ModuleType:
+    try:
+        return importlib.import_module(dotted)
+    except ImportError:
+        module = sys.modules[dotted] = ModuleType(dotted)
+        undo.callback(sys.modules.pop, dotted, None)
+        put_back({dotted: module}, undo)
+        return module
