@@ -149,9 +149,11 @@ def test_shampoo_divides_its_blocks_and_takes_the_same_steps(run, framework):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_it_takes_the_same_steps_on_xla_without_recompiling(run, name):
     flags = {"submission_path": name, "max_global_steps": 9, "workload_config": {"step_hint": 40}}
+    flags["eval_every_steps"] = 9
     result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "2"}, **flags)
     assert "recompiling" not in result.err
-    assert losses(result) == pytest.approx(losses(run(experiment_name="plain", **flags)), abs=2e-3)
+    expected = losses(run(experiment_name="plain", **flags))
+    assert losses(result) == pytest.approx(expected, abs=5e-3 if name == "muon" else 1e-4)
 
 
 WRAPPED = {

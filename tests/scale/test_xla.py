@@ -29,7 +29,7 @@ WATCHED = """
         return base.init_optimizer_state(workload, model, *more)
 
     def update_params(**arguments):
-        print("compiles", met.counter_value("UncachedCompile"))
+        print("compiles", met.counter_value("UncachedCompile") or 0)
         return base.update_params(**arguments)
 """
 TILES = {"batch": "[4,1,1,1]", "spatial": "[1,1,2,2]", "batch,spatial": "[2,1,2,1]"}
