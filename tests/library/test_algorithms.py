@@ -133,7 +133,8 @@ SHAMPOO = POINT | {"root_period": 12, "block_size": 8, "learning_rate": 0.003}
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 def test_shampoo_divides_its_blocks_and_takes_the_same_steps(run, framework):
     flags = {"framework": framework, "submission_path": "shampoo", "hparams": SHAMPOO}
-    flags |= {"workload_config": {"hidden_widths": [8]}, "max_global_steps": 16}
+    flags["workload_config"] = {"hidden_widths": [8], "max_allowed_runtime_sec": 600}
+    flags["max_global_steps"] = 16
     flags |= {"checkpoint_every_steps": 13, "eval_every_steps": 16, "micro_batches": 2}
     result = run.as_ranks(3 if framework == "pytorch" else 2, global_batch_size=24, **flags)
     alone = run(experiment_name="alone", global_batch_size=24, **flags)
