@@ -123,10 +123,10 @@ def _of_a_trial(run: Run, trial: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(severity, "recompile", f"{problem} compiled anew.", fix, where)  # type: ignore[arg-type]
     places = {
         p.partition(" (")[0]: p
-        for p, its in trial["syncs"].items()
+        for p, its in reversed(trial["syncs"].items())  # The first at a line is the one it wrote.
         if len(set(its) & set(steps)) > len(steps) / 2
     }
-    for place in places.values():
+    for place in reversed(places.values()):
         problem = f"At {place}, the host waits for the device in each step."
         fix = (
             "Keep the value on the device (`where` in place of `if`), or read it only now and then."
