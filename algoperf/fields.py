@@ -1,7 +1,13 @@
 """Dataclass fields that are also flags. `cli/flags.py` parses them."""
 
 import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from absl import flags
 
 from algoperf.errors import UsageError, did_you_mean
 
@@ -17,6 +23,38 @@ def same_flag(settings: type, name: str, default: Any = None) -> Any:
     """Another command's flag, perhaps with another `default`."""
     (field,) = (field for field in dataclasses.fields(settings) if field.name == name)
     return dataclasses.field(default=default or field.default, metadata=field.metadata)
+
+
+def passed_on(settings: type, refused: Mapping[str, str] | None = None) -> Any:
+    """A mapping of those flags of `settings` that were given, and so no default is in it.
+
+    `refused` says for each of its other flags what to do instead.
+    """
+    return dataclasses.field(default_factory=dict, metadata={"of": settings, "refused": refused})
+
+
+def types_of(settings: type) -> dict[str, type]:
+    """Each field's type, without its `| None`."""
+    hints = typing.get_type_hints(settings)
+    return {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
+
+
+def from_text(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
+    typed = f"--{field.name}={given}"
+    if kind is Path:
+        if "://" in given and field.metadata.get("url"):
+            return given
+        if "://" in given:
+            raise UsageError(f"{typed} is a URL, but must be a local path.")
+        return Path(os.path.expanduser(given))
+    if kind in (int, bool):
+        try:
+            given = (flags.IntegerParser() if kind is int else flags.BooleanParser()).parse(given)
+        except ValueError:
+            expected = "a whole number" if kind is int else "true or false"
+            raise UsageError(f"{typed} must be {expected}.") from None
+    check_field(field, given)
+    return given
 
 
 def check_field(field: dataclasses.Field[Any], value: Any) -> None:

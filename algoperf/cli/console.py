@@ -115,6 +115,23 @@ class _TerminalFormatter(python_logging.Formatter):
         return ("" if is_news else f"{record.levelname.lower()}: ") + super().format(record)
 
 
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Shows each warning once, where the same file is read for many jobs."""
+    seen: set[str] = set()
+
+    def is_new(record: python_logging.LogRecord) -> bool:
+        is_repeat = record.levelno == python_logging.WARNING and record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not is_repeat
+
+    logging.get_absl_logger().addFilter(is_new)
+    try:
+        yield
+    finally:
+        logging.get_absl_logger().removeFilter(is_new)
+
+
 def set_up_logging(terminal: bool, verbosity: int = logging.INFO) -> None:
     """Shows absl's log, which submissions use too. In a file, lines have absl's time stamps."""
     handler = _Handler()

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import textwrap
-import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 from absl import flags, logging  # noqa: F401 - importing logging defines its flags
 
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.fields import check_field
+from algoperf.fields import from_text, types_of
 from algoperf.user_files import read_text
 
 SettingsT = TypeVar("SettingsT")
@@ -24,19 +23,22 @@ _MAX_FLAG_FILES = 100
 
 
 def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    types = _types(kind)
+    fields, types = _own_fields(kind), types_of(kind)
+    passing = [f for f in dataclasses.fields(kind) if f not in fields]  # type: ignore[arg-type]
     values = flags.FlagValues()
     values.set_gnu_getopt(True)
-    for field in fields:
-        _define(values, field, types[field.name])
+    for owner in (kind, *(field.metadata["of"] for field in passing)):
+        its = types_of(owner)
+        for field in (field for field in _own_fields(owner) if field.name not in values):
+            _define(values, field, its[field.name])
+    known = list(values)
     for name in _LOGGING_FLAGS:
         values[name] = flags.FLAGS[name]
     try:
         _, *stray = values(["algoperf", *_expand_flag_files(arguments, [])])
     except flags.UnrecognizedFlagError as error:
         name = error.flagname.replace("-", "_")
-        hint = did_you_mean(name, types, "--") or " --help lists the flags."
+        hint = did_you_mean(name, known, "--") or " --help lists the flags."
         raise UsageError(f"There is no flag --{error.flagname}.{hint}") from None
     except flags.Error as error:
         raise UsageError(f"{str(error).rstrip('.')}.") from None
@@ -58,19 +60,25 @@ def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
     }
     if absent := [f"--{f.name}" for f in fields if _is_required(f) and given[f.name] is None]:
         raise UsageError(f"These flags are required: {', '.join(absent)}. --help describes them.")
-    return kind(**given)
+    taken = set(given)
+    return kind(**given, **{field.name: _passed_on(field, values, taken) for field in passing})
 
 
 def describe(kind: type) -> Iterator[tuple[str, str, str]]:
     """Each flag's syntax, default and meaning."""
-    types = _types(kind)
-    for field in sorted(dataclasses.fields(kind), key=lambda field: not _is_required(field)):
+    types = types_of(kind)
+    for field in sorted(_own_fields(kind), key=lambda field: not _is_required(field)):
         placeholder = {bool: "", int: "=N", Path: "=PATH", str: "=TEXT"}[types[field.name]]
         if choices := field.metadata.get("choices"):
             placeholder = f"={'|'.join(choices)}"
         default = "" if field.default is None else str(field.default).lower()
         default = "required" if _is_required(field) else default
         yield f"--{field.name}{placeholder}", default, field.metadata["help"]
+    for field in (field for field in dataclasses.fields(kind) if "of" in field.metadata):
+        if field.metadata["refused"]:
+            yield "--NAME=VALUE", "", "Any other flag of `algoperf run` goes to each job."
+        else:
+            yield from describe(field.metadata["of"])
 
 
 def usage(command: str, kind: type) -> str:
@@ -90,9 +98,22 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is dataclasses.MISSING
 
 
-def _types(kind: type) -> dict[str, type]:
-    """Each field's type, without its `| None`."""
-    return {name: (*typing.get_args(t), t)[0] for name, t in typing.get_type_hints(kind).items()}
+def _own_fields(kind: type) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(kind) if "of" not in field.metadata]
+
+
+def _passed_on(
+    field: dataclasses.Field[Any], values: flags.FlagValues, taken: set[str]
+) -> dict[str, Any]:
+    kind, refused = field.metadata["of"], field.metadata["refused"] or {}
+    types, given = types_of(kind), {}
+    for its in (its for its in _own_fields(kind) if its.name not in taken):
+        if _is_given(types[its.name], text := values[its.name].value):
+            if its.name in refused:
+                raise UsageError(f"--{its.name} cannot be given here. {refused[its.name]}")
+            given[its.name] = from_text(its, types[its.name], text)
+    taken |= types.keys()
+    return given
 
 
 def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type) -> None:
@@ -103,25 +124,16 @@ def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type)
         flags.DEFINE_string(name, None, meaning, values)
 
 
-def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
+def _is_given(kind: type, text: Any) -> bool:
     """An empty value leaves the default, but for a number: there it is an unset shell variable."""
-    if given is None or (given == "" and kind is not int):
-        given = None if _is_required(field) else field.default
-        return given.expanduser() if isinstance(given, Path) else given
-    typed = f"--{field.name}={given}"
-    if kind is Path:
-        if "://" in given and field.metadata.get("url"):
-            return given
-        if "://" in given:
-            raise UsageError(f"{typed} is a URL, but must be a local path.")
-        return Path(os.path.expanduser(given))
-    if kind is int:
-        try:
-            given = flags.IntegerParser().parse(given)
-        except ValueError:
-            raise UsageError(f"{typed} must be a whole number.") from None
-    check_field(field, given)
-    return given
+    return text is not None and (text != "" or kind is int)
+
+
+def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
+    if _is_given(kind, given):
+        return from_text(field, kind, given)
+    default = None if _is_required(field) else field.default
+    return default.expanduser() if isinstance(default, Path) else default
 
 
 def _expand_flag_files(arguments: Sequence[str], read: list[str]) -> Iterator[str]:

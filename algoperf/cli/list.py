@@ -6,6 +6,7 @@ from algoperf import algorithms, rules
 from algoperf.cli import console
 from algoperf.cli.main import DONE
 from algoperf.fields import flag
+from algoperf.launch import built_in as launch
 from algoperf.records.files import to_json
 from algoperf.runner.inputs import PRESETS, read_preset
 from algoperf.runner.workload_choice import installed_workloads
@@ -34,9 +35,14 @@ def main(settings: Settings) -> int:
     installed = {name: point.value for name, point in installed_workloads().items()}
     built_in = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
     presets = {name: read_preset(name) for name in PRESETS}
+    suites, hardware = (
+        {name: table["description"] for name, table in tables.items()}
+        for tables in (launch.suites(), launch.hardware())
+    )
     if settings.json:
         lists = {"workloads": workloads, "installed_workloads": installed, "algorithms": built_in}
-        print(to_json({"rules": settings.rules, **lists, "presets": presets}))
+        more = {"presets": presets, "suites": suites, "hardware": hardware}
+        print(to_json({"rules": settings.rules, **lists, **more}))
         return DONE
     console.print_table(
         f"Workloads, with their targets under rules {settings.rules}",
@@ -48,4 +54,6 @@ def main(settings: Settings) -> int:
     console.print_table("Algorithms", ["--submission_path", "What"], built_in.items(), ["What"])
     rows = ([name, f"{p['description']}. {p['source']}."] for name, p in presets.items())
     console.print_table("Input presets", ["--preset", "What"], rows, ["What"])
+    console.print_table("Suites", ["SUITE", "What"], suites.items(), ["What"])
+    console.print_table("Hardware", ["--hardware", "What"], hardware.items(), ["What"])
     return DONE

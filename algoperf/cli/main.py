@@ -16,12 +16,16 @@ COMMANDS = {
     "new": "Copy a built-in algorithm into a folder, to edit.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder, and write a page, figures and tables about it.",
+    "suite run": "Run many trials from one file: here, on Slurm or through XPK.",
+    "suite status": "Show how the jobs of a suite stand.",
+    "suite cancel": "Stop the jobs of a suite.",
+    "calibrate": "Set targets and budgets for a workload, or for a suite on this machine.",
     "data prepare": "Download, check and unpack data sets.",
     "data verify": "Read all of a data set, and list every bad file.",
     "data pack": "Turn ImageNet's class folders into shuffled TFDS shards.",
     "bench input": "Measure, or tune, the input pipeline alone.",
     "bench step": "Time steps on fake and on real data, and name the bottleneck.",
-    "list": "Show the workloads, the built-in algorithms and the presets.",
+    "list": "Show the built-in workloads, algorithms, suites and presets.",
     "doctor": "Show what is installed, and what would be faster.",
 }
 

@@ -21,6 +21,9 @@ class Rules:
     summarises_test: bool  # Whether the scorer's summaries have columns for the test split.
     base_workloads: Sequence[str]
     held_out_workloads: Sequence[str]
+    qualification_set: Sequence[str]
+    qualification_studies: Mapping[str, int]  # By ruleset.
+    hardware: str
     higher_is_better: Mapping[str, bool]  # By metric.
     workloads: Mapping[str, Mapping[str, Any]]  # Settings by workload, under their property names.
     bases: Mapping[str, str]  # The base workload of each variant.

@@ -11,7 +11,7 @@ from algoperf.runner.tuning import Point
 # The flags that say what a trial measures.
 _DEFINING_FLAGS = (
     *("rng_seed", "rules", "tuning_ruleset", "fake_data", "precision", "global_batch_size"),
-    *("eval_every_steps", "skip_evals", "validation_only", "micro_batches"),
+    *("eval_every_steps", "skip_evals", "validation_only", "micro_batches", "stop_at_target"),
 )
 # Those that also decide what ranks do together.
 _COMMON_FLAGS = (

@@ -133,6 +133,7 @@ class Settings(DataSettings):
     validation_only: bool = flag(
         False, "Evaluate only the validation split, and stop at its target."
     )
+    stop_at_target: bool = flag(True, "If false, train on after the targets have been reached.")
     stop_on_divergence: bool = flag(False, "End a trial at an eval that is NaN or infinite.")
 
     # The device.

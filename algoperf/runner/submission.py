@@ -30,6 +30,11 @@ def or_built_in(path: Path) -> Path:
     return path
 
 
+def frameworks_of(path: Path) -> list[str]:
+    imported = modules.imported_packages(path, "--submission_path")
+    return [name for name, packages in FRAMEWORKS.items() if imported & set(packages)]
+
+
 def find_submission(settings: Settings) -> Path:
     """Checks all that can be checked before the framework is imported."""
     given = settings.submission_path
@@ -41,8 +46,7 @@ def find_submission(settings: Settings) -> Path:
         raise UsageError(
             f"--submission_path={given} is neither a file nor a built-in algorithm.{hint}"
         )
-    imported = modules.imported_packages(path, "--submission_path")
-    written_for = [name for name, packages in FRAMEWORKS.items() if imported & set(packages)]
+    written_for = frameworks_of(path)
     if written_for and settings.framework not in written_for:
         # A PyTorch submission may borrow a schedule from optax, but then it imports torch too.
         raise UsageError(

@@ -100,7 +100,7 @@ class Trial:
         state, settings = self.state, self.job.settings
         if state.submission_sec >= self.job.budget_sec:
             return Status.BUDGET_SPENT
-        if state.validation_goal_reached and state.test_goal_reached:
+        if settings.stop_at_target and state.validation_goal_reached and state.test_goal_reached:
             return Status.TARGET_REACHED
         if settings.stop_on_divergence and state.diverged_at_step is not None:
             return Status.DIVERGED

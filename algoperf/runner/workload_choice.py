@@ -23,6 +23,7 @@ from algoperf.workloads.dataset import Dataset, open_dataset
 from algoperf.workloads.task import Task
 
 ENTRY_POINT_GROUP = "algoperf.workloads"
+WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # With a class's name, perhaps.
 
 _FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
 _NEEDED_SETTINGS = (
@@ -44,6 +45,15 @@ def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
 
 def without_framework(name: str) -> str:
     return _FRAMEWORK_SUFFIX.sub("", name)
+
+
+def name_of(workload: str) -> str:
+    """What the results of a --workload are filed under."""
+    if not (match := WORKLOAD_FILE.fullmatch(workload)):
+        return workload
+    path = Path(match[1]).expanduser()
+    generic = path.stem in ("workload", "pytorch", "jax")
+    return without_framework(path.absolute().parent.name if generic else path.stem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +80,7 @@ class WorkloadChoice:
         if self.name in registry.TASKS:
             self._dataset = self._open(registry.task_for(self.name, settings.rules))
             self._load_class = lambda: workloads.named_class(self.name, settings.framework)
-        elif match := re.fullmatch(r"(.*\.py|.*/[^:]*)(?::(\w+))?", self.name):
+        elif match := WORKLOAD_FILE.fullmatch(self.name):
             self._use_file(Path(match[1]).expanduser(), match[2])
         else:
             self._use_entry_point()
@@ -118,8 +128,7 @@ class WorkloadChoice:
 
     def _use_file(self, path: Path, class_name: str | None) -> None:
         modules.imported_packages(path, "--workload")
-        generic = path.stem in ("workload", "pytorch", "jax")
-        self.name = without_framework(path.absolute().parent.name if generic else path.stem)
+        self.name = name_of(self._settings.workload)
         self.file = path
         self._load_class = lambda: self._class_in(modules.import_file(path), class_name)
 

@@ -12,6 +12,8 @@ from algoperf.hyperparameters import make_hyperparameters
 
 BATCH_SIZES = {
     "mnist": 16,
+    "fashion_mnist_resnet": 64,
+    "fashion_mnist_vit": 64,
     "cifar": 128,
     "imagenet_resnet": 1024,
     "imagenet_resnet_silu": 512,

@@ -15,6 +15,8 @@ BASE_WORKLOADS_DIR = "algoperf/workloads/"
 _CLASS_NAMES = {
     "mnist": "MnistWorkload",
     "fashion_mnist": "FashionMnistWorkload",
+    "fashion_mnist_resnet": "FashionMnistResNetWorkload",
+    "fashion_mnist_vit": "FashionMnistVitWorkload",
     "digits": "DigitsWorkload",
     "cifar": "CifarWorkload",
     "imagenet_resnet": "ImagenetResNetWorkload",

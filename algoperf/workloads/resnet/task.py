@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from algoperf import rules
 from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
-from algoperf.workloads.classification.small import CifarTask
+from algoperf.workloads.classification.small import CifarTask, FashionMnistTask
 from algoperf.workloads.task import require_positive
 
 
@@ -22,6 +22,7 @@ class ResNetConfig:
     width: int = 64  # Of the first stage. Each later one doubles it.
     use_bottleneck: bool
     use_large_stem: bool  # A 7x7 convolution and a max-pool, which together divide the size by 4.
+    stem_stride: int = 1  # Of the small stem.
     use_silu: bool = False
     use_gelu: bool = False
     bn_init_scale: float = 0.0  # Of the last batch norm in each branch.
@@ -30,13 +31,15 @@ class ResNetConfig:
     use_pytorch_padding: bool = False
 
     def __post_init__(self) -> None:
-        require_positive(self, "stage_sizes", "width")
+        require_positive(self, "stage_sizes", "width", "stem_stride")
         if self.use_silu and self.use_gelu:
             raise ValueError("use_silu and use_gelu cannot both be true")
 
     @property
     def stem(self) -> Conv:
-        return Conv(self.width, 7, 2) if self.use_large_stem else Conv(self.width, 3, 1)
+        return (
+            Conv(self.width, 7, 2) if self.use_large_stem else Conv(self.width, 3, self.stem_stride)
+        )
 
     def stages(self) -> Iterator[list[tuple[Conv, ...]]]:
         """For each stage, the convolutions on the branch of each of its blocks."""
@@ -51,6 +54,7 @@ class ResNetConfig:
 
 
 RESNET_18 = ResNetConfig(stage_sizes=(2, 2, 2, 2), use_bottleneck=False, use_large_stem=False)
+RESNET_8 = replace(RESNET_18, stage_sizes=(1, 1, 1), width=16, stem_stride=2)
 RESNET_50 = ResNetConfig(stage_sizes=(3, 4, 6, 3), use_bottleneck=True, use_large_stem=True)
 
 _TINY = {"stage_sizes": (1, 1), "width": 8}
@@ -64,6 +68,13 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 TASKS = {
     "cifar": CifarTask(
         **rules.load().workloads["cifar"], model=RESNET_18, batch_size_name="cifar", tiny=_TINY
+    ),
+    "fashion_mnist_resnet": FashionMnistTask(
+        **rules.load().workloads["fashion_mnist_resnet"],
+        model=RESNET_8,
+        eval_batch_size=500,
+        step_hint_batch_size=64,
+        tiny=_TINY,
     ),
     **{
         name: ImageNetTask(

@@ -5,7 +5,8 @@ from typing import Any
 
 from algoperf import rules
 from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
-from algoperf.workloads.task import require_positive
+from algoperf.workloads.classification.small import FashionMnistTask
+from algoperf.workloads.task import Task, require_positive
 
 LAYER_NORM_EPS = 1e-6
 
@@ -55,7 +56,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "imagenet_vit_map": {"use_map": True},
 }
 
-TASKS = {
+TASKS: dict[str, Task] = {
     name: ViTTask(
         **rules.load().workloads[name],
         model=replace(ViTConfig(), **difference),
@@ -66,3 +67,10 @@ TASKS = {
     )
     for name, difference in _VARIANTS.items()
 }
+TASKS["fashion_mnist_vit"] = FashionMnistTask(
+    **rules.load().workloads["fashion_mnist_vit"],
+    model=ViTConfig(width=64, depth=2, num_heads=4, mlp_width=128, patch_size=7),
+    eval_batch_size=500,
+    step_hint_batch_size=64,
+    tiny=_TINY | {"patch_size": 7},
+)

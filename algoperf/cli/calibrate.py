@@ -1,0 +1,110 @@
+"""`algoperf calibrate`."""
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from algoperf import cloud
+from algoperf.cli import console, suite_run
+from algoperf.cli.main import DONE, FAILED, STOPPED
+from algoperf.errors import UsageError
+from algoperf.fields import flag, passed_on, same_flag
+from algoperf.launch import calibration
+from algoperf.launch.calibration import Calibration
+from algoperf.launch.campaign import Campaign
+from algoperf.launch.options import SET_BY_THE_SUITE, Options
+from algoperf.launch.suite import Suite, load_suite, make_suite
+from algoperf.records.files import to_json, write_json
+from algoperf.runner.settings import Settings as Run
+
+_OWN = {
+    "submissions": calibration.STANDARD_ALGORITHMS,
+    "trials": calibration.TRIALS,
+    "studies": calibration.SEEDS,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    suite: str | None = flag(None, "SUITE: whose workloads to calibrate.", positional="SUITE")
+    workload: str | None = flag(None, "In place of a suite: a name, or a .py file.")
+    framework: str | None = flag(None, "The same as --frameworks.")
+    experiment_dir: Path | str = same_flag(Run, "experiment_dir")
+    output_dir: Path | None = flag(
+        None, "For the new suite. If unset, experiment_dir, or for a bucket suite_results."
+    )
+    dry_run: bool = flag(False, "Print the plan and the commands of the tuning, and start nothing.")
+    json: bool = flag(False, "Print JSON in place of tables.")
+    options: Mapping[str, Any] = passed_on(Options)
+    flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
+
+    def load(self, **options: Any) -> Suite:
+        shorthands = {"workloads": self.workload, "frameworks": self.framework}
+        options |= {name: value for name, value in shorthands.items() if value}
+        if self.suite:
+            return load_suite(self.suite, options, self.flags)
+        if "workloads" not in options:
+            raise UsageError("Name a suite or a --workload, as in `algoperf calibrate laptop`.")
+        table = {"submissions": "nadamw", "trials": 5}
+        return make_suite("calibration", table, Path(), options, self.flags)
+
+
+@console.without_repeats()
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty())
+    suite, root = settings.load(**{**_OWN, **settings.options}), settings.experiment_dir
+    as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
+    folder = settings.output_dir or Path("suite_results" if cloud.is_url(root) else root)
+
+    def campaign(phase: str, its: Suite) -> Campaign:
+        place = f"{root}/{phase}" if cloud.is_url(root) else Path(root, phase)
+        its = replace(its, name=f"{suite.name}, {phase}")
+        return Campaign(its, place, folder / phase / "_suite", dry_run=settings.dry_run)
+
+    tuning = campaign("tuning", calibration.tuning_suite(suite, root))
+    if settings.dry_run:
+        suite_run.print_dry_run(tuning, settings.json)
+        return DONE
+    if suite_run.carry_out(tuning, settings.json) is None:
+        return STOPPED
+    reruns = campaign("reruns", calibration.rerun_suite(suite, tuning))
+    if suite_run.carry_out(reruns, settings.json) is None:
+        return STOPPED
+    if reruns.missing:
+        print(f"error: {len(reruns.missing)} rerun(s) failed, so nothing is set.", file=sys.stderr)
+        return FAILED
+
+    found = calibration.conclude(reruns)
+    calibration.write_suite(folder / "calibrated.yaml", as_written, found)
+    for its in found:
+        write_json(folder / f"{its.workload}.json", its.settings)
+    if settings.json:
+        print(to_json([dataclasses.asdict(its) for its in found]))
+    else:
+        _print(found, folder)
+    if lost := len(tuning.missing):
+        print(f"error: {lost} tuning job(s) failed, and were left out.", file=sys.stderr)
+    return FAILED if lost else DONE
+
+
+def _print(found: Sequence[Calibration], folder: Path) -> None:
+    def row(its: Calibration) -> list[str]:
+        values, settings = its.best_values, its.settings
+        return [
+            *(its.workload, its.algorithm, f"{its.steps:,}"),
+            f"{its.metric} {settings['validation_target_value']:g}",
+            f"{min(values):.4g} to {max(values):.4g}",
+            f"{settings['step_hint']:,}",
+            console.duration(settings["max_allowed_runtime_sec"]),
+        ]
+
+    columns = ["Workload", "Best", "Steps", "Target", "Reruns", "Step hint", "Budget"]
+    console.print_table("Calibration", columns, map(row, found))
+    suite, config = (
+        shlex.quote(str(folder / n)) for n in ("calibrated.yaml", f"{found[0].workload}.json")
+    )
+    print(f"To use them: algoperf suite run {suite}\nor in one run: --workload_config={config}")

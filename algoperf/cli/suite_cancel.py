@@ -1,0 +1,24 @@
+"""`algoperf suite cancel`."""
+
+from pathlib import Path
+
+from algoperf.cli.main import DONE
+from algoperf.cli.suite_status import Settings
+from algoperf.launch.driver import stop_and_wait
+from algoperf.launch.executors import make_executor
+from algoperf.launch.executors.base import State
+from algoperf.records.files import to_json
+
+__all__ = ["Settings", "main"]
+
+
+def main(settings: Settings) -> int:
+    settings.journal().is_cancelled = True  # First, or `suite run` would start the jobs again.
+    journal = settings.journal()
+    executor, handles = make_executor(journal.options, Path()), journal.handles
+    states = executor.states(list(handles.values())) if handles else {}
+    alive = {name: handle for name, handle in handles.items() if states[handle] is not State.ENDED}
+    stop_and_wait(executor, list(alive.values()))
+    said = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
+    print(to_json({"stopped": list(alive)}) if settings.json else said)
+    return DONE

@@ -1,0 +1,188 @@
+"""`algoperf suite run`."""
+
+import collections
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from absl import logging
+
+from algoperf import rules
+from algoperf.cli import console, score
+from algoperf.cli.main import DONE, FAILED, STOPPED
+from algoperf.errors import UsageError, require_writable
+from algoperf.fields import REQUIRED, flag, passed_on, same_flag
+from algoperf.launch import verdicts
+from algoperf.launch.campaign import Campaign, default_output_dir
+from algoperf.launch.journal import Journal
+from algoperf.launch.junit import write_junit
+from algoperf.launch.options import SET_BY_THE_SUITE, Options
+from algoperf.launch.suite import load_suite
+from algoperf.launch.verdicts import Verdict
+from algoperf.records.files import to_json
+from algoperf.runner.settings import Settings as Run
+from algoperf.runner.signals import StopRequest
+from algoperf.scoring.standings import Standings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    suite: str = flag(
+        REQUIRED, "SUITE: a TOML or YAML file, or a name from `algoperf list`.", positional="SUITE"
+    )
+    experiment_dir: Path | str = same_flag(Run, "experiment_dir")
+    output_dir: Path | None = flag(
+        None,
+        "For the jobs' logs, the report and junit.xml. If unset, _suite in experiment_dir, or for "
+        "a bucket suite_results.",
+    )
+    dry_run: bool = flag(False, "Print the plan and each command, and start nothing.")
+    save_baseline: Path | None = flag(None, "Write each job's throughput to this file.")
+    json: bool = flag(False, "Print JSON in place of tables.")
+    options: Mapping[str, Any] = passed_on(Options)
+    flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
+
+
+def main(settings: Settings) -> int:
+    console.set_up_logging(sys.stderr.isatty())
+    if path := settings.save_baseline:
+        require_writable(path.parent, "--save_baseline")
+        if path.is_dir():
+            raise UsageError(f"--save_baseline {path} is a folder; give the path of a file.")
+    suite = load_suite(settings.suite, settings.options, settings.flags)
+    output_dir = settings.output_dir or default_output_dir(settings.experiment_dir)
+    with console.without_repeats():
+        campaign = Campaign(suite, settings.experiment_dir, output_dir, dry_run=settings.dry_run)
+    if settings.dry_run:
+        print_dry_run(campaign, settings.json)
+        return DONE
+    (output_dir / "junit.xml").unlink(missing_ok=True)
+    if (judged := carry_out(campaign, settings.json)) is None:
+        return STOPPED
+    write_junit(output_dir / "junit.xml", suite.name, judged)
+    if settings.save_baseline:
+        verdicts.write_baseline(settings.save_baseline, campaign.results)
+    standings = _report(campaign, settings.json)
+    if settings.json:
+        checks = [dataclasses.asdict(verdict) for verdict in judged]
+        print(to_json({"checks": checks, "scores": standings and standings.as_json()}))
+    else:
+        print_verdicts(campaign, judged)
+        print(f"The checks are also in {output_dir / 'junit.xml'}")
+    return FAILED if any(verdict.outcome == "failed" for verdict in judged) else DONE
+
+
+def carry_out(campaign: Campaign, as_json: bool) -> list[Verdict] | None:
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        _print_plan(campaign)
+    stop = StopRequest()
+    stop.is_patient = True
+    with stop.listening():
+        judged = campaign.run(lambda: stop.made)
+    if judged is None and stop.made and campaign.executor.outlives_us:
+        place = shlex.quote(str(campaign.experiment_dir))
+        logging.warning("The jobs go on. `algoperf suite cancel %s` stops them.", place)
+    if judged is None:
+        logging.warning("Stopped before the end. The same command goes on from here.")
+    return judged
+
+
+def print_dry_run(campaign: Campaign, as_json: bool) -> None:
+    commands = {job.name: campaign.executor.command(job) for job in campaign.missing}
+    if as_json:
+        budgets, limits = _worst_case_hours(campaign)
+        hours = {"budget_hours": budgets, "time_limit_hours": limits}
+        print(to_json({"jobs": len(campaign.jobs), **hours, "commands": commands}))
+    else:
+        _print_plan(campaign)
+        print(*commands.values(), sep="\n")
+
+
+def _worst_case_hours(campaign: Campaign) -> tuple[float | None, float | None]:
+    """Of the jobs that are still to run: by their budgets, and by the time limit."""
+    budgets, limit = [j.budget_sec for j in campaign.missing], campaign.suite.options.time_limit_sec
+    return (
+        None if None in budgets else sum(min(b or 0, limit or b or 0) for b in budgets) / 3600,
+        limit and len(budgets) * limit / 3600,
+    )
+
+
+def _print_plan(campaign: Campaign) -> None:
+    suite, missing = campaign.suite, campaign.missing
+    left = collections.Counter(job.workload for job in missing)
+    rows = []
+    for name in dict.fromkeys(job.workload for job in campaign.jobs):
+        jobs = [job for job in campaign.jobs if job.workload == name]
+        columns = (
+            [job.framework for job in jobs],
+            [f"{n:,}" if (n := job.flags.get("max_global_steps")) else "-" for job in jobs],
+            [console.duration(s) if (s := job.budget_sec) else "?" for job in jobs],
+        )
+        cells = (", ".join(dict.fromkeys(column)) for column in columns)
+        rows.append([name, *cells, str(len(jobs)), str(left[name])])
+    names = ", ".join(entry.name for entry in suite.submissions)
+    console.print_table(
+        f"{suite.name}: {suite.options.studies} study(s) of {names}",
+        ["Workload", "Frameworks", "Step limit", "Budget", "Jobs", "To run"],
+        rows,
+        ["Frameworks"],
+    )
+    budgets, limits = _worst_case_hours(campaign)
+    lines = [f"{len(missing)} of {len(campaign.jobs)} jobs are to run, {campaign.placement}."]
+    if missing:
+        training = "unknown" if budgets is None else f"{budgets:,.2f}"
+        rest = f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
+        lines.append(f"Worst case in machine hours: {training} of training; {rest}.")
+    if campaign.not_built:
+        lines.append(f"These can only be planned: {', '.join(campaign.not_built)}.")
+    console.print_text(*lines, "")
+    sys.stdout.flush()
+
+
+def _report(campaign: Campaign, quietly: bool) -> Standings | None:
+    from algoperf.scoring import report
+
+    jobs, folder = campaign.jobs, campaign.output_dir / "report"
+    evaluated = [j for j in jobs if (c := campaign.results[j.name].curve) and len(c.steps)]
+    if not evaluated:
+        return None
+    its = rules.load(jobs[0].settings.rules)
+    workloads = list(dict.fromkeys(job.workload for job in jobs))
+    if set(workloads) == {*its.base_workloads, *its.held_out_workloads}:
+        workloads = []
+    known = {*its.workloads, *(job.workload for job in evaluated)}
+    settings = score.Settings(
+        submission_directory=campaign.experiment_dir,
+        output_dir=folder,
+        rules=its.version,
+        workloads=[name for name in workloads if name in known],
+        include_submissions=list(dict.fromkeys(job.entry for job in evaluated)),
+        trials=False,
+    )
+    try:
+        standings = score.score_and_save(settings)
+    except UsageError as error:
+        logging.warning("There is no leaderboard: %s", error)
+        return None
+    page = report.write(standings, folder, figures=settings.figures)
+    if not quietly:
+        score.show(standings, settings, f"The report is {page}\n")
+    return standings
+
+
+def print_verdicts(campaign: Campaign, judged: Sequence[Verdict]) -> None:
+    notes = Journal.read(campaign.experiment_dir).notes
+    for verdict in (verdict for verdict in judged if verdict.outcome == "failed"):
+        print(f"FAILED {verdict.subject}: {verdict.check}: {verdict.message}.")
+        if verdict.check in ("finishes", "time_limit") and (log := notes[verdict.subject].log):
+            print(f"  Its log is {log}")
+    skipped = collections.Counter((v.check, v.message) for v in judged if v.outcome == "skipped")
+    for (check, message), count in skipped.items():
+        print(f"Skipped {check} for {count} job(s): {message}.")
+    counts = collections.Counter(verdict.outcome for verdict in judged)
+    print(f"{counts['passed']} checks passed, and {counts['failed']} failed.")

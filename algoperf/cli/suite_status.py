@@ -1,0 +1,76 @@
+"""`algoperf suite status`."""
+
+import collections
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoperf.cli import console
+from algoperf.cli.main import DONE
+from algoperf.errors import UsageError
+from algoperf.fields import flag
+from algoperf.launch.executors import make_executor
+from algoperf.launch.executors.base import State
+from algoperf.launch.journal import Journal, Note
+from algoperf.launch.results import Result, read_results
+from algoperf.records.files import to_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    place: Path | str | None = flag(
+        None, "DIR: the suite's experiment_dir, unless that is given.", positional="DIR", url=True
+    )
+    experiment_dir: Path | str | None = flag(None, "The same.", url=True)
+    json: bool = flag(False, "Print JSON.")
+
+    def journal(self) -> Journal:
+        if not (place := self.experiment_dir or self.place):
+            raise UsageError("Name the suite's folder, as in --experiment_dir=experiments.")
+        return Journal.read(place, must_exist=True)
+
+
+def main(settings: Settings) -> int:
+    journal = settings.journal()
+    handles = list(journal.handles.values())
+    states = make_executor(journal.options, Path()).states(handles) if handles else {}
+    results = read_results(journal.experiment_dir, journal.notes)
+    jobs = {
+        name: _standing(note, states.get(note.handle or ""), results[name])
+        for name, note in journal.notes.items()
+    }
+    counts = collections.Counter(job["state"] for job in jobs.values())
+    if settings.json:
+        print(to_json({"suite": journal.suite, "counts": counts, "jobs": jobs}))
+        return DONE
+    console.print_table(
+        f"{journal.suite} ({journal.options.executor})",
+        ["Job", "State", "Launches", "Step", "Best", "Remark"],
+        ([name, *map(_cell, job.values())] for name, job in jobs.items()),
+        ["Remark"],
+    )
+    print(", ".join(f"{count} {state}" for state, count in counts.items()))
+    return DONE
+
+
+def _standing(note: Note, state: State | None, result: Result) -> dict[str, Any]:
+    summary, remark = result.summary, note.failure
+    if state in (State.QUEUED, State.RUNNING):
+        name = str(state)
+    elif note.failure:
+        name = "failed"
+    elif summary and result.is_complete(note.flags.get("max_global_steps")):
+        name, remark = "done", summary.status
+    else:
+        name = "stopped" if note.launches else "waiting"
+    return {
+        "state": name,
+        "launches": note.launches,
+        "global_step": summary and summary.global_step,
+        "best_validation_value": summary and summary.best_validation_value,
+        "remark": remark,
+    }
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,101 @@
+"""One go at a suite: the plan, the checks, the jobs and the verdicts."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from algoperf import cloud
+from algoperf.errors import UsageError, require_writable
+from algoperf.launch import preflight, verdicts
+from algoperf.launch.driver import Driver
+from algoperf.launch.executors import make_executor
+from algoperf.launch.executors.base import State
+from algoperf.launch.journal import FOLDER, Journal, Note, sole_driver
+from algoperf.launch.plan import Job, plan_jobs
+from algoperf.launch.results import Result, read_results
+from algoperf.launch.suite import Suite
+
+
+def default_output_dir(experiment_dir: Path | str) -> Path:
+    return Path("suite_results") if cloud.is_url(experiment_dir) else Path(experiment_dir, FOLDER)
+
+
+class Campaign:
+    """Making one writes nothing. A dry run needs no data, no cluster and no bucket."""
+
+    def __init__(
+        self, suite: Suite, experiment_dir: Path | str, output_dir: Path, *, dry_run: bool
+    ) -> None:
+        self.suite, self.experiment_dir, self.output_dir = suite, experiment_dir, output_dir
+        self.jobs = plan_jobs(suite, experiment_dir)
+        self.executor = make_executor(suite.options, output_dir / "logs")
+        self.placement = self.executor.describe(self.jobs)
+        self.not_built = preflight.not_built(self.jobs)
+        path = suite.options.baseline
+        self._baseline = verdicts.read_baseline(path) if path else None
+        if not dry_run:
+            self._require_runnable()
+        is_here = self.executor.sees_our_files and not dry_run
+        data = preflight.check_workloads(self.jobs, data_is_here=is_here)
+        self.results: dict[str, Result] = {}
+        if not (dry_run and cloud.is_url(experiment_dir)):
+            self._read_results()
+            preflight.require_same_trials(self.jobs, self.results, data)
+
+    @property
+    def missing(self) -> list[Job]:
+        def is_complete(job: Job) -> bool:
+            result = self.results.get(job.name)
+            return bool(result and result.is_complete(job.flags.get("max_global_steps")))
+
+        return [job for job in self.jobs if not is_complete(job)]
+
+    def run(self, should_stop: Callable[[], bool]) -> list[verdicts.Verdict] | None:
+        """None if it was stopped or cancelled."""
+        is_remote = cloud.is_url(self.experiment_dir)
+        with sole_driver(self.output_dir if is_remote else default_output_dir(self.experiment_dir)):
+            self.output_dir.mkdir(parents=True, exist_ok=True)
+            journal = self._take_up_journal()
+            self._read_results()
+            if not Driver(self.jobs, self.results, self.executor, journal).run(should_stop):
+                return None
+        self._read_results()
+        return verdicts.judge(self.jobs, self.results, journal, self._baseline)
+
+    def _require_runnable(self) -> None:
+        if self.not_built:
+            raise UsageError(
+                f"This algoperf can plan {', '.join(self.not_built)}, but not run them. Pass "
+                "--dry_run, or name the others in --workloads."
+            )
+        if not cloud.is_url(self.experiment_dir):
+            require_writable(Path(self.experiment_dir), "--experiment_dir")
+        require_writable(self.output_dir, "--output_dir")
+        self.executor.check(self.jobs)
+
+    def _read_results(self) -> None:
+        self.results = read_results(self.experiment_dir, (job.name for job in self.jobs))
+
+    def _take_up_journal(self) -> Journal:
+        """A job that an earlier go has left running is waited for, and not started twice."""
+        journal, options = Journal.read(self.experiment_dir), self.suite.options
+        earlier = journal.options
+        if handles := journal.handles:
+            states = make_executor(earlier, self.output_dir).states(list(handles.values()))
+            for name in (name for name, handle in handles.items() if states[handle] is State.ENDED):
+                journal.notes[name].handle = None
+        if journal.handles and (earlier.executor, earlier.cluster) != (
+            options.executor,
+            options.cluster,
+        ):
+            raise UsageError(
+                f"{self.experiment_dir} still has jobs on {earlier.cluster or earlier.executor}. "
+                "Wait for them, or run `algoperf suite cancel`."
+            )
+        notes = {name: note for name, note in journal.notes.items() if note.handle}
+        for job in self.jobs:
+            note = notes[job.name] = journal.notes.get(job.name) or Note(flags={}, command="")
+            note.flags, note.command = dict(job.flags), self.executor.command(job)
+        journal.suite, journal.options, journal.notes = self.suite.name, options, notes
+        journal.is_cancelled = False
+        journal.write()
+        return journal

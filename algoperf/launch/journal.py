@@ -1,0 +1,118 @@
+"""_suite/suite.json: what was asked for, and where each job was sent."""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from algoperf import cloud
+from algoperf.errors import UsageError, did_you_mean_path
+from algoperf.launch.options import Options
+from algoperf.records.files import replacing, to_json
+from algoperf.records.objects import Objects
+
+FORMAT_VERSION = 1
+FOLDER = "_suite"
+
+_FILE, _CANCELLED = "suite.json", "cancelled"
+
+
+@dataclass(kw_only=True)
+class Note:
+    """About one job."""
+
+    flags: dict[str, Any]  # As resolved, with the seed.
+    command: str
+    handle: str | None = None  # The executor's name for it, from its start until it is seen to end.
+    launches: int = 0
+    log: str | None = None
+    failure: str | None = None
+
+
+@dataclass(kw_only=True)
+class Journal:
+    experiment_dir: Path | str
+    suite: str = ""
+    options: Options = field(default_factory=Options)
+    notes: dict[str, Note] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "Journal":
+        journal = cls(experiment_dir=experiment_dir)
+        if (content := journal._read(_FILE)) is None:
+            if must_exist:
+                hint = (
+                    "" if cloud.is_url(experiment_dir) else did_you_mean_path(Path(experiment_dir))
+                )
+                raise UsageError(f"No suite has been started in {experiment_dir}.{hint}")
+            return journal
+        path = f"{experiment_dir}/{FOLDER}/{_FILE}"
+        try:
+            fields = json.loads(content)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            journal.suite, journal.options = fields["suite"], Options(**fields["options"])
+            journal.notes = {name: Note(**note) for name, note in fields["jobs"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(
+                f"{path} is damaged ({error!r}). Once no job runs, delete it: no result is in it."
+            ) from None
+        return journal
+
+    @property
+    def handles(self) -> dict[str, str]:
+        return {name: note.handle for name, note in self.notes.items() if note.handle}
+
+    def write(self) -> None:
+        fields = {
+            "format_version": FORMAT_VERSION,
+            "suite": self.suite,
+            "options": dataclasses.asdict(self.options),
+            "jobs": {name: vars(note) for name, note in self.notes.items()},
+        }
+        self._write(_FILE, to_json(fields))
+
+    @property
+    def is_cancelled(self) -> bool:
+        """A file of its own, since another process sets it."""
+        return bool(self._read(_CANCELLED))
+
+    @is_cancelled.setter
+    def is_cancelled(self, value: bool) -> None:
+        self._write(_CANCELLED, "`algoperf suite run` takes this back.\n" * value)
+
+    def _read(self, name: str) -> bytes | None:
+        if cloud.is_url(self.experiment_dir):
+            return Objects(f"{self.experiment_dir}/{FOLDER}").read(name)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return Path(self.experiment_dir, FOLDER, name).read_bytes()
+        return None
+
+    def _write(self, name: str, text: str) -> None:
+        if cloud.is_url(self.experiment_dir):
+            Objects(f"{self.experiment_dir}/{FOLDER}").write(name, text.encode())
+            return
+        path = Path(self.experiment_dir, FOLDER, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(text)
+
+
+@contextlib.contextmanager
+def sole_driver(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some file systems have no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UsageError(
+                    f"Another `algoperf suite run` is at work in {folder}. Let it end, or see "
+                    "`algoperf suite status` and `algoperf suite cancel`."
+                ) from None
+        yield

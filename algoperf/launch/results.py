@@ -1,0 +1,68 @@
+"""What a job has left in its folder. A job is judged by that, and never by its exit status."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoperf import cloud
+from algoperf.records import bucket_home, evals
+from algoperf.records.folders import WorkloadFolder
+from algoperf.records.summary import Status, Summary, read_summary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    summary: Summary | None
+    launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
+    curve: evals.Curve | None
+
+    def is_complete(self, step_limit: int | None) -> bool:
+        if not (self.summary and self.summary.status.is_result):
+            return False
+        at_a_limit = self.summary.status is Status.STEP_LIMIT
+        return not at_a_limit or self.summary.global_step >= (step_limit or math.inf)
+
+    @property
+    def wall_sec(self) -> float:
+        """Over all launches, without the waits between them."""
+        if not (self.summary and (goodput := self.summary.goodput)):
+            return self.summary.wall_sec if self.summary else 0.0
+        return goodput["wall_sec"] - goodput["seconds"]["infrastructure_recovery"]
+
+    @property
+    def examples_per_sec(self) -> float | None:
+        """In the steps after the first, which compiles."""
+        if not self.summary or self.summary.global_step < 2:
+            return None
+        seconds = self.summary.seconds["update"] + self.summary.seconds["input_wait"]
+        return self.launch["global_batch_size"] * (self.summary.global_step - 1) / seconds
+
+
+def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, Result]:
+    with _on_disk(experiment_dir) as root:
+        return {name: _read(root / name) for name in names}
+
+
+def read_result(experiment_dir: Path | str, name: str) -> Result:
+    with _on_disk(f"{experiment_dir}/{name}") as folder:
+        return _read(folder)
+
+
+@contextlib.contextmanager
+def _on_disk(place: Path | str) -> Iterator[Path]:
+    if cloud.is_url(place):
+        with bucket_home.copy_for_scoring(str(place)) as copy:
+            yield copy
+    else:
+        yield Path(place)
+
+
+def _read(folder: Path) -> Result:
+    summary, curve = read_summary(folder), None
+    if summary and summary.status.is_result and (folder / evals.FILE_NAME).exists():
+        curve = evals.read_curve(str(folder), summary.target_metric_name)
+    launch = WorkloadFolder(folder.parent).launch_of(int(folder.name.removeprefix("trial_")))
+    return Result(summary=summary, launch=launch, curve=curve)
