@@ -172,7 +172,7 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
         raise UsageError(f"{axis} has {item!r:.60}, where a name or a path must be.")
     keys = ["name", "path", "frameworks", *layers.KEYS, *["workloads"] * (axis == "submissions")]
     layers.require_known(table, keys, f"an entry of {axis}")
-    path = table.get("path", table.get("name"))
+    path = str(table.get("path", table.get("name")))
     if axis == "workloads":
         if WORKLOAD_FILE.fullmatch(path):
             path = str(layers.from_folder(folder, path))

@@ -1,6 +1,7 @@
 """What all JAX workloads share."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -30,6 +31,14 @@ def dropout(module: nn.Module, x: Array, rate: float | Array) -> Array:
     return jnp.where(keep, x / (1 - rate), 0).astype(x.dtype)
 
 
+def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """On a CPU, optimising a model's initialiser in full takes many times as long as running it."""
+    is_nested = isinstance(jnp.negative(0), jax.core.Tracer)  # Where JAX allows no options.
+    if is_nested or jax.default_backend() != "cpu":
+        return jax.jit(function)
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+
+
 class JaxWorkload(Workload):
     framework = "jax"
     output_layer: ClassVar[str]  # Its top-level key in the parameters.
@@ -44,7 +53,8 @@ class JaxWorkload(Workload):
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         model = self.build_model()
         # Under jit the forward pass is only traced, and never run.
-        state = dict(jax.jit(lambda key: model.init(key, self.example_inputs(), Pass()))(rng))
+        init = _jit_for_one_call(lambda key: model.init(key, self.example_inputs(), Pass()))
+        state = dict(init(rng))
         params = state.pop("params")
         self._param_shapes = param_utils.jax_param_shapes(params)
         self._param_types = param_utils.jax_param_types(self._param_shapes)

@@ -34,7 +34,7 @@ _RUNNING = ("RUNNING", "COMPLETING")
 class Slurm(Executor):
     """A handle is Slurm's `<array>_<index>`."""
 
-    poll_sec = 10
+    poll_sec = 10.0
 
     def describe(self, jobs: Sequence[Job]) -> str:
         kinds = dict.fromkeys(self._sbatch(job) for job in {j.framework: j for j in jobs}.values())
