@@ -36,10 +36,10 @@ lint: .venv/installed
 test-quick: .venv/installed
 	$(PYTEST) -m 'not slow and not full'
 
-test: lint .venv-xla/installed
+test: lint .venv-xla/installed .venv-xpk/installed
 	$(PYTEST) -m 'not full'
 
-test-full: lint .venv-xla/installed .venv-peers/installed
+test-full: lint .venv-xla/installed .venv-xpk/installed .venv-peers/installed
 	$(PYTEST)
 
 bench: .venv/installed .venv-xla/installed .venv-peers/installed
@@ -65,6 +65,12 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 	$(PYTHON) -m venv .venv-xla
 	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
 	.venv-xla/bin/python -m pip install --quiet --no-compile -c .venv-xla/constraints.txt -e '.[xla]'
+	touch $@
+
+# xpk pins all of its dependencies, and is only ever called as a program.
+.venv-xpk/installed: constraints.txt
+	$(PYTHON) -m venv .venv-xpk
+	.venv-xpk/bin/python -m pip install --quiet --no-compile $$(grep '^xpk==' constraints.txt)
 	touch $@
 
 # The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow

@@ -145,7 +145,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, Result]) -> Calibrat
     }
     budget_sec = ALLOWANCE * max(seconds.values())
     settings = {
-        "validation_target_value": float(f"{target:.6g}"),
+        "validation_target_value": target,
         "step_hint": round(ALLOWANCE * steps),
         "max_allowed_runtime_sec": float(f"{budget_sec:.3g}"),
         "eval_period_time_sec": float(f"{budget_sec / _EVALS_IN_A_BUDGET:.2g}"),
@@ -158,7 +158,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, Result]) -> Calibrat
         if len(finite := curve.test[np.isfinite(curve.test)])
     ]
     if tests:
-        settings["test_target_value"] = float(f"{sign * min(tests):.6g}")
+        settings["test_target_value"] = sign * min(tests)
     return Calibration(
         workload=job.workload,
         metric=first.target_metric_name,

@@ -1,0 +1,100 @@
+"""Real jobs on this machine."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from algoperf import rules
+from algoperf.workloads import registry
+from tests import support
+from tests.suites.common import TRIALS
+
+pytestmark = pytest.mark.slow
+
+
+def launches(bench):
+    return [job["launches"] for job in bench.ask("status")["jobs"].values()]
+
+
+def test_after_a_kill_halfway_a_rerun_does_only_the_rest_with_the_same_results(bench):
+    expected = bench.unbroken_hashes()
+    bench.file("hold").touch()
+    with bench.start("--parallel=1") as driver:
+        driver.wait_until(bench.file("held").exists)
+        assert bench.states() == ["done", "running", "waiting"]
+        assert "Another `algoperf suite run`" in bench.run(expect=2).err
+    bench.file("hold").unlink()
+    first = support.contents(bench.root / TRIALS[0])
+    support.wait_until(lambda: bench.states() == ["done", "stopped", "waiting"])
+
+    assert "2 of 3 jobs are to run" in bench.run().out
+    assert bench.hashes() == expected
+    assert support.contents(bench.root / TRIALS[0]) == first
+    assert launches(bench) == [1, 2, 1]
+    assert bench.summary(TRIALS[1])["goodput"]["seconds"]["checkpoint_restore"] > 0
+
+
+def test_a_crash_is_resumed_and_a_failure_is_retried_within_bounds_and_stops_no_other(bench):
+    bench.run_by_hand("--trials=1")
+    bench.file("crash").touch()
+    bench.file("fail").touch()
+    printed = bench.run("--max_restarts=1", expect=1).out
+    assert f"FAILED {TRIALS[2]}: finishes: ValueError: out of luck" in printed
+    assert (bench.states(), launches(bench)) == (["done", "done", "failed"], [0, 2, 2])
+    assert list(bench.commands()) == TRIALS[2:]
+
+
+def test_a_job_that_outlives_its_driver_is_taken_up_and_cancel_stops_both(bench):
+    bench.run_by_hand("--trials=1")
+    bench.file("hold").touch()
+    with bench.start("--trials=2") as driver:
+        driver.wait_until(bench.file("held").exists)
+        record = bench.root / "_suite/suite.json"
+        job = int(json.loads(record.read_text())["jobs"][TRIALS[1]]["handle"].split()[1])
+        assert len(os.sched_getaffinity(job)) == 1
+        driver[0].kill()
+        driver[0].wait()
+    try:
+        with bench.start("--trials=2", "--max_restarts=7") as second:
+            second.wait_until(lambda: '"max_restarts": 7' in record.read_text())
+            assert bench.ask("cancel") == {"stopped": [TRIALS[1]]}
+            assert second.finish()[0] == [143]
+    except BaseException:
+        os.kill(job, signal.SIGKILL)
+        raise
+    assert bench.summary(TRIALS[1])["status"] == "interrupted"
+    assert (bench.states(), launches(bench)) == (["done", "stopped"], [0, 1])
+
+
+@pytest.mark.full
+def test_a_job_can_have_several_ranks(bench):
+    support.need(len(os.sched_getaffinity(0)) > 1, "two cores")
+    bench.run("--trials=1", "--ranks=2")
+    assert bench.summary(TRIALS[0])["process_count"] == 2
+
+
+def test_functional_passes_on_each_workload_and_framework(bench):
+    bench.path = "functional"
+    printed = bench.run(f"--xla_python={support.xla_python()}", "--json").out
+    passed = {c["subject"] for c in json.loads(printed)["checks"] if c["check"] == "finite"}
+    built = [name for name in rules.load().base_workloads if name in registry.TASKS]
+    assert passed == {
+        f"{entry}/study_0/{name}_{framework}/trial_1"
+        for entry, framework, names in (
+            ("nadamw", "pytorch", built),
+            ("nadamw", "jax", built),
+            ("nadamw_xla", "pytorch", built),
+            ("nadamw_xla_spatial", "pytorch", ["imagenet_resnet", "imagenet_vit"]),
+        )
+        for name in names
+    }
+
+
+def test_a_passed_time_limit_fails_functional_by_name(bench):
+    bench.path = "functional"
+    more = "--workloads=imagenet_vit", "--frameworks=pytorch", "--max_global_steps=1000000"
+    printed = bench.run(*more, "--time_limit=1s", expect=1).out
+    assert "imagenet_vit_pytorch/trial_1: time_limit: it passed the time limit of 1s" in printed
+    assert 'failures="1"' in (bench.root / "_suite/junit.xml").read_text()

@@ -1,0 +1,167 @@
+"""From a file and a command line to each job's command."""
+
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from algoperf.launch import built_in
+from tests import support
+from tests.suites.common import SUITE, TRIALS
+
+YAML = """
+    submissions: [sgd/submission.py]
+    workloads:
+      digits:
+    trials: 3
+    hardware: cpu
+    flags:
+      max_global_steps: 300
+      eval_every_steps: "100"
+      checkpoint_every_steps: 20
+      save_intermediate_checkpoints: False
+      stop_at_target: false
+      workload_config: {max_allowed_runtime_sec: 600}
+"""
+
+
+def use(bench, text, name="other.yaml"):
+    bench.path = support.write(bench.folder / name, text)
+
+
+def test_yaml_gives_the_jobs_that_toml_gives_however_it_was_saved(bench):
+    expected = bench.commands()
+    assert list(expected) == TRIALS
+    assert not bench.root.exists()
+    for text, name in ((YAML, "a.yml"), (YAML, "no_suffix"), (SUITE, "suite.txt")):
+        use(bench, text, name)
+        assert bench.commands() == expected
+        bench.path.write_bytes(bench.path.read_text().replace("\n", "\r\n").encode("utf-16"))
+        assert bench.commands() == expected
+
+
+def test_the_command_line_beats_an_entry_which_beats_the_suite_which_beats_the_default(bench):
+    use(
+        bench,
+        """
+        submissions: [nadamw]
+        workloads:
+          - digits
+          - {name: mnist, flags: {max_global_steps: 7, workload_config: {step_hint: 5}}}
+        hardware: v4-8
+        flags: {max_global_steps: 50, save_checkpoints: false, workload_config: tiny}
+        """,
+    )
+    digits, mnist = bench.flags().values()
+    assert (digits["max_global_steps"], mnist["max_global_steps"]) == ("50", "7")
+    assert (digits["save_checkpoints"], digits["preset"]) == ("false", "tpuv4")
+    assert "precision" not in digits
+    more = "--max_global_steps=3", "--save_checkpoints", '--workload_config={"tiny": false}'
+    digits, mnist = bench.flags(*more).values()
+    assert (digits["max_global_steps"], mnist["max_global_steps"]) == ("3", "3")
+    assert digits["save_checkpoints"] == "true"
+    assert json.loads(mnist["workload_config"]) == {"step_hint": 5, "tiny": False}
+    assert len(bench.flags("--studies=2", "--workloads=mnist", "--trials=3")) == 6
+
+
+def test_seeds_differ_by_study_and_workload_and_stay_when_the_suite_grows(bench):
+    def seeds(*more):
+        return {name: flags["rng_seed"] for name, flags in bench.flags("--trials=1", *more).items()}
+
+    grown = seeds("--studies=2", "--workloads=mnist,digits", "--submissions=nadamw,sgd")
+    assert (len(grown), len(set(grown.values()))) == (8, 4)
+    assert seeds().items() <= grown.items()
+    assert seeds("--seed=1") != seeds()
+
+
+def test_a_file_runs_only_in_its_framework_and_xla_has_its_own_folder(bench):
+    flags = bench.flags("--trials=1", "--frameworks=jax,pytorch,xla_spatial")
+    assert [name.split("/")[0] for name in flags] == ["sgd", "sgd_xla_spatial"]
+    assert [its.get("spmd_sharding") for its in flags.values()] == [None, "spatial"]
+
+
+@pytest.mark.parametrize(
+    ("name", "jobs", "hours"),
+    [
+        ("official_1.0_external", 9 * 3 * 5, 15 * 265_883 / 3600),
+        ("official_0.6_self", 8 * 3, 3 * 1.5 * 305_827 / 3600),
+        ("official_0.5_external", 14 * 5 * 5, 25 * (340_292 + 207_266) / 3600),
+        ("qualification_0.6_external", 3 * 5, 5 * 63_050 / 3600),
+        ("convergence", 1, 49_918 / 3600),
+    ],
+)
+def test_a_built_in_suite_has_the_rules_jobs_and_hours(bench, name, jobs, hours):
+    bench.path = name
+    plan = json.loads(bench.run("--dry_run", "--json").out)
+    assert (plan["jobs"], plan["budget_hours"]) == (jobs, pytest.approx(hours))
+    assert f"machine hours: {hours:,.2f}" in bench.run("--dry_run").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", built_in.suites())
+def test_every_built_in_suite_can_be_planned(bench, name):
+    bench.path = name
+    assert bench.commands("--studies=1", "--trials=1")
+
+
+def test_a_job_has_the_gpus_of_its_slot_and_a_rank_for_each(bench, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    words = shlex.split(bench.commands("--hardware=gpu", "--gpus=2")[TRIALS[0]])
+    assert {"CUDA_VISIBLE_DEVICES=4,5", "--nproc-per-node=2"} <= set(words)
+    assert "needs 1 core(s) and 8 GPU(s)" in bench.run("--gpus=8", "--cores=1", expect=2).err
+
+
+def test_a_users_text_stays_text_in_a_printed_command(bench):
+    text = "a b'c\"$(touch x);`touch x`\n"
+    command = bench.commands(f"--data_dir={text}", "--python=echo")[TRIALS[0]]
+    done = subprocess.run(["bash", "-c", command], cwd=bench.folder, capture_output=True, text=True)
+    assert f"--data_dir={text}" in done.stdout
+    assert not (bench.folder / "x").exists()
+
+
+BASE = "submissions: [nadamw]\nworkloads: [digits]\n"
+BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold keys and values"),
+        ("workloads: [digits]", "has no submissions"),
+        (BASE + "studys: 2", "Did you mean studies?"),
+        (BASE + "studies: 0", "at least 1"),
+        (BASE + "studies: 2\nstudies: 3", "line 4 repeats 'studies'"),
+        (BASE + "time_limit: 1:30", "needs units"),
+        (BASE + "max_global_steps: 3", "Move it under flags"),
+        (BASE + "flags: {max_global_step: 3}", "Did you mean max_global_steps?"),
+        (BASE + "flags: {rng_seed: 3}", "Use seed"),
+        (BASE + "flags: {fake_data: maybe}", "true or false"),
+        (BASE + "flags: {workload_config: {step_hnt: 3}}", "Did you mean step_hint?"),
+        (BASE + "expect: {accuracy: 75}", "such as 0.75"),
+        (BASE + "expect: {bleu: 30}", "judged by accuracy"),
+        (BASE + "hardware: abacus", "there are cpu"),
+        (BASE + "frameworks: [tensorflow]", "there are pytorch"),
+        (BASE + "format_version: 2", "reads only 1"),
+        (BASE + "trials: 5\nstudies: 9999999999", "limit of 10,000 jobs"),
+        (BASE + "description: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (BASE + "description: " + "[" * 5000, "nests deeper"),
+        (BASE + "description: &a [*a]", "nests deeper"),
+        (BOMB, "limit of 20,000 values"),
+        ("submissions: [nadamw, nadamw]\nworkloads: [digits]", "two submissions are named"),
+        ("submissions: [{name: ../x, path: adamw}]\nworkloads: [digits]", "cannot name a folder"),
+        ("submissions: [nadam]\nworkloads: [digits]", "Did you mean nadamw?"),
+        ("submissions: [nadamw]\nworkloads: [digits, digit]", "Did you mean digits?"),
+        ("submissions: [nadamw]\nworkloads: [digits, cifar]", "CIFAR"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_mistake_is_named_before_anything_is_written(bench, text, message):
+    use(bench, text)
+    assert message in bench.run(f"--data_dir={bench.folder}", expect=2).err
+    assert not bench.root.exists()
+
+
+def test_flags_that_a_suite_sets_itself_are_refused_with_what_to_use(bench):
+    assert "Use trials" in bench.run("--num_tuning_trials=2", expect=2).err
+    assert "lacks torch_xla" in bench.run("--frameworks=xla", "--xla_python=python3", expect=2).err

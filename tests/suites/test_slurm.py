@@ -1,0 +1,65 @@
+"""Real jobs on a real Slurm."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests import support
+from tests.scale import slurm
+from tests.suites.common import TRIALS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    with slurm.cluster() as env:
+        monkeypatch.setenv("SLURM_CONF", env["SLURM_CONF"])
+        yield
+        subprocess.run(["scancel", "--name=algoperf"], check=True)
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def handle(bench, name):
+    return json.loads((bench.root / "_suite/suite.json").read_text())["jobs"][name]["handle"]
+
+
+def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, cluster):
+    expected = bench.unbroken_hashes()
+    bench.file("hold").touch()
+    with bench.start("--executor=slurm", "--slurm_args=--comment='a $(b)'") as driver:
+        # A preemption, and then the warning that comes before the end of an allocation.
+        for event in (["scontrol", "requeue"], ["scancel", "--signal=USR2"]):
+            driver.wait_until(bench.file("held").exists)
+            job = handle(bench, TRIALS[1])
+            ask(*event, job)
+            support.wait_until(lambda job=job: ask("squeue", "-hj", job, "-o%T") == "PENDING")
+            assert bench.summary(TRIALS[1])["status"] == "interrupted"
+            assert bench.states()[1] == "queued"
+            assert ask("squeue", "-hj", job, "-o%k") == "a $(b)"
+            bench.file("held" if "requeue" in event else "hold").unlink()
+            ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # Or it waits two minutes.
+        statuses, _, err = driver.finish()
+    assert statuses == [0], err
+    assert bench.hashes() == expected
+    assert bench.summary(TRIALS[1])["goodput"]["restarts"] == 2
+
+
+def test_a_job_of_two_ranks_outlives_its_driver_until_it_is_cancelled(bench, cluster):
+    bench.run_by_hand("--trials=1")
+    bench.file("hold").touch()
+    assert "invalid partition" in bench.run("--executor=slurm", "--slurm_partition=x", expect=1).err
+    with bench.start("--executor=slurm", "--trials=2", "--ranks=2") as driver:
+        driver.wait_until(bench.file("held").exists)
+        driver[0].terminate()
+        assert driver.finish()[0] == [143]
+    assert bench.states() == ["done", "running"]
+    assert "still has jobs on slurm" in bench.run("--trials=2", expect=2).err
+    assert bench.ask("cancel") == {"stopped": [TRIALS[1]]}
+    support.wait_until(lambda: bench.states() == ["done", "stopped"])
+    summary = bench.summary(TRIALS[1])
+    assert (summary["status"], summary["process_count"]) == ("interrupted", 2)
