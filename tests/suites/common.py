@@ -12,9 +12,7 @@ SUBMISSION = """
     import torch
     from algoperf.training.pytorch import wrap
 
-    inner = wrap(lambda params, h: torch.optim.SGD(params, h.rate, momentum=0.9))
-    get_batch_size, data_selection = inner.get_batch_size, inner.data_selection
-    init_optimizer_state = inner.init_optimizer_state
+    submission = wrap(lambda params, h: torch.optim.SGD(params, h.rate, momentum=0.9))
 
     def update_params(**given):
         here, rate = pathlib.Path(__file__).parent, given["hyperparameters"].rate
@@ -27,7 +25,7 @@ SUBMISSION = """
                 os._exit(9)
         if rate == 0.03 and (here / "fail").exists():
             raise ValueError("out of luck")
-        return inner.update_params(**given)
+        return submission.update_params(**given)
 """
 
 SUITE = """

@@ -64,6 +64,9 @@ class Local(Executor):
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
         busy = {int(core) for handle in running for core in handle.split()[3:]}
         free = [slot for slot in self._slots if busy.isdisjoint(slot.cores)]
+        if len(free) > len(jobs):  # With a choice, keep clear of whatever else runs here.
+            load = dict(enumerate(psutil.cpu_percent(0.1, percpu=True)))
+            free.sort(key=lambda slot: sum(load.get(core, 0) for core in slot.cores))
         for job, slot in zip(jobs, free, strict=False):
             yield [(job, self._start(job, slot))]
 
