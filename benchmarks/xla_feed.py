@@ -41,8 +41,8 @@ def main() -> bool:
 
     def to_the_devices() -> None:
         """Each batch is sent, sharded and normalised, as for a step with no model."""
-        order = TrainOrder(len(source), BATCH, 0)
-        with contextlib.closing(workload._queue(source, order, stop=BATCHES)) as queue:
+        stream = Stream(source=source, order=TrainOrder(len(source), BATCH, 0), stop=BATCHES)
+        with contextlib.closing(workload._queue(stream, workload._train_placer)) as queue:
             drain(queue, backend.flush)
         backend.wait()
 

@@ -54,10 +54,7 @@ def packed(imagenet, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_photos():
-    folder = support.REAL_DATA / "imagenet-sample"
-    if not folder.is_dir():
-        pytest.skip(f"the real ImageNet sample is not at {folder}; see docs/development.md")
-    return folder
+    return support.real_sample("imagenet-sample")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import tempfile
 import textwrap
 import time
 import uuid
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from algoperf.workloads.overrides import with_overrides
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
+GOLDEN = ROOT / "tests" / "golden"
 BASELINES = ROOT / "algorithms" / "baselines"
 V2 = "imagenetv2-matched-frequency-format-val"
 POINT = {
@@ -54,6 +56,26 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text), encoding="utf-8")
     return path
+
+
+def read_golden(name):
+    return json.loads((GOLDEN / f"{name}.json").read_text())
+
+
+def rebuild(name, shape, recipe):
+    """A tensor of a golden case."""
+    generator = np.random.RandomState(zlib.crc32(name.encode()))
+    if "values" in recipe:
+        return np.array(recipe["values"], np.float32).reshape(shape)
+    if "low" in recipe:
+        return generator.randint(recipe["low"], recipe["high"], shape)
+    return (recipe["offset"] + recipe["scale"] * generator.standard_normal(shape)).astype("float32")
+
+
+def real_sample(name):
+    if not (folder := REAL_DATA / name).is_dir():
+        pytest.skip(f"the real sample is not at {folder}; see docs/development.md")
+    return folder
 
 
 def code_blocks(page):

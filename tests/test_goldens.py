@@ -1,9 +1,6 @@
 """Every model against figures computed with the reference's."""
 
-import json
 import math
-import zlib
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,20 +8,56 @@ import pytest
 import torch
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from algoperf.data.batches import nested
 from algoperf.spec import ForwardPassMode
-from tests.support import key, make_workload, to_framework, to_numpy
+from tests.support import GOLDEN, key, make_workload, read_golden, rebuild, to_framework, to_numpy
 
-GOLDEN = Path(__file__).with_name("golden")
 NAMES = sorted(path.name.split(".")[0] for path in GOLDEN.glob("*.jax.json"))
+SAMPLED_VOCABULARY = 4096  # In place of Criteo's table of 2 GB.
+# Where the reference names no layer, or another.
+TRUE_OUTPUT_LAYERS = {
+    "mnist.pytorch": "net.layer2",
+    **{f"criteo1tb{suffix}.pytorch": "top_mlp.9" for suffix in ("", "_test", "_embed_init")},
+    "criteo1tb_layernorm.pytorch": "top_mlp.13",
+    "criteo1tb_resnet.pytorch": "top_mlp.4.module.0",
+    "fastmri_model_size.pytorch": "up_conv.2.1",
+    **{f"ogbg{suffix}.jax": "Dense_15" for suffix in ("", "_gelu", "_silu")},
+    "ogbg_model_size.jax": "Dense_18",
+}
+# These take long to compile in JAX, and differ in one switch from a model of the routine tests.
+RARE = {"fastmri_layernorm", "fastmri_tanh", "fastmri_model_size", "criteo1tb_test"}
+RARE |= {"ogbg_model_size", "ogbg_gelu", "ogbg_silu"}
 
 
-def rebuild(name, shape, recipe):
-    generator = np.random.RandomState(zlib.crc32(name.encode()))
-    if "values" in recipe:
-        return np.array(recipe["values"], np.float32)
-    if "low" in recipe:
-        return generator.randint(recipe["low"], recipe["high"], shape)
-    return (recipe["offset"] + recipe["scale"] * generator.standard_normal(shape)).astype("float32")
+def batch_entry(name, shape, recipe):
+    array = rebuild(name, shape, recipe)
+    if name in ("inputs/senders", "inputs/receivers", "inputs/n_node", "inputs/n_edge"):
+        return array.astype(np.int64)
+    return array if name == "targets" and len(shape) == 1 else array.astype(np.float32)
+
+
+def full_size_shapes(name, framework):
+    """Found without making any parameter."""
+    workload = make_workload(name, framework)
+    if framework == "jax":
+        params = flatten_dict(jax.eval_shape(workload.init_model_fn, key(0))[0], sep="/")
+    else:
+        with torch.device("meta"):
+            params = dict(workload.build_model().named_parameters())
+    return {name: list(p.shape) for name, p in params.items()}
+
+
+def with_smaller_table(golden):
+    """What it would say of a table with fewer rows, whose values are larger by the root of that."""
+    ratio = make_workload(golden["workload"], "jax").vocab_size // SAMPLED_VOCABULARY
+    factor = 1 if golden["workload"].endswith("embed_init") else math.sqrt(ratio)
+    rows = [
+        [name, [shape[0] // ratio, shape[1]], kind, mean * factor, stddev * factor]
+        if name.startswith("embedding_")
+        else [name, shape, kind, mean, stddev]
+        for name, shape, kind, mean, stddev in golden["params"]
+    ]
+    return golden | {"params": rows, "num_params": sum(math.prod(row[1]) for row in rows)}
 
 
 class PyTorchModel:
@@ -43,7 +76,9 @@ class PyTorchModel:
         for name, tensor in state.items():
             tensor.copy_(torch.from_numpy(fill[name]))
         training = mode is ForwardPassMode.TRAIN
-        logits, _ = self.workload.model_fn(self.module, batch, None, mode, key(0), training)
+        logits, _ = self.workload.model_fn(
+            self.module, batch, None, mode, key(0), training, dropout_rate=0.0
+        )
         losses = self.workload.loss_fn(batch["targets"], logits, batch["weights"], smoothing)
         assert logits.requires_grad == training
         if training:
@@ -67,7 +102,9 @@ class JaxModel:
         training = mode is ForwardPassMode.TRAIN
 
         def loss(params, state, batch):
-            logits, new = self.workload.model_fn(params, batch, state, mode, key(0), training)
+            logits, new = self.workload.model_fn(
+                params, batch, state, mode, key(0), training, dropout_rate=0.0
+            )
             losses = self.workload.loss_fn(batch["targets"], logits, batch["weights"], smoothing)
             return losses["summed"] / losses["n_valid_examples"], (logits, losses, new)
 
@@ -86,6 +123,9 @@ def check_parameters(model, golden):
         values = np.asarray(model.params[name], np.float64)
         assert values.shape == model.shapes[name].shape_tuple == tuple(shape), name
         assert (model.params[name].dtype, model.types[name].name) == (np.float32, kind), name
+        if values.size == 1 and mean:  # One draw has no spread. It is Criteo's last bias, N(0, 1).
+            assert 0 < abs(values.item()) < 5, name
+            continue
         # The golden is a sample too. Five standard errors of the difference are allowed.
         error = stddev * math.sqrt(2 / values.size)
         assert values.mean() == pytest.approx(mean, abs=5 * error), name
@@ -94,22 +134,34 @@ def check_parameters(model, golden):
         ), name
 
     outputs = {name for name in model.output_keys if model.workload.is_output_params(name)}
-    forgotten = {"net.layer2.bias"} & model.params.keys()  # The reference leaves it out.
-    assert outputs == set(golden["output_params"]) | forgotten
+    layer = TRUE_OUTPUT_LAYERS.get(f"{golden['workload']}.{golden['framework']}")
+    true = {name for name in model.output_keys if layer in (name, name.rpartition(".")[0])}
+    assert outputs == (true if layer else set(golden["output_params"])) != set()
+
+
+def case_of(name, framework):
+    mark = pytest.mark.full if framework == "jax" and name in RARE else pytest.mark.slow
+    return pytest.param(name, framework, marks=() if name == "mnist" else mark)
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "mnist" else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+    ("name", "framework"), [case_of(name, f) for f in ("pytorch", "jax") for name in NAMES]
 )
 def test_model_reproduces_the_reference(name, framework):
-    golden = json.loads((GOLDEN / f"{name}.{framework}.json").read_text())
-    workload = make_workload(name, framework)
-    model = {"pytorch": PyTorchModel, "jax": JaxModel}[framework](workload)
-    check_parameters(model, golden)
+    golden = read_golden(f"{name}.{framework}")
+    case, kind = golden["case"], {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
+    if "vocab_size" in case["config"]:
+        shapes = full_size_shapes(name, framework)
+        assert shapes == {row[0]: row[1] for row in golden["params"]}
+        assert sum(map(math.prod, shapes.values())) == golden["num_params"]
+        sample = kind(make_workload(name, framework, vocab_size=SAMPLED_VOCABULARY))
+        check_parameters(sample, with_smaller_table(golden))
+    model = kind(workload := make_workload(name, framework, **case["config"]))
+    if not case["config"]:
+        check_parameters(model, golden)
 
-    case = golden["case"]
     fill = {n: rebuild(n, shape, {"offset": o, "scale": s}) for n, shape, o, s in case["fill"]}
-    batch = {n: to_framework(rebuild(n, *rest), framework) for n, *rest in case["batch"]}
+    batch = nested({row[0]: to_framework(batch_entry(*row), framework) for row in case["batch"]})
     # Only gradients need the loose tolerance of the ResNets, where rounding can flip a ReLU.
     loose = case["tolerance"]
     tight = loose | {"rtol": min(loose["rtol"], 1e-3)}
@@ -120,7 +172,7 @@ def test_model_reproduces_the_reference(name, framework):
     def check_losses(losses, expected):
         check(losses["summed"], expected["loss_summed"], "summed")
         check(losses["n_valid_examples"], expected["n_valid_examples"], "count")
-        check(losses["per_example"], expected["per_example"], "per example")
+        check(to_numpy(losses["per_example"]).ravel()[:32], expected["per_example"], "per example")
 
     for mode, expected in (
         (ForwardPassMode.EVAL, case["eval"]),

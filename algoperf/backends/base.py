@@ -3,11 +3,12 @@
 import abc
 import contextlib
 import hashlib
+import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.ranks.team import Team
+
+T = TypeVar("T")
 
 # How many steps the host may have queued on the device. The clock lags by no more than these.
 STEPS_AHEAD = 3
@@ -161,6 +164,18 @@ class Backend(abc.ABC):
         """For sums over what `to_host` gave."""
         shares = [totals] if self.is_spmd else self.team.gather("the sums of an eval", totals)
         return {name: sum(share[name] for share in shares) for name in totals}
+
+    def over_all_rows(self, rows: Arrays, measure: Callable[[Arrays], T]) -> T:
+        """A JSON value from the rows that `to_host` gave to all processes, in no set order."""
+        if self.is_spmd or self.team.size == 1:
+            return measure(rows)
+        np.savez(ours := io.BytesIO(), allow_pickle=False, **rows)
+        arrived = self.team.to_leader(range(self.team.size), ours.getvalue())
+        shares = [np.load(io.BytesIO(content)) for _, content in arrived]
+        return self.team.by_leader(
+            "the metrics of a whole split",
+            lambda: measure({name: np.concatenate([s[name] for s in shares]) for name in rows}),
+        )
 
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         """Inside it, draws from a global generator leave no trace on training."""

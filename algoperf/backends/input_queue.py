@@ -6,6 +6,7 @@ from typing import Any
 
 from algoperf import spec
 from algoperf.backends.base import Placer
+from algoperf.data.batches import nested
 
 
 class InputQueue(Iterator[spec.Batch]):
@@ -47,4 +48,4 @@ class InputQueue(Iterator[spec.Batch]):
         batches = self._finish(self._arrived.pop() if self._arrived else next(self._blocks))
         if self._has_borrowed_row:
             batches = [{name: rows[1:] for name, rows in batch.items()} for batch in batches]
-        self._ready.extend(batches)
+        self._ready.extend(map(nested, batches))

@@ -272,5 +272,8 @@ class _Ops:
     def one_hot(self, labels: Array, num_classes: int) -> Array:
         return jax.nn.one_hot(labels, num_classes, dtype=jnp.float32)
 
+    def mask(self, flags: Array) -> Array:
+        return flags.astype(jnp.float32)
+
 
 BACKEND = JaxBackend

@@ -288,6 +288,9 @@ class Ops:
     def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
         return (labels[..., None] == torch.arange(num_classes, device=self._device)).float()
 
+    def mask(self, flags: Tensor) -> Tensor:
+        return flags
+
 
 def current() -> PyTorchBackend:
     backend = backends.current("pytorch")

@@ -27,7 +27,7 @@ class Settings(DataSettings):
     framework: str = flag(
         "pytorch", "Used only to find a workload of your own.", choices=tuple(FRAMEWORKS)
     )
-    global_batch_size: int = flag(128, "Images in a batch.", minimum=1)
+    global_batch_size: int = flag(128, "Examples in a batch.", minimum=1)
     seconds: int = flag(5, "How long each measurement lasts.", minimum=0)
     tune: bool = flag(False, "Try several settings, and write the best as a preset.")
     output: Path = flag(Path("input_preset.json"), "Where --tune writes it.")
@@ -55,8 +55,8 @@ def main(settings: Settings) -> int:
         print(to_json(facts | dataclasses.asdict(best) | (more if settings.tune else {})))
         return DONE
     console.print_table(
-        ", ".join([f"Training input of {choice.name}, as uint8", *dataset.facts.values()]),
-        ["Workers", "Prefetch", "Images/s", "CPU ms/image", ""],
+        ", ".join([f"Training input of {choice.name}, on the host", *dataset.facts.values()]),
+        ["Workers", "Prefetch", "Examples/s", "CPU ms/example", ""],
         (
             [
                 *(str(s.input_workers), str(s.prefetch_batches)),

@@ -9,12 +9,13 @@ from algoperf.cli import console
 from algoperf.cli.main import DONE
 from algoperf.data.prepare import recipes
 from algoperf.data.prepare.download import is_link
+from algoperf.data.prepare.fastmri import ARCHIVES
 from algoperf.errors import UsageError, require_writable
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.workloads.task import DEFAULT_DATA_DIR
 
-_NOT_SUPPORTED = ("criteo1tb", "fastmri", "librispeech", "ogbg", "wmt", "finewebedu")
+_NOT_SUPPORTED = ("librispeech", "wmt", "finewebedu")
 _REFUSED = "Refused: that workload does not run here."
 
 
@@ -26,7 +27,13 @@ class Settings:
     cifar: bool = flag(False, "Get CIFAR-10.")
     imagenet: bool = flag(False, "Get ImageNet, from your own links or tar files.")
     imagenet_v2: bool | None = flag(None, "Get its test split. If unset, with ImageNet.")
-    all: bool = flag(False, "Get all of those.")
+    criteo1tb: bool = flag(False, "Convert Criteo's click logs, from your own files.")
+    fastmri: bool = flag(False, "Convert fastMRI's single-coil knees, from your links or files.")
+    ogbg: bool = flag(False, "Get and convert ogbg-molpcba.")
+    all: bool = flag(False, "Get all of those; Criteo and fastMRI only if you have given them.")
+    raw_dir: Path | None = flag(
+        None, "Where the files to convert are. If unset, in <data_dir>/<data set>."
+    )
     framework: str = flag(
         "pytorch",
         "ImageNet's layout: class folders, or for jax TFDS records. Either serves both frameworks.",
@@ -39,27 +46,28 @@ class Settings:
         "A link or path to each validation image's synset. If unset, tensorflow-datasets' list.",
     )
     imagenet_v2_url: str | None = flag(None, "A link or path to ImageNet-v2's archive.")
+    fastmri_knee_singlecoil_train_url: str | None = flag(
+        None, f"Your link to {ARCHIVES['train']}, or its path."
+    )
+    fastmri_knee_singlecoil_val_url: str | None = flag(
+        None, f"Your link to {ARCHIVES['val']}, or its path."
+    )
     mirror: str | None = flag(None, "Download each file from <mirror>/<data set>/<file>.")
     checksums: Path | None = flag(
         None, "sha256sum or md5sum output, in place of the published checksums."
     )
-    temp_dir: Path | None = flag(None, "For ImageNet's archives. If unset, <data_dir>/downloads.")
+    temp_dir: Path | None = flag(None, "For downloaded archives. If unset, <data_dir>/downloads.")
     skip_download: bool = flag(False, "Use only files that are there already.")
-    num_decompression_threads: int = flag(8, "For unpacking ImageNet.", minimum=1)
+    num_decompression_threads: int = flag(8, "For unpacking and converting.", minimum=1)
     interactive_deletion: bool = flag(
         False, "On a terminal, offer to delete the archives at the end."
     )
     json: bool = flag(False, "Print JSON in place of a table.")
 
-    criteo1tb: bool = flag(False, _REFUSED)
-    fastmri: bool = flag(False, _REFUSED)
     librispeech: bool = flag(False, _REFUSED)
-    ogbg: bool = flag(False, _REFUSED)
     wmt: bool = flag(False, _REFUSED)
     finewebedu: bool = flag(False, _REFUSED)
-    fastmri_knee_singlecoil_train_url: str | None = flag(None, "No effect.")
-    fastmri_knee_singlecoil_val_url: str | None = flag(None, "No effect.")
-    fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect.")
+    fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect: no run reads it.")
 
 
 def main(settings: Settings) -> int:
@@ -96,6 +104,8 @@ def _request(settings: Settings) -> recipes.Request:
     require_writable(temp_dir, "--temp_dir")
     return recipes.Request(
         datasets=[name for name, is_wanted in wanted.items() if is_wanted],
+        optional=[name for name in wanted if not getattr(settings, name)],
+        raw_dir=settings.raw_dir,
         data_dir=settings.data_dir,
         temp_dir=temp_dir,
         as_records=settings.framework == "jax",
@@ -104,6 +114,8 @@ def _request(settings: Settings) -> recipes.Request:
             recipes.VAL_TAR: settings.imagenet_val_url,
             recipes.LABELS: settings.imagenet_val_labels,
             recipes.V2_TAR: settings.imagenet_v2_url,
+            ARCHIVES["train"]: settings.fastmri_knee_singlecoil_train_url,
+            ARCHIVES["val"]: settings.fastmri_knee_singlecoil_val_url,
         },
         mirror=settings.mirror,
         checksums=settings.checksums,

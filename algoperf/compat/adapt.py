@@ -1,7 +1,7 @@
 """Applies to one launch what its submission needs."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -41,6 +41,7 @@ class Adaptation:
     ) -> None:
         self.convention = None
         self._backend = backend
+        self._uses_jraph = found.uses("jraph")
         self._dropout: TunedDropout | None = None
         if found.uses(old_names.OLD_PACKAGE):
             old_names.install()
@@ -68,6 +69,9 @@ class Adaptation:
     def adapt(self, workload: spec.Workload) -> None:
         if self._has_old_dropout:
             self._dropout = TunedDropout(workload)
+        if self._uses_jraph and importlib.util.find_spec("jraph"):
+            # Graphs come in its tuple once it is loaded, which a step may be the first to do.
+            importlib.import_module("jraph")
         if self.convention == "pmap":
             self._framework.replicate_fresh_models(workload)
 

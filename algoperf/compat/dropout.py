@@ -37,6 +37,6 @@ class TunedDropout:
     def begin_trial(self, hyperparameters: spec.Hyperparameters) -> None:
         if self._takes_rate:
             self._rate = getattr(hyperparameters, "dropout_rate", None)
-            getattr(hyperparameters, "aux_dropout_rate", None)  # No vision model has a use for it.
+            getattr(hyperparameters, "aux_dropout_rate", None)  # No model here has a use for it.
         if self._rate is not None:
             logging.info("As in v0.5, the model's dropout rate is the tuned one, %g.", self._rate)

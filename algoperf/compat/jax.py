@@ -13,6 +13,7 @@ from algoperf.backends.base import Backend
 from algoperf.backends.jax import JaxBackend, Layout, sharding
 from algoperf.compat import removed
 from algoperf.compat.survey import Survey
+from algoperf.data import batches
 from algoperf.errors import UsageError
 
 
@@ -30,7 +31,7 @@ class PmapLayout(Layout):
     """Everything has a leading axis with an entry for each device."""
 
     def training_batch(self, batch: spec.Batch) -> spec.Batch:
-        return jax.tree.map(lambda x: x.reshape(jax.device_count(), -1, *x.shape[1:]), batch)
+        return batches.in_parts(batches.nested(batch), jax.device_count(), jax.tree.map)
 
     def model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         return model  # `init_model_fn` has done it, since submissions call that too.

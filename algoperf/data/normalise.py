@@ -29,6 +29,9 @@ class ArrayOps(Protocol):
     def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
         """As float32."""
 
+    def mask(self, flags: Tensor) -> Tensor:
+        """Booleans as the framework's submissions expect them."""
+
 
 Finish: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 

@@ -18,13 +18,13 @@ LANES = 32
 class Rows:
     """Consecutive global batches. Every array is [batches, batch size]."""
 
-    indices: np.ndarray  # Padding comes last.
+    indices: np.ndarray  # Padding comes last. Where a row is a pack, they have a third axis.
     seeds: np.ndarray | None
     extras: Arrays  # Entries of the batch that do not come from the examples.
 
 
 class Order(Protocol):
-    batch_size: int
+    batch_size: int  # In rows.
 
     def rows(self, first_batch: int, batches: int) -> Rows: ...
 
@@ -36,6 +36,11 @@ def shuffled(seed: int, examples: int, shard_ends: np.ndarray | None) -> np.ndar
     keys, starts = draws.hashes(seed, np.arange(examples)), [0, *shard_ends]
     shards = draws.permutation(draws.derive_seed(seed, "shards"), len(shard_ends))
     return np.concatenate([starts[s] + np.argsort(keys[starts[s] : starts[s + 1]]) for s in shards])
+
+
+def epoch_length(examples: int, batch_size: int) -> int:
+    """Less the remainder. A data set smaller than a batch drops nothing: a batch spans epochs."""
+    return examples // batch_size * batch_size or examples
 
 
 class TrainOrder:
@@ -58,8 +63,7 @@ class TrainOrder:
         self._examples = examples
         self._seed = seed
         self._mixup_alpha = mixup_alpha
-        # A data set smaller than one batch drops nothing: a batch then spans several epochs.
-        self._epoch_length = examples // batch_size * batch_size or examples
+        self._epoch_length = epoch_length(examples, batch_size)
         self._latest: tuple[int, np.ndarray] | None = None
 
     def rows(self, first_batch: int, batches: int) -> Rows:

@@ -22,6 +22,7 @@ _MAX_CHECKED_BYTES = 1 << 28
 class Source(abc.ABC):
     fields: Fields
     needs_decoding = False  # If so, loads run ahead, in the loaders' threads.
+    is_mapped = False  # From disk. Such loads run ahead too, since they may have to wait for it.
     examples_ahead = 0  # How early they must be planned, for their downloads to be in time.
     shard_ends: np.ndarray | None = None  # Where the examples are best read a shard at a time.
 
@@ -38,6 +39,19 @@ class Source(abc.ABC):
 
         Training gives each example a seed for its augmentation. None asks for the eval transform.
         """
+
+    def select(self, indices: np.ndarray) -> "Source":
+        return Selection(self, indices)
+
+    def at_most(self, count: int) -> "Source":
+        """Evenly spaced examples, so that a source sorted by class keeps its mix of classes."""
+        if count >= len(self):
+            return self
+        return self.select(np.arange(count) * len(self) // count)
+
+    def collate(self, block: Arrays, first_row: int) -> Arrays:
+        """Finishes loaded batches, whose rows start at `first_row` of those that a step sees."""
+        return block
 
 
 def checksum_of(*arrays: np.ndarray) -> int:
@@ -100,13 +114,6 @@ class Selection(Source):
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return self._source.plan(self._indices[indices], seeds)
-
-
-def at_most(source: Source, count: int) -> Source:
-    """Evenly spaced examples, so that a source sorted by class keeps its mix of classes."""
-    if count >= len(source):
-        return source
-    return Selection(source, np.arange(count) * len(source) // count)
 
 
 @dataclass(frozen=True, kw_only=True)

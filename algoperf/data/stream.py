@@ -23,10 +23,14 @@ _MAX_BATCHES_PER_BLOCK = 32
 
 def batches_per_block(source: Source, batch_size: int) -> int:
     """Small batches are made many at a time, since most of their cost is per call."""
-    if source.needs_decoding:
+    if _runs_ahead(source):
         return 1
     fitting = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
     return max(1, min(_MAX_BATCHES_PER_BLOCK, fitting))
+
+
+def _runs_ahead(source: Source) -> bool:
+    return source.needs_decoding or source.is_mapped
 
 
 def _bytes_per_example(source: Source) -> int:
@@ -54,6 +58,7 @@ class Stream:
     block_batches: int = 1  # More than 1 only for an order with no padding.
     process_index: int = 0
     process_count: int = 1
+    is_spmd: bool = False  # Whether a step sees the whole batch, and not that share alone.
     borrows_row: bool = False  # Puts the row before that share in front of it, cyclically.
 
     def blocks(
@@ -65,14 +70,19 @@ class Stream:
         """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
         loaders = loaders or Loaders(0)
         is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
-        if loaders.size and (self.source.needs_decoding or is_large):
-            yield from self._prefetched(loaders, prefetch, send)
+        first_row = self.is_spmd * self.process_index * self.order.batch_size // self.process_count
+
+        def deliver(block: Arrays) -> Any:
+            return send(self.source.collate(block, first_row))
+
+        if loaders.size and (_runs_ahead(self.source) or is_large):
+            yield from self._prefetched(loaders, prefetch, deliver)
             return
         for plan in self._plans(chunk_size=None):
             block, chunks = self._allocate(plan)
             for load, out in chunks:
                 load(out, loaders)
-            yield send(block)
+            yield deliver(block)
 
     def _prefetched(
         self, loaders: Loaders, prefetch: int, send: Callable[[Arrays], Any]
@@ -131,7 +141,8 @@ class Stream:
         ours = np.s_[:, np.arange(start - self.borrows_row, start + share)]
         indices = rows.indices[ours]
         seeds = None if rows.seeds is None else rows.seeds[ours].ravel()
-        real = indices[indices != PADDING]
+        are_packs = indices.ndim == 3  # Even an empty one is loaded: it has padding of its own.
+        real = np.concatenate(indices) if are_packs else indices[indices != PADDING]
         chunk_size = chunk_size or indices.size
         loads = []
         for start in range(0, len(real), chunk_size):
@@ -139,7 +150,7 @@ class Stream:
             loads.append(
                 (self.source.plan(real[part], None if seeds is None else seeds[part]), part)
             )
-        return _Plan(indices.shape, loads, {name: a[ours] for name, a in rows.extras.items()})
+        return _Plan(indices.shape[:2], loads, {name: a[ours] for name, a in rows.extras.items()})
 
     def _allocate(self, plan: _Plan) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
         """An empty block, and each load with the rows that it is to fill."""

@@ -1,9 +1,10 @@
 """TFRecord files of tf.train.Example, with no TensorFlow. Damage raises ValueError.
 
 A record is a length, its checksum, a payload and its checksum. The payload is the protobuf
-{1: features {1: entry {1: key, 2: value {1: bytes {1: ...} | 3: integers {1: ...}}}}}.
+{1: features {1: entry {1: key, 2: value {1: bytes | 2: floats | 3: integers {1: ...}}}}}.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -13,7 +14,7 @@ from algoperf import wire
 MAX_BYTES = 128 << 20
 
 _HEADER, _FOOTER = 12, 4
-_BYTES_LIST, _INT64_LIST = 1, 3
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
@@ -54,26 +55,50 @@ def _record_size(header: bytes) -> int:
     return size
 
 
-def image_and_label(record: bytes) -> tuple[bytes, int]:
-    if _record_size(record) != len(record):
-        raise ValueError("it is cut short")
-    payload = record[_HEADER:-_FOOTER]
-    if wire.checksum(payload) != record[-_FOOTER:]:
-        raise ValueError("its checksum is wrong")
-    features = {}
-    for group in _values(memoryview(payload), 1):
-        for entry in _values(group, 1):
-            features[b"".join(_values(entry, 1))] = list(_values(entry, 2))
+def records(shard: bytes, expected: int) -> Iterator[bytes]:
+    edges = boundaries(lambda count, at: shard[at : at + count], len(shard), expected)
+    return (shard[start:end] for start, end in itertools.pairwise(edges))
 
-    def listed(key: bytes, kind: int) -> list[memoryview]:
-        lists = (found for feature in features.get(key, ()) for found in _values(feature, kind))
+
+class Example:
+    """A record's features. One that is absent, or of another kind, is an empty list."""
+
+    def __init__(self, record: bytes) -> None:
+        if _record_size(record) != len(record):
+            raise ValueError("it is cut short")
+        payload = record[_HEADER:-_FOOTER]
+        if wire.checksum(payload) != record[-_FOOTER:]:
+            raise ValueError("its checksum is wrong")
+        self._features = {}
+        for group in _values(memoryview(payload), 1):
+            for entry in _values(group, 1):
+                self._features[b"".join(_values(entry, 1))] = list(_values(entry, 2))
+
+    def strings(self, key: str) -> list[memoryview]:
+        return self._listed(key, _BYTES_LIST)
+
+    def floats(self, key: str) -> np.ndarray:
+        return np.frombuffer(b"".join(self._listed(key, _FLOAT_LIST)), "<f4")
+
+    def integers(self, key: str) -> list[int]:
+        packed, at, found = memoryview(b"".join(self._listed(key, _INT64_LIST))), 0, []
+        while at < len(packed):
+            value, at = _varint(packed, at)
+            found.append(value - 2**64 if value >= 2**63 else value)
+        return found
+
+    def _listed(self, key: str, kind: int) -> list[memoryview]:
+        features = self._features.get(key.encode(), ())
+        lists = (found for feature in features for found in _values(feature, kind))
         return [value for found in lists for value in _values(found, 1)]
 
-    images, labels = listed(b"image", _BYTES_LIST), listed(b"label", _INT64_LIST)
-    if len(images) != 1 or len(labels) != 1 or _varint(labels[0], 0)[1] != len(labels[0]):
+
+def image_and_label(record: bytes) -> tuple[bytes, int]:
+    example = Example(record)
+    images, labels = example.strings("image"), example.integers("label")
+    if len(images) != 1 or len(labels) != 1:
         raise ValueError("it must have one 'image' of bytes, and one integer 'label'")
-    label = _varint(labels[0], 0)[0]
-    return bytes(images[0]), label - 2**64 if label >= 2**63 else label
+    return bytes(images[0]), labels[0]
 
 
 def _values(message: memoryview, wanted: int) -> Iterator[memoryview]:

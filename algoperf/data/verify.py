@@ -9,6 +9,7 @@ import numpy as np
 
 from algoperf.data.loaders import Loaders
 from algoperf.data.source import Load, Source, allocate
+from algoperf.data.tables import Table
 from algoperf.errors import UsageError
 
 _CHUNK = 16
@@ -16,6 +17,9 @@ _CHUNK = 16
 
 def problems(source: Source, workers: int, advance: Callable[[int], None]) -> Iterator[str]:
     """Each once, though all the records of a damaged shard give the same one."""
+    if isinstance(source, Table):
+        yield from source.problems(advance)
+        return
     seen = set()
     with contextlib.closing(Loaders(workers)) as loaders:
 

@@ -11,8 +11,7 @@ import psutil
 from algoperf.data import resources
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import InputOptions
-from algoperf.data.order import TrainOrder
-from algoperf.data.stream import Stream, batches_per_block
+from algoperf.data.stream import batches_per_block
 from algoperf.workloads.dataset import Dataset
 
 _MIN_BLOCKS = 3
@@ -36,10 +35,8 @@ def cpu_sec() -> float:
 
 def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: float) -> InputSpeed:
     source = dataset.sources["train"]
-    order = TrainOrder(
-        len(source), batch_size, 0, dataset.task.train_mixup_alpha, source.shard_ends
-    )
-    stream = Stream(source=source, order=order, block_batches=batches_per_block(source, batch_size))
+    stream = dataset.task.train_stream(source, batch_size, seed=0)
+    stream = replace(stream, block_batches=batches_per_block(source, batch_size))
     with (
         contextlib.closing(Loaders(options.workers)) as loaders,
         contextlib.closing(stream.blocks(loaders, options.prefetch_batches)) as blocks,

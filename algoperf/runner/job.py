@@ -17,6 +17,7 @@ from algoperf.runner import modules
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.workload_choice import WorkloadChoice
+from algoperf.workloads.base import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,11 @@ def load_job(
         "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
         f"the precision is {settings.precision}": settings.precision != "float32",
     }
-    _check_train_step_flags(settings, batch_size // backend.device_count)
+    rows = batch_size
+    if isinstance(workload, Workload):
+        rows = workload.rows_in_a_batch(batch_size, str(settings.data_dir))
+    unit = "examples" if rows == batch_size else "shards"
+    _check_train_step_flags(settings, rows // backend.device_count, unit)
     adaptation.adapt(workload)
     backend.prepare_loss(workload)
     sources = modules.read_sources(files)
@@ -115,7 +120,7 @@ def load_job(
     )
 
 
-def _check_train_step_flags(settings: Settings, examples_per_device: int) -> None:
+def _check_train_step_flags(settings: Settings, rows_per_device: int, unit: str) -> None:
     parts = settings.micro_batches
     if (
         parts > 1 or settings.log_norms
@@ -124,8 +129,8 @@ def _check_train_step_flags(settings: Settings, examples_per_device: int) -> Non
             "--micro_batches and --log_norms are for the train step of algoperf.training, and this "
             "submission has its own. Drop them."
         )
-    if examples_per_device % parts:
+    if rows_per_device % parts:
         raise UsageError(
-            f"--micro_batches={parts} does not divide the {examples_per_device} examples that a "
+            f"--micro_batches={parts} does not divide the {rows_per_device} {unit} that a "
             "device has of each batch."
         )

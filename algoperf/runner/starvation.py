@@ -20,13 +20,13 @@ def complaint(job: Job, seconds: Mapping[str, float]) -> str | None:
 
 
 def advice(facts: Mapping[str, str], workers: int) -> str:
-    if "decoder" not in facts:
+    if "folder" not in facts:
         return (
             "Check what data_selection does. For data in memory, a larger batch lowers the share."
         )
     in_bucket, cores = "://" in facts["folder"], resources.usable_cores()
     remedies = {
-        "the C kernel (see `algoperf doctor`)": facts["decoder"] == "pillow",
+        "the C kernel (see `algoperf doctor`)": facts.get("decoder") == "pillow",
         "shards from `algoperf data pack`": in_bucket and facts["layout"] == "class folders",
         "--cache_dir on a local disk": in_bucket,
         f"--input_workers={cores}": workers < cores,

@@ -133,10 +133,9 @@ class Study:
             *(job.batch_size, job.budget_sec, settings.rules, settings.rng_seed),
         )
         if facts := job.input_facts:
-            message = "Reading %s in %s, with %d worker(s) and the %s decoder."
-            logging.info(
-                message, facts["layout"], facts["folder"], settings.input_workers, facts["decoder"]
-            )
+            message = "Reading %s in %s, with %d worker(s)%s."
+            decoder = f" and the {facts['decoder']} decoder" if "decoder" in facts else ""
+            logging.info(message, facts["layout"], facts["folder"], settings.input_workers, decoder)
         if reasons := job.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
 

@@ -11,6 +11,7 @@ import optax
 
 from algoperf import spec
 from algoperf.backends.jax import sharding
+from algoperf.data.batches import micro_batches
 from algoperf.training import common
 
 Gradient: TypeAlias = tuple[Any, spec.ModelAuxiliaryState, Any]  # The loss, the state, the grads.
@@ -39,12 +40,8 @@ class Passes:
             (summed, (count, model_state)), grads = gradient(params, model_state, *part)
             return (model_state, optax.tree.add(totals, (summed, count, grads))), None
 
-        def split(rows: jax.Array) -> jax.Array:
-            """Every n-th row, so that each part lies on all the devices that the batch does."""
-            return rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1)
-
         start = self.model_state, (jnp.zeros(()), jnp.zeros(()), optax.tree.zeros_like(params))
-        each = jax.tree.map(split, self.batch), jax.random.split(self.rng, parts)
+        each = micro_batches(self.batch, parts, jax.tree.map), jax.random.split(self.rng, parts)
         (model_state, (summed, count, grads)), _ = jax.lax.scan(accumulate, start, each)
         return summed / count, model_state, optax.tree.scale(1 / count, grads)
 

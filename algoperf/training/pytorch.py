@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from algoperf import spec
 from algoperf.backends import pytorch
+from algoperf.data.batches import micro_batches
 from algoperf.training import common
 
 Tensors: TypeAlias = list[Tensor]
@@ -71,8 +72,8 @@ class Passes:
     def _micro_batches(self) -> list[spec.Batch]:
         if (count := common.options().micro_batches) == 1:
             return [self.batch]
-        # Every count-th row, so that each lies on all the devices that the batch does.
-        return [tree_map(lambda rows, i=i: rows[i::count], self.batch) for i in range(count)]
+        parts = micro_batches(self.batch, count, tree_map)
+        return [tree_map(lambda stack, i=i: stack[i], parts) for i in range(count)]
 
     def _loss(self, batch: spec.Batch, update_batch_norm: bool) -> tuple[Tensor, Tensor]:
         smoothing, dropout = common.loss_options(self.hyperparameters)

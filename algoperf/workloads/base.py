@@ -1,25 +1,26 @@
 """The input queue and the eval loop, once for every task and framework."""
 
 import abc
-import collections
 import contextlib
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from algoperf import backends, spec
+from algoperf.backends.base import Placer
 from algoperf.backends.input_queue import InputQueue
 from algoperf.data import draws
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.order import EvalOrder, Order, TrainOrder
-from algoperf.data.source import Source, at_most
+from algoperf.data.source import Source
 from algoperf.data.stream import Stream, batches_per_block
 from algoperf.errors import UsageError
 from algoperf.workloads.dataset import Dataset, eval_train_count, open_dataset
+from algoperf.workloads.tally import Tally
 from algoperf.workloads.task import Task
 
 
@@ -53,7 +54,7 @@ class Workload(spec.Workload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, spec.Tensor]:
-        """Each metric for each example of a batch. An eval reports their means."""
+        """Each metric for each of a batch's `weights`. An eval reports their means."""
 
     def use_dataset(self, dataset: Dataset) -> None:
         """Without this call, data is opened from the `data_dir` of the first use."""
@@ -65,6 +66,10 @@ class Workload(spec.Workload):
         if self._loaders is not None:
             self._loaders.close()
             self._loaders = None
+
+    def rows_in_a_batch(self, batch_size: int, data_dir: str) -> int:
+        """How many pieces a training batch can be cut into. Raises UsageError for a bad size."""
+        return self._train_stream(self._source("train", data_dir), batch_size, 0).order.batch_size
 
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
         measured = eval_result[f"validation/{self.target_metric_name}"]
@@ -106,15 +111,17 @@ class Workload(spec.Workload):
     ) -> InputQueue:
         source = self._source(split, data_dir)
         if split != "train":
-            return self._queue(source, EvalOrder(len(source), global_batch_size), start=start)
+            stream = self.task.eval_stream(source, global_batch_size, self._backend.device_count)
+            return self._queue(replace(stream, start=start, stop=None), self._eval_placer)
         # PyTorch's keys have 31 bits to a word, so only those may count.
         seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
+        stream = self._train_stream(source, global_batch_size, seed)
         alpha = self.task.train_mixup_alpha
-        order = TrainOrder(len(source), global_batch_size, seed, alpha, source.shard_ends)
         many = 1 if self._train_placer.is_lazy else batches_per_block(source, global_batch_size)
         # Mixup pairs each example with the one before, which for a replica's first is another's.
         borrows = bool(alpha) and self._backend.team.size > 1 and not self._backend.is_spmd
-        return self._queue(source, order, start=start, block_batches=many, borrows_row=borrows)
+        stream = replace(stream, start=start, block_batches=many, borrows_row=borrows)
+        return self._queue(stream, self._train_placer)
 
     def _eval_model_on_split(
         self,
@@ -127,11 +134,11 @@ class Workload(spec.Workload):
         data_dir: str,
         global_step: int = 0,
     ) -> dict[str, float]:
-        source = at_most(self._source(split, data_dir), num_examples)
+        source = self._source(split, data_dir).at_most(num_examples)
         devices = self._backend.device_count
         whole_split = math.ceil(len(source) / devices) * devices
-        order = EvalOrder(len(source), min(global_batch_size, whole_split))
-        totals: dict[str, float] = collections.defaultdict(float)
+        stream = self.task.eval_stream(source, min(global_batch_size, whole_split), devices)
+        tally = Tally(self.task, self._backend)
 
         def start(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
             self._between_eval_batches()
@@ -139,16 +146,22 @@ class Workload(spec.Workload):
             self._backend.flush()
             return batch["weights"], metrics
 
-        with contextlib.closing(self._queue(source, order, stop=order.batches_per_pass)) as queue:
+        with contextlib.closing(self._queue(stream, self._eval_placer)) as queue:
             results = map(start, queue)
             # Each is read once the next has been started, so that the device never waits for us.
             for (weights, metrics), _ in itertools.pairwise(itertools.chain(results, [(None, {})])):
-                real = self._backend.to_host(weights) > 0
-                for name, values in metrics.items():
-                    # Summed in float64, so that the batch size leaves no mark on the result.
-                    totals[name] += float(self._backend.to_host(values)[real].sum(dtype=np.float64))
-        totals = self._backend.sum_over_processes(totals)
-        return {name: total / len(source) for name, total in totals.items()}
+                tally.add(weights, metrics)
+        return tally.metrics()
+
+    def _eval_logits(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> spec.Tensor:
+        mode = spec.ForwardPassMode.EVAL
+        return self.model_fn(params, batch, model_state, mode, rng, update_batch_norm=False)[0]
 
     def _between_eval_batches(self) -> None:
         """The runner puts its own here, to follow an eval and to end one early."""
@@ -177,17 +190,17 @@ class Workload(spec.Workload):
             raise UsageError(f"There is no split {split!r}, only {', '.join(sources)}.")
         return sources[split]
 
-    def _queue(self, source: Source, order: Order, start: int = 0, **extent: Any) -> InputQueue:
+    def _train_stream(self, source: Source, batch_size: int, seed: int) -> Stream:
+        return self.task.train_stream(source, batch_size, seed, self._backend.device_count)
+
+    def _queue(self, stream: Stream, placer: Placer) -> InputQueue:
         if self._loaders is None:
             self._loaders = Loaders(self._inputs.workers, self._inputs.transfer_threads)
-        stream = Stream(
-            source=source,
-            order=order,
-            start=start,
+        stream = replace(
+            stream,
             process_index=self._backend.process_index,
             process_count=self._backend.team.size,
-            **extent,
+            is_spmd=self._backend.is_spmd,
         )
-        placer = self._train_placer if isinstance(order, TrainOrder) else self._eval_placer
         blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, placer.send)
-        return InputQueue(blocks, placer, start, stream.borrows_row)
+        return InputQueue(blocks, placer, stream.start, stream.borrows_row)

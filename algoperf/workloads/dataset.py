@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from algoperf.data import draws
 from algoperf.data.kept import Kept, Shelf
 from algoperf.data.options import DataOptions
-from algoperf.data.order import shuffled
-from algoperf.data.source import Selection, Source, at_most
+from algoperf.data.source import Source
 from algoperf.workloads.task import Task
 
 
@@ -40,11 +38,13 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
     sources = {}
     for split, source in found.items():
         wanted = getattr(task, f"num_{split}_examples")
-        sources[split] = at_most(source, wanted)
+        sources[split] = source.at_most(wanted)
         if len(source) != wanted and not options.fake:
             used = f"of which {wanted:,} are used" if len(source) > wanted else f"not {wanted:,}"
             unofficial.append(f"the {split} split has {len(source):,} examples, {used}")
-    sources["eval_train"] = _eval_train(task, sources["train"], len(sources["validation"]))
+    sources |= {split: task.scored(its) for split, its in sources.items() if split != "train"}
+    count = eval_train_count(task, len(sources["validation"]))
+    sources["eval_train"] = task.eval_train(sources["train"], count)
     shelf = Shelf(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
     for split, source in sources.items():
         if split != "train" and source.needs_decoding:
@@ -60,9 +60,3 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
 def eval_train_count(task: Task, validation_count: int) -> int:
     whole_batches = -(-validation_count // task.eval_batch_size) * task.eval_batch_size
     return task.num_eval_train_examples or whole_batches
-
-
-def _eval_train(task: Task, train: Source, validation_count: int) -> Source:
-    """One random subset, the same in every eval of every trial, so that curves can be compared."""
-    order = shuffled(draws.derive_seed("eval_train"), len(train), train.shard_ends)
-    return Selection(train, order[: eval_train_count(task, validation_count)].copy())

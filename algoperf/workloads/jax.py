@@ -22,12 +22,23 @@ class Pass:
     dtype: Any = None  # Of the arithmetic, where that is not the parameters' float32.
 
 
-def dropout(module: nn.Module, x: Array, rate: float | Array) -> Array:
-    """Unlike Flax's, it takes a traced rate."""
+def dropout(
+    module: nn.Module, x: Array, rate: float | Array, shape: tuple[int, ...] | None = None
+) -> Array:
+    """Unlike Flax's, it takes a traced rate. The draws have `shape`, and are broadcast."""
     if isinstance(rate, int | float) and rate == 0:
         return x
-    keep = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, x.shape)
+    keep = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, shape or x.shape)
     return jnp.where(keep, x / (1 - rate), 0).astype(x.dtype)
+
+
+def masked_losses(loss_B: Array, mask_B: Array | None) -> dict[str, Array]:
+    """What `loss_fn` returns."""
+    if mask_B is None:
+        count = jnp.asarray(len(loss_B))
+    else:
+        loss_B, count = loss_B * mask_B, mask_B.sum()
+    return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
 
 
 class JaxWorkload(Workload):
@@ -38,7 +49,7 @@ class JaxWorkload(Workload):
     def build_model(self) -> nn.Module: ...
 
     @abc.abstractmethod
-    def example_inputs(self) -> Array:
+    def example_inputs(self) -> spec.Tensor:
         """A batch of inputs from which the model can learn its shapes."""
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
@@ -62,13 +73,13 @@ class JaxWorkload(Workload):
         rng: spec.RandomState,
         update_batch_norm: bool,
         use_running_average_bn: bool | None = None,
-        dropout_rate: float = 0.0,
+        dropout_rate: float | None = None,
     ) -> tuple[Array, spec.ModelAuxiliaryState]:
         if use_running_average_bn is None:
             use_running_average_bn = not update_batch_norm
-        drops = mode is spec.ForwardPassMode.TRAIN and dropout_rate is not None
+        rate = self.task.default_dropout_rate if dropout_rate is None else dropout_rate
         this_pass = Pass(
-            dropout_rate=dropout_rate if drops else 0.0,
+            dropout_rate=rate if mode is spec.ForwardPassMode.TRAIN else 0.0,
             use_running_average=use_running_average_bn,
             dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
         )

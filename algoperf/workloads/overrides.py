@@ -14,7 +14,7 @@ TaskT = TypeVar("TaskT", bound=Task)
 
 _FLAG = "--workload_config"
 # These say what the task's own code computes, so another value would only mislabel it.
-_FIXED = ("loss_type", "batch_size_name")
+_FIXED = ("loss_type", "batch_size_name", "center_fractions", "accelerations")
 
 
 def read_overrides(text: str | None) -> dict[str, Any]:

@@ -27,6 +27,39 @@ def dropout(x: Tensor, rate: DropoutRate) -> Tensor:
     return nn.functional.dropout(x, rate) if rate else x
 
 
+class Drops(nn.Module):
+    """A layer that is called with the dropout rate too."""
+
+
+class Dropout(Drops):
+    def __init__(self, whole_channels: bool = False) -> None:
+        super().__init__()
+        self.whole_channels = whole_channels
+
+    def forward(self, x: Tensor, rate: DropoutRate = 0.0) -> Tensor:
+        if self.whole_channels and (isinstance(rate, Tensor) or rate):
+            return x * dropout(x.new_ones(*x.shape[:2], 1, 1), rate)
+        return dropout(x, rate)
+
+
+class Steps(nn.Sequential, Drops):
+    """Hands the rate on to the layers that take it."""
+
+    def forward(self, x: Tensor, rate: DropoutRate = 0.0) -> Tensor:
+        for layer in self:
+            x = layer(x, rate) if isinstance(layer, Drops) else layer(x)
+        return x
+
+
+def masked_losses(loss_B: Tensor, mask_B: Tensor | None) -> dict[str, Tensor]:
+    """What `loss_fn` returns."""
+    if mask_B is None:
+        count = torch.scalar_tensor(loss_B.shape[0], device=loss_B.device)
+    else:
+        loss_B, count = loss_B * mask_B, mask_B.sum()
+    return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+
+
 def lecun_normal_(weight: Tensor) -> None:
     """JAX's default: a truncated normal whose variance is 1 / fan_in.
 
@@ -67,9 +100,9 @@ class PyTorchWorkload(Workload):
         mode: spec.ForwardPassMode,
         rng: spec.RandomState,
         update_batch_norm: bool,
-        dropout_rate: float = 0.0,
+        dropout_rate: float | None = None,
     ) -> tuple[Tensor, None]:
-        inputs = augmented_and_preprocessed_input_batch["inputs"]
+        inputs, device = augmented_and_preprocessed_input_batch["inputs"], self._backend.device
         training = mode is spec.ForwardPassMode.TRAIN
         if not _is_in_mode(params, training):
             params.train(training)
@@ -78,15 +111,17 @@ class PyTorchWorkload(Workload):
 
         forward = params.__call__
         if self._backend.options.precision == "bfloat16":
-            forward = torch.autocast(inputs.device.type, torch.bfloat16)(forward)
+            forward = torch.autocast(device.type, torch.bfloat16)(forward)
         if not training:
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
             forward = _running_statistics_untouched(params)(forward)
+        if dropout_rate is None:
+            dropout_rate = self.task.default_dropout_rate
         rate: DropoutRate = dropout_rate if training and dropout_rate else 0.0
         if self.uses_dropout and rate and self._backend.compiles:
             # The compiler would take each new value of a number for a new program.
-            rate = torch.full((), float(rate), device=inputs.device)
+            rate = torch.full((), float(rate), device=device)
         logits = forward(inputs, rate) if self.uses_dropout else forward(inputs)
         return (logits.float() if logits.dtype == torch.bfloat16 else logits), None
 

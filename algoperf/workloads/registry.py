@@ -6,15 +6,21 @@ from dataclasses import replace
 
 from algoperf import rules
 from algoperf.workloads.base import Workload
+from algoperf.workloads.dlrm import task as dlrm
+from algoperf.workloads.gnn import task as gnn
 from algoperf.workloads.mlp import task as mlp
 from algoperf.workloads.resnet import task as resnet
 from algoperf.workloads.task import Task
+from algoperf.workloads.unet import task as unet
 from algoperf.workloads.vit import task as vit
 
 _FAMILIES: dict[str, Mapping[str, Task]] = {
     "mlp": mlp.TASKS,
     "resnet": resnet.TASKS,
     "vit": vit.TASKS,
+    "dlrm": dlrm.TASKS,
+    "unet": unet.TASKS,
+    "gnn": gnn.TASKS,
 }
 
 TASKS: dict[str, Task] = {

@@ -2,14 +2,17 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-from algoperf import spec
+from algoperf import rules, spec
+from algoperf.data import draws
 from algoperf.data.normalise import Finish
 from algoperf.data.options import DataOptions
-from algoperf.data.source import Splits
+from algoperf.data.order import EvalOrder, TrainOrder, shuffled
+from algoperf.data.source import Arrays, Source, Splits
+from algoperf.data.stream import Stream
 from algoperf.errors import UsageError
 
 DEFAULT_DATA_DIR = "~/data"
@@ -18,6 +21,10 @@ DEFAULT_DATA_DIR = "~/data"
 @dataclass(frozen=True, kw_only=True)
 class Task(abc.ABC):
     """Each field, the model's included, is a property of the workload under the same name."""
+
+    default_dropout_rate: ClassVar[float] = 0.0
+    # The entries of `example_metrics` that are not averaged, but go to `split_metrics`.
+    collected: ClassVar[tuple[str, ...]] = ()
 
     target_metric_name: str
     higher_is_better: bool
@@ -54,6 +61,37 @@ class Task(abc.ABC):
     def fake_splits(self) -> Splits:
         raise UsageError(f"--fake_data needs {type(self).__name__} to define fake_splits().")
 
+    def splits_from(self, make: Callable[[str, int], Source]) -> Splits:
+        """`make` gets the name of a split, and its number of examples."""
+        return Splits(
+            train=make("train", self.num_train_examples),
+            validation=make("validation", self.num_validation_examples),
+            test=make("test", self.num_test_examples) if self.num_test_examples else None,
+        )
+
+    def scored(self, held_out: Source) -> Source:
+        """What counts of the validation or the test split."""
+        return held_out
+
+    def eval_train(self, train: Source, count: int) -> Source:
+        """One random subset, the same in every eval of every trial, so that curves compare."""
+        order = shuffled(draws.derive_seed("eval_train"), len(train), train.shard_ends)
+        return train.select(order[:count].copy())
+
+    def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
+        """Raises UsageError if there can be no such batches. It loads nothing."""
+        order = TrainOrder(len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends)
+        return Stream(source=train, order=order)
+
+    def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
+        """It stops after one pass."""
+        order = EvalOrder(len(source), batch_size)
+        return Stream(source=source, order=order, stop=order.batches_per_pass)
+
+    def split_metrics(self, rows: Arrays) -> dict[str, float]:
+        """The metrics that are no means, from the `collected` rows of a split in any order."""
+        return {}
+
     @property
     def finish(self) -> Finish | None:
         """What is done to a block of batches once it is on the device."""
@@ -67,6 +105,15 @@ class Task(abc.ABC):
     def jax_memory_fraction(self) -> float | None:
         return None
 
+    @property
+    def smallest_batch_size(self) -> int:
+        return 1
+
+    @property
+    def fitting_in_memory(self) -> dict[str, Any]:
+        """Overrides for `algoperf check`, where a step of the whole model needs many GiB."""
+        return {}
+
     def settings(self) -> dict[str, Any]:
         """The task's and the model's fields, by name."""
         owners = [self] if self.model is None else [self, self.model]
@@ -76,6 +123,14 @@ class Task(abc.ABC):
     def beats(self, measured: float, target: float) -> bool:
         # Both comparisons are false for NaN.
         return measured > target if self.higher_is_better else measured < target
+
+
+def require_metric(task: Task, *names: str) -> None:
+    name, directions = task.target_metric_name, rules.load().higher_is_better
+    if name not in names:
+        raise ValueError(f"target_metric_name is {name!r}, but must be {' or '.join(names)}")
+    if task.higher_is_better != directions[name]:
+        raise ValueError(f"for {name}, higher_is_better must be {str(directions[name]).lower()}")
 
 
 def require_positive(config: object, *names: str) -> None:

@@ -25,6 +25,19 @@ _CLASS_NAMES = {
     "imagenet_vit_glu": "ImagenetVitGluWorkload",
     "imagenet_vit_post_ln": "ImagenetVitPostLNWorkload",
     "imagenet_vit_map": "ImagenetVitMapWorkload",
+    "criteo1tb": "Criteo1TbDlrmSmallWorkload",
+    "criteo1tb_test": "Criteo1TbDlrmSmallTestWorkload",
+    "criteo1tb_layernorm": "Criteo1TbDlrmSmallLayerNormWorkload",
+    "criteo1tb_embed_init": "Criteo1TbDlrmSmallEmbedInitWorkload",
+    "criteo1tb_resnet": "Criteo1TbDlrmSmallResNetWorkload",
+    "fastmri": "FastMRIWorkload",
+    "fastmri_model_size": "FastMRIModelSizeWorkload",
+    "fastmri_tanh": "FastMRITanhWorkload",
+    "fastmri_layernorm": "FastMRILayerNormWorkload",
+    "ogbg": "OgbgWorkload",
+    "ogbg_gelu": "OgbgGeluWorkload",
+    "ogbg_silu": "OgbgSiluWorkload",
+    "ogbg_model_size": "OgbgModelSizeWorkload",
 }
 _NAMES = {class_name: name for name, class_name in _CLASS_NAMES.items()}
 

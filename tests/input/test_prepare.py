@@ -18,6 +18,7 @@ import pytest
 from algoperf.data.prepare import recipes
 from tests import support
 from tests.support import command, contents, labelled_crops, opened
+from tests.tables import raw
 
 TRAIN, VAL = f"/imagenet/{recipes.TRAIN_TAR}", f"/imagenet/{recipes.VAL_TAR}"
 LABELS, V2 = f"/imagenet_labels/{recipes.LABELS}", f"/imagenet_v2/{recipes.V2_TAR}"
@@ -44,6 +45,7 @@ def published(imagenet, tmp_path_factory):
     validation = list(contents(imagenet / "val").items())[::-1]
     return files | {
         "/cifar/cifar-10-binary.tar.gz": gzip.compress(tar(contents(small / "cifar"))),
+        "/ogbg/pcba.zip": raw.zipped(raw.write_ogbg(small / "pcba")),
         TRAIN: tar({f"{c.name}.tar": tar(contents(c)) for c in (imagenet / "train").iterdir()}),
         VAL: tar({f"val_{n:08}.JPEG": content for n, (_, content) in enumerate(validation)}),
         LABELS: "".join(f"{name.split('/')[0]}\r\n" for name, _ in validation).encode("utf-8-sig"),
@@ -100,8 +102,8 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
     for split in ("train", "validation", "test"):
         assert labelled_crops(prepared.whole[split]) == labelled_crops(original.whole[split])
     assert prepared.facts["layout"] == {"pytorch": "class folders", "jax": "TFDS records"}[layout]
-    names = ("mnist", "fashion_mnist", "cifar", "imagenet_vit")
-    assert [len(opened(name, site.data).whole["test"]) for name in names] == [60, 60, 8, 6]
+    names = ("mnist", "fashion_mnist", "cifar", "imagenet_vit", "ogbg")
+    assert [len(opened(name, site.data).whole["test"]) for name in names] == [60, 60, 8, 6, 20]
 
     before, site.quota = contents(site.data), -1
     site.prepare("--all", f"--framework={layout}")

@@ -26,7 +26,7 @@ _SURELY_REAL_BYTES = 10**9
 class File:
     path: Path
     url: str | None  # None for a file that the user has.
-    checksum: str
+    checksum: str  # Empty if none is known.
     size: int | None
     must_match: bool  # Otherwise a file of another size may be the user's own miniature.
 
@@ -104,6 +104,8 @@ class File:
         return urllib.request.urlopen(request, timeout=_TIMEOUT_SEC)
 
     def _check(self, path: Path, meter: Meter) -> None:
+        if not self.checksum:
+            return
         size = path.stat().st_size
         digest = hashlib.new("md5" if len(self.checksum) == 32 else "sha256", usedforsecurity=False)
         advance = meter(f"Checking {self.path.name}", size, "bytes")

@@ -13,25 +13,36 @@ from absl import logging
 
 from algoperf.data import cifar, idx, imagenet, tfds
 from algoperf.data.encoded import Encoded
-from algoperf.data.prepare import archives, shards
+from algoperf.data.prepare import archives, fastmri, shards, tables
 from algoperf.data.prepare.archives import Member
 from algoperf.data.prepare.common import Meter, require_room, size_of
+from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
-from algoperf.errors import UsageError, require_file
+from algoperf.data.tables import FOLDER
+from algoperf.errors import UsageError, require_file, require_folder
 from algoperf.records.files import draft_of
 from algoperf.user_files import read_text
 
-DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2")
+DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2", *CONVERSIONS)
 TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
 LABELS = "validation_labels.txt"
 V2_TAR = "imagenetv2-matched-frequency.tar.gz"
 
-_FLAGS = {TRAIN_TAR: "--imagenet_train_url", VAL_TAR: "--imagenet_val_url"}
+_LINKS = {
+    TRAIN_TAR: "image-net.org in --imagenet_train_url",
+    VAL_TAR: "image-net.org in --imagenet_val_url",
+    **{
+        name: f"fastmri.med.nyu.edu in --fastmri_knee_singlecoil_{split}_url"
+        for split, name in fastmri.ARCHIVES.items()
+    },
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     datasets: Sequence[str]
+    optional: Sequence[str]  # Those of them to pass over if their raw files are nowhere.
+    raw_dir: Path | None
     data_dir: Path
     temp_dir: Path
     as_records: bool
@@ -52,8 +63,12 @@ class Preparation:
         self._request = request
         self._published = tomllib.loads(Path(__file__).with_name("files.toml").read_text())
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
+        self._units: dict[str, list[tables.Unit]] = {}
+        self._absent: list[str] = []
         self._files = {
-            name: self._files_of(name) for name in request.datasets if not self._is_done(name)
+            name: self._files_to_convert(name) if name in CONVERSIONS else self._files_of(name)
+            for name in request.datasets
+            if not self._is_done(name)
         }
         self._check_room()
 
@@ -63,7 +78,9 @@ class Preparation:
             for file in files:
                 file.get(meter)
             paths = [file.path for file in files]
-            if name == "imagenet":
+            if name in CONVERSIONS:
+                self._convert(name, paths, meter)
+            elif name == "imagenet":
                 self._imagenet(*paths, meter=meter)
             elif name == "imagenet_v2":
                 self._imagenet_v2(paths[0], meter)
@@ -76,11 +93,12 @@ class Preparation:
         return {
             n: request.imagenet_dir if "imagenet" in n else request.data_dir
             for n in request.datasets
+            if n not in self._absent
         }
 
     def downloads(self) -> list[Path]:
         """The archives that a run does not need."""
-        files = (file for name, its in self._files.items() if "imagenet" in name for file in its)
+        files = (file for its in self._files.values() for file in its)
         return [
             file.path for file in files if file.url and file.path.parent == self._request.temp_dir
         ]
@@ -98,6 +116,10 @@ class Preparation:
         return [root / "imagenet_v2" / imagenet.V2_FOLDER]
 
     def _is_done(self, name: str) -> bool:
+        if name in CONVERSIONS and tables.is_whole(folder := self._prepared(name)):
+            message = "%s is already in %s, and is left as it is. Delete that to have it made anew."
+            logging.info(message, name, folder)
+            return True
         if "imagenet" not in name:
             return False  # Its files are its output, and are checked again.
         last = tfds.INFO_FILE if self._request.as_records else "*/*"
@@ -110,6 +132,40 @@ class Preparation:
             message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
             logging.info(message, name, self._request.imagenet_dir)
         return is_done
+
+    def _prepared(self, name: str) -> Path:
+        return self._request.data_dir / name / FOLDER
+
+    def _files_to_convert(self, name: str) -> list[File]:
+        """The archives to get. None if the raw files are here already."""
+        request, conversion = self._request, CONVERSIONS[name]
+        folders = [request.data_dir / name, request.temp_dir / name, request.data_dir]
+        if request.raw_dir:
+            require_folder(request.raw_dir, "--raw_dir")
+            folders = [request.raw_dir / name, request.raw_dir]
+        published = self._published.get(name, {"files": ()})
+        is_given = any(request.sources.get(file) for file in published["files"])
+        units = [] if is_given else next(filter(None, map(conversion.find, folders)), [])
+        is_here = any((request.temp_dir / file).exists() for file in published["files"])
+        if not (units or is_given or is_here) and (conversion.advice or request.raw_dir):
+            advice = conversion.advice or "Put them there"
+            problem = f"{folders[-1 if request.raw_dir else 0]} has no raw files of {name}."
+            if name not in request.optional:
+                raise UsageError(f"{problem} {advice}, or name their folder in --raw_dir.")
+            logging.warning("%s It is passed over.", problem)
+            self._absent.append(name)
+            return []
+        conversion.require_package(name)
+        self._units[name] = units
+        return [] if units else self._files_of(name)
+
+    def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
+        conversion, threads = CONVERSIONS[name], self._request.threads
+        units = self._units.get(name)
+        if archives and conversion.of_archives:
+            units = conversion.of_archives(archives)
+        if units:
+            tables.write(self._prepared(name), name, units, conversion.check, threads, meter)
 
     def _files_of(self, name: str) -> list[File]:
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
@@ -138,11 +194,7 @@ class Preparation:
             path, url = Path(given.removeprefix("file://")).expanduser(), None
             require_file(path, f"The file for {name},")
         if not path.exists() and (request.skip_download or not url):
-            how = (
-                "Drop --skip_download"
-                if url
-                else f"Give your link from image-net.org in {_FLAGS[name]}"
-            )
+            how = "Drop --skip_download" if url else f"Give your link from {_LINKS[name]}"
             raise UsageError(f"{name} is needed. {how}, or put the file at {path}.")
         own = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
         return File(

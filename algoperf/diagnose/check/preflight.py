@@ -89,11 +89,15 @@ class _Plan:
 
     def full_size(self, workload: str) -> Run:
         """The whole model, on the tiny size's inputs."""
-        task = registry.TASKS[workload]
+        task = registry.task_for(workload, self._flags["rules"])
         sizes = {field.name for field in dataclasses.fields(task.model)}
         config = {name: value for name, value in task.tiny.items() if name not in sizes}
-        limits = {"max_global_steps": 1, "skip_evals": True, "global_batch_size": 2}
-        return self.run("memory", workload, workload_config=json.dumps(config), **limits)
+        # JAX's state is only traced, but PyTorch has to take a step.
+        shrunk = task.fitting_in_memory if self._flags["framework"] == "pytorch" else {}
+        limits = {"max_global_steps": 1, "skip_evals": True}
+        limits["global_batch_size"] = max(2, task.smallest_batch_size)
+        run = self.run("memory", workload, workload_config=json.dumps(config | shrunk), **limits)
+        return replace(run, shrunk=shrunk)
 
     def resumed(self, unbroken: Run) -> Run | None:
         """Leaves its folder as a kill would have, some steps after a checkpoint."""

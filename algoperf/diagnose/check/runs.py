@@ -27,6 +27,7 @@ _LAUNCHERS = (
 class Run:
     purpose: str  # watch, points, steps, resume, memory or ranks.
     flags: dict[str, Any]
+    shrunk: dict[str, Any] = field(default_factory=dict)  # How a memory run is below full size.
     report: dict[str, Any] = field(default_factory=dict)  # Empty if it was never reached.
 
     @property

@@ -154,8 +154,10 @@ def _unread(runs: list[Run], mentioned: set[str]) -> Iterator[Finding]:
 
 def _memory(run: Run, rules: str) -> Finding:
     (held, params), device_gib = run.report["bytes"], _DEVICE_GIB[rules]
+    shrunk = ", ".join(f"{name}={value}" for name, value in run.shrunk.items())
+    size = f"With {shrunk}, far below full size," if shrunk else "At full size"
     problem = (
-        f"At full size the optimizer state takes {held / _MIB:,.0f} MiB, {held / params:.1f} times "
+        f"{size} the optimizer state takes {held / _MIB:,.0f} MiB, {held / params:.1f} times "
         f"the parameters' {params / _MIB:,.0f} MiB."
     )
     if held + 2 * params < device_gib * 1024 * _MIB / 2:

@@ -8,7 +8,7 @@ from jax import Array
 
 from algoperf import spec
 from algoperf.workloads.classification.task import ImageTask
-from algoperf.workloads.jax import JaxWorkload
+from algoperf.workloads.jax import JaxWorkload, masked_losses
 
 
 class Classifier(JaxWorkload):
@@ -30,11 +30,7 @@ class Classifier(JaxWorkload):
         labels_BK = label_batch if is_soft else jax.nn.one_hot(label_batch, classes)
         labels_BK = (1 - label_smoothing) * labels_BK + label_smoothing / classes
         loss_B = -jnp.sum(labels_BK * jax.nn.log_softmax(logits_batch), axis=-1)
-        if mask_batch is None:
-            count = jnp.asarray(len(loss_B))
-        else:
-            loss_B, count = loss_B * mask_batch, mask_batch.sum()
-        return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+        return masked_losses(loss_B, mask_batch)
 
     @functools.partial(jax.jit, static_argnums=0)
     def example_metrics(
@@ -44,9 +40,7 @@ class Classifier(JaxWorkload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, Array]:
-        logits_BK, _ = self.model_fn(
-            params, batch, model_state, spec.ForwardPassMode.EVAL, rng, update_batch_norm=False
-        )
+        logits_BK = self._eval_logits(params, model_state, batch, rng)
         correct_B = logits_BK.argmax(-1) == batch["targets"]
         return {
             # The argmax of NaN is a class like any other, and must not count as a right answer.

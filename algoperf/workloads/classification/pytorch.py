@@ -6,7 +6,7 @@ from torch import Tensor
 
 from algoperf import spec
 from algoperf.workloads.classification.task import ImageTask
-from algoperf.workloads.pytorch import PyTorchWorkload
+from algoperf.workloads.pytorch import PyTorchWorkload, masked_losses
 
 
 class Classifier(PyTorchWorkload):
@@ -23,11 +23,7 @@ class Classifier(PyTorchWorkload):
         loss_B = F.cross_entropy(
             logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
         )
-        if mask_batch is None:
-            count = torch.scalar_tensor(loss_B.shape[0], device=loss_B.device)
-        else:
-            loss_B, count = loss_B * mask_batch, mask_batch.sum()
-        return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+        return masked_losses(loss_B, mask_batch)
 
     def example_metrics(
         self,
@@ -36,9 +32,7 @@ class Classifier(PyTorchWorkload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, Tensor]:
-        logits_BK, _ = self.model_fn(
-            params, batch, model_state, spec.ForwardPassMode.EVAL, rng, update_batch_norm=False
-        )
+        logits_BK = self._eval_logits(params, model_state, batch, rng)
         correct_B = (logits_BK.argmax(-1) == batch["targets"]).float()
         return {
             # The argmax of NaN is a class like any other, and must not count as a right answer.

@@ -55,11 +55,7 @@ class ImageTask(Task):
         return Normalise(mean=mean, stddev=stddev, num_classes=self.num_classes)
 
     def fake_splits(self) -> Splits:
-        return Splits(
-            train=self._fake("train", self.num_train_examples),
-            validation=self._fake("validation", self.num_validation_examples),
-            test=self._fake("test", self.num_test_examples or 0),
-        )
+        return self.splits_from(self._fake)
 
     def _fake(self, split: str, count: int) -> Source:
         """A few images of noise, repeated. Splits share none, so there is nothing to learn."""

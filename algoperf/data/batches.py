@@ -1,0 +1,57 @@
+"""Batches whose entries have a structure. This works on the arrays of any framework."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from algoperf.spec import Batch, Tensor
+
+
+class GraphsTuple(NamedTuple):
+    """Graphs that lie one after another in each array. It has the fields of jraph's."""
+
+    nodes: Tensor
+    edges: Tensor
+    receivers: Tensor
+    senders: Tensor
+    globals: Any
+    n_node: Tensor
+    n_edge: Tensor
+
+
+_GRAPH_ARRAYS = [name for name in GraphsTuple._fields if name != "globals"]
+
+
+def nested(batch: Batch) -> Batch:
+    """A stream has flat names. Here `inputs/nodes` and the like become the graphs in `inputs`."""
+    if "inputs/nodes" not in batch:
+        return batch
+    rest = dict(batch)
+    arrays = {name: rest.pop(f"inputs/{name}") for name in _GRAPH_ARRAYS}
+    # A submission that uses jraph may ask `isinstance`, or match the batch with a tree of its own.
+    kind = getattr(sys.modules.get("jraph"), "GraphsTuple", GraphsTuple)
+    return {"inputs": kind(**arrays, globals={}), **rest}
+
+
+def holds_graphs(batch: Batch) -> bool:
+    return getattr(batch.get("inputs"), "_fields", None) == GraphsTuple._fields
+
+
+def in_parts(batch: Batch, parts: int, tree_map: Callable[..., Batch]) -> Batch:
+    """Contiguous parts on a new first axis. Each is a batch, so its nodes are numbered from 0."""
+    batch = tree_map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
+    if not holds_graphs(batch):
+        return batch
+    graphs, nodes = batch["inputs"], batch["inputs"].nodes.shape[1]
+    local = graphs._replace(senders=graphs.senders % nodes, receivers=graphs.receivers % nodes)
+    return batch | {"inputs": local}
+
+
+def micro_batches(batch: Batch, parts: int, tree_map: Callable[..., Batch]) -> Batch:
+    """On a new first axis. Each has every n-th row, so that it lies on all of the batch's devices.
+
+    Graphs have no rows in common, and are cut between their shards.
+    """
+    if holds_graphs(batch):
+        return in_parts(batch, parts, tree_map)
+    return tree_map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)

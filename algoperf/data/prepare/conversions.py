@@ -1,0 +1,48 @@
+"""The data sets that `algoperf data prepare` converts to tables."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from algoperf.data.prepare import criteo, fastmri, ogbg
+from algoperf.data.prepare.tables import Entries, Unit
+from algoperf.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    package: str  # That reads the raw format.
+    find: Callable[[Path], list[Unit]]  # What a folder has of the raw files.
+    of_archives: Callable[[Sequence[Path]], list[Unit]] | None = None  # Those of files.toml.
+    check: Callable[[Entries], None] = lambda splits: None
+    advice: str = ""  # Where there is no public address.
+
+    def require_package(self, name: str) -> None:
+        if importlib.util.find_spec(self.package) is None:
+            raise UsageError(
+                f"Preparing {name} needs {self.package}: `pip install {self.package}`."
+            )
+
+
+CONVERSIONS = {
+    "criteo1tb": Conversion(
+        package="pyarrow",
+        find=criteo.find,
+        check=criteo.check,
+        advice="Get day_0.gz to day_23.gz from Criteo, and put them there",
+    ),
+    "fastmri": Conversion(
+        package="h5py",
+        find=fastmri.find,
+        of_archives=lambda paths: list(map(fastmri.of_archive, fastmri.ARCHIVES, paths)),
+        check=fastmri.check,
+        advice=(
+            "Give your links from fastmri.med.nyu.edu in --fastmri_knee_singlecoil_train_url and "
+            "--fastmri_knee_singlecoil_val_url, or put the two archives there"
+        ),
+    ),
+    "ogbg": Conversion(
+        package="pyarrow", find=ogbg.find, of_archives=lambda paths: [ogbg.of_archive(*paths)]
+    ),
+}

@@ -1,0 +1,135 @@
+"""Parses and hashes the text of Criteo's click logs."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from algoperf.data import criteo
+from algoperf.data.prepare import text
+from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.data.storage import names_in
+from algoperf.errors import UsageError
+
+ROWS_PER_PART = 5_000_000  # The benchmark's files, which are what training shuffles.
+
+_LAST_DAY = 23
+_RAW_NAME = re.compile(r"day_(1?\d|2[0-3])(?:_(\d+))?(\.gz)?")
+_K = 0x9AE16A3B2F90404F
+
+
+def fingerprint(first: np.ndarray, suffix: bytes) -> np.ndarray:
+    """FarmHash's Fingerprint64 of 8 bytes, given as a little-endian uint64, and 1 to 7 more."""
+
+    def rotated(x: np.ndarray, bits: int) -> np.ndarray:
+        return x >> bits | x << 64 - bits
+
+    def mixed(x: np.ndarray) -> np.ndarray:
+        return x ^ x >> 47
+
+    m, extra = np.uint64(_K + 2 * (8 + len(suffix))), 8 * len(suffix)
+    last = first >> extra | np.uint64(int.from_bytes(suffix, "little") << 64 - extra)
+    a = first + np.uint64(_K)
+    c, d = rotated(last, 37) * m + a, (rotated(a, 25) + last) * m
+    return mixed((d ^ mixed((c ^ d) * m)) * m) * m
+
+
+def _number(column: Any) -> np.ndarray:
+    return np.log1p(np.maximum(column.fill_null(0).to_numpy(), 0))
+
+
+def _category(number: int, column: Any) -> np.ndarray:
+    import pyarrow
+
+    fixed = column.fill_null(b"00000000").cast(pyarrow.binary(8))
+    digits = np.frombuffer(fixed.buffers()[1], np.uint8, 8 * len(fixed), 8 * fixed.offset)
+    # Other spellings would hash to other ids, with nothing to show for it.
+    if not ((digits - ord("0") < 10) | (digits - ord("a") < 6)).all():
+        raise ValueError("a category is not in lower-case hexadecimal")
+    return fingerprint(digits.view("<u8"), b"%d" % number) % np.uint64(criteo.ID_COUNTS[number])
+
+
+LAYOUT = text.Layout(
+    "\t",
+    [
+        text.whole_numbers(0, 1),
+        *[text.Kind("int64", "a whole number", _number)] * criteo.NUMBERS,
+        *(
+            text.Kind("binary", "8 lower-case hexadecimal digits", functools.partial(_category, n))
+            for n in range(criteo.CATEGORIES)
+        ),
+    ],
+    missing=("", "-1"),
+)
+
+
+def find(folder: Path) -> list[Unit]:
+    """A day is one file, or the numbered pieces that the reference cuts it into."""
+    matches = [match for name in names_in(folder) if (match := _RAW_NAME.fullmatch(name))]
+    days = sorted({int(match[1]) for match in matches})
+    if days and (len(days) < 2 or _LAST_DAY not in days):
+        raise UsageError(
+            f"{folder} has only day {', '.join(map(str, days))}. It needs day_{_LAST_DAY}, which "
+            "is test and validation, and an earlier one to train on."
+        )
+    units = []
+    for day in days:
+        files = _files_of([match for match in matches if int(match[1]) == day], folder)
+        growth = 2.1 if files[0].suffix == ".gz" else 0.7
+        convert = functools.partial(_parts, day, files)
+        units.append(Unit(name=f"day_{day}", files=files, growth=growth, convert=convert))
+    return units
+
+
+def check(splits: Entries) -> None:
+    published = {"train": criteo.TRAIN_ROWS, "last_day": criteo.TEST_ROWS + criteo.VALIDATION_ROWS}
+    for (split, expected), days in zip(published.items(), ("0 to 22", "23"), strict=True):
+        if (rows := sum(part["rows"] for part in splits[split])) != expected:
+            message = "Day %s: there are %s rows, not the published %s. Runs will be unofficial."
+            logging.warning(message, days, f"{rows:,}", f"{expected:,}")
+
+
+def _files_of(matches: Sequence[re.Match[str]], folder: Path) -> list[Path]:
+    # By name, a gzipped file comes last and wins: only it shows whether it is whole.
+    pieces = {match[2] and int(match[2]): folder / match[0] for match in matches}
+    if None in pieces:
+        return [pieces[None]]
+    for number in (n for n in range(len(pieces)) if n not in pieces):
+        raise UsageError(f"{folder} lacks day_{matches[0][1]}_{number:02}. Restore it.")
+    return [pieces[number] for number in range(len(pieces))]
+
+
+def _parts(day: int, files: Sequence[Path], advance: Advance) -> Iterator[NewPart]:
+    split = "last_day" if day == _LAST_DAY else "train"
+    numbered = _numbered(rows for path in files for rows in _rows(path, advance))
+    for number, chunks in itertools.groupby(numbered, lambda pair: pair[0]):
+        yield NewPart(split, f"{day:02}-{number:04}", (("rows", rows) for _, rows in chunks))
+
+
+def _rows(path: Path, advance: Advance) -> Iterator[np.ndarray]:
+    with path.open("rb") as file:
+        done = 0
+        for columns in text.read_columns(file, path, LAYOUT):
+            # Ids above 2^24 lose their low bits here, as the benchmark's do.
+            yield np.array(columns, np.float32).T
+            advance(file.tell() - done)
+            done = file.tell()
+    if not done:
+        raise UsageError(f"{path} has no rows. Get it again.")
+
+
+def _numbered(blocks: Iterator[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+    """Cuts blocks where a part ends, and gives each the number of its part."""
+    count = 0
+    for rows in blocks:
+        while len(rows):
+            number, filled = divmod(count, ROWS_PER_PART)
+            head, rows = np.split(rows, [ROWS_PER_PART - filled])
+            count += len(head)
+            yield number, head

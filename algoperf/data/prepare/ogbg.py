@@ -1,0 +1,164 @@
+"""Converts OGB's molecules, from its CSV files or from tensorflow-datasets' records."""
+
+import functools
+import hashlib
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from algoperf.data import graphs, tfds, tfrecord
+from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
+from algoperf.data.prepare import text
+from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.tables import NewPart, Unit
+from algoperf.data.source import Arrays
+from algoperf.errors import UsageError
+
+ARCHIVE = "pcba.zip"
+
+_Place: TypeAlias = Path | zipfile.Path
+
+_DTYPES = {
+    "counts": np.int32,
+    "labels": np.int8,
+    "atoms": np.uint8,
+    "bonds": np.uint8,
+    "bond_ends": np.int32,
+}
+_SPLIT_FILES = dict(zip(SPLITS, ("train", "valid", "test"), strict=True))
+_FEATURE, _INDEX = text.whole_numbers(0, 255), text.whole_numbers(0, 2**31 - 1)
+
+
+def find(folder: Path) -> list[Unit]:
+    for place in (folder, folder / "pcba", folder / "ogbg_molpcba"):
+        if (place / "raw").is_dir():
+            files = sorted(path for path in place.glob("[rs]*/**/*.csv*") if path.is_file())
+            return [_unit(files, 25, functools.partial(_read_csv, place))]
+    if (folder / ARCHIVE).is_file():
+        return [of_archive(folder / ARCHIVE)]
+    if found := tfds.find(folder, "ogbg_molpcba"):
+        for split in SPLITS:
+            found.shards(split)  # Refuses a split that lacks any.
+        shards = {
+            split: {Path(str(found.folder), n): count for n, count in zip(*its, strict=True)}
+            for split, its in found.splits.items()
+            if split in SPLITS
+        }
+        files = [path for its in shards.values() for path in its]
+        return [_unit(files, 1, lambda: {s: _read_records(its) for s, its in shards.items()})]
+    return []
+
+
+def of_archive(path: Path) -> Unit:
+    def read() -> dict[str, Arrays]:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                top = zipfile.Path(archive)
+                places = (place for place in (top, *top.iterdir()) if (place / "raw/").exists())
+                return _read_csv(next(places, top))
+        except zipfile.BadZipFile as error:
+            raise UsageError(
+                f"{path} is cut off or damaged: {error}. Delete it, and get it again."
+            ) from None
+
+    return _unit([path], 25, read)
+
+
+def stored_order(split: str, indices: np.ndarray) -> np.ndarray:
+    """That of tensorflow-datasets. It decides which graphs the published results were scored on."""
+
+    def key(index: int) -> bytes:
+        return hashlib.md5(f"{split}{index}".encode(), usedforsecurity=False).digest()
+
+    return np.array(sorted(indices.tolist(), key=key))
+
+
+def _unit(files: Sequence[Path], growth: float, read: Callable[[], dict[str, Arrays]]) -> Unit:
+    def convert(advance: Advance) -> Iterator[NewPart]:
+        for split, arrays in read().items():
+            yield NewPart(split, "graphs", ((k, arrays[k].astype(t)) for k, t in _DTYPES.items()))
+        advance(sum(path.stat().st_size for path in files))
+
+    return Unit(name="graphs", files=files, growth=growth, convert=convert)
+
+
+def _labels(values: np.ndarray) -> np.ndarray:
+    if not (np.isnan(values) | (values == 0) | (values == 1)).all():
+        raise ValueError("a label is not 0, 1 or missing")
+    return np.nan_to_num(values, nan=MISSING).astype(np.int8)
+
+
+_LABEL = text.Kind(
+    "float32", "0, 1 or missing", lambda column: _labels(column.to_numpy(zero_copy_only=False))
+)
+
+
+def _read_csv(place: _Place) -> dict[str, Arrays]:
+    def file(name: str) -> _Place:
+        for path in (place / f"{name}.csv.gz", place / f"{name}.csv"):
+            if path.is_file():
+                return path
+        raise UsageError(f"{place} lacks {name}.csv.gz. Restore it.")
+
+    def read(name: str, kinds: list[text.Kind], rows: int | None = None) -> np.ndarray:
+        with (path := file(name)).open("rb") as opened:
+            blocks = text.read_columns(opened, path, text.Layout(",", kinds, ("", "nan", "NaN")))
+            table = np.concatenate([np.empty((0, len(kinds)), np.int8), *map(np.transpose, blocks)])
+        if len(table) != rows if rows is not None else not len(table):
+            wanted = "none may be empty" if rows is None else f"the other files call for {rows:,}"
+            raise UsageError(f"{path} has {len(table):,} lines, but {wanted}. Get it again.")
+        return table
+
+    with file("raw/graph-label").open("rb") as opened:
+        head = next(text.blocks(opened, file("raw/graph-label")))
+        tasks = min(head.lstrip(b"\r\n").partition(b"\n")[0].count(b",") + 1, TASKS)
+    atoms = read("raw/num-node-list", [_INDEX])
+    bonds = read("raw/num-edge-list", [_INDEX], len(atoms))
+    arrays = {
+        "counts": np.hstack([atoms, bonds]),
+        "labels": read("raw/graph-label", [_LABEL] * tasks, len(atoms)),
+        "atoms": read("raw/node-feat", [_FEATURE] * ATOM_FEATURES, int(atoms.sum())),
+        "bonds": read("raw/edge-feat", [_FEATURE] * BOND_FEATURES, int(bonds.sum())),
+        "bond_ends": read("raw/edge", [_INDEX] * 2, int(bonds.sum())),
+    }
+    for line in np.flatnonzero(arrays["bond_ends"].max(axis=1) >= atoms.repeat(bonds.ravel())) + 1:
+        raise UsageError(f"{file('raw/edge')}, line {line:,}: its graph has no such atom.")
+
+    splits, uses = {}, np.zeros(len(atoms), int)
+    for split, name in ((s, f"split/scaffold/{n}") for s, n in _SPLIT_FILES.items()):
+        indices = read(name, [text.whole_numbers(0, len(atoms) - 1)]).ravel()
+        uses += np.bincount(indices, minlength=len(uses))
+        for line in np.flatnonzero(uses[indices] > 1)[-1:] + 1:
+            raise UsageError(f"{file(name)}, line {line:,}: that graph is in the splits twice.")
+        splits[split] = graphs.reordered(arrays, stored_order(split, indices))
+    return splits
+
+
+def _read_records(shards: dict[Path, int]) -> Arrays:
+    found: list[Arrays] = []
+    for path, count in shards.items():
+        content, place = path.read_bytes(), ""
+        try:
+            for number, record in enumerate(tfrecord.records(content, count)):
+                place = f", record {number}"
+                found.append(_graph(tfrecord.Example(record)))
+        except ValueError as error:
+            raise UsageError(f"{path}{place}: {error}. Restore it.") from None
+    return {name: np.concatenate([graph[name] for graph in found]) for name in _DTYPES}
+
+
+def _graph(example: tfrecord.Example) -> Arrays:
+    (atoms,), (bonds,) = example.integers("num_nodes"), example.integers("num_edges")
+    ends = np.array(example.integers("edge_index"), np.int64).reshape(bonds, 2)
+    features = {
+        "atoms": example.floats("node_feat").reshape(atoms, ATOM_FEATURES),
+        "bonds": example.floats("edge_feat").reshape(bonds, BOND_FEATURES),
+    }
+    small = {name: values.astype(np.uint8) for name, values in features.items()}
+    if any((small[n] != features[n]).any() for n in small) or ((ends < 0) | (ends >= atoms)).any():
+        raise ValueError("a feature is no whole number up to 255, or a bond has no such atom")
+    labels = _labels(example.floats("labels").reshape(1, TASKS))
+    return small | {"counts": np.array([[atoms, bonds]]), "labels": labels, "bond_ends": ends}

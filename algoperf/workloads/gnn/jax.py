@@ -1,0 +1,94 @@
+"""The graph network in JAX, with Flax's default initialisation.
+
+N nodes, E edges, G graphs, D widths, T tasks.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from jax import Array
+from jax.ops import segment_sum
+
+from algoperf import spec
+from algoperf.data.batches import GraphsTuple
+from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, TASKS
+from algoperf.workloads.gnn.task import LAYER_NORM_EPS, GnnConfig, require_label_shapes
+from algoperf.workloads.jax import JaxWorkload, Pass, dropout
+
+
+class Gnn(nn.Module):
+    config: GnnConfig
+
+    @nn.compact
+    def __call__(self, graphs: GraphsTuple, this: Pass) -> Array:
+        config = self.config
+        activation = getattr(nn, config.activation_fn_name)  # Flax's GELU is the tanh one.
+
+        def mlp(*parts: Array) -> Array:
+            x = jnp.concatenate(parts, axis=1)
+            for width in config.hidden_dims:
+                x = nn.LayerNorm(LAYER_NORM_EPS, this.dtype)(nn.Dense(width, dtype=this.dtype)(x))
+                x = dropout(self, activation(x), this.dropout_rate)
+            return x
+
+        v_ND = nn.Dense(config.latent_dim, dtype=this.dtype, name="node_embedding")(graphs.nodes)
+        e_ED = nn.Dense(config.latent_dim, dtype=this.dtype, name="edge_embedding")(graphs.edges)
+        N, E, G = len(v_ND), len(e_ED), len(graphs.n_node)
+        g_GD = jnp.zeros((G, TASKS), v_ND.dtype)
+        graph_N = jnp.repeat(jnp.arange(G), graphs.n_node, total_repeat_length=N)
+        graph_E = jnp.repeat(jnp.arange(G), graphs.n_edge, total_repeat_length=E)
+        ends = graphs.senders, graphs.receivers
+        for _ in range(config.num_message_passing_steps):
+            e_ED = mlp(e_ED, *(v_ND[end] for end in ends), g_GD[graph_E])
+            v_ND = mlp(v_ND, *(segment_sum(e_ED, end, N) for end in ends), g_GD[graph_N])
+            g_GD = mlp(segment_sum(v_ND, graph_N, G), segment_sum(e_ED, graph_E, G), g_GD)
+        return nn.Dense(TASKS, dtype=this.dtype)(g_GD)
+
+
+class Workload(JaxWorkload):
+    def build_model(self) -> nn.Module:
+        return Gnn(self.task.model)
+
+    def example_inputs(self) -> GraphsTuple:
+        nodes, edges = jnp.zeros((1, ATOM_FEATURES)), jnp.zeros((1, BOND_FEATURES))
+        zero = jnp.zeros(1, jnp.int32)
+        return GraphsTuple(nodes, edges, zero, zero, {}, zero + 1, zero + 1)
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        config = self.task.model
+        hidden_layers = 3 * config.num_message_passing_steps * len(config.hidden_dims)
+        return param_key == f"Dense_{hidden_layers}"
+
+    def loss_fn(
+        self,
+        label_batch: Array,
+        logits_batch: Array,
+        mask_batch: Array | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Array]:
+        """It counts labels, not graphs. The benchmark spreads the smoothing over the tasks."""
+        require_label_shapes(label_batch, logits_batch, mask_batch)
+        assert mask_batch is not None
+        y_GT = jnp.where(mask_batch, label_batch, 0)
+        y_GT = (1 - label_smoothing) * y_GT + label_smoothing / y_GT.shape[1]
+        loss_GT = jnp.where(mask_batch, optax.sigmoid_binary_cross_entropy(logits_batch, y_GT), 0)
+        count = mask_batch.sum()
+        return {"summed": loss_GT.sum(), "n_valid_examples": count, "per_example": loss_GT}
+
+    @jax.jit(static_argnums=0)
+    def example_metrics(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, Array]:
+        z_GT = self._eval_logits(params, model_state, batch, rng)
+        y_GT, known_GT = batch["targets"], batch["weights"]
+        return {
+            "accuracy": jnp.where(jnp.isfinite(z_GT), (z_GT > 0) == y_GT, jnp.nan),
+            "loss": self.loss_fn(y_GT, z_GT, known_GT)["per_example"],
+            "scores": jnp.where(jnp.isfinite(z_GT), nn.sigmoid(z_GT), jnp.nan),
+            "labels": jnp.where(known_GT, y_GT, MISSING),
+        }

@@ -1,0 +1,188 @@
+"""The ogbg workloads."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from algoperf import rules, spec
+from algoperf.data import draws, graphs
+from algoperf.data.epochs import Epochs, interleaved, through_window
+from algoperf.data.graphs import Graphs, Shard
+from algoperf.data.normalise import ArrayOps, Finish
+from algoperf.data.options import DataOptions
+from algoperf.data.packing import PackOrder, greedy_packs
+from algoperf.data.source import Arrays, Source, Splits
+from algoperf.data.stream import Stream
+from algoperf.errors import UsageError
+from algoperf.workloads.gnn.precision import mean_average_precision
+from algoperf.workloads.task import Task, require_metric, require_positive
+
+LAYER_NORM_EPS = 1e-6
+
+# The benchmark reads 8 files side by side, in tensorflow-datasets' blocks, into a shuffle buffer.
+_FILES, _BLOCK, _WINDOW = 8, 16, 32_768
+
+
+@dataclass(frozen=True, kw_only=True)
+class GnnConfig:
+    latent_dim: int = 256
+    hidden_dims: tuple[int, ...] = (256,)
+    num_message_passing_steps: int = 5
+    activation_fn_name: str = "relu"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "latent_dim", "hidden_dims", "num_message_passing_steps")
+        if self.activation_fn_name not in ("relu", "gelu", "silu"):
+            raise ValueError("activation_fn_name must be relu, gelu or silu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OgbgTask(Task):
+    default_dropout_rate = 0.1
+    collected = ("scores", "labels")
+
+    higher_is_better: bool = True
+    loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY  # As the benchmark declares it.
+    num_train_examples: int = 350_343
+    num_validation_examples: int = 43_793
+    num_test_examples: int | None = 43_793
+    num_eval_train_examples: int | None = 43_793
+    eval_batch_size: int = 32_768
+
+    num_shards: int  # Of a training batch, however many devices there are.
+    num_scored_shards: int
+    scored_batch_size: int = 32_768
+    score_whole_splits: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_metric(self, "mean_average_precision", "accuracy", "loss")
+        require_positive(self, "num_shards", "num_scored_shards")
+        if self.scored_batch_size < self.num_scored_shards:
+            raise ValueError("scored_batch_size must be at least num_scored_shards")
+
+    def open_splits(self, data: DataOptions) -> Splits:
+        return graphs.open_graphs(data)
+
+    def fake_splits(self) -> Splits:
+        return self.splits_from(graphs.fake_graphs)
+
+    def scored(self, held_out: Source) -> Source:
+        """The published results count only the graphs that filled the first batch."""
+        assert isinstance(held_out, Graphs)
+        if self.score_whole_splits:
+            return held_out
+        shard, sizes = self._scored_shard, held_out.sizes()
+        _require_room(sizes, shard, self.num_scored_shards, "scored_batch_size")
+        packs = _packs(np.arange(len(sizes)), sizes, shard)
+        return held_out.at_most(sum(map(len, itertools.islice(packs, self.num_scored_shards))))
+
+    def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
+        assert isinstance(train, Graphs)
+        self._require_whole_shards(batch_size, devices)
+        shard, sizes = Shard.of(batch_size // self.num_shards), train.sizes()
+        _require_room(sizes, shard, self.num_shards, "batch size")
+
+        def epoch(seed: int) -> np.ndarray:
+            stored = interleaved(len(sizes), _FILES, _BLOCK, draws.derive_seed(seed, "files"))
+            return through_window(stored, _WINDOW, seed)
+
+        epochs = Epochs(epoch, len(sizes), seed)
+        order = PackOrder(lambda: _packs(epochs, sizes, shard), self.num_shards, shard.graphs)
+        return Stream(source=train.in_shards(shard), order=order)
+
+    def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
+        """A shard to a device, no larger than the rules'. How graphs are batched does not show."""
+        assert isinstance(source, Graphs)
+        sizes, usual = (
+            source.sizes(),
+            Shard.of(min(batch_size // devices, self._scored_shard.graphs)),
+        )
+        shard = Shard(usual.graphs, *np.maximum(usual[1:], sizes.max(axis=0)).tolist())
+        packs = list(_packs(np.arange(len(sizes)), sizes, shard))
+        packs += [np.arange(0)] * (-len(packs) % devices)
+        order = PackOrder(lambda: itertools.cycle(packs), devices, shard.graphs)
+        return Stream(source=source.in_shards(shard), order=order, stop=len(packs) // devices)
+
+    def split_metrics(self, rows: Arrays) -> dict[str, float]:
+        return {"mean_average_precision": mean_average_precision(rows["scores"], rows["labels"])}
+
+    @property
+    def finish(self) -> Finish:
+        return _with_mask
+
+    @property
+    def smallest_batch_size(self) -> int:
+        return self.num_shards
+
+    @property
+    def _scored_shard(self) -> Shard:
+        return Shard.of(self.scored_batch_size // self.num_scored_shards)
+
+    def _require_whole_shards(self, batch_size: int, devices: int) -> None:
+        shards = self.num_shards
+        if shards % devices:
+            raise UsageError(
+                f"A batch of ogbg has {shards} shards, which do not divide among {devices} "
+                f"devices. Use a number that divides {shards}, or depart from the rules with "
+                f"""--workload_config='{{"num_shards": {devices}}}'."""
+            )
+        if batch_size % shards:
+            raise UsageError(
+                f"Batch size {batch_size} does not divide among the {shards} shards of ogbg; use "
+                f"{-(-batch_size // shards) * shards}."
+            )
+
+
+def _packs(order: np.ndarray | Epochs, sizes: np.ndarray, shard: Shard) -> Iterator[np.ndarray]:
+    return greedy_packs(order, sizes, (shard.nodes, shard.edges), shard.graphs)
+
+
+def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) -> None:
+    nodes, edges = sizes.max(axis=0).tolist()
+    needed = max(-(-nodes // graphs.NODES_PER_GRAPH), -(-edges // graphs.EDGES_PER_GRAPH))
+    if needed > shard.graphs:
+        raise UsageError(
+            f"There are graphs of up to {nodes} nodes and {edges} edges, but each of {shards} "
+            f"shards holds {shard.nodes} and {shard.edges}. Use a {setting} of at least "
+            f"{needed * shards}."
+        )
+
+
+def _with_mask(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
+    return block | {"weights": ops.mask(block["weights"])}
+
+
+def require_label_shapes(labels: spec.Tensor, logits: spec.Tensor, mask: spec.Tensor) -> None:
+    shapes = [None if array is None else tuple(array.shape) for array in (labels, logits, mask)]
+    if len(set(shapes)) > 1 or logits.ndim != 2:
+        raise ValueError(
+            f"The labels, logits and mask must all be [graphs, tasks], but are {shapes}. The mask "
+            "is batch['weights']."
+        )
+
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "ogbg": {},
+    "ogbg_gelu": {"activation_fn_name": "gelu"},
+    "ogbg_silu": {"activation_fn_name": "silu"},
+    "ogbg_model_size": {
+        "latent_dim": 128,
+        "hidden_dims": (256, 256),
+        "num_message_passing_steps": 3,
+    },
+}
+
+TASKS = {
+    name: OgbgTask(
+        **rules.load().workloads[name],
+        model=replace(GnnConfig(), **difference),
+        step_hint_batch_size=512,
+        batch_size_name="ogbg",
+        tiny={"latent_dim": 16, "hidden_dims": (16,), "num_message_passing_steps": 1},
+    )
+    for name, difference in _VARIANTS.items()
+}

@@ -1,0 +1,43 @@
+"""Adds up the batches of an eval."""
+
+import collections
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.backends.base import Backend
+from algoperf.workloads.task import Task
+
+_COUNT = "the count of weights"
+
+
+class Tally:
+    """Means are over the weights above 0, of which an example may have several."""
+
+    def __init__(self, task: Task, backend: Backend) -> None:
+        self._task, self._backend = task, backend
+        self._totals: dict[str, float] = collections.defaultdict(float)
+        self._rows: dict[str, list[np.ndarray]] = {name: [] for name in task.collected}
+
+    def add(self, weights: spec.Tensor, metrics: Mapping[str, spec.Tensor]) -> None:
+        real = self._backend.to_host(weights) > 0
+        self._totals[_COUNT] += int(np.count_nonzero(real))
+        for name, tensor in metrics.items():
+            values = self._backend.to_host(tensor)
+            if name in self._rows:
+                self._rows[name].append(values[real.reshape(len(real), -1).any(axis=1)])
+            else:
+                # Summed in float64, so that the batch size leaves no mark on the result.
+                self._totals[name] += float(values[real].sum(dtype=np.float64))
+
+    def metrics(self) -> dict[str, float]:
+        """Of all processes, each of which has to ask."""
+        totals = self._backend.sum_over_processes(self._totals)
+        count = totals.pop(_COUNT) or math.nan
+        means = {name: total / count for name, total in totals.items()}
+        if not self._rows:
+            return means
+        rows = {name: np.concatenate(batches) for name, batches in self._rows.items()}
+        return means | self._backend.over_all_rows(rows, self._task.split_metrics)

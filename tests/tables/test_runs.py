@@ -1,0 +1,233 @@
+"""Training and evaluation on prepared data."""
+
+import importlib
+import sys
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+from algoperf.algorithms import BUILT_IN
+from algoperf.data.batches import micro_batches
+from algoperf.spec import ForwardPassMode
+from algoperf.workloads import registry
+from tests.library.old_styles import PMAP, changed
+from tests.resume.common import as_if_killed, checkpoint_steps, outcome
+from tests.support import POINT, Processes, command, key, make_workload, submission, to_numpy, write
+from tests.tables import raw
+
+slow, full = pytest.mark.slow, pytest.mark.full
+TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
+# The targets are out of reach, and ogbg's scored subset leaves some graphs out.
+CONFIGS = {
+    "criteo1tb": {"tiny": True, "validation_target_value": 0},
+    "fastmri": {"tiny": True, "validation_target_value": 1},
+    "ogbg": {"tiny": True, "validation_target_value": 1, "scored_batch_size": 16},
+}
+
+
+def flags_for(name, data_dir, **more):
+    flags = {"workload": name, "workload_config": CONFIGS[name], "data_dir": data_dir}
+    flags |= {"global_batch_size": 16, "eval_batch_size": 8, "max_global_steps": 4}
+    return flags | {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0}} | more
+
+
+def cases(routine, *frameworks):
+    """Each workload in each framework, of which only one is in the routine tests."""
+    pairs = [(name, framework) for name in raw.NAMES for framework in frameworks]
+    return [pytest.param(*pair, marks=slow if pair == routine else full) for pair in pairs]
+
+
+def first_batches(name, framework, data_dir, split="train", count=3):
+    workload = make_workload(name, framework, data_dir, tiny=True)
+    queue = workload._build_input_queue(key(1), split, str(data_dir), 16)
+    return workload, [next(queue) for _ in range(count)]
+
+
+def assert_close(result, expected, tolerance=1e-5):
+    def numbers(result):
+        losses = [row["loss"] for row in result.rows("measurements.csv") if "loss" in row]
+        return [losses, *({k: v for k, v in row.items() if "/" in k} for row in result.rows())]
+
+    assert result.json()["status"] == "step_limit"
+    assert numbers(result) == [pytest.approx(its, abs=tolerance) for its in numbers(expected)]
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [*((name, "prepared") for name in raw.NAMES), ("criteo1tb", "real"), ("ogbg", "real")],
+)
+def test_both_frameworks_get_the_same_batches(name, data, split, request):
+    folder = request.getfixturevalue(data)
+    ours, theirs = (first_batches(name, f, folder, split)[1] for f in ("pytorch", "jax"))
+    np.testing.assert_equal(jax.tree.map(to_numpy, ours), jax.tree.map(to_numpy, theirs))
+    if name == "ogbg":
+        assert (ours[0]["weights"].dtype, theirs[0]["weights"].dtype) == (torch.bool, np.float32)
+        assert ours[0]["inputs"].senders.dtype == torch.int64
+
+
+@slow
+@pytest.mark.parametrize("name", raw.NAMES)
+def test_it_trains_and_reports_its_metrics(run, name, framework, prepared):
+    first, last = run(framework=framework, **flags_for(name, prepared)).rows()
+    metrics = {"fastmri": {"ssim"}, "ogbg": {"accuracy", "mean_average_precision"}}.get(name, set())
+    for split in ("train", "validation", "test"):
+        found = {k.partition("/")[2] for k, v in last.items() if k.startswith(split) and v > -1}
+        assert found - {"num_examples"} == {"loss", *metrics}
+    assert last["train/loss"] < first["train/loss"]
+
+
+@full
+def test_it_learns_real_clicks_by_heart(run, framework, real):
+    flags = {"hparams": POINT, "max_global_steps": 300, "eval_every_steps": 300}
+    last = run(framework=framework, **flags_for("criteo1tb", real, **flags)).rows()[-1]
+    assert last["train/loss"] < 0.1 < last["validation/loss"]
+
+
+@full
+def test_real_molecules_are_learnt_to_well_above_chance(run, framework, real):
+    config = {"latent_dim": 32, "hidden_dims": [32], "num_message_passing_steps": 2}
+    config |= {"step_hint": 1500, "validation_target_value": 1}
+    flags = {"workload_config": config, "global_batch_size": 64, "eval_batch_size": 256}
+    flags |= {"max_global_steps": 1500, "eval_every_steps": 1500}
+    flags["hparams"] = POINT | {"learning_rate": 0.005, "warmup_factor": 0.05, "dropout_rate": 0}
+    last = run(framework=framework, **flags_for("ogbg", real, **flags)).rows()[-1]
+    print({k: v for k, v in last.items() if "/" in k})
+    # By chance it would be the share of positives: 0.40 in train, and 0.53 in test.
+    assert last["train/mean_average_precision"] > 0.7
+    assert last["test/mean_average_precision"] > 0.68
+
+
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
+@pytest.mark.parametrize("name", [*raw.NAMES, "criteo1tb_resnet"])
+def test_dropout_acts_in_training_alone_and_has_its_default(name, framework, prepared):
+    workload, (batch,) = first_batches(name, framework, prepared, count=1)
+    params, _ = workload.init_model_fn(key(0))
+
+    def logits(mode, **rate):
+        def forward(rate):
+            return workload.model_fn(params, batch, None, mode, key(2), False, **rate)[0]
+
+        torch.manual_seed(0)
+        return to_numpy((jax.jit(forward) if framework == "jax" else forward)(rate))
+
+    def is_same(a, b):
+        return np.allclose(a, b, atol=1e-5)
+
+    assert is_same(logits(EVAL, dropout_rate=0.5), plain := logits(TRAIN, dropout_rate=0.0))
+    assert not is_same(logits(TRAIN, dropout_rate=0.5), plain)
+    assert is_same(logits(TRAIN), logits(TRAIN, dropout_rate=0.1 if name == "ogbg" else 0.0))
+
+
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
+def test_the_unet_drops_whole_channels(framework):
+    module = importlib.import_module(f"algoperf.workloads.unet.{framework}")
+    config, noise = (
+        registry.TASKS["fastmri"].model,
+        np.random.default_rng(0).normal(size=(8, 1, 6, 6)),
+    )
+    if framework == "pytorch":
+        found = to_numpy(module.ConvBlock(config, 1, 32)(torch.tensor(noise).float(), 0.5))
+    else:
+        arguments = noise.transpose(0, 2, 3, 1), module.Pass(dropout_rate=0.5)
+        found = module.ConvBlock(config, 32).init_with_output(key(0), *arguments)[0]
+        found = np.transpose(found, (0, 3, 1, 2))
+    dropped = (found == 0).mean((2, 3))
+    assert set(np.unique(dropped).tolist()) == {0, 1}
+    assert 0.3 < dropped.mean() < 0.7
+
+
+def test_micro_batches_of_graphs_give_the_whole_batchs_logits(prepared):
+    workload, (batch,) = first_batches("ogbg", "pytorch", prepared, count=1)
+    model, parts = workload.init_model_fn(key(0))[0], micro_batches(batch, 2, tree_map)
+    each = [model(tree_map(lambda stack, n=n: stack[n], parts)["inputs"]) for n in (0, 1)]
+    torch.testing.assert_close(torch.cat(each), model(batch["inputs"]))
+
+
+def test_micro_batches_must_be_whole_shards(run, prepared):
+    refusal = run(micro_batches=8, expect=2, **flags_for("ogbg", prepared)).err
+    assert "does not divide the 4 shards" in refusal
+
+
+@slow
+def test_a_submission_that_uses_jraph_gets_its_tuple(run, prepared, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jraph", raising=False)
+    update = """
+        import jraph
+        assert isinstance(graphs := batch["inputs"], jraph.GraphsTuple)
+        assert sum(len(graph.nodes) for graph in jraph.unbatch_np(graphs)) == len(graphs.nodes)
+    """
+    flags = {"submission_path": submission(tmp_path / "s.py", update=update), "hparams": {}}
+    result = run(framework="jax", skip_evals=True, **flags_for("ogbg", prepared, **flags))
+    assert result.json()["status"] == "step_limit"
+
+
+@full
+def test_a_pmap_submission_trains_on_graphs_as_on_one_device(run, prepared, tmp_path):
+    text = changed(PMAP, "logits_batch=logits", 'logits_batch=logits, mask_batch=batch["weights"]')
+    flags = {"submission_path": write(tmp_path / "s.py", text), "framework": "jax"}
+    flags = flags_for("ogbg", prepared, hparams={"rate": 0.1, "dropout_rate": 0}, **flags)
+    one, two = (
+        run.in_new_process(env={"JAX_NUM_CPU_DEVICES": n}, experiment_name=n, **flags) for n in "12"
+    )
+    assert_close(two, one)
+
+
+@pytest.mark.parametrize(("name", "framework"), cases(("ogbg", "pytorch"), "pytorch", "jax"))
+def test_two_ranks_have_the_losses_and_metrics_of_one(run, name, framework, prepared):
+    flags = flags_for(name, prepared, framework=framework)
+    one = run(experiment_name="one", **flags)
+    assert_close(run.as_ranks(2, **flags), one)
+    assert (
+        one.rows()[0]["validation/num_examples"]
+        == {"criteo1tb": 22, "fastmri": 10, "ogbg": 12}[name]
+    )
+
+
+@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch"))
+def test_xla_has_plain_pytorchs_losses_and_metrics(run, name, framework, prepared):
+    flags = flags_for(name, prepared)
+    plain = run(experiment_name="plain", **flags)
+    result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "4"}, **flags)
+    assert_close(result, plain, 1e-4)
+    assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
+
+
+@pytest.mark.parametrize("name", raw.NAMES)
+def test_a_resumed_trial_is_the_unbroken_one(run, name, prepared):
+    flags = {"hparams": POINT | {"dropout_rate": 0.1}, "max_global_steps": 9}
+    flags = flags_for(name, prepared, eval_every_steps=8, checkpoint_every_steps=7, **flags)
+    expected = outcome(unbroken := run(**flags))
+    assert expected["global_step"] == 9
+    as_if_killed(unbroken, 7)
+    assert outcome(run(resume_last_run=True, **flags)) == expected
+
+
+@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+def test_a_killed_trial_resumes_exactly(run, name, framework, prepared):
+    flags = {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0.1}, "input_workers": 1}
+    flags |= {"max_global_steps": 150, "eval_every_steps": 70, "checkpoint_every_steps": 9}
+    flags = flags_for(name, prepared, framework=framework, **flags)
+    with Processes([run.command(**flags)]) as processes:
+        processes.wait_until(lambda: len(checkpoint_steps(run.root)) > 1)
+    assert checkpoint_steps(run.root)[-1] < 150
+    resumed = outcome(run(resume_last_run=True, **flags))
+    assert resumed == outcome(run(experiment_name="unbroken", **flags))
+
+
+@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+def test_bfloat16_is_close_to_float32(run, name, framework, prepared):
+    flags = flags_for(name, prepared, framework=framework, validation_only=True)
+    wide, narrow = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
+    losses = [result.rows()[-1]["validation/loss"] for result in (wide, narrow)]
+    assert 0 < abs(losses[0] - losses[1]) < 0.05
+
+
+@full
+@pytest.mark.parametrize("algorithm", BUILT_IN)
+def test_every_algorithm_passes_the_check(algorithm, framework, capsys):
+    flags = f"--workloads={','.join(raw.NAMES)}", f"--framework={framework}"
+    assert "Passed: 0 error(s)" in command(capsys, "check", algorithm, *flags).out
