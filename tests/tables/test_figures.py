@@ -173,7 +173,9 @@ def test_real_molecules_have_the_references_order_and_shards(real):
 def test_as_many_graphs_are_scored_as_the_references_batcher_leaves(version, changes, expected):
     task = dataclasses.replace(registry.task_for("ogbg", version), **changes)
     split = graphs.Graphs([MemoryPart(1, {"counts": np.array([[27, 29]])})]).repeated_to(43_793)
-    assert len(task.scored(split)) == expected
+    assert len(scored := task.scored(split)) == expected
+    if not changes:  # On the rules' devices, that is one batch however its size was cut down.
+        assert task.eval_stream(scored, expected, task.num_scored_shards).stop == 1
 
 
 def test_ogbgs_metrics_and_smoothed_loss_are_the_references(framework):

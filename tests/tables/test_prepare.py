@@ -1,5 +1,6 @@
 """From raw files to the prepared form, and what is said of bad ones."""
 
+import fcntl
 import gzip
 import json
 import shutil
@@ -244,6 +245,12 @@ def test_a_second_try_converts_only_what_is_left(prepare, copy_of, raw_dir, prep
     assert (folder / "prepared" / "train-00-0000.bin").stat().st_mtime_ns == finished.st_mtime_ns
     assert is_same("criteo1tb", tmp_path, prepared)
     assert "is left as it is" in prepare("criteo1tb")
+
+
+def test_two_commands_do_not_prepare_one_folder(prepare, copy_of):
+    with support.write(copy_of("ogbg") / "prepared" / ".progress" / "lock", "").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "Another command is preparing" in prepare("ogbg", expect=2)
 
 
 @pytest.mark.parametrize("name", raw.NAMES)

@@ -83,6 +83,7 @@ def test_it_trains_and_reports_its_metrics(run, name, framework, prepared):
 @full
 def test_it_learns_real_clicks_by_heart(run, framework, real):
     flags = {"hparams": POINT, "max_global_steps": 300, "eval_every_steps": 300}
+    flags["global_batch_size"] = 20  # It leaves no remainder, which would never be seen.
     last = run(framework=framework, **flags_for("criteo1tb", real, **flags)).rows()[-1]
     assert last["train/loss"] < 0.1 < last["validation/loss"]
 
@@ -95,7 +96,6 @@ def test_real_molecules_are_learnt_to_well_above_chance(run, framework, real):
     flags |= {"max_global_steps": 1500, "eval_every_steps": 1500}
     flags["hparams"] = POINT | {"learning_rate": 0.005, "warmup_factor": 0.05, "dropout_rate": 0}
     last = run(framework=framework, **flags_for("ogbg", real, **flags)).rows()[-1]
-    print({k: v for k, v in last.items() if "/" in k})
     # By chance it would be the share of positives: 0.40 in train, and 0.53 in test.
     assert last["train/mean_average_precision"] > 0.7
     assert last["test/mean_average_precision"] > 0.68

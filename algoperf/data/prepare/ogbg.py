@@ -34,7 +34,7 @@ _FEATURE, _INDEX = text.whole_numbers(0, 255), text.whole_numbers(0, 2**31 - 1)
 
 def find(folder: Path) -> list[Unit]:
     for place in (folder, folder / "pcba", folder / "ogbg_molpcba"):
-        if (place / "raw").is_dir():
+        if any(place.glob("raw/*-feat.csv*")):
             files = sorted(path for path in place.glob("[rs]*/**/*.csv*") if path.is_file())
             return [_unit(files, 25, functools.partial(_read_csv, place))]
     if (folder / ARCHIVE).is_file():

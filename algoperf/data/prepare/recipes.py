@@ -98,7 +98,12 @@ class Preparation:
 
     def downloads(self) -> list[Path]:
         """The archives that a run does not need."""
-        files = (file for its in self._files.values() for file in its)
+        files = (
+            file
+            for name, its in self._files.items()
+            if "imagenet" in name or name in CONVERSIONS
+            for file in its
+        )
         return [
             file.path for file in files if file.url and file.path.parent == self._request.temp_dir
         ]

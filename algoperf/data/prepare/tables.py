@@ -1,5 +1,6 @@
 """Writes the prepared form that `data/tables.py` reads."""
 
+import fcntl
 import itertools
 import json
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -66,7 +67,27 @@ def write(
     """The index comes last, and only if `check` has passed it. So no run takes a part for all."""
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
     (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
-    show = meter(f"Preparing {dataset}", sum(unit.size for unit in units), "bytes")
+    with (folder / _PROGRESS / "lock").open("w") as lock:
+        _claim(lock, folder)
+        show = meter(f"Preparing {dataset}", sum(unit.size for unit in units), "bytes")
+        splits = _convert_all(folder, units, threads, show)
+        check(splits)
+        sync(folder)
+        index = {"format_version": FORMAT_VERSION, "dataset": dataset, "splits": splits}
+        write_json(folder / INDEX_FILE, index)
+    shutil.rmtree(folder / _PROGRESS)
+
+
+def _claim(lock: IO[str], folder: Path) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"Another command is preparing {folder}. Wait for it to end.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+
+
+def _convert_all(folder: Path, units: Sequence[Unit], threads: int, show: Advance) -> Entries:
     has_failed, lock = threading.Event(), threading.Lock()
 
     def advance(count: int) -> None:
@@ -84,11 +105,7 @@ def write(
     splits: Entries = {}
     for entry in sorted(entries, key=lambda entry: entry["file"]):
         splits.setdefault(entry.pop("split"), []).append(entry)
-    check(splits)
-    sync(folder)
-    index = {"format_version": FORMAT_VERSION, "dataset": dataset, "splits": splits}
-    write_json(folder / INDEX_FILE, index)
-    shutil.rmtree(folder / _PROGRESS)
+    return splits
 
 
 def _convert(folder: Path, unit: Unit, advance: Advance) -> list[dict[str, Any]]:

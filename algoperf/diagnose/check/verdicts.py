@@ -35,7 +35,7 @@ def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
         findings += _of_the_log(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
             findings += _of_a_trial(run, trial)
-        if "bytes" in run.report:
+        if run.report.get("bytes"):
             findings.append(_memory(run, rules))
     unbroken = {run.workload: run for run in runs if run.purpose == "steps"}
     for run in (run for run in runs if run.purpose == "resume" and went_well(run)):

@@ -19,6 +19,17 @@ from algoperf.workloads.pytorch import (
     masked_losses,
 )
 
+_VECTORS = 1 + CATEGORIES
+_PAIRS = _VECTORS * (_VECTORS + 1) // 2  # Each vector's product with itself counts too.
+
+
+def _upper_triangle(products_BCC: Tensor) -> Tensor:
+    """Row by row. The indices are no buffer, which DDP would broadcast in every step."""
+    pair = torch.arange(_PAIRS, device=products_BCC.device)
+    row_ends = torch.arange(_VECTORS, 0, -1, device=pair.device).cumsum(0)
+    row = (pair[:, None] >= row_ends).sum(1)
+    return products_BCC.flatten(1).index_select(1, pair + (row * (row + 1) >> 1))
+
 
 def _linears(widths: tuple[int, ...], is_top: bool) -> list[nn.Linear]:
     layers = [nn.Linear(*pair) for pair in itertools.pairwise(widths)]
@@ -55,18 +66,13 @@ def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> Steps:
 
 
 class Dlrm(nn.Module):
-    pairs: Tensor
-
     def __init__(self, config: DlrmConfig) -> None:
         super().__init__()
         self.config = config
         for number in range(TABLE_CHUNKS):
             chunk = torch.rand(config.vocab_size // TABLE_CHUNKS, config.embed_dim)
             setattr(self, f"embedding_chunk_{number}", nn.Parameter(chunk.mul_(config.table_scale)))
-        # Each vector's product with itself counts too.
-        rows, columns = torch.triu_indices(1 + CATEGORIES, 1 + CATEGORIES)
-        self.register_buffer("pairs", rows * (1 + CATEGORIES) + columns, persistent=False)
-        combined = CATEGORIES * config.embed_dim if config.use_resnet else len(rows)
+        combined = CATEGORIES * config.embed_dim if config.use_resnet else _PAIRS
         top_widths = (config.mlp_bottom_dims[-1] + combined, *config.mlp_top_dims)
         self.bot_mlp = _mlp(config, (NUMBERS, *config.mlp_bottom_dims), is_top=False)
         self.top_mlp = _mlp(config, top_widths, is_top=True)
@@ -83,7 +89,7 @@ class Dlrm(nn.Module):
             combined_BD = embedded_BCE.flatten(1)
         else:
             z_BCE = torch.cat([dense_BD[:, None], embedded_BCE], dim=1)
-            combined_BD = (z_BCE @ z_BCE.mT).flatten(1).index_select(1, self.pairs)
+            combined_BD = _upper_triangle(z_BCE @ z_BCE.mT)
         return self.top_mlp(torch.cat([dense_BD, combined_BD], dim=1), rate)
 
 

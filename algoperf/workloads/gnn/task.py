@@ -97,10 +97,9 @@ class OgbgTask(Task):
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """A shard to a device, no larger than the rules'. How graphs are batched does not show."""
         assert isinstance(source, Graphs)
-        sizes, usual = (
-            source.sizes(),
-            Shard.of(min(batch_size // devices, self._scored_shard.graphs)),
-        )
+        # Graphs may be larger than a shard allows for, and a batch that is for all should hold all.
+        wanted = batch_size // devices * (2 if batch_size >= len(source) else 1)
+        sizes, usual = source.sizes(), Shard.of(min(wanted, self._scored_shard.graphs))
         shard = Shard(usual.graphs, *np.maximum(usual[1:], sizes.max(axis=0)).tolist())
         packs = list(_packs(np.arange(len(sizes)), sizes, shard))
         packs += [np.arange(0)] * (-len(packs) % devices)
