@@ -101,6 +101,7 @@ def test_a_prepared_slice_is_the_references(case, tmp_path):
         np.testing.assert_allclose(ours, expected, **FASTMRI["tolerance"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FASTMRI["metric"])
 def test_ssim_is_the_references_and_scikit_images(case, framework):
     targets, noise = (rebuild(*row) for row in case["arrays"])
