@@ -140,6 +140,21 @@ def test_the_unet_drops_whole_channels(framework):
     assert 0.3 < dropped.mean() < 0.7
 
 
+@full
+@pytest.mark.parametrize("name", [*raw.NAMES, "criteo1tb_resnet"])
+def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, prepared):
+    workload, (batch,) = first_batches(name, "pytorch", prepared, count=1)
+    model = workload.init_model_fn(key(0))[0]
+
+    def loss(rate):
+        logits = model(batch["inputs"], rate)
+        return workload.loss_fn(batch["targets"], logits, batch.get("weights"), 0.1)["summed"]
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(torch.tensor(0.0)), loss(0.0))
+    assert compiled(torch.tensor(0.5)) != loss(0.0)
+
+
 def test_micro_batches_of_graphs_give_the_whole_batchs_logits(prepared):
     workload, (batch,) = first_batches("ogbg", "pytorch", prepared, count=1)
     model, parts = workload.init_model_fn(key(0))[0], micro_batches(batch, 2, tree_map)
