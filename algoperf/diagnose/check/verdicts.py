@@ -35,7 +35,7 @@ def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
         findings += _of_the_log(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
             findings += _of_a_trial(run, trial)
-        if "bytes" in run.report:
+        if run.report.get("bytes"):
             findings.append(_memory(run, rules))
     unbroken = {run.workload: run for run in runs if run.purpose == "steps"}
     for run in (run for run in runs if run.purpose == "resume" and went_well(run)):
@@ -154,8 +154,10 @@ def _unread(runs: list[Run], mentioned: set[str]) -> Iterator[Finding]:
 
 def _memory(run: Run, rules: str) -> Finding:
     (held, params), device_gib = run.report["bytes"], _DEVICE_GIB[rules]
+    shrunk = ", ".join(f"{name}={value}" for name, value in run.shrunk.items())
+    size = f"With {shrunk}, far below full size," if shrunk else "At full size"
     problem = (
-        f"At full size the optimizer state takes {held / _MIB:,.0f} MiB, {held / params:.1f} times "
+        f"{size} the optimizer state takes {held / _MIB:,.0f} MiB, {held / params:.1f} times "
         f"the parameters' {params / _MIB:,.0f} MiB."
     )
     if held + 2 * params < device_gib * 1024 * _MIB / 2:
