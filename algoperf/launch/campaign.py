@@ -91,10 +91,11 @@ class Campaign:
                 f"{self.experiment_dir} still has jobs on {earlier.cluster or earlier.executor}. "
                 "Wait for them, or run `algoperf suite cancel`."
             )
-        notes = {name: note for name, note in journal.notes.items() if note.handle}
+        notes = {}
         for job in self.jobs:
             note = notes[job.name] = journal.notes.get(job.name) or Note(flags={}, command="")
             note.flags, note.command = dict(job.flags), self.executor.command(job)
+        notes |= {name: note for name, note in journal.notes.items() if note.handle}
         journal.suite, journal.options, journal.notes = self.suite.name, options, notes
         journal.is_cancelled = False
         journal.write()

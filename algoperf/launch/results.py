@@ -35,10 +35,10 @@ class Result:
     @property
     def examples_per_sec(self) -> float | None:
         """In the steps after the first, which compiles."""
-        if not self.summary or self.summary.global_step < 2:
+        if not self.summary or self.summary.global_step < 2 or "batch_size" not in self.launch:
             return None
         seconds = self.summary.seconds["update"] + self.summary.seconds["input_wait"]
-        return self.launch["global_batch_size"] * (self.summary.global_step - 1) / seconds
+        return self.launch["batch_size"] * (self.summary.global_step - 1) / seconds
 
 
 def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, Result]:

@@ -19,7 +19,7 @@ from algoperf.user_files import as_number, read_json
 
 BASELINE_VERSION = 1
 
-_SETUP = ("device_kind", "device_count", "global_batch_size", "workload_config", "fake_data")
+_SETUP = ("device_kind", "device_count", "batch_size", "workload_config", "fake_data")
 
 Outcome = Literal["passed", "failed", "skipped"]
 Baseline = Mapping[str, Mapping[str, Any]]

@@ -49,6 +49,7 @@ def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, clu
     assert bench.summary(TRIALS[1])["goodput"]["restarts"] == 2
 
 
+@pytest.mark.full
 def test_a_job_of_two_ranks_outlives_its_driver_until_it_is_cancelled(bench, cluster):
     bench.run_by_hand("--trials=1")
     bench.file("hold").touch()

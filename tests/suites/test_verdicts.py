@@ -70,6 +70,6 @@ def test_trials_of_another_suite_are_refused_by_name_and_more_steps_continue_the
 def test_the_stored_formats_open(bench):
     shutil.copytree(support.ROOT / "tests/formats/suite_1", bench.folder, dirs_exist_ok=True)
     assert bench.states() == ["stopped"]
-    (flags,) = bench.flags().values()
+    (flags,) = bench.flags(f"--baseline={bench.folder / 'baseline.json'}").values()
     recorded = json.loads((bench.root / "_suite/suite.json").read_text())["jobs"]
     assert [int(flags["rng_seed"])] == [job["flags"]["rng_seed"] for job in recorded.values()]

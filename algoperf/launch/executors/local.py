@@ -88,7 +88,7 @@ class Local(Executor):
                     member.send_signal(signal.SIGKILL if at_once else signal.SIGTERM)
 
     def log_of(self, job: Job, handle: str = "") -> str:
-        return str(self.logs / f"{job.name}.log")
+        return str(self.logs / f"{job.name.replace('/', '.')}.log")
 
     @functools.cached_property
     def _slots(self) -> list[Slot]:

@@ -52,6 +52,8 @@ class Slurm(Executor):
         return shlex.join(["srun", *self._command(job)])
 
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+        # Or importing it would close all of this process's log handlers.
+        os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
         import submitit
 
         for _, group in itertools.groupby(sorted(jobs, key=self._sbatch), self._sbatch):
