@@ -17,7 +17,7 @@ from algoperf.cli import console, score
 from algoperf.cli.main import DONE, FAILED, STOPPED
 from algoperf.errors import UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, passed_on, same_flag
-from algoperf.launch import verdicts
+from algoperf.launch import results, verdicts
 from algoperf.launch.campaign import Campaign, default_output_dir
 from algoperf.launch.journal import Journal
 from algoperf.launch.junit import write_junit
@@ -54,18 +54,23 @@ def main(settings: Settings) -> int:
         require_writable(path.parent, "--save_baseline")
         if path.is_dir():
             raise UsageError(f"--save_baseline {path} is a folder; give the path of a file.")
-    suite = load_suite(settings.suite, settings.options, settings.flags)
     output_dir = settings.output_dir or default_output_dir(settings.experiment_dir)
+    if not settings.dry_run and output_dir.is_dir():  # Or a refused run would seem to have passed.
+        (output_dir / "junit.xml").unlink(missing_ok=True)
+    suite = load_suite(settings.suite, settings.options, settings.flags)
     with console.without_repeats():
         campaign = Campaign(suite, settings.experiment_dir, output_dir, dry_run=settings.dry_run)
     if settings.dry_run:
         print_dry_run(campaign, settings.json)
         return DONE
-    (output_dir / "junit.xml").unlink(missing_ok=True)
+    (output_dir / "report" / "report.html").unlink(missing_ok=True)
     if (judged := carry_out(campaign, settings.json)) is None:
         return STOPPED
     write_junit(output_dir / "junit.xml", suite.name, judged)
-    if settings.save_baseline:
+    has_failed = any(verdict.outcome == "failed" for verdict in judged)
+    if settings.save_baseline and has_failed:
+        logging.warning("A check has failed, so %s is not written.", settings.save_baseline)
+    elif settings.save_baseline:
         verdicts.write_baseline(settings.save_baseline, campaign.results)
     standings = _report(campaign, settings.json)
     if settings.json:
@@ -74,7 +79,7 @@ def main(settings: Settings) -> int:
     else:
         print_verdicts(campaign, judged)
         print(f"The checks are also in {output_dir / 'junit.xml'}")
-    return FAILED if any(verdict.outcome == "failed" for verdict in judged) else DONE
+    return FAILED if has_failed else DONE
 
 
 def carry_out(campaign: Campaign, as_json: bool) -> list[Verdict] | None:
@@ -106,9 +111,10 @@ def print_dry_run(campaign: Campaign, as_json: bool) -> None:
 def _worst_case_hours(campaign: Campaign) -> tuple[float | None, float | None]:
     """Of the jobs that are still to run: by their budgets, and by the time limit."""
     budgets, limit = [j.budget_sec for j in campaign.missing], campaign.suite.options.time_limit_sec
+    per_sec = campaign.suite.options.nodes * campaign.suite.options.num_slices / 3600
     return (
-        None if None in budgets else sum(min(b or 0, limit or b or 0) for b in budgets) / 3600,
-        limit and len(budgets) * limit / 3600,
+        None if None in budgets else per_sec * sum(min(b or 0, limit or b or 0) for b in budgets),
+        limit and per_sec * limit * len(budgets),
     )
 
 
@@ -135,9 +141,9 @@ def _print_plan(campaign: Campaign) -> None:
     budgets, limits = _worst_case_hours(campaign)
     lines = [f"{len(missing)} of {len(campaign.jobs)} jobs are to run, {campaign.placement}."]
     if missing:
-        training = "unknown" if budgets is None else f"{budgets:,.2f}"
+        training = "no known bound" if budgets is None else f"{budgets:,.2f}"
         rest = f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
-        lines.append(f"Worst case in machine hours: {training} of training; {rest}.")
+        lines.append(f"Worst case in machine hours: {training} for training; {rest}.")
     if campaign.not_built:
         lines.append(f"These can only be planned: {', '.join(campaign.not_built)}.")
     console.print_text(*lines, "")
@@ -156,20 +162,20 @@ def _report(campaign: Campaign, quietly: bool) -> Standings | None:
     if set(workloads) == {*its.base_workloads, *its.held_out_workloads}:
         workloads = []
     known = {*its.workloads, *(job.workload for job in evaluated)}
-    settings = score.Settings(
-        submission_directory=campaign.experiment_dir,
-        output_dir=folder,
-        rules=its.version,
-        workloads=[name for name in workloads if name in known],
-        include_submissions=list(dict.fromkeys(job.entry for job in evaluated)),
-        trials=False,
-    )
-    try:
-        standings = score.score_and_save(settings)
-    except UsageError as error:
-        logging.warning("There is no leaderboard: %s", error)
-        return None
-    page = report.write(standings, folder, figures=settings.figures)
+    with results.only(campaign.experiment_dir, (job.name for job in jobs)) as trials:
+        settings = score.Settings(
+            submission_directory=trials,
+            output_dir=folder,
+            rules=its.version,
+            workloads=[name for name in workloads if name in known],
+            trials=False,
+        )
+        try:
+            standings = score.score_and_save(settings)
+        except UsageError as error:
+            logging.warning("There is no leaderboard: %s", error)
+            return None
+        page = report.write(standings, folder, figures=settings.figures)
     if not quietly:
         score.show(standings, settings, f"The report is {page}\n")
     return standings

@@ -13,6 +13,7 @@ import yaml
 from algoperf.errors import UsageError
 from algoperf.launch.campaign import Campaign
 from algoperf.launch.layers import Layer
+from algoperf.launch.options import DEVICES, Options
 from algoperf.launch.plan import NO_BUDGET_SEC, Job, plan_jobs
 from algoperf.launch.results import Result
 from algoperf.launch.suite import FORMAT_VERSION, Entry, Suite
@@ -41,34 +42,33 @@ class Calibration:
 
 def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
     """One search for each algorithm, in a workload's first framework, for a fixed step count."""
-    jobs, workloads = plan_jobs(suite, experiment_dir), []
+    jobs, workloads, imposed = plan_jobs(suite, experiment_dir), [], {}
     for workload in suite.workloads:
         first = next((job for job in jobs if job.workload == workload.name), None)
         if first is None:
             raise UsageError(f"{workload.name} runs in none of --frameworks. Pass others.")
-        layer = workload.layer | suite.command_line | _fixed_steps(_steps(suite, first))
-        workloads.append(replace(workload, layer=layer, frameworks=[first.framework]))
-    validation_only = Layer(flags={"validation_only": True})
-    return _phase(suite, 1, suite.submissions, workloads, validation_only)
+        workloads.append(replace(workload, frameworks=[first.framework]))
+        fixed = _fixed_steps(_steps(suite, first), _EVALS_IN_TUNING)
+        imposed[workload.name] = fixed | Layer(flags={"validation_only": True})
+    options = replace(suite.options, studies=1, baseline=None)
+    return replace(suite, options=options, workloads=workloads, imposed=imposed)
 
 
 def rerun_suite(suite: Suite, tuning: Campaign) -> Suite:
     """Each workload's best point, with new seeds, in every framework."""
-    workloads, winners = [], {}
-    for given, workload in zip(suite.workloads, tuning.suite.workloads, strict=True):
-        job = winners[workload.name] = _best_job(tuning, workload.name)
-        steps, algorithm = job.flags["max_global_steps"], _named(suite.submissions, job.submission)
-        flags = {"eval_every_steps": math.ceil(steps / _EVALS_IN_A_RERUN)}
-        layer = algorithm.layer | workload.layer
-        layer |= Layer(flags=flags | ({"hparams": dict(job.point)} if job.point else {}))
-        workloads.append(replace(given, layer=layer))
+    winners = {workload.name: _best_job(tuning, workload.name) for workload in suite.workloads}
+    imposed = {
+        name: _fixed_steps(job.flags["max_global_steps"], _EVALS_IN_A_RERUN)
+        | Layer(flags={} if job.point is None else {"hparams": dict(job.point)})
+        for name, job in winners.items()
+    }
     submissions = [
-        Entry(name=entry.name, path=entry.path, frameworks=entry.frameworks, workloads=won)
+        replace(entry, workloads=won)
         for entry in suite.submissions
         if (won := [name for name, job in winners.items() if job.submission == entry.name])
     ]
-    reruns = _phase(suite, suite.options.studies, submissions, workloads, Layer())
-    return replace(reruns, options=replace(reruns.options, seed=suite.options.seed + 1))
+    options = replace(suite.options, seed=suite.options.seed + 1, trials=1, baseline=None)
+    return replace(suite, options=options, submissions=submissions, imposed=imposed)
 
 
 def conclude(reruns: Campaign) -> list[Calibration]:
@@ -76,19 +76,6 @@ def conclude(reruns: Campaign) -> list[Calibration]:
     return [
         _calibration([j for j in reruns.jobs if j.workload == n], reruns.results) for n in names
     ]
-
-
-def _named(entries: Sequence[Entry], name: str) -> Entry:
-    return next(entry for entry in entries if entry.name == name)
-
-
-def _phase(
-    suite: Suite, studies: int, submissions: list[Entry], workloads: list[Entry], last: Layer
-) -> Suite:
-    options = replace(suite.options, studies=studies, baseline=None)
-    return replace(
-        suite, options=options, submissions=submissions, workloads=workloads, command_line=last
-    )
 
 
 def _steps(suite: Suite, job: Job) -> int:
@@ -99,10 +86,10 @@ def _steps(suite: Suite, job: Job) -> int:
     raise UsageError(f"Give the steps for which to train {job.workload}, as --max_global_steps.")
 
 
-def _fixed_steps(steps: int) -> Layer:
+def _fixed_steps(steps: int, evals: int) -> Layer:
     flags = {
         "max_global_steps": steps,
-        "eval_every_steps": math.ceil(steps / _EVALS_IN_TUNING),
+        "eval_every_steps": math.ceil(steps / evals),
         "workload_config": {"step_hint": steps, "max_allowed_runtime_sec": NO_BUDGET_SEC},
         "stop_at_target": False,
         "skip_evals": False,
@@ -172,7 +159,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, Result]) -> Calibrat
 
 
 def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -> None:
-    """The suite, with the new figures, and the flags with which they were measured."""
+    """The suite, with the new figures, and the flags and hardware with which they were measured."""
     measured = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
     workloads = []
     for entry, found in zip(suite.workloads, calibrations, strict=True):
@@ -181,9 +168,12 @@ def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -
         if "max_global_steps" in (suite.layer | entry.layer).flags:
             flags["max_global_steps"] = found.settings["step_hint"]
         workloads.append(_as_table(replace(entry, layer=layer | Layer(flags=flags))))
+    machine = {name: getattr(suite.options, name) for name in (*DEVICES, "cores", "memory_gib")}
+    changed = {k: v for k, v in machine.items() if v != getattr(Options(), k)}
+    others = {k: v for k, v in suite.written.items() if k not in (*machine, "hardware")}
     table = {
         "format_version": FORMAT_VERSION,
-        **_plain(suite.written | {"frameworks": suite.frameworks}),
+        **_plain(others | changed | {"frameworks": suite.frameworks}),
         **_tables_of(suite.layer),
         "submissions": [_as_table(entry) for entry in suite.submissions],
         "workloads": workloads,

@@ -1,7 +1,9 @@
 """One go at a suite: the plan, the checks, the jobs and the verdicts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from algoperf import cloud
 from algoperf.errors import UsageError, require_writable
@@ -10,6 +12,7 @@ from algoperf.launch.driver import Driver
 from algoperf.launch.executors import make_executor
 from algoperf.launch.executors.base import State
 from algoperf.launch.journal import FOLDER, Journal, Note, sole_driver
+from algoperf.launch.options import DEVICES
 from algoperf.launch.plan import Job, plan_jobs
 from algoperf.launch.results import Result, read_results
 from algoperf.launch.suite import Suite
@@ -35,11 +38,13 @@ class Campaign:
         if not dry_run:
             self._require_runnable()
         is_here = self.executor.sees_our_files and not dry_run
-        data = preflight.check_workloads(self.jobs, data_is_here=is_here)
+        self._data = preflight.check_workloads(self.jobs, data_is_here=is_here)
         self.results: dict[str, Result] = {}
         if not (dry_run and cloud.is_url(experiment_dir)):
             self._read_results()
-            preflight.require_same_trials(self.jobs, self.results, data)
+            notes, missing = Journal.read(experiment_dir).notes, {j.name for j in self.missing}
+            for job in (j for j in self.jobs if j.name in notes and j.name not in missing):
+                preflight.require_same_setup(job, notes[job.name].setup, self._setup(job))
 
     @property
     def missing(self) -> list[Job]:
@@ -54,8 +59,8 @@ class Campaign:
         is_remote = cloud.is_url(self.experiment_dir)
         with sole_driver(self.output_dir if is_remote else default_output_dir(self.experiment_dir)):
             self.output_dir.mkdir(parents=True, exist_ok=True)
-            journal = self._take_up_journal()
             self._read_results()
+            journal = self._take_up_journal()
             if not Driver(self.jobs, self.results, self.executor, journal).run(should_stop):
                 return None
         self._read_results()
@@ -74,29 +79,43 @@ class Campaign:
 
     def _read_results(self) -> None:
         self.results = read_results(self.experiment_dir, (job.name for job in self.jobs))
+        preflight.require_same_trials(self.jobs, self.results, self._data)
 
     def _take_up_journal(self) -> Journal:
         """A job that an earlier go has left running is waited for, and not started twice."""
         journal, options = Journal.read(self.experiment_dir), self.suite.options
-        earlier = journal.options
-        if handles := journal.handles:
-            states = make_executor(earlier, self.output_dir).states(list(handles.values()))
-            for name in (name for name, handle in handles.items() if states[handle] is State.ENDED):
-                journal.notes[name].handle = None
-        if journal.handles and (earlier.executor, earlier.cluster) != (
-            options.executor,
-            options.cluster,
-        ):
+        before, handles = journal.options, journal.handles
+        states = (
+            make_executor(before, self.output_dir).states([*handles.values()]) if handles else {}
+        )
+        for name in (name for name, handle in handles.items() if states[handle] is State.ENDED):
+            journal.notes[name].handle = None
+        has_moved = (before.executor, before.cluster) != (options.executor, options.cluster)
+        if journal.handles and has_moved:
             raise UsageError(
-                f"{self.experiment_dir} still has jobs on {earlier.cluster or earlier.executor}. "
+                f"{self.experiment_dir} still has jobs on {before.cluster or before.executor}. "
                 "Wait for them, or run `algoperf suite cancel`."
             )
-        notes = {}
+        notes, missing = {}, {job.name for job in self.missing}
         for job in self.jobs:
-            note = notes[job.name] = journal.notes.get(job.name) or Note(flags={}, command="")
-            note.flags, note.command = dict(job.flags), self.executor.command(job)
-        notes |= {name: note for name, note in journal.notes.items() if note.handle}
-        journal.suite, journal.options, journal.notes = self.suite.name, options, notes
+            new = Note(
+                flags=dict(job.flags), command=self.executor.command(job), setup=self._setup(job)
+            )
+            old = journal.notes.get(job.name, new)
+            if old.handle:
+                preflight.require_same_launch(job, old, new)
+            is_to_start = job.name in missing and not old.handle
+            notes[job.name] = (
+                replace(new, launches=old.launches, log=old.log) if is_to_start else old
+            )
+        others = {
+            name: its for name, its in journal.notes.items() if its.launches and name not in notes
+        }
+        journal.suite, journal.options, journal.notes = self.suite.name, options, notes | others
         journal.is_cancelled = False
         journal.write()
         return journal
+
+    def _setup(self, job: Job) -> dict[str, Any]:
+        ours = {name: getattr(self.suite.options, name) for name in (*DEVICES, "cores")}
+        return ours | {"env": dict(job.env)}

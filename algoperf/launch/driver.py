@@ -44,17 +44,22 @@ class Driver:
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
         """Returns false if it was stopped or cancelled first."""
+        try:
+            return self._run(lambda: should_stop() or self._journal.is_cancelled, should_stop)
+        finally:
+            self._wind_down()
+
+    def _run(self, is_called_off: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
         polled_at = time.monotonic()
         while self._waiting or self._journal.handles.keys() & self._jobs.keys():
             states = self._poll()
             # Only after the poll: a job that `cancel` has ended must not be taken for a crash.
-            if should_stop() or self._journal.is_cancelled:
-                self._wind_down()
+            if is_called_off():
                 return False
             elapsed, polled_at = time.monotonic() - polled_at, time.monotonic()
             for name, state in states.items():
                 self._follow(name, state, elapsed)
-            self._submit()
+            self._submit(is_called_off)
             deadline = time.monotonic() + self._executor.poll_sec
             while self._journal.handles and time.monotonic() < deadline and not should_stop():
                 time.sleep(0.1)
@@ -84,7 +89,7 @@ class Driver:
         self._failed_polls = 0
         return {name: states[handle] for name, handle in handles.items()}
 
-    def _submit(self) -> None:
+    def _submit(self, is_called_off: Callable[[], bool]) -> None:
         taken = list(self._journal.handles.values())
         if not self._waiting or self._failed_polls:
             return
@@ -96,6 +101,8 @@ class Driver:
                 self._waiting.remove(job)
                 logging.info("Started %s", job.name)
             self._journal.write()
+            if is_called_off():
+                return
 
     def _follow(self, name: str, state: State, elapsed_sec: float) -> None:
         note = self._notes[name]
@@ -146,9 +153,9 @@ class Driver:
 
     def _wind_down(self) -> None:
         """A cluster's jobs go on without this process, and the next one takes them up."""
-        if not self._executor.outlives_us:
-            handles = list(self._journal.handles.values())
-            logging.warning("Waiting for %d job(s) to write a checkpoint.", len(handles))
+        handles = [its for name, its in self._journal.handles.items() if name in self._jobs]
+        if handles and (not self._executor.outlives_us or self._journal.is_cancelled):
+            logging.warning("Stopping %d job(s) at a checkpoint.", len(handles))
             stop_and_wait(self._executor, handles)
 
 

@@ -28,6 +28,7 @@ class Note:
 
     flags: dict[str, Any]  # As resolved, with the seed.
     command: str
+    setup: dict[str, Any]  # Its devices, cores and environment variables.
     handle: str | None = None  # The executor's name for it, from its start until it is seen to end.
     launches: int = 0
     log: str | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import from_text, types_of
-from algoperf.launch.options import SET_BY_THE_SUITE
+from algoperf.launch.options import PROGRAMS, SET_BY_THE_SUITE
 from algoperf.runner.inputs import PRESETS
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import or_built_in
@@ -58,6 +58,8 @@ def of_table(table: Mapping[str, Any], folder: Path) -> Layer:
     }
     for name in (name for name in env if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
         raise UsageError(f"env has {name!r}, which cannot name an environment variable.")
+    for name in (name for name, value in env.items() if isinstance(value, float)):
+        raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
     require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
     return Layer(
         flags=_with_json_parsed(typed(Settings, texts, folder), folder),
@@ -75,8 +77,10 @@ def typed(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, A
         if value not in (None, "")
     }
     for name, value in values.items():
-        if isinstance(value, Path) or (name == "preset" and value not in PRESETS):
-            values[name] = type(value)(from_folder(folder, value))
+        if isinstance(value, Path):
+            values[name] = from_folder(folder, value)
+        elif (name == "preset" and value not in PRESETS) or (name in PROGRAMS and "/" in value):
+            values[name] = str(from_folder(folder, value).absolute())
     return values
 
 

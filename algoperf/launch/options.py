@@ -31,6 +31,9 @@ SET_BY_THE_SUITE = {
     "json": "A job's results are in its summary.json.",
 }
 
+DEVICES = ("nodes", "gpus", "ranks", "tpu_type", "num_slices")  # Times depend on these.
+PROGRAMS = ("python", "xla_python", "xpk_path")
+
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
 _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(d|h|min|m|s) ?")
 

@@ -113,6 +113,8 @@ def _first_study(
     if layer.flags.get("device") == "xla":
         raise UsageError("For torch_xla, put xla among the frameworks in place of device.")
     for name in _frameworks_for(suite, submission, workload):
+        if name == "pytorch" and suite.options.tpu_type:
+            raise UsageError("On TPUs, PyTorch runs through XLA. Pass --frameworks=xla or jax.")
         framework = FRAMEWORKS[name]["framework"]
         flags: dict[str, Any] = {
             "workload": workload.path.replace("{framework}", framework),

@@ -1,17 +1,23 @@
 """Refuses a suite before its first job, where a job would refuse hours later."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from absl import logging
+
 from algoperf import rules
 from algoperf.compat.survey import survey
 from algoperf.errors import UsageError
 from algoperf.launch import layers
+from algoperf.launch.journal import Note
+from algoperf.launch.options import DEVICES
 from algoperf.launch.plan import Job
 from algoperf.launch.results import Result
+from algoperf.records.files import to_json
 from algoperf.records.summary import Status
 from algoperf.runner import modules, sameness
 from algoperf.runner.submission import find_submission
@@ -55,6 +61,8 @@ def _open(job: Job, data_is_here: bool) -> dict[str, str]:
 
 
 def _check_expectations(job: Job) -> None:
+    if job.flags.get("skip_evals") and job.expect.keys() - {"finite", *layers.SHARES}:
+        raise UsageError("with skip_evals, neither a metric nor the target can be expected.")
     if not (task := registry.TASKS.get(job.flags["workload"])):
         return
     metric = task.target_metric_name
@@ -78,11 +86,37 @@ def require_same_trials(
             sources[key] = _sources(job)
         facts = sources[key] | {"data": data.get(job.name, {})}
         if changes := _changes(job, results[job.name], facts):
-            raise UsageError(
-                f"{job.settings.experiment_dir}/{job.name} holds another trial than this suite's: "
-                f"{', and '.join(changes)}. Undo the change, choose another --experiment_dir, or "
-                "delete the trials that it affects."
-            )
+            raise _refusal(job, changes)
+        folder, now = results[job.name].launch.get("data_dir"), job.settings.data_dir
+        if not facts["data"] and "data_dir" in job.flags and folder != str(now):
+            logging.warning("Some trials of %s read %s, and not %s.", job.workload, folder, now)
+
+
+def require_same_setup(job: Job, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """For a job that has finished. Times from different devices must not share a leaderboard."""
+    changes = {k: f"{k} was {before.get(k)}, not {v}" for k, v in now.items() if before.get(k) != v}
+    if refused := [change for name, change in changes.items() if name in DEVICES]:
+        raise _refusal(job, refused)
+    for change in changes.values():
+        logging.warning("For some finished jobs %s, so their times may not compare.", change)
+
+
+def require_same_launch(job: Job, before: Note, now: Note) -> None:
+    """For a job that is queued or running, and so cannot be given anything else."""
+    old, new = ({**json.loads(to_json(note.flags)), **note.setup} for note in (before, now))
+    for name in (name for name in old | new if old.get(name) != new.get(name)):
+        raise UsageError(
+            f"{job.name} is under way with {name} as {old.get(name)}, not {new.get(name)}. Undo "
+            "the change, or run `algoperf suite cancel` first."
+        )
+
+
+def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{job.settings.experiment_dir}/{job.name} holds another trial than this suite's: "
+        f"{', and '.join(changes)}. Undo the change, choose another --experiment_dir, or delete "
+        "the trials that it affects."
+    )
 
 
 def _sources(job: Job) -> dict[str, Any]:
@@ -104,7 +138,15 @@ def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:
     # With no workload loaded, --workload_config has to speak for its settings.
     earlier = {name: value for name, value in result.launch.items() if name != "workload_settings"}
     changes = sameness.changes(earlier, settings, facts, point, summary)
+    before = earlier.get("workload", settings.workload)
+    if (before in registry.TASKS) != (settings.workload in registry.TASKS):
+        changes.append(f"the workload was {before}, not {settings.workload}")
     if summary and summary.status.is_result:
+        changes += [
+            f"--{name} was {earlier[name]}, not {value}"
+            for name in ("deterministic", "torch_compile")
+            if (value := getattr(settings, name)) not in (None, earlier.get(name, value))
+        ]
         limit, steps = settings.max_global_steps, summary.global_step
         is_short = summary.status is Status.STEP_LIMIT and limit != steps
         if (limit and limit < steps) or (is_short and not earlier.get("save_checkpoints")):

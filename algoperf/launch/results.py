@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,16 @@ def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, 
 def read_result(experiment_dir: Path | str, name: str) -> Result:
     with _on_disk(f"{experiment_dir}/{name}") as folder:
         return _read(folder)
+
+
+@contextlib.contextmanager
+def only(experiment_dir: Path | str, names: Iterable[str]) -> Iterator[Path]:
+    """A folder to score, without the trials that other suites have left beside these."""
+    with _on_disk(experiment_dir) as root, tempfile.TemporaryDirectory() as links:
+        for name in (name for name in names if (root / name).is_dir()):
+            Path(links, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(links, name).symlink_to((root / name).absolute())
+        yield Path(links)
 
 
 @contextlib.contextmanager

@@ -46,9 +46,11 @@ class Suite:
     layer: Layer
     command_line: Layer
     written: dict[str, Any]  # The file's own options.
+    imposed: Mapping[str, Layer] = field(default_factory=dict)  # By workload, above all else.
 
     def layer_for(self, submission: Entry, workload: Entry) -> Layer:
-        return self.layer | workload.layer | submission.layer | self.command_line
+        ours = self.layer | workload.layer | submission.layer | self.command_line
+        return ours | self.imposed.get(workload.name, Layer())
 
 
 def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:

@@ -81,7 +81,7 @@ def _throughput(job: Job, result: Result, baseline: Baseline | None) -> tuple[Ou
     if baseline is None:
         return "skipped", "there is no --baseline to compare with"
     if (earlier := baseline.get(job.name)) is None:
-        return "failed", "the baseline lacks this job; save a new one"
+        return "failed", "the baseline lacks this job"
     for key in (key for key in _SETUP if earlier.get(key) != result.launch.get(key)):
         return "failed", f"{key} is {result.launch.get(key)}, and was {earlier.get(key)}"
     rate, before = result.examples_per_sec or 0.0, float(earlier["examples_per_sec"])

@@ -50,6 +50,7 @@ def test_the_command_line_beats_an_entry_which_beats_the_suite_which_beats_the_d
           - digits
           - {name: mnist, flags: {max_global_steps: 7, workload_config: {step_hint: 5}}}
         hardware: v4-8
+        frameworks: jax
         flags: {max_global_steps: 50, save_checkpoints: false, workload_config: tiny}
         """,
     )
@@ -98,7 +99,7 @@ def test_a_built_in_suite_has_the_rules_jobs_and_hours(bench, name, jobs, hours)
     assert f"machine hours: {hours:,.2f}" in bench.run("--dry_run").out
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", built_in.suites())
 def test_every_built_in_suite_can_be_planned(bench, name):
     bench.path = name
@@ -140,6 +141,8 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         (BASE + "flags: {workload_config: {step_hnt: 3}}", "Did you mean step_hint?"),
         (BASE + "expect: {accuracy: 75}", "such as 0.75"),
         (BASE + "expect: {bleu: 30}", "judged by accuracy"),
+        (BASE + "hardware: v4-8", "PyTorch runs through XLA"),
+        (BASE + "env: {A: 1.10}", "in quotes"),
         (BASE + "hardware: abacus", "there are cpu"),
         (BASE + "frameworks: [tensorflow]", "there are pytorch"),
         (BASE + "format_version: 2", "reads only 1"),

@@ -56,6 +56,7 @@ def test_trials_of_another_suite_are_refused_by_name_and_more_steps_continue_the
     for flag, message in {
         "--seed=5": "--rng_seed was",
         "--max_global_steps=200": "ended at step 300",
+        "--deterministic": "--deterministic was False",
         "--workload_config=tiny": "--workload_config was",
         '--hparams={"rate": 1}': "rate was 0.01, not 1",
     }.items():
@@ -65,6 +66,16 @@ def test_trials_of_another_suite_are_refused_by_name_and_more_steps_continue_the
     bench.submission.write_text(bench.submission.read_text().replace("0.9", "0.8"))
     assert "the submission's file was different" in bench.run(expect=2).err
     assert support.contents(bench.root) == before
+
+
+def test_only_its_own_trials_are_scored_and_only_on_one_kind_of_machine(finished):
+    bench = finished
+    shutil.copytree(bench.root / "sgd/study_0", bench.root / "sgd/study_7")
+    assert "study_7" not in bench.run("--json").out
+    assert not any(b"study_7" in text for text in support.contents(bench.root / "_suite").values())
+    assert "ranks was None, not 2" in bench.run("--ranks=2", "--dry_run", expect=2).err
+    bench.run("--seed=5", expect=2)
+    assert not (bench.root / "_suite/junit.xml").exists()
 
 
 def test_the_stored_formats_open(bench):

@@ -47,7 +47,12 @@ def containers(value):
 @pytest.mark.parametrize("pathways", [False, True])
 def test_xpk_accepts_the_command_and_the_one_in_its_manifest_runs(bench, xpk, pathways):
     bench.root = bench.folder / "a 'b\" $(touch x) $$ {c} \\ é\n: #d"
-    more = f"--xpk_path={xpk}", f"--python={sys.executable}", "--xla_flags=--xla_a=1 --xla_b=2"
+    more = (
+        f"--xpk_path={xpk}",
+        f"--python={sys.executable}",
+        "--xla_flags=--xla_a=1\n --xla_b=2",
+        "--time_limit=1h",
+    )
     ((name, command),) = bench.commands(
         *XPK, *JAX, *PATHWAYS, *more, f"--use_pathways={pathways}"
     ).items()

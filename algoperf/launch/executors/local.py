@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from absl import logging
 
 from algoperf.data.resources import usable_cores
 from algoperf.errors import UsageError
@@ -147,6 +148,9 @@ def _identity(process: psutil.Process) -> tuple[str, int, int]:
 
 def _process(handle: str) -> psutil.Process | None:
     host, pid, began = handle.split()[:3]
+    if host != socket.gethostname():
+        message = "Some jobs were started on %s. If they still run, only that machine can tell."
+        logging.log_first_n(logging.WARNING, message, 1, host)
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(int(pid))
         here, _, its = _identity(process)

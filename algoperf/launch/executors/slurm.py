@@ -1,6 +1,5 @@
 """Jobs as Slurm arrays, through submitit."""
 
-import getpass
 import importlib.util
 import itertools
 import math
@@ -27,6 +26,7 @@ from algoperf.launch.plan import Job
 _MAX_ARRAY = 1000  # Slurm's default limit.
 _WARNING_SEC = 120  # Before the end of an allocation, a job is told to save itself.
 _CORES_FOR_A_GPU = 8
+_DAY_SEC = 86400
 _RESUMABLE = 143
 _RUNNING = ("RUNNING", "COMPLETING")
 
@@ -61,7 +61,7 @@ class Slurm(Executor):
             for lot in (alike[at : at + _MAX_ARRAY] for at in range(0, len(alike), _MAX_ARRAY)):
                 array = submitit.SlurmExecutor(self.logs / "slurm")
                 array.update_parameters(**self._parameters(lot[0]))
-                tasks = [Task(self._command(job), self.options.max_restarts) for job in lot]
+                tasks = [Task(self._command(job), *self._requeues(job)) for job in lot]
                 try:
                     submitted = array.submit_array(tasks)
                 except submitit.core.utils.FailedJobError as error:
@@ -72,7 +72,7 @@ class Slurm(Executor):
     def states(self, handles: Sequence[str]) -> dict[str, State]:
         """From squeue, since sacct needs accounting. It leaves out the jobs that have ended."""
         self.poll_sec = min(Slurm.poll_sec, 1.1 * self.poll_sec)  # Quick only after a submission.
-        asked = ["squeue", "--noheader", "--all", "--array", f"--user={getpass.getuser()}"]
+        asked = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
         listed = dict(line.split() for line in output_of([*asked, "--format=%i %T"]).splitlines())
         states = {
             k: State.RUNNING if its in _RUNNING else State.QUEUED for k, its in listed.items()
@@ -86,6 +86,15 @@ class Slurm(Executor):
     def log_of(self, job: Job, handle: str) -> str:
         return str(self.logs / "slurm" / f"{handle}_0_log.err")
 
+    def _requeues(self, job: Job) -> tuple[int, int]:
+        """How many there may be in all, and up to which one a job asks for more time."""
+        options = self.options
+        limit, allocation = options.time_limit_sec, seconds_in(options.slurm_time or "")
+        if limit and not allocation:  # Then the end of the allocation is the time limit.
+            return options.max_restarts, 0
+        planned = int((limit or 2 * (job.budget_sec or 0)) // (allocation or _DAY_SEC))
+        return options.max_restarts + planned, options.max_restarts + planned
+
     def _cores(self, job: Job) -> int:
         """Of each task."""
         ranks, gpus = self.ranks(job, self.options.gpus or 0), self.options.gpus or 0
@@ -98,7 +107,9 @@ class Slurm(Executor):
     def _parameters(self, job: Job) -> dict[str, Any]:
         options = self.options
         limit = options.time_limit_sec
-        seconds = seconds_in(options.slurm_time or "") or (limit + _WARNING_SEC if limit else 86400)
+        seconds = seconds_in(options.slurm_time or "") or (
+            limit + _WARNING_SEC if limit else _DAY_SEC
+        )
         given = {
             "job_name": "algoperf",
             "nodes": options.nodes,
@@ -124,6 +135,8 @@ class Slurm(Executor):
             words = [None]
         if not all(word and word[0].isprintable() for word in words):
             raise UsageError(f"slurm_args is {text!r}, but takes only --name and --name=value.")
+        if re.search(r"--clusters?\b", text):
+            raise UsageError("slurm_args cannot name a cluster. Set SLURM_CLUSTERS instead.")
         return {word[1]: word[2] or True for word in words if word}
 
     def _sbatch(self, job: Job) -> str:
@@ -138,8 +151,8 @@ class Slurm(Executor):
 class Task:
     """What srun starts for each rank. The command is a list, so no shell ever reads it."""
 
-    def __init__(self, command: list[str], max_restarts: int) -> None:
-        self._command, self._max_restarts = command, max_restarts
+    def __init__(self, command: list[str], max_restarts: int, max_renewals: int) -> None:
+        self._command, self._max_restarts, self._max_renewals = command, max_restarts, max_renewals
 
     def __call__(self) -> None:
         import submitit
@@ -158,7 +171,7 @@ class Task:
             signal.signal(number, pass_on)
         status, job = run.wait(), submitit.JobEnvironment()
         out_of_time = set(signals) == {signal.SIGUSR2} and status in (_RESUMABLE, -signal.SIGUSR2)
-        if out_of_time and job.global_rank == 0 and restarts < self._max_restarts:
+        if out_of_time and job.global_rank == 0 and restarts < self._max_renewals:
             output_of(["scontrol", "requeue", job.job_id])
         elif status and not out_of_time:
             raise SystemExit(status if status > 0 else 128 - status)

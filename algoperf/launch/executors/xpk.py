@@ -60,8 +60,6 @@ class Xpk(Executor):
             )
         if options.use_pathways and (others := {job.framework for job in jobs} - {"jax"}):
             raise UsageError(f"Pathways runs only JAX, not {min(others)}. Pass --frameworks=jax.")
-        if any(job.framework == "pytorch" for job in jobs):
-            raise UsageError("On TPUs, PyTorch runs through XLA. Pass --frameworks=xla or jax.")
         self._create(jobs[0])
         how = "under Pathways " * options.use_pathways
         tpus = f"{options.num_slices} x {options.tpu_type}"
@@ -114,6 +112,14 @@ class Xpk(Executor):
         options = self.options
         return (options.use_pathways and options.pathways_runner_image) or options.docker_image
 
+    @property
+    def _xla_flags(self) -> str | None:
+        """XPK writes each word into its manifest as it is."""
+        words = (self.options.xla_flags or "").split()
+        for word in (w for w in words if not re.fullmatch(r"--\w+(=[\w.,/=+:-]*\w)?", w, re.ASCII)):
+            raise UsageError(f"xla_flags has {word!r}, but takes only plain --name=value words.")
+        return " ".join(words) or None
+
     def _xpk(self, verb: str, **flags: object) -> list[str]:
         options = self.options
         place = {
@@ -144,10 +150,12 @@ class Xpk(Executor):
             verb, own = "create-pathways", self._pathways(job)
         else:
             verb, own = "create", {"max_restarts": options.max_restarts}
-            variables = {"LIBTPU_INIT_ARGS": options.xla_flags or ""} | variables
+            variables = {"LIBTPU_INIT_ARGS": self._xla_flags or ""} | variables
             variables = {name: value for name, value in variables.items() if value}
-        # With exec, the runner itself gets the SIGTERM of a preemption.
-        inside = ["exec", *with_variables(variables, [self.python(job), *job.arguments])]
+        # With exec, the SIGTERM of a preemption reaches the runner.
+        limit = options.time_limit_sec
+        timed = ["timeout", "--foreground", f"{limit:.0f}"] if limit else []
+        inside = ["exec", *timed, *with_variables(variables, [self.python(job), *job.arguments])]
         for image in (self._image, own.get("server_image"), own.get("proxy_server_image")):
             if image and not re.fullmatch(r"[\w.:/@-]+", str(image), re.ASCII):
                 raise UsageError(f"{image!r} cannot be the name of an image.")
@@ -174,5 +182,5 @@ class Xpk(Executor):
             "server_image": options.pathways_server_image,
             "proxy_server_image": options.pathways_proxy_server_image,
             "pathways_gcs_location": scratch,
-            "custom_pathways_proxy_server_args": options.xla_flags,
+            "custom_pathways_proxy_server_args": self._xla_flags,
         }
