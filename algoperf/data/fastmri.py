@@ -11,6 +11,7 @@ from algoperf.data.tables import MemoryPart, Part, RowTable, open_prepared
 from algoperf.errors import UsageError
 
 IMAGE_SIZE = 320
+TRAIN_SLICES, VALIDATION_SLICES, TEST_SLICES = 34_742, 3554, 3581
 
 _VALIDATION_VOLUMES = 100
 _FAKE_SLICES = 16

@@ -247,6 +247,16 @@ def test_a_second_try_converts_only_what_is_left(prepare, copy_of, raw_dir, prep
     assert "is left as it is" in prepare("criteo1tb")
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [("criteo1tb", "lacks day 3, 4, 5"), ("fastmri", "not the published 34,742")]
+)
+def test_a_partial_set_is_warned_of_and_so_are_files_that_come_too_late(
+    name, words, prepare, raw_dir
+):
+    assert words in prepare(name, f"--raw_dir={raw_dir}")
+    assert "are not read" in prepare(name, f"--raw_dir={raw_dir}")
+
+
 def test_two_commands_do_not_prepare_one_folder(prepare, copy_of):
     with support.write(copy_of("ogbg") / "prepared" / ".progress" / "lock", "").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -78,6 +78,9 @@ def find(folder: Path) -> list[Unit]:
             f"{folder} has only day {', '.join(map(str, days))}. It needs day_{_LAST_DAY}, which "
             "is test and validation, and an earlier one to train on."
         )
+    if days and (absent := [day for day in range(_LAST_DAY) if day not in days]):
+        message = "%s lacks day %s. If those are still to come, stop now: none can be added later."
+        logging.warning(message, folder, ", ".join(map(str, absent)))
     units = []
     for day in days:
         files = _files_of([match for match in matches if int(match[1]) == day], folder)

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from absl import logging
 
-from algoperf.data import kspace
+from algoperf.data import fastmri, kspace
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import Entries, NewPart, Unit
 from algoperf.data.source import Arrays
@@ -49,6 +50,11 @@ def check(splits: Entries) -> None:
     for file, shape in ((file, shape) for file, shape in shapes.items() if shape != usual):
         split, _, stem = file.removesuffix(".bin").partition("-")
         raise UsageError(f"The {split} volume {stem}.h5 has images of {shape}, and others {usual}.")
+    held_out = fastmri.VALIDATION_SLICES + fastmri.TEST_SLICES
+    for split, expected in (("train", fastmri.TRAIN_SLICES), ("val", held_out)):
+        if (slices := sum(part["rows"] for part in splits[split])) != expected:
+            message = "The %s set has %s slices, not the published %s. Runs will be unofficial."
+            logging.warning(message, split, f"{slices:,}", f"{expected:,}")
 
 
 def _find_split(folder: Path, split: str) -> list[Unit]:

@@ -124,6 +124,8 @@ class Preparation:
         if name in CONVERSIONS and tables.is_whole(folder := self._prepared(name)):
             message = "%s is already in %s, and is left as it is. Delete that to have it made anew."
             logging.info(message, name, folder)
+            if self._request.raw_dir or self._is_given(name):
+                logging.warning("So the raw files that you gave for %s are not read.", name)
             return True
         if "imagenet" not in name:
             return False  # Its files are its output, and are checked again.
@@ -141,6 +143,10 @@ class Preparation:
     def _prepared(self, name: str) -> Path:
         return self._request.data_dir / name / FOLDER
 
+    def _is_given(self, name: str) -> bool:
+        files = self._published.get(name, {"files": ()})["files"]
+        return any(self._request.sources.get(file) for file in files)
+
     def _files_to_convert(self, name: str) -> list[File]:
         """The archives to get. None if the raw files are here already."""
         request, conversion = self._request, CONVERSIONS[name]
@@ -149,7 +155,7 @@ class Preparation:
             require_folder(request.raw_dir, "--raw_dir")
             folders = [request.raw_dir / name, request.raw_dir]
         published = self._published.get(name, {"files": ()})
-        is_given = any(request.sources.get(file) for file in published["files"])
+        is_given = self._is_given(name)
         units = [] if is_given else next(filter(None, map(conversion.find, folders)), [])
         is_here = any((request.temp_dir / file).exists() for file in published["files"])
         if not (units or is_given or is_here) and (conversion.advice or request.raw_dir):

@@ -44,9 +44,9 @@ class UNetConfig:
 class FastMriTask(Task):
     higher_is_better: bool = True
     loss_type: spec.LossType = spec.LossType.MEAN_ABSOLUTE_ERROR
-    num_train_examples: int = 34_742
-    num_validation_examples: int = 3554
-    num_test_examples: int | None = 3581
+    num_train_examples: int = fastmri.TRAIN_SLICES
+    num_validation_examples: int = fastmri.VALIDATION_SLICES
+    num_test_examples: int | None = fastmri.TEST_SLICES
     eval_batch_size: int = 256
     image_size: int = fastmri.IMAGE_SIZE
 
