@@ -158,7 +158,9 @@ class Preparation:
         is_given = self._is_given(name)
         units = [] if is_given else next(filter(None, map(conversion.find, folders)), [])
         is_here = any((request.temp_dir / file).exists() for file in published["files"])
-        if not (units or is_given or is_here) and (conversion.advice or request.raw_dir):
+        # With --all, --raw_dir is for the sets that have no public address.
+        must_be_here = conversion.advice or (request.raw_dir and name not in request.optional)
+        if not (units or is_given or is_here) and must_be_here:
             advice = conversion.advice or "Put them there"
             problem = f"{folders[-1 if request.raw_dir else 0]} has no raw files of {name}."
             if name not in request.optional:
