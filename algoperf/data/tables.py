@@ -145,7 +145,9 @@ class Prepared:
 def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]]) -> Prepared:
     """`splits` has the names of each one's arrays."""
     root = data.data_dir
-    advice = f"Run `algoperf data prepare --{dataset}` (see docs/data.md), or pass --fake_data."
+    there = f" --data_dir={root}" if isinstance(root, Path) else ""
+    command = f"algoperf data prepare --{dataset}{there}"
+    advice = f"Run `{command}` (see docs/data.md), or pass --fake_data."
     folders = (root / dataset / FOLDER, root / FOLDER, root)
     if (folder := next((f for f in folders if (f / INDEX_FILE).is_file()), None)) is None:
         require_folder(root, "--data_dir", advice)
