@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from algoperf import spec
 from algoperf.backends import pytorch
-from algoperf.data.batches import micro_batches
+from algoperf.data.batches import holds_graphs, micro_batches
 from algoperf.training import common
 
 Tensors: TypeAlias = list[Tensor]
@@ -72,6 +72,9 @@ class Passes:
     def _micro_batches(self) -> list[spec.Batch]:
         if (count := common.options().micro_batches) == 1:
             return [self.batch]
+        if not holds_graphs(self.batch):
+            # Slices may differ in length, and `data_selection` may keep any number of rows.
+            return [tree_map(lambda rows, i=i: rows[i::count], self.batch) for i in range(count)]
         parts = micro_batches(self.batch, count, tree_map)
         return [tree_map(lambda stack, i=i: stack[i], parts) for i in range(count)]
 
