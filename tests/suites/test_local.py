@@ -57,7 +57,8 @@ def test_a_job_that_outlives_its_driver_is_taken_up_and_cancel_stops_both(bench)
         driver[0].kill()
         driver[0].wait()
     try:
-        assert "is under way with watchdog_sec" in bench.run("--watchdog_sec=5", expect=2).err
+        refusal = bench.run("--trials=2", "--watchdog_sec=5", expect=2).err
+        assert "is under way with watchdog_sec" in refusal
         with bench.start("--trials=2", "--max_restarts=7") as second:
             second.wait_until(lambda: '"max_restarts": 7' in record.read_text())
             assert bench.ask("cancel") == {"stopped": [TRIALS[1]]}
