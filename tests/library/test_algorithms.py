@@ -89,7 +89,7 @@ def paper_files():
     yield development / "mnist_pytorch/submission.py", development / "discrete_space.json"
 
 
-@pytest.mark.parametrize(("path", "space"), paper_files(), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(("path", "space"), [*paper_files()], ids=lambda path: path.parent.name)
 def test_the_references_paths_run_with_their_other_search_space(run, path, space):
     assert (
         run(submission_path=path, tuning_search_space=space).json()["unread_hyperparameters"] == []

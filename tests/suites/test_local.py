@@ -77,7 +77,8 @@ def test_a_job_can_have_several_ranks(bench):
     assert bench.summary(TRIALS[0])["process_count"] == 2
 
 
-def test_functional_passes_on_each_workload_and_framework(bench):
+def test_functional_passes_on_each_workload_and_framework(bench, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiles sooner.
     bench.path = "functional"
     printed = bench.run(f"--xla_python={support.xla_python()}", "--json").out
     passed = {c["subject"] for c in json.loads(printed)["checks"] if c["check"] == "finite"}
