@@ -1,9 +1,11 @@
 """The error for mistakes that the user can mend, and hints to put in it."""
 
 import difflib
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 
 class UsageError(Exception):
@@ -27,6 +29,17 @@ def did_you_mean_path(path: Path) -> str:
                 return ""
         mended /= part
     return f" Did you mean {mended}?" if mended != path else ""
+
+
+def import_extra(package: str, extra: str) -> ModuleType:
+    """A package that only one of our extras installs."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"This needs {error.name}: `pip install {error.name}`, or in the algoperf checkout "
+            f"`pip install '.[{extra}]'`."
+        ) from None
 
 
 def require_file(path: Path | str, what: str) -> None:

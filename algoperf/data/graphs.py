@@ -11,6 +11,7 @@ from algoperf.data import draws
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import DataOptions
 from algoperf.data.order import PADDING
+from algoperf.data.ragged import ranges, starts
 from algoperf.data.source import Arrays, Load, Splits
 from algoperf.data.tables import MemoryPart, Part, Table, open_prepared
 
@@ -48,7 +49,7 @@ class Graphs(Table):
         self._tasks = tasks
         self._arrays = part.request()(Loaders(0))
         self._counts = self._arrays["counts"].astype(np.int64)
-        self._firsts = np.cumsum(self._counts, axis=0) - self._counts
+        self._firsts = starts(self._counts)
 
     def sizes(self) -> np.ndarray:
         """The nodes and the directed edges of each."""
@@ -86,14 +87,14 @@ class Graphs(Table):
         for name, sizes, padded in (("n_node", atoms, "nodes"), ("n_edge", 2 * bonds, "edges")):
             padding = len(out[f"inputs/{padded}"]) - sizes.sum()
             out[f"inputs/{name}"][: len(graphs) + 1] = np.append(sizes, padding)
-        nodes = self._arrays["atoms"].take(_ranges(first_atoms, atoms), axis=0)
+        nodes = self._arrays["atoms"].take(ranges(first_atoms, atoms), axis=0)
         out["inputs/nodes"][: len(nodes)] = nodes
 
         # A graph's edges are all its bonds as they are stored, and then all of them reversed.
         halves = bonds.repeat(2)
-        its_bond = _ranges(first_bonds.repeat(2), halves)
+        its_bond = ranges(first_bonds.repeat(2), halves)
         is_reversed = np.tile([0, 1], len(graphs)).repeat(halves)
-        first_node = (np.cumsum(atoms) - atoms).repeat(2 * bonds)
+        first_node = starts(atoms).repeat(2 * bonds)
         out["inputs/edges"][: len(its_bond)] = self._arrays["bonds"].take(its_bond, axis=0)
         for name, end in (("inputs/senders", is_reversed), ("inputs/receivers", 1 - is_reversed)):
             out[name][: len(its_bond)] = first_node + self._arrays["bond_ends"][its_bond, end]
@@ -104,14 +105,10 @@ class Graphs(Table):
         out["weights"][: len(graphs), : labels.shape[1]] = labels != MISSING
 
 
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.arange(counts.sum()) + (starts + counts - np.cumsum(counts)).repeat(counts)
-
-
 def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:
     """The arrays of a part, with only these graphs."""
     counts = arrays["counts"].astype(np.int64)
-    atoms, bonds = map(_ranges, (np.cumsum(counts, axis=0) - counts)[graphs].T, counts[graphs].T)
+    atoms, bonds = map(ranges, starts(counts)[graphs].T, counts[graphs].T)
     rows = {"counts": graphs, "labels": graphs, "atoms": atoms, "bonds": bonds, "bond_ends": bonds}
     return {name: arrays[name][its] for name, its in rows.items()}
 
@@ -134,7 +131,7 @@ def fake_graphs(split: str, count: int) -> Graphs:
         return (noise % np.uint64(below)).astype(np.int32).reshape(shape)
 
     sizes = NODES_PER_GRAPH - integers("sizes", 8, _FAKE_GRAPHS)
-    atom = _ranges(np.zeros_like(sizes), sizes)
+    atom = ranges(np.zeros_like(sizes), sizes)
     arrays = {
         "counts": np.stack([sizes, sizes], axis=1),
         "labels": integers("labels", 3, _FAKE_GRAPHS, TASKS) + MISSING,

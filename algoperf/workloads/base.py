@@ -29,6 +29,8 @@ class Workload(spec.Workload):
 
     framework: ClassVar[str]
     task: Task
+    # The second rate of v0.5, which `compat/` sets before a model is built. None: as since v0.6.
+    aux_dropout_rate: float | None = None
 
     def __init__(self, task: Task | None = None, inputs: InputOptions | None = None) -> None:
         super().__init__()
@@ -55,6 +57,10 @@ class Workload(spec.Workload):
         rng: spec.RandomState,
     ) -> dict[str, spec.Tensor]:
         """Each metric for each of a batch's `weights`. An eval reports their means."""
+
+    def model_inputs(self, batch: spec.Batch) -> Any:
+        """What the model is called with."""
+        return batch["inputs"]
 
     def use_dataset(self, dataset: Dataset) -> None:
         """Without this call, data is opened from the `data_dir` of the first use."""

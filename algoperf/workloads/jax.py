@@ -95,7 +95,7 @@ class JaxWorkload(Workload):
         )
         logits, new_state = self.build_model().apply(
             {"params": params, **(model_state or {})},
-            augmented_and_preprocessed_input_batch["inputs"],
+            self.model_inputs(augmented_and_preprocessed_input_batch),
             this_pass,
             rngs=None if rng is None else {"dropout": rng},
             mutable=list(model_state or {}),

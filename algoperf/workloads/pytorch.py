@@ -102,7 +102,8 @@ class PyTorchWorkload(Workload):
         update_batch_norm: bool,
         dropout_rate: float | None = None,
     ) -> tuple[Tensor, None]:
-        inputs, device = augmented_and_preprocessed_input_batch["inputs"], self._backend.device
+        inputs = self.model_inputs(augmented_and_preprocessed_input_batch)
+        device = self._backend.device
         training = mode is spec.ForwardPassMode.TRAIN
         if not _is_in_mode(params, training):
             params.train(training)

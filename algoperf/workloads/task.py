@@ -23,6 +23,7 @@ class Task(abc.ABC):
     """Each field, the model's included, is a property of the workload under the same name."""
 
     default_dropout_rate: ClassVar[float] = 0.0
+    default_aux_dropout_rate: ClassVar[float | None] = None  # If v0.5's model had a second rate.
     # The entries of `example_metrics` that are not averaged, but go to `split_metrics`.
     collected: ClassVar[tuple[str, ...]] = ()
 

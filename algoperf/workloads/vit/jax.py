@@ -11,6 +11,7 @@ from flax import linen as nn
 from jax import Array
 
 from algoperf import spec
+from algoperf.workloads.attention.positions import sinusoids
 from algoperf.workloads.classification.jax import Classifier
 from algoperf.workloads.jax import Pass, dropout
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
@@ -29,10 +30,9 @@ def _attention(config: ViTConfig, this: Pass, name: str) -> nn.Module:
 
 
 def position_embedding(rows: int, columns: int, width: int) -> np.ndarray:
-    frequencies = 10000 ** -np.linspace(0, 1, width // 4)
-    row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
-    x, y = column * frequencies, row * frequencies
-    return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], axis=-1, dtype=np.float32)
+    table = sinusoids(max(rows, columns), width // 2)
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    return np.concatenate([table[column], table[row]], axis=1)
 
 
 class MlpBlock(nn.Module):

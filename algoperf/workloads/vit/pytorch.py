@@ -1,12 +1,13 @@
 """ViT in PyTorch.
 
-B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width, N heads, S head size.
+B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from algoperf.workloads.attention.pytorch import attend
 from algoperf.workloads.classification.pytorch import Classifier
 from algoperf.workloads.pytorch import DropoutRate, dropout, lecun_normal_
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
@@ -17,13 +18,6 @@ def _xavier_linear(inputs: int, outputs: int, bias_stddev: float) -> nn.Linear:
     nn.init.xavier_uniform_(layer.weight)
     nn.init.normal_(layer.bias, std=bias_stddev)
     return layer
-
-
-def _attend(q_BLD: Tensor, k_BLD: Tensor, v_BLD: Tensor, heads: int) -> Tensor:
-    q_BNLS, k_BNLS, v_BNLS = (
-        x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q_BLD, k_BLD, v_BLD)
-    )
-    return F.scaled_dot_product_attention(q_BNLS, k_BNLS, v_BNLS).transpose(1, 2).flatten(2)
 
 
 def position_embedding(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
@@ -59,7 +53,7 @@ class SelfAttention(nn.Module):
         )
 
     def forward(self, x_BLD: Tensor) -> Tensor:
-        return self.out(_attend(self.query(x_BLD), self.key(x_BLD), self.value(x_BLD), self.heads))
+        return self.out(attend(self.query(x_BLD), self.key(x_BLD), self.value(x_BLD), self.heads))
 
 
 class Block(nn.Module):
@@ -103,7 +97,7 @@ class ProbeAttention(nn.Module):
     def forward(self, probe_11D: Tensor, x_BLD: Tensor) -> Tensor:
         q_B1D = self.q_proj(probe_11D).expand(x_BLD.shape[0], -1, -1)
         k_BLD, v_BLD = self.kv_proj(x_BLD).chunk(2, dim=-1)
-        return self.out_proj(_attend(q_B1D, k_BLD, v_BLD, self.heads))
+        return self.out_proj(attend(q_B1D, k_BLD, v_BLD, self.heads))
 
 
 class AttentionPool(nn.Module):

@@ -1,0 +1,27 @@
+"""Multi-head attention in JAX. B batch, L queries, M keys, N heads, S head size."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from algoperf.workloads.attention import HIDDEN
+
+
+def attend(
+    q_BLNS: Array,
+    k_BMNS: Array,
+    v_BMNS: Array,
+    *,
+    visible_BLM: Array | None = None,
+    scale: float | Array | None = None,
+    drop: Callable[[Array], Array] = lambda weights: weights,
+) -> Array:
+    """The axes of `visible_BLM` broadcast. `scale` is 1 / sqrt(S) if unset."""
+    q_BLNS = (q_BLNS * (q_BLNS.shape[-1] ** -0.5 if scale is None else scale)).astype(k_BMNS.dtype)
+    scores_BNLM = jnp.einsum("blns,bmns->bnlm", q_BLNS, k_BMNS).astype(jnp.float32)
+    if visible_BLM is not None:
+        scores_BNLM = jnp.where(visible_BLM[:, None], scores_BNLM, HIDDEN)
+    weights_BNLM = drop(jax.nn.softmax(scores_BNLM)).astype(v_BMNS.dtype)
+    return jnp.einsum("bnlm,bmns->blns", weights_BNLM, v_BMNS)
