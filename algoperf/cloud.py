@@ -1,11 +1,10 @@
 """Makes the fsspec client for Google Cloud Storage or S3."""
 
-import importlib.util
 import logging
 import os
 from typing import Any
 
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_packages
 
 PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 CONNECTIONS = 96
@@ -25,8 +24,7 @@ def require_scheme(scheme: str) -> None:
 def client(scheme: str, timeout_sec: float = 20) -> Any:
     require_scheme(scheme)
     package = PACKAGES[scheme]
-    if importlib.util.find_spec(package) is None:
-        raise UsageError(f"{scheme}:// needs the package {package}: `pip install {package}`.")
+    require_packages(f"{scheme}://", package)
     # By default, gcsfs asks a metadata server where it runs, and gRPC what kind each bucket is.
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")

@@ -1,11 +1,13 @@
-"""The error for mistakes that the user can mend, and hints to put in it."""
+"""The exit statuses, the error for mistakes that the user can mend, and checks that raise it."""
 
 import difflib
-import importlib
+import importlib.util
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+
+DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 
 
 class UsageError(Exception):
@@ -40,6 +42,17 @@ def import_extra(package: str, extra: str) -> ModuleType:
             f"This needs {error.name}: `pip install {error.name}`, or in the algoperf checkout "
             f"`pip install '.[{extra}]'`."
         ) from None
+
+
+def require_packages(who: str, *names: str) -> None:
+    """For packages that are imported by the name under which they are installed."""
+    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"{who} needs {', '.join(missing)}: `pip install {' '.join(missing)}`.")
+
+
+def require_format(what: object, found: float, newest: int) -> None:
+    if found > newest:
+        raise UsageError(f"{what} was written by a newer algoperf; upgrade to read it.")
 
 
 def require_file(path: Path | str, what: str) -> None:

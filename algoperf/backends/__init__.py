@@ -5,7 +5,7 @@ import importlib.util
 import os
 
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_packages
 from algoperf.ranks.team import Team
 
 FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
@@ -22,15 +22,11 @@ def missing_packages(framework: str) -> list[str]:
 def start(framework: str, options: BackendOptions, team: Team) -> Backend:
     """Applies a run's process-wide settings, and makes its back end the current one."""
     global _running
-    if missing := missing_packages(framework):
-        raise UsageError(
-            f"--framework={framework} needs {', '.join(missing)}. Install with "
-            f"`pip install '.[{framework}]'` in the algoperf checkout."
-        )
+    require_packages(f"--framework={framework}", *FRAMEWORKS[framework])
     if options.device == "xla" and importlib.util.find_spec("torch_xla") is None:
         raise UsageError(
             "--device=xla needs torch_xla. It pins its own torch, so give it an environment of its "
-            "own: `pip install '.[xla]'` in the algoperf checkout."
+            "own, and install algoperf there with the extra [xla]."
         )
     if options.device == "xla":  # Or it warns of its own deprecations at each compile.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

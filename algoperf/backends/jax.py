@@ -21,7 +21,7 @@ from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer,
 from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.normalise import Finish
 from algoperf.data.source import Arrays
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_packages
 from algoperf.ranks.team import Team
 
 
@@ -97,11 +97,7 @@ def _join_processes(team: Team) -> None:
 
 
 def _join_pathways() -> None:
-    if importlib.util.find_spec("pathwaysutils") is None:
-        raise UsageError(
-            "JAX_PLATFORMS=proxy selects Pathways, which needs pathwaysutils: "
-            "`pip install '.[pathways]'` in the algoperf checkout."
-        )
+    require_packages("JAX_PLATFORMS=proxy selects Pathways, which", "pathwaysutils")
     importlib.import_module("pathwaysutils").initialize()
     try:
         jax.devices()

@@ -1,18 +1,16 @@
 """`algoperf bench input`."""
 
 import dataclasses
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
-from algoperf.cli.main import DONE
 from algoperf.data import resources
 from algoperf.data.options import InputOptions
 from algoperf.diagnose import input_speed
 from algoperf.diagnose.input_speed import InputSpeed
-from algoperf.errors import UsageError, require_writable
+from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import flag
 from algoperf.records import machine
 from algoperf.records.files import to_json, write_json
@@ -35,7 +33,7 @@ class Settings(DataSettings):
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     if settings.tune:
         _check_output(settings.output)
     choice = WorkloadChoice(settings.as_run(validation_only=True))

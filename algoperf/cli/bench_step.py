@@ -10,8 +10,8 @@ from pathlib import Path
 from absl import logging
 
 from algoperf.cli import console
-from algoperf.cli.main import DONE
 from algoperf.diagnose import step_speed
+from algoperf.errors import DONE
 from algoperf.fields import flag, same_flag
 from algoperf.records.files import to_json
 from algoperf.runner.settings import DataSettings
@@ -34,7 +34,7 @@ class Settings(DataSettings):
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty(), logging.ERROR)
+    console.set_up_logging(logging.ERROR)
     print(f"Timing {settings.steps} steps on real data, and then on fake data.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         quick = {"skip_evals": True, "validation_only": True, "save_checkpoints": False}
@@ -45,7 +45,7 @@ def main(settings: Settings) -> int:
         return DONE
     console.print_table(
         f"A step of {settings.submission_path} on {settings.workload} ({settings.framework})",
-        ["Data", "Step (ms)", "Input wait (ms)", "Images/s"],
+        ["Data", "Step (ms)", "Input wait (ms)", "Examples/s"],
         (
             [name, f"{s.step_ms:,.2f}", f"{s.input_wait_ms:,.2f}", f"{s.images_per_sec:,.0f}"]
             for name, s in (("fake", result.fake), ("real", result.real))

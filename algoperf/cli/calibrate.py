@@ -10,8 +10,7 @@ from typing import Any
 
 from algoperf import cloud
 from algoperf.cli import console, suite_run
-from algoperf.cli.main import DONE, FAILED, STOPPED
-from algoperf.errors import UsageError
+from algoperf.errors import DONE, FAILED, STOPPED, UsageError
 from algoperf.fields import flag, passed_on, same_flag
 from algoperf.launch import calibration
 from algoperf.launch.calibration import Calibration
@@ -55,7 +54,7 @@ class Settings:
 
 @console.without_repeats()
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     suite, root = settings.load(**{**_OWN, **settings.options}), settings.experiment_dir
     as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
     folder = settings.output_dir or Path("suite_results" if cloud.is_url(root) else root)

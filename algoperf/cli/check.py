@@ -10,10 +10,9 @@ from absl import logging
 
 from algoperf import algorithms, backends, rules
 from algoperf.cli import console
-from algoperf.cli.main import DONE, FAILED
 from algoperf.compat.survey import survey
 from algoperf.diagnose.check import preflight
-from algoperf.errors import UsageError, did_you_mean
+from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
 from algoperf.fields import REQUIRED, flag, same_flag
 from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
@@ -50,12 +49,9 @@ class Settings:
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty(), logging.ERROR)
+    console.set_up_logging(logging.ERROR)
     run, workloads = _as_run(settings), _workloads(settings)
-    if missing := backends.missing_packages(run.framework):
-        raise UsageError(
-            f"The check needs {', '.join(missing)}: `pip install '.[{run.framework}]'`."
-        )
+    require_packages("The check", *backends.FRAMEWORKS[run.framework])
     title = f"{run.submission_path} ({run.framework}, {run.tuning_ruleset} tuning)"
     print(f"Checking {title} on {', '.join(workloads)}.", file=sys.stderr)
     findings = preflight.check(run, workloads)

@@ -132,9 +132,9 @@ def without_repeats() -> Iterator[None]:
         logging.get_absl_logger().removeFilter(is_new)
 
 
-def set_up_logging(terminal: bool, verbosity: int = logging.INFO) -> None:
+def set_up_logging(verbosity: int = logging.INFO, *, may_be_terminal: bool = True) -> None:
     """Shows absl's log, which submissions use too. In a file, lines have absl's time stamps."""
-    handler = _Handler()
+    handler, terminal = _Handler(), may_be_terminal and sys.stderr.isatty()
     handler.setFormatter(_TerminalFormatter() if terminal else logging.PythonFormatter())
     logger = logging.get_absl_logger()
     logger.handlers, logger.propagate = [handler], False

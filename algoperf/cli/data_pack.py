@@ -1,13 +1,11 @@
 """`algoperf data pack`."""
 
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from algoperf.cli import console
-from algoperf.cli.main import DONE
 from algoperf.data.prepare.pack import pack
-from algoperf.errors import require_writable
+from algoperf.errors import DONE, require_writable
 from algoperf.fields import REQUIRED, flag
 from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.settings import PlaceSettings
@@ -22,7 +20,7 @@ class Settings(PlaceSettings):
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     require_writable(settings.output_dir, "--output_dir")
     data = data_options(settings, replace(input_options(settings), verifying=True))
     with console.meters() as meter:

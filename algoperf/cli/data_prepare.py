@@ -6,11 +6,10 @@ from pathlib import Path
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
-from algoperf.cli.main import DONE
 from algoperf.data.prepare import recipes
 from algoperf.data.prepare.download import is_link
 from algoperf.data.prepare.fastmri import ARCHIVES
-from algoperf.errors import UsageError, require_writable
+from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.workloads.task import DEFAULT_DATA_DIR
@@ -71,7 +70,7 @@ class Settings:
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     preparation = recipes.Preparation(_request(settings))
     with console.meters() as meter:
         folders = preparation.run(meter)

@@ -1,12 +1,11 @@
 """`algoperf data verify`."""
 
-import sys
 from dataclasses import dataclass, replace
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
-from algoperf.cli.main import DONE, FAILED
 from algoperf.data import resources, verify
+from algoperf.errors import DONE, FAILED
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.records.layout import printable
@@ -25,7 +24,7 @@ class Settings(DataSettings):
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     # The kernel stops below its crop, and the index and the disk cache could hide a change.
     inputs = replace(input_options(settings), decoder="pillow", verifying=True, disk_cache_bytes=0)
     workers = resources.usable_cores() if settings.input_workers is None else inputs.workers

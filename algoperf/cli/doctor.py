@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from algoperf.cli import console
-from algoperf.cli.main import DONE, FAILED
 from algoperf.diagnose.doctor import examine
+from algoperf.errors import DONE, FAILED
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 

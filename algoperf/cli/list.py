@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from algoperf import algorithms, rules
 from algoperf.cli import console
-from algoperf.cli.main import DONE
+from algoperf.errors import DONE
 from algoperf.fields import flag
 from algoperf.launch import built_in as launch
 from algoperf.records.files import to_json

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import algoperf
-from algoperf.errors import UsageError, did_you_mean
-
-DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
+from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_you_mean
 
 COMMANDS = {
     "run": "Time a submission on a workload.",

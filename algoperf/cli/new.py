@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algoperf import algorithms
-from algoperf.cli.main import DONE
-from algoperf.errors import UsageError, require_writable
+from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, same_flag
 from algoperf.runner.settings import Settings as Run
 

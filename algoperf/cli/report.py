@@ -1,7 +1,7 @@
 """`algoperf report`."""
 
-from algoperf.cli.main import DONE
 from algoperf.cli.score import Settings, score_and_save, show
+from algoperf.errors import DONE
 
 __all__ = ["Settings", "main"]
 

@@ -9,8 +9,8 @@ from typing import Any
 from absl import logging
 
 from algoperf.cli import console, progress
-from algoperf.cli.main import DONE, FAILED, STOPPED
 from algoperf.cli.rank_log import RankLog
+from algoperf.errors import DONE, FAILED, STOPPED
 from algoperf.ranks.launch import read_launch
 from algoperf.ranks.team import Team
 from algoperf.records.files import to_json
@@ -27,7 +27,7 @@ def main(settings: Settings) -> int:
     launch = read_launch()
     launch.export()
     terminal = sys.stderr.isatty() and launch.rank == 0
-    console.set_up_logging(terminal)
+    console.set_up_logging(may_be_terminal=terminal)
     log, stop = RankLog(launch.rank, terminal), StopRequest()
     display = (progress.LiveDisplay if terminal else progress.PlainDisplay)(log)
     with stop.listening(), contextlib.closing(Team(launch)) as team:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from algoperf import scoring
 from algoperf.cli import console
-from algoperf.cli.main import DONE
-from algoperf.errors import UsageError, require_file, require_writable
+from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.scoring import logs, outcomes, outputs

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from algoperf.cli.main import DONE
 from algoperf.cli.suite_status import Settings
+from algoperf.errors import DONE
 from algoperf.launch.driver import stop_and_wait
 from algoperf.launch.executors import make_executor
 from algoperf.launch.executors.base import State

@@ -14,8 +14,7 @@ from absl import logging
 
 from algoperf import rules
 from algoperf.cli import console, score
-from algoperf.cli.main import DONE, FAILED, STOPPED
-from algoperf.errors import UsageError, require_writable
+from algoperf.errors import DONE, FAILED, STOPPED, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, passed_on, same_flag
 from algoperf.launch import results, verdicts
 from algoperf.launch.campaign import Campaign, default_output_dir
@@ -49,7 +48,7 @@ class Settings:
 
 
 def main(settings: Settings) -> int:
-    console.set_up_logging(sys.stderr.isatty())
+    console.set_up_logging()
     if path := settings.save_baseline:
         require_writable(path.parent, "--save_baseline")
         if path.is_dir():

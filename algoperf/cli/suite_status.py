@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.cli import console
-from algoperf.cli.main import DONE
-from algoperf.errors import UsageError
+from algoperf.errors import DONE, UsageError
 from algoperf.fields import flag
 from algoperf.launch.executors import make_executor
 from algoperf.launch.executors.base import State

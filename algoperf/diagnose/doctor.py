@@ -100,7 +100,9 @@ def _optional(topic: str, found: object, advice: str) -> Finding:
 
 def _framework(name: str, has_gpu: bool) -> Finding:
     if missing := backends.missing_packages(name):
-        return Finding(name, "note", f"lacks {', '.join(missing)}", f"pip install '.[{name}]'")
+        return Finding(
+            name, "note", f"lacks {', '.join(missing)}", f"pip install {' '.join(missing)}"
+        )
     versions = ", ".join(f"{p} {machine.version_of(p)}" for p in backends.FRAMEWORKS[name])
     try:
         probe = subprocess.run(

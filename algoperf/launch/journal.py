@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf import cloud
-from algoperf.errors import UsageError, did_you_mean_path
+from algoperf.errors import UsageError, did_you_mean_path, require_format
 from algoperf.launch.options import Options
 from algoperf.records.files import replacing, to_json
 from algoperf.records.objects import Objects
@@ -55,8 +55,7 @@ class Journal:
         path = f"{experiment_dir}/{FOLDER}/{_FILE}"
         try:
             fields = json.loads(content)
-            if fields["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            require_format(path, fields["format_version"], FORMAT_VERSION)
             journal.suite, journal.options = fields["suite"], Options(**fields["options"])
             journal.notes = {name: Note(**note) for name, note in fields["jobs"].items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from algoperf.errors import UsageError
+from algoperf.errors import require_format
 from algoperf.records.files import draft_of, sync
 
 FORMAT_VERSION = 1
@@ -106,8 +106,7 @@ class Checkpoints:
         try:
             manifest = json.loads(path.read_bytes())
             fields = {name: manifest[name] for name in ("files", "progress") if name in manifest}
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            require_format(path, manifest["format_version"], FORMAT_VERSION)
             if manifest["sha256"] != _checksum(fields):
                 raise ValueError("its checksum is wrong")
             return Checkpoint(path.parent, **fields)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_format
 from algoperf.records import evals, summary
 from algoperf.records.folders import HPARAMS_FILE
 from algoperf.records.layout import printable
@@ -53,10 +53,8 @@ def read_facts(folder: str) -> Facts:
             return {}
 
     ours, meta, flags = first(summary.FILE_NAME), first("meta_data_"), first("flags_")
-    if (as_number(ours.get("format_version")) or 0) > summary.FORMAT_VERSION:
-        raise UsageError(
-            f"{printable(folder)} was written by a newer algoperf; upgrade to read it."
-        )
+    version = as_number(ours.get("format_version")) or 0
+    require_format(printable(folder), version, summary.FORMAT_VERSION)
 
     def setting(name: str) -> Any:
         return meta.get(f"workload.{name}") if ours.get(name) is None else ours[name]

@@ -45,10 +45,7 @@ def sync(path: Path) -> None:
     try:
         os.fsync(file)
     except OSError as error:
-        if error.errno not in (
-            errno.EINVAL,
-            errno.ENOTSUP,
-        ):  # Some file systems have no such thing.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
             raise
     finally:
         os.close(file)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_format
 from algoperf.records.files import write_json
 
 FORMAT_VERSION = 1
@@ -80,8 +80,7 @@ def read_summary(trial_folder: Path) -> Summary | None:
     path = trial_folder / FILE_NAME
     try:
         fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+        require_format(path, fields["format_version"], FORMAT_VERSION)
         return Summary.from_json(fields)
     except FileNotFoundError:
         return None

@@ -4,11 +4,9 @@ import errno
 import traceback
 from pathlib import Path
 
-from algoperf.errors import UsageError
+from algoperf.errors import BAD_USAGE, STOPPED, UsageError
 from algoperf.ranks.lifeline import Failure
 from algoperf.records.objects import BucketError
-
-FAILED, BAD_USAGE, STOPPED = 1, 2, 143
 
 
 def is_out_of_room(error: BaseException) -> bool:

@@ -12,9 +12,8 @@ from absl import logging
 
 from algoperf import backends, rules
 from algoperf.backends.base import BackendOptions
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_packages
 from algoperf.ranks.team import Team
-from algoperf.records import machine
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock, profile, sameness
 from algoperf.runner.desk import Desk
@@ -52,8 +51,8 @@ class Study:
         self._submission_path = find_submission(settings)
         search = read_search(settings)
         self._choice = choice = WorkloadChoice(settings)
-        if settings.use_wandb and machine.version_of("wandb") is None:
-            raise UsageError("--use_wandb needs the wandb package: `pip install wandb`.")
+        if settings.use_wandb:
+            require_packages("--use_wandb", "wandb")
         self._settings = replace(
             settings,
             input_workers=choice.inputs.workers,

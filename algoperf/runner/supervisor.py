@@ -5,7 +5,7 @@ from typing import Protocol
 
 from absl import logging
 
-from algoperf.errors import UsageError
+from algoperf.errors import STOPPED, UsageError
 from algoperf.ranks.lifeline import Failure
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock, failures, watchdog
@@ -91,4 +91,4 @@ def _after_error(trial: Trial, error: BaseException) -> Summary:
 
 
 def _status_after(failure: Failure) -> Status:
-    return Status.INTERRUPTED if failure.exit_status == failures.STOPPED else Status.FAILED
+    return Status.INTERRUPTED if failure.exit_status == STOPPED else Status.FAILED

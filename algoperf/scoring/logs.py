@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from algoperf.errors import UsageError, did_you_mean
+from algoperf.errors import UsageError, did_you_mean, require_format
 from algoperf.records import evals, layout
 from algoperf.records.evals import Curve
 from algoperf.records.facts import Facts, read_facts
@@ -147,8 +147,7 @@ def _load(path: Path) -> list[Trial]:
             if file.peek(1).startswith(b"\x80"):
                 raise ValueError("it is a pickle, and loading one could run code")
             header = json.loads(file.readline())
-            if header["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{path} was written by a newer algoperf; upgrade to read it.")
+            require_format(path, header["format_version"], FORMAT_VERSION)
             trials = [_saved_trial(json.loads(line)) for line in file if line.strip()]
         if len(trials) != header["trials"]:
             raise ValueError(f"it has {len(trials)} of its {header['trials']} trials")

@@ -15,14 +15,13 @@ import psutil
 from absl import logging
 
 from algoperf.data.resources import usable_cores
-from algoperf.errors import UsageError
+from algoperf.errors import BAD_USAGE, UsageError
 from algoperf.launch.executors.base import Executor, Started, State, with_variables
 from algoperf.launch.options import Options
 from algoperf.launch.plan import Job
 from algoperf.records import machine
 
 _TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-_BAD_USAGE = 2
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Local(Executor):
     def states(self, handles: Sequence[str]) -> dict[str, State]:
         def state(handle: str) -> State:
             if child := self._children.get(handle):
-                endings = {None: State.RUNNING, _BAD_USAGE: State.REFUSED}
+                endings = {None: State.RUNNING, BAD_USAGE: State.REFUSED}
                 return endings.get(child.poll(), State.ENDED)
             return State.RUNNING if _process(handle) else State.ENDED
 

@@ -1,6 +1,5 @@
 """Jobs as Slurm arrays, through submitit."""
 
-import importlib.util
 import itertools
 import math
 import os
@@ -11,7 +10,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from algoperf.errors import UsageError
+from algoperf.errors import STOPPED, UsageError, require_packages
 from algoperf.launch.executors.base import (
     Executor,
     Started,
@@ -27,7 +26,6 @@ _MAX_ARRAY = 1000  # Slurm's default limit.
 _WARNING_SEC = 120  # Before the end of an allocation, a job is told to save itself.
 _CORES_FOR_A_GPU = 8
 _DAY_SEC = 86400
-_RESUMABLE = 143
 _RUNNING = ("RUNNING", "COMPLETING")
 
 
@@ -41,8 +39,7 @@ class Slurm(Executor):
         return f"on Slurm, in arrays with {' or '.join(kinds)}"
 
     def check(self, jobs: Sequence[Job]) -> None:
-        if importlib.util.find_spec("submitit") is None:
-            raise UsageError("--executor=slurm needs submitit: `pip install submitit`.")
+        require_packages("--executor=slurm", "submitit")
         require_program("sbatch", "Run this on a login node, or pass --executor=local.")
         if "%" in str(self.logs.absolute()):
             raise UsageError(f"Slurm would expand the % in {self.logs}. Pass another --output_dir.")
@@ -170,7 +167,7 @@ class Task:
         for number in (signal.SIGTERM, signal.SIGUSR2):
             signal.signal(number, pass_on)
         status, job = run.wait(), submitit.JobEnvironment()
-        out_of_time = set(signals) == {signal.SIGUSR2} and status in (_RESUMABLE, -signal.SIGUSR2)
+        out_of_time = set(signals) == {signal.SIGUSR2} and status in (STOPPED, -signal.SIGUSR2)
         if out_of_time and job.global_rank == 0 and restarts < self._max_renewals:
             output_of(["scontrol", "requeue", job.job_id])
         elif status and not out_of_time:
