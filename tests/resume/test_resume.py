@@ -299,11 +299,25 @@ def test_a_state_that_holds_the_process_count_is_refused_for_another(run, tmp_pa
     assert "optimizer_state['share'] is not the same on 2" in refusal
 
 
-def test_a_stored_trial_of_format_1_resumes(run):
-    stored = support.ROOT / "tests/formats/checkpoint_1"
-    shutil.copytree(stored / "digits_pytorch", run.root / "study/digits_pytorch")
-    flags = {"submission_path": stored / "submission.py", "hparams": "{}", "max_global_steps": 4}
-    flags |= {"workload_config": {"hidden_widths": [2]}, "eval_every_steps": 2}
+FORMATS = support.ROOT / "tests" / "formats"
+AS_STORED = {"hparams": "{}", "max_global_steps": 4, "eval_every_steps": 2}
+AS_STORED |= {"workload_config": '{"hidden_widths":[2]}'}
+
+
+def test_a_stored_trial_with_no_checkpoint_is_kept_as_finished(run):
+    shutil.copytree(FORMATS / "trials_1", run.root / "study")
+    path = FORMATS / "checkpoint_1/submission.py"
+    result = run(resume_last_run=True, submission_path=path, **AS_STORED)
+    assert "Trial 1 has finished already" in result.err
+    assert support.contents(result.trial()) == support.contents(
+        FORMATS / "trials_1/digits_pytorch/trial_1"
+    )
+
+
+def test_a_stored_trial_of_format_1_resumes(run, framework):
+    stored = FORMATS / {"pytorch": "checkpoint_1", "jax": "checkpoint_1_jax"}[framework]
+    shutil.copytree(stored / f"digits_{framework}", run.root / f"study/digits_{framework}")
+    flags = {"submission_path": stored / "submission.py", "framework": framework, **AS_STORED}
     resumed, unbroken = run(resume_last_run=True, **flags), run(experiment_name="new", **flags)
     assert "resumes from step 2" in resumed.err
     ours, expected = (np.load(r.trial() / "checkpoint_4/model.npz") for r in (resumed, unbroken))
