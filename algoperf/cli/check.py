@@ -16,7 +16,7 @@ from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_pack
 from algoperf.fields import REQUIRED, flag, same_flag
 from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
-from algoperf.runner.submission import or_built_in
+from algoperf.runner.submission import in_folder, or_built_in
 from algoperf.scoring.options import as_names
 from algoperf.workloads import registry
 
@@ -77,8 +77,7 @@ def _as_run(settings: Settings) -> Run:
     )
     has_points = given in algorithms.BUILT_IN or space or settings.hparams
     if given not in algorithms.BUILT_IN:
-        path = or_built_in(Path(given).expanduser())
-        path = path / "submission.py" if os.path.isdir(path) else path
+        path = in_folder(or_built_in(Path(given).expanduser()))
         given, found = str(path), survey(path)
         if not has_points and settings.tuning_ruleset != "self":
             beside = (folder / _SPACE for folder in path.absolute().parents[:2])

@@ -46,9 +46,10 @@ def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
         if stray and not values[field.name].value:
             values[field.name].value = stray.pop(0)
         if stray and stray[0].lower() not in ("true", "false"):
+            word = field.metadata["positional"]
+            advice = " Name the folder above them, or put links to them in a new one."
             raise UsageError(
-                f"Give one {field.metadata['positional']}, but there is also {stray[0]!r}. Name "
-                "the folder above them, or put links to them in a new one."
+                f"Give one {word}, but there is also {stray[0]!r}.{advice * (word == 'DIR')}"
             )
     if stray:
         raise UsageError(

@@ -1,5 +1,6 @@
 """A suite: its file, with the command line laid over it."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from algoperf.launch.documents import read_document
 from algoperf.launch.layers import Layer
 from algoperf.launch.options import FRAMEWORKS, Options
 from algoperf.runner.settings import Settings
+from algoperf.runner.submission import in_folder
 from algoperf.runner.workload_choice import WORKLOAD_FILE, name_of
 from algoperf.scoring.options import as_names
 from algoperf.workloads import registry
@@ -182,8 +184,9 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
         if "path" in table and table.get("name", name) != name:
             raise UsageError(f"the workload {path} is named {name}, after its file. Drop its name.")
     else:
-        if path not in algorithms.BUILT_IN and not path.isidentifier():
-            path = str(layers.from_folder(folder, path))
+        place = in_folder(Path(layers.from_folder(folder, path)))
+        if path not in algorithms.BUILT_IN and (not path.isidentifier() or os.path.isfile(place)):
+            path = str(place)
         name = str(table["name"]) if table.keys() >= {"name", "path"} else _name_of_file(path)
     if not _NAME.fullmatch(name):
         raise UsageError(

@@ -80,7 +80,7 @@ class DataSettings(PlaceSettings):
 class Settings(DataSettings):
     framework: str = flag(REQUIRED, "The submission's framework.", choices=tuple(FRAMEWORKS))
     submission_path: str = flag(
-        REQUIRED, "The submission's .py file, or the name of a built-in algorithm."
+        REQUIRED, "A .py file, a folder with a submission.py, or a built-in algorithm."
     )
     experiment_dir: Path | str = flag(
         REQUIRED, "The root of the results: a folder, or a gs:// or s3:// URL.", url=True

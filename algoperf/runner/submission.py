@@ -30,6 +30,11 @@ def or_built_in(path: Path) -> Path:
     return path
 
 
+def in_folder(path: Path) -> Path:
+    """A folder stands for its submission.py."""
+    return path / "submission.py" if os.path.isfile(path / "submission.py") else path
+
+
 def frameworks_of(path: Path) -> list[str]:
     imported = modules.imported_packages(path, "--submission_path")
     return [name for name, packages in FRAMEWORKS.items() if imported & set(packages)]
@@ -40,7 +45,7 @@ def find_submission(settings: Settings) -> Path:
     given = settings.submission_path
     if algorithm := algorithms.BUILT_IN.get(given):
         return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
-    path = or_built_in(Path(given).expanduser())
+    path = in_folder(or_built_in(Path(given).expanduser()))
     if given.isidentifier() and not os.path.exists(path):
         hint = did_you_mean(given, algorithms.BUILT_IN) or " `algoperf list` shows those."
         raise UsageError(
