@@ -84,7 +84,7 @@ def code_blocks(page):
 
 def save_if_named(code, folder):
     """A block of the manual is a file if its first line is a comment with just a file name."""
-    match = re.match(r"(?:#|//) (\w+\.\w+)\n", code)
+    match = re.match(r"(?:#|//) ([\w/]+\.\w+)\n", code)
     return match and write(folder / match[1], code)
 
 
