@@ -8,6 +8,7 @@ from algoperf.spec import ParameterShapeTree, ParameterType, ParameterTypeTree, 
 # The first match wins, so "kv_proj" has to come before "v_proj".
 _ATTENTION_PARTS = {
     "bias": ParameterType.ATTENTION_BIAS,
+    "scale": ParameterType.WEIGHT,
     "in_proj": ParameterType.ATTENTION_QKV,
     "kv_proj": ParameterType.ATTENTION_KV,
     "k_proj": ParameterType.ATTENTION_K,
@@ -17,7 +18,6 @@ _ATTENTION_PARTS = {
     "v_proj": ParameterType.ATTENTION_V,
     "value": ParameterType.ATTENTION_V,
     "out": ParameterType.ATTENTION_OUT,
-    "scale": ParameterType.WEIGHT,
 }
 _PARTS = {
     "batch_norm": {

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from absl import logging
-from torch import nn
 
 from algoperf.backends import pytorch
 from algoperf.ranks.launch import read_launch
@@ -33,9 +32,9 @@ def sync_ddp_time(time: float, device: torch.device) -> float:
     return latest.item()
 
 
-def update_batch_norm_fn(module: nn.Module, update_batch_norm: bool) -> None:
+def update_batch_norm_fn(module: Any, update_batch_norm: bool) -> None:
     """For `Module.apply`: False sets a batch norm's momentum to 0, and True puts it back."""
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if hasattr(module, "running_mean") and hasattr(module, "momentum"):
         if update_batch_norm:
             module.momentum = vars(module).pop("_own_momentum", module.momentum)
         else:

@@ -67,6 +67,8 @@ def rebuild(name, shape, recipe):
     generator = np.random.RandomState(zlib.crc32(name.encode()))
     if "values" in recipe:
         return np.array(recipe["values"], np.float32).reshape(shape)
+    if "lengths" in recipe:
+        return (np.arange(shape[1]) >= np.array(recipe["lengths"])[:, None]).astype(np.float32)
     if "low" in recipe:
         return generator.randint(recipe["low"], recipe["high"], shape)
     return (recipe["offset"] + recipe["scale"] * generator.standard_normal(shape)).astype("float32")

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from algoperf.data.batches import nested
 from algoperf.spec import ForwardPassMode
+from algoperf.workloads.speech.wer import collapsed
 from tests.support import GOLDEN, key, make_workload, read_golden, rebuild, to_framework, to_numpy
 
 NAMES = sorted(path.name.split(".")[0] for path in GOLDEN.glob("*.jax.json"))
@@ -27,6 +28,16 @@ TRUE_OUTPUT_LAYERS = {
 # These take long to compile in JAX, and differ in one switch from a model of the routine tests.
 RARE = {"fastmri_layernorm", "fastmri_tanh", "fastmri_model_size", "criteo1tb_test"}
 RARE |= {"ogbg_model_size", "ogbg_gelu", "ogbg_silu"}
+
+SPEECH = [name for name in NAMES if name.startswith("librispeech")]
+BASE_SPEECH = {"librispeech_conformer", "librispeech_deepspeech"}
+RARE |= set(SPEECH) - BASE_SPEECH
+SPEECH_ENTRIES = {
+    "inputs": "inputs/values",
+    "input_paddings": "inputs/paddings",
+    "targets": "targets/values",
+    "target_paddings": "targets/paddings",
+}
 
 
 def batch_entry(name, shape, recipe):
@@ -80,7 +91,7 @@ class PyTorchModel:
             self.module, batch, None, mode, key(0), training, dropout_rate=0.0
         )
         losses = self.workload.loss_fn(batch["targets"], logits, batch["weights"], smoothing)
-        assert logits.requires_grad == training
+        assert jax.tree.leaves(logits)[0].requires_grad == training
         if training:
             (losses["summed"] / losses["n_valid_examples"]).backward()
         return logits, losses, {k: p.grad for k, p in self.module.named_parameters()}, state
@@ -150,7 +161,9 @@ def case_of(name, framework):
 def test_model_reproduces_the_reference(name, framework):
     golden = read_golden(f"{name}.{framework}")
     case, kind = golden["case"], {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
-    if "vocab_size" in case["config"]:
+    if is_speech := name in SPEECH:
+        case["config"]["use_specaug"] = False
+    elif "vocab_size" in case["config"]:
         shapes = full_size_shapes(name, framework)
         assert shapes == {row[0]: row[1] for row in golden["params"]}
         assert sum(map(math.prod, shapes.values())) == golden["num_params"]
@@ -161,7 +174,10 @@ def test_model_reproduces_the_reference(name, framework):
         check_parameters(model, golden)
 
     fill = {n: rebuild(n, shape, {"offset": o, "scale": s}) for n, shape, o, s in case["fill"]}
-    batch = nested({row[0]: to_framework(batch_entry(*row), framework) for row in case["batch"]})
+    batch = {row[0]: to_framework(batch_entry(*row), framework) for row in case["batch"]}
+    if is_speech:
+        batch = {SPEECH_ENTRIES[name]: array for name, array in batch.items()} | {"weights": None}
+    batch = nested(batch)
     # Only gradients need the loose tolerance of the ResNets, where rounding can flip a ReLU.
     loose = case["tolerance"]
     tight = loose | {"rtol": min(loose["rtol"], 1e-3)}
@@ -180,14 +196,23 @@ def test_model_reproduces_the_reference(name, framework):
     ):
         smoothing = expected.get("label_smoothing", 0.0)
         logits, losses, grads, state = model.forward(fill, batch, mode, smoothing)
-        assert list(logits.shape) == expected["logits_shape"]
-        check(to_numpy(logits).ravel()[:32], expected["logits_head"], "logits")
-        check(np.linalg.norm(to_numpy(logits)), expected["logits_norm"], "norm of logits")
+        values, paddings = map(to_numpy, logits) if is_speech else (to_numpy(logits), None)
+        assert list(values.shape) == expected["logits_shape"]
+        check(values.ravel()[:32], expected["logits_head"], "logits")
+        if is_speech:  # Padded frames hold arbitrary values.
+            assert (1 - paddings).sum(1).tolist() == expected["valid_frames"]
+            check(np.linalg.norm(values[paddings == 0]), expected["logits_norm_valid"], "norm")
+        else:
+            check(np.linalg.norm(values), expected["logits_norm"], "norm of logits")
+        for row, ids in enumerate(expected.get("greedy", []) if is_speech else []):
+            assert collapsed(values[row, paddings[row] == 0].argmax(1)) == ids
         check_losses(losses, expected)
         for what, norm in expected.get("grad_norms", {}).items():
             check(np.linalg.norm(to_numpy(grads[what]).astype(float)), norm, what, loose)
         for what, norm in expected.get("state_norms", {}).items():
             check(np.linalg.norm(to_numpy(state[what])), norm, what)
+        for what, norm in expected.get("state_change_norms", {}).items():
+            check(np.linalg.norm(to_numpy(state[what]) - fill[what]), norm, what, {"rtol": 0.01})
 
     if soft := case.get("soft_labels"):
         hard = np.eye(1000, dtype=np.float32)[to_numpy(batch["targets"])]
@@ -197,3 +222,17 @@ def test_model_reproduces_the_reference(name, framework):
         check_losses(
             workload.loss_fn(labels, logits, batch["weights"], soft["label_smoothing"]), soft
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"),
+    [
+        pytest.param(name, f, marks=pytest.mark.slow if is_routine else pytest.mark.full)
+        for f in ("pytorch", "jax")
+        for name in SPEECH
+        for is_routine in [f == "pytorch" and name in BASE_SPEECH]
+    ],
+)
+def test_full_size_speech_model_has_the_references_parameters(name, framework):
+    kind = {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
+    check_parameters(kind(make_workload(name, framework)), read_golden(f"{name}.{framework}"))

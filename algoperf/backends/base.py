@@ -45,6 +45,7 @@ class BackendOptions:
     torch_compile: bool | None = None
     tf32_matmuls: bool = False
     limit_cuda_split_size: bool = False
+    expand_cuda_segments: bool = False
     jax_memory_fraction: float | None = None
     spmd_sharding: frozenset[str] = frozenset({"batch"})
     # These two are for the train step of `algoperf.training`.

@@ -271,5 +271,11 @@ class _Ops:
     def mask(self, flags: Array) -> Array:
         return flags.astype(jnp.float32)
 
+    def floats(self, array: Array) -> Array:
+        return array.astype(jnp.float32)
+
+    def positions(self, array: Array) -> Array:
+        return jnp.arange(array.shape[-1])
+
 
 BACKEND = JaxBackend

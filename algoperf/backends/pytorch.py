@@ -102,6 +102,8 @@ class PyTorchBackend(Backend):
     def configure_process(cls, options: BackendOptions, team: Team) -> None:
         if options.limit_cuda_split_size:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:256")
+        if options.expand_cuda_segments:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         if options.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -290,6 +292,12 @@ class Ops:
 
     def mask(self, flags: Tensor) -> Tensor:
         return flags
+
+    def floats(self, array: Tensor) -> Tensor:
+        return array.float()
+
+    def positions(self, array: Tensor) -> Tensor:
+        return torch.arange(array.shape[-1], device=self._device)
 
 
 def current() -> PyTorchBackend:

@@ -19,18 +19,27 @@ class GraphsTuple(NamedTuple):
     n_edge: Tensor
 
 
-_GRAPH_ARRAYS = [name for name in GraphsTuple._fields if name != "globals"]
-
-
 def nested(batch: Batch) -> Batch:
-    """A stream has flat names. Here `inputs/nodes` and the like become the graphs in `inputs`."""
-    if "inputs/nodes" not in batch:
+    """A stream has flat names. Here `inputs/nodes` and the like become the graphs in `inputs`.
+
+    `x/values` and `x/paddings` become the pair `x`.
+    """
+    if not any(name in batch for name in ("inputs/nodes", "inputs/values")):
         return batch
-    rest = dict(batch)
-    arrays = {name: rest.pop(f"inputs/{name}") for name in _GRAPH_ARRAYS}
+    groups: dict[str, Batch] = {}
+    for name in (name for name in batch if "/" in name):
+        entry, _, member = name.partition("/")
+        groups.setdefault(entry, {})[member] = batch[name]
+    plain = {name: value for name, value in batch.items() if "/" not in name}
+    return {entry: _structure(members) for entry, members in groups.items()} | plain
+
+
+def _structure(arrays: Batch) -> Any:
+    if arrays.keys() == {"values", "paddings"}:
+        return arrays["values"], arrays["paddings"]
     # A submission that uses jraph may ask `isinstance`, or match the batch with a tree of its own.
     kind = getattr(sys.modules.get("jraph"), "GraphsTuple", GraphsTuple)
-    return {"inputs": kind(**arrays, globals={}), **rest}
+    return kind(**arrays, globals={})
 
 
 def holds_graphs(batch: Batch) -> bool:

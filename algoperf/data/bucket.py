@@ -46,7 +46,7 @@ class Bucket:
         self._cache = cache
         self._small_reads = asyncio.Semaphore(_SMALL_READS_AT_ONCE)
         self._ranges = asyncio.Semaphore(_RANGES_AT_ONCE)
-        self._downloads = weakref.WeakValueDictionary[str, Download]()
+        self._downloads = weakref.WeakValueDictionary[tuple[str, range], Download]()
 
     def listings(self, paths: Iterable[str]) -> list[dict[str, Blob | None]]:
         """What is in each folder, with None for a subfolder. An object lists itself as ''."""
@@ -57,9 +57,12 @@ class Bucket:
             for future in started:
                 future.cancel()
 
-    def download(self, path: str, blob: Blob) -> Download:
-        if (download := self._downloads.get(path)) is None:
-            download = self._downloads[path] = Download(self._start(self._fetch, path, blob))
+    def download(self, path: str, blob: Blob, span: range | None = None) -> Download:
+        """Of these bytes of the object, or of all."""
+        span = range(blob.size) if span is None else span
+        if (download := self._downloads.get((path, span))) is None:
+            download = Download(self._start(self._fetch, path, blob, span))
+            self._downloads[path, span] = download
         return download
 
     def _start(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> Future[T]:
@@ -89,17 +92,16 @@ class Bucket:
                 listing.setdefault(name, Blob(int(entry["size"]), tag))
         return listing
 
-    async def _fetch(self, path: str, blob: Blob) -> bytes | Path:
-        key = f"{self.scheme}://{path}#{blob.tag}"
+    async def _fetch(self, path: str, blob: Blob, span: range) -> bytes | Path:
+        key = f"{self.scheme}://{path}#{blob.tag}" + f" {span}" * (len(span) < blob.size)
         if blob.size > MAX_OBJECT_BYTES:
             raise UsageError(f"{self.scheme}://{path} is over the limit of 4 GiB for one object.")
-        if self._cache and (kept := self._cache.find(key, blob.size)):
+        if self._cache and (kept := self._cache.find(key, len(span))):
             return kept
-        if blob.size <= _RANGE_BYTES:
-            content = await self._read(path, 0, blob.size, blob.size) if blob.size else b""
+        if len(span) <= _RANGE_BYTES:
+            content = await self._read(path, span.start, span.stop, blob.size) if span else b""
         else:
-            starts = range(0, blob.size, _RANGE_BYTES)
-            ranges = itertools.pairwise([*starts, blob.size])
+            ranges = itertools.pairwise([*span[::_RANGE_BYTES], span.stop])
             parts = await asyncio.gather(*(self._read(path, *r, blob.size) for r in ranges))
             content = await asyncio.to_thread(b"".join, parts)
         if self._cache:
@@ -121,7 +123,7 @@ class Bucket:
                 )
             return content
 
-        async with self._small_reads if size <= _RANGE_BYTES else self._ranges:
+        async with self._small_reads if end - start < _RANGE_BYTES else self._ranges:
             return await self._retried(attempt, path)
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]], path: str) -> T:

@@ -32,6 +32,12 @@ class ArrayOps(Protocol):
     def mask(self, flags: Tensor) -> Tensor:
         """Booleans as the framework's submissions expect them."""
 
+    def floats(self, array: Tensor) -> Tensor:
+        """As float32."""
+
+    def positions(self, array: Tensor) -> Tensor:
+        """The indices along its last axis."""
+
 
 Finish: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 

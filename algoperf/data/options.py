@@ -49,6 +49,7 @@ class InputOptions:
 class DataOptions:
     data_dir: Location
     test_dir: Location | None = None
+    tokenizer_path: str | None = None  # A model that the user says the ids were made with.
     fake: bool = False
     need_test: bool = True
     inputs: InputOptions = field(default_factory=InputOptions)

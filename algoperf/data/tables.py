@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import mmap
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ FOLDER, INDEX_FILE = "prepared", "index.json"
 _MAX_INDEX_BYTES = 64 << 20
 _PART_NAME = re.compile(r"\w[\w.-]*\.bin")
 _MIN_ROWS_AHEAD = 1024
-_MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
+MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
 
 Fetch: TypeAlias = Callable[[Loaders], Arrays]
 
@@ -47,6 +48,11 @@ class Part(abc.ABC):
     @abc.abstractmethod
     def request(self) -> Fetch:
         """Starts any download, which lasts as long as the result is held."""
+
+    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+        """Like `request`, for consecutive rows of one array, or all of it. No more is read."""
+        fetch, place = self.request(), slice(None) if rows is None else slice(rows.start, rows.stop)
+        return lambda loaders: fetch(loaders)[name][place]
 
     def problem(self) -> str | None:
         return None
@@ -82,47 +88,59 @@ class FilePart(Part):
 
     def require_whole(self) -> None:
         if isinstance(self.path, Path):
-            self._require_size(self.path.stat().st_size if self.path.is_file() else None)
+            self._require_size(
+                self.path.stat().st_size if self.path.is_file() else None, self._size
+            )
         else:
-            self._require_size(self._blob and self._blob.size)
+            self._require_size(self._blob and self._blob.size, self._size)
 
     def request(self) -> Fetch:
         content = self._request_bytes()
         return lambda loaders: self._views(content(loaders))
 
+    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+        (dtype, offset), (count, *shape) = self._places[name], self.shapes[name]
+        rows, row_bytes = range(count) if rows is None else rows, dtype.itemsize * math.prod(shape)
+        span = range(offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
+        content = self._request_bytes(span)
+        return lambda loaders: np.frombuffer(content(loaders), dtype).reshape(len(rows), *shape)
+
     def problem(self) -> str | None:
         try:
             if zlib.crc32(self._request_bytes()(Loaders(0))) != self.checksum:
-                return f"{self.path} has changed since it was prepared. {_MEND}"
+                return f"{self.path} has changed since it was prepared. {MEND}"
         except UsageError as error:
             return str(error)
         return None
 
-    def _request_bytes(self) -> Callable[[Loaders], bytes | mmap.mmap]:
+    def _request_bytes(self, span: range | None = None) -> Callable[[Loaders], bytes | mmap.mmap]:
         if isinstance(path := self.path, Path):
-            return lambda _: self._mapped(path)
+            return lambda _: self._read(path, self._size, span)
         self.require_whole()
         assert self._blob is not None
-        download = path.bucket.download(path.key, self._blob)
+        download = path.bucket.download(path.key, self._blob, span)
 
         def content(loaders: Loaders) -> bytes | mmap.mmap:
             found = loaders.wait(download.future)
-            return self._mapped(found) if isinstance(found, Path) else found
+            size = self._size if span is None else len(span)
+            return self._read(found, size) if isinstance(found, Path) else found
 
         return content
 
-    def _mapped(self, path: Path) -> mmap.mmap:
+    def _read(self, path: Path, size: int, span: range | None = None) -> bytes | mmap.mmap:
         try:
             with path.open("rb") as file:
-                self._require_size(file.seek(0, 2))
+                self._require_size(file.seek(0, 2), size)
+                if span is not None:
+                    return os.pread(file.fileno(), len(span), span.start)
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
-            raise UsageError(f"{self.path} cannot be read: {error.strerror}. {_MEND}") from None
+            raise UsageError(f"{self.path} cannot be read: {error.strerror}. {MEND}") from None
 
-    def _require_size(self, size: int | None) -> None:
-        if size != self._size:
-            found = "is missing" if size is None else f"has {size:,} bytes, not {self._size:,}"
-            raise UsageError(f"{self.path} {found}. {_MEND}")
+    def _require_size(self, size: int | None, expected: int) -> None:
+        if size != expected:
+            found = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
+            raise UsageError(f"{self.path} {found}. {MEND}")
 
     def _views(self, content: bytes | mmap.mmap) -> Arrays:
         return {
@@ -181,7 +199,7 @@ def _read_index(
             if not parts or any(p.shapes.keys() != splits[split] for p in parts):
                 raise ValueError(f"the split {split} lacks parts or arrays")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged ({error!r:.200}). {_MEND}") from None
+        raise UsageError(f"{path} is damaged ({error!r:.200}). {MEND}") from None
     return found
 
 

@@ -193,7 +193,9 @@ class Settings(DataSettings):
     # Accepted so that existing command lines run.
     pytorch_eval_num_workers: int = flag(0, "No effect: evals use input_workers.", minimum=0)
     librispeech_tokenizer_vocab_path: str = flag(
-        "", "If set, given to a workload of your own that takes tokenizer_vocab_path."
+        "",
+        "Not needed: prepared LibriSpeech holds its tokenizer, and another is refused. A workload "
+        "of your own gets it as tokenizer_vocab_path.",
     )
 
     def __post_init__(self) -> None:

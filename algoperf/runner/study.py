@@ -109,6 +109,7 @@ class Study:
             torch_compile=settings.torch_compile,
             tf32_matmuls=rules.load(settings.rules).tf32_matmuls,
             limit_cuda_split_size=settings.set_pytorch_max_split_size,
+            expand_cuda_segments=self._choice.expands_cuda_segments,
             jax_memory_fraction=self._choice.jax_memory_fraction,
             spmd_sharding=settings.sharding,
             micro_batches=settings.micro_batches,

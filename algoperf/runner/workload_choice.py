@@ -89,6 +89,10 @@ class WorkloadChoice:
     def jax_memory_fraction(self) -> float | None:
         return self._dataset.task.jax_memory_fraction if self._dataset else None
 
+    @property
+    def expands_cuda_segments(self) -> bool:
+        return self._dataset is not None and self._dataset.task.expands_cuda_segments
+
     def load(self) -> ChosenWorkload:
         unofficial = []
         if self._overrides:
@@ -183,6 +187,7 @@ class WorkloadChoice:
             )
         options = data_options(settings, self.inputs)
         options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)
+        options = replace(options, tokenizer_path=settings.librispeech_tokenizer_vocab_path or None)
         return open_dataset(overrides.with_overrides(task, self._overrides), options)
 
     def _from_scratch(self, kind: type[spec.Workload]) -> spec.Workload:

@@ -144,7 +144,7 @@ class Workload(spec.Workload):
         devices = self._backend.device_count
         whole_split = math.ceil(len(source) / devices) * devices
         stream = self.task.eval_stream(source, min(global_batch_size, whole_split), devices)
-        tally = Tally(self.task, self._backend)
+        tally = Tally(self.task, source, self._backend)
 
         def start(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
             self._between_eval_batches()
@@ -180,15 +180,17 @@ class Workload(spec.Workload):
 
     def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
         if self._sources is None:
-            options = DataOptions(
-                data_dir=self._inputs.locate(data_dir),
-                test_dir=self._inputs.locate(test_dir) if test_dir else None,
-                inputs=self._inputs,
-            )
-            dataset = open_dataset(self._nominal_task, options)
+            dataset = open_dataset(self._nominal_task, self._data_options(data_dir, test_dir))
             self.use_dataset(dataset)
             return dataset.sources
         return self._sources
+
+    def _data_options(self, data_dir: str, test_dir: str | None) -> DataOptions:
+        return DataOptions(
+            data_dir=self._inputs.locate(data_dir),
+            test_dir=self._inputs.locate(test_dir) if test_dir else None,
+            inputs=self._inputs,
+        )
 
     def _source(self, split: str, data_dir: str) -> Source:
         sources = self._open(data_dir)

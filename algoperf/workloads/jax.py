@@ -18,9 +18,15 @@ from algoperf.workloads.base import Workload
 class Pass:
     """How a model is to run this time. Models are called with (inputs, pass)."""
 
+    training: bool = False
     dropout_rate: float | Array = 0.0  # 0 outside training. It may be a traced value.
+    aux_dropout_rate: float | None = None  # The second rate of v0.5, in training.
     use_running_average: bool = True
     dtype: Any = None  # Of the arithmetic, where that is not the parameters' float32.
+
+    @property
+    def aux_or_dropout_rate(self) -> float | Array:
+        return self.dropout_rate if self.aux_dropout_rate is None else self.aux_dropout_rate
 
 
 def dropout(
@@ -74,6 +80,11 @@ class JaxWorkload(Workload):
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key == self.output_layer
 
+    def kind_of_pass(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
+        """Whether it trains, and which statistics it uses unless the caller says."""
+        training = mode is spec.ForwardPassMode.TRAIN
+        return Pass(training=training, use_running_average=not update_batch_norm)
+
     def model_fn(
         self,
         params: spec.ParameterContainer,
@@ -84,12 +95,15 @@ class JaxWorkload(Workload):
         update_batch_norm: bool,
         use_running_average_bn: bool | None = None,
         dropout_rate: float | None = None,
-    ) -> tuple[Array, spec.ModelAuxiliaryState]:
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        kind = self.kind_of_pass(mode, update_batch_norm)
         if use_running_average_bn is None:
-            use_running_average_bn = not update_batch_norm
+            use_running_average_bn = kind.use_running_average
         rate = self.task.default_dropout_rate if dropout_rate is None else dropout_rate
         this_pass = Pass(
-            dropout_rate=rate if mode is spec.ForwardPassMode.TRAIN else 0.0,
+            training=kind.training,
+            dropout_rate=rate if kind.training else 0.0,
+            aux_dropout_rate=self.aux_dropout_rate if kind.training else None,
             use_running_average=use_running_average_bn,
             dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
         )
@@ -100,5 +114,5 @@ class JaxWorkload(Workload):
             rngs=None if rng is None else {"dropout": rng},
             mutable=list(model_state or {}),
         )
-        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), logits)
         return logits, (new_state if update_batch_norm else model_state) or None

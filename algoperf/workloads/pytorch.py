@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +92,10 @@ class PyTorchWorkload(Workload):
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key.startswith(f"{self.output_layer}.")
 
+    def dropout_rates(self, given: float | None) -> list[float]:
+        """Those that a model which `uses_dropout` is called with, after its inputs."""
+        return [self.task.default_dropout_rate if given is None else given]
+
     def model_fn(
         self,
         params: spec.ParameterContainer,
@@ -101,13 +105,13 @@ class PyTorchWorkload(Workload):
         rng: spec.RandomState,
         update_batch_norm: bool,
         dropout_rate: float | None = None,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[spec.Tensor, None]:
         inputs = self.model_inputs(augmented_and_preprocessed_input_batch)
         device = self._backend.device
         training = mode is spec.ForwardPassMode.TRAIN
         if not _is_in_mode(params, training):
             params.train(training)
-        if not training and update_batch_norm and _batch_norms(params):
+        if not training and update_batch_norm and any(map(_is_torchs_own, _batch_norms(params))):
             raise ValueError("update_batch_norm must be False in EVAL mode.")
 
         forward = params.__call__
@@ -117,14 +121,21 @@ class PyTorchWorkload(Workload):
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
             forward = _running_statistics_untouched(params)(forward)
-        if dropout_rate is None:
-            dropout_rate = self.task.default_dropout_rate
-        rate: DropoutRate = dropout_rate if training and dropout_rate else 0.0
-        if self.uses_dropout and rate and self._backend.compiles:
-            # The compiler would take each new value of a number for a new program.
-            rate = torch.full((), float(rate), device=device)
-        logits = forward(inputs, rate) if self.uses_dropout else forward(inputs)
-        return (logits.float() if logits.dtype == torch.bfloat16 else logits), None
+        rates = self.dropout_rates(dropout_rate) if self.uses_dropout else []
+        logits = forward(inputs, *(self._as_argument(r) if training and r else 0.0 for r in rates))
+        return _widened(logits), None
+
+    def _as_argument(self, rate: float) -> DropoutRate:
+        """The compiler would take each new value of a number for a new program."""
+        if self._backend.compiles:
+            return torch.full((), float(rate), device=self._backend.device)
+        return rate
+
+
+def _widened(logits: Any) -> Any:
+    if isinstance(logits, tuple):
+        return tuple(map(_widened, logits))
+    return logits.float() if logits.dtype == torch.bfloat16 else logits
 
 
 def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
@@ -135,9 +146,12 @@ def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
     return module.training == training and all(_is_in_mode(c, training) for c in children)
 
 
-def _batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
-    kind = nn.modules.batchnorm._BatchNorm
-    return [m for m in model.modules() if isinstance(m, kind) and m.track_running_stats]
+def _batch_norms(model: nn.Module) -> list[Any]:
+    return [m for m in model.modules() if vars(m).get("track_running_stats")]
+
+
+def _is_torchs_own(batch_norm: nn.Module) -> bool:
+    return isinstance(batch_norm, nn.modules.batchnorm._BatchNorm)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from algoperf import rules
 from algoperf.workloads.base import Workload
+from algoperf.workloads.conformer import task as conformer
+from algoperf.workloads.deepspeech import task as deepspeech
 from algoperf.workloads.dlrm import task as dlrm
 from algoperf.workloads.gnn import task as gnn
 from algoperf.workloads.mlp import task as mlp
@@ -21,6 +23,8 @@ _FAMILIES: dict[str, Mapping[str, Task]] = {
     "dlrm": dlrm.TASKS,
     "unet": unet.TASKS,
     "gnn": gnn.TASKS,
+    "conformer": conformer.TASKS,
+    "deepspeech": deepspeech.TASKS,
 }
 
 TASKS: dict[str, Task] = {

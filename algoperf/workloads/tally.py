@@ -1,6 +1,7 @@
 """Adds up the batches of an eval."""
 
 import collections
+import functools
 import math
 from collections.abc import Mapping
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.backends.base import Backend
+from algoperf.data.source import Source
 from algoperf.workloads.task import Task
 
 _COUNT = "the count of weights"
@@ -16,8 +18,8 @@ _COUNT = "the count of weights"
 class Tally:
     """Means are over the weights above 0, of which an example may have several."""
 
-    def __init__(self, task: Task, backend: Backend) -> None:
-        self._task, self._backend = task, backend
+    def __init__(self, task: Task, source: Source, backend: Backend) -> None:
+        self._task, self._source, self._backend = task, source, backend
         self._totals: dict[str, float] = collections.defaultdict(float)
         self._rows: dict[str, list[np.ndarray]] = {name: [] for name in task.collected}
 
@@ -40,4 +42,5 @@ class Tally:
         if not self._rows:
             return means
         rows = {name: np.concatenate(batches) for name, batches in self._rows.items()}
-        return means | self._backend.over_all_rows(rows, self._task.split_metrics)
+        measure = functools.partial(self._task.split_metrics, source=self._source)
+        return means | self._backend.over_all_rows(rows, measure)

@@ -26,6 +26,7 @@ class Task(abc.ABC):
     default_aux_dropout_rate: ClassVar[float | None] = None  # If v0.5's model had a second rate.
     # The entries of `example_metrics` that are not averaged, but go to `split_metrics`.
     collected: ClassVar[tuple[str, ...]] = ()
+    expands_cuda_segments: ClassVar[bool] = False  # A setting of PyTorch's allocator.
 
     target_metric_name: str
     higher_is_better: bool
@@ -89,7 +90,7 @@ class Task(abc.ABC):
         order = EvalOrder(len(source), batch_size)
         return Stream(source=source, order=order, stop=order.batches_per_pass)
 
-    def split_metrics(self, rows: Arrays) -> dict[str, float]:
+    def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         """The metrics that are no means, from the `collected` rows of a split in any order."""
         return {}
 

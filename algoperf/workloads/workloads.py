@@ -36,6 +36,16 @@ _CLASS_NAMES = {
     "fastmri_model_size": "FastMRIModelSizeWorkload",
     "fastmri_tanh": "FastMRITanhWorkload",
     "fastmri_layernorm": "FastMRILayerNormWorkload",
+    "librispeech_conformer": "LibriSpeechConformerWorkload",
+    "librispeech_conformer_attention_temperature": (
+        "LibriSpeechConformerAttentionTemperatureWorkload"
+    ),
+    "librispeech_conformer_layernorm": "LibriSpeechConformerLayerNormWorkload",
+    "librispeech_conformer_gelu": "LibriSpeechConformerGeluWorkload",
+    "librispeech_deepspeech": "LibriSpeechDeepSpeechWorkload",
+    "librispeech_deepspeech_tanh": "LibriSpeechDeepSpeechTanhWorkload",
+    "librispeech_deepspeech_no_resnet": "LibriSpeechDeepSpeechNoResNetWorkload",
+    "librispeech_deepspeech_norm_and_spec_aug": "LibriSpeechDeepSpeechNormAndSpecAugWorkload",
     "ogbg": "OgbgWorkload",
     "ogbg_gelu": "OgbgGeluWorkload",
     "ogbg_silu": "OgbgSiluWorkload",
@@ -50,7 +60,8 @@ def get_base_workload_name(workload_name: str) -> str:
 
 def _path(name: str) -> str:
     base = get_base_workload_name(name)
-    return f"{base}/{'imagenet' if base.startswith('imagenet') else base}"
+    shared = (data for data in ("imagenet", "librispeech") if base.startswith(data))
+    return f"{base}/{next(shared, base)}"
 
 
 WORKLOADS = {

@@ -36,7 +36,7 @@ def evaluated(name, framework, logits, **batch):
     workload = make_workload(name, framework)
     logits, batch = to_framework(np.float32(logits), framework), tensors(framework, **batch)
     workload.model_fn = lambda *_, **__: (logits, None)
-    tally = Tally(workload.task, workload._backend)
+    tally = Tally(workload.task, None, workload._backend)
     tally.add(batch["weights"], workload.example_metrics(None, None, batch, None))
     return tally.metrics()
 

@@ -106,7 +106,7 @@ class OgbgTask(Task):
         order = PackOrder(lambda: itertools.cycle(packs), devices, shard.graphs)
         return Stream(source=source.in_shards(shard), order=order, stop=len(packs) // devices)
 
-    def split_metrics(self, rows: Arrays) -> dict[str, float]:
+    def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         return {"mean_average_precision": mean_average_precision(rows["scores"], rows["labels"])}
 
     @property

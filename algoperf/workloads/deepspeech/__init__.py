@@ -1,0 +1,1 @@
+"""DeepSpeech, a stack of bidirectional LSTMs, on LibriSpeech."""

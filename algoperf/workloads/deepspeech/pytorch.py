@@ -1,0 +1,114 @@
+"""DeepSpeech in PyTorch. B batch, T frames, D width, H half of that."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from algoperf.workloads.deepspeech.task import DeepSpeechConfig
+from algoperf.workloads.pytorch import DropoutRate, dropout
+from algoperf.workloads.speech.layers.pytorch import (
+    Activation,
+    BatchNorm,
+    FrontEnd,
+    LayerNorm,
+    Pair,
+    Subsample,
+    dense,
+)
+from algoperf.workloads.speech.pytorch import Recogniser
+
+
+def _activation(config: DeepSpeechConfig) -> Activation:
+    return torch.tanh if config.use_tanh else F.relu
+
+
+def packed_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
+    """cuDNN skips the padding, but needs the lengths on the host."""
+    packed = pack_padded_sequence(x_BTD, lengths_B.clamp(min=1).cpu(), True, enforce_sorted=False)
+    return pad_packed_sequence(lstm(packed)[0], True, total_length=x_BTD.shape[1])[0]
+
+
+def padded_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
+    """The same on the valid frames, with shapes that do not depend on the lengths."""
+    B, T, _ = x_BTD.shape
+    zeros_1BH = x_BTD.new_zeros(1, B, lstm.hidden_size)
+    order_BT1 = ((lengths_B[:, None] + T - 1 - torch.arange(T, device=x_BTD.device)) % T)[..., None]
+
+    def reverse(x: Tensor) -> Tensor:
+        return x.gather(1, order_BT1.expand_as(x))
+
+    def run(x_BTD: Tensor, direction: int) -> Tensor:
+        weights, state = lstm.all_weights[direction], (zeros_1BH, zeros_1BH)
+        shape = {"has_biases": True, "num_layers": 1, "bidirectional": False, "batch_first": True}
+        return torch.lstm(x_BTD, state, weights, dropout=0.0, train=lstm.training, **shape)[0]  # type: ignore[call-overload]
+
+    return torch.cat([run(x_BTD, 0), reverse(run(reverse(x_BTD), 1))], dim=-1)
+
+
+@torch.compiler.disable  # It would unroll the frames.
+def _both_ways(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
+    return (packed_lstm if x_BTD.is_cuda else padded_lstm)(lstm, x_BTD, lengths_B)
+
+
+class Layer(nn.Module):
+    """It begins with a norm, whose name tells submissions of which kind its parameters are."""
+
+    def __init__(self, config: DeepSpeechConfig) -> None:
+        super().__init__()
+        self.has_batch_norm = not config.layernorm_everywhere
+        if self.has_batch_norm:
+            self.bn_normalization_layer = BatchNorm(config.encoder_dim, "weight", over_ranks=True)
+        else:
+            self.normalization_layer = LayerNorm(config.encoder_dim)
+
+    def normalised(self, x_BTD: Tensor, valid_BT1: Tensor) -> Tensor:
+        if self.has_batch_norm:
+            return self.bn_normalization_layer(x_BTD, valid_BT1)
+        return self.normalization_layer(x_BTD)
+
+
+class Recurrent(Layer):
+    def __init__(self, config: DeepSpeechConfig) -> None:
+        super().__init__(config)
+        D = config.encoder_dim
+        self.lstm = nn.LSTM(D, D // 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x_BTD: Tensor, valid_BT1: Tensor, rate: DropoutRate) -> Tensor:
+        lengths_B = valid_BT1.sum((1, 2)).long()
+        return _both_ways(self.lstm, self.normalised(x_BTD, valid_BT1), lengths_B)
+
+
+class FeedForward(Layer):
+    def __init__(self, config: DeepSpeechConfig) -> None:
+        super().__init__(config)
+        self.lin = dense(config.encoder_dim, config.encoder_dim)
+        self.activation = _activation(config)
+
+    def forward(self, x_BTD: Tensor, valid_BT1: Tensor, rate: DropoutRate) -> Tensor:
+        x_BTD = self.activation(self.lin(self.normalised(x_BTD, valid_BT1)))
+        return dropout(x_BTD * valid_BT1, rate)
+
+
+class DeepSpeech(nn.Module):
+    def __init__(self, config: DeepSpeechConfig) -> None:
+        super().__init__()
+        D, self.has_residuals = config.encoder_dim, config.enable_residual_connections
+        self.front_end, self.subsample = FrontEnd(config), Subsample(D, _activation(config), "lin")
+        self.lstms = nn.ModuleList(Recurrent(config) for _ in range(config.num_lstm_layers))
+        self.ffns = nn.ModuleList(FeedForward(config) for _ in range(config.num_ffn_layers))
+        self.ln = LayerNorm(D) if config.enable_decoder_layer_norm else nn.Identity()
+        self.lin = dense(D, config.vocab_size)
+
+    def forward(self, inputs: Pair, rate: DropoutRate = 0.0, input_rate: DropoutRate = 0.0) -> Pair:
+        x_BTD, paddings_BT = self.subsample(*self.front_end(*inputs))
+        x_BTD = dropout(x_BTD, input_rate)
+        for layer in (*self.lstms, *self.ffns):
+            y_BTD = layer(x_BTD, 1 - paddings_BT[..., None], rate)
+            x_BTD = x_BTD + y_BTD if self.has_residuals else y_BTD
+        return self.lin(self.ln(x_BTD)), paddings_BT
+
+
+class Workload(Recogniser):
+    def build_model(self) -> nn.Module:
+        return DeepSpeech(self.task.model)

@@ -1,0 +1,1 @@
+"""The layers that Conformer and DeepSpeech have in common."""
