@@ -14,7 +14,7 @@ from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.workloads.task import DEFAULT_DATA_DIR
 
-_NOT_SUPPORTED = ("librispeech", "wmt", "finewebedu")
+_NOT_SUPPORTED = ("wmt", "finewebedu")
 _REFUSED = "Refused: that workload does not run here."
 
 
@@ -28,6 +28,7 @@ class Settings:
     imagenet_v2: bool | None = flag(None, "Get its test split. If unset, with ImageNet.")
     criteo1tb: bool = flag(False, "Convert Criteo's click logs, from your own files.")
     fastmri: bool = flag(False, "Convert fastMRI's single-coil knees, from your links or files.")
+    librispeech: bool = flag(False, "Get and convert LibriSpeech, or the reference's copy of it.")
     ogbg: bool = flag(False, "Get and convert ogbg-molpcba.")
     all: bool = flag(False, "Get all of those; Criteo and fastMRI only if you have given them.")
     raw_dir: Path | None = flag(
@@ -63,7 +64,6 @@ class Settings:
     )
     json: bool = flag(False, "Print JSON in place of a table.")
 
-    librispeech: bool = flag(False, _REFUSED)
     wmt: bool = flag(False, _REFUSED)
     finewebedu: bool = flag(False, _REFUSED)
     fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect: no run reads it.")

@@ -17,6 +17,7 @@ import pytest
 
 from algoperf.data.prepare import recipes
 from tests import support
+from tests.speech import raw as speech
 from tests.support import command, contents, labelled_crops, opened
 from tests.tables import raw
 
@@ -43,9 +44,11 @@ def published(imagenet, tmp_path_factory):
     files = {f"/{name}": content for name, content in contents(small).items()}
     support.write_binary_cifar(small / "cifar" / "cifar-10-batches-bin")
     validation = list(contents(imagenet / "val").items())[::-1]
+    spoken = speech.archives(speech.write_folders(small / "spoken"))
     return files | {
         "/cifar/cifar-10-binary.tar.gz": gzip.compress(tar(contents(small / "cifar"))),
         "/ogbg/pcba.zip": raw.zipped(raw.write_ogbg(small / "pcba")),
+        **{f"/librispeech/{name}": content for name, content in spoken.items()},
         TRAIN: tar({f"{c.name}.tar": tar(contents(c)) for c in (imagenet / "train").iterdir()}),
         VAL: tar({f"val_{n:08}.JPEG": content for n, (_, content) in enumerate(validation)}),
         LABELS: "".join(f"{name.split('/')[0]}\r\n" for name, _ in validation).encode("utf-8-sig"),
@@ -104,6 +107,7 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
     assert prepared.facts["layout"] == {"pytorch": "class folders", "jax": "TFDS records"}[layout]
     names = ("mnist", "fashion_mnist", "cifar", "imagenet_vit", "ogbg")
     assert [len(opened(name, site.data).whole["test"]) for name in names] == [60, 60, 8, 6, 20]
+    assert len(opened("librispeech_conformer", site.data).whole["train"]) == 21
 
     before, site.quota = contents(site.data), -1
     site.prepare("--all", f"--framework={layout}")

@@ -1,8 +1,9 @@
-"""Finds the images in ImageNet's tar files. A name in an archive is never used as a path."""
+"""Reads tar files, and finds ImageNet's images. A name in an archive is never used as a path."""
 
 import contextlib
 import gzip
 import itertools
+import lzma
 import os
 import re
 import tarfile
@@ -10,10 +11,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from algoperf.data import encoded, listing
-from algoperf.data.prepare.common import Meter
+from algoperf.data.prepare.common import Advance, Meter
 from algoperf.errors import UsageError
 from algoperf.records.files import draft_of, drafted
 from algoperf.user_files import read_text
@@ -28,6 +29,48 @@ class Member(NamedTuple):
     name: str
     offset: int  # In the outermost tar file.
     size: int
+
+
+def stream(
+    path: Path, wanted: re.Pattern[str], max_bytes: int, advance: Advance
+) -> Iterator[tuple[str, bytes, str]]:
+    """In one pass, the last name, the content and the origin of each file with such a name."""
+    seen: dict[str, None] = {}
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:*") as tar:
+            done = 0
+            for entry in tar:
+                name = entry.name.rpartition("/")[2]
+                if entry.isreg() and wanted.fullmatch(name):
+                    if name in seen or entry.size > max_bytes:
+                        raise UsageError(
+                            f"{path} has {name} twice, or at over {max_bytes >> 20:,} MiB. It is "
+                            "not the published archive; get that."
+                        )
+                    content = tar.extractfile(entry)
+                    assert content is not None
+                    yield name, content.read(), f"{name} in {path}"
+                    seen[name] = None
+                advance(file.tell() - done)
+                done = file.tell()
+            _require_end(tar)
+    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
+        place = f"after {next(reversed(seen))}" if seen else "before its first file"
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise UsageError(
+            f"{path} is cut off or damaged {place}: {reason}. Delete it, and get it again."
+        ) from None
+    if not seen:
+        raise UsageError(f"{path} holds none of the data set's files. Is it the right archive?")
+
+
+def _require_end(tar: Any) -> None:
+    """tarfile takes a cut between two entries for the end, and a checksum comes after the last."""
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it has no end mark")
+    while tar.fileobj.read(1 << 20):
+        pass
 
 
 def _entries(file: IO[bytes], archive: Path) -> Iterator[tuple[list[str], int, int]]:

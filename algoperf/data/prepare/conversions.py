@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from algoperf.data.prepare import criteo, fastmri, ogbg
+from algoperf.data.prepare import criteo, fastmri, librispeech, ogbg
 from algoperf.data.prepare.tables import Entries, Unit
 from algoperf.errors import UsageError
 
@@ -41,6 +41,12 @@ CONVERSIONS = {
             "Give your links from fastmri.med.nyu.edu in --fastmri_knee_singlecoil_train_url and "
             "--fastmri_knee_singlecoil_val_url, or put the two archives there"
         ),
+    ),
+    "librispeech": Conversion(
+        package="soundfile",
+        find=librispeech.find,
+        of_archives=librispeech.of_archives,
+        check=librispeech.check,
     ),
     "ogbg": Conversion(
         package="pyarrow", find=ogbg.find, of_archives=lambda paths: [ogbg.of_archive(*paths)]

@@ -3,9 +3,7 @@
 import collections
 import functools
 import io
-import lzma
 import re
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +12,7 @@ import numpy as np
 from absl import logging
 
 from algoperf.data import fastmri, kspace
+from algoperf.data.prepare import archives
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import Entries, NewPart, Unit
 from algoperf.data.source import Arrays
@@ -74,41 +73,8 @@ def _of_file(split: str, path: Path) -> Unit:
 
 
 def _parts_of_archive(split: str, path: Path, advance: Advance) -> Iterator[NewPart]:
-    seen: list[str] = []
-    with path.open("rb") as file:
-        done = 0
-        try:
-            with tarfile.open(fileobj=file, mode="r:*") as tar:
-                for entry in tar:
-                    name = entry.name.rpartition("/")[2]
-                    if not (entry.isreg() and _VOLUME_NAME.fullmatch(name)):
-                        continue
-                    if name in seen or entry.size > _MAX_VOLUME_BYTES:
-                        raise UsageError(f"{path} has {name} twice, or at over 2 GiB. {_MEND}")
-                    content = tar.extractfile(entry)
-                    assert content is not None
-                    yield _part(split, name, io.BytesIO(content.read()), f"{name} in {path}")
-                    seen.append(name)
-                    advance(file.tell() - done)
-                    done = file.tell()
-                _require_end(tar)
-        except (tarfile.TarError, EOFError, lzma.LZMAError) as error:
-            place = f"after {seen[-1]}" if seen else "before its first volume"
-            reason = str(error).splitlines()[0].rstrip(":")
-            raise UsageError(
-                f"{path} is cut off or damaged {place}: {reason}. Delete it, and get it again."
-            ) from None
-    if not seen:
-        raise UsageError(f"{path} holds no .h5 files. Is it the right file?")
-
-
-def _require_end(tar: Any) -> None:
-    """tarfile takes a cut between two entries for the end, and xz checks only what is read out."""
-    tar.fileobj.seek(tar.offset)
-    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise tarfile.ReadError("it has no end mark")
-    while tar.fileobj.read(1 << 20):
-        pass
+    for name, content, origin in archives.stream(path, _VOLUME_NAME, _MAX_VOLUME_BYTES, advance):
+        yield _part(split, name, io.BytesIO(content), origin)
 
 
 def _part(split: str, name: str, file: IO[bytes], origin: object) -> NewPart:

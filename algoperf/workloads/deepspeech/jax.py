@@ -1,5 +1,7 @@
 """DeepSpeech in JAX. B batch, T frames, D width."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
@@ -37,7 +39,7 @@ class LSTM(nn.Module):
     def __call__(self, x_BTD: Array, lengths_B: Array, this: Pass) -> Array:
         if not self.is_inner:
             return LSTM(is_inner=True, name="LSTM")(x_BTD, lengths_B, this)
-        halves = []
+        halves: list[Any] = []
         for number, reverse in enumerate((False, True)):
             cell = nn.OptimizedLSTMCell(x_BTD.shape[-1] // 2, dtype=this.dtype, parent=None)
             rnn = nn.RNN(

@@ -26,10 +26,10 @@ def frame_count(samples: int) -> int:
 
 
 def constants() -> dict[str, np.ndarray]:
-    def mel(hertz: np.ndarray) -> np.ndarray:
+    def mel(hertz: float | np.ndarray) -> np.ndarray:
         return 1127 * np.log1p(hertz / 700)
 
-    edges = np.linspace(*mel(np.array([_LOWEST_HZ, _HIGHEST_HZ])), BANDS + 2)
+    edges = np.linspace(mel(_LOWEST_HZ), mel(_HIGHEST_HZ), BANDS + 2)
     bins_K = mel(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE))
     distances_KF = np.abs(bins_K[:, None] - edges[1:-1]) / (edges[1] - edges[0])
     found = {

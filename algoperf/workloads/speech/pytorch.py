@@ -43,7 +43,7 @@ def stepwise_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: 
 def _ctc(log_p_BTV: Tensor, *ids_and_counts: Tensor) -> Tensor:
     """The fused kernel would run on the host for XLA, and on CUDA its gradient does not repeat."""
     must_repeat = log_p_BTV.is_cuda and torch.are_deterministic_algorithms_enabled()
-    ctc = stepwise_ctc if must_repeat or log_p_BTV.is_xla else fused_ctc
+    ctc = stepwise_ctc if must_repeat or log_p_BTV.device.type == "xla" else fused_ctc
     return ctc(log_p_BTV, *ids_and_counts)
 
 

@@ -1,5 +1,6 @@
 """The data and the metrics of the LibriSpeech workloads."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -72,8 +73,8 @@ class SpeechTask(Task):
         return librispeech.open_librispeech(data, self._limits, self.model.vocab_size)
 
     def fake_splits(self) -> Splits:
-        sizes = self._limits, self.model.vocab_size
-        return self.splits_from(lambda *split: librispeech.fake_utterances(*split, *sizes))
+        sizes = {"limits": self._limits, "vocab_size": self.model.vocab_size}
+        return self.splits_from(functools.partial(librispeech.fake_utterances, **sizes))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """The longest come first, and each batch loses the padding that no row of it needs.

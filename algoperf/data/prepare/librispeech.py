@@ -1,0 +1,226 @@
+"""Converts LibriSpeech: from its archives, from their folders, or from the reference's layout."""
+
+import functools
+import itertools
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+from absl import logging
+
+from algoperf.data import librispeech, pieces
+from algoperf.data.pieces import Pieces
+from algoperf.data.prepare import archives, utterances
+from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.data.prepare.utterances import Utterance
+from algoperf.data.storage import names_in
+from algoperf.errors import UsageError
+
+SUBSETS = {
+    **dict.fromkeys(("train-clean-100", "train-clean-360", "train-other-500"), "train"),
+    **dict.fromkeys(("dev-clean", "dev-other"), "validation"),
+    "test-clean": "test",
+}
+TOKENIZER_FILE = "spm_model.vocab"
+
+T = TypeVar("T")
+_Files: TypeAlias = Iterator[tuple[str, bytes, object]]  # Each one's name, content and origin.
+
+_TRANSCRIPT = re.compile(r"\d+-\d+\.trans\.txt", re.ASCII)
+_RAW_FILE = re.compile(rf"{_TRANSCRIPT.pattern}|{utterances.NAME}\.flac", re.ASCII)
+_MAX_CHARACTERS, _TOKENIZER_CHARACTERS = 256, 10**7
+_MAX_FILE_BYTES, _MAX_WAITING_BYTES = 64 << 20, 1 << 30
+_UTTERANCES_PER_PART = 512  # About 200 MB.
+
+
+def find(folder: Path) -> list[Unit]:
+    found = {name: place for name in SUBSETS if (place := _find_subset(folder, name))}
+    for split in (s for s in librispeech.UTTERANCES if found and s not in map(SUBSETS.get, found)):
+        names = " or ".join(name for name in SUBSETS if SUBSETS[name] == split)
+        raise UsageError(
+            f"{folder} has {', '.join(found)}, but nothing for the {split} split. Put {names} "
+            "there, as a .tar.gz or unpacked."
+        )
+    return _units(found, folder / TOKENIZER_FILE) if found else []
+
+
+def of_archives(paths: Sequence[Path]) -> list[Unit]:
+    return _units(dict(zip(SUBSETS, paths, strict=True)), paths[0].with_name(TOKENIZER_FILE))
+
+
+def check(splits: Entries) -> None:
+    for split, expected in librispeech.UTTERANCES.items():
+        if not (count := sum(part["rows"] for part in splits.get(split, []))):
+            raise UsageError(
+                f"The {split} split has no utterance of at most 20 s and {_MAX_CHARACTERS} "
+                "characters. Check the raw files."
+            )
+        if count != expected:
+            message = "The %s split has %s utterances, not %s. Runs will be unofficial."
+            logging.warning(message, split, f"{count:,}", f"{expected:,}")
+
+
+def _find_subset(folder: Path, name: str) -> Path | None:
+    """The reference's list, the unpacked folder or the archive."""
+    if (listed := folder / f"{name}.csv").is_file():
+        return listed
+    for place in (folder / "LibriSpeech" / name, folder / name):
+        if any(place.glob("*/*/*.flac")):
+            return place
+    return next((path for path in [folder / f"{name}.tar.gz"] if path.is_file()), None)
+
+
+def _units(found: dict[str, Path], own_tokenizer: Path) -> list[Unit]:
+    first = next(iter(found.values()))
+    if own_tokenizer.exists() or any(place.suffix == ".csv" for place in found.values()):
+        tokenizer = librispeech.read_tokenizer(own_tokenizer, "The tokenizer")
+        first = own_tokenizer
+    else:
+        tokenizer = _trained_on(first)
+
+    def keep_tokenizer(advance: Advance) -> Iterator[NewPart]:
+        yield NewPart(pieces.SPLIT, "pieces", tokenizer.as_arrays())
+        advance(first.stat().st_size)
+
+    # With this in their names, a second try takes no ids that another tokenizer has made.
+    mark = f"{zlib.crc32(tokenizer.model):08x}"
+    units = [Unit(name=f"tokenizer-{mark}", files=[first], growth=0, convert=keep_tokenizer)]
+    for subset, place in found.items():
+        for number, (files, growth, read) in enumerate(_portions(place, tokenizer)):
+            name = f"{subset}-{number:04}"
+            convert = functools.partial(_parts, SUBSETS[subset], name, read)
+            units.append(Unit(name=f"{name}-{mark}", files=files, growth=growth, convert=convert))
+    return units
+
+
+def _trained_on(place: Path) -> Pieces:
+    logging.info("Training the tokenizer on the transcripts in %s.", place)
+    if place.is_dir():
+        files = _on_disk(path for its in _chapters(place) for path in its if path.suffix == ".txt")
+    else:
+        files = archives.stream(place, _TRANSCRIPT, _MAX_FILE_BYTES, lambda _: None)
+    chapters = (utterances.read_transcript(content, origin) for _, content, origin in files)
+    lines = [text for _, text in sorted(pair for its in chapters for pair in its.items())]
+    if not lines:
+        raise UsageError(
+            f"{place} has no transcripts, in files like 19-198.trans.txt. Get it again."
+        )
+    count = np.searchsorted(
+        np.cumsum([len(line) for line in lines]), _TOKENIZER_CHARACTERS, "right"
+    )
+    return pieces.train(lines[:count], librispeech.VOCAB_SIZE)
+
+
+def _portions(
+    place: Path, tokenizer: Pieces
+) -> Iterator[tuple[list[Path], float, Callable[[Advance], Iterator[Utterance]]]]:
+    """For each unit of a subset, its files, their growth, and what reads them."""
+    if place.is_dir():
+        group: list[Path] = []
+        for chapter in [*_chapters(place), []]:
+            group = group + chapter
+            if group and (len(group) >= _UTTERANCES_PER_PART // 2 or not chapter):
+                yield (
+                    group,
+                    1.7,
+                    functools.partial(_paired, functools.partial(_on_disk, group), tokenizer),
+                )
+                group = []
+    elif place.suffix == ".csv":
+        folder = place.with_suffix("")
+        for names in _groups(utterances.read_names(place)):
+            files = [path for name in names for path in utterances.array_files(folder, name)]
+            for path in (path for path in files if not path.is_file()):
+                raise UsageError(f"{path} is missing, though {place} lists it. Restore it.")
+            yield files, 0.25, functools.partial(_of_arrays, folder, names, tokenizer)
+    else:
+        stream = functools.partial(archives.stream, place, _RAW_FILE, _MAX_FILE_BYTES)
+        yield [place], 1.7, functools.partial(_paired, stream, tokenizer)
+
+
+def _chapters(subset: Path) -> Iterator[list[Path]]:
+    for speaker in (subset / name for name in names_in(subset)):
+        for chapter in (speaker / name for name in names_in(speaker)):
+            if names := list(filter(_RAW_FILE.fullmatch, names_in(chapter))):
+                yield [chapter / name for name in names]
+
+
+def _on_disk(paths: Iterable[Path], advance: Advance = lambda _: None) -> _Files:
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                content = file.read(min(path.stat().st_size, _MAX_FILE_BYTES))
+        except OSError as error:
+            raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+        yield path.name, content, path
+        advance(len(content))
+
+
+def _paired(
+    files: Callable[[Advance], _Files], tokenizer: Pieces, advance: Advance
+) -> Iterator[Utterance]:
+    """A transcript may come before or after its audio. The benchmark drops what is too long."""
+    texts: dict[str, tuple[str, object]] = {}
+    audio: dict[str, tuple[bytes, object]] = {}
+    for file, content, origin in files(advance):
+        if file.endswith(".flac"):
+            audio[file.removesuffix(".flac")] = content, origin
+        else:
+            texts |= {
+                k: (v, origin) for k, v in utterances.read_transcript(content, origin).items()
+            }
+        for name in sorted(texts.keys() & audio.keys()):
+            text, samples = texts.pop(name)[0], utterances.read_flac(*audio.pop(name))
+            if len(text) <= _MAX_CHARACTERS and len(samples) <= librispeech.MAX_SAMPLES:
+                yield Utterance(name, samples, np.array(tokenizer.encode([text])[0], np.int32))
+        if sum(len(content) for content, _ in audio.values()) > _MAX_WAITING_BYTES:
+            break
+    for _, origin in audio.values():
+        raise UsageError(f"{origin} has no line in the .trans.txt beside it. Restore that.")
+    for name, (_, origin) in texts.items():
+        raise UsageError(f"{origin} has a line for {name}.flac, which is missing. Restore that.")
+
+
+def _of_arrays(
+    folder: Path, names: Sequence[str], tokenizer: Pieces, advance: Advance
+) -> Iterator[Utterance]:
+    strangers = 0
+    for name in names:
+        yield (utterance := utterances.read_arrays(folder, name, tokenizer))
+        ids = utterance.ids.tolist()
+        strangers += tokenizer.encode([tokenizer.decode(ids)]) != [ids]
+        advance(sum(path.stat().st_size for path in utterances.array_files(folder, name)))
+    if 2 * strangers > len(names):
+        raise UsageError(
+            f"{folder.with_name(TOKENIZER_FILE)} did not make the ids in {folder}: it cuts their "
+            "text into other pieces. Put the right one there, or prepare from the archives."
+        )
+
+
+def _parts(
+    split: str,
+    name: str,
+    read: Callable[[Advance], Iterator[Utterance]],
+    advance: Advance,
+) -> Iterator[NewPart]:
+    for number, group in enumerate(_groups(read(advance))):
+        for its in [its for its in group if pieces.UNKNOWN in its.ids][:1]:
+            message = "The tokenizer lacks a character of %s, which CTC will take for a blank."
+            logging.warning(message, its.name)
+        arrays: list[tuple[str, np.ndarray]] = [
+            ("names", np.array([its.name.split("-") for its in group]).astype(np.int32)),
+            ("counts", np.array([(len(its.samples), len(its.ids)) for its in group], np.int32)),
+            *(("ids", its.ids.astype(np.uint16)) for its in group),
+            *(("samples", its.samples) for its in group),
+        ]
+        yield NewPart(split, f"{name}-{number:04}", arrays)
+
+
+def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while group := list(itertools.islice(remaining, _UTTERANCES_PER_PART)):
+        yield group
