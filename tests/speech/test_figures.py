@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from algoperf.workloads import registry
 from algoperf.workloads.deepspeech.pytorch import packed_lstm, padded_lstm
 from algoperf.workloads.speech import features, wer
+from algoperf.workloads.speech.layers.pytorch import power_by_products
 from algoperf.workloads.speech.pytorch import fused_ctc, stepwise_ctc
 from tests.support import make_workload, read_golden, rebuild, to_framework, to_numpy
 
@@ -41,6 +42,21 @@ def test_the_front_end_gives_the_references_features(framework):
     found, padded = features.log_mel(namespace(framework), given, *audio)
     np.testing.assert_allclose(to_numpy(found), case["features"], atol=case["atol"])
     assert to_numpy(padded).tolist() == case["paddings"]
+
+
+def test_the_spectrum_for_xla_is_right_even_if_factors_are_rounded_as_on_a_tpu(monkeypatch):
+    def features_of(case):
+        given = {name: torch.tensor(values) for name, values in features.constants().items()}
+        audio = floats("pytorch", case["audio"], paddings(case["lengths"], 1920))
+        return features.log_mel(torch, given, *audio, power_by_products)[0]
+
+    def rounded(a, b):
+        return torch.matmul(a.bfloat16().float(), b.bfloat16().float())
+
+    case = GOLDEN["front_end"]
+    np.testing.assert_allclose(features_of(case), case["features"], atol=case["atol"])
+    monkeypatch.setattr(torch.Tensor, "__matmul__", rounded)
+    np.testing.assert_allclose(features_of(case), case["features"], atol=0.003)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -3,7 +3,7 @@
 B batch, N samples, T frames, W samples of a frame, K frequencies, F mel bands, M masks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 import numpy as np
@@ -13,9 +13,9 @@ from algoperf.spec import Tensor
 from algoperf.workloads.speech import mel_statistics
 
 BANDS = 80
-HOP, WINDOW = 160, 400
+HOP, WINDOW, FFT_SIZE = 160, 400, 512
 
-_FFT_SIZE, _PRE_EMPHASIS, _FLOOR = 512, 0.97, 1e-5
+_PRE_EMPHASIS, _FLOOR = 0.97, 1e-5
 _LOWEST_HZ, _HIGHEST_HZ = 125, 7600
 _TIME_MASK_SHARE, _FREQUENCY_MASK_BANDS = 0.05, 27
 
@@ -30,7 +30,7 @@ def constants() -> dict[str, np.ndarray]:
         return 1127 * np.log1p(hertz / 700)
 
     edges = np.linspace(mel(_LOWEST_HZ), mel(_HIGHEST_HZ), BANDS + 2)
-    bins_K = mel(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE))
+    bins_K = mel(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE))
     distances_KF = np.abs(bins_K[:, None] - edges[1:-1]) / (edges[1] - edges[0])
     found = {
         "hann_W": 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(WINDOW) / WINDOW),
@@ -42,16 +42,24 @@ def constants() -> dict[str, np.ndarray]:
 
 
 def log_mel(
-    xp: ModuleType, given: Mapping[str, Tensor], audio_BN: Tensor, paddings_BN: Tensor
+    xp: ModuleType,
+    given: Mapping[str, Tensor],
+    audio_BN: Tensor,
+    paddings_BN: Tensor,
+    power: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The features and their paddings. Padded frames are not 0, but the features of silence."""
+    """The features and their paddings. Padded frames are not 0, but the features of silence.
+
+    `given` has the `constants`, and `power` may take the place of the squared FFT.
+    """
     (B, N), step = audio_BN.shape, HOP // 2
     T, x_BN = frame_count(N), audio_BN * (1 - paddings_BN) / 32768
     # A frame is five half hops, so slices make all of them, and no gather is needed.
     halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, step)
     x_BTW = xp.concatenate([halves[:, n : n + 2 * T : 2] for n in range(WINDOW // step)], axis=-1)
     x_BTW = x_BTW - _PRE_EMPHASIS * xp.concatenate([x_BTW[..., :1], x_BTW[..., :-1]], axis=-1)
-    power_BTK = abs(xp.fft.rfft(x_BTW * given["hann_W"], _FFT_SIZE)) ** 2
+    x_BTW = x_BTW * given["hann_W"]
+    power_BTK = power(x_BTW) if power else abs(xp.fft.rfft(x_BTW, FFT_SIZE)) ** 2
     x_BTF = xp.log(xp.clip(power_BTK @ given["filters_KF"], _FLOOR))
     return (x_BTF - given["mean_F"]) / given["stddev_F"], paddings_BN[:, : T * HOP : HOP]
 

@@ -1,5 +1,6 @@
 """B batch, N samples, T frames, F bands, D width. `valid` is 1 on data, and 0 on padding."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -27,6 +28,23 @@ def dense(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
+def power_by_products(x_BTW: Tensor) -> Tensor:
+    """For torch_xla, which has no FFT.
+
+    A TPU rounds each factor to 8 bits, which would drown the quiet bands. So both are split in two.
+    """
+
+    def top_bits(x: Tensor) -> Tensor:
+        return (scaled := x * (2**16 + 1)) - (scaled - x)  # Veltkamp's method.
+
+    size, steps = features.FFT_SIZE, torch.arange(features.FFT_SIZE, device=x_BTW.device)
+    angles_WK = steps[: x_BTW.shape[-1], None] * steps[: size // 2 + 1] % size * (math.tau / size)
+    waves = torch.cat([angles_WK.cos(), angles_WK.sin()], dim=1)
+    x_top, waves_top = top_bits(x_BTW), top_bits(waves)
+    products = x_top @ waves_top + x_top @ (waves - waves_top) + (x_BTW - x_top) @ waves
+    return products.square().unflatten(-1, (2, -1)).sum(-2)
+
+
 class FrontEnd(nn.Module):
     """It computes in float32 under any precision, since a spectrum has a wide range."""
 
@@ -37,8 +55,11 @@ class FrontEnd(nn.Module):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def forward(self, audio_BN: Tensor, paddings_BN: Tensor) -> Pair:
-        with torch.autocast(audio_BN.device.type, enabled=False):
-            x_BTF, paddings_BT = features.log_mel(torch, self._buffers, audio_BN, paddings_BN)
+        power = power_by_products if (device := audio_BN.device.type) == "xla" else None
+        with torch.autocast(device, enabled=False):
+            x_BTF, paddings_BT = features.log_mel(
+                torch, self._buffers, audio_BN, paddings_BN, power
+            )
         if self.training and self.mask_counts:
             draws = (torch.rand(2, len(x_BTF), n, device=x_BTF.device) for n in self.mask_counts)
             x_BTF = features.spec_augment(torch, x_BTF, paddings_BT, *draws)
