@@ -10,6 +10,7 @@ _ATTENTION_PARTS = {
     "bias": ParameterType.ATTENTION_BIAS,
     "scale": ParameterType.WEIGHT,
     "in_proj": ParameterType.ATTENTION_QKV,
+    "qkv": ParameterType.ATTENTION_QKV,
     "kv_proj": ParameterType.ATTENTION_KV,
     "k_proj": ParameterType.ATTENTION_K,
     "key": ParameterType.ATTENTION_K,

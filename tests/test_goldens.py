@@ -24,6 +24,8 @@ TRUE_OUTPUT_LAYERS = {
     "fastmri_model_size.pytorch": "up_conv.2.1",
     **{f"ogbg{suffix}.jax": "Dense_15" for suffix in ("", "_gelu", "_silu")},
     "ogbg_model_size.jax": "Dense_18",
+    "finewebedu_lm.pytorch": "embed_tokens",
+    "finewebedu_lm.jax": "embed",
 }
 # These take long to compile in JAX, and differ in one switch from a model of the routine tests.
 RARE = {"fastmri_layernorm", "fastmri_tanh", "fastmri_model_size", "criteo1tb_test"}
@@ -38,6 +40,9 @@ SPEECH_ENTRIES = {
     "targets": "targets/values",
     "target_paddings": "targets/paddings",
 }
+
+TEXT = [name for name in NAMES if name.startswith(("wmt", "finewebedu"))]
+RARE |= {"wmt_post_ln", "wmt_attention_temp", "wmt_glu_tanh"}
 
 
 def batch_entry(name, shape, recipe):
@@ -83,9 +88,10 @@ class PyTorchModel:
     def forward(self, fill, batch, mode, smoothing):
         """The logits, losses, gradients and new state."""
         state = {k: v for k, v in self.module.state_dict().items() if "num_batches" not in k}
+        state.pop("lm_head.weight", None)  # It is the embedding.
         assert state.keys() == fill.keys()
         for name, tensor in state.items():
-            tensor.copy_(torch.from_numpy(fill[name]))
+            tensor.copy_(torch.as_tensor(fill[name]))
         training = mode is ForwardPassMode.TRAIN
         logits, _ = self.workload.model_fn(
             self.module, batch, None, mode, key(0), training, dropout_rate=0.0
@@ -134,6 +140,9 @@ def check_parameters(model, golden):
         values = np.asarray(model.params[name], np.float64)
         assert values.shape == model.shapes[name].shape_tuple == tuple(shape), name
         assert (model.params[name].dtype, model.types[name].name) == (np.float32, kind), name
+        if name.endswith("attn_scale"):
+            assert values == pytest.approx(mean, abs=1e-4), name
+            continue
         if values.size == 1 and mean:  # One draw has no spread. It is Criteo's last bias, N(0, 1).
             assert 0 < abs(values.item()) < 5, name
             continue
@@ -163,6 +172,9 @@ def test_model_reproduces_the_reference(name, framework):
     case, kind = golden["case"], {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
     if is_speech := name in SPEECH:
         case["config"]["use_specaug"] = False
+    elif name in TEXT:
+        if framework == "pytorch":
+            assert full_size_shapes(name, framework) == {row[0]: row[1] for row in golden["params"]}
     elif "vocab_size" in case["config"]:
         shapes = full_size_shapes(name, framework)
         assert shapes == {row[0]: row[1] for row in golden["params"]}
@@ -175,6 +187,8 @@ def test_model_reproduces_the_reference(name, framework):
 
     fill = {n: rebuild(n, shape, {"offset": o, "scale": s}) for n, shape, o, s in case["fill"]}
     batch = {row[0]: to_framework(batch_entry(*row), framework) for row in case["batch"]}
+    if name in TEXT:
+        batch = {k: to_framework(to_numpy(a).astype(int), framework) for k, a in batch.items()}
     if is_speech:
         batch = {SPEECH_ENTRIES[name]: array for name, array in batch.items()} | {"weights": None}
     batch = nested(batch)
@@ -202,6 +216,9 @@ def test_model_reproduces_the_reference(name, framework):
         if is_speech:  # Padded frames hold arbitrary values.
             assert (1 - paddings).sum(1).tolist() == expected["valid_frames"]
             check(np.linalg.norm(values[paddings == 0]), expected["logits_norm_valid"], "norm")
+        elif name in TEXT:  # So do padded tokens.
+            valid = values[to_numpy(batch["weights"]) > 0]
+            check(np.linalg.norm(valid), expected["logits_norm_valid"], "norm")
         else:
             check(np.linalg.norm(values), expected["logits_norm"], "norm of logits")
         for row, ids in enumerate(expected.get("greedy", []) if is_speech else []):
@@ -213,6 +230,14 @@ def test_model_reproduces_the_reference(name, framework):
             check(np.linalg.norm(to_numpy(state[what])), norm, what)
         for what, norm in expected.get("state_change_norms", {}).items():
             check(np.linalg.norm(to_numpy(state[what]) - fill[what]), norm, what, {"rtol": 0.01})
+
+    if decode := case.get("decode"):
+        short = make_workload(
+            name, framework, **case["config"], max_length=decode["max_decode_len"]
+        )
+        params = model.module if framework == "pytorch" else unflatten_dict(fill, sep="/")
+        found = short.translate(params, np.array(decode["inputs"], np.int32), decode["eos_id"])
+        assert [its.ids for its in found.values()] == decode["outputs"]
 
     if soft := case.get("soft_labels"):
         hard = np.eye(1000, dtype=np.float32)[to_numpy(batch["targets"])]
@@ -229,10 +254,10 @@ def test_model_reproduces_the_reference(name, framework):
     [
         pytest.param(name, f, marks=pytest.mark.slow if is_routine else pytest.mark.full)
         for f in ("pytorch", "jax")
-        for name in SPEECH
+        for name in SPEECH + TEXT
         for is_routine in [f == "pytorch" and name in BASE_SPEECH]
     ],
 )
-def test_full_size_speech_model_has_the_references_parameters(name, framework):
+def test_full_size_model_has_the_references_parameters(name, framework):
     kind = {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
     check_parameters(kind(make_workload(name, framework)), read_golden(f"{name}.{framework}"))

@@ -108,6 +108,10 @@ class Backend(abc.ABC):
         """Under SPMD all of it, so that every process has to ask. It has NumPy's own types."""
 
     @abc.abstractmethod
+    def from_host(self, array: np.ndarray) -> spec.Tensor:
+        """The way back. Under SPMD every process gives all of it, and it is split by rows."""
+
+    @abc.abstractmethod
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         """The parameters under their plain names, whatever wraps them."""
 

@@ -234,6 +234,9 @@ class JaxBackend(Backend):
         array = whole(tensor)
         return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
+    def from_host(self, array: np.ndarray) -> Array:
+        return on_devices(array, sharding("batch"))
+
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, whole(leaf)) for name, leaf in named_leaves(params))
 

@@ -240,8 +240,16 @@ class PyTorchBackend(Backend):
             torch.cuda.synchronize(self.device)
 
     def to_host(self, tensor: spec.Tensor) -> np.ndarray:
-        tensor = tensor.detach().cpu()
+        tensor = torch.as_tensor(tensor).detach().cpu()
         return np.asarray(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return self.by_rows(tensor.to(BATCH_DTYPES.get(tensor.dtype, tensor.dtype)).to(self.device))
+
+    def by_rows(self, tensor: Tensor) -> Tensor:
+        """Splits it among this program's devices, if it has several."""
+        return tensor
 
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, self.to_host(p)) for name, p in bare_module(params).named_parameters())

@@ -126,6 +126,10 @@ class XlaBackend(PyTorchBackend):
 
         return Placer(send, place, is_lazy=True)
 
+    def by_rows(self, tensor: Tensor) -> Tensor:
+        xs.mark_sharding(tensor, self._row_mesh, ("batch", *[None] * (tensor.ndim - 1)))
+        return tensor
+
     def move(self, module: nn.Module) -> nn.Module:
         """The move unties weights, so they are tied again."""
         first_names: dict[Tensor, str] = {}

@@ -7,15 +7,13 @@ from pathlib import Path
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
 from algoperf.data.prepare import recipes
+from algoperf.data.prepare.documents import TOKENIZER_FILE
 from algoperf.data.prepare.download import is_link
 from algoperf.data.prepare.fastmri import ARCHIVES
 from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import flag
 from algoperf.records.files import to_json
 from algoperf.workloads.task import DEFAULT_DATA_DIR
-
-_NOT_SUPPORTED = ("wmt", "finewebedu")
-_REFUSED = "Refused: that workload does not run here."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +28,8 @@ class Settings:
     fastmri: bool = flag(False, "Convert fastMRI's single-coil knees, from your links or files.")
     librispeech: bool = flag(False, "Get and convert LibriSpeech, or the reference's copy of it.")
     ogbg: bool = flag(False, "Get and convert ogbg-molpcba.")
+    wmt: bool = flag(False, "Get and tokenise WMT's German-English pairs.")
+    finewebedu: bool = flag(False, "Get and tokenise FineWeb-Edu's 10BT sample.")
     all: bool = flag(False, "Get all of those; Criteo and fastMRI only if you have given them.")
     raw_dir: Path | None = flag(
         None, "Where the files to convert are. If unset, in <data_dir>/<data set>."
@@ -52,6 +52,9 @@ class Settings:
     fastmri_knee_singlecoil_val_url: str | None = flag(
         None, f"Your link to {ARCHIVES['val']}, or its path."
     )
+    finewebedu_tokenizer_url: str | None = flag(
+        None, f"A link or path to GPT-2's {TOKENIZER_FILE}. If unset, from Hugging Face."
+    )
     mirror: str | None = flag(None, "Download each file from <mirror>/<data set>/<file>.")
     checksums: Path | None = flag(
         None, "sha256sum or md5sum output, in place of the published checksums."
@@ -64,8 +67,6 @@ class Settings:
     )
     json: bool = flag(False, "Print JSON in place of a table.")
 
-    wmt: bool = flag(False, _REFUSED)
-    finewebedu: bool = flag(False, _REFUSED)
     fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect: no run reads it.")
 
 
@@ -88,8 +89,6 @@ def main(settings: Settings) -> int:
 
 
 def _request(settings: Settings) -> recipes.Request:
-    for name in (name for name in _NOT_SUPPORTED if getattr(settings, name)):
-        raise UsageError(f"--{name} is not supported; there are {', '.join(recipes.DATASETS)}.")
     wanted = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
     wanted["imagenet_v2"] = (
         wanted["imagenet"] if settings.imagenet_v2 is None else settings.imagenet_v2
@@ -115,6 +114,7 @@ def _request(settings: Settings) -> recipes.Request:
             recipes.V2_TAR: settings.imagenet_v2_url,
             ARCHIVES["train"]: settings.fastmri_knee_singlecoil_train_url,
             ARCHIVES["val"]: settings.fastmri_knee_singlecoil_val_url,
+            TOKENIZER_FILE: settings.finewebedu_tokenizer_url,
         },
         mirror=settings.mirror,
         checksums=settings.checksums,

@@ -1,6 +1,6 @@
 """Training orders that keep much of the stored order, as the benchmark's targets assume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -33,10 +33,18 @@ def through_window(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
 
 def interleaved(examples: int, files: int, block: int, seed: int) -> np.ndarray:
     """Cuts them into equal files, shuffles those, and takes a block from each in turn."""
-    starts = [round(number * examples / files) for number in range(files + 1)]
-    in_turn = [np.arange(starts[n], starts[n + 1]) for n in draws.permutation(seed, files)]
-    rounds = np.concatenate([np.arange(len(file)) // block for file in in_turn])
-    return np.concatenate(in_turn)[np.argsort(rounds, kind="stable")]
+    cut = equal_files(examples, files)
+    return in_turns([cut[n] for n in draws.permutation(seed, files)], block)
+
+
+def equal_files(examples: int, files: int) -> list[np.ndarray]:
+    starts = [round(number * examples / files) for number in range(1, files)]
+    return np.split(np.arange(examples), starts)
+
+
+def in_turns(files: Sequence[np.ndarray], block: int) -> np.ndarray:
+    rounds = np.concatenate([np.arange(len(file)) // block for file in files])
+    return np.concatenate(files)[np.argsort(rounds, kind="stable")]
 
 
 class ShuffledFiles:

@@ -25,21 +25,41 @@ def greedy_packs(
         at += int(count)
 
 
-class PackOrder:
-    """`packs()` gives them without end. A later start plans those before it, but loads none."""
+def windowed_packs(
+    examples: Epoch, sizes: np.ndarray, room: int, windows_at_once: int, first: int = 0
+) -> Iterator[np.ndarray]:
+    """Greedy packs from number `first` on, where every `room`-th example also closes one.
 
-    def __init__(self, packs: Callable[[], Iterator[np.ndarray]], rows: int, most: int) -> None:
+    So windows do not depend on one another, and many are planned side by side. `examples` has no
+    end, and `sizes` has a column for each side, all of which have that much room.
+    """
+    at_once = windows_at_once * room
+    for start in itertools.count(0, at_once):
+        chosen = examples[start : start + at_once]
+        by_place = np.ascontiguousarray(sizes[chosen].reshape(-1, room, sizes.shape[1]).T)
+        used, opens = np.full_like(by_place[:, 0], room + 1), np.empty(by_place.shape[1:], bool)
+        for place in range(room):
+            opens[place] = (used + by_place[:, place] > room).any(axis=0)
+            used = used * ~opens[place] + by_place[:, place]
+        edges = np.append(np.flatnonzero(opens.T), at_once)
+        yield from (chosen[a:b] for a, b in itertools.pairwise(edges[first:].tolist()))
+        first = max(first - (len(edges) - 1), 0)
+
+
+class PackOrder:
+    """`packs(first)` gives them from that number on, without end. It plans, and loads nothing."""
+
+    def __init__(self, packs: Callable[[int], Iterator[np.ndarray]], rows: int, most: int) -> None:
         self.batch_size = rows
-        self._all_packs, self._most = packs, most
-        self._packs, self._taken = packs(), 0
+        self._packs_from, self._most = packs, most
+        self._packs, self._next = packs(0), 0
 
     def rows(self, first_batch: int, batches: int) -> Rows:
         first, count = first_batch * self.batch_size, batches * self.batch_size
-        if first < self._taken:
-            self._packs, self._taken = self._all_packs(), 0
+        if first != self._next:
+            self._packs = self._packs_from(first)
         indices = np.full((count, self._most), PADDING)
-        skipped = first - self._taken
-        for row, pack in enumerate(itertools.islice(self._packs, skipped, skipped + count)):
+        for row, pack in enumerate(itertools.islice(self._packs, count)):
             indices[row, : len(pack)] = pack
-        self._taken = first + count
+        self._next = first + count
         return Rows(indices.reshape(batches, self.batch_size, -1), None, {})

@@ -42,10 +42,22 @@ def dropout(
 def masked_losses(loss_B: Array, mask_B: Array | None) -> dict[str, Array]:
     """What `loss_fn` returns."""
     if mask_B is None:
-        count = jnp.asarray(len(loss_B))
+        count = jnp.asarray(loss_B.size)
     else:
         loss_B, count = loss_B * mask_B, mask_B.sum()
     return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+
+
+def token_losses(
+    label_batch: Array,
+    logits_batch: Array,
+    mask_batch: Array | None = None,
+    label_smoothing: float = 0.0,
+) -> dict[str, Array]:
+    """The `loss_fn` of a model of text: cross-entropy, which counts tokens and not rows."""
+    picked = jnp.take_along_axis(logits_batch, label_batch[..., None], axis=-1)[..., 0]
+    expected = (1 - label_smoothing) * picked + label_smoothing * logits_batch.mean(-1)
+    return masked_losses(jax.nn.logsumexp(logits_batch, axis=-1) - expected, mask_batch)
 
 
 def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -54,10 +54,24 @@ class Steps(nn.Sequential, Drops):
 def masked_losses(loss_B: Tensor, mask_B: Tensor | None) -> dict[str, Tensor]:
     """What `loss_fn` returns."""
     if mask_B is None:
-        count = torch.scalar_tensor(loss_B.shape[0], device=loss_B.device)
+        count = torch.scalar_tensor(loss_B.numel(), device=loss_B.device)
     else:
         loss_B, count = loss_B * mask_B, mask_B.sum()
     return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
+
+
+def token_losses(
+    label_batch: Tensor,
+    logits_batch: Tensor,
+    mask_batch: Tensor | None = None,
+    label_smoothing: float = 0.0,
+) -> dict[str, Tensor]:
+    """The `loss_fn` of a model of text: cross-entropy, which counts tokens and not rows."""
+    logits, labels = logits_batch.flatten(0, -2), label_batch.flatten().long()
+    losses = nn.functional.cross_entropy(
+        logits, labels, reduction="none", label_smoothing=label_smoothing
+    )
+    return masked_losses(losses.view(label_batch.shape), mask_batch)
 
 
 def lecun_normal_(weight: Tensor) -> None:

@@ -10,9 +10,11 @@ from algoperf.workloads.conformer import task as conformer
 from algoperf.workloads.deepspeech import task as deepspeech
 from algoperf.workloads.dlrm import task as dlrm
 from algoperf.workloads.gnn import task as gnn
+from algoperf.workloads.lm import task as lm
 from algoperf.workloads.mlp import task as mlp
 from algoperf.workloads.resnet import task as resnet
 from algoperf.workloads.task import Task
+from algoperf.workloads.translation import task as translation
 from algoperf.workloads.unet import task as unet
 from algoperf.workloads.vit import task as vit
 
@@ -25,6 +27,8 @@ _FAMILIES: dict[str, Mapping[str, Task]] = {
     "gnn": gnn.TASKS,
     "conformer": conformer.TASKS,
     "deepspeech": deepspeech.TASKS,
+    "translation": translation.TASKS,
+    "lm": lm.TASKS,
 }
 
 TASKS: dict[str, Task] = {

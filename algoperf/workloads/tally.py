@@ -39,6 +39,7 @@ class Tally:
         totals = self._backend.sum_over_processes(self._totals)
         count = totals.pop(_COUNT) or math.nan
         means = {name: total / count for name, total in totals.items()}
+        means |= self._task.from_means(means)
         if not self._rows:
             return means
         rows = {name: np.concatenate(batches) for name, batches in self._rows.items()}

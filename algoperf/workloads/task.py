@@ -94,6 +94,10 @@ class Task(abc.ABC):
         """The metrics that are no means, from the `collected` rows of a split in any order."""
         return {}
 
+    def from_means(self, means: Mapping[str, float]) -> dict[str, float]:
+        """The metrics that follow from those of a split, as a perplexity does from its loss."""
+        return {}
+
     @property
     def finish(self) -> Finish | None:
         """What is done to a block of batches once it is on the device."""

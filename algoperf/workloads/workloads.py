@@ -50,6 +50,11 @@ _CLASS_NAMES = {
     "ogbg_gelu": "OgbgGeluWorkload",
     "ogbg_silu": "OgbgSiluWorkload",
     "ogbg_model_size": "OgbgModelSizeWorkload",
+    "wmt": "WmtWorkload",
+    "wmt_post_ln": "WmtWorkloadPostLN",
+    "wmt_attention_temp": "WmtWorkloadAttentionTemp",
+    "wmt_glu_tanh": "WmtWorkloadGLUTanH",
+    "finewebedu_lm": "LmWorkload",
 }
 _NAMES = {class_name: name for name, class_name in _CLASS_NAMES.items()}
 

@@ -17,6 +17,7 @@ import pytest
 
 from algoperf.data.prepare import recipes
 from tests import support
+from tests.language import raw as texts
 from tests.speech import raw as speech
 from tests.support import command, contents, labelled_crops, opened
 from tests.tables import raw
@@ -43,6 +44,7 @@ def published(imagenet, tmp_path_factory):
         support.write_idx(small / name, prefix, 60)
     files = {f"/{name}": content for name, content in contents(small).items()}
     support.write_binary_cifar(small / "cifar" / "cifar-10-batches-bin")
+    files |= texts.published()
     validation = list(contents(imagenet / "val").items())[::-1]
     spoken = speech.archives(speech.write_folders(small / "spoken"))
     return files | {
@@ -108,6 +110,7 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
     names = ("mnist", "fashion_mnist", "cifar", "imagenet_vit", "ogbg")
     assert [len(opened(name, site.data).whole["test"]) for name in names] == [60, 60, 8, 6, 20]
     assert len(opened("librispeech_conformer", site.data).whole["train"]) == 21
+    assert [len(opened(name, site.data).whole["validation"]) for name in texts.NAMES] == [11, 4]
 
     before, site.quota = contents(site.data), -1
     site.prepare("--all", f"--framework={layout}")
@@ -203,7 +206,6 @@ def test_a_bad_archive_is_refused_and_nothing_is_written_outside(site, name, con
     ("flags", "advice"),
     [
         ([], "Name a data set"),
-        (["--wmt"], "not supported"),
         (["--mnist", "--skip_download"], "Drop --skip_download"),
         (["--mnist", "--imagenet", "--mirror="], "your link from image-net.org"),
     ],

@@ -1,4 +1,4 @@
-"""What long jobs share: progress, and a check for room."""
+"""What long jobs share: progress, a check for room, and finding records."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
+from algoperf.data import tfds
 from algoperf.errors import UsageError
 
 Advance: TypeAlias = Callable[[int], None]
@@ -33,3 +34,9 @@ def size_of(folder: Path) -> int:
     return sum(
         os.lstat(os.path.join(top, name)).st_size for top, _, names in walk for name in names
     )
+
+
+def shard_files(dataset: tfds.Dataset, split: str) -> dict[Path, int]:
+    """With the number of records in each."""
+    dataset.shards(split)  # Refuses a split that lacks any.
+    return {Path(str(dataset.folder), n): c for n, c in zip(*dataset.splits[split], strict=True)}

@@ -3,18 +3,20 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from algoperf.data.prepare import criteo, fastmri, librispeech, ogbg
+from algoperf.data.prepare import criteo, documents, fastmri, finewebedu, librispeech, ogbg, wmt
 from algoperf.data.prepare.tables import Entries, Unit
+from algoperf.data.tables import FilePart
 from algoperf.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     package: str  # That reads the raw format.
-    find: Callable[[Path], list[Unit]]  # What a folder has of the raw files.
-    of_archives: Callable[[Sequence[Path]], list[Unit]] | None = None  # Those of files.toml.
+    find: Callable[..., list[Unit]]  # What a folder has of the raw files.
+    of_archives: Callable[..., list[Unit]] | None = None  # Those of files.toml.
+    tool: str = ""  # A group of files.toml. Those two are also given the paths of its files.
+    then: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
     check: Callable[[Entries], None] = lambda splits: None
     advice: str = ""  # Where there is no public address.
 
@@ -50,5 +52,16 @@ CONVERSIONS = {
     ),
     "ogbg": Conversion(
         package="pyarrow", find=ogbg.find, of_archives=lambda paths: [ogbg.of_archive(*paths)]
+    ),
+    "wmt": Conversion(
+        package="sentencepiece", find=wmt.find, of_archives=wmt.of_archives, check=wmt.check
+    ),
+    "finewebedu": Conversion(
+        package="pyarrow",
+        find=documents.find,
+        of_archives=documents.of_texts,
+        tool="gpt2",
+        then=finewebedu.into_blocks,
+        check=finewebedu.check,
     ),
 }

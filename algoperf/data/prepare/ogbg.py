@@ -12,7 +12,7 @@ import numpy as np
 from algoperf.data import graphs, tfds, tfrecord
 from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
 from algoperf.data.prepare import text
-from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.common import Advance, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
@@ -40,13 +40,7 @@ def find(folder: Path) -> list[Unit]:
     if (folder / ARCHIVE).is_file():
         return [of_archive(folder / ARCHIVE)]
     if found := tfds.find(folder, "ogbg_molpcba"):
-        for split in SPLITS:
-            found.shards(split)  # Refuses a split that lacks any.
-        shards = {
-            split: {Path(str(found.folder), n): count for n, count in zip(*its, strict=True)}
-            for split, its in found.splits.items()
-            if split in SPLITS
-        }
+        shards = {split: shard_files(found, split) for split in SPLITS}
         files = [path for its in shards.values() for path in its]
         return [_unit(files, 1, lambda: {s: _read_records(its) for s, its in shards.items()})]
     return []

@@ -64,6 +64,7 @@ class Preparation:
         self._published = tomllib.loads(Path(__file__).with_name("files.toml").read_text())
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
         self._units: dict[str, list[tables.Unit]] = {}
+        self._tools: dict[str, list[Path]] = {}
         self._absent: list[str] = []
         self._files = {
             name: self._files_to_convert(name) if name in CONVERSIONS else self._files_of(name)
@@ -156,7 +157,10 @@ class Preparation:
             folders = [request.raw_dir / name, request.raw_dir]
         published = self._published.get(name, {"files": ()})
         is_given = self._is_given(name)
-        units = [] if is_given else next(filter(None, map(conversion.find, folders)), [])
+        tools = self._published[conversion.tool]["files"] if conversion.tool else ()
+        paths = self._tools[name] = [self._place(conversion.tool, file)[0] for file in tools]
+        found = (conversion.find(folder, *paths) for folder in folders)
+        units = [] if is_given else next(filter(None, found), [])
         is_here = any((request.temp_dir / file).exists() for file in published["files"])
         # With --all, --raw_dir is for the sets that have no public address.
         must_be_here = conversion.advice or (request.raw_dir and name not in request.optional)
@@ -170,15 +174,19 @@ class Preparation:
             return []
         conversion.require_package(name)
         self._units[name] = units
-        return [] if units else self._files_of(name)
+        needs_tools = not units or any(path in unit.files for unit in units for path in paths)
+        files = [] if units else self._files_of(name)
+        return files + [self._file(conversion.tool, file) for file in tools if needs_tools]
 
     def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
         conversion, threads = CONVERSIONS[name], self._request.threads
-        units = self._units.get(name)
+        units, tools = self._units.get(name), self._tools.get(name, [])
+        archives = [path for path in archives if path not in tools]
         if archives and conversion.of_archives:
-            units = conversion.of_archives(archives)
+            units = conversion.of_archives(archives, *tools)
         if units:
-            tables.write(self._prepared(name), name, units, conversion.check, threads, meter)
+            folder = self._prepared(name)
+            tables.write(folder, name, units, conversion.check, threads, meter, conversion.then)
 
     def _files_of(self, name: str) -> list[File]:
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
@@ -186,10 +194,12 @@ class Preparation:
             self._file(group, file) for group in groups for file in self._published[group]["files"]
         ]
 
-    def _file(self, group: str, name: str) -> File:
+    def _place(self, group: str, name: str) -> tuple[Path, str | None]:
+        """Where a file is or is to go, and where it can be downloaded."""
         request, published = self._request, self._published[group]
-        given, figures = request.sources.get(name), published["files"][name]
-        url = given or (published.get("url") and published["url"] + name)
+        given = request.sources.get(name)
+        site = published["files"][name].get("url") or published.get("url")
+        url = given or (site and site + name)
         if request.mirror and not given:
             url = f"{request.mirror.rstrip('/')}/{group}/{name}"
         if "folder" in published:
@@ -206,6 +216,11 @@ class Preparation:
         if given and not is_link(given):
             path, url = Path(given.removeprefix("file://")).expanduser(), None
             require_file(path, f"The file for {name},")
+        return path, url
+
+    def _file(self, group: str, name: str) -> File:
+        request, (path, url) = self._request, self._place(group, name)
+        given, figures = request.sources.get(name), self._published[group]["files"][name]
         if not path.exists() and (request.skip_download or not url):
             how = "Drop --skip_download" if url else f"Give your link from {_LINKS[name]}"
             raise UsageError(f"{name} is needed. {how}, or put the file at {path}.")

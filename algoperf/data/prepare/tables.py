@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from algoperf.data.prepare.common import Advance, Meter, require_room, size_of
-from algoperf.data.tables import FORMAT_VERSION, INDEX_FILE
+from algoperf.data.tables import FORMAT_VERSION, INDEX_FILE, FilePart
 from algoperf.errors import UsageError
 from algoperf.records.files import drafted, sync, write_json
 
@@ -63,12 +63,22 @@ def write(
     check: Callable[[Entries], None],
     threads: int,
     meter: Meter,
+    then: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
 ) -> None:
-    """The index comes last, and only if `check` has passed it. So no run takes a part for all."""
+    """The index comes last, and only if `check` has passed it. So no run takes a part for all.
+
+    With `then`, the parts of `units` are only scratch, from which it makes the units that count.
+    """
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
     (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
     with (folder / _PROGRESS / "lock").open("w") as lock:
         _claim(lock, folder)
+        if then:
+            scratch = folder / _PROGRESS / "scratch"
+            (scratch / _PROGRESS).mkdir(parents=True, exist_ok=True)
+            show = meter(f"Reading {dataset}", sum(unit.size for unit in units), "bytes")
+            entries = itertools.chain(*_convert_all(scratch, units, threads, show).values())
+            units = then([FilePart(scratch, entry, None) for entry in entries])
         show = meter(f"Preparing {dataset}", sum(unit.size for unit in units), "bytes")
         splits = _convert_all(folder, units, threads, show)
         check(splits)

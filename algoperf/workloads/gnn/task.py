@@ -91,7 +91,11 @@ class OgbgTask(Task):
             return through_window(stored, _WINDOW, seed)
 
         epochs = Epochs(epoch, len(sizes), seed)
-        order = PackOrder(lambda: _packs(epochs, sizes, shard), self.num_shards, shard.graphs)
+
+        def packs(first: int) -> Iterator[np.ndarray]:
+            return itertools.islice(_packs(epochs, sizes, shard), first, None)
+
+        order = PackOrder(packs, self.num_shards, shard.graphs)
         return Stream(source=train.in_shards(shard), order=order)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
@@ -103,7 +107,11 @@ class OgbgTask(Task):
         shard = Shard(usual.graphs, *np.maximum(usual[1:], sizes.max(axis=0)).tolist())
         packs = list(_packs(np.arange(len(sizes)), sizes, shard))
         packs += [np.arange(0)] * (-len(packs) % devices)
-        order = PackOrder(lambda: itertools.cycle(packs), devices, shard.graphs)
+        order = PackOrder(
+            lambda first: itertools.islice(itertools.cycle(packs), first, None),
+            devices,
+            shard.graphs,
+        )
         return Stream(source=source.in_shards(shard), order=order, stop=len(packs) // devices)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:

@@ -1,0 +1,98 @@
+"""Finds WMT's raw files, and tokenises their pairs."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.data import pairs, pieces, tfds
+from algoperf.data.pairs import SPLITS
+from algoperf.data.prepare import bitext
+from algoperf.data.prepare.bitext import ARCHIVES, PUBLISHED, Pair
+from algoperf.data.prepare.common import Advance, shard_files
+from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.errors import UsageError
+
+TOKENIZER_FILE = "wmt_sentencepiece_model"  # Where the reference keeps its own.
+
+_TOKENIZER_TEXT_BYTES = 10**7
+_PAIRS_AT_ONCE = 50_000
+_OWN = [bitext.subset(split, split, split) for split in SPLITS]
+_RECORDS = dict(zip(SPLITS, ("wmt17_translate", "wmt14_translate", "wmt14_translate"), strict=True))
+
+
+def find(folder: Path) -> list[Unit]:
+    """The reference's records, the published archives, those unpacked, or `train.de` and so on."""
+    records = {split: tfds.find(folder, f"{name}/de-en") for split, name in _RECORDS.items()}
+    if any(records.values()):
+        shards = {}
+        for split, dataset in records.items():
+            if dataset is None:
+                raise UsageError(f"{folder} lacks {_RECORDS[split]}/de-en, which has {split}.")
+            shards[split] = shard_files(dataset, split)
+        files = [path for its in shards.values() for path in its]
+        return [_unit(folder, files, 0.4, lambda split: bitext.of_records(shards[split]))]
+    if archives := _all_or_none(folder, list(ARCHIVES)):
+        return of_archives(archives)
+    for subsets in (PUBLISHED, _OWN):
+        if files := _all_or_none(folder, [name for its in subsets for name in its.members]):
+            read = functools.partial(
+                bitext.of_texts, subsets=subsets, read=bitext.in_folder(folder)
+            )
+            return [_unit(folder, files, 0.6, read)]
+    return []
+
+
+def of_archives(paths: Sequence[Path]) -> list[Unit]:
+    read = functools.partial(bitext.of_texts, subsets=PUBLISHED, read=bitext.in_archives(paths))
+    return [_unit(paths[0].parent, paths, 0.6, read)]
+
+
+def check(splits: Entries) -> None:
+    published = (pairs.TRAIN_PAIRS, pairs.VALIDATION_PAIRS, pairs.TEST_PAIRS)
+    if (found := tuple(splits[split][0]["rows"] for split in SPLITS)) != published:
+        message = "The splits have %s pairs, not the published %s. Runs will be unofficial."
+        logging.warning(message, *(" / ".join(f"{n:,}" for n in its) for its in (found, published)))
+
+
+def _all_or_none(folder: Path, names: Sequence[str]) -> list[Path]:
+    present = [name for name in names if (folder / name).is_file()]
+    if present and (absent := [name for name in names if name not in present]):
+        raise UsageError(f"{folder} has {present[0]}, but lacks {', '.join(absent)}. Add that.")
+    return [folder / name for name in present]
+
+
+def _unit(
+    folder: Path, files: Sequence[Path], growth: float, read: Callable[[str], list[Pair]]
+) -> Unit:
+    given = [path for path in [folder / TOKENIZER_FILE] if path.is_file()]
+    files = [*files, *given]
+
+    def convert(advance: Advance) -> Iterator[NewPart]:
+        tokenizer = pieces.Pieces(given[0].read_bytes(), given[0]) if given else None
+        texts = {split: read(split) for split in SPLITS}
+        if tokenizer is None:
+            tokenizer = pieces.train(_tokenizer_text(texts["train"]), pairs.VOCAB_SIZE)
+        else:
+            logging.info("The tokenizer is %s.", given[0])
+        yield NewPart(pieces.SPLIT, "model", tokenizer.as_arrays())
+        bytes_per_pair = sum(path.stat().st_size for path in files) / sum(map(len, texts.values()))
+        for split, its in texts.items():
+            chunks = []
+            for start in range(0, len(its), _PAIRS_AT_ONCE):
+                chunk = its[start : start + _PAIRS_AT_ONCE]
+                chunks.append(pairs.as_arrays(tokenizer.encode([s for p in chunk for s in p])))
+                advance(int(bytes_per_pair * len(chunk)))
+            yield NewPart(split, "pairs", [(k, c[k]) for k in chunks[0] for c in chunks])
+
+    return Unit(name="pairs", files=files, growth=growth, convert=convert)
+
+
+def _tokenizer_text(train: Sequence[Pair]) -> Iterator[str]:
+    written = 0
+    for pair in train:
+        if written >= _TOKENIZER_TEXT_BYTES:
+            return
+        yield from pair
+        written += sum(len(line.encode()) + 1 for line in pair)

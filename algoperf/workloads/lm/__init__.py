@@ -1,0 +1,1 @@
+"""The decoder-only Transformer on FineWeb-Edu."""

@@ -1,0 +1,1 @@
+"""The encoder-decoder Transformer on WMT, German to English."""

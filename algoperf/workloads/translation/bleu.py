@@ -1,0 +1,20 @@
+"""Corpus BLEU (Papineni et al., 2002) as sacreBLEU 1.3.1 has it by default."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from algoperf.errors import import_extra
+
+
+def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
+    """sacreBLEU counts. Its score would differ: it is now 0 where no word matches."""
+    counter = import_extra("sacrebleu", "text").BLEU(tokenize="13a", force=True)
+    found = counter.corpus_score(hypotheses, [references])
+    matches, totals = np.array(found.counts), np.array(found.totals)
+    if not totals.all():
+        return 0.0
+    precisions = np.where(matches > 0, matches, 0.5 ** np.cumsum(matches == 0)) / totals
+    brevity = min(0, 1 - found.ref_len / found.sys_len)
+    return 100 * math.exp(brevity + np.log(precisions).mean())
