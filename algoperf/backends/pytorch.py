@@ -130,6 +130,7 @@ class PyTorchBackend(Backend):
         return launch.launcher is not None, launch.local_rank, self.device, gpus
 
     def close(self) -> None:
+        self.match_cpu_threads(self._own_threads)  # A resumed trial may have changed them.
         if self.team.launch.launcher and dist.is_initialized():
             dist.destroy_process_group()
 
