@@ -30,6 +30,7 @@ TRUE_OUTPUT_LAYERS = {
 # These take long to compile in JAX, and differ in one switch from a model of the routine tests.
 RARE = {"fastmri_layernorm", "fastmri_tanh", "fastmri_model_size", "criteo1tb_test"}
 RARE |= {"ogbg_model_size", "ogbg_gelu", "ogbg_silu"}
+RARE |= {"imagenet_vit_glu", "imagenet_vit_map", "imagenet_vit_post_ln", "imagenet_resnet_gelu"}
 
 SPEECH = [name for name in NAMES if name.startswith("librispeech")]
 BASE_SPEECH = {"librispeech_conformer", "librispeech_deepspeech"}

@@ -11,7 +11,7 @@ from algoperf.workloads import registry
 from tests.support import key, make_workload, to_framework, to_numpy
 
 TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
-VITS = [name for name in registry.TASKS if "vit" in name]
+VITS = [name for name in registry.TASKS if name.startswith("imagenet_vit")]
 
 
 def images(framework, count=4):

@@ -100,8 +100,7 @@ def _as_run(settings: Settings) -> Run:
 def _workloads(settings: Settings) -> list[str]:
     if settings.workloads == "all":
         return list(registry.TASKS)
-    bases = rules.load(settings.rules).base_workloads
-    names = as_names(settings.workloads) or ["mnist", *(n for n in bases if n in registry.TASKS)]
+    names = as_names(settings.workloads) or ["mnist", *rules.load(settings.rules).base_workloads]
     for name in (name for name in names if name not in registry.TASKS):
         raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
     return names

@@ -143,8 +143,6 @@ def _print_plan(campaign: Campaign) -> None:
         training = "no known bound" if budgets is None else f"{budgets:,.2f}"
         rest = f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
         lines.append(f"Worst case in machine hours: {training} for training; {rest}.")
-    if campaign.not_built:
-        lines.append(f"These can only be planned: {', '.join(campaign.not_built)}.")
     console.print_text(*lines, "")
     sys.stdout.flush()
 

@@ -32,7 +32,6 @@ class Campaign:
         self.jobs = plan_jobs(suite, experiment_dir)
         self.executor = make_executor(suite.options, output_dir / "logs")
         self.placement = self.executor.describe(self.jobs)
-        self.not_built = preflight.not_built(self.jobs)
         path = suite.options.baseline
         self._baseline = verdicts.read_baseline(path) if path else None
         if not dry_run:
@@ -67,11 +66,6 @@ class Campaign:
         return verdicts.judge(self.jobs, self.results, journal, self._baseline)
 
     def _require_runnable(self) -> None:
-        if self.not_built:
-            raise UsageError(
-                f"This algoperf can plan {', '.join(self.not_built)}, but not run them. Pass "
-                "--dry_run, or name the others in --workloads."
-            )
         if not cloud.is_url(self.experiment_dir):
             require_writable(Path(self.experiment_dir), "--experiment_dir")
         require_writable(self.output_dir, "--output_dir")

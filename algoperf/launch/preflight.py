@@ -9,7 +9,6 @@ from typing import Any
 
 from absl import logging
 
-from algoperf import rules
 from algoperf.compat.survey import survey
 from algoperf.errors import UsageError
 from algoperf.launch import layers
@@ -29,17 +28,11 @@ from algoperf.workloads import registry
 _DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir", "fake_data")
 
 
-def not_built(jobs: Sequence[Job]) -> list[str]:
-    """The benchmark's workloads that can be planned and scored, but not run."""
-    names = dict.fromkeys(job.flags["workload"] for job in jobs)
-    return [name for name in names if name in rules.load().workloads and name not in registry.TASKS]
-
-
 def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
     """Returns, by job, what identifies each split of its data, where that is known."""
     identities: dict[object, dict[str, str]] = {}
-    found, absent = {}, not_built(jobs)
-    for job in (job for job in jobs if job.workload not in absent):
+    found = {}
+    for job in jobs:
         key = tuple(map(job.flags.get, (*_DATA_FLAGS, "validation_only", "preset")))
         try:
             if key not in identities:

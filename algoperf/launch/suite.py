@@ -18,7 +18,6 @@ from algoperf.runner.settings import Settings
 from algoperf.runner.submission import in_folder
 from algoperf.runner.workload_choice import WORKLOAD_FILE, name_of
 from algoperf.scoring.options import as_names
-from algoperf.workloads import registry
 
 FORMAT_VERSION = 1
 BENCHMARK = "benchmark"  # Among the workloads: those of the rules that are built in.
@@ -153,8 +152,8 @@ def _entries(axis: str, given: Any, folder: Path, version: str) -> list[Entry]:
     items = as_names(given) if isinstance(given, str | None) else _as_list(given)
     entries = [_entry(axis, item, folder) for item in items]
     if axis == "workloads":
-        others = [n for n in rules.load(version).base_workloads if n in registry.TASKS]
-        others = [n for n in others if n not in (entry.name for entry in entries)]
+        listed = {entry.name for entry in entries}
+        others = [name for name in rules.load(version).base_workloads if name not in listed]
         entries = [
             replace(entry, name=name, path=name) if entry.path == BENCHMARK else entry
             for entry in entries

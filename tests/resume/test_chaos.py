@@ -106,7 +106,12 @@ def survive(run, back_end, data, kills, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("back_end", "workload"),
-    [("pytorch", "vit"), ("jax", "mnist"), ("four ranks", "resnet"), ("xla", "mnist")],
+    [
+        ("pytorch", "vit"),
+        ("jax", "mnist"),
+        ("xla", "mnist"),
+        pytest.param("four ranks", "resnet", marks=pytest.mark.full),
+    ],
 )
 def test_a_few_kills_change_nothing(run, data, back_end, workload):
     survive(run, back_end, data[workload], kills=2, seed=1)

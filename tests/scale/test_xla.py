@@ -104,6 +104,7 @@ def test_a_plain_submission_that_recompiles_and_falls_back_is_told(run, tmp_path
     """
     init = "return torch.optim.SGD(params.parameters(), 0.001)"
     flags = {"hparams": "{}", "max_global_steps": 8, "skip_evals": True, "precision": "bfloat16"}
+    flags["workload_config"] = {"max_allowed_runtime_sec": 600}
     result = run.in_new_process(
         submission_path=submission(tmp_path / "s.py", "import torch", init=init, update=update),
         env=FOUR,

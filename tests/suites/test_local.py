@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from algoperf import rules
-from algoperf.workloads import registry
 from tests import support
 from tests.suites.common import TRIALS
 
@@ -77,22 +76,44 @@ def test_a_job_can_have_several_ranks(bench):
     assert bench.summary(TRIALS[0])["process_count"] == 2
 
 
-def test_functional_passes_on_each_workload_and_framework(bench, monkeypatch):
+@pytest.mark.parametrize("only", ["imagenet_vit", pytest.param("", marks=pytest.mark.full)])
+def test_functional_passes_on_each_workload_and_framework(bench, monkeypatch, only):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiles sooner.
     bench.path = "functional"
-    printed = bench.run(f"--xla_python={support.xla_python()}", "--json").out
+    printed = bench.run(f"--xla_python={support.xla_python()}", f"--workloads={only}", "--json").out
     passed = {c["subject"] for c in json.loads(printed)["checks"] if c["check"] == "finite"}
-    built = [name for name in rules.load().base_workloads if name in registry.TASKS]
+    bases = rules.load().base_workloads
     assert passed == {
         f"{entry}/study_0/{name}_{framework}/trial_1"
         for entry, framework, names in (
-            ("nadamw", "pytorch", built),
-            ("nadamw", "jax", built),
-            ("nadamw_xla", "pytorch", built),
+            ("nadamw", "pytorch", bases),
+            ("nadamw", "jax", bases),
+            ("nadamw_xla", "pytorch", bases),
             ("nadamw_xla_spatial", "pytorch", ["imagenet_resnet", "imagenet_vit"]),
         )
         for name in names
+        if only in ("", name)
     }
+
+
+@pytest.mark.parametrize(
+    ("version", "jobs"),
+    [
+        ("1.0", 9),
+        pytest.param("0.6", 8, marks=pytest.mark.full),
+        pytest.param("0.5", 14, marks=pytest.mark.full),
+    ],
+)
+def test_the_official_suite_runs_on_noise_and_gets_a_score(bench, version, jobs):
+    bench.path = f"official_{version}_external"
+    small = "--fake_data", "--workload_config=tiny", "--global_batch_size=32", "--hardware=cpu"
+    short = "--studies=1", "--trials=1", "--max_global_steps=2", "--stop_at_target=false"
+    printed = bench.run(*small, *short, "--json").out
+    summaries = [json.loads(path.read_text()) for path in bench.root.rglob("summary.json")]
+    assert [(s["rules"], s["global_step"]) for s in summaries] == [(version, 2)] * jobs
+    scored = json.loads(printed)["scores"]
+    assert set(scored["times"]["nadamw"]) == {s["workload"] for s in summaries}
+    assert (bench.root / "_suite/report/scores.csv").read_text().count("nadamw") == 1
 
 
 def test_a_passed_time_limit_fails_functional_by_name(bench):
