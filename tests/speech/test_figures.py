@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from algoperf.workloads import registry
-from algoperf.workloads.deepspeech.pytorch import packed_lstm, padded_lstm
+from algoperf.workloads.deepspeech.pytorch import packed_lstm, stepwise_lstm
 from algoperf.workloads.speech import features, wer
 from algoperf.workloads.speech.layers.pytorch import power_by_products
 from algoperf.workloads.speech.pytorch import fused_ctc, stepwise_ctc
@@ -132,11 +132,11 @@ def test_the_stepwise_ctc_has_the_values_and_gradients_of_pytorchs():
     torch.testing.assert_close(*gradients)
 
 
-def test_the_packed_and_the_padded_lstm_agree_on_valid_frames():
+def test_the_packed_and_the_stepwise_lstm_agree_on_valid_frames():
     torch.manual_seed(0)
     lstm, x = torch.nn.LSTM(6, 3, batch_first=True, bidirectional=True), torch.randn(4, 9, 6)
     lengths = torch.tensor([4, 8, 0, 1])
     valid = torch.arange(9) < lengths[:, None]
-    outputs = [run(lstm, x, lengths)[valid] for run in (packed_lstm, padded_lstm)]
+    outputs = [run(lstm, x, lengths)[valid] for run in (packed_lstm, stepwise_lstm)]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), lstm.parameters()) for y in outputs))

@@ -1,4 +1,6 @@
-"""DeepSpeech in PyTorch. B batch, T frames, D width, H half of that."""
+"""DeepSpeech in PyTorch. B batch, T frames, D width, H half of that, G four gates."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from algoperf.workloads.speech.layers.pytorch import (
     Pair,
     Subsample,
     dense,
+    recur,
 )
 from algoperf.workloads.speech.pytorch import Recogniser
 
@@ -29,26 +32,35 @@ def packed_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
     return pad_packed_sequence(lstm(packed)[0], True, total_length=x_BTD.shape[1])[0]
 
 
-def padded_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
+def stepwise_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
     """The same on the valid frames, with shapes that do not depend on the lengths."""
     B, T, _ = x_BTD.shape
-    zeros_1BH = x_BTD.new_zeros(1, B, lstm.hidden_size)
     order_BT1 = ((lengths_B[:, None] + T - 1 - torch.arange(T, device=x_BTD.device)) % T)[..., None]
 
     def reverse(x: Tensor) -> Tensor:
         return x.gather(1, order_BT1.expand_as(x))
 
-    def run(x_BTD: Tensor, direction: int) -> Tensor:
-        weights, state = lstm.all_weights[direction], (zeros_1BH, zeros_1BH)
-        shape = {"has_biases": True, "num_layers": 1, "bidirectional": False, "batch_first": True}
-        return torch.lstm(x_BTD, state, weights, dropout=0.0, train=lstm.training, **shape)[0]  # type: ignore[call-overload]
+    both_ways: Any = lstm.all_weights
+    input_2GD, hidden_2GH, *biases_2G = map(torch.stack, zip(*both_ways, strict=True))
+    gates_T2BG = torch.einsum("nbtd,ngd->tnbg", torch.stack([x_BTD, reverse(x_BTD)]), input_2GD)
+    gates_T2BG = gates_T2BG + (biases_2G[0] + biases_2G[1])[:, None]
+    zeros_22BH = gates_T2BG.new_zeros(2, 2, B, lstm.hidden_size)
+    with torch.autocast(x_BTD.device.type, enabled=False):
+        h_T2BH = recur(_lstm_step, zeros_22BH, gates_T2BG, hidden_2GH)[:, 0]
+    forward_BTH, backward_BTH = h_T2BH.permute(1, 2, 0, 3)
+    return torch.cat([forward_BTH, reverse(backward_BTH)], dim=-1)
 
-    return torch.cat([run(x_BTD, 0), reverse(run(reverse(x_BTD), 1))], dim=-1)
+
+def _lstm_step(state_22BH: Tensor, gates_2BG: Tensor, hidden_2GH: Tensor) -> Tensor:
+    h_2BH, c_2BH = state_22BH
+    i, f, g, o = (gates_2BG + h_2BH @ hidden_2GH.mT).chunk(4, dim=-1)
+    c_2BH = f.sigmoid() * c_2BH + i.sigmoid() * g.tanh()
+    return torch.stack([o.sigmoid() * c_2BH.tanh(), c_2BH])
 
 
-@torch.compiler.disable  # It would unroll the frames.
+@torch.compiler.disable  # Its shapes depend on the data.
 def _both_ways(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
-    return (packed_lstm if x_BTD.is_cuda else padded_lstm)(lstm, x_BTD, lengths_B)
+    return (stepwise_lstm if x_BTD.device.type == "xla" else packed_lstm)(lstm, x_BTD, lengths_B)
 
 
 class Layer(nn.Module):

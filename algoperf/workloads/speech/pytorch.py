@@ -8,7 +8,7 @@ from algoperf import spec
 from algoperf.backends.pytorch import bare_module
 from algoperf.workloads.pytorch import PyTorchWorkload
 from algoperf.workloads.speech.base import SpeechWorkload
-from algoperf.workloads.speech.layers.pytorch import Pair
+from algoperf.workloads.speech.layers.pytorch import Pair, recur
 from algoperf.workloads.speech.wer import BLANK
 
 _NEVER = -1e30  # As a log-probability. Unlike -inf, it leaves gradients finite.
@@ -20,23 +20,25 @@ def fused_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: Ten
 
 def stepwise_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: Tensor) -> Tensor:
     """The forward algorithm (Graves et al., 2006), over the ids with a blank around each."""
-
-    def shifted(x_BS: Tensor, by: int, value: float) -> Tensor:
-        return F.pad(x_BS[:, :-by], (by, 0), value=value)
-
     ids_BS = F.pad(F.pad(ids_BL[..., None], (1, 0), value=BLANK).flatten(1), (0, 1), value=BLANK)
-    states_S = torch.arange(ids_BS.shape[1], device=ids_BS.device)
-    may_skip_BS = ids_BS != shifted(ids_BS, 2, BLANK)
-    log_p_BTS = log_p_BTV.gather(2, ids_BS[:, None].expand(-1, log_p_BTV.shape[1], -1))
-    is_valid_BT = torch.arange(log_p_BTS.shape[1], device=ids_BS.device) < frames_B[:, None]
-    alpha_BS = torch.where(states_S == 0, 0, _NEVER).expand_as(ids_BS)
-    for log_p_BS, is_valid_B in zip(log_p_BTS.unbind(1), is_valid_BT.unbind(1), strict=True):
-        skipped_BS = torch.where(may_skip_BS, shifted(alpha_BS, 2, _NEVER), _NEVER)
-        ways = torch.stack([alpha_BS, shifted(alpha_BS, 1, _NEVER), skipped_BS])
-        alpha_BS = torch.where(is_valid_B[:, None], ways.logsumexp(0) + log_p_BS, alpha_BS)
-    is_last_BS = (states_S + 1) // 2 == tokens_B[:, None]
-    loss_B = -torch.where(is_last_BS, alpha_BS, _NEVER).logsumexp(1)
+    (B, T, _), states_S = log_p_BTV.shape, torch.arange(ids_BS.shape[1], device=ids_BS.device)
+    log_p_TBS = log_p_BTV.gather(2, ids_BS[:, None].expand(-1, T, -1)).transpose(0, 1)
+    skip_BS = torch.where(ids_BS != _shifted(ids_BS, 2, BLANK), 0, _NEVER)
+    start_BS = torch.where(states_S == 0, 0, _NEVER).repeat(B, 1)
+    alpha_TBS = recur(_ctc_step, start_BS, log_p_TBS, skip_BS)
+    last_1BS = (frames_B - 1).clamp(min=0)[None, :, None].expand_as(alpha_TBS[:1])
+    is_end_BS = (states_S + 1) // 2 == tokens_B[:, None]
+    loss_B = -torch.where(is_end_BS, alpha_TBS.gather(0, last_1BS)[0], _NEVER).logsumexp(1)
     return torch.where(loss_B > -_NEVER / 2, torch.inf, loss_B)
+
+
+def _ctc_step(alpha_BS: Tensor, log_p_BS: Tensor, skip_BS: Tensor) -> Tensor:
+    ways = alpha_BS, _shifted(alpha_BS, 1, _NEVER), _shifted(alpha_BS, 2, _NEVER) + skip_BS
+    return torch.stack(ways).logsumexp(0) + log_p_BS
+
+
+def _shifted(x_BS: Tensor, by: int, value: float) -> Tensor:
+    return F.pad(x_BS[:, :-by], (by, 0), value=value)
 
 
 @torch.compiler.disable  # The one has shapes that depend on data, and the other would be unrolled.

@@ -28,6 +28,15 @@ def dense(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
+def recur(step: Callable[..., Tensor], state: Tensor, xs: Tensor, fixed: Tensor) -> Tensor:
+    """Stacks each `state = step(state, x, fixed)`. The step may use no other tensors."""
+    if xs.device.type == "xla":
+        from algoperf.workloads.speech.layers.xla import Recurrence
+
+        return Recurrence.apply(step, state, xs, fixed)
+    return torch.stack([state := step(state, x, fixed) for x in xs])
+
+
 def power_by_products(x_BTW: Tensor) -> Tensor:
     """For torch_xla, which has no FFT.
 
