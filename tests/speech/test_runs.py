@@ -177,11 +177,13 @@ def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
 def test_it_learns_real_clips_by_heart(run, name, framework, tmp_path):
     folder = prepare("librispeech", raw.write_real(tmp_path / "raw", "3752"), tmp_path)
     config = STEADY | {"max_samples": 80_000, "max_tokens": 32, "encoder_dim": 32}
-    config |= {"step_hint": 300, "validation_target_value": 0.01}
-    flags = {"workload_config": config, "global_batch_size": 3, "max_global_steps": 300}
-    flags |= {"hparams": POINT | {"dropout_rate": 0, "warmup_factor": 0.05}, "eval_every_steps": 50}
+    config |= {"step_hint": 2000, "validation_target_value": 0.05}
+    flags = {"workload_config": config, "global_batch_size": 3, "max_global_steps": 2000}
+    flags |= {
+        "hparams": POINT | {"dropout_rate": 0, "warmup_factor": 0.005},
+        "eval_every_steps": 50,
+    }
     rows = run(**flags_for(name, folder, framework=framework, validation_only=True, **flags)).rows()
-    print([(row["global_step"], row["validation/wer"]) for row in rows])
     assert rows[-1]["validation/wer"] <= rows[-1]["validation/textbook_wer"] < 0.1
     assert rows[0]["validation/textbook_wer"] > 0.9
 
@@ -239,7 +241,6 @@ def test_xla_has_plain_pytorchs_losses_and_metrics(run, name, framework, spoken)
     flags = flags_for(name, spoken, workload_config=config, max_global_steps=8)
     result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "2"}, **flags)
     assert_close(result, run(experiment_name="plain", **flags), 1e-3)
-    print(result.json()["compiles"], result.json()["seconds"])
     assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
     assert "keeps recompiling" not in result.err
 

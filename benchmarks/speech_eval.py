@@ -1,0 +1,84 @@
+"""A cropped speech eval against a full-length one: `python -m benchmarks.speech_eval`.
+
+The audio is noise. Each split has as many batches as the real one, of two utterances each, and a
+batch's longest is that of a batch of 256 from a distribution with LibriSpeech's mean length.
+"""
+
+import functools
+import math
+import os
+import sys
+import time
+
+import numpy as np
+
+from algoperf.data.librispeech import MAX_SAMPLES, MAX_TOKENS, SAMPLE_RATE, Limits, Utterances
+from algoperf.data.options import InputOptions
+from algoperf.data.pieces import END, FakePieces
+from algoperf.data.source import Source
+from algoperf.data.tables import MemoryPart
+from algoperf.workloads import registry
+from algoperf.workloads.dataset import Dataset
+from algoperf.workloads.overrides import with_overrides
+from benchmarks.common import at_least, interleaved
+
+LIMIT, BATCH, WIDTH, VOCABULARY = 2, 2, 128, 1024
+BATCHES = {"eval_train": 21, "validation": 21, "test": 10}
+
+
+def utterances(split: str) -> Utterances:
+    generator, count = np.random.default_rng(0), BATCH * BATCHES[split]
+    if split == "eval_train":
+        seconds = 17 * generator.beta(3, 1.2, 10_000)  # A mean of 12.1 s.
+    else:
+        seconds = generator.lognormal(1.7, 0.6, 10_000)  # Of those that are kept, 6.3 s.
+    lengths = SAMPLE_RATE * seconds[SAMPLE_RATE * seconds <= MAX_SAMPLES]
+    lengths = np.quantile(lengths, np.arange(1, count + 1) / count).astype(np.int32)
+    tokens = lengths // 4000
+    arrays = {
+        "names": np.zeros((count, 3), np.int32),
+        "counts": np.stack([lengths, tokens], axis=1),
+        "ids": generator.integers(END + 1, VOCABULARY, tokens.sum()),
+        "samples": generator.integers(-3000, 3000, lengths.sum(), np.int16),
+    }
+    limits = Limits(MAX_SAMPLES, MAX_TOKENS)
+    return Utterances([MemoryPart(count, arrays)], FakePieces(VOCABULARY), limits)
+
+
+def compare(name: str, framework: str) -> bool:
+    sources: dict[str, Source] = {split: utterances(split) for split in BATCHES}
+    counts = {f"num_{split}_examples": len(source) for split, source in sources.items()}
+    task = with_overrides(registry.task_for(name), {"encoder_dim": WIDTH, **counts})
+    key, workloads = np.zeros(2, np.uint32), []
+    for its in (task, with_overrides(task, {"eval_length_buckets": 1})):
+        workloads.append(registry.model_class(name, framework)(its, InputOptions(workers=0)))
+        dataset = Dataset(task=its, sources=sources, whole={}, unofficial=[], facts={})
+        workloads[-1].use_dataset(dataset)
+    model = workloads[0].init_model_fn(key)
+    results: list[dict[str, float]] = [{}, {}]
+
+    def evaluate(side: int) -> None:
+        results[side] = workloads[side].eval_model(BATCH, *model, key, "", None, 0)
+
+    sides = [functools.partial(evaluate, side) for side in (0, 1)]
+    ours, plain = interleaved(sides, rounds=1, clock=time.process_time)
+    differing = [
+        metric
+        for metric, value in results[0].items()
+        if not math.isclose(value, results[1][metric], rel_tol=1e-6 * metric.endswith("loss"))
+    ]
+    for metric in differing:
+        print(f"{metric} is {results[0][metric]}, but at full length {results[1][metric]}.")
+    title = f"{name}, {framework}: plain over cropped"
+    return at_least(title, plain, ours, "s", LIMIT) and not differing
+
+
+def main() -> bool:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    names = ("librispeech_conformer", "librispeech_deepspeech")
+    met = [compare(name, framework) for framework in ("pytorch", "jax") for name in names]
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
