@@ -54,6 +54,7 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.input_from_buckets
 	$(BIN)/python -m benchmarks.prepared_input
 	$(BIN)/python -m benchmarks.speech_eval
+	$(BIN)/python -m benchmarks.translation_eval
 	.venv-peers/bin/python -m benchmarks.input_speed
 	.venv-peers/bin/python -m benchmarks.model_speed
 
