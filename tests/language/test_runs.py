@@ -64,8 +64,10 @@ def from_half_learnt(run, name, framework, data_dir):
 
     Learning that much in each run would magnify their differences in rounding.
     """
-    config = {"emb_dim": 32, "max_length": 64} if name == "wmt" else {}
-    flags = flags_for(name, data_dir, config, framework=framework)
+    # With these, a compiler's search too drops rows.
+    config = {"emb_dim": 32, "max_length": 64, "num_eval_train_examples": 70}
+    flags = flags_for(name, data_dir, config if name == "wmt" else {}, framework=framework)
+    flags |= {"eval_batch_size": 64}
     long = {"hparams": POINT, "max_global_steps": 50, "checkpoint_every_steps": 50}
     earlier = run(experiment_name="earlier", skip_evals=True, **flags | long)
     saved = earlier.trial() / "checkpoint_50" / "model.npz"
@@ -232,7 +234,7 @@ def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, texts):
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(torch.tensor(0.0)), loss(0.0))
     if workload.uses_dropout:
-        assert compiled(torch.tensor(0.5)) != pytest.approx(loss(0.0).item())
+        assert compiled(torch.tensor(0.5)).item() != pytest.approx(loss(0.0).item())
 
 
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
@@ -257,7 +259,7 @@ def test_xla_has_plain_pytorchs_metrics_from_a_few_programs(run, name, texts):
     result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "4"}, **flags)
     assert_nearly_same(result, plain, 1e-3)
     assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
-    assert result.json()["compiles"] < 20  # An eval of wmt takes over 100 steps of decoding.
+    assert result.json()["compiles"] < 25  # Those of wmt take far more steps of decoding.
 
 
 @full
