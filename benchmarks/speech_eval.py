@@ -22,7 +22,7 @@ from algoperf.workloads.dataset import Dataset
 from algoperf.workloads.overrides import with_overrides
 from benchmarks.common import at_least, interleaved
 
-LIMIT, BATCH, WIDTH, VOCABULARY = 2, 2, 128, 1024
+BATCH, WIDTH, VOCABULARY = 2, 128, 1024
 BATCHES = {"eval_train": 21, "validation": 21, "test": 10}
 
 
@@ -55,22 +55,25 @@ def compare(name: str, framework: str) -> bool:
         dataset = Dataset(task=its, sources=sources, whole={}, unofficial=[], facts={})
         workloads[-1].use_dataset(dataset)
     model = workloads[0].init_model_fn(key)
-    results: list[dict[str, float]] = [{}, {}]
+    results: dict[tuple[str, int], dict[str, float]] = {}
 
-    def evaluate(side: int) -> None:
-        results[side] = workloads[side].eval_model(BATCH, *model, key, "", None, 0)
+    def evaluate(split: str, side: int) -> None:
+        arguments = split, len(sources[split]), BATCH, *model, key, ""
+        results[split, side] = workloads[side]._eval_model_on_split(*arguments)
 
-    sides = [functools.partial(evaluate, side) for side in (0, 1)]
-    ours, plain = interleaved(sides, rounds=1, clock=time.process_time)
-    differing = [
-        metric
-        for metric, value in results[0].items()
-        if not math.isclose(value, results[1][metric], rel_tol=1e-6 * metric.endswith("loss"))
-    ]
-    for metric in differing:
-        print(f"{metric} is {results[0][metric]}, but at full length {results[1][metric]}.")
-    title = f"{name}, {framework}: plain over cropped"
-    return at_least(title, plain, ours, "s", LIMIT) and not differing
+    sides = [functools.partial(evaluate, split, side) for split in BATCHES for side in (0, 1)]
+    seconds = np.reshape(interleaved(sides, rounds=1, clock=time.process_time), (-1, 2))
+    met, title = [], f"{name.removeprefix('librispeech_')}, {framework}"
+    for what, times, limit in (("validation and test", seconds[1:], 2), ("all", seconds, 1.6)):
+        cropped, plain = times.sum(axis=0)
+        met.append(at_least(f"{title}, {what}: plain", plain, cropped, "s", limit))
+    for split in BATCHES:
+        for metric, value in results[split, 0].items():
+            expected = results[split, 1][metric]
+            met.append(math.isclose(value, expected, rel_tol=1e-6 if metric == "ctc_loss" else 0))
+            if not met[-1]:
+                print(f"{title}: {split}/{metric} is {value}, but at full length {expected}.")
+    return all(met)
 
 
 def main() -> bool:

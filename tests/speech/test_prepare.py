@@ -187,6 +187,12 @@ def test_a_run_takes_the_tokenizer_flag_only_for_the_prepared_one(run, spoken, t
     assert any(why.startswith("the tokenizer has") for why in run(**flags).json()["unofficial"])
 
 
+def test_bench_input_measures_it(spoken, capsys):
+    flags = f"--workload={NAME}", f"--data_dir={spoken}", "--seconds=0", "--global_batch_size=4"
+    speed = json.loads(command(capsys, "bench", "input", *flags, "--json").out)
+    assert (speed["layout"], speed["images"]) == ("prepared tables", 3 * 4)
+
+
 def test_verify_finds_a_changed_sample_and_a_run_changed_counts(spoken, tmp_path, capsys):
     folder = shutil.copytree(spoken / "librispeech" / "prepared", tmp_path / "prepared")
     flags = "data", "verify", f"--workload={NAME}", f"--data_dir={folder}"
