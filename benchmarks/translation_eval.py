@@ -91,7 +91,7 @@ def measure(framework: str) -> bool:
     sides = [lambda: evaluate(usual), lambda: evaluate(FULL_LENGTH)]
     ours, plain = interleaved(sides, rounds=1, clock=time.process_time)
     metrics = [list(its.values()) for its in found.values()]
-    are_equal = np.allclose(*metrics, rtol=1e-6, atol=0)
+    are_equal = np.allclose(metrics[0], metrics[1], rtol=1e-6, atol=0)
     print(f"{framework}: {found[usual]}", "on both sides" if are_equal else f"BUT {metrics[1]}")
     title = f"{framework}: sentences, against full length"
     is_faster = at_least(title, SENTENCES / ours, SENTENCES / plain, "/s", SPEED_UP)

@@ -237,6 +237,7 @@ def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, texts):
         assert compiled(torch.tensor(0.5)).item() != pytest.approx(loss(0.0).item())
 
 
+@slow
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 def test_micro_batches_weigh_each_token_alike(run, framework, texts):
     flags = flags_for("wmt", texts, framework=framework, validation_only=True)
