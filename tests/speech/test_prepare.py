@@ -1,5 +1,6 @@
 """From each raw form of LibriSpeech to the prepared one, and what is said of bad files."""
 
+import itertools
 import json
 import shutil
 
@@ -81,7 +82,9 @@ def test_archives_give_the_batches_of_folders(corpus, spoken, prepare, tmp_path,
 
 def test_the_references_layout_gives_them_too(references, spoken, prepare, tmp_path):
     listed = references / "dev-clean.csv"
-    listed.write_bytes(listed.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    listed.write_bytes(
+        (listed.read_text().upper() + ",").replace("\n", ",\r\n").encode("utf-8-sig")
+    )
     prepare()
     np.testing.assert_equal(everything(tmp_path), everything(spoken))
 
@@ -170,7 +173,8 @@ def test_a_wrong_array_is_named_and_never_run(kind, array, words, references, pr
 def test_the_references_layout_needs_the_tokenizer_that_made_it(references, prepare):
     (path := references / "spm_model.vocab").unlink()
     assert "spm_model.vocab does not exist" in prepare(expect=2)
-    path.write_bytes(pieces.train(["THE QUICK BROWN FOX JUMPS OVER A LAZY DOG"] * 9, 99).model)
+    words = ["QUICK", "BROWN", "FOXES", "JUMP", "OVER", "LAZY", "DOGS"]
+    path.write_bytes(pieces.train(map(" ".join, itertools.permutations(words, 3)), 99).model)
     assert "spm_model.vocab did not make the ids" in prepare(expect=2)
 
 

@@ -16,8 +16,8 @@ from algoperf.user_files import read_text
 NAME = r"\d{1,9}-\d{1,9}-\d{1,9}"
 
 _LINE = re.compile(rf"({NAME}) ([A-Z' ]+)", re.ASCII)
-_ROW = re.compile(rf'(?:"?\d+"?\s*[,;\t]\s*)?"?({NAME})"?', re.ASCII)
-_HEADER = re.compile(r'\W*id"?')
+_ID = re.compile(rf"\b{NAME}\b", re.ASCII)
+_NO_ROW = re.compile(r"\W*|.*\bid\b.*", re.IGNORECASE)  # Only separators, or the header.
 _MAX_LIST_BYTES = 64 << 20
 
 
@@ -66,12 +66,13 @@ def read_flac(content: bytes, origin: object) -> np.ndarray:
 def read_names(path: Path) -> list[str]:
     """From the reference's list, which has a row number and an id on each line."""
     names: dict[str, int] = {}
-    lines = _lines(read_text(path, "The list", _MAX_LIST_BYTES))
-    for number, line in (its for its in lines if not _HEADER.fullmatch(its[1].strip())):
-        if not (match := _ROW.fullmatch(line.strip())):
+    for number, line in _lines(read_text(path, "The list", _MAX_LIST_BYTES)):
+        if not (found := _ID.findall(line)) and _NO_ROW.fullmatch(line):
+            continue
+        if len(found) != 1:
             raise UsageError(f"{path}, line {number}: write {line!r:.100} like '0,19-198-0001'.")
-        if names.setdefault(match[1], number) != number:
-            raise UsageError(f"{path}, line {number}: {match[1]} is there twice. Remove one.")
+        if names.setdefault(found[0], number) != number:
+            raise UsageError(f"{path}, line {number}: {found[0]} is there twice. Remove one.")
     if not names:
         raise UsageError(f"{path} lists no utterance. Restore it.")
     return list(names)
