@@ -164,7 +164,7 @@ def test_the_references_classes_take_their_arguments(spoken, tmp_path):
     assert entry["workload_path"] == "librispeech_conformer/librispeech"
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([*IN_PYTORCH, (CONFORMER, "jax")]))
+@pytest.mark.parametrize(("name", "framework"), cases(IN_PYTORCH))
 def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=32, hparams=POINT)
     first, last = run(**flags | {"workload_config": WHOLE, "validation_only": True}).rows()

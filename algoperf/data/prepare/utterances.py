@@ -2,6 +2,7 @@
 
 import io
 import re
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,8 @@ _LINE = re.compile(rf"({NAME}) ([A-Z' ]+)", re.ASCII)
 _ID = re.compile(rf"\b{NAME}\b", re.ASCII)
 _NO_ROW = re.compile(r"\W*|.*\bid\b.*", re.IGNORECASE)  # Only separators, or the header.
 _MAX_LIST_BYTES = 64 << 20
+# NumPy reads a header with `ast`, which in some Python 3.11s fails when two threads are in it.
+_PARSING = threading.Lock()
 
 
 class Utterance(NamedTuple):
@@ -91,7 +94,8 @@ def read_arrays(folder: Path, name: str, tokenizer: pieces.Pieces) -> Utterance:
 
 def _whole_numbers(path: Path, most: int, low: int, high: int) -> np.ndarray:
     try:  # Mapping takes plain numbers alone, and no more of them than the file holds.
-        array = np.lib.format.open_memmap(path, "r")
+        with _PARSING:
+            array = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError, OverflowError) as error:
         raise UsageError(f"{path} is no array of numbers: {error}. Restore it.") from None
     fits = array.dtype.kind in "iu" and array.ndim == 1 and 0 < len(array) <= most
