@@ -179,7 +179,7 @@ def test_the_commands_take_a_bucket(proxy, run, tmp_path, capsys):
 
     sizes = [f"--{name}={value}" for name, value in flags.items()]
     assert (
-        "Images/s"
+        "Examples/s"
         in command(capsys, "bench", "step", *sizes, f"--data_dir={proxy.root}/shards").out
     )
     place = f"--data_dir={proxy.root}/folders"
