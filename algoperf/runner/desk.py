@@ -18,11 +18,12 @@ from algoperf.records.summary import Summary, read_summary
 from algoperf.records.trial_writer import Provenance, TrialWriter, Writer, read_launches
 from algoperf.records.wandb_log import WandbLog
 from algoperf.runner.earlier_trials import EarlierTrials
+from algoperf.runner.from_scratch import plain_settings
 from algoperf.runner.job import Job
 from algoperf.runner.keeper import Start
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search
-from algoperf.runner.workload_choice import WorkloadChoice, plain_settings
+from algoperf.runner.workload_choice import WorkloadChoice
 
 
 class Desk:

@@ -13,12 +13,11 @@ from typing import Any
 from algoperf import rules, spec
 from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.runner import modules
+from algoperf.runner import from_scratch, modules
 from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.settings import Settings
 from algoperf.workloads import overrides, registry, workloads
 from algoperf.workloads.base import Workload
-from algoperf.workloads.classification.task import FAKE_IMAGES
 from algoperf.workloads.dataset import Dataset, open_dataset
 from algoperf.workloads.task import Task
 
@@ -26,17 +25,7 @@ ENTRY_POINT_GROUP = "algoperf.workloads"
 WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # With a class's name, perhaps.
 
 _FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
-_NEEDED_SETTINGS = (
-    "target_metric_name",
-    "validation_target_value",
-    "loss_type",
-    "num_eval_train_examples",
-    "num_validation_examples",
-    "num_test_examples",
-    "eval_batch_size",
-    "max_allowed_runtime_sec",
-    "eval_period_time_sec",
-)
+_FAKE_EVAL_EXAMPLES = 64  # Noise has few distinct examples, so more would only slow evals.
 
 
 def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
@@ -109,7 +98,7 @@ class WorkloadChoice:
                 workload.use_dataset(dataset)
                 unofficial += dataset.unofficial
             else:
-                workload = self._from_scratch(kind)
+                workload = from_scratch.build(kind, self._settings, self._overrides)
         base = rules.load(self._settings.rules).base_of(self.name)
         names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
         return ChosenWorkload(
@@ -177,12 +166,12 @@ class WorkloadChoice:
 
     def _open(self, task: Task) -> Dataset:
         settings = self._settings
-        if settings.fake_data:  # Noise has few distinct examples, so more would only slow evals.
-            few = task.num_test_examples and FAKE_IMAGES
+        if settings.fake_data:
+            few = task.num_test_examples and _FAKE_EVAL_EXAMPLES
             task = replace(
                 task,
-                num_validation_examples=FAKE_IMAGES,
-                num_eval_train_examples=FAKE_IMAGES,
+                num_validation_examples=_FAKE_EVAL_EXAMPLES,
+                num_eval_train_examples=_FAKE_EVAL_EXAMPLES,
                 num_test_examples=few,
             )
         options = data_options(settings, self.inputs)
@@ -190,51 +179,10 @@ class WorkloadChoice:
         options = replace(options, tokenizer_path=settings.librispeech_tokenizer_vocab_path or None)
         return open_dataset(overrides.with_overrides(task, self._overrides), options)
 
-    def _from_scratch(self, kind: type[spec.Workload]) -> spec.Workload:
-        """A workload that implements `spec.Workload` itself, with no task."""
-        if self._settings.fake_data:
-            raise UsageError(
-                f"--fake_data needs a workload with a task, which {kind.__name__} lacks."
-            )
-        arguments: dict[str, Any] = {}
-        vocabulary = self._settings.librispeech_tokenizer_vocab_path
-        if vocabulary and "tokenizer_vocab_path" in inspect.signature(kind).parameters:
-            arguments["tokenizer_vocab_path"] = vocabulary
-        workload = kind(**arguments)
-        if absent := [name for name in _NEEDED_SETTINGS if not hasattr(workload, name)]:
-            raise UsageError(f"{kind.__name__} must also define {', '.join(absent)}.")
-        if self._overrides:
-            known = plain_settings(workload)
-            overrides.require_known(self._overrides, list(known))
-            values = {
-                name: overrides.convert(name, value, _kind_of(name, known[name]))
-                for name, value in self._overrides.items()
-            }
-            # As properties of a subclass, they win over both properties and instance attributes.
-            members = {k: property(lambda _, v=v: v, lambda *_: None) for k, v in values.items()}  # type: ignore[misc]
-            workload = type(kind.__name__, (kind,), members)(**arguments)
-        return workload
-
 
 def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
     if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
-        return {k: v for k, v in plain_settings(workload).items() if k in _NEEDED_SETTINGS}
+        found = from_scratch.plain_settings(workload)
+        return {k: v for k, v in found.items() if k in from_scratch.NEEDED_SETTINGS}
     settings = json.loads(json.dumps(workload.task.settings(), default=lambda _: None))
     return {name: value for name, value in settings.items() if name != "eval_batch_size"}
-
-
-def _kind_of(name: str, value: Any) -> type:
-    return float if name.endswith(("_sec", "_value")) else type(value)
-
-
-def plain_settings(workload: spec.Workload) -> dict[str, int | float | str | bool]:
-    """Each public attribute or property that is a number or text."""
-    found = {}
-    for name in dir(workload):
-        try:
-            value = None if name.startswith("_") else getattr(workload, name)
-        except (AttributeError, ValueError, NotImplementedError):  # Such as `param_shapes`.
-            continue
-        if isinstance(value, int | float | str):
-            found[name] = value
-    return found
