@@ -33,21 +33,15 @@ def did_you_mean_path(path: Path) -> str:
     return f" Did you mean {mended}?" if mended != path else ""
 
 
-def import_extra(package: str, extra: str) -> ModuleType:
-    """A package that only one of our extras installs."""
-    try:
-        return importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"This needs {error.name}: `pip install {error.name}`, or in the algoperf checkout "
-            f"`pip install '.[{extra}]'`."
-        ) from None
-
-
 def require_packages(who: str, *names: str) -> None:
     """For packages that are imported by the name under which they are installed."""
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{who} needs {', '.join(missing)}: `pip install {' '.join(missing)}`.")
+
+
+def import_optional(who: str, name: str) -> ModuleType:
+    require_packages(who, name)
+    return importlib.import_module(name)
 
 
 def require_format(what: object, found: float, newest: int) -> None:

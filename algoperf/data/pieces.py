@@ -9,13 +9,11 @@ import numpy as np
 
 from algoperf.data.loaders import Loaders
 from algoperf.data.tables import Prepared
-from algoperf.errors import UsageError, import_extra
+from algoperf.errors import UsageError, import_optional
 
 UNKNOWN, START, END = 0, 1, 2  # The first doubles as padding.
 SPLIT = "tokenizer"
 IN_TABLES = {SPLIT: {"model"}}  # For `open_prepared`.
-
-_EXTRA = "text"
 
 
 class Vocabulary(Protocol):
@@ -30,7 +28,7 @@ class Pieces:
     def __init__(self, model: bytes, origin: object) -> None:
         """`model` is the content of a model file, and `origin` names it in errors."""
         self.model = model
-        self._processor = import_extra("sentencepiece", _EXTRA).SentencePieceProcessor()
+        self._processor = import_optional("The tokenizer", "sentencepiece").SentencePieceProcessor()
         try:
             self._processor.LoadFromSerializedProto(model)
         except RuntimeError:
@@ -63,7 +61,7 @@ class Pieces:
 
 def train(lines: Iterable[str], vocab_size: int) -> Pieces:
     """With the benchmark's settings. Too little text gives fewer pieces, where it would fail."""
-    trainer = import_extra("sentencepiece", _EXTRA).SentencePieceTrainer
+    trainer = import_optional("The tokenizer", "sentencepiece").SentencePieceTrainer
     try:
         trainer.train(
             sentence_iterator=iter(lines),

@@ -1,13 +1,11 @@
 """The data sets that `algoperf data prepare` converts to tables."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from algoperf.data.prepare import criteo, documents, fastmri, finewebedu, librispeech, ogbg, wmt
 from algoperf.data.prepare.tables import Entries, Unit
 from algoperf.data.tables import FilePart
-from algoperf.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +17,6 @@ class Conversion:
     then: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
     check: Callable[[Entries], None] = lambda splits: None
     advice: str = ""  # Where there is no public address.
-
-    def require_package(self, name: str) -> None:
-        if importlib.util.find_spec(self.package) is None:
-            raise UsageError(
-                f"Preparing {name} needs {self.package}: `pip install {self.package}`."
-            )
 
 
 CONVERSIONS = {

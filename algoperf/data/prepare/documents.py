@@ -14,7 +14,7 @@ from algoperf.data.blocks import END_OF_TEXT, VOCAB_SIZE
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.storage import names_in
-from algoperf.errors import UsageError, import_extra
+from algoperf.errors import UsageError, import_optional
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -92,7 +92,7 @@ def _blamed_on(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
 
 
 def _encoder(path: Path) -> Callable[[list[str]], Any]:
-    tokenizers, fix = import_extra("tokenizers", "prepare"), f"Give GPT-2's {TOKENIZER_FILE}"
+    tokenizers, fix = import_optional("Tokenising", "tokenizers"), f"Give GPT-2's {TOKENIZER_FILE}"
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
     except Exception as error:  # The library has no class of its own for them.

@@ -19,7 +19,7 @@ from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
 from algoperf.data.tables import FOLDER
-from algoperf.errors import UsageError, require_file, require_folder
+from algoperf.errors import UsageError, require_file, require_folder, require_packages
 from algoperf.records.files import draft_of
 from algoperf.user_files import read_text
 
@@ -172,7 +172,7 @@ class Preparation:
             logging.warning("%s It is passed over.", problem)
             self._absent.append(name)
             return []
-        conversion.require_package(name)
+        require_packages(f"Preparing {name}", conversion.package)
         self._units[name] = units
         needs_tools = not units or any(path in unit.files for unit in units for path in paths)
         files = [] if units else self._files_of(name)

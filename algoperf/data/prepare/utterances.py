@@ -11,7 +11,7 @@ import numpy as np
 
 from algoperf.data import pieces
 from algoperf.data.librispeech import MAX_SAMPLES, MAX_TOKENS, SAMPLE_RATE
-from algoperf.errors import UsageError, import_extra
+from algoperf.errors import UsageError, import_optional
 from algoperf.user_files import read_text
 
 NAME = r"\d{1,9}-\d{1,9}-\d{1,9}"
@@ -47,7 +47,7 @@ def read_transcript(content: bytes, origin: object) -> dict[str, str]:
 
 def read_flac(content: bytes, origin: object) -> np.ndarray:
     """One sample beyond the benchmark's limit is enough to tell that it is too long."""
-    soundfile = import_extra("soundfile", "prepare")
+    soundfile = import_optional("Reading FLAC", "soundfile")
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
             form = sound.samplerate, sound.channels, sound.subtype

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from algoperf.errors import import_extra
+from algoperf.errors import import_optional
 
 
 def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
     """sacreBLEU counts. Its score would differ: it is now 0 where no word matches."""
-    counter = import_extra("sacrebleu", "text").BLEU(tokenize="13a", force=True)
+    counter = import_optional("BLEU", "sacrebleu").BLEU(tokenize="13a", force=True)
     found = counter.corpus_score(hypotheses, [references])
     matches, totals = np.array(found.counts), np.array(found.totals)
     if not totals.all():
