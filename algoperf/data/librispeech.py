@@ -18,6 +18,7 @@ from algoperf.errors import UsageError, require_file
 from algoperf.spec import Batch
 
 SAMPLE_RATE, MAX_SAMPLES, MAX_TOKENS, VOCAB_SIZE = 16_000, 320_000, 256, 1024
+SAMPLES_PER_OUTPUT = 640  # Of the models: four hops of their features.
 UTTERANCES = {"train": 263_840, "validation": 5348, "test": 2472}
 
 # A row of `names` is a speaker, a chapter and a number. One of `counts` counts the other two.

@@ -13,7 +13,7 @@ from algoperf.data.options import DataOptions
 from algoperf.data.order import PADDING
 from algoperf.data.pieces import END, UNKNOWN, Vocabulary
 from algoperf.data.source import Arrays, Fields, Load, Splits
-from algoperf.data.tables import MemoryPart, Part, Table, open_prepared
+from algoperf.data.tables import MEND, MemoryPart, Part, Table, open_prepared
 from algoperf.errors import UsageError
 
 VOCAB_SIZE = 32_000
@@ -43,6 +43,8 @@ class Pairs(Table):
         self._ids, self._lengths, self._unknowns = (
             arrays[name] for name in ("ids", "lengths", "unknowns")
         )
+        if self._lengths.min() < 1 or self._lengths.sum(dtype=np.int64) != len(self._ids):
+            raise UsageError(parts[0].problem() or f"The index misstates a part's sizes. {MEND}")
         self._firsts = ragged.starts(self._lengths.ravel()).reshape(-1, 2)
         self._folded = np.arange(1 << 16, dtype=np.int32)
         self._folded[vocab_size:] %= vocab_size - _FIRST_PIECE

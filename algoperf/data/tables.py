@@ -154,6 +154,7 @@ class FilePart(Part):
 class Prepared:
     folder: Location
     splits: Mapping[str, Sequence[Part]]
+    unofficial: tuple[str, ...]  # What `data prepare` knew of the raw files.
 
     @property
     def facts(self) -> dict[str, str]:
@@ -170,15 +171,15 @@ def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]
     if (folder := next((f for f in folders if (f / INDEX_FILE).is_file()), None)) is None:
         require_folder(root, "--data_dir", advice)
         raise UsageError(f"--data_dir {root} holds no prepared {dataset}. {advice}")
-    found = _read_index(folder, dataset, splits)
+    found, unofficial = _read_index(folder, dataset, splits)
     for part in () if data.inputs.verifying else itertools.chain(*found.values()):
         part.require_whole()
-    return Prepared(folder, found)
+    return Prepared(folder, found, unofficial)
 
 
 def _read_index(
     folder: Location, dataset: str, splits: Mapping[str, set[str]]
-) -> dict[str, list[FilePart]]:
+) -> tuple[dict[str, list[FilePart]], tuple[str, ...]]:
     path = folder / INDEX_FILE
     blobs = folder.listing() if isinstance(folder, BucketPath) else {}
     try:
@@ -198,9 +199,10 @@ def _read_index(
         for split, parts in found.items():
             if not parts or any(p.shapes.keys() != splits[split] for p in parts):
                 raise ValueError(f"the split {split} lacks parts or arrays")
+        unofficial = tuple(map(str, index.get("unofficial", ())))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r:.200}). {MEND}") from None
-    return found
+    return found, unofficial
 
 
 class Table(Source):

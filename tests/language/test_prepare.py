@@ -45,7 +45,10 @@ def with_tokenizer(raw_text):
 
 
 def is_same(name, folder, other):
-    return contents(folder / name / "prepared") == contents(other / name / "prepared") != {}
+    ours, theirs = (contents(its / name / "prepared") for its in (folder, other))
+    for files in (ours, theirs):
+        files["index.json"] = json.loads(files["index.json"])["splits"]
+    return ours == theirs
 
 
 def stored_pairs(folder, split):
@@ -156,6 +159,8 @@ def changed(files, name, change):
         (raw.members, f"{EUROPARL}.en", lambda b: b"more\n" + b, "has 150 sentences, but"),
         (raw.members, f"{EUROPARL}.de", lambda b: b"\n\n\xfc" + b, "de, line 3: it is not UTF-8"),
         (raw.members, "dev/newstest2013.en", lambda b: b"\n" * 11, "hold no pair"),
+        (raw.members, "dev/newstest2013.en", lambda b: b" \n" * 11, "hold no pair"),
+        (raw.members, "dev/newstest2013.de", lambda b: b"", "has 0 sentences"),
         (raw.members, "rapid2016.de-en.en", lambda b: None, "lacks rapid2016.de-en.en"),
         (raw.members, wmt.TOKENIZER_FILE, lambda b: b"text", "is no SentencePiece model"),
         (raw.archives, "dev.tgz", lambda b: b[:-9], "dev.tgz is cut off or damaged"),
@@ -258,6 +263,36 @@ def test_a_bad_file_of_documents_is_named(files, words, prepare, with_tokenizer)
     assert words in prepare("finewebedu", files, with_tokenizer, expect=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("documents.parquet", "the text in documents.parquet is not FineWeb-Edu's"),
+        ("000_00000.parquet", "the text lacks 001_00000.parquet, 002_00000.parquet"),
+    ],
+)
+def test_other_text_or_another_tokenizer_makes_runs_unofficial(
+    name, reason, prepare, with_tokenizer, tmp_path
+):
+    files = {name: raw.as_parquet(text=list(map(raw.as_text, raw.documents())))}
+    assert reason in prepare("finewebedu", files, with_tokenizer)
+    reasons = "; ".join(opened("finewebedu_lm", tmp_path).unofficial)
+    assert reason in reasons
+    assert "the tokenizer is not GPT-2's" in reasons
+
+
+def test_archives_that_are_there_already_are_checked_too(prepare, tmp_path):
+    sums = support.write(tmp_path / "sums", f"{'0' * 64}  dev.tgz\n")
+    printed = prepare("wmt", raw.archives(), f"--checksums={sums}", expect=2)
+    assert "dev.tgz has the checksum" in printed
+
+
+def test_a_run_refuses_a_changed_length_of_a_sentence(texts, tmp_path):
+    part = Path(shutil.copytree(texts / "wmt", tmp_path / "wmt"), "prepared/validation-pairs.bin")
+    part.write_bytes(bytes([part.read_bytes()[0] - 1]) + part.read_bytes()[1:])
+    with pytest.raises(UsageError, match=r"validation-pairs\.bin has changed"):
+        opened("wmt", tmp_path)
+
+
 def test_a_missing_or_wrong_tokenizer_is_named(prepare, tmp_path):
     assert "tokenizer.json is needed" in prepare("finewebedu", {"documents.txt": b"1"}, expect=2)
     other = json.loads(raw.tokenizer()) | {"added_tokens": []}
@@ -285,6 +320,7 @@ def test_gpt2s_own_tokenizer_is_the_published_file_and_gives_its_ids(prepare, gp
     files = {"documents.txt": b"Hello, world!\n" * 3000}
     printed = prepare("finewebedu", files, f"--finewebedu_tokenizer_url={gpt2}")
     assert "not the published file" not in printed
+    assert "the tokenizer is not" not in printed
     assert stored_tokens(tmp_path, "train")[:6].tolist() == [15496, 11, 995, 0, END_OF_TEXT, 15496]
 
 

@@ -98,12 +98,13 @@ def test_a_transcript_may_be_saved_by_any_editor(folders, spoken, prepare, tmp_p
 
 
 def test_what_is_too_long_is_dropped(folders, prepare, tmp_path):
-    cases = [(320_000, 1), (320_001, 1), (700, 256), (701, 257)]
+    cases = [(320_000, 1), (320_001, 1), (200_000, 256), (200_001, 257)]
     for number, (samples, letters) in enumerate(cases):
-        raw.add(folders, "test-clean", f"1-1-{number}", "A" * letters, np.ones(samples, np.int16))
+        text = ("CAT" * 90)[:letters]
+        raw.add(folders, "test-clean", f"1-1-{number}", text, np.ones(samples, np.int16))
     prepare()
     lengths = opened(NAME, tmp_path, max_samples=320_000).whole["test"].lengths()
-    assert (lengths[:2].tolist(), len(lengths)) == ([320_000, 700], 9)
+    assert (lengths[:2].tolist(), len(lengths)) == ([320_000, 200_000], 9)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,7 @@ def test_what_is_too_long_is_dropped(folders, prepare, tmp_path):
         (CLIP, lambda old: old[:5000] + bytes(9) + old[5009:], "0001.flac cannot be read as audio"),
         (CLIP, lambda old: b"", "0001.flac cannot be read as audio"),
         (CLIP, lambda old: raw.flac(np.ones(9, np.int16), 8000), "0001.flac is PCM_16 at 8000 Hz"),
+        (CLIP, lambda old: raw.flac(np.ones(640, np.int16)), "12-98-0001 has 640 samples, too few"),
     ],
 )
 def test_a_wrong_file_is_named_and_nothing_is_taken_for_whole(

@@ -113,7 +113,7 @@ def of_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
                 pairs.append(pair)
                 key = f"{split}{its.name}/0/{line}".encode()
                 hashes += hashlib.md5(key, usedforsecurity=False).digest()
-        if len(pairs) == before:
+        if len(pairs) == before or not all(any(map(str.strip, side)) for side in sides):
             raise UsageError(f"{origins[0]} and {origins[1]} hold no pair. Get them again.")
     stored = np.argsort(np.frombuffer(hashes, "S16"))
     shards = epochs.equal_files(len(pairs), _TRAIN_SHARDS if split == "train" else 1)
@@ -129,7 +129,7 @@ def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
     # The published files have stray carriage returns, which end no line.
     ends = text.count("\n")
     newline = "\r" if not ends else "\r\n" if text.count("\r\n") == ends else "\n"
-    lines = text.removesuffix(newline).split(newline)
+    lines = text.removesuffix(newline).split(newline) if text else []
     return [match[1] for match in map(_SEGMENT.search, lines) if match] if is_sgm else lines
 
 

@@ -2,15 +2,21 @@
 
 import os
 import shutil
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from algoperf.data import tfds
 from algoperf.errors import UsageError
 
 Advance: TypeAlias = Callable[[int], None]
 Meter: TypeAlias = Callable[[str, int | None, str], Advance]  # From a title, a total and its unit.
+
+
+def published() -> dict[str, Any]:
+    """The address, size and checksum of each published file, by data set."""
+    return tomllib.loads(Path(__file__).with_name("files.toml").read_text())
 
 
 def require_room(needs: dict[Path, int]) -> None:

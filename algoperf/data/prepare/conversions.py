@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from algoperf.data.prepare import criteo, documents, fastmri, finewebedu, librispeech, ogbg, wmt
 from algoperf.data.prepare.tables import Entries, Unit
@@ -16,6 +17,7 @@ class Conversion:
     tool: str = ""  # A group of files.toml. Those two are also given the paths of its files.
     then: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
     check: Callable[[Entries], None] = lambda splits: None
+    unofficial: Callable[[Sequence[Path]], list[str]] = lambda files: []  # Beyond their counts.
     advice: str = ""  # Where there is no public address.
 
 
@@ -55,5 +57,6 @@ CONVERSIONS = {
         tool="gpt2",
         then=finewebedu.into_blocks,
         check=finewebedu.check,
+        unofficial=documents.departures,
     ),
 }

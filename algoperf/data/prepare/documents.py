@@ -1,6 +1,7 @@
 """Finds FineWeb-Edu's raw files, and tokenises their documents."""
 
 import functools
+import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from algoperf.data import ragged
 from algoperf.data.blocks import END_OF_TEXT, VOCAB_SIZE
-from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.common import Advance, published
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.storage import names_in
 from algoperf.errors import UsageError, import_optional
@@ -54,6 +55,22 @@ def of_texts(paths: Sequence[Path], tokenizer: Path) -> list[Unit]:
             yield ragged.joined(rows, np.uint16)
 
     return [_unit(n, [path, tokenizer], tokenised) for n, path in enumerate(paths)]
+
+
+def departures(files: Sequence[Path]) -> list[str]:
+    """Any text of ten billion tokens gives the published number of blocks, so that says little."""
+    texts = {path.name for path in files if _TEXT.fullmatch(path.name)}
+    if not texts:
+        return []
+    reasons, ours = [], published()
+    if odd := sorted(texts - ours["finewebedu"]["files"].keys()):
+        reasons.append(f"the text in {odd[0]} is not FineWeb-Edu's")
+    elif absent := [name for name in ours["finewebedu"]["files"] if name not in texts]:
+        reasons.append(f"the text lacks {', '.join(absent)}")
+    checksum = hashlib.sha256(files[-1].read_bytes()).hexdigest()
+    if checksum != ours["gpt2"]["files"][TOKENIZER_FILE]["checksum"]:
+        reasons.append(f"the tokenizer is not GPT-2's published {TOKENIZER_FILE}")
+    return reasons
 
 
 def _unit(number: int, files: Sequence[Path], read: Callable[..., Iterator[_Chunk]]) -> Unit:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -211,6 +212,11 @@ def _parts(
         for its in [its for its in group if pieces.UNKNOWN in its.ids][:1]:
             message = "The tokenizer lacks a character of %s, which CTC will take for a blank."
             logging.warning(message, its.name)
+        for its in filter(_is_too_short, group):
+            raise UsageError(
+                f"The clip {its.name} has {len(its.samples):,} samples, too few to spell its text "
+                "in, so its CTC loss would be infinite. Restore the clip, or remove its line."
+            )
         arrays: list[tuple[str, np.ndarray]] = [
             ("names", np.array([its.name.split("-") for its in group]).astype(np.int32)),
             ("counts", np.array([(len(its.samples), len(its.ids)) for its in group], np.int32)),
@@ -218,6 +224,12 @@ def _parts(
             *(("samples", its.samples) for its in group),
         ]
         yield NewPart(split, f"{name}-{number:04}", arrays)
+
+
+def _is_too_short(utterance: Utterance) -> bool:
+    """Each token takes an output, and a blank must part two that are the same."""
+    needed = len(utterance.ids) + int(np.count_nonzero(np.diff(utterance.ids) == 0))
+    return math.ceil(len(utterance.samples) / librispeech.SAMPLES_PER_OUTPUT) < needed
 
 
 def _groups(items: Iterable[T]) -> Iterator[list[T]]:

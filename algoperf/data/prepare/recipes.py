@@ -3,7 +3,6 @@
 import collections
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from absl import logging
 
 from algoperf.data import cifar, idx, imagenet, tfds
 from algoperf.data.encoded import Encoded
-from algoperf.data.prepare import archives, fastmri, shards, tables
+from algoperf.data.prepare import archives, common, fastmri, shards, tables
 from algoperf.data.prepare.archives import Member
 from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.conversions import CONVERSIONS
@@ -61,7 +60,7 @@ class Request:
 class Preparation:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._published = tomllib.loads(Path(__file__).with_name("files.toml").read_text())
+        self._published = common.published()
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
         self._units: dict[str, list[tables.Unit]] = {}
         self._tools: dict[str, list[Path]] = {}
@@ -168,25 +167,34 @@ class Preparation:
             advice = conversion.advice or "Put them there"
             problem = f"{folders[-1 if request.raw_dir else 0]} has no raw files of {name}."
             if name not in request.optional:
-                raise UsageError(f"{problem} {advice}, or name their folder in --raw_dir.")
+                raise UsageError(
+                    f"{problem} {advice}, or name their folder in --raw_dir. docs/data.md has the "
+                    "names and the forms that are read."
+                )
             logging.warning("%s It is passed over.", problem)
             self._absent.append(name)
             return []
         require_packages(f"Preparing {name}", conversion.package)
         self._units[name] = units
         needs_tools = not units or any(path in unit.files for unit in units for path in paths)
-        files = [] if units else self._files_of(name)
+        raw = dict.fromkeys(path for unit in units for path in unit.files)
+        files = [self._file(name, p.name, p) for p in raw if p.name in published["files"]]
+        files = files if units else self._files_of(name)
         return files + [self._file(conversion.tool, file) for file in tools if needs_tools]
 
     def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
         conversion, threads = CONVERSIONS[name], self._request.threads
         units, tools = self._units.get(name), self._tools.get(name, [])
         archives = [path for path in archives if path not in tools]
-        if archives and conversion.of_archives:
+        if not units and archives and conversion.of_archives:
             units = conversion.of_archives(archives, *tools)
-        if units:
-            folder = self._prepared(name)
-            tables.write(folder, name, units, conversion.check, threads, meter, conversion.then)
+        if not units:
+            return
+        reasons = conversion.unofficial([path for unit in units for path in unit.files])
+        for reason in reasons:
+            logging.warning("Runs will be unofficial: %s.", reason)
+        folder, then = self._prepared(name), conversion.then
+        tables.write(folder, name, units, conversion.check, threads, meter, then, reasons)
 
     def _files_of(self, name: str) -> list[File]:
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
@@ -218,11 +226,12 @@ class Preparation:
             require_file(path, f"The file for {name},")
         return path, url
 
-    def _file(self, group: str, name: str) -> File:
-        request, (path, url) = self._request, self._place(group, name)
+    def _file(self, group: str, name: str, found: Path | None = None) -> File:
+        request, (path, url) = self._request, (found, None) if found else self._place(group, name)
         given, figures = request.sources.get(name), self._published[group]["files"][name]
         if not path.exists() and (request.skip_download or not url):
             how = "Drop --skip_download" if url else f"Give your link from {_LINKS[name]}"
+            how += ", name your copy in --finewebedu_tokenizer_url" * (group == "gpt2")
             raise UsageError(f"{name} is needed. {how}, or put the file at {path}.")
         own = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
         return File(

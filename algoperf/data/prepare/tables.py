@@ -64,6 +64,7 @@ def write(
     threads: int,
     meter: Meter,
     then: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
+    unofficial: Sequence[str] = (),
 ) -> None:
     """The index comes last, and only if `check` has passed it. So no run takes a part for all.
 
@@ -84,7 +85,7 @@ def write(
         check(splits)
         sync(folder)
         index = {"format_version": FORMAT_VERSION, "dataset": dataset, "splits": splits}
-        write_json(folder / INDEX_FILE, index)
+        write_json(folder / INDEX_FILE, index | ({"unofficial": unofficial} if unofficial else {}))
     shutil.rmtree(folder / _PROGRESS)
 
 

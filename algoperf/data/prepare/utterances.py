@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from absl import logging
 
 from algoperf.data import pieces
 from algoperf.data.librispeech import MAX_SAMPLES, MAX_TOKENS, SAMPLE_RATE
@@ -33,6 +34,8 @@ class Utterance(NamedTuple):
 def read_transcript(content: bytes, origin: object) -> dict[str, str]:
     """The text of each utterance of a chapter."""
     texts = {}
+    if content[-1:].isalpha():
+        logging.warning("%s has no final newline. Check that it was not cut off.", origin)
     for number, line in _lines(content.decode("utf-8-sig", "replace")):
         if not (match := _LINE.fullmatch(" ".join(line.split()))):
             raise UsageError(

@@ -6,10 +6,10 @@ import optax
 from jax import Array
 
 from algoperf import spec
+from algoperf.data.librispeech import SAMPLES_PER_OUTPUT
 from algoperf.workloads.jax import JaxWorkload, Pass
 from algoperf.workloads.speech.base import SpeechWorkload
 from algoperf.workloads.speech.layers.jax import Pair
-from algoperf.workloads.speech.task import SAMPLES_PER_OUTPUT
 from algoperf.workloads.speech.wer import BLANK
 
 

@@ -8,16 +8,15 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.data import librispeech, pieces
-from algoperf.data.librispeech import CroppedOrder, Limits, Utterances
+from algoperf.data.librispeech import SAMPLES_PER_OUTPUT, CroppedOrder, Limits, Utterances
 from algoperf.data.normalise import Finish
 from algoperf.data.options import DataOptions
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.data.stream import Stream
-from algoperf.workloads.speech import features, wer
+from algoperf.workloads.speech import wer
 from algoperf.workloads.task import Task, require_metric, require_positive
 
 LAYER_NORM_EPS, BATCH_NORM_EPS, BATCH_NORM_MOMENTUM = 1e-6, 1e-3, 0.001
-SAMPLES_PER_OUTPUT = 4 * features.HOP
 MAX_OUTPUTS = librispeech.MAX_SAMPLES // SAMPLES_PER_OUTPUT
 TINY = {"encoder_dim": 8, "max_samples": 8 * SAMPLES_PER_OUTPUT, "max_tokens": 4}
 
