@@ -31,6 +31,7 @@ TRUE_OUTPUT_LAYERS = {
 RARE = {"fastmri_layernorm", "fastmri_tanh", "fastmri_model_size", "criteo1tb_test"}
 RARE |= {"ogbg_model_size", "ogbg_gelu", "ogbg_silu"}
 RARE |= {"imagenet_vit_glu", "imagenet_vit_map", "imagenet_vit_post_ln", "imagenet_resnet_gelu"}
+RARE |= {"imagenet_resnet_silu", "imagenet_resnet_large_bn_init"}
 
 SPEECH = [name for name in NAMES if name.startswith("librispeech")]
 BASE_SPEECH = {"librispeech_conformer", "librispeech_deepspeech"}

@@ -71,6 +71,7 @@ def as_flax(weights):
     return state.pop("params"), state
 
 
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.full)])
 def test_eval_gives_the_published_predictions(framework, weights, expected, data_dir):
     workload = make_workload("imagenet_resnet", framework, data_dir, use_pytorch_padding=True)
     if framework == "jax":
