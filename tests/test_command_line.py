@@ -122,6 +122,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("mistake", "advice"), MISTAKES)
+@pytest.mark.slow
 def test_a_mistake_gets_its_fix_before_any_framework_is_imported(run, mistake, advice):
     result = run.in_new_process(expect=2, launcher=["-X", "importtime"], **mistake)
     assert advice in result.err.splitlines()[-1]

@@ -71,6 +71,7 @@ def test_packed_shards_hold_the_folders_examples_shuffled(imagenet, packed, deco
     assert records.whole["train"].shard_ends.tolist() == [6, 11, 16, 21]
 
 
+@pytest.mark.slow
 def test_either_framework_trains_on_records(run, packed, framework):
     flags = {"workload": "imagenet_vit", "workload_config": "tiny", "global_batch_size": 4}
     result = run(framework=framework, data_dir=packed, input_workers=2, max_global_steps=1, **flags)

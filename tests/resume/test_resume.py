@@ -314,6 +314,7 @@ def test_a_stored_trial_with_no_checkpoint_is_kept_as_finished(run):
     )
 
 
+@pytest.mark.slow
 def test_a_stored_trial_of_format_1_resumes(run, framework):
     stored = FORMATS / {"pytorch": "checkpoint_1", "jax": "checkpoint_1_jax"}[framework]
     shutil.copytree(stored / f"digits_{framework}", run.root / f"study/digits_{framework}")

@@ -38,6 +38,7 @@ def flags(tmp_path):
 @pytest.mark.parametrize(
     ("number", "step"), [(signal.SIGTERM, 5), (signal.SIGUSR2, 0), (signal.SIGINT, 7)]
 )
+@pytest.mark.slow
 def test_a_signal_saves_at_the_next_step_and_the_resume_is_exact(
     run, flags, monkeypatch, tmp_path, number, step
 ):

@@ -282,6 +282,7 @@ def written(folder, framework, body, init, update):
         *(pytest.param("jax", name, marks=mark) for name, mark in zip(JAX, JAX_MARKS, strict=True)),
     ],
 )
+@pytest.mark.slow
 def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, framework, name):
     flags = written(tmp_path, framework, *(PYTORCH | JAX)[name])
     result = run(**flags)

@@ -92,6 +92,7 @@ def test_a_file_runs_only_in_its_framework_and_xla_has_its_own_folder(bench):
         ("convergence", 1, 49_918 / 3600),
     ],
 )
+@pytest.mark.slow
 def test_a_built_in_suite_has_the_rules_jobs_and_hours(bench, name, jobs, hours):
     bench.path = name
     plan = json.loads(bench.run("--dry_run", "--json").out)

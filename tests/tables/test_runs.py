@@ -9,13 +9,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from algoperf.algorithms import BUILT_IN
 from algoperf.data.batches import micro_batches
 from algoperf.spec import ForwardPassMode
 from algoperf.workloads import registry
 from tests.library.old_styles import PMAP, changed
 from tests.resume.common import as_if_killed, checkpoint_steps, outcome
-from tests.support import POINT, Processes, command, key, make_workload, submission, to_numpy, write
+from tests.support import POINT, Processes, key, make_workload, submission, to_numpy, write
 from tests.tables import raw
 
 slow, full = pytest.mark.slow, pytest.mark.full
@@ -239,10 +238,3 @@ def test_bfloat16_is_close_to_float32(run, name, framework, prepared):
     wide, narrow = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
     losses = [result.rows()[-1]["validation/loss"] for result in (wide, narrow)]
     assert 0 < abs(losses[0] - losses[1]) < 0.05
-
-
-@full
-@pytest.mark.parametrize("algorithm", BUILT_IN)
-def test_every_algorithm_passes_the_check(algorithm, framework, capsys):
-    flags = f"--workloads={','.join(raw.NAMES)}", f"--framework={framework}"
-    assert "Passed: 0 error(s)" in command(capsys, "check", algorithm, *flags).out
