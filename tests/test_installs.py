@@ -55,7 +55,7 @@ class Environment:
 
     def install(self, origin, extra):
         self.call(shutil.which("git"), "clone", ROOT, "clone")
-        url = f"git+{(self.folder / 'clone').as_uri()}"
+        url = f"git+file://localhost{self.folder / 'clone'}"  # Older pips insist on a host.
         if origin != "git":
             self.call(sys.executable, "-m", "build", "--sdist", "--no-isolation", "clone")
             (path,) = self.folder.glob("clone/dist/*.tar.gz")
@@ -95,7 +95,8 @@ def test_an_install_runs_its_main_job(tmp_path, imagenet, origin, framework, ver
     assert decoder == {"compiler": "kernel", "no compiler": "pillow"}[compiler]
 
     support.write(tmp_path / "suite.toml", SUITE)
-    env.call("algoperf", "suite", "run", "suite.toml", "--experiment_dir=s")
+    env.call(
+        "algoperf", "suite", "run", "suite.toml", "--experiment_dir=s", f"--frameworks={framework}"
+    )
     assert len(list(tmp_path.glob(f"s/*/study_0/digits_{framework}/trial_1/summary.json"))) == 2
     assert (tmp_path / "s/_suite/report/report.html").exists()
-    shutil.rmtree(tmp_path / "venv")

@@ -53,13 +53,14 @@ def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, clu
 def test_a_job_of_two_ranks_outlives_its_driver_until_it_is_cancelled(bench, cluster):
     bench.run_by_hand("--trials=1")
     bench.file("hold").touch()
-    assert "invalid partition" in bench.run("--executor=slurm", "--slurm_partition=x", expect=1).err
+    refusal = bench.run("--executor=slurm", "--slurm_partition=x", "--ranks=2", expect=1).err
+    assert "invalid partition" in refusal
     with bench.start("--executor=slurm", "--trials=2", "--ranks=2") as driver:
         driver.wait_until(bench.file("held").exists)
         driver[0].terminate()
         assert driver.finish()[0] == [143]
     assert bench.states() == ["done", "running"]
-    assert "still has jobs on slurm" in bench.run("--trials=2", expect=2).err
+    assert "still has jobs on slurm" in bench.run("--trials=2", "--ranks=2", expect=2).err
     assert bench.ask("cancel") == {"stopped": [TRIALS[1]]}
     support.wait_until(lambda: bench.states() == ["done", "stopped"])
     summary = bench.summary(TRIALS[1])
