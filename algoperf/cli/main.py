@@ -10,7 +10,7 @@ from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_yo
 
 COMMANDS = {
     "run": "Time a submission on a workload.",
-    "check": "Find a submission's mistakes in a minute, with no data and no accelerator.",
+    "check": "Find a submission's mistakes in minutes, with no data and no accelerator.",
     "new": "Copy a built-in algorithm into a folder, to edit.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder, and write a page, figures and tables about it.",
