@@ -26,6 +26,8 @@ import pytest
 from algoperf.cli.main import main
 from tests import support
 
+pytest.register_assert_rewrite("tests.promises")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):

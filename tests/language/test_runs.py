@@ -11,14 +11,15 @@ import torch
 from algoperf.cli.main import main
 from algoperf.compat.dropout import TunedDropout
 from algoperf.hyperparameters import make_hyperparameters
+from algoperf.spec import ForwardPassMode
 from algoperf.workloads.translation.buckets import Buckets, Ladder
+from tests import promises
 from tests.language import raw
-from tests.library.old_styles import PMAP, changed
-from tests.resume.common import as_if_killed, checkpoint_steps, outcome
-from tests.support import POINT, Processes, key, make_workload, to_numpy, write
-from tests.tables.test_runs import EVAL, TRAIN, assert_close, first_batches
+from tests.promises import assert_close, cases, first_batches, is_same
+from tests.support import POINT, key, make_workload, to_numpy, write
 
 slow, full = pytest.mark.slow, pytest.mark.full
+TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
 # The targets are out of reach.
 CONFIGS = {
     "wmt": {"tiny": True, "validation_target_value": 101, "num_eval_train_examples": 12},
@@ -51,12 +52,7 @@ def flags_for(name, data_dir, config=(), **more):
         "data_dir": data_dir,
     }
     flags |= {"global_batch_size": 8, "eval_batch_size": 8, "max_global_steps": 4}
-    return flags | {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0}} | more
-
-
-def cases(routine, *frameworks):
-    pairs = [(name, framework) for name in raw.NAMES for framework in frameworks]
-    return [pytest.param(*pair, marks=slow if pair == routine else full) for pair in pairs]
+    return flags | {"hparams": promises.STEADY_POINT} | more
 
 
 def from_half_learnt(run, name, framework, data_dir):
@@ -188,9 +184,6 @@ def test_dropout_acts_in_training_alone_and_on_attention_as_each_version_has_it(
         torch.manual_seed(0)
         return to_numpy(workload.model_fn(params, batch, None, mode, key(2), False, **rate)[0])
 
-    def is_same(a, b):
-        return np.allclose(a, b, atol=1e-5)
-
     assert is_same(logits(EVAL, dropout_rate=0.5), plain := logits(TRAIN, dropout_rate=0.0))
     assert is_same(usual := logits(TRAIN), logits(TRAIN, dropout_rate=0.1))
     assert not is_same(usual, plain)
@@ -224,17 +217,7 @@ def test_the_references_paths_lead_to_the_classes(path, name, setting, value):
 @full
 @pytest.mark.parametrize("name", [*raw.NAMES, "wmt_glu_tanh"])
 def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, texts):
-    workload, (batch,) = first_batches(name, "pytorch", texts, count=1)
-    model = workload.init_model_fn(key(0))[0]
-
-    def loss(rate):
-        logits = model(workload.model_inputs(batch), *[rate, rate] * workload.uses_dropout)
-        return workload.loss_fn(batch["targets"], logits, batch.get("weights"), 0.1)["summed"]
-
-    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(torch.tensor(0.0)), loss(0.0))
-    if workload.uses_dropout:
-        assert compiled(torch.tensor(0.5)).item() != pytest.approx(loss(0.0).item())
+    promises.assert_compiles_to_one_graph(name, texts)
 
 
 @slow
@@ -244,7 +227,7 @@ def test_micro_batches_weigh_each_token_alike(run, framework, texts):
     assert_close(run(micro_batches=4, **flags), run(experiment_name="whole", **flags), 1e-4)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(("wmt", "pytorch"), "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES, [("wmt", "pytorch")]))
 def test_two_ranks_have_the_metrics_of_one(run, name, framework, texts):
     flags = from_half_learnt(run, name, framework, texts)
     one = run(experiment_name="one", **flags)
@@ -256,53 +239,31 @@ def test_two_ranks_have_the_metrics_of_one(run, name, framework, texts):
 @pytest.mark.parametrize("name", raw.NAMES)
 def test_xla_has_plain_pytorchs_metrics_from_a_few_programs(run, name, texts):
     flags = from_half_learnt(run, name, "pytorch", texts)
-    plain = run(experiment_name="plain", **flags)
-    result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "4"}, **flags)
+    result, plain = promises.on_xla_and_plain(run, flags, devices=4)
     assert_nearly_same(result, plain, 1e-3)
-    assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
     assert result.json()["compiles"] < 25  # Those of wmt take far more steps of decoding.
 
 
 @full
 @pytest.mark.parametrize("name", raw.NAMES)
-def test_a_pmap_submission_trains_as_on_one_device(run, name, texts, tmp_path):
-    text = changed(
-        PMAP, "logits_batch=logits", 'logits_batch=logits, mask_batch=batch.get("weights")'
-    )
-    flags = {"submission_path": write(tmp_path / "s.py", text), "framework": "jax"}
-    point = {"rate": 0.1, "dropout_rate": 0, "aux_dropout_rate": 0}
-    flags = flags_for(name, texts, hparams=point, **flags)
-    one, two = (
-        run.in_new_process(env={"JAX_NUM_CPU_DEVICES": n}, experiment_name=n, **flags) for n in "12"
-    )
-    assert_nearly_same(two, one)
+def test_a_pmap_submission_trains_as_on_one_device(run, name, texts):
+    flags = flags_for(name, texts)
+    assert_nearly_same(*promises.under_pmap_on_two_devices_and_one(run, flags, 0.1))
 
 
 @pytest.mark.parametrize("name", raw.NAMES)
 def test_a_resumed_trial_is_the_unbroken_one(run, name, texts):
-    flags = {"hparams": POINT, "max_global_steps": 16, "validation_only": True}
-    flags = flags_for(name, texts, eval_every_steps=15, checkpoint_every_steps=13, **flags)
-    expected = outcome(unbroken := run(**flags))
-    assert expected["global_step"] == 16
-    as_if_killed(unbroken, 13)
-    assert outcome(run(resume_last_run=True, **flags)) == expected
+    flags = flags_for(name, texts, hparams=POINT, validation_only=True)
+    promises.assert_resumes_exactly(run, flags, at=13, steps=16)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
 def test_a_killed_trial_resumes_exactly(run, name, framework, texts):
-    flags = {"hparams": POINT | {"learning_rate": 0.001}, "input_workers": 1}
-    flags |= {"max_global_steps": 150, "eval_every_steps": 70, "checkpoint_every_steps": 9}
-    flags = flags_for(name, texts, framework=framework, **flags)
-    with Processes([run.command(**flags)]) as processes:
-        processes.wait_until(lambda: len(checkpoint_steps(run.root)) > 1)
-    assert checkpoint_steps(run.root)[-1] < 150
-    resumed = outcome(run(resume_last_run=True, **flags))
-    assert resumed == outcome(run(experiment_name="unbroken", **flags))
+    flags = {"hparams": POINT | {"learning_rate": 0.001}, "framework": framework}
+    promises.assert_survives_a_kill(run, flags_for(name, texts, **flags))
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
 def test_bfloat16_is_close_to_float32(run, name, framework, texts):
-    flags = flags_for(name, texts, framework=framework, validation_only=True)
-    wide, narrow = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
-    losses = [result.rows()[-1]["validation/loss"] for result in (wide, narrow)]
-    assert 0 < abs(losses[0] - losses[1]) < 0.05
+    wide, narrow = promises.in_both_precisions(run, flags_for(name, texts, framework=framework))
+    assert 0 < abs(wide - narrow) < 0.05

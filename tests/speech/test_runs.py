@@ -1,5 +1,6 @@
 """Training and evaluation of the speech workloads."""
 
+import functools
 import importlib
 
 import jax
@@ -9,13 +10,12 @@ import torch
 
 from algoperf.spec import ForwardPassMode
 from algoperf.workloads import workloads
-from tests.library.old_styles import PMAP
-from tests.resume.common import as_if_killed, checkpoint_steps, outcome
+from tests import promises
+from tests.promises import assert_close, cases, is_same
 from tests.speech import raw
 from tests.speech.raw import MODELS, WHOLE
-from tests.support import POINT, Processes, key, make_workload, submission, to_numpy, write
+from tests.support import POINT, key, make_workload, submission, to_numpy
 from tests.tables.raw import prepare
-from tests.tables.test_runs import assert_close
 
 slow, full = pytest.mark.slow, pytest.mark.full
 TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
@@ -26,12 +26,7 @@ STEADY = WHOLE | {"use_specaug": False, "validation_target_value": 0}  # It draw
 def flags_for(name, data_dir, **more):
     flags = {"workload": name, "workload_config": STEADY, "data_dir": data_dir}
     flags |= {"global_batch_size": 4, "eval_batch_size": 4, "max_global_steps": 4}
-    return flags | {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0}} | more
-
-
-def cases(routine, frameworks=("pytorch", "jax"), mark=slow):
-    pairs = [(name, framework) for name in MODELS for framework in frameworks]
-    return [pytest.param(*pair, marks=mark if pair in routine else full) for pair in pairs]
+    return flags | {"hparams": promises.STEADY_POINT} | more
 
 
 IN_PYTORCH = [(name, "pytorch") for name in MODELS]
@@ -59,7 +54,7 @@ def test_both_frameworks_get_the_same_pairs_of_floats(split, data, request):
     assert (ours["inputs"][0].shape == (4, 320_000)) == (split == "train")
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(IN_PYTORCH, mark=()))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
 def test_neither_cropping_nor_the_batch_size_shows_in_the_metrics(name, framework, spoken):
     def metrics(batch_size, buckets):
         sizes = {"eval_length_buckets": buckets, "vocab_size": 32}
@@ -81,7 +76,7 @@ def test_an_eval_batch_keeps_one_output_of_padding_and_under_a_bucket_more(spoke
         assert 640 <= paddings.sum(1).min() < 640 + 1280
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(IN_PYTORCH, mark=()))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
 def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken):
     def logits(mode, aux=None, use_specaug=False, **rate):
         workload, batch = started(name, framework, spoken, use_specaug=use_specaug)
@@ -89,9 +84,6 @@ def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken)
         workload.aux_dropout_rate = aux
         (values, _), _ = workload.model_fn(params, batch, state, mode, key(2), False, **rate)
         return to_numpy(values)
-
-    def is_same(a, b):
-        return np.allclose(a, b, atol=1e-5)
 
     plain = logits(TRAIN, dropout_rate=0.0)
     assert is_same(logits(EVAL, 0.5, True, dropout_rate=0.5), logits(EVAL, dropout_rate=0.0))
@@ -134,7 +126,7 @@ def test_under_v05_the_second_rate_is_a_hyperparameter(run, tmp_path):
     assert run(**flags).out.startswith("0.25\n")
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(IN_PYTORCH, mark=()))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
 def test_running_statistics_move_only_when_asked(name, framework, spoken):
     workload, batch = started(name, framework, spoken, use_specaug=False)
     params, state = workload.init_model_fn(key(0))
@@ -164,7 +156,7 @@ def test_the_references_classes_take_their_arguments(spoken, tmp_path):
     assert entry["workload_path"] == "librispeech_conformer/librispeech"
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(IN_PYTORCH))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH))
 def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=32, hparams=POINT)
     first, last = run(**flags | {"workload_config": WHOLE, "validation_only": True}).rows()
@@ -173,7 +165,7 @@ def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
     assert last["validation/ctc_loss"] < first["validation/ctc_loss"]
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([]))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS))
 def test_it_learns_real_clips_by_heart(run, name, framework, tmp_path, monkeypatch):
     # At the benchmark's momentum, the running statistics would need thousands of steps more.
     monkeypatch.setattr(f"algoperf.workloads.speech.layers.{framework}.BATCH_NORM_MOMENTUM", 0.1)
@@ -192,7 +184,11 @@ def test_it_learns_real_clips_by_heart(run, name, framework, tmp_path, monkeypat
 
 @pytest.mark.parametrize(
     ("name", "framework"),
-    [case for case in cases([(DEEPSPEECH, "pytorch")]) if case.values != (CONFORMER, "pytorch")],
+    [
+        case
+        for case in cases(MODELS, [(DEEPSPEECH, "pytorch")])
+        if case.values != (CONFORMER, "pytorch")
+    ],
 )
 def test_two_ranks_have_the_losses_and_metrics_of_one(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework)
@@ -227,27 +223,21 @@ def test_the_conformer_is_judged_alike_on_one_rank_and_on_two(run, spoken, tmp_p
 
 
 @full
-def test_under_pmap_deepspeech_normalises_over_all_devices(run, spoken, tmp_path):
-    flags = {"submission_path": write(tmp_path / "s.py", PMAP), "framework": "jax"}
-    point = {"rate": 0.001, "dropout_rate": 0, "aux_dropout_rate": 0}
-    flags = flags_for(DEEPSPEECH, spoken, hparams=point, validation_only=True, **flags)
-    one, two = (
-        run.in_new_process(env={"JAX_NUM_CPU_DEVICES": n}, experiment_name=n, **flags) for n in "12"
-    )
-    assert_close(two, one, 1e-3)
+def test_under_pmap_deepspeech_normalises_over_all_devices(run, spoken):
+    flags = flags_for(DEEPSPEECH, spoken, validation_only=True)
+    assert_close(*promises.under_pmap_on_two_devices_and_one(run, flags, 0.001), 1e-3)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([], ["pytorch"]))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, frameworks=["pytorch"]))
 def test_xla_has_plain_pytorchs_losses_and_metrics(run, name, framework, spoken):
     config = STEADY | {"max_samples": 12_800, "max_tokens": 6}
     flags = flags_for(name, spoken, workload_config=config, max_global_steps=8)
-    result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "2"}, **flags)
-    assert_close(result, run(experiment_name="plain", **flags), 1e-3)
-    assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
+    result, plain = promises.on_xla_and_plain(run, flags, devices=2)
+    assert_close(result, plain, 1e-3)
     assert "keeps recompiling" not in result.err
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([], ["pytorch"]))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS, frameworks=["pytorch"]))
 def test_a_compiled_model_has_the_plain_ones_losses(run, name, framework, spoken):
     flags = flags_for(name, spoken, validation_only=True)
     compiled = run.in_new_process(torch_compile=True, **flags)
@@ -262,34 +252,24 @@ def test_torch_compile_sees_the_conformer_as_one_graph(spoken):
     assert logits.isfinite().all()
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([(CONFORMER, "pytorch")], ["pytorch"]))
+@pytest.mark.parametrize(
+    ("name", "framework"), cases(MODELS, [(CONFORMER, "pytorch")], ["pytorch"])
+)
 def test_a_resumed_trial_is_the_unbroken_one(run, name, framework, spoken):
-    flags = {"hparams": POINT, "workload_config": WHOLE, "max_global_steps": 9}
-    flags = flags_for(name, spoken, eval_every_steps=8, checkpoint_every_steps=7, **flags)
-    expected = outcome(unbroken := run(**flags))
-    as_if_killed(unbroken, 7)
-    assert outcome(run(resume_last_run=True, **flags)) == expected
+    flags = flags_for(name, spoken, hparams=POINT, workload_config=WHOLE)
+    promises.assert_resumes_exactly(run, flags, at=7, steps=9)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([]))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS))
 def test_a_killed_trial_resumes_exactly(run, name, framework, spoken):
-    flags = {"hparams": POINT, "workload_config": "tiny", "input_workers": 1}
-    flags |= {"max_global_steps": 150, "eval_every_steps": 70, "checkpoint_every_steps": 9}
-    flags = flags_for(name, spoken, framework=framework, stop_at_target=False, **flags)
-    with Processes([run.command(**flags)]) as processes:
-        processes.wait_until(lambda: len(checkpoint_steps(run.root)) > 1)
-    assert checkpoint_steps(run.root)[-1] < 150
-    resumed = outcome(run(resume_last_run=True, **flags))
-    assert resumed == outcome(run(experiment_name="unbroken", **flags))
+    flags = {"hparams": POINT, "workload_config": "tiny", "stop_at_target": False}
+    promises.assert_survives_a_kill(run, flags_for(name, spoken, framework=framework, **flags))
 
 
 @full
 def test_two_ranks_of_the_conformer_resume_exactly(run, spoken):
-    flags = {"hparams": POINT, "workload_config": WHOLE, "max_global_steps": 9}
-    flags = flags_for(CONFORMER, spoken, eval_every_steps=4, checkpoint_every_steps=4, **flags)
-    expected = outcome(unbroken := run.as_ranks(2, **flags))
-    as_if_killed(unbroken, 4)
-    assert outcome(run.as_ranks(2, resume_last_run=True, **flags)) == expected
+    flags = flags_for(CONFORMER, spoken, hparams=POINT, workload_config=WHOLE)
+    promises.assert_resumes_exactly(functools.partial(run.as_ranks, 2), flags, at=4, steps=9)
 
 
 @pytest.mark.parametrize(
@@ -301,9 +281,8 @@ def test_micro_batches_have_the_whole_batchs_losses(run, framework, spoken):
     assert_close(run(micro_batches=2, **flags), run(experiment_name="whole", **flags), 1e-3)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases([]))
+@pytest.mark.parametrize(("name", "framework"), cases(MODELS))
 def test_bfloat16_is_close_to_float32(run, name, framework, spoken):
-    flags = flags_for(name, spoken, framework=framework, validation_only=True, eval_batch_size=16)
-    wide, narrow = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
-    losses = [result.rows()[-1]["validation/ctc_loss"] for result in (wide, narrow)]
-    assert 0 < abs(losses[0] / losses[1] - 1) < 0.01
+    flags = flags_for(name, spoken, framework=framework, eval_batch_size=16)
+    wide, narrow = promises.in_both_precisions(run, flags, "validation/ctc_loss")
+    assert 0 < abs(wide / narrow - 1) < 0.01

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map
 from algoperf.data.batches import micro_batches
 from algoperf.spec import ForwardPassMode
 from algoperf.workloads import registry
-from tests.library.old_styles import PMAP, changed
-from tests.resume.common import as_if_killed, checkpoint_steps, outcome
-from tests.support import POINT, Processes, key, make_workload, submission, to_numpy, write
+from tests import promises
+from tests.promises import assert_close, cases, first_batches, is_same
+from tests.support import POINT, key, submission, to_numpy
 from tests.tables import raw
 
 slow, full = pytest.mark.slow, pytest.mark.full
@@ -30,28 +30,7 @@ CONFIGS = {
 def flags_for(name, data_dir, **more):
     flags = {"workload": name, "workload_config": CONFIGS[name], "data_dir": data_dir}
     flags |= {"global_batch_size": 16, "eval_batch_size": 8, "max_global_steps": 4}
-    return flags | {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0}} | more
-
-
-def cases(routine, *frameworks):
-    """Each workload in each framework, of which only one is in the routine tests."""
-    pairs = [(name, framework) for name in raw.NAMES for framework in frameworks]
-    return [pytest.param(*pair, marks=slow if pair == routine else full) for pair in pairs]
-
-
-def first_batches(name, framework, data_dir, split="train", count=3):
-    workload = make_workload(name, framework, data_dir, tiny=True)
-    queue = workload._build_input_queue(key(1), split, str(data_dir), 16)
-    return workload, [next(queue) for _ in range(count)]
-
-
-def assert_close(result, expected, tolerance=1e-5):
-    def numbers(result):
-        losses = [row["loss"] for row in result.rows("measurements.csv") if "loss" in row]
-        return [losses, *({k: v for k, v in row.items() if "/" in k} for row in result.rows())]
-
-    assert result.json()["status"] == "step_limit"
-    assert numbers(result) == [pytest.approx(its, abs=tolerance) for its in numbers(expected)]
+    return flags | {"hparams": promises.STEADY_POINT} | more
 
 
 @pytest.mark.parametrize("split", ["train", "validation"])
@@ -113,9 +92,6 @@ def test_dropout_acts_in_training_alone_and_has_its_default(name, framework, pre
         torch.manual_seed(0)
         return to_numpy((jax.jit(forward) if framework == "jax" else forward)(rate))
 
-    def is_same(a, b):
-        return np.allclose(a, b, atol=1e-5)
-
     assert is_same(logits(EVAL, dropout_rate=0.5), plain := logits(TRAIN, dropout_rate=0.0))
     assert not is_same(logits(TRAIN, dropout_rate=0.5), plain)
     assert is_same(logits(TRAIN), logits(TRAIN, dropout_rate=0.1 if name == "ogbg" else 0.0))
@@ -142,16 +118,7 @@ def test_the_unet_drops_whole_channels(framework):
 @full
 @pytest.mark.parametrize("name", [*raw.NAMES, "criteo1tb_resnet"])
 def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, prepared):
-    workload, (batch,) = first_batches(name, "pytorch", prepared, count=1)
-    model = workload.init_model_fn(key(0))[0]
-
-    def loss(rate):
-        logits = model(batch["inputs"], rate)
-        return workload.loss_fn(batch["targets"], logits, batch.get("weights"), 0.1)["summed"]
-
-    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(torch.tensor(0.0)), loss(0.0))
-    assert compiled(torch.tensor(0.5)) != loss(0.0)
+    promises.assert_compiles_to_one_graph(name, prepared)
 
 
 def test_micro_batches_of_graphs_give_the_whole_batchs_logits(prepared):
@@ -180,17 +147,11 @@ def test_a_submission_that_uses_jraph_gets_its_tuple(run, prepared, tmp_path, mo
 
 
 @full
-def test_a_pmap_submission_trains_on_graphs_as_on_one_device(run, prepared, tmp_path):
-    text = changed(PMAP, "logits_batch=logits", 'logits_batch=logits, mask_batch=batch["weights"]')
-    flags = {"submission_path": write(tmp_path / "s.py", text), "framework": "jax"}
-    flags = flags_for("ogbg", prepared, hparams={"rate": 0.1, "dropout_rate": 0}, **flags)
-    one, two = (
-        run.in_new_process(env={"JAX_NUM_CPU_DEVICES": n}, experiment_name=n, **flags) for n in "12"
-    )
-    assert_close(two, one)
+def test_a_pmap_submission_trains_on_graphs_as_on_one_device(run, prepared):
+    assert_close(*promises.under_pmap_on_two_devices_and_one(run, flags_for("ogbg", prepared), 0.1))
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(("ogbg", "pytorch"), "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES, [("ogbg", "pytorch")]))
 def test_two_ranks_have_the_losses_and_metrics_of_one(run, name, framework, prepared):
     flags = flags_for(name, prepared, framework=framework)
     one = run(experiment_name="one", **flags)
@@ -201,40 +162,24 @@ def test_two_ranks_have_the_losses_and_metrics_of_one(run, name, framework, prep
     )
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES, frameworks=["pytorch"]))
 def test_xla_has_plain_pytorchs_losses_and_metrics(run, name, framework, prepared):
-    flags = flags_for(name, prepared)
-    plain = run(experiment_name="plain", **flags)
-    result = run.in_new_process(device="xla", env={"CPU_NUM_DEVICES": "4"}, **flags)
-    assert_close(result, plain, 1e-4)
-    assert set(result.json()["host_fallbacks"]) <= {"aten::_local_scalar_dense"}
+    assert_close(*promises.on_xla_and_plain(run, flags_for(name, prepared), devices=4), 1e-4)
 
 
 @pytest.mark.parametrize("name", raw.NAMES)
 def test_a_resumed_trial_is_the_unbroken_one(run, name, prepared):
-    flags = {"hparams": POINT | {"dropout_rate": 0.1}, "max_global_steps": 9}
-    flags = flags_for(name, prepared, eval_every_steps=8, checkpoint_every_steps=7, **flags)
-    expected = outcome(unbroken := run(**flags))
-    assert expected["global_step"] == 9
-    as_if_killed(unbroken, 7)
-    assert outcome(run(resume_last_run=True, **flags)) == expected
+    flags = flags_for(name, prepared, hparams=POINT | {"dropout_rate": 0.1})
+    promises.assert_resumes_exactly(run, flags, at=7, steps=9)
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
 def test_a_killed_trial_resumes_exactly(run, name, framework, prepared):
-    flags = {"hparams": POINT | {"learning_rate": 0.001, "dropout_rate": 0.1}, "input_workers": 1}
-    flags |= {"max_global_steps": 150, "eval_every_steps": 70, "checkpoint_every_steps": 9}
-    flags = flags_for(name, prepared, framework=framework, **flags)
-    with Processes([run.command(**flags)]) as processes:
-        processes.wait_until(lambda: len(checkpoint_steps(run.root)) > 1)
-    assert checkpoint_steps(run.root)[-1] < 150
-    resumed = outcome(run(resume_last_run=True, **flags))
-    assert resumed == outcome(run(experiment_name="unbroken", **flags))
+    flags = {"hparams": promises.STEADY_POINT | {"dropout_rate": 0.1}, "framework": framework}
+    promises.assert_survives_a_kill(run, flags_for(name, prepared, **flags))
 
 
-@pytest.mark.parametrize(("name", "framework"), cases(None, "pytorch", "jax"))
+@pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
 def test_bfloat16_is_close_to_float32(run, name, framework, prepared):
-    flags = flags_for(name, prepared, framework=framework, validation_only=True)
-    wide, narrow = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
-    losses = [result.rows()[-1]["validation/loss"] for result in (wide, narrow)]
-    assert 0 < abs(losses[0] - losses[1]) < 0.05
+    wide, narrow = promises.in_both_precisions(run, flags_for(name, prepared, framework=framework))
+    assert 0 < abs(wide - narrow) < 0.05
