@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from algoperf.spec import ForwardPassMode
-from tests.support import POINT, key, make_workload, to_numpy
+from tests.support import POINT, V2, key, make_workload, to_numpy, write_imagenet
 
 
 def small(framework, imagenet, workers=0):
@@ -34,6 +34,15 @@ def test_21_examples_give_one_result_for_any_batch_size(framework, imagenet):
     assert (results[0]["validation/num_examples"], results[0]["test/num_examples"]) == (21, 6)
     assert results[1] == pytest.approx(results[0], rel=1e-6)
     assert results[2] == pytest.approx(results[0], rel=1e-6)
+
+
+def test_a_script_may_name_the_test_set_after_it_has_built_its_queue(tmp_path):
+    folder = write_imagenet(tmp_path / "imagenet")
+    v2 = (folder / V2).rename(tmp_path / "v2")
+    workload = small("pytorch", None)
+    workload._build_input_queue(key(0), "train", str(folder), 4)
+    model = workload.init_model_fn(key(0))
+    assert workload.eval_model(8, *model, key(0), str(folder), str(v2), 0)["test/num_examples"] == 6
 
 
 def test_metrics_are_identical_for_any_workers_on_the_first_eval_and_the_third(imagenet):

@@ -41,10 +41,7 @@ def open_blocks(data: DataOptions, seq_len: int, vocab_size: int, scored: int) -
     train, held_out = (
         Blocks(found.splits[split], seq_len, vocab_size) for split in ("train", "validation")
     )
-    validation = held_out.at_most(scored)
-    return Splits(
-        train=train, validation=validation, unofficial=found.unofficial, facts=found.facts
-    )
+    return found.as_splits(train, held_out.at_most(scored), None)
 
 
 def fake_blocks(split: str, count: int, seq_len: int, vocab_size: int) -> Blocks:

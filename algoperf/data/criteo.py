@@ -39,12 +39,8 @@ def open_criteo(data: DataOptions) -> Splits:
         raise UsageError(f"{found.folder} has 1 row of day 23, too few for validation and test.")
     # A sample of the last day is divided in the proportion of the whole.
     cut = TEST_ROWS if count > TEST_ROWS else count * TEST_ROWS // (TEST_ROWS + VALIDATION_ROWS)
-    return Splits(
-        train=Clicks(found.splits["train"]),
-        validation=last_day.section(cut, count),
-        test=last_day.section(0, cut),
-        facts=found.facts,
-    )
+    train = Clicks(found.splits["train"])
+    return found.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
 
 
 def fake_clicks(split: str, count: int) -> Clicks:

@@ -32,6 +32,12 @@ def uniforms(seeds: np.ndarray, count: int) -> np.ndarray:
     return (hashes(seeds[..., None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
 
 
+def fake_integers(split: str, name: str, low: int, high: int, *shape: int) -> np.ndarray:
+    """For one array of --fake_data."""
+    noise = hashes(derive_seed("fake", split, name), np.arange(np.prod(shape)))
+    return low + (noise % np.uint64(high - low)).astype(np.int32).reshape(shape)
+
+
 def permutation(seed: int, count: int) -> np.ndarray:
     # The hash is a bijection, so there are no ties and every sorting method gives one order.
     return np.argsort(hashes(seed, np.arange(count)))

@@ -1,18 +1,11 @@
 """Training orders that keep much of the stored order, as the benchmark's targets assume."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import numpy as np
 
 from algoperf.data import draws
-from algoperf.data.order import Rows
-
-
-class Epoch(Protocol):
-    """The indices of one pass. It need not hold them all."""
-
-    def __getitem__(self, positions: slice, /) -> np.ndarray: ...
+from algoperf.data.order import Epochs, Rows
 
 
 def through_window(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
@@ -59,30 +52,6 @@ class ShuffledFiles:
     def __getitem__(self, positions: slice) -> np.ndarray:
         counts = np.diff(np.clip(self._edges, positions.start, positions.stop))
         return np.arange(positions.start, positions.stop) + np.repeat(self._shifts, counts)
-
-
-class Epochs:
-    """One epoch after another, each cut to `length`. `make` gets each one's own seed."""
-
-    def __init__(self, make: Callable[[int], Epoch], length: int, seed: int) -> None:
-        self._make, self._length, self._seed = make, length, seed
-        self._latest: dict[int, Epoch] = {}
-
-    def __getitem__(self, positions: slice) -> np.ndarray:
-        numbers = range(positions.start // self._length, (positions.stop - 1) // self._length + 1)
-        self._latest = {n: self._epoch(n) for n in numbers}
-        pieces = []
-        for number, epoch in self._latest.items():
-            start, stop = (
-                edge - number * self._length for edge in (positions.start, positions.stop)
-            )
-            pieces.append(epoch[max(start, 0) : min(stop, self._length)])
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def _epoch(self, number: int) -> Epoch:
-        if number in self._latest:
-            return self._latest[number]
-        return self._make(draws.derive_seed(self._seed, "epoch", number))
 
 
 class EpochOrder:

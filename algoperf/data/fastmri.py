@@ -68,13 +68,9 @@ def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
             f"{smallest} x {smallest}. Lower num_pool_layers in --workload_config."
         )
     remarks = [f"the images are {shape[0]} x {shape[1]}"] * (shape != (IMAGE_SIZE, IMAGE_SIZE))
-    return Splits(
-        train=TrainSlices(found.splits["train"], image_size),
-        validation=Slices(held_out[:cut], image_size),
-        test=Slices(held_out[cut:], image_size) if held_out[cut:] else None,
-        unofficial=tuple(remarks),
-        facts=found.facts,
-    )
+    train = TrainSlices(found.splits["train"], image_size)
+    test = Slices(held_out[cut:], image_size) if held_out[cut:] else None
+    return found.as_splits(train, Slices(held_out[:cut], image_size), test, *remarks)
 
 
 def fake_slices(split: str, count: int, image_size: int) -> Slices:

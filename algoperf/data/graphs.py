@@ -118,25 +118,19 @@ def open_graphs(data: DataOptions) -> Splits:
     train, validation, test = (Graphs(found.splits[split]) for split in SPLITS)
     tasks = train.parts[0].shapes["labels"][1]
     remarks = [f"there are labels for {tasks} of the {TASKS} tasks"] * (tasks != TASKS)
-    return Splits(
-        train=train, validation=validation, test=test, unofficial=tuple(remarks), facts=found.facts
-    )
+    return found.as_splits(train, validation, test, *remarks)
 
 
 def fake_graphs(split: str, count: int) -> Graphs:
     """Rings of atoms, any one of which fits the smallest shard."""
-
-    def integers(name: str, below: int, *shape: int) -> np.ndarray:
-        noise = draws.hashes(draws.derive_seed("fake", split, name), np.arange(np.prod(shape)))
-        return (noise % np.uint64(below)).astype(np.int32).reshape(shape)
-
-    sizes = NODES_PER_GRAPH - integers("sizes", 8, _FAKE_GRAPHS)
+    integers = functools.partial(draws.fake_integers, split)
+    sizes = NODES_PER_GRAPH - integers("sizes", 0, 8, _FAKE_GRAPHS)
     atom = ranges(np.zeros_like(sizes), sizes)
     arrays = {
         "counts": np.stack([sizes, sizes], axis=1),
-        "labels": integers("labels", 3, _FAKE_GRAPHS, TASKS) + MISSING,
-        "atoms": integers("atoms", 8, len(atom), ATOM_FEATURES),
-        "bonds": integers("bonds", 4, len(atom), BOND_FEATURES),
+        "labels": integers("labels", MISSING, 2, _FAKE_GRAPHS, TASKS),
+        "atoms": integers("atoms", 0, 8, len(atom), ATOM_FEATURES),
+        "bonds": integers("bonds", 0, 4, len(atom), BOND_FEATURES),
         "bond_ends": np.stack([atom, (atom + 1) % sizes.repeat(sizes)], axis=1),
     }
     return Graphs([MemoryPart(_FAKE_GRAPHS, arrays)]).repeated_to(count)

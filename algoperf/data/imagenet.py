@@ -66,8 +66,7 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     whole = not options.inputs.verifying
     for root in _roots(data_dir):
         if records and (dataset := tfds.find(root, RECORDS)):
-            labels = {str(label): label for label in range(num_classes)}
-            test, remarks = _find_test(labels, options)
+            test, remarks = _find_test(_labels_of(dataset, num_classes), options)
             train, validation = (dataset.shards(s, check=whole) for s in ("train", "validation"))
             return Stores(
                 train=train, validation=validation, test=test, classes=[], remarks=remarks
@@ -77,6 +76,14 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     if (data_dir / RECORDS).is_dir() and records:
         raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
     raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
+
+
+def _labels_of(records: tfds.Dataset, num_classes: int) -> dict[str, int]:
+    """Synsets have ImageNet-v2's numbers as their labels. Other classes need their names."""
+    names = records.class_names()
+    if all(map(_SYNSET.fullmatch, names)):
+        names = list(map(str, range(num_classes)))
+    return {name: label for label, name in enumerate(names)}
 
 
 def _roots(data_dir: Location) -> list[Location]:

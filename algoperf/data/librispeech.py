@@ -150,9 +150,7 @@ def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Spli
     sources = [Utterances(found.splits[split], tokenizer, limits) for split in UTTERANCES]
     train, validation, test = sources if data.inputs.verifying else (s.by_name() for s in sources)
     remarks = [f"the tokenizer has {len(tokenizer):,} pieces"] * (len(tokenizer) != VOCAB_SIZE)
-    return Splits(
-        train=train, validation=validation, test=test, unofficial=tuple(remarks), facts=found.facts
-    )
+    return found.as_splits(train, validation, test, *remarks)
 
 
 def read_tokenizer(path: Path, what: str) -> pieces.Pieces:
@@ -166,11 +164,7 @@ def read_tokenizer(path: Path, what: str) -> pieces.Pieces:
 
 def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> Utterances:
     """Noise of half to all of the length, with few enough tokens for CTC to place them."""
-
-    def integers(name: str, low: int, high: int, count: int) -> np.ndarray:
-        noise = draws.hashes(draws.derive_seed("fake", split, name), np.arange(count))
-        return low + (noise % np.uint64(high - low)).astype(np.int32)
-
+    integers = functools.partial(draws.fake_integers, split)
     lengths = integers("lengths", limits.samples // 2, limits.samples + 1, _FAKE_UTTERANCES)
     tokens = np.clip(lengths // _FAKE_SAMPLES_PER_TOKEN, 1, limits.ids)
     arrays = {

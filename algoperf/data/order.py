@@ -1,6 +1,7 @@
 """The plan of a stream: which examples go in which global batch, and with which random draws."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,6 +44,36 @@ def epoch_length(examples: int, batch_size: int) -> int:
     return examples // batch_size * batch_size or examples
 
 
+class Epoch(Protocol):
+    """The indices of one pass. It need not hold them all."""
+
+    def __getitem__(self, positions: slice, /) -> np.ndarray: ...
+
+
+class Epochs:
+    """One epoch after another, each cut to `length`. `make` gets each one's own seed."""
+
+    def __init__(self, make: Callable[[int], Epoch], length: int, seed: int) -> None:
+        self._make, self._length, self._seed = make, length, seed
+        self._latest: dict[int, Epoch] = {}
+
+    def __getitem__(self, positions: slice) -> np.ndarray:
+        numbers = range(positions.start // self._length, (positions.stop - 1) // self._length + 1)
+        self._latest = {n: self._epoch(n) for n in numbers}
+        pieces = []
+        for number, epoch in self._latest.items():
+            start, stop = (
+                edge - number * self._length for edge in (positions.start, positions.stop)
+            )
+            pieces.append(epoch[max(start, 0) : min(stop, self._length)])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _epoch(self, number: int) -> Epoch:
+        if number in self._latest:
+            return self._latest[number]
+        return self._make(draws.derive_seed(self._seed, "epoch", number))
+
+
 class TrainOrder:
     """A new permutation for each epoch, with the remainder dropped.
 
@@ -64,29 +95,23 @@ class TrainOrder:
         self._seed = seed
         self._mixup_alpha = mixup_alpha
         self._epoch_length = epoch_length(examples, batch_size)
-        self._latest: tuple[int, np.ndarray] | None = None
+        self._epochs = Epochs(self._permutation, self._epoch_length, seed)
 
     def rows(self, first_batch: int, batches: int) -> Rows:
         numbers = np.arange(first_batch, first_batch + batches)
         positions = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
-        epochs, offsets = np.divmod(positions, self._epoch_length)
-        indices = np.empty_like(positions)
-        for epoch in range(epochs[0, 0], epochs[-1, -1] + 1):
-            within = epochs == epoch
-            indices[within] = self._permutation(epoch)[offsets[within]]
+        span = slice(first_batch * self.batch_size, (first_batch + batches) * self.batch_size)
+        indices = self._epochs[span].reshape(positions.shape)
         seeds = draws.hashes(draws.derive_seed(self._seed, "augment"), positions)
         return Rows(indices, seeds, self._mixup(numbers) if self._mixup_alpha else {})
 
-    def _permutation(self, epoch: int) -> np.ndarray:
-        if self._latest is None or self._latest[0] != epoch:
-            seed = draws.derive_seed(self._seed, "epoch", epoch)
-            order = shuffled(seed, self._examples, self._shard_ends)
-            if self._shard_ends is not None:
-                lanes = math.gcd(self.batch_size, LANES)
-                by_lane = order[: self._epoch_length].reshape(lanes, -1, self.batch_size // lanes)
-                order = by_lane.transpose(1, 0, 2).ravel()
-            self._latest = epoch, order
-        return self._latest[1]
+    def _permutation(self, seed: int) -> np.ndarray:
+        order = shuffled(seed, self._examples, self._shard_ends)
+        if self._shard_ends is None:
+            return order
+        lanes = math.gcd(self.batch_size, LANES)
+        by_lane = order[: self._epoch_length].reshape(lanes, -1, self.batch_size // lanes)
+        return by_lane.transpose(1, 0, 2).ravel()
 
     def _mixup(self, numbers: np.ndarray) -> Arrays:
         """One weight for each global batch, in whole 65536ths, repeated on each of its rows."""

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from algoperf.data.epochs import Epoch
-from algoperf.data.order import PADDING, Rows
+from algoperf.data.order import PADDING, Epoch, Rows
 
 
 def greedy_packs(

@@ -122,16 +122,11 @@ def open_pairs(data: DataOptions, max_length: int, vocab_size: int) -> Splits:
     )
     remark = f"the tokenizer has {len(tokenizer):,} pieces, not {VOCAB_SIZE:,}"
     remarks = (remark,) * (len(tokenizer) != VOCAB_SIZE)
-    return Splits(
-        train=train, validation=validation, test=test, unofficial=remarks, facts=found.facts
-    )
+    return found.as_splits(train, validation, test, *remarks)
 
 
 def fake_pairs(split: str, count: int, max_length: int, vocab_size: int) -> Pairs:
-    def integers(name: str, low: int, high: int, size: int) -> np.ndarray:
-        noise = draws.hashes(draws.derive_seed("fake", split, name), np.arange(size))
-        return low + (noise % np.uint64(high - low)).astype(np.int32)
-
+    integers = functools.partial(draws.fake_integers, split)
     distinct = min(count, _FAKE_PAIRS)
     lengths = integers("lengths", 1, min(max_length, _FAKE_LONGEST) + 1, 2 * distinct)
     ids = integers("ids", _FIRST_PIECE, min(vocab_size, 1 << 16), lengths.sum())

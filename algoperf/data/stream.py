@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from algoperf.data.loaders import Loaders
 from algoperf.data.order import PADDING, Order
 from algoperf.data.source import Arrays, Load, Source, allocate
+
+T = TypeVar("T")
 
 _EXAMPLES_PER_CHUNK = 64
 _BYTES_PER_BLOCK = 1 << 19
@@ -27,6 +29,16 @@ def batches_per_block(source: Source, batch_size: int) -> int:
         return 1
     fitting = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
     return max(1, min(_MAX_BATCHES_PER_BLOCK, fitting))
+
+
+def ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """Gives out each once `count` more have been drawn, which is what starts their work."""
+    waiting = collections.deque(itertools.islice(items, count))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
 
 
 def _runs_ahead(source: Source) -> bool:
@@ -109,11 +121,8 @@ class Stream:
         queued = (
             loaders.senders.submit(finish, loaders.planner.submit(start)) for _ in self._starts()
         )
-        pending = collections.deque(itertools.islice(queued, prefetch))
         try:
-            while pending:
-                ready = pending.popleft()
-                pending.extend(itertools.islice(queued, 1))
+            for ready in ahead(queued, prefetch):
                 yield ready.result()
         finally:
             abandoned.set()
@@ -126,13 +135,7 @@ class Stream:
     def _plans(self, chunk_size: int | None) -> Iterator[_Plan]:
         """A plan starts its downloads and keeps them alive, so planning ahead is reading ahead."""
         plans = (self._plan(first, chunk_size) for first in self._starts())
-        ahead = math.ceil(self.source.examples_ahead / self.order.batch_size)
-        waiting = collections.deque(itertools.islice(plans, ahead))
-        for plan in plans:
-            waiting.append(plan)
-            yield waiting.popleft()
-        while waiting:
-            yield waiting.popleft()
+        return ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
 
     def _plan(self, first: int, chunk_size: int | None) -> _Plan:
         rows = self.order.rows(first, self.block_batches)

@@ -24,9 +24,9 @@ import numpy as np
 from algoperf.data.bucket import Blob
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import DataOptions
-from algoperf.data.source import Arrays, Load, Source, checksum_of
+from algoperf.data.source import Arrays, Load, Source, Splits, checksum_of
 from algoperf.data.storage import BucketPath, Location, require_folder
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_format
 
 FORMAT_VERSION = 1
 FOLDER, INDEX_FILE = "prepared", "index.json"
@@ -156,9 +156,14 @@ class Prepared:
     splits: Mapping[str, Sequence[Part]]
     unofficial: tuple[str, ...]  # What `data prepare` knew of the raw files.
 
-    @property
-    def facts(self) -> dict[str, str]:
-        return {"layout": "prepared tables", "folder": str(self.folder.absolute())}
+    def as_splits(
+        self, train: Source, validation: Source, test: Source | None, *remarks: str
+    ) -> Splits:
+        facts = {"layout": "prepared tables", "folder": str(self.folder.absolute())}
+        remarks = (*self.unofficial, *remarks)
+        return Splits(
+            train=train, validation=validation, test=test, unofficial=remarks, facts=facts
+        )
 
 
 def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]]) -> Prepared:
@@ -185,11 +190,7 @@ def _read_index(
     try:
         with path.open("rb") as file:
             index = json.loads(file.read(_MAX_INDEX_BYTES))
-        if (version := index["format_version"]) > FORMAT_VERSION:
-            raise UsageError(
-                f"{path} has format {version}, and this algoperf reads up to {FORMAT_VERSION}. "
-                "Upgrade it, or prepare the data again."
-            )
+        require_format(path, index["format_version"], FORMAT_VERSION)
         if index["dataset"] != dataset:
             raise UsageError(f"{folder} holds {index['dataset']}, not {dataset}. Check --data_dir.")
         found = {

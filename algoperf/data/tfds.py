@@ -14,7 +14,7 @@ from algoperf.data.storage import Location, names_in
 from algoperf.data.stores import Shards
 from algoperf.errors import UsageError
 
-INFO_FILE = "dataset_info.json"
+INFO_FILE, LABELS_FILE = "dataset_info.json", "label.labels.txt"
 TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 MAX_SHARDS, MAX_EXAMPLES = 100_000, 1 << 31
 
@@ -25,7 +25,7 @@ _MAX_SMALL_EXAMPLES = 1_000_000
 @dataclass(frozen=True)
 class Dataset:
     folder: Location
-    name: str
+    config: str | None
     splits: dict[str, tuple[list[str], list[int]]]  # The names and lengths of the shards.
 
     def shards(self, split: str, *, check: bool = True) -> Shards:
@@ -38,6 +38,13 @@ class Dataset:
                 f"{', '.join(missing[:20])}{', ...' * (len(missing) > 20)}. Restore them."
             )
         return Shards(self.folder, names, lengths)
+
+    def class_names(self) -> list[str]:
+        """In the order of their labels, if it lists them."""
+        if not (path := self.folder / LABELS_FILE).is_file():
+            return []
+        with path.open("rb") as file:
+            return file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
 
     def decoded(self, split: str, shape: tuple[int, int, int]) -> Arrays:
         """All of a split of small images, in the order of its records."""
@@ -81,7 +88,10 @@ def find(root: Location, path: str) -> Dataset | None:
         complete = (folder / v for v in versions if (folder / v / INFO_FILE).is_file())
         found = folder if INFO_FILE in inside else next(complete, None)
         if found and (start == 0 or any(n.startswith(f"{parts[0]}-") for n in names_in(found))):
-            return _read(found)
+            dataset = _read(found)
+            if dataset.config and parts[1:] not in ([], [dataset.config]):
+                raise UsageError(f"{found} holds {dataset.config}, not {path}. Name that instead.")
+            return dataset
     return None
 
 
@@ -95,7 +105,7 @@ def _read(folder: Location) -> Dataset:
         if (form := info.get("fileFormat", "tfrecord")) != "tfrecord":
             raise UsageError(f"{folder} is in the {form} format. Prepare it again as tfrecord.")
         splits = {split["name"]: _split(info["name"], split) for split in info["splits"]}
-        return Dataset(folder, info["name"], splits)
+        return Dataset(folder, info.get("configName"), splits)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r:.200}). Restore it.") from None
 

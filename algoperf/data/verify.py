@@ -1,14 +1,13 @@
 """Reads every example of a source, and names each one that cannot be read."""
 
-import collections
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from algoperf.data.loaders import Loaders
 from algoperf.data.source import Load, Source, allocate
+from algoperf.data.stream import ahead
 from algoperf.data.tables import Table
 from algoperf.errors import UsageError
 
@@ -37,11 +36,9 @@ def problems(source: Source, workers: int, advance: Callable[[int], None]) -> It
 
         chunks = np.split(np.arange(len(source)), range(_CHUNK, len(source), _CHUNK))
         started = (loaders.threads.submit(check, c, source.plan(c, None)) for c in chunks)
-        ahead = 4 * max(workers, 1) + min(source.examples_ahead, 2048) // _CHUNK
-        pending = collections.deque(itertools.islice(started, ahead))
-        while pending:
-            results = pending.popleft().result()
-            pending.extend(itertools.islice(started, 1))
+        count = 4 * max(workers, 1) + min(source.examples_ahead, 2048) // _CHUNK
+        for future in ahead(started, count):
+            results = future.result()
             advance(len(results))
             for text in filter(None, results):
                 if text not in seen:

@@ -1,8 +1,6 @@
 """The input queue and the eval loop, once for every task and framework."""
 
-import abc
 import contextlib
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +15,7 @@ from algoperf.data import draws
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.source import Source
-from algoperf.data.stream import Stream, batches_per_block
+from algoperf.data.stream import Stream, ahead, batches_per_block
 from algoperf.errors import UsageError
 from algoperf.workloads.dataset import Dataset, eval_train_count, open_dataset
 from algoperf.workloads.tally import Tally
@@ -25,7 +23,7 @@ from algoperf.workloads.task import Task
 
 
 class Workload(spec.Workload):
-    """A subclass gives a `task`, a model, a loss and the metrics of each example."""
+    """A subclass gives a `task`, a model, a loss, and any other metrics of each example."""
 
     framework: ClassVar[str]
     task: Task
@@ -48,7 +46,6 @@ class Workload(spec.Workload):
             raise AttributeError(f"workload.{name} is read-only; --workload_config can change it.")
         super().__setattr__(name, value)
 
-    @abc.abstractmethod
     def example_metrics(
         self,
         params: spec.ParameterContainer,
@@ -57,6 +54,7 @@ class Workload(spec.Workload):
         rng: spec.RandomState,
     ) -> dict[str, spec.Tensor]:
         """Each metric for each of a batch's `weights`. An eval reports their means."""
+        return self._output_metrics(self._eval_logits(params, model_state, batch, rng), batch)
 
     def model_inputs(self, batch: spec.Batch) -> Any:
         """What the model is called with."""
@@ -64,7 +62,7 @@ class Workload(spec.Workload):
 
     def use_dataset(self, dataset: Dataset) -> None:
         """Without this call, data is opened from the `data_dir` of the first use."""
-        self._sources = dataset.sources
+        self._sources, self._may_gain_a_test_dir = dataset.sources, False
         self._adopt(dataset.task)
 
     def close(self) -> None:
@@ -153,9 +151,8 @@ class Workload(spec.Workload):
             return batch["weights"], metrics
 
         with contextlib.closing(self._queue(stream, self._eval_placer)) as queue:
-            results = map(start, queue)
             # Each is read once the next has been started, so that the device never waits for us.
-            for (weights, metrics), _ in itertools.pairwise(itertools.chain(results, [(None, {})])):
+            for weights, metrics in ahead(map(start, queue), 1):
                 tally.add(weights, metrics)
         return tally.metrics()
 
@@ -169,6 +166,9 @@ class Workload(spec.Workload):
         mode = spec.ForwardPassMode.EVAL
         return self.model_fn(params, batch, model_state, mode, rng, update_batch_norm=False)[0]
 
+    def _output_metrics(self, outputs: Any, batch: spec.Batch, /) -> dict[str, spec.Tensor]:
+        return {"loss": self.loss_fn(batch["targets"], outputs)["per_example"]}
+
     def _between_eval_batches(self) -> None:
         """The runner puts its own here, to follow an eval and to end one early."""
 
@@ -179,9 +179,11 @@ class Workload(spec.Workload):
         vars(self).update(self._settings)
 
     def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
-        if self._sources is None:
+        # A script builds its queue first, and names the test set only in its first eval.
+        if self._sources is None or (test_dir and self._may_gain_a_test_dir):
             dataset = open_dataset(self._nominal_task, self._data_options(data_dir, test_dir))
             self.use_dataset(dataset)
+            self._may_gain_a_test_dir = not test_dir
             return dataset.sources
         return self._sources
 

@@ -89,6 +89,10 @@ class JaxWorkload(Workload):
         self._param_types = param_utils.jax_param_types(self._param_shapes)
         return params, state or None
 
+    @jax.jit(static_argnums=0)
+    def example_metrics(self, params: Any, model_state: Any, batch: Any, rng: Any) -> Any:
+        return super().example_metrics(params, model_state, batch, rng)
+
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key == self.output_layer
 

@@ -108,7 +108,10 @@ class PyTorchWorkload(Workload):
 
     def dropout_rates(self, given: float | None) -> list[float]:
         """Those that a model which `uses_dropout` is called with, after its inputs."""
-        return [self.task.default_dropout_rate if given is None else given]
+        rate = self.task.default_dropout_rate if given is None else given
+        if self.task.default_aux_dropout_rate is None:
+            return [rate]
+        return [rate, rate if self.aux_dropout_rate is None else self.aux_dropout_rate]
 
     def model_fn(
         self,

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from algoperf import rules, spec
@@ -27,6 +27,9 @@ class Task(abc.ABC):
     # The entries of `example_metrics` that are not averaged, but go to `split_metrics`.
     collected: ClassVar[tuple[str, ...]] = ()
     expands_cuda_segments: ClassVar[bool] = False  # A setting of PyTorch's allocator.
+    jax_memory_fraction: ClassVar[float | None] = None
+    # Overrides for `algoperf check`, where a step of the whole model needs many GiB.
+    fitting_in_memory: ClassVar[Mapping[str, Any]] = {}
 
     target_metric_name: str
     higher_is_better: bool
@@ -108,17 +111,8 @@ class Task(abc.ABC):
         return 0.0
 
     @property
-    def jax_memory_fraction(self) -> float | None:
-        return None
-
-    @property
     def smallest_batch_size(self) -> int:
         return 1
-
-    @property
-    def fitting_in_memory(self) -> dict[str, Any]:
-        """Overrides for `algoperf check`, where a step of the whole model needs many GiB."""
-        return {}
 
     def settings(self) -> dict[str, Any]:
         """The task's and the model's fields, by name."""
@@ -129,6 +123,17 @@ class Task(abc.ABC):
     def beats(self, measured: float, target: float) -> bool:
         # Both comparisons are false for NaN.
         return measured > target if self.higher_is_better else measured < target
+
+
+def variants(
+    kind: type[Task], model: Any, differences: Mapping[str, Mapping[str, Any]], **common: Any
+) -> dict[str, Task]:
+    """A base workload, which comes first, and the others, by how their models differ from it."""
+    figures, common["batch_size_name"] = rules.load().workloads, next(iter(differences))
+    return {
+        name: kind(**figures[name], model=replace(model, **difference), **common)
+        for name, difference in differences.items()
+    }
 
 
 def require_metric(task: Task, *names: str) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from algoperf import rules, spec
+from algoperf import rules
 from algoperf.errors import did_you_mean
 from algoperf.workloads import registry
 from algoperf.workloads.base import Workload
@@ -105,15 +105,13 @@ def named_class(name: str, framework: str) -> type[Workload]:
 
 @functools.cache
 def reference_class(base: str, class_name: str, framework: str | None) -> type:
-    """For a workload that cannot be run here, a class of which nothing is an instance."""
-    if framework is None:  # The reference's base of both frameworks' classes.
+    """With no framework, the reference's base of both frameworks' classes."""
+    if framework is None:
 
         def is_one(_: type, value: object) -> bool:
-            return any(kind.__name__ == _CLASS_NAMES.get(base) for kind in type(value).__mro__)
+            return any(kind.__name__ == _CLASS_NAMES[base] for kind in type(value).__mro__)
 
         return type("Either", (type,), {"__instancecheck__": is_one})(class_name, (), {})
-    if base in _CLASS_NAMES:
-        if class_name not in _NAMES:
-            raise AttributeError(f"There is no {class_name}.{did_you_mean(class_name, _NAMES)}")
-        return named_class(_NAMES[class_name], framework)
-    return type(class_name, (spec.Workload,), {})
+    if class_name not in _NAMES:
+        raise AttributeError(f"There is no {class_name}.{did_you_mean(class_name, _NAMES)}")
+    return named_class(_NAMES[class_name], framework)

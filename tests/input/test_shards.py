@@ -136,6 +136,29 @@ def test_a_damaged_shard_is_named(copy, decoder, damage, complaint):
         examples(opened("imagenet_resnet", copy, inputs={"decoder": decoder}).whole["train"])
 
 
+@pytest.mark.parametrize("names", [("0", "10", "2"), ("ant", "bee", "cat")])
+def test_packed_classes_keep_their_names_for_imagenet_v2(tmp_path, capsys, names):
+    folder, v2 = support.write_imagenet(tmp_path / "folders"), tmp_path / "v2"
+    for split in ("train", "val"):
+        for path, name in zip(sorted((folder / split).iterdir()), names, strict=True):
+            path.rename(path.with_name(name))
+    (folder / support.V2).rename(v2)
+    if "10" in names:
+        (v2 / "1").rename(v2 / "10")
+    command(capsys, "data", "pack", f"--data_dir={folder}", f"--output_dir={tmp_path / 'packed'}")
+    plain, records = (opened("imagenet_vit", tmp_path / its, v2) for its in ("folders", "packed"))
+    assert labelled_crops(records.whole["test"]) == labelled_crops(plain.whole["test"])
+    assert any("not named by synset" in r for r in records.unofficial) == ("ant" in names)
+
+
+def test_another_variant_of_imagenet_v2_is_refused(copy):
+    folder = (copy / "imagenet_v2/matched-frequency").rename(copy / "imagenet_v2/topimages")
+    info = folder / "3.0.0" / tfds.INFO_FILE
+    info.write_text(info.read_text().replace("matched-frequency", "topimages"))
+    with pytest.raises(UsageError, match="holds topimages, not imagenet_v2/matched-frequency"):
+        opened("imagenet_vit", copy, folder)
+
+
 def test_a_label_that_the_model_has_no_output_for_is_refused(packed):
     with pytest.raises(UsageError, match=r"its label, 2, is not in 0\.\.1"):
         examples(opened("imagenet_resnet", packed, num_classes=2).whole["validation"])

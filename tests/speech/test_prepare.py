@@ -76,7 +76,7 @@ def test_archives_give_the_batches_of_folders(corpus, spoken, prepare, tmp_path,
     monkeypatch.setattr(librispeech, "_UTTERANCES_PER_PART", 3)
     for name, content in raw.archives(corpus).items():
         (tmp_path / name).write_bytes(content)
-    assert "has 21 utterances, not 263,840" in prepare()
+    assert "has 21 rows, not the published 263,840" in prepare()
     np.testing.assert_equal(everything(tmp_path), everything(spoken))
 
 

@@ -279,7 +279,7 @@ def test_verify_finds_a_changed_byte_and_a_run_a_short_part(name, prepared, tmp_
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"format_version": 1', '"format_version": 2', "Upgrade it"),
+        ('"format_version": 1', '"format_version": 2', "upgrade to read it"),
         ('"criteo1tb"', '"ogbg"', "holds ogbg, not criteo1tb"),
         ('"<f4"', '"O"', "is damaged"),
         ('"train-00', '"../train-00', "is damaged"),

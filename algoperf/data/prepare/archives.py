@@ -1,34 +1,16 @@
-"""Reads tar files, and finds ImageNet's images. A name in an archive is never used as a path."""
+"""Reads a tar file of any compression in one pass. A name in an archive is never used as a path."""
 
-import contextlib
 import gzip
-import itertools
 import lzma
-import os
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-from algoperf.data import encoded, listing
-from algoperf.data.prepare.common import Advance, Meter
+from algoperf.data.prepare.common import Advance
 from algoperf.errors import UsageError
-from algoperf.records.files import draft_of, drafted
-from algoperf.user_files import read_text
-
-_PLAIN_NAME = re.compile(r"\w[\w .,'+()-]{0,200}")
-_MAX_EXPANSION = 20  # JPEGs hardly compress, but a tar of a few is mostly padding.
-_MAX_LABELS_BYTES = 16 << 20
-
-
-class Member(NamedTuple):
-    folder: str
-    name: str
-    offset: int  # In the outermost tar file.
-    size: int
 
 
 def stream(
@@ -71,137 +53,3 @@ def _require_end(tar: Any) -> None:
         raise tarfile.ReadError("it has no end mark")
     while tar.fileobj.read(1 << 20):
         pass
-
-
-def _entries(file: IO[bytes], archive: Path) -> Iterator[tuple[list[str], int, int]]:
-    """The path, offset and size of each plain file of the tar that starts where `file` stands."""
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            entries = tar.getmembers()
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is cut short")
-    except tarfile.TarError as error:
-        raise UsageError(
-            f"{archive} is not a whole tar file: {error}. Delete it, and get it again."
-        ) from None
-    for entry in entries:
-        parts = entry.name.removeprefix("./").split("/")
-        is_litter = any(part.startswith(("._", "__MACOSX", ".DS_")) for part in parts)
-        if entry.isdir() or is_litter:
-            continue
-        if not entry.isreg() or entry.issparse() or not all(map(_PLAIN_NAME.fullmatch, parts)):
-            raise UsageError(
-                f"{archive} has the entry {entry.name!r}, which is a link or has an unsafe name. "
-                "It is not the published archive; get that."
-            )
-        yield parts, entry.offset_data, entry.size
-
-
-def _images(file: IO[bytes], archive: Path) -> Iterator[Member]:
-    for parts, offset, size in _entries(file, archive):
-        if listing.is_image(parts[-1]):
-            if size > encoded.MAX_BYTES:
-                raise UsageError(f"{archive} has {parts[-1]}, which is over the limit of 128 MiB.")
-            yield Member(parts[-2] if len(parts) > 1 else "", parts[-1], offset, size)
-
-
-def _checked(members: list[Member], archive: Path) -> list[Member]:
-    if not members:
-        raise UsageError(
-            f"{archive} holds no images in the published layout. Is it the right file?"
-        )
-    if len({member[:2] for member in members}) < len(members):
-        raise UsageError(
-            f"{archive} holds an image twice. It is not the published archive; get that."
-        )
-    return sorted(members)
-
-
-def train_members(archive: Path, meter: Meter) -> list[Member]:
-    """A tar of tars, one for each class."""
-    members = []
-    with archive.open("rb") as file:
-        classes = [entry for entry in _entries(file, archive) if entry[0][-1].endswith(".tar")]
-        advance = meter(f"Listing {archive.name}", len(classes), "classes")
-        for parts, offset, _ in classes:
-            file.seek(offset)
-            synset = parts[-1].removesuffix(".tar")
-            members += [member._replace(folder=synset) for member in _images(file, archive)]
-            advance(1)
-    return _checked(members, archive)
-
-
-def validation_members(archive: Path, labels_file: Path) -> list[Member]:
-    """A flat tar. Each line of the labels is the next image's synset, or a name and a synset."""
-    with archive.open("rb") as file:
-        members = sorted(_checked(list(_images(file, archive)), archive), key=lambda m: m.name)
-    text = read_text(labels_file, "The labels file", _MAX_LABELS_BYTES)
-    rows = [re.findall(r"[^\s,;\"']+", line) for line in text.splitlines() if line[:1] != "#"]
-    rows = [row for row in rows if row]
-    stems = [member.name.rpartition(".")[0] for member in members]
-    by_name = {re.sub(r"(?i)\.jpe?g$", "", row[0]): row[1] for row in rows if len(row) > 1}
-    synsets = [by_name.get(stem) for stem in stems] if by_name else [row[0] for row in rows]
-    if len(synsets) != len(members) or None in synsets:
-        raise UsageError(
-            f"{labels_file} has labels for {sum(map(bool, synsets)):,} images, but {archive} has "
-            f"{len(members):,}. Give its own in --imagenet_val_labels."
-        )
-    return sorted(m._replace(folder=str(s)) for m, s in zip(members, synsets, strict=True))
-
-
-def v2_members(archive: Path) -> list[Member]:
-    """Folders that are named by label."""
-    with archive.open("rb") as file:
-        members = [m for m in _images(file, archive) if re.fullmatch(r"0|[1-9]\d{0,2}", m.folder)]
-    return _checked(members, archive)
-
-
-@contextlib.contextmanager
-def unzipped(archive: Path, scratch: Path) -> Iterator[Path]:
-    """Content decides: ImageNet-v2's .tar.gz has been published as a plain tar."""
-    with archive.open("rb") as file:
-        is_plain = file.read(2) != b"\x1f\x8b"
-    if is_plain:
-        yield archive
-        return
-    plain, limit = (
-        scratch / f"{archive.name}.unzipped",
-        _MAX_EXPANSION * archive.stat().st_size + 2**24,
-    )
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        try:
-            with gzip.open(archive) as source, drafted(plain) as copy:
-                while block := source.read(1 << 20):
-                    if copy.write(block) and copy.tell() > limit:
-                        raise gzip.BadGzipFile(f"it expands more than {_MAX_EXPANSION}-fold")
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UsageError(
-                f"{archive} cannot be unzipped: {error}. Delete it, and get it again."
-            ) from None
-        yield plain
-    finally:
-        plain.unlink(missing_ok=True)
-
-
-def extract(
-    archive: Path, members: Sequence[Member], folder: Path, threads: int, meter: Meter
-) -> None:
-    """The folder appears only when it is whole, so no run can take a part for a small data set."""
-    draft = draft_of(folder)
-    advance = meter(f"Unpacking {archive.name}", len(members), "images")
-
-    def unpack(group: list[Member]) -> int:
-        (draft / group[0].folder).mkdir(parents=True, exist_ok=True)
-        for member in group:
-            path = draft / member.folder / member.name
-            if not (path.is_file() and path.stat().st_size == member.size):
-                path.write_bytes(os.pread(file.fileno(), member.size, member.offset))
-        return len(group)
-
-    groups = [list(group) for _, group in itertools.groupby(members, lambda m: m.folder)]
-    with archive.open("rb") as file, ThreadPoolExecutor(threads) as pool:
-        for count in pool.map(unpack, groups):
-            advance(count)
-    draft.replace(folder)

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from algoperf.data import epochs, tfrecord
+from algoperf.data.prepare.common import parsed
 from algoperf.errors import UsageError
 
 Pair: TypeAlias = tuple[str, str]  # German and English.
@@ -134,15 +135,7 @@ def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
 
 
 def of_records(shards: Mapping[Path, int]) -> list[Pair]:
-    pairs = []
-    for path, count in shards.items():
-        place = ""
-        try:
-            for number, record in enumerate(tfrecord.records(path.read_bytes(), count)):
-                place = f", record {number}"
-                pairs.append(_pair(tfrecord.Example(record)))
-        except ValueError as error:
-            raise UsageError(f"{path}{place}: {error}. Restore it.") from None
+    pairs = parsed(shards, _pair)
     edges = itertools.pairwise(itertools.accumulate(shards.values(), initial=0))
     order = epochs.in_turns([np.arange(*its) for its in edges], _BLOCK)
     return [pairs[n] for n in order.tolist()]

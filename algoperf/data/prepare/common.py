@@ -1,15 +1,16 @@
-"""What long jobs share: progress, a check for room, and finding records."""
+"""What long jobs share: progress, a check for room, and reading records."""
 
 import os
 import shutil
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from algoperf.data import tfds
+from algoperf.data import tfds, tfrecord
 from algoperf.errors import UsageError
 
+T = TypeVar("T")
 Advance: TypeAlias = Callable[[int], None]
 Meter: TypeAlias = Callable[[str, int | None, str], Advance]  # From a title, a total and its unit.
 
@@ -46,3 +47,17 @@ def shard_files(dataset: tfds.Dataset, split: str) -> dict[Path, int]:
     """With the number of records in each."""
     dataset.shards(split)  # Refuses a split that lacks any.
     return {Path(str(dataset.folder), n): c for n, c in zip(*dataset.splits[split], strict=True)}
+
+
+def parsed(shards: Mapping[Path, int], parse: Callable[[tfrecord.Example], T]) -> list[T]:
+    """`parse` raises ValueError for an example that is not as it must be."""
+    found = []
+    for path, count in shards.items():
+        place = ""
+        try:
+            for number, record in enumerate(tfrecord.records(path.read_bytes(), count)):
+                place = f", record {number}"
+                found.append(parse(tfrecord.Example(record)))
+        except ValueError as error:
+            raise UsageError(f"{path}{place}: {error}. Restore it.") from None
+    return found

@@ -13,10 +13,11 @@ from absl import logging
 from algoperf.data import criteo
 from algoperf.data.prepare import text
 from algoperf.data.prepare.common import Advance
-from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.storage import names_in
 from algoperf.errors import UsageError
 
+ROWS = {"train": criteo.TRAIN_ROWS, "last_day": criteo.TEST_ROWS + criteo.VALIDATION_ROWS}
 ROWS_PER_PART = 5_000_000  # The benchmark's files, which are what training shuffles.
 
 _LAST_DAY = 23
@@ -88,14 +89,6 @@ def find(folder: Path) -> list[Unit]:
         convert = functools.partial(_parts, day, files)
         units.append(Unit(name=f"day_{day}", files=files, growth=growth, convert=convert))
     return units
-
-
-def check(splits: Entries) -> None:
-    published = {"train": criteo.TRAIN_ROWS, "last_day": criteo.TEST_ROWS + criteo.VALIDATION_ROWS}
-    for (split, expected), days in zip(published.items(), ("0 to 22", "23"), strict=True):
-        if (rows := sum(part["rows"] for part in splits[split])) != expected:
-            message = "Day %s: there are %s rows, not the published %s. Runs will be unofficial."
-            logging.warning(message, days, f"{rows:,}", f"{expected:,}")
 
 
 def _files_of(matches: Sequence[re.Match[str]], folder: Path) -> list[Path]:

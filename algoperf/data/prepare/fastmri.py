@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from absl import logging
 
 from algoperf.data import fastmri, kspace
 from algoperf.data.prepare import archives
@@ -20,6 +19,7 @@ from algoperf.data.storage import names_in
 from algoperf.errors import UsageError
 
 ARCHIVES = {split: f"knee_singlecoil_{split}.tar.xz" for split in ("train", "val")}
+ROWS = {"train": fastmri.TRAIN_SLICES, "val": fastmri.VALIDATION_SLICES + fastmri.TEST_SLICES}
 
 _VOLUME_NAME = re.compile(r"[^._][^/]*\.h5")
 _SAFE_STEM = re.compile(r"\w[\w.-]{0,100}", re.ASCII)
@@ -49,11 +49,6 @@ def check(splits: Entries) -> None:
     for file, shape in ((file, shape) for file, shape in shapes.items() if shape != usual):
         split, _, stem = file.removesuffix(".bin").partition("-")
         raise UsageError(f"The {split} volume {stem}.h5 has images of {shape}, and others {usual}.")
-    held_out = fastmri.VALIDATION_SLICES + fastmri.TEST_SLICES
-    for split, expected in (("train", fastmri.TRAIN_SLICES), ("val", held_out)):
-        if (slices := sum(part["rows"] for part in splits[split])) != expected:
-            message = "The %s set has %s slices, not the published %s. Runs will be unofficial."
-            logging.warning(message, split, f"{slices:,}", f"{expected:,}")
 
 
 def _find_split(folder: Path, split: str) -> list[Unit]:

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from absl import logging
 
 from algoperf.data import blocks, draws, ragged
 from algoperf.data.loaders import Loaders
 from algoperf.data.prepare.common import Advance
-from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.tables import FilePart
 from algoperf.errors import UsageError
 
@@ -25,12 +24,6 @@ def into_blocks(documents: Sequence[FilePart]) -> list[Unit]:
 
     files = [Path(str(part.path)) for part in documents]
     return [Unit(name="blocks", files=files, growth=1, convert=convert)]
-
-
-def check(splits: Entries) -> None:
-    if (count := sum(part["rows"] for part in splits["train"])) != blocks.TRAIN_BLOCKS:
-        message = "There are %s blocks to train on, not the published %s. Runs will be unofficial."
-        logging.warning(message, f"{count:,}", f"{blocks.TRAIN_BLOCKS:,}")
 
 
 def split_ranges(ends: np.ndarray) -> dict[str, range]:

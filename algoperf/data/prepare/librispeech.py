@@ -54,15 +54,11 @@ def of_archives(paths: Sequence[Path]) -> list[Unit]:
 
 
 def check(splits: Entries) -> None:
-    for split, expected in librispeech.UTTERANCES.items():
-        if not (count := sum(part["rows"] for part in splits.get(split, []))):
-            raise UsageError(
-                f"The {split} split has no utterance of at most 20 s and {_MAX_CHARACTERS} "
-                "characters. Check the raw files."
-            )
-        if count != expected:
-            message = "The %s split has %s utterances, not %s. Runs will be unofficial."
-            logging.warning(message, split, f"{count:,}", f"{expected:,}")
+    for split in (split for split in librispeech.UTTERANCES if split not in splits):
+        raise UsageError(
+            f"The {split} split has no utterance of at most 20 s and {_MAX_CHARACTERS} "
+            "characters. Check the raw files."
+        )
 
 
 def _find_subset(folder: Path, name: str) -> Path | None:

@@ -12,7 +12,7 @@ import numpy as np
 from algoperf.data import graphs, tfds, tfrecord
 from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
 from algoperf.data.prepare import text
-from algoperf.data.prepare.common import Advance, shard_files
+from algoperf.data.prepare.common import Advance, parsed, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
@@ -132,15 +132,7 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
 
 
 def _read_records(shards: dict[Path, int]) -> Arrays:
-    found: list[Arrays] = []
-    for path, count in shards.items():
-        content, place = path.read_bytes(), ""
-        try:
-            for number, record in enumerate(tfrecord.records(content, count)):
-                place = f", record {number}"
-                found.append(_graph(tfrecord.Example(record)))
-        except ValueError as error:
-            raise UsageError(f"{path}{place}: {error}. Restore it.") from None
+    found = parsed(shards, _graph)
     return {name: np.concatenate([graph[name] for graph in found]) for name in _DTYPES}
 
 

@@ -8,7 +8,6 @@ from algoperf.data.options import DataOptions
 from algoperf.data.prepare import shards
 from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.stores import Files, Store
-from algoperf.errors import UsageError
 
 _MAX_CLASSES = 1 << 20
 
@@ -36,10 +35,7 @@ def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) 
 
 def _images(store: Store) -> shards.Images:
     assert isinstance(store, Files)
-    try:
-        size = store.size_in_bytes()
-    except OSError as error:
-        raise UsageError(f"{error.filename} cannot be read. Restore or remove it.") from None
+    size = store.size_in_bytes()
     return shards.Images(
         names=store.names.tolist(), fetch=lambda rows: store.request(rows)(Loaders(0)), size=size
     )

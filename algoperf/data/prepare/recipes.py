@@ -1,22 +1,19 @@
 """What `algoperf data prepare` does for each data set. All that can be checked is checked first."""
 
 import collections
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from absl import logging
 
-from algoperf.data import cifar, idx, imagenet, tfds
-from algoperf.data.encoded import Encoded
-from algoperf.data.prepare import archives, common, fastmri, shards, tables
-from algoperf.data.prepare.archives import Member
+from algoperf.data import cifar, idx
+from algoperf.data.prepare import common, fastmri, tables
 from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
+from algoperf.data.prepare.imagenet import ImageNet
 from algoperf.data.tables import FOLDER
 from algoperf.errors import UsageError, require_file, require_folder, require_packages
 from algoperf.records.files import draft_of
@@ -60,6 +57,7 @@ class Request:
 class Preparation:
     def __init__(self, request: Request) -> None:
         self._request = request
+        self._imagenet = ImageNet(request.imagenet_dir, request.as_records, request.threads)
         self._published = common.published()
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
         self._units: dict[str, list[tables.Unit]] = {}
@@ -81,9 +79,9 @@ class Preparation:
             if name in CONVERSIONS:
                 self._convert(name, paths, meter)
             elif name == "imagenet":
-                self._imagenet(*paths, meter=meter)
+                self._imagenet.write(*paths, meter=meter)
             elif name == "imagenet_v2":
-                self._imagenet_v2(paths[0], meter)
+                self._imagenet.write_v2(paths[0], self._request.temp_dir, meter)
             elif name == "cifar":
                 cifar.read_cifar(paths[0].parent)
             else:
@@ -108,18 +106,6 @@ class Preparation:
             file.path for file in files if file.url and file.path.parent == self._request.temp_dir
         ]
 
-    def _outputs(self, name: str) -> list[Path]:
-        root = self._request.imagenet_dir
-        if self._request.as_records:
-            return [
-                shards.folder_of(
-                    root, imagenet.RECORDS if name == "imagenet" else imagenet.V2_RECORDS
-                )
-            ]
-        if name == "imagenet":
-            return [root / "train", root / "val"]
-        return [root / "imagenet_v2" / imagenet.V2_FOLDER]
-
     def _is_done(self, name: str) -> bool:
         if name in CONVERSIONS and tables.is_whole(folder := self._prepared(name)):
             message = "%s is already in %s, and is left as it is. Delete that to have it made anew."
@@ -127,18 +113,8 @@ class Preparation:
             if self._request.raw_dir or self._is_given(name):
                 logging.warning("So the raw files that you gave for %s are not read.", name)
             return True
-        if "imagenet" not in name:
-            return False  # Its files are its output, and are checked again.
-        last = tfds.INFO_FILE if self._request.as_records else "*/*"
-        for folder in [] if self._request.as_records else self._outputs(name):
-            if any(folder.glob("*")) and not any(folder.glob(last)):
-                raise UsageError(
-                    f"{folder} has no class folders. Move it away, to have it made anew."
-                )
-        if is_done := all(any(folder.glob(last)) for folder in self._outputs(name)):
-            message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
-            logging.info(message, name, self._request.imagenet_dir)
-        return is_done
+        # The files of the small data sets are their output, and are checked again.
+        return "imagenet" in name and self._imagenet.is_done(name)
 
     def _prepared(self, name: str) -> Path:
         return self._request.data_dir / name / FOLDER
@@ -194,7 +170,7 @@ class Preparation:
         for reason in reasons:
             logging.warning("Runs will be unofficial: %s.", reason)
         folder, then = self._prepared(name), conversion.then
-        tables.write(folder, name, units, conversion.check, threads, meter, then, reasons)
+        tables.write(folder, name, units, conversion.inspect, threads, meter, then, reasons)
 
     def _files_of(self, name: str) -> list[File]:
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
@@ -249,60 +225,10 @@ class Preparation:
             for file, size in zip(files, sizes, strict=True):
                 needs[file.path.parent] += max(0, size - file.bytes_on_disk())
             if "imagenet" in name:
-                outputs = self._outputs(name)
+                outputs = self._imagenet.outputs(name)
                 written = sum(map(size_of, [*outputs, *map(draft_of, outputs)]))
                 needs[self._request.imagenet_dir] += max(0, sum(sizes) - written)
         require_room(needs)
-
-    def _imagenet(self, train_tar: Path, val_tar: Path, labels: Path, *, meter: Meter) -> None:
-        validation = archives.validation_members(val_tar, labels)
-        train = archives.train_members(train_tar, meter)
-        classes = sorted({member.folder for member in train})
-        if unknown := sorted({member.folder for member in validation} - set(classes)):
-            raise UsageError(
-                f"{labels} has the label {unknown[0]!r:.40}, which is no class of {train_tar}. "
-                "Give synsets such as n01440764 in --imagenet_val_labels."
-            )
-        self._write(
-            "imagenet",
-            {"train": (train_tar, train), "validation": (val_tar, validation)},
-            classes,
-            meter,
-        )
-
-    def _imagenet_v2(self, archive: Path, meter: Meter) -> None:
-        with archives.unzipped(archive, self._request.temp_dir) as tar:
-            classes = list(map(str, range(1000)))
-            self._write("imagenet_v2", {"test": (tar, archives.v2_members(tar))}, classes, meter)
-
-    def _write(
-        self,
-        name: str,
-        splits: dict[str, tuple[Path, list[Member]]],
-        classes: list[str],
-        meter: Meter,
-    ) -> None:
-        request = self._request
-        if request.as_records:
-            dataset = imagenet.RECORDS if name == "imagenet" else imagenet.V2_RECORDS
-            images = {split: _in_place(*its, classes) for split, its in splits.items()}
-            shards.write(request.imagenet_dir, dataset, images, classes, meter)
-            return
-        for (tar, members), folder in zip(splits.values(), self._outputs(name), strict=True):
-            if not any(folder.glob("*")):
-                archives.extract(tar, members, folder, request.threads, meter)
-
-
-def _in_place(tar: Path, members: list[Member], classes: list[str]) -> shards.Images:
-    """Shards are packed straight from the tar file, with no copy of the images in between."""
-    path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
-
-    def fetch(indices: np.ndarray) -> list[Encoded]:
-        chosen = (members[index] for index in indices)
-        return [Encoded(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
-
-    names = [f"{member.folder}/{member.name}".encode() for member in members]
-    return shards.Images(names=names, fetch=fetch, size=sum(member.size for member in members))
 
 
 def _read_checksums(path: Path) -> dict[str, str]:

@@ -67,7 +67,7 @@ def write(
                 "numBytes": str(sum(path.stat().st_size for path in paths)),
             }
         )
-    with replacing(folder / "label.labels.txt") as file:
+    with replacing(folder / tfds.LABELS_FILE) as file:
         file.writelines(f"{os.fsencode(label).decode(errors='replace')}\n" for label in classes)
     write_json(folder / "features.json", _features(len(classes)))
     info = {

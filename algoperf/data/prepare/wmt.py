@@ -11,10 +11,11 @@ from algoperf.data.pairs import SPLITS
 from algoperf.data.prepare import bitext
 from algoperf.data.prepare.bitext import ARCHIVES, PUBLISHED, Pair
 from algoperf.data.prepare.common import Advance, shard_files
-from algoperf.data.prepare.tables import Entries, NewPart, Unit
+from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.errors import UsageError
 
 TOKENIZER_FILE = "wmt_sentencepiece_model"  # Where the reference keeps its own.
+ROWS = {"train": pairs.TRAIN_PAIRS, "validation": pairs.VALIDATION_PAIRS, "test": pairs.TEST_PAIRS}
 
 _TOKENIZER_TEXT_BYTES = 10**7
 _PAIRS_AT_ONCE = 50_000
@@ -47,13 +48,6 @@ def find(folder: Path) -> list[Unit]:
 def of_archives(paths: Sequence[Path]) -> list[Unit]:
     read = functools.partial(bitext.of_texts, subsets=PUBLISHED, read=bitext.in_archives(paths))
     return [_unit(paths[0].parent, paths, 0.6, read)]
-
-
-def check(splits: Entries) -> None:
-    published = (pairs.TRAIN_PAIRS, pairs.VALIDATION_PAIRS, pairs.TEST_PAIRS)
-    if (found := tuple(splits[split][0]["rows"] for split in SPLITS)) != published:
-        message = "The splits have %s pairs, not the published %s. Runs will be unofficial."
-        logging.warning(message, *(" / ".join(f"{n:,}" for n in its) for its in (found, published)))
 
 
 def _all_or_none(folder: Path, names: Sequence[str]) -> list[Path]:

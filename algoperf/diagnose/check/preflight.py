@@ -93,7 +93,7 @@ class _Plan:
         sizes = {field.name for field in dataclasses.fields(task.model)}
         config = {name: value for name, value in task.tiny.items() if name not in sizes}
         # JAX's state is only traced, but PyTorch has to take a step.
-        shrunk = task.fitting_in_memory if self._flags["framework"] == "pytorch" else {}
+        shrunk = dict(task.fitting_in_memory) if self._flags["framework"] == "pytorch" else {}
         limits = {"max_global_steps": 1, "skip_evals": True}
         limits["global_batch_size"] = max(2, task.smallest_batch_size)
         run = self.run("memory", workload, workload_config=json.dumps(config | shrunk), **limits)

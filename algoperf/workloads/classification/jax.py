@@ -1,7 +1,5 @@
 """Cross-entropy and accuracy in JAX. B is the batch, and K the classes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -32,15 +30,7 @@ class Classifier(JaxWorkload):
         loss_B = -jnp.sum(labels_BK * jax.nn.log_softmax(logits_batch), axis=-1)
         return masked_losses(loss_B, mask_batch)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        logits_BK = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, logits_BK: Array, batch: spec.Batch) -> dict[str, Array]:
         correct_B = logits_BK.argmax(-1) == batch["targets"]
         return {
             # The argmax of NaN is a class like any other, and must not count as a right answer.

@@ -25,14 +25,7 @@ class Classifier(PyTorchWorkload):
         )
         return masked_losses(loss_B, mask_batch)
 
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Tensor]:
-        logits_BK = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, logits_BK: Tensor, batch: spec.Batch) -> dict[str, Tensor]:
         correct_B = (logits_BK.argmax(-1) == batch["targets"]).float()
         return {
             # The argmax of NaN is a class like any other, and must not count as a right answer.

@@ -10,7 +10,7 @@ from algoperf.data import draws
 from algoperf.data.normalise import Normalise
 from algoperf.data.source import Arrays, ArraySource, Selection, Source, Splits
 from algoperf.errors import UsageError
-from algoperf.workloads.task import Task, require_positive
+from algoperf.workloads.task import Task, require_metric, require_positive
 
 FAKE_IMAGES = 64
 
@@ -32,13 +32,7 @@ class ImageTask(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "num_classes", "train_stddev")
-        if (self.target_metric_name, self.higher_is_better) not in {
-            ("accuracy", True),
-            ("loss", False),
-        }:
-            raise ValueError(
-                "target_metric_name must be accuracy, or else loss with higher_is_better false"
-            )
+        require_metric(self, "accuracy", "loss")
         if {np.size(self.train_mean), np.size(self.train_stddev)} - {1, self.input_shape[-1]}:
             raise ValueError("train_mean and train_stddev need one value, or one for each channel")
 

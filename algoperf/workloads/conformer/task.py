@@ -1,11 +1,10 @@
 """The librispeech_conformer workloads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from algoperf import rules
 from algoperf.workloads.speech.task import TINY, SpeechConfig, SpeechTask
-from algoperf.workloads.task import require_positive
+from algoperf.workloads.task import require_positive, variants
 
 EXPANSION, KERNEL_FRAMES = 4, 5
 
@@ -37,12 +36,9 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "librispeech_conformer_gelu": {"use_gelu": True},
 }
 
-TASKS = {
-    name: ConformerTask(
-        **rules.load().workloads[name],
-        model=replace(ConformerConfig(), **difference),
-        batch_size_name="librispeech_conformer",
-        tiny=TINY | {"num_encoder_layers": 1, "num_attention_heads": 2},
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    ConformerTask,
+    ConformerConfig(),
+    _VARIANTS,
+    tiny=TINY | {"num_encoder_layers": 1, "num_attention_heads": 2},
+)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from algoperf import rules
 from algoperf.workloads.speech.task import TINY, SpeechConfig, SpeechTask
-from algoperf.workloads.task import require_positive
+from algoperf.workloads.task import require_positive, variants
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +21,12 @@ class DeepSpeechConfig(SpeechConfig):
         require_positive(self, "num_lstm_layers", "num_ffn_layers")
 
 
+_NORM_AND_SPEC_AUG = "librispeech_deepspeech_norm_and_spec_aug"
 _VARIANTS: dict[str, dict[str, Any]] = {
     "librispeech_deepspeech": {},
     "librispeech_deepspeech_tanh": {"use_tanh": True},
     "librispeech_deepspeech_no_resnet": {"enable_residual_connections": False},
-    "librispeech_deepspeech_norm_and_spec_aug": {
+    _NORM_AND_SPEC_AUG: {
         "layernorm_everywhere": True,
         "enable_decoder_layer_norm": False,
         "freq_mask_count": 4,
@@ -34,13 +34,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     },
 }
 
-TASKS = {
-    name: SpeechTask(
-        **rules.load().workloads[name],
-        model=replace(DeepSpeechConfig(), **difference),
-        eval_batch_size=128 if name.endswith("norm_and_spec_aug") else 256,
-        batch_size_name="librispeech_deepspeech",
-        tiny=TINY | {"num_lstm_layers": 1, "num_ffn_layers": 1},
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    SpeechTask,
+    DeepSpeechConfig(),
+    _VARIANTS,
+    tiny=TINY | {"num_lstm_layers": 1, "num_ffn_layers": 1},
+)
+TASKS[_NORM_AND_SPEC_AUG] = replace(TASKS[_NORM_AND_SPEC_AUG], eval_batch_size=128)

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -76,14 +75,3 @@ class Workload(JaxWorkload):
         z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
         loss_B = -(y_B * nn.log_sigmoid(z_B) + (1 - y_B) * nn.log_sigmoid(-z_B))
         return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))
-
-    @jax.jit(static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        logits_B1 = self._eval_logits(params, model_state, batch, rng)
-        return {"loss": self.loss_fn(batch["targets"], logits_B1)["per_example"]}

@@ -116,13 +116,3 @@ class Workload(PyTorchWorkload):
         z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
         loss_B = -(y_B * F.logsigmoid(z_B) + (1 - y_B) * F.logsigmoid(-z_B))
         return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))
-
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Tensor]:
-        logits_B1 = self._eval_logits(params, model_state, batch, rng)
-        return {"loss": self.loss_fn(batch["targets"], logits_B1)["per_example"]}

@@ -1,17 +1,17 @@
 """The criteo1tb workloads."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from algoperf import rules, spec
+from algoperf import spec
 from algoperf.data import criteo, draws
-from algoperf.data.epochs import EpochOrder, Epochs, ShuffledFiles
+from algoperf.data.epochs import EpochOrder, ShuffledFiles
 from algoperf.data.options import DataOptions
-from algoperf.data.order import epoch_length
+from algoperf.data.order import Epochs, epoch_length
 from algoperf.data.source import Source, Splits
 from algoperf.data.stream import Stream
-from algoperf.workloads.task import Task, require_metric, require_positive
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
 
 LAYER_NORM_EPS = 1e-6
 TABLE_CHUNKS = 4  # In PyTorch.
@@ -47,6 +47,9 @@ class DlrmConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CriteoTask(Task):
+    jax_memory_fraction = 0.8
+    fitting_in_memory: ClassVar = {"vocab_size": 4096}
+
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.SIGMOID_CROSS_ENTROPY
     num_train_examples: int = criteo.TRAIN_ROWS
@@ -76,14 +79,6 @@ class CriteoTask(Task):
         epochs = Epochs(files, epoch_length(len(train), batch_size), seed)
         return Stream(source=train, order=EpochOrder(epochs, batch_size))
 
-    @property
-    def jax_memory_fraction(self) -> float:
-        return 0.8
-
-    @property
-    def fitting_in_memory(self) -> dict[str, Any]:
-        return {"vocab_size": 4096}
-
 
 _TINY = {"vocab_size": 1024, "embed_dim": 8, "mlp_bottom_dims": (8, 8), "mlp_top_dims": (16, 16, 1)}
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -98,13 +93,4 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     },
 }
 
-TASKS = {
-    name: CriteoTask(
-        **rules.load().workloads[name],
-        model=replace(DlrmConfig(), **difference),
-        step_hint_batch_size=262_144,
-        batch_size_name="criteo1tb",
-        tiny=_TINY,
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(CriteoTask, DlrmConfig(), _VARIANTS, step_hint_batch_size=262_144, tiny=_TINY)

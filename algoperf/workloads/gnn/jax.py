@@ -3,7 +3,6 @@
 N nodes, E edges, G graphs, D widths, T tasks.
 """
 
-import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
@@ -76,15 +75,7 @@ class Workload(JaxWorkload):
         count = mask_batch.sum()
         return {"summed": loss_GT.sum(), "n_valid_examples": count, "per_example": loss_GT}
 
-    @jax.jit(static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        z_GT = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, z_GT: Array, batch: spec.Batch) -> dict[str, Array]:
         y_GT, known_GT = batch["targets"], batch["weights"]
         return {
             "accuracy": jnp.where(jnp.isfinite(z_GT), (z_GT > 0) == y_GT, jnp.nan),

@@ -119,14 +119,7 @@ class Workload(PyTorchWorkload):
         loss_GT = torch.where(known_GT, loss_GT, 0)
         return {"summed": loss_GT.sum(), "n_valid_examples": known_GT.sum(), "per_example": loss_GT}
 
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Tensor]:
-        z_GT = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, z_GT: Tensor, batch: spec.Batch) -> dict[str, Tensor]:
         y_GT, known_GT = batch["targets"], batch["weights"]
         return {
             "accuracy": torch.where(z_GT.isfinite(), ((z_GT > 0) == y_GT).float(), torch.nan),

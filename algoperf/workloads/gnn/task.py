@@ -2,23 +2,24 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from algoperf import rules, spec
+from algoperf import spec
 from algoperf.data import draws, graphs
-from algoperf.data.epochs import Epochs, interleaved, through_window
+from algoperf.data.epochs import interleaved, through_window
 from algoperf.data.graphs import Graphs, Shard
 from algoperf.data.normalise import ArrayOps, Finish
 from algoperf.data.options import DataOptions
+from algoperf.data.order import Epochs
 from algoperf.data.packing import PackOrder, greedy_packs
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.data.stream import Stream
 from algoperf.errors import UsageError
 from algoperf.workloads.gnn.precision import mean_average_precision
-from algoperf.workloads.task import Task, require_metric, require_positive
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
 
 LAYER_NORM_EPS = 1e-6
 
@@ -183,13 +184,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     },
 }
 
-TASKS = {
-    name: OgbgTask(
-        **rules.load().workloads[name],
-        model=replace(GnnConfig(), **difference),
-        step_hint_batch_size=512,
-        batch_size_name="ogbg",
-        tiny={"latent_dim": 16, "hidden_dims": (16,), "num_message_passing_steps": 1},
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    OgbgTask,
+    GnnConfig(),
+    _VARIANTS,
+    step_hint_batch_size=512,
+    tiny={"latent_dim": 16, "hidden_dims": (16,), "num_message_passing_steps": 1},
+)

@@ -5,12 +5,10 @@ B batch, L tokens, D width, F MLP width, N heads, S head size, H half of that, V
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from algoperf import spec
 from algoperf.workloads.attention.jax import attend
 from algoperf.workloads.jax import JaxWorkload, Pass, token_losses
 from algoperf.workloads.lm.task import EPS, INIT_STDDEV, LmConfig, LmTask, first_attention_scale
@@ -99,14 +97,3 @@ class Workload(JaxWorkload):
 
     def example_inputs(self) -> Array:
         return jnp.zeros((1, 1), jnp.int32)
-
-    @jax.jit(static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        logits_BLV = self._eval_logits(params, model_state, batch, rng)
-        return {"loss": self.loss_fn(batch["targets"], logits_BLV)["per_example"]}

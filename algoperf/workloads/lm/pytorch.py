@@ -6,7 +6,6 @@ B batch, L tokens, D width, F MLP width, N heads, S head size, H half of that, V
 import torch
 from torch import Tensor, nn
 
-from algoperf import spec
 from algoperf.workloads.attention.pytorch import attend
 from algoperf.workloads.lm.task import EPS, INIT_STDDEV, LmConfig, LmTask, first_attention_scale
 from algoperf.workloads.pytorch import PyTorchWorkload, token_losses
@@ -93,13 +92,3 @@ class Workload(PyTorchWorkload):
 
     def build_model(self) -> nn.Module:
         return Transformer(self.task.model, self.task.seq_len)
-
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Tensor]:
-        logits_BLV = self._eval_logits(params, model_state, batch, rng)
-        return {"loss": self.loss_fn(batch["targets"], logits_BLV)["per_example"]}

@@ -4,14 +4,15 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from algoperf import rules, spec
 from algoperf.data import blocks
-from algoperf.data.epochs import EpochOrder, Epochs, through_window
+from algoperf.data.epochs import EpochOrder, through_window
 from algoperf.data.options import DataOptions
+from algoperf.data.order import Epochs
 from algoperf.data.source import Source, Splits
 from algoperf.data.stream import Stream
 from algoperf.workloads.task import Task, require_metric, require_positive
@@ -59,6 +60,8 @@ def first_attention_scale(seq_len: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class LmTask(Task):
+    fitting_in_memory: ClassVar = {"vocab_size": 1024, "num_layers": 1}
+
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY
     num_train_examples: int = blocks.TRAIN_BLOCKS
@@ -98,10 +101,6 @@ class LmTask(Task):
     def beats(self, measured: float, target: float) -> bool:
         """Only here does the benchmark count a tie."""
         return measured <= target
-
-    @property
-    def fitting_in_memory(self) -> dict[str, Any]:
-        return {"vocab_size": 1024, "num_layers": 1}
 
 
 _TINY = {"vocab_size": 256, "emb_dim": 16, "num_heads": 2, "mlp_dim": 256, "num_layers": 1}

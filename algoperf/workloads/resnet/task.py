@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from algoperf import rules
 from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
 from algoperf.workloads.classification.small import CifarTask, FashionMnistTask
-from algoperf.workloads.task import require_positive
+from algoperf.workloads.task import require_positive, variants
 
 
 class Conv(NamedTuple):
@@ -76,15 +76,12 @@ TASKS = {
         step_hint_batch_size=64,
         tiny=_TINY,
     ),
-    **{
-        name: ImageNetTask(
-            **rules.load().workloads[name],
-            model=replace(RESNET_50, **difference),
-            eval_batch_size=1024,
-            step_hint_batch_size=1024,
-            batch_size_name="imagenet_resnet",
-            tiny=_TINY | TINY_INPUTS,
-        )
-        for name, difference in _VARIANTS.items()
-    },
+    **variants(
+        ImageNetTask,
+        RESNET_50,
+        _VARIANTS,
+        eval_batch_size=1024,
+        step_hint_batch_size=1024,
+        tiny=_TINY | TINY_INPUTS,
+    ),
 }

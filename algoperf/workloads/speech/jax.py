@@ -1,6 +1,5 @@
 """The CTC loss and the eval in JAX. B batch, T frames, V vocabulary, L tokens."""
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -40,15 +39,7 @@ class Recogniser(SpeechWorkload, JaxWorkload):
         count = jnp.maximum(tokens_B.sum(), 1)
         return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
 
-    @jax.jit(static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        outputs = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, outputs: Pair, batch: spec.Batch) -> dict[str, Array]:
         best_BT = jnp.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
         lacking = (0, 0), (0, self.task.max_outputs - best_BT.shape[1])
         ids_BL, id_paddings_BL = batch["targets"]

@@ -53,11 +53,6 @@ class Recogniser(SpeechWorkload, PyTorchWorkload):
     output_layer = "lin"
     uses_dropout = True
 
-    def dropout_rates(self, given: float | None) -> list[float]:
-        """The second is for the subsampled features."""
-        (rate,) = super().dropout_rates(given)
-        return [rate, rate if self.aux_dropout_rate is None else self.aux_dropout_rate]
-
     def loss_fn(
         self,
         label_batch: Pair,

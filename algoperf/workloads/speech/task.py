@@ -45,6 +45,7 @@ class SpeechConfig:
 class SpeechTask(Task):
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("loss", "best", "ids", "tokens")
+    jax_memory_fraction = 0.8
 
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.CTC_LOSS
@@ -103,10 +104,6 @@ class SpeechTask(Task):
     @property
     def finish(self) -> Finish:
         return librispeech.with_paddings
-
-    @property
-    def jax_memory_fraction(self) -> float:
-        return 0.8
 
     @property
     def max_outputs(self) -> int:

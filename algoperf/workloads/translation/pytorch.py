@@ -185,10 +185,6 @@ class Workload(Translator, PyTorchWorkload):
     def build_model(self) -> nn.Module:
         return Transformer(self.task.model, self.task.max_length)
 
-    def dropout_rates(self, given: float | None) -> list[float]:
-        (rate,) = super().dropout_rates(given)
-        return [rate, rate if self.aux_dropout_rate is None else self.aux_dropout_rate]
-
     def token_metrics(self, params: nn.Module, batch: spec.Batch) -> dict[str, Tensor]:
         logits_BLV = self._eval_logits(bare_module(params), None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]

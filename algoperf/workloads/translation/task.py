@@ -2,21 +2,22 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from algoperf import rules, spec
+from algoperf import spec
 from algoperf.data import draws, pairs
-from algoperf.data.epochs import Epochs, through_window
+from algoperf.data.epochs import through_window
 from algoperf.data.options import DataOptions
+from algoperf.data.order import Epochs
 from algoperf.data.packing import PackOrder, windowed_packs
 from algoperf.data.pairs import Pairs
 from algoperf.data.pieces import END
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.data.stream import Stream
-from algoperf.workloads.task import Task, require_metric, require_positive
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
 from algoperf.workloads.translation import beams
 from algoperf.workloads.translation.bleu import corpus_bleu
 
@@ -57,6 +58,7 @@ class TransformerConfig:
 class WmtTask(Task):
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("translations", "references")
+    fitting_in_memory: ClassVar = {"vocab_size": 1024, "num_layers": 1}
 
     higher_is_better: bool = True
     loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY
@@ -117,10 +119,6 @@ class WmtTask(Task):
         texts = (list(map(text, rows[name].tolist())) for name in self.collected)
         return {"bleu": corpus_bleu(*texts)}
 
-    @property
-    def fitting_in_memory(self) -> dict[str, Any]:
-        return {"vocab_size": 1024, "num_layers": 1}
-
 
 def visible(batch: spec.Batch, queries: str, keys: str) -> spec.Tensor:
     """[B, L, M] in any framework: which tokens of one side those of a side may see."""
@@ -137,13 +135,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "wmt_glu_tanh": {"glu": True, "activation": "tanh"},
 }
 
-TASKS = {
-    name: WmtTask(
-        **rules.load().workloads[name],
-        model=replace(TransformerConfig(), **difference),
-        step_hint_batch_size=128,
-        batch_size_name="wmt",
-        tiny=_TINY | {"max_length": 16, "num_train_examples": 10_000},
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    WmtTask,
+    TransformerConfig(),
+    _VARIANTS,
+    step_hint_batch_size=128,
+    tiny=_TINY | {"max_length": 16, "num_train_examples": 10_000},
+)

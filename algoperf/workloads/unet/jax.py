@@ -90,14 +90,6 @@ class Workload(JaxWorkload):
     ) -> dict[str, Array]:
         return masked_losses(jnp.abs(logits_batch - label_batch).mean((1, 2)), mask_batch)
 
-    @jax.jit(static_argnums=0)
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Array]:
-        outputs_BHW = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, outputs_BHW: Array, batch: spec.Batch) -> dict[str, Array]:
         loss_B = self.loss_fn(batch["targets"], outputs_BHW)["per_example"]
         return {"ssim": ssim(outputs_BHW, batch, window_mean), "loss": loss_B}

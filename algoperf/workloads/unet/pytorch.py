@@ -107,13 +107,6 @@ class Workload(PyTorchWorkload):
     ) -> dict[str, Tensor]:
         return masked_losses((logits_batch - label_batch).abs().mean((1, 2)), mask_batch)
 
-    def example_metrics(
-        self,
-        params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        batch: spec.Batch,
-        rng: spec.RandomState,
-    ) -> dict[str, Tensor]:
-        outputs_BHW = self._eval_logits(params, model_state, batch, rng)
+    def _output_metrics(self, outputs_BHW: Tensor, batch: spec.Batch) -> dict[str, Tensor]:
         loss_B = self.loss_fn(batch["targets"], outputs_BHW)["per_example"]
         return {"ssim": ssim(outputs_BHW, batch, window_mean), "loss": loss_B}

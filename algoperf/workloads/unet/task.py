@@ -1,18 +1,19 @@
 """The fastmri workloads."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from algoperf import rules, spec
+from algoperf import spec
 from algoperf.data import draws, fastmri, kspace
-from algoperf.data.epochs import EpochOrder, Epochs, through_window
+from algoperf.data.epochs import EpochOrder, through_window
 from algoperf.data.options import DataOptions
+from algoperf.data.order import Epochs
 from algoperf.data.source import Source, Splits
 from algoperf.data.stream import Stream
-from algoperf.workloads.task import Task, require_metric, require_positive
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
 from algoperf.workloads.unet.ssim import WINDOW
 
 INSTANCE_NORM_EPS, LAYER_NORM_EPS, LEAK = 1e-5, 1e-6, 0.2
@@ -92,13 +93,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "fastmri_layernorm": {"use_layer_norm": True},
 }
 
-TASKS = {
-    name: FastMriTask(
-        **rules.load().workloads[name],
-        model=replace(UNetConfig(), **difference),
-        step_hint_batch_size=32,
-        batch_size_name="fastmri",
-        tiny={"num_channels": 4, "num_pool_layers": 1, "image_size": 32},
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    FastMriTask,
+    UNetConfig(),
+    _VARIANTS,
+    step_hint_batch_size=32,
+    tiny={"num_channels": 4, "num_pool_layers": 1, "image_size": 32},
+)

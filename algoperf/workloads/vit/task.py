@@ -1,12 +1,12 @@
 """The ViT workloads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from algoperf import rules
 from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
 from algoperf.workloads.classification.small import FashionMnistTask
-from algoperf.workloads.task import Task, require_positive
+from algoperf.workloads.task import require_positive, variants
 
 LAYER_NORM_EPS = 1e-6
 
@@ -33,6 +33,8 @@ class ViTConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ViTTask(ImageNetTask):
+    jax_memory_fraction = 0.8
+
     use_randaugment: bool = True
     mixup_alpha: float = 0.2
 
@@ -43,10 +45,6 @@ class ViTTask(ImageNetTask):
                 f"center_crop_size must be at least patch_size, {self.model.patch_size}"
             )
 
-    @property
-    def jax_memory_fraction(self) -> float:
-        return 0.8
-
 
 _TINY = {"width": 32, "depth": 2, "num_heads": 2, "mlp_width": 64, "patch_size": 8}
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -56,17 +54,14 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "imagenet_vit_map": {"use_map": True},
 }
 
-TASKS: dict[str, Task] = {
-    name: ViTTask(
-        **rules.load().workloads[name],
-        model=replace(ViTConfig(), **difference),
-        eval_batch_size=2048,
-        step_hint_batch_size=1024,
-        batch_size_name="imagenet_vit",
-        tiny=_TINY | TINY_INPUTS,
-    )
-    for name, difference in _VARIANTS.items()
-}
+TASKS = variants(
+    ViTTask,
+    ViTConfig(),
+    _VARIANTS,
+    eval_batch_size=2048,
+    step_hint_batch_size=1024,
+    tiny=_TINY | TINY_INPUTS,
+)
 TASKS["fashion_mnist_vit"] = FashionMnistTask(
     **rules.load().workloads["fashion_mnist_vit"],
     model=ViTConfig(width=64, depth=2, num_heads=4, mlp_width=128, patch_size=7),

@@ -1,0 +1,87 @@
+"""Writes ImageNet and ImageNet-v2 from their tar files, as class folders or as records."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from absl import logging
+
+from algoperf.data import tfds
+from algoperf.data.encoded import Encoded
+from algoperf.data.imagenet import RECORDS, V2_FOLDER, V2_RECORDS
+from algoperf.data.prepare import imagenet_tars, shards
+from algoperf.data.prepare.common import Meter
+from algoperf.data.prepare.imagenet_tars import Member
+from algoperf.errors import UsageError
+
+_RECORDS = {"imagenet": RECORDS, "imagenet_v2": V2_RECORDS}
+
+
+@dataclass(frozen=True)
+class ImageNet:
+    root: Path
+    as_records: bool
+    threads: int
+
+    def outputs(self, name: str) -> list[Path]:
+        if self.as_records:
+            return [shards.folder_of(self.root, _RECORDS[name])]
+        folders = ("train", "val") if name == "imagenet" else (f"imagenet_v2/{V2_FOLDER}",)
+        return [self.root / folder for folder in folders]
+
+    def is_done(self, name: str) -> bool:
+        last = tfds.INFO_FILE if self.as_records else "*/*"
+        for folder in [] if self.as_records else self.outputs(name):
+            if any(folder.glob("*")) and not any(folder.glob(last)):
+                raise UsageError(
+                    f"{folder} has no class folders. Move it away, to have it made anew."
+                )
+        if is_done := all(any(folder.glob(last)) for folder in self.outputs(name)):
+            message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
+            logging.info(message, name, self.root)
+        return is_done
+
+    def write(self, train_tar: Path, val_tar: Path, labels: Path, *, meter: Meter) -> None:
+        validation = imagenet_tars.validation_members(val_tar, labels)
+        train = imagenet_tars.train_members(train_tar, meter)
+        classes = sorted({member.folder for member in train})
+        if unknown := sorted({member.folder for member in validation} - set(classes)):
+            raise UsageError(
+                f"{labels} has the label {unknown[0]!r:.40}, which is no class of {train_tar}. "
+                "Give synsets such as n01440764 in --imagenet_val_labels."
+            )
+        splits = {"train": (train_tar, train), "validation": (val_tar, validation)}
+        self._write("imagenet", splits, classes, meter)
+
+    def write_v2(self, archive: Path, scratch: Path, meter: Meter) -> None:
+        with imagenet_tars.unzipped(archive, scratch) as tar:
+            splits = {"test": (tar, imagenet_tars.v2_members(tar))}
+            self._write("imagenet_v2", splits, list(map(str, range(1000))), meter)
+
+    def _write(
+        self,
+        name: str,
+        splits: dict[str, tuple[Path, list[Member]]],
+        classes: list[str],
+        meter: Meter,
+    ) -> None:
+        if self.as_records:
+            images = {split: _in_place(*its, classes) for split, its in splits.items()}
+            shards.write(self.root, _RECORDS[name], images, classes, meter)
+            return
+        for (tar, members), folder in zip(splits.values(), self.outputs(name), strict=True):
+            if not any(folder.glob("*")):
+                imagenet_tars.extract(tar, members, folder, self.threads, meter)
+
+
+def _in_place(tar: Path, members: list[Member], classes: list[str]) -> shards.Images:
+    """Shards are packed straight from the tar file, with no copy of the images in between."""
+    path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
+
+    def fetch(indices: np.ndarray) -> list[Encoded]:
+        chosen = (members[index] for index in indices)
+        return [Encoded(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
+
+    names = [f"{member.folder}/{member.name}".encode() for member in members]
+    return shards.Images(names=names, fetch=fetch, size=sum(member.size for member in members))
