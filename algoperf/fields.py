@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,11 @@ def passed_on(settings: type, refused: Mapping[str, str] | None = None) -> Any:
     `refused` says for each of its other flags what to do instead.
     """
     return dataclasses.field(default_factory=dict, metadata={"of": settings, "refused": refused})
+
+
+def as_names(given: str | Sequence[str] | None) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else given or []
+    return list(dict.fromkeys(filter(None, (name.strip() for name in names))))
 
 
 def types_of(settings: type) -> dict[str, type]:

@@ -18,6 +18,7 @@ class Script:
     eval_sec: float = 1  # For each of the three splits.
     validation: dict = field(default_factory=dict)  # The error by step; otherwise 0.9.
     test: dict = field(default_factory=dict)
+    others: dict = field(default_factory=dict)  # More metrics, of every split and step.
     on_update: object = None
     on_eval: object = None
     calls: list = field(default_factory=list)
@@ -56,7 +57,7 @@ class Scripted(spec.Workload):
         script.calls.append((split, step, state))
         if script.on_eval:
             script.on_eval(step)
-        return {"error": getattr(script, split, {}).get(step, 0.9)}
+        return {"error": getattr(script, split, {}).get(step, 0.9), **script.others}
 
     model_fn = loss_fn = is_output_params = None
 

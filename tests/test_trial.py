@@ -11,7 +11,8 @@ import torch
 
 from algoperf import spec
 from algoperf.cli import run as run_command
-from algoperf.runner import clock, goodput, modules
+from algoperf.runner import clock, goodput, keys, modules
+from algoperf.runner.evaluation import AbandonedError
 from algoperf.runner.study import Study
 from tests import support
 
@@ -206,6 +207,26 @@ def test_divergence_is_recorded_never_hits_and_stops_only_on_request(play, scrip
     assert ending(result) == expected
     assert (result.json()["diverged_at_step"], result.json()["time_to_target_sec"]) == (6, None)
     assert result.err.count("has diverged") == 1
+
+
+def test_the_target_metric_alone_decides_a_hit_here_as_in_a_score(play, script):
+    script.validation, script.test, script.others = {6: 0.1}, {6: 0.1}, {"loss": math.inf}
+    result = play()
+    assert ending(result) == ("target_reached", 6)
+    assert (result.json()["steps_to_target"], result.json()["diverged_at_step"]) == (6, 1)
+
+
+def test_an_eval_that_is_abandoned_leaves_the_global_generators_as_they_were():
+    def abandoned_eval():
+        with keys.global_generators_untouched():
+            raise AbandonedError(random.random(), np.random.rand())  # noqa: NPY002
+
+    draws = []
+    for _ in range(2):
+        with pytest.raises(AbandonedError) as error:
+            abandoned_eval()
+        draws.append(error.value.args)
+    assert draws[0] == draws[1]
 
 
 def test_what_prepare_for_eval_returns_is_evaluated_and_then_trained_on(play, script):

@@ -1,6 +1,5 @@
 """`algoperf bench input`."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,9 +47,9 @@ def main(settings: Settings) -> int:
     else:
         tried = [best := measure(choice.inputs)]
     if settings.json:
-        more = {"tried": list(map(dataclasses.asdict, tried)), "preset": settings.output}
+        more = {"tried": tried, "preset": settings.output}
         facts = {"workload": choice.name, **dataset.facts}
-        print(to_json(facts | dataclasses.asdict(best) | (more if settings.tune else {})))
+        print(to_json(facts | vars(best) | (more if settings.tune else {})))
         return DONE
     console.print_table(
         ", ".join([f"Training input of {choice.name}, on the host", *dataset.facts.values()]),

@@ -1,7 +1,6 @@
 """`algoperf bench step`."""
 
 import contextlib
-import dataclasses
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ def main(settings: Settings) -> int:
         run = settings.as_run(experiment_dir=Path(folder), **quick)
         result = step_speed.compare(run, settings.steps)
     if settings.json:
-        print(to_json(dataclasses.asdict(result)))
+        print(to_json(result))
         return DONE
     console.print_table(
         f"A step of {settings.submission_path} on {settings.workload} ({settings.framework})",

@@ -1,6 +1,5 @@
 """`algoperf calibrate`."""
 
-import dataclasses
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -82,7 +81,7 @@ def main(settings: Settings) -> int:
     for its in found:
         write_json(folder / f"{its.workload}.json", its.settings)
     if settings.json:
-        print(to_json([dataclasses.asdict(its) for its in found]))
+        print(to_json(found))
     else:
         _print(found, folder)
     if lost := len(tuning.missing):

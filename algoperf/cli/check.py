@@ -1,6 +1,5 @@
 """`algoperf check`."""
 
-import dataclasses
 import os
 import sys
 from dataclasses import dataclass
@@ -13,11 +12,10 @@ from algoperf.cli import console
 from algoperf.compat.survey import survey
 from algoperf.diagnose.check import preflight
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
-from algoperf.fields import REQUIRED, flag, same_flag
+from algoperf.fields import REQUIRED, as_names, flag, same_flag
 from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
 from algoperf.runner.submission import in_folder, or_built_in
-from algoperf.scoring.options import as_names
 from algoperf.workloads import registry
 
 _SPACE = "tuning_search_space.json"
@@ -57,8 +55,7 @@ def main(settings: Settings) -> int:
     findings = preflight.check(run, workloads)
     errors, warnings = (sum(f.severity == kind for f in findings) for kind in ("error", "warning"))
     if settings.json:
-        listed = [dataclasses.asdict(finding) for finding in findings]
-        print(to_json({"passed": not errors, "workloads": workloads, "findings": listed}))
+        print(to_json({"passed": not errors, "workloads": workloads, "findings": findings}))
     else:
         for f in findings:
             where = f" [{', '.join(f.workloads)}]" * bool(f.workloads)

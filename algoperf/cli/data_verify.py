@@ -27,7 +27,8 @@ def main(settings: Settings) -> int:
     console.set_up_logging()
     # The kernel stops below its crop, and the index and the disk cache could hide a change.
     inputs = replace(input_options(settings), decoder="pillow", verifying=True, disk_cache_bytes=0)
-    workers = resources.usable_cores() if settings.input_workers is None else inputs.workers
+    is_chosen = settings.input_workers is not None or settings.preset
+    workers = inputs.workers if is_chosen else resources.usable_cores()
     dataset = WorkloadChoice(settings.as_run(), inputs).dataset()
     found: list[str] = []
     with console.meters() as meter:

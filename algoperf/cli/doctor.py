@@ -1,6 +1,5 @@
 """`algoperf doctor`."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from algoperf.cli import console
@@ -16,9 +15,9 @@ class Settings:
 
 
 def main(settings: Settings) -> int:
-    findings = examine()
+    findings = list(examine())
     if settings.json:
-        print(to_json([dataclasses.asdict(finding) for finding in findings]))
+        print(to_json(findings))
     else:
         rows = (
             [f.topic, f.state, f"{f.detail}. {f.advice}" if f.advice else f.detail]

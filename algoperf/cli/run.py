@@ -1,7 +1,6 @@
 """`algoperf run`."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +42,7 @@ def main(settings: Settings) -> int:
                 return _give_up(error, team)
             _log_ending(outcome, settings)
         if team.leads and settings.json:
-            print(to_json([dataclasses.asdict(summary) for summary in outcome.summaries]))
+            print(to_json(outcome.summaries))
         elif team.leads and outcome.summaries:
             _print_closing_tables(outcome)
         sys.stdout.flush()

@@ -15,10 +15,8 @@ __all__ = ["Settings", "main"]
 def main(settings: Settings) -> int:
     settings.journal().is_cancelled = True  # First, or `suite run` would start the jobs again.
     journal = settings.journal()
-    executor, handles = make_executor(journal.options, Path()), journal.handles
-    states = executor.states(list(handles.values())) if handles else {}
-    alive = {name: handle for name, handle in handles.items() if states[handle] is not State.ENDED}
-    stop_and_wait(executor, list(alive.values()))
+    alive = [name for name, state in journal.states().items() if state is not State.ENDED]
+    stop_and_wait(make_executor(journal.options, Path()), [journal.handles[n] for n in alive])
     said = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
-    print(to_json({"stopped": list(alive)}) if settings.json else said)
+    print(to_json({"stopped": alive}) if settings.json else said)
     return DONE

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -73,8 +72,7 @@ def main(settings: Settings) -> int:
         verdicts.write_baseline(settings.save_baseline, campaign.results)
     standings = _report(campaign, settings.json)
     if settings.json:
-        checks = [dataclasses.asdict(verdict) for verdict in judged]
-        print(to_json({"checks": checks, "scores": standings and standings.as_json()}))
+        print(to_json({"checks": judged, "scores": standings and standings.as_json()}))
     else:
         print_verdicts(campaign, judged)
         print(f"The checks are also in {output_dir / 'junit.xml'}")
@@ -99,22 +97,12 @@ def carry_out(campaign: Campaign, as_json: bool) -> list[Verdict] | None:
 def print_dry_run(campaign: Campaign, as_json: bool) -> None:
     commands = {job.name: campaign.executor.command(job) for job in campaign.missing}
     if as_json:
-        budgets, limits = _worst_case_hours(campaign)
+        budgets, limits = campaign.worst_case_hours()
         hours = {"budget_hours": budgets, "time_limit_hours": limits}
         print(to_json({"jobs": len(campaign.jobs), **hours, "commands": commands}))
     else:
         _print_plan(campaign)
         print(*commands.values(), sep="\n")
-
-
-def _worst_case_hours(campaign: Campaign) -> tuple[float | None, float | None]:
-    """Of the jobs that are still to run: by their budgets, and by the time limit."""
-    budgets, limit = [j.budget_sec for j in campaign.missing], campaign.suite.options.time_limit_sec
-    per_sec = campaign.suite.options.nodes * campaign.suite.options.num_slices / 3600
-    return (
-        None if None in budgets else per_sec * sum(min(b or 0, limit or b or 0) for b in budgets),
-        limit and per_sec * limit * len(budgets),
-    )
 
 
 def _print_plan(campaign: Campaign) -> None:
@@ -137,7 +125,7 @@ def _print_plan(campaign: Campaign) -> None:
         rows,
         ["Frameworks"],
     )
-    budgets, limits = _worst_case_hours(campaign)
+    budgets, limits = campaign.worst_case_hours()
     lines = [f"{len(missing)} of {len(campaign.jobs)} jobs are to run, {campaign.placement}."]
     if missing:
         training = "no known bound" if budgets is None else f"{budgets:,.2f}"

@@ -8,7 +8,6 @@ from typing import Any
 from algoperf.cli import console
 from algoperf.errors import DONE, UsageError
 from algoperf.fields import flag
-from algoperf.launch.executors import make_executor
 from algoperf.launch.executors.base import State
 from algoperf.launch.journal import Journal, Note
 from algoperf.launch.results import Result, read_results
@@ -31,11 +30,9 @@ class Settings:
 
 def main(settings: Settings) -> int:
     journal = settings.journal()
-    handles = list(journal.handles.values())
-    states = make_executor(journal.options, Path()).states(handles) if handles else {}
-    results = read_results(journal.experiment_dir, journal.notes)
+    states, results = journal.states(), read_results(journal.experiment_dir, journal.notes)
     jobs = {
-        name: _standing(note, states.get(note.handle or ""), results[name])
+        name: _standing(note, states.get(name), results[name])
         for name, note in journal.notes.items()
     }
     counts = collections.Counter(job["state"] for job in jobs.values())

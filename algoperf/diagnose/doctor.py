@@ -38,11 +38,7 @@ class Finding:
     advice: str = ""
 
 
-def examine() -> list[Finding]:
-    return list(_findings())
-
-
-def _findings() -> Iterator[Finding]:
+def examine() -> Iterator[Finding]:
     yield Finding("algoperf", "ok", f"{algoperf.__version__} on Python {platform.python_version()}")
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     cores = f"{usable_cores()} usable cores ({default_worker_count()} for input workers)"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from algoperf import cloud
+from algoperf.backends.base import STEPS_AHEAD
 from algoperf.diagnose import input_speed
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
@@ -43,9 +44,7 @@ class _Watcher:
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        job = trial.job
-        self.batch_size = job.batch_size
-        self.advice = starvation.advice(job.input_facts, job.settings.input_workers or 0)
+        self.batch_size, self.advice = trial.job.batch_size, starvation.advice(trial.job)
         trial.clock.on_span = lambda title, seconds: self.spans.get(title, []).append(seconds)
         yield
 
@@ -59,11 +58,12 @@ class _Watcher:
 
 def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
     # What was prefetched while the model compiled would flatter the first steps.
-    warm_up, watcher = input_options(settings).prefetch_batches + 2, _Watcher()
-    outcome = Study(replace(settings, max_global_steps=warm_up + steps)).run(watcher)
+    warm_up, watcher = max(input_options(settings).prefetch_batches, STEPS_AHEAD) + 2, _Watcher()
+    # One more is not timed, since the last waits for all the steps that the device has queued.
+    outcome = Study(replace(settings, max_global_steps=warm_up + steps + 1)).run(watcher)
     if outcome.interrupted:
         raise KeyboardInterrupt
-    waits, updates = (spans[warm_up:] for spans in watcher.spans.values())
+    waits, updates = (spans[warm_up:-1] for spans in watcher.spans.values())
     if not updates:
         raise UsageError(
             "The trial ended while warming up. Give it a larger max_allowed_runtime_sec."

@@ -53,6 +53,14 @@ class Campaign:
 
         return [job for job in self.jobs if not is_complete(job)]
 
+    def worst_case_hours(self) -> tuple[float | None, float | None]:
+        """Machine hours of the missing jobs: by their budgets, and by the time limit."""
+        options, budgets = self.suite.options, [job.budget_sec for job in self.missing]
+        limit, per_sec = options.time_limit_sec, options.nodes * options.num_slices / 3600
+        capped = [min(budget, limit or budget) for budget in budgets if budget is not None]
+        by_budgets = per_sec * sum(capped) if len(capped) == len(budgets) else None
+        return by_budgets, limit and per_sec * limit * len(budgets)
+
     def run(self, should_stop: Callable[[], bool]) -> list[verdicts.Verdict] | None:
         """None if it was stopped or cancelled."""
         is_remote = cloud.is_url(self.experiment_dir)
@@ -78,11 +86,8 @@ class Campaign:
     def _take_up_journal(self) -> Journal:
         """A job that an earlier go has left running is waited for, and not started twice."""
         journal, options = Journal.read(self.experiment_dir), self.suite.options
-        before, handles = journal.options, journal.handles
-        states = (
-            make_executor(before, self.output_dir).states([*handles.values()]) if handles else {}
-        )
-        for name in (name for name, handle in handles.items() if states[handle] is State.ENDED):
+        before = journal.options
+        for name in (name for name, state in journal.states().items() if state is State.ENDED):
             journal.notes[name].handle = None
         has_moved = (before.executor, before.cluster) != (options.executor, options.cluster)
         if journal.handles and has_moved:

@@ -77,9 +77,8 @@ class Driver:
         return limit is not None and self._spent_sec[name] > limit
 
     def _poll(self) -> dict[str, State]:
-        handles = self._journal.handles
         try:
-            states = self._executor.states(list(handles.values())) if handles else {}
+            states = self._journal.states(self._executor)
         except OSError as error:  # A scheduler that is silent for a while has not lost the jobs.
             self._failed_polls += 1
             if self._failed_polls > _MAX_FAILED_POLLS:
@@ -87,7 +86,7 @@ class Driver:
             logging.warning("The jobs' states are unknown for now: %s", error)
             return {}
         self._failed_polls = 0
-        return {name: states[handle] for name, handle in handles.items()}
+        return states
 
     def _submit(self, is_called_off: Callable[[], bool]) -> None:
         taken = list(self._journal.handles.values())

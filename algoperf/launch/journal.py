@@ -1,7 +1,6 @@
 """_suite/suite.json: what was asked for, and where each job was sent."""
 
 import contextlib
-import dataclasses
 import errno
 import fcntl
 import json
@@ -12,6 +11,8 @@ from typing import Any
 
 from algoperf import cloud
 from algoperf.errors import UsageError, did_you_mean_path, require_format
+from algoperf.launch.executors import make_executor
+from algoperf.launch.executors.base import Executor, State
 from algoperf.launch.options import Options
 from algoperf.records.files import replacing, to_json
 from algoperf.records.objects import Objects
@@ -68,12 +69,19 @@ class Journal:
     def handles(self) -> dict[str, str]:
         return {name: note.handle for name, note in self.notes.items() if note.handle}
 
+    def states(self, executor: Executor | None = None) -> dict[str, State]:
+        """Of the jobs that have a handle. By default it asks where they were sent."""
+        if not (handles := self.handles):
+            return {}
+        found = (executor or make_executor(self.options, Path())).states([*handles.values()])
+        return {name: found[handle] for name, handle in handles.items()}
+
     def write(self) -> None:
         fields = {
             "format_version": FORMAT_VERSION,
             "suite": self.suite,
-            "options": dataclasses.asdict(self.options),
-            "jobs": {name: vars(note) for name, note in self.notes.items()},
+            "options": self.options,
+            "jobs": self.notes,
         }
         self._write(_FILE, to_json(fields))
 

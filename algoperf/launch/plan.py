@@ -71,7 +71,7 @@ class Job:
     @property
     def budget_sec(self) -> float | None:
         settings, budget = self.settings, self.workload_setting("max_allowed_runtime_sec")
-        factor = rules.load(settings.rules).self_tuning_budget_factor if settings.self_tuning else 1
+        factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
         return factor * budget if budget and budget < NO_BUDGET_SEC else None
 
 

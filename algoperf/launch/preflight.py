@@ -1,15 +1,15 @@
 """Refuses a suite before its first job, where a job would refuse hours later."""
 
-import hashlib
+import functools
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from absl import logging
 
-from algoperf.compat.survey import survey
 from algoperf.errors import UsageError
 from algoperf.launch import layers
 from algoperf.launch.journal import Note
@@ -21,11 +21,12 @@ from algoperf.records.summary import Status
 from algoperf.runner import modules, sameness
 from algoperf.runner.submission import find_submission
 from algoperf.runner.tuning import Search
-from algoperf.runner.workload_choice import WORKLOAD_FILE, WorkloadChoice
+from algoperf.runner.workload_choice import WorkloadChoice
 from algoperf.workloads import registry
 
 # The flags that say which data a job reads, and as what.
 _DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir", "fake_data")
+_HELPERS = "helpers_sha256"
 
 
 def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
@@ -72,12 +73,14 @@ def require_same_trials(
     jobs: Sequence[Job], results: Mapping[str, Result], data: Mapping[str, Mapping[str, str]]
 ) -> None:
     """A finished job is never launched again, so no runner would see that it is out of date."""
-    sources: dict[object, dict[str, Any]] = {}
+    digest = functools.cache(modules.sha256_of)
     for job in (job for job in jobs if results[job.name].launch):
-        key = job.flags["submission_path"], job.flags["workload"], job.framework
-        if key not in sources:
-            sources[key] = _sources(job)
-        facts = sources[key] | {"data": data.get(job.name, {})}
+        path, helpers = find_submission(job.settings), results[job.name].launch.get(_HELPERS, {})
+        facts = {
+            "submission_sha256": digest(path),
+            _HELPERS: {name: digest(file) for name, file in _found_again(helpers, path).items()},
+            "data": data.get(job.name, {}),
+        }
         if changes := _changes(job, results[job.name], facts):
             raise _refusal(job, changes)
         folder, now = results[job.name].launch.get("data_dir"), job.settings.data_dir
@@ -112,16 +115,10 @@ def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
     )
 
 
-def _sources(job: Job) -> dict[str, Any]:
-    path = find_submission(job.settings)
-    files = [source.path for source in survey(path).sources]
-    if match := WORKLOAD_FILE.fullmatch(job.flags["workload"]):
-        files += [source.path for source in survey(Path(match[1])).sources]
-    contents = modules.read_sources([path, *(f for f in files if modules.is_users_file(str(f)))])
-    return {
-        "submission_sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
-        "helpers_sha256": {name: hashlib.sha256(its).hexdigest() for name, its in contents.items()},
-    }
+def _found_again(names: Collection[str], submission: Path) -> dict[str, Path]:
+    """A trial names its files from the folder that they share, which is above the submission."""
+    folders = Path(os.path.abspath(submission)).parents
+    return max(({n: its / n for n in names if os.path.isfile(its / n)} for its in folders), key=len)
 
 
 def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:

@@ -1,17 +1,15 @@
 """What a job has left in its folder. A job is judged by that, and never by its exit status."""
 
 import contextlib
-import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from algoperf import cloud
 from algoperf.records import bucket_home, evals
 from algoperf.records.folders import WorkloadFolder
-from algoperf.records.summary import Status, Summary, read_summary
+from algoperf.records.summary import Summary, read_summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +19,7 @@ class Result:
     curve: evals.Curve | None
 
     def is_complete(self, step_limit: int | None) -> bool:
-        if not (self.summary and self.summary.status.is_result):
-            return False
-        at_a_limit = self.summary.status is Status.STEP_LIMIT
-        return not at_a_limit or self.summary.global_step >= (step_limit or math.inf)
+        return self.summary is not None and self.summary.is_complete(step_limit)
 
     @property
     def wall_sec(self) -> float:
@@ -43,32 +38,23 @@ class Result:
 
 
 def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, Result]:
-    with _on_disk(experiment_dir) as root:
+    with bucket_home.on_disk(experiment_dir) as root:
         return {name: _read(root / name) for name in names}
 
 
 def read_result(experiment_dir: Path | str, name: str) -> Result:
-    with _on_disk(f"{experiment_dir}/{name}") as folder:
+    with bucket_home.on_disk(f"{experiment_dir}/{name}") as folder:
         return _read(folder)
 
 
 @contextlib.contextmanager
 def only(experiment_dir: Path | str, names: Iterable[str]) -> Iterator[Path]:
     """A folder to score, without the trials that other suites have left beside these."""
-    with _on_disk(experiment_dir) as root, tempfile.TemporaryDirectory() as links:
+    with bucket_home.on_disk(experiment_dir) as root, tempfile.TemporaryDirectory() as links:
         for name in (name for name in names if (root / name).is_dir()):
             Path(links, name).parent.mkdir(parents=True, exist_ok=True)
             Path(links, name).symlink_to((root / name).absolute())
         yield Path(links)
-
-
-@contextlib.contextmanager
-def _on_disk(place: Path | str) -> Iterator[Path]:
-    if cloud.is_url(place):
-        with bucket_home.copy_for_scoring(str(place)) as copy:
-            yield copy
-    else:
-        yield Path(place)
 
 
 def _read(folder: Path) -> Result:

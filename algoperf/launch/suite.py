@@ -9,7 +9,7 @@ from typing import Any
 
 from algoperf import algorithms, rules
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.fields import types_of
+from algoperf.fields import as_names, types_of
 from algoperf.launch import built_in, layers
 from algoperf.launch.documents import read_document
 from algoperf.launch.layers import Layer
@@ -17,7 +17,6 @@ from algoperf.launch.options import FRAMEWORKS, Options
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import in_folder
 from algoperf.runner.workload_choice import WORKLOAD_FILE, name_of
-from algoperf.scoring.options import as_names
 
 FORMAT_VERSION = 1
 BENCHMARK = "benchmark"  # Among the workloads: those of the rules that are built in.

@@ -19,7 +19,7 @@ from algoperf.user_files import as_number, read_json
 
 BASELINE_VERSION = 1
 
-_SETUP = ("device_kind", "device_count", "batch_size", "workload_config", "fake_data")
+_SETUP = ("device_kind", "device_count", "batch_size", "workload_config", "fake_data", "precision")
 
 Outcome = Literal["passed", "failed", "skipped"]
 Baseline = Mapping[str, Mapping[str, Any]]
@@ -82,8 +82,8 @@ def _throughput(job: Job, result: Result, baseline: Baseline | None) -> tuple[Ou
         return "skipped", "there is no --baseline to compare with"
     if (earlier := baseline.get(job.name)) is None:
         return "failed", "the baseline lacks this job"
-    for key in (key for key in _SETUP if earlier.get(key) != result.launch.get(key)):
-        return "failed", f"{key} is {result.launch.get(key)}, and was {earlier.get(key)}"
+    for key in (k for k in _SETUP if k in earlier and earlier[k] != result.launch.get(k)):
+        return "failed", f"{key} is {result.launch.get(key)}, and was {earlier[key]}"
     rate, before = result.examples_per_sec or 0.0, float(earlier["examples_per_sec"])
     return _if(rate >= job.expect["throughput"] * before), (
         f"{rate:,.1f} examples/s is {rate / before:.3f} of the baseline's {before:,.1f}, and at "

@@ -38,9 +38,12 @@ def names_in(root: Path | str, below: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def copy_for_scoring(url: str) -> Iterator[Path]:
-    """A local folder with the few files that scoring reads, and the same names above it."""
-    objects = Objects(url.removesuffix("/eval_measurements.csv"))
+def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
+    """For a URL, a folder with the few files that scoring reads, and the same names above it."""
+    if not cloud.is_url(place):
+        yield Path(place).expanduser()
+        return
+    objects = Objects(str(place).removesuffix("/eval_measurements.csv"))
     with tempfile.TemporaryDirectory() as root:
         (folder := Path(root, *(p for p in objects.prefix.split("/") if p != ".."))).mkdir(
             parents=True

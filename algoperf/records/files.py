@@ -1,6 +1,7 @@
 """Replaces whole files in one step, so that a kill leaves the old content or the new."""
 
 import contextlib
+import dataclasses
 import errno
 import io
 import json
@@ -57,11 +58,16 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def to_json(value: Any) -> str:
-    """Standard JSON, which any language can read: NaN and infinity become null."""
+    """Standard JSON, which any language can read: NaN and infinity become null.
+
+    A dataclass becomes an object of its fields.
+    """
     return json.dumps(_finite(value), indent=2, default=str)
 
 
 def _finite(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,13 @@ class Summary:
         known["status"] = Status(fields["status"])
         return cls(**known)
 
+    def is_complete(self, step_limit: int | None) -> bool:
+        """Whether it ran its course, and this limit would let it go no further."""
+        at_a_limit = self.status is Status.STEP_LIMIT
+        return self.global_step >= (step_limit or math.inf) if at_a_limit else self.status.is_result
+
     def write(self, trial_folder: Path) -> None:
-        write_json(trial_folder / FILE_NAME, dataclasses.asdict(self))
+        write_json(trial_folder / FILE_NAME, self)
 
 
 def read_summary(trial_folder: Path) -> Summary | None:

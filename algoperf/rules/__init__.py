@@ -28,6 +28,9 @@ class Rules:
     workloads: Mapping[str, Mapping[str, Any]]  # Settings by workload, under their property names.
     bases: Mapping[str, str]  # The base workload of each variant.
 
+    def budget_factor(self, ruleset: str | None) -> float:
+        return self.self_tuning_budget_factor if ruleset == "self" else 1
+
     def base_of(self, workload_name: str) -> str:
         return self.bases.get(workload_name, workload_name)
 

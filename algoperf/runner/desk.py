@@ -55,10 +55,7 @@ class Desk:
         self.place, path = team.by_leader("the experiment's folder", look)
         self._folder = WorkloadFolder(Path(path))
 
-    def __enter__(self) -> None:
-        return
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._team.leads:
             self._home.close()
 

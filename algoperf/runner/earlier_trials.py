@@ -12,7 +12,7 @@ from algoperf.ranks.launch import Launch
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, DamagedError
 from algoperf.records.folders import HPARAMS_FILE
 from algoperf.records.home import Home
-from algoperf.records.summary import Status, Summary, read_summary
+from algoperf.records.summary import Summary, read_summary
 from algoperf.runner import sameness
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search, read_point
@@ -142,15 +142,13 @@ class EarlierTrials:
                 break
             except DamagedError:
                 continue
-        if summary and summary.status.is_result and not (newest and self._has_more_steps(summary)):
+        limit = self._settings.max_global_steps
+        # Without a checkpoint, a higher limit cannot open it again.
+        if summary and (summary.is_complete(limit) if newest else summary.status.is_result):
             self.finished[point.number] = summary
         elif newest and not newest.progress["lost"]:
             self._require_fit(point, newest)
         return point
-
-    def _has_more_steps(self, summary: Summary) -> bool:
-        limit = self._settings.max_global_steps
-        return summary.status is Status.STEP_LIMIT and (not limit or limit > summary.global_step)
 
     def _require_fit(self, point: Point, checkpoint: Checkpoint) -> None:
         progress, limit = checkpoint.progress, self._settings.max_global_steps

@@ -1,5 +1,6 @@
 """Evaluates a trial's model, and records what that shows."""
 
+import math
 import time
 
 from absl import logging
@@ -84,7 +85,7 @@ class Evaluator:
         state, keeper = self._state, self._keeper
         keeper.writer.append_eval(row, state.global_step)
         targets.judge(row, self._job.workload, state)
-        if not targets.is_finite(row):
+        if not all(map(math.isfinite, row.values())):
             self.note_divergence("The eval is")
         if state.last_eval_sec is None and (unread := keeper.unread_hyperparameters()):
             logging.warning(

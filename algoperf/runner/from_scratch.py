@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from absl import logging
+
 from algoperf import spec
 from algoperf.errors import UsageError
 from algoperf.runner.settings import Settings
@@ -27,6 +29,8 @@ def build(
 ) -> spec.Workload:
     if settings.fake_data:
         raise UsageError(f"--fake_data needs a workload with a task, which {kind.__name__} lacks.")
+    if settings.precision != "float32":
+        logging.warning("%s has no task, so --precision does nothing to it.", kind.__name__)
     arguments: dict[str, Any] = {}
     vocabulary = settings.librispeech_tokenizer_vocab_path
     if vocabulary and "tokenizer_vocab_path" in inspect.signature(kind).parameters:

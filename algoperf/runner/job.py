@@ -70,7 +70,7 @@ def load_job(
     check_divisible("Batch size", batch_size, backend.device_count)
     check_divisible("Eval batch size", eval_batch_size, backend.device_count)
 
-    factor = rules.load(settings.rules).self_tuning_budget_factor if settings.self_tuning else 1
+    factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
     departures = {
         "the data is fake": settings.fake_data,
         f"--global_batch_size={batch_size} overrides the submission's": settings.global_batch_size,

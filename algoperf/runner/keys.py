@@ -21,9 +21,11 @@ def seed_global_generators(seed: int) -> None:
 @contextlib.contextmanager
 def global_generators_untouched() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)  # noqa: NPY002
+    try:
+        yield
+    finally:  # An eval that a signal ends is followed by a checkpoint.
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 class Keys:

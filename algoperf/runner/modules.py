@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import importlib.util
 import os
 import sys
@@ -99,6 +100,10 @@ def imported_user_files() -> set[Path]:
 
 def is_users(module: ModuleType | None) -> bool:
     return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
+
+
+def sha256_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def read_sources(files: Iterable[Path]) -> dict[str, bytes]:

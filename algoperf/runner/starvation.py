@@ -15,11 +15,11 @@ def complaint(job: Job, seconds: Mapping[str, float]) -> str | None:
     stepping = waited + seconds["update"]
     if waited < _MIN_WAIT_SEC or waited <= MAX_WAIT_SHARE * stepping:
         return None
-    steps = advice(job.input_facts, job.settings.input_workers or 0)
-    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {steps}"
+    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {advice(job)}"
 
 
-def advice(facts: Mapping[str, str], workers: int) -> str:
+def advice(job: Job) -> str:
+    facts, workers = job.input_facts, job.settings.input_workers or 0
     if "folder" not in facts:
         return (
             "Check what data_selection does. For data in memory, a larger batch lowers the share."

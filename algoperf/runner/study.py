@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from algoperf.runner.desk import Desk
 from algoperf.runner.goodput import Ledger
 from algoperf.runner.job import Job, load_job
 from algoperf.runner.keeper import Keeper
+from algoperf.runner.modules import sha256_of
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.submission import find_submission
@@ -59,8 +59,7 @@ class Study:
             prefetch_batches=choice.inputs.prefetch_batches,
             transfer_threads=choice.inputs.transfer_threads,
         )
-        source = self._submission_path.read_bytes()
-        self._facts: dict[str, Any] = {"submission_sha256": hashlib.sha256(source).hexdigest()}
+        self._facts: dict[str, Any] = {"submission_sha256": sha256_of(self._submission_path)}
         self._require_one_command()
         self._desk = Desk(self._settings, self._team, search, choice, self._facts)
         self._start_up = {"device_start": 0.0}
@@ -69,7 +68,7 @@ class Study:
     def run(self, display: Display) -> Outcome:
         summaries: list[Summary] = []
         self._stop.is_patient = True
-        with self._stop.listening(), self._desk, self._loaded_job() as job:
+        with self._stop.listening(), contextlib.closing(self._desk), self._loaded_job() as job:
             self._facts |= job.facts
             self._require_one_command()
             rng_seed, points, finished = self._desk.plan(self._facts)

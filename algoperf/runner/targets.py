@@ -7,10 +7,6 @@ from algoperf import spec
 from algoperf.runner.state import TrialState
 
 
-def is_finite(row: Mapping[str, float], prefix: str = "") -> bool:
-    return all(math.isfinite(value) for name, value in row.items() if name.startswith(prefix))
-
-
 def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) -> None:
     """Notes in `state` what this row of eval_measurements.csv achieves."""
     name = f"validation/{workload.target_metric_name}"
@@ -19,7 +15,7 @@ def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) 
     # Any workload can be asked which way is up, so none has to declare it.
     state.higher_is_better = bool(workload.has_reached_validation_target({**row, name: math.inf}))
 
-    if is_finite(row, "validation/"):
+    if math.isfinite(row[name]):  # As in a score, no other metric has a say.
         value, best = row[name], state.best_validation_value
         better = max if state.higher_is_better else min
         state.best_validation_value = value if best is None else better(best, value)
@@ -33,5 +29,5 @@ def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) 
 
     if not any(key.startswith("test/") for key in row):
         state.test_goal_reached = True
-    elif is_finite(row, "test/"):
+    elif math.isfinite(row.get(f"test/{workload.target_metric_name}", 0)):
         state.test_goal_reached |= bool(workload.has_reached_test_target(row))

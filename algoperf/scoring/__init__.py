@@ -9,12 +9,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from algoperf import cloud
+from algoperf.fields import as_names
 from algoperf.records import bucket_home
 from algoperf.scoring import audit, benchmark, logs, published, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options, as_names
+from algoperf.scoring.options import Options
 from algoperf.scoring.standings import standings_of
 
 __all__ = ["Board", "score", "write_report"]
@@ -23,16 +23,14 @@ __all__ = ["Board", "score", "write_report"]
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
     """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
     chosen, notes = Options(**options), Notes()
-    if cloud.is_url(source):
-        with bucket_home.copy_for_scoring(str(source)) as folder:
-            return score(folder, **options)
-    trials = logs.gather(Path(source).expanduser(), chosen, notes)
-    setting = benchmark.choose(trials, chosen, notes)
-    trials = [
-        trial.with_curve(setting.goals[trial.place.workload].metric)
-        for trial in trials
-        if trial.place.workload in setting.goals
-    ]
+    with bucket_home.on_disk(source) as folder:
+        trials = logs.gather(folder, chosen, notes)
+        setting = benchmark.choose(trials, chosen, notes)
+        trials = [
+            trial.with_curve(setting.goals[trial.place.workload].metric)
+            for trial in trials
+            if trial.place.workload in setting.goals
+        ]
     cells = times.times_to_target(trials, setting, chosen.by, chosen.procedure)
     if chosen.against:
         taken, excluded = times.studies_of(trials), as_names(chosen.exclude_submissions)

@@ -140,6 +140,8 @@ def _suspicions(board: Board, trial: Trial) -> Iterator[str]:
     hit = goal.first_hit(curve.validation, goal.target)
     if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY * budget:
         yield "These misses end well before the budget, so they may be running or have crashed:"
+    if hit is None and trial.facts.status == Status.STEP_LIMIT:
+        yield "These misses were ended by --max_global_steps, with some of their budget left:"
     if hit is not None and budget and curve.seconds[hit] > budget + 1:
         yield (
             "These hits come after the budget, and so look slower than a miss in a speed-up. "

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
+from algoperf.fields import as_names
 from algoperf.scoring import goals
 from algoperf.scoring.goals import Goal
 from algoperf.scoring.logs import Trial
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options, as_names
+from algoperf.scoring.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +27,7 @@ class Benchmark:
 
     def budget_sec(self, workload: str, ruleset: str | None) -> float | None:
         budget = self.goals[workload].budget_sec
-        factor = self.rules.self_tuning_budget_factor if ruleset == "self" else 1
-        return budget and factor * budget
+        return budget and self.rules.budget_factor(ruleset) * budget
 
 
 def versions_of(trial: Trial) -> list[str]:

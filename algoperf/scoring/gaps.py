@@ -1,6 +1,5 @@
 """The workloads, studies and trials that the rules ask for and the logs lack."""
 
-import collections
 import re
 
 from algoperf.records.layout import is_study_name, unstamped
@@ -11,11 +10,7 @@ from algoperf.scoring.notes import Notes
 
 
 def gaps_of(board: Board, evaluated: list[Trial]) -> Notes:
-    groups: dict[times.Key, dict[str, list[Trial]]] = collections.defaultdict(dict)
-    for trial in evaluated:
-        place = trial.place
-        groups[place.submission, place.workload].setdefault(place.study, []).append(trial)
-    gaps = Notes()
+    groups, gaps = times.grouped(evaluated), Notes()
     _workloads(board, gaps)
     _studies(board, groups, gaps)
     _trials(board, groups, gaps)
@@ -42,7 +37,7 @@ def _workloads(board: Board, gaps: Notes) -> None:
         )
 
 
-def _studies(board: Board, groups: dict[times.Key, dict[str, list[Trial]]], gaps: Notes) -> None:
+def _studies(board: Board, groups: times.Groups, gaps: Notes) -> None:
     wanted, studies, lines = board.benchmark.rules.studies, times.studies_of(board.trials), []
     for (entry, workload), found in groups.items():
         lacking = ", ".join(times.lacking(studies[entry], found))
@@ -55,7 +50,7 @@ def _studies(board: Board, groups: dict[times.Key, dict[str, list[Trial]]], gaps
     gaps.about(f"The rules ask for {wanted} studies. One with no evals {effect}:", lines)
 
 
-def _trials(board: Board, groups: dict[times.Key, dict[str, list[Trial]]], gaps: Notes) -> None:
+def _trials(board: Board, groups: times.Groups, gaps: Notes) -> None:
     usual, lines = board.benchmark.rules.trials_per_study, []
     for (entry, workload), found in groups.items():
         for study, group in found.items():

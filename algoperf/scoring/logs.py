@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean, require_format
+from algoperf.fields import as_names
 from algoperf.records import evals, layout
 from algoperf.records.evals import Curve
 from algoperf.records.facts import Facts, read_facts
 from algoperf.records.files import replacing
 from algoperf.records.layout import Place
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options, as_names
+from algoperf.scoring.options import Options
 
 FORMAT_VERSION = 1
 _MAX_SAVED_BYTES = 2 << 30

@@ -57,8 +57,3 @@ class Options:
                 "--against=published scores under rules 0.5, with their targets. Drop --rules and "
                 "--workload_targets."
             )
-
-
-def as_names(given: str | Sequence[str] | None) -> list[str]:
-    names = given.split(",") if isinstance(given, str) else given or []
-    return list(dict.fromkeys(filter(None, (name.strip() for name in names))))

@@ -12,6 +12,7 @@ from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import Trial
 
 Key: TypeAlias = tuple[str, str]  # Entry and workload.
+Groups: TypeAlias = dict[Key, dict[str, list[Trial]]]  # And then by study.
 
 
 class Study(NamedTuple):
@@ -43,6 +44,15 @@ def studies_of(trials: Iterable[Trial]) -> dict[str, set[str]]:
     return dict(studies)
 
 
+def grouped(trials: Iterable[Trial]) -> Groups:
+    """Those that have an eval file."""
+    groups: Groups = collections.defaultdict(dict)
+    for trial in (trial for trial in trials if trial.curve is not None):
+        place = trial.place
+        groups[place.submission, place.workload].setdefault(place.study, []).append(trial)
+    return groups
+
+
 def lacking(studies: Iterable[str], found: Iterable[str]) -> list[str]:
     """Each workload is a launch of its own, so one study can have many time stamps."""
     return sorted(set(map(unstamped, studies)) - set(map(unstamped, found)))
@@ -52,14 +62,8 @@ def times_to_target(
     trials: list[Trial], benchmark: Benchmark, by: str, procedure: str
 ) -> dict[Key, Cell]:
     """A workload on which an entry has no eval file has no cell."""
-    grouped: dict[Key, dict[str, list[Trial]]] = collections.defaultdict(dict)
-    for trial in trials:
-        place = trial.place
-        if trial.curve is not None:
-            grouped[place.submission, place.workload].setdefault(place.study, []).append(trial)
-
     written, all_studies, cells = procedure == "written", studies_of(trials), {}
-    for key, groups in grouped.items():
+    for key, groups in grouped(trials).items():
         studies = {name: _study(group, benchmark, by, written) for name, group in groups.items()}
         if written:  # Otherwise, deleting a study that failed would raise the score.
             names = lacking(all_studies[key[0]], studies)

@@ -229,3 +229,8 @@ def test_our_own_trials_score_as_their_summaries_say(run):
         assert board.times == {"nadamw": {"digits": result.json()[key]}}
     assert board.title.startswith("Rules 0.6")
     assert "--eval_every_steps" in notes(board)
+
+
+def test_a_miss_that_a_step_limit_made_is_pointed_out(run):
+    run(experiment_name="nadamw/study_0", max_global_steps=2)
+    assert "misses were ended by --max_global_steps" in notes(scoring.score(run.root))

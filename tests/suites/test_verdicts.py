@@ -40,6 +40,7 @@ def test_each_unmet_expectation_fails_by_name_and_a_met_one_passes(finished):
     saved = json.loads(baseline.read_text())
     saved["jobs"][TRIALS[1]]["examples_per_sec"] *= 1.01
     saved["jobs"][TRIALS[2]]["device_count"] = 8
+    assert saved["jobs"][TRIALS[0]].pop("precision") == "float32"  # A baseline may lack it.
     baseline.write_text(json.dumps(saved))
     printed = bench.run(f"--baseline={baseline}", expect=1).out
     failed = {case for case, tag in junit(bench).items() if tag == "failure"}
@@ -66,6 +67,19 @@ def test_trials_of_another_suite_are_refused_by_name_and_more_steps_continue_the
     bench.submission.write_text(bench.submission.read_text().replace("0.9", "0.8"))
     assert "the submission's file was different" in bench.run(expect=2).err
     assert support.contents(bench.root) == before
+
+
+def test_an_edited_helper_is_noticed_wherever_the_others_lie(bench, monkeypatch):
+    helpers = [bench.file("near.py"), bench.folder / "library/far.py"]
+    for path in helpers:
+        support.write(path, "SCALE = 1")
+    monkeypatch.syspath_prepend(bench.folder / "library")
+    bench.submission.write_text(f"import near, far\n{bench.submission.read_text()}")
+    bench.run_by_hand("--trials=1")
+    assert not bench.commands("--trials=1")
+    for path in helpers:
+        support.write(path, "SCALE = 2")
+        assert f"{path.name} was different" in bench.run("--trials=1", expect=2).err
 
 
 def test_only_its_own_trials_are_scored_and_only_on_one_kind_of_machine(finished):

@@ -26,13 +26,8 @@ def prepare_process() -> None:
     jax.monitoring.register_event_duration_secs_listener(on_event)
 
 
-@contextlib.contextmanager
-def counting_compiles(readings: Readings) -> Iterator[None]:
-    """Around one call of `update_params`."""
-    before = _compiles[0]
-    yield
-    if _compiles[0] > before:
-        readings.compiling_steps.add(readings.step)
+def compiles() -> int:
+    return _compiles[0]
 
 
 class Watcher:

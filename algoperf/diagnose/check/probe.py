@@ -58,13 +58,16 @@ class _Observer(python_logging.Handler):
 
         def update_params(**arguments: Any) -> Any:
             self._readings.step = arguments["global_step"]
+            before = self._tools.compiles()
             with contextlib.ExitStack() as stack:
                 stack.callback(setattr, self._readings, "step", -1)
-                stack.enter_context(self._tools.counting_compiles(self._readings))
                 if watcher is not None:
                     params, batch = arguments["current_param_container"], arguments["batch"]
                     stack.enter_context(watcher.watching(params, batch))
-                return job.submission.update_params(**arguments)
+                result = job.submission.update_params(**arguments)
+            if self._tools.compiles() > before:
+                self._readings.compiling_steps.add(arguments["global_step"])
+            return result
 
         watched = dataclasses.replace(job.submission, update_params=update_params)
         trial.job = dataclasses.replace(job, submission=watched)

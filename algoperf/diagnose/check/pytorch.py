@@ -36,18 +36,9 @@ def prepare_process() -> None:
     torch.compile = cheaply
 
 
-def _graphs() -> int:
+def compiles() -> int:
     utils = sys.modules.get("torch._dynamo.utils")
     return utils.counters["stats"]["unique_graphs"] if utils else 0
-
-
-@contextlib.contextmanager
-def counting_compiles(readings: Readings) -> Iterator[None]:
-    """Around one call of `update_params`."""
-    before = _graphs()
-    yield
-    if _graphs() > before:
-        readings.compiling_steps.add(readings.step)
 
 
 class Watcher(TorchDispatchMode):
