@@ -5,7 +5,10 @@ board.scores, board.times, board.bootstrap()
 scoring.write_report(board, "report")
 """
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ __all__ = ["Board", "score", "write_report"]
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
     """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
     chosen, notes = Options(**options), Notes()
-    with bucket_home.on_disk(source) as folder:
+    with bucket_home.on_disk(source) as folder, _collector_paused():
         trials = logs.gather(folder, chosen, notes)
         setting = benchmark.choose(trials, chosen, notes)
         trials = [
@@ -45,3 +48,15 @@ def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool 
     from algoperf.scoring import report
 
     return report.write(standings_of(board), Path(folder).expanduser(), figures=figures)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and walking all trials again and again is worse than linear."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

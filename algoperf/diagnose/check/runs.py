@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from algoperf.records import machine
+
 _PATIENCE_SEC = 300  # For each run.
 _LAUNCHERS = (
     "SLURM_",
@@ -79,6 +81,12 @@ def _wait(processes: "list[subprocess.Popen[bytes]]", report: Path) -> bool:
     return True
 
 
+def _older_emitters() -> str:
+    """They compile in half the time. XLA aborts at a flag that it does not know."""
+    is_known = machine.version_of("jaxlib") in ("0.10.0", "0.10.1", "0.10.2")
+    return " --xla_cpu_use_fusion_emitters=false" * is_known
+
+
 def _environments(ranks: int, scratch: Path) -> list[dict[str, str]]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
     env |= {
@@ -88,7 +96,7 @@ def _environments(ranks: int, scratch: Path) -> list[dict[str, str]]:
         "JAX_NUM_CPU_DEVICES": "2",
         "OMP_NUM_THREADS": "1",
         # The programs run for a few steps, and are then compiled again for the resume.
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0" + _older_emitters(),
         "JAX_COMPILATION_CACHE_DIR": str(scratch / "programs"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
     }

@@ -181,7 +181,7 @@ def _with_slots(cache: KeysAndValues | None, slots: int) -> KeysAndValues:
     return tuple(jnp.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0))) for x in cache)
 
 
-class Workload(Translator, JaxWorkload):
+class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is not one jit.
     output_layer = "shared_embedding"
     loss_fn = staticmethod(token_losses)
 
