@@ -60,14 +60,20 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
-# torch_xla pins its own torch. The pins of all else are the same.
-.venv-xla/installed: pyproject.toml constraints.txt | .venv/installed
+# torch_xla pins its own torch, which can come while .venv is made. The pins of all else are the same.
+XLA_INSTALL := .venv-xla/bin/python -m pip install --quiet --no-compile -c .venv-xla/constraints.txt
+.venv-xla/torch: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-xla
 	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
-	.venv-xla/bin/python -m pip install --quiet --no-compile -c .venv-xla/constraints.txt -e '.[xla]'
+	$(XLA_INSTALL) $$(grep '^xla =' pyproject.toml | grep -o 'torch[a-z_]*==[^"]*')
+	touch $@
+
+# Two builds of the C kernel must not run at once.
+.venv-xla/installed: .venv-xla/torch | .venv/installed
+	$(XLA_INSTALL) -e '.[xla]'
 	touch $@
 
 # xpk pins all of its dependencies, and is only ever called as a program.

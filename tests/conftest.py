@@ -39,6 +39,20 @@ def framework(request):
     return request.param
 
 
+@pytest.fixture
+def quick_compiles(monkeypatch):
+    """For tests that run each JAX program a few times in this process, and compare no bits with
+    another process. They compile in a third of the time."""
+    from jax._src import compiler
+
+    def options(*arguments, usual=compiler.get_compile_options, **keywords):
+        given = keywords.pop("env_options_overrides", None) or {}
+        quick = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+        return usual(*arguments, env_options_overrides=given | quick, **keywords)
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
+
+
 @pytest.fixture(scope="session")
 def imagenet(tmp_path_factory):
     """Three classes of generated JPEGs: 21 to train on, 21 to validate and 6 to test."""

@@ -37,6 +37,10 @@ REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "
 GOLDEN = ROOT / "tests" / "golden"
 BASELINES = ROOT / "algorithms" / "baselines"
 V2 = "imagenetv2-matched-frequency-format-val"
+# For a new JAX process, as the fixture `quick_compiles` is for this one.
+QUICK_COMPILES = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+}
 POINT = {
     "learning_rate": 0.01,
     "one_minus_beta1": 0.1,

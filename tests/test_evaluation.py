@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from algoperf.spec import ForwardPassMode
-from tests.support import POINT, V2, key, make_workload, to_numpy, write_imagenet
+from tests.support import POINT, QUICK_COMPILES, V2, key, make_workload, to_numpy, write_imagenet
 
 
 def small(framework, imagenet, workers=0):
@@ -68,11 +68,12 @@ def test_outputs_that_are_not_finite_have_no_accuracy(framework, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_four_jax_devices_give_the_results_of_one_even_with_two_test_examples(run, imagenet):
     config = {"tiny": True, "num_test_examples": 2}
     flags = {"framework": "jax", "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": config, "global_batch_size": 8, "eval_batch_size": 8}
-    four = {"JAX_NUM_CPU_DEVICES": "4"}
+    four = {"JAX_NUM_CPU_DEVICES": "4"} | QUICK_COMPILES
     spread = run.in_new_process(env=four, experiment_name="four", hparams=POINT, **flags)
     single = run(hparams=POINT, **flags)
     assert spread.json("meta_data_0.json")["device_count"] == 4

@@ -13,6 +13,8 @@ from algoperf.spec import ForwardPassMode
 from algoperf.workloads.speech.wer import collapsed
 from tests.support import GOLDEN, key, make_workload, read_golden, rebuild, to_framework, to_numpy
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 NAMES = sorted(path.name.split(".")[0] for path in GOLDEN.glob("*.jax.json"))
 SAMPLED_VOCABULARY = 4096  # In place of Criteo's table of 2 GB.
 # Where the reference names no layer, or another.

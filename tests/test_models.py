@@ -10,6 +10,8 @@ from algoperf.spec import ForwardPassMode, ShapeTuple
 from algoperf.workloads import registry
 from tests.support import key, make_workload, to_framework, to_numpy
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
 VITS = [name for name in registry.TASKS if name.startswith("imagenet_vit")]
 

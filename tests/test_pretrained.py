@@ -3,12 +3,12 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 import torch
 from flax.traverse_util import unflatten_dict
 
-from algoperf.spec import ForwardPassMode
 from tests.support import key, make_workload, need, to_numpy
 
 pytestmark = pytest.mark.slow
@@ -82,19 +82,23 @@ def test_eval_gives_the_published_predictions(framework, weights, expected, data
 
     queue = workload._build_input_queue(key(0), "validation", data_dir, 25)
     for first in range(0, 200, 25):
-        batch = next(queue)
-        logits, _ = workload.model_fn(params, batch, state, ForwardPassMode.EVAL, key(0), False)
-        logits, inputs = to_numpy(logits), to_numpy(batch["inputs"]).reshape(25, -1).astype(float)
-        rows = expected["predictions"][first : first + 25]
-        wanted = {name: [row[name] for row in rows] for name in rows[0]}
-        assert to_numpy(batch["targets"]).tolist() == wanted["label"]
-        assert logits.argmax(1).tolist() == wanted["top1"]
-        np.testing.assert_allclose(inputs.mean(1), wanted["input_mean"], atol=5e-4)
-        np.testing.assert_allclose(inputs.std(1), wanted["input_std"], atol=5e-4)
-        np.testing.assert_allclose(logits.max(1), wanted["top1_logit"], atol=0.05)
+        batch, rows = next(queue), expected["predictions"][first : first + 25]
+        inputs = to_numpy(batch["inputs"]).reshape(25, -1).astype(float)
+        assert to_numpy(batch["targets"]).tolist() == [row["label"] for row in rows]
+        np.testing.assert_allclose(inputs.mean(1), [row["input_mean"] for row in rows], atol=5e-4)
+        np.testing.assert_allclose(inputs.std(1), [row["input_std"] for row in rows], atol=5e-4)
 
+    def with_logits(logits, batch, usual=workload._output_metrics):
+        jax.debug.callback(seen.append, logits) if framework == "jax" else seen.append(logits)
+        return usual(logits, batch)
+
+    seen, workload._output_metrics = [], with_logits
     metrics = workload.eval_model(
         32, params, state, key(0), data_dir, None, 0, validation_only=True
     )
+    jax.effects_barrier()
+    logits, rows = np.concatenate([*map(to_numpy, seen)])[:200], expected["predictions"]
+    assert logits.argmax(1).tolist() == [row["top1"] for row in rows]
+    np.testing.assert_allclose(logits.max(1), [row["top1_logit"] for row in rows], atol=0.05)
     assert metrics["validation/accuracy"] == expected["accuracy"]
     assert metrics["validation/loss"] == pytest.approx(expected["mean_loss"], abs=1e-3)

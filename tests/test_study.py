@@ -25,6 +25,7 @@ def test_one_seed_gives_the_same_parameters_in_a_new_process_with_other_workers(
     flags = {"framework": framework, "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": "tiny", "global_batch_size": 8, "max_global_steps": 6}
     flags |= {"hparams": POINT | {"dropout_rate": 0.1}}
+    flags |= {"env": support.QUICK_COMPILES}
     first = run.in_new_process(
         rng_seed=-5, input_workers=3, decoder="pillow", experiment_name="a", **flags
     )
@@ -93,6 +94,7 @@ def test_a_jax_trace_is_written_beside_the_trials_and_a_warm_cache_is_marked(run
 
 @pytest.mark.parametrize("name", registry.TASKS)
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_every_workload_has_a_tiny_size_and_fake_data(run, name, framework):
     result = run(
         framework=framework,
@@ -107,6 +109,7 @@ def test_every_workload_has_a_tiny_size_and_fake_data(run, name, framework):
 
 @slow
 @pytest.mark.parametrize("name", ["imagenet_vit_map", pytest.param("imagenet_resnet", marks=full)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32_but_not_the_same(run, name, framework):
     flags = {"framework": framework, "workload": name, "workload_config": "tiny", "fake_data": True}
     flags |= {"global_batch_size": 4, "hparams": POINT | {"learning_rate": 0.001}}
@@ -136,7 +139,15 @@ def baseline(framework):
 
 
 @slow
-@pytest.mark.parametrize(("name", "period"), [("digits", 50), ("fashion_mnist", 1000)])
+@pytest.mark.parametrize(
+    ("framework", "name", "period"),
+    [
+        ("pytorch", "digits", 50),
+        ("jax", "digits", 50),
+        pytest.param("pytorch", "fashion_mnist", 1000, marks=full),
+        ("jax", "fashion_mnist", 1000),
+    ],
+)
 def test_the_baseline_reaches_the_target(run, framework, name, period):
     if name == "fashion_mnist":
         support.need(FashionMnistTask.system_folder.is_dir(), "Debian's dataset-fashion-mnist")
@@ -171,6 +182,7 @@ def test_the_loss_falls_on_a_few_real_photographs(
         global_batch_size=4,
         max_global_steps=steps,
         input_workers=1,
+        env=support.QUICK_COMPILES if size == "tiny" else {},
         **baseline(framework),
     )
     first, *_, last = result.rows()

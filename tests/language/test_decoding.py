@@ -13,6 +13,8 @@ from algoperf.workloads.translation.task import visible
 from tests.language import plain
 from tests.support import key, make_workload, to_framework, to_numpy
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 slow, full = pytest.mark.slow, pytest.mark.full
 LENGTH = 12
 INPUTS = np.array(

@@ -102,6 +102,7 @@ def test_both_frameworks_get_the_same_batches(name, data, split, request):
     "framework", [pytest.param("pytorch", marks=slow), pytest.param("jax", marks=full)]
 )
 @pytest.mark.parametrize("name", raw.NAMES)
+@pytest.mark.usefixtures("quick_compiles")
 def test_it_trains_on_real_text_and_reports_its_metrics(run, name, framework, real_texts):
     config = {"max_length": 48} if name == "wmt" else {}
     flags = flags_for(name, real_texts, config, framework=framework, max_global_steps=20)
@@ -264,6 +265,7 @@ def test_a_killed_trial_resumes_exactly(run, name, framework, texts):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
+@pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, texts):
     wide, narrow = promises.in_both_precisions(run, flags_for(name, texts, framework=framework))
     assert 0 < abs(wide - narrow) < 0.05

@@ -27,6 +27,7 @@ def losses(result, key="validation/loss"):
 @pytest.mark.parametrize(
     "framework", [pytest.param("pytorch", marks=slow), pytest.param("jax", marks=full)]
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_it_reads_its_whole_search_space_and_resumes_exactly(run, framework, name):
     flags = {"framework": framework, "submission_path": name, **TINY}
     flags |= {"workload": "cifar" if framework == "pytorch" else "mnist"}
@@ -49,6 +50,7 @@ def test_it_passes_the_check(capsys, framework, name):
 @full
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("workload", registry.TASKS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_it_runs_on_every_workload(run, framework, workload, name):
     flags = {"framework": framework, "workload": workload, "submission_path": name, **TINY}
     summary = run(skip_evals=True, save_checkpoints=False, **flags).json()
@@ -108,6 +110,7 @@ def test_a_target_setter_takes_the_workloads_own_point_if_that_is_one_for_it(run
 
 
 @slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_micro_batches_give_the_steps_of_the_whole_batch(run, framework):
     flags = {"framework": framework, "submission_path": "sam", "log_norms": True}
     flags |= {"hparams": POINT | {"rho": 0.5}, "max_global_steps": 5}
@@ -183,6 +186,7 @@ def test_a_wrapped_optimizer_is_the_built_in_one(run, framework, tmp_path):
 
 
 @slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_wrapped_schedule_free_optimizer_is_judged_by_its_average_and_trains_on(run, tmp_path):
     text = "import optax\nfrom algoperf.training.jax import wrap\nsubmission = wrap(optax.%s)"
     path = write(tmp_path / "s.py", text % "contrib.schedule_free_sgd(0.5)")

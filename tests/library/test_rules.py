@@ -16,6 +16,8 @@ from algoperf.training import shampoo
 from tests.library import rules
 from tests.support import key, to_framework, to_numpy
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STEPS = 20
 SHAPES = {"kernel": (6, 5), "conv": (2, 2, 1, 3), "bias": (7,), "embedding": (4, 3), "zero": (3,)}
 _generator = np.random.default_rng(0)

@@ -10,6 +10,8 @@ from algoperf.records import checkpoints
 from tests import support
 from tests.resume.common import as_if_killed, checkpoint_steps, outcome
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PYTORCH_HEAD = """
     import collections, copy, dataclasses, enum, functools, random, threading, types
     import numpy as np, torch

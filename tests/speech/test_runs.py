@@ -55,6 +55,7 @@ def test_both_frameworks_get_the_same_pairs_of_floats(split, data, request):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
+@pytest.mark.usefixtures("quick_compiles")
 def test_neither_cropping_nor_the_batch_size_shows_in_the_metrics(name, framework, spoken):
     def metrics(batch_size, buckets):
         sizes = {"eval_length_buckets": buckets, "vocab_size": 32}
@@ -77,6 +78,7 @@ def test_an_eval_batch_keeps_one_output_of_padding_and_under_a_bucket_more(spoke
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
+@pytest.mark.usefixtures("quick_compiles")
 def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken):
     def logits(mode, aux=None, use_specaug=False, **rate):
         workload, batch = started(name, framework, spoken, use_specaug=use_specaug)
@@ -104,6 +106,7 @@ def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken)
         pytest.param("jax", 0.2, 0.3, [0.2, 0.3, 0.3, 0.3], marks=full),
     ],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_conformer_has_each_versions_dropout(
     framework, aux, given, expected, spoken, monkeypatch
 ):
@@ -127,6 +130,7 @@ def test_under_v05_the_second_rate_is_a_hyperparameter(run, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
+@pytest.mark.usefixtures("quick_compiles")
 def test_running_statistics_move_only_when_asked(name, framework, spoken):
     workload, batch = started(name, framework, spoken, use_specaug=False)
     params, state = workload.init_model_fn(key(0))
@@ -157,6 +161,7 @@ def test_the_references_classes_take_their_arguments(spoken, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH))
+@pytest.mark.usefixtures("quick_compiles")
 def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=32, hparams=POINT)
     first, last = run(**flags | {"workload_config": WHOLE, "validation_only": True}).rows()
@@ -282,6 +287,7 @@ def test_micro_batches_have_the_whole_batchs_losses(run, framework, spoken):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS))
+@pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=16)
     wide, narrow = promises.in_both_precisions(run, flags, "validation/ctc_loss")

@@ -49,6 +49,7 @@ def test_both_frameworks_get_the_same_batches(name, data, split, request):
 
 @slow
 @pytest.mark.parametrize("name", raw.NAMES)
+@pytest.mark.usefixtures("quick_compiles")
 def test_it_trains_and_reports_its_metrics(run, name, framework, prepared):
     first, last = run(framework=framework, **flags_for(name, prepared)).rows()
     metrics = {"fastmri": {"ssim"}, "ogbg": {"accuracy", "mean_average_precision"}}.get(name, set())
@@ -81,6 +82,7 @@ def test_real_molecules_are_learnt_to_well_above_chance(run, framework, real):
 
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 @pytest.mark.parametrize("name", [*raw.NAMES, "criteo1tb_resnet"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_dropout_acts_in_training_alone_and_has_its_default(name, framework, prepared):
     workload, (batch,) = first_batches(name, framework, prepared, count=1)
     params, _ = workload.init_model_fn(key(0))
@@ -134,6 +136,7 @@ def test_micro_batches_must_be_whole_shards(run, prepared):
 
 
 @slow
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_submission_that_uses_jraph_gets_its_tuple(run, prepared, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "jraph", raising=False)
     update = """
@@ -180,6 +183,7 @@ def test_a_killed_trial_resumes_exactly(run, name, framework, prepared):
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(raw.NAMES))
+@pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, prepared):
     wide, narrow = promises.in_both_precisions(run, flags_for(name, prepared, framework=framework))
     assert 0 < abs(wide - narrow) < 0.05
