@@ -12,7 +12,7 @@ ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1] / "algorit
 # Makes this module a package, so that one algorithm can import another wherever it is copied to.
 __path__ = [str(ROOT)]
 
-_SPACE, _TARGET_SETTING = "tuning_search_space.json", "target_setting_algorithms"
+SPACE, _TARGET_SETTING = "tuning_search_space.json", "target_setting_algorithms"
 _LINEAR = "decay_steps_factor"
 
 
@@ -39,7 +39,7 @@ class Algorithm:
         return ROOT / self.search_space
 
     def search_space_for(self, workload: str) -> Path:
-        own = ROOT / _TARGET_SETTING / workload / _SPACE
+        own = ROOT / _TARGET_SETTING / workload / SPACE
         if self.own_key and workload.isidentifier() and own.is_file():
             keys = json.loads(own.read_bytes())
             if self.own_key in keys and (self.own_key == _LINEAR or _LINEAR not in keys):
@@ -51,7 +51,7 @@ def _in_folder(folder: str, description: str, *, self_tunes: bool = False) -> Al
     return Algorithm(
         description=description,
         submission=f"{folder}/{{framework}}/submission.py",
-        search_space=f"{folder}/{_SPACE}",
+        search_space=f"{folder}/{SPACE}",
         self_tunes=self_tunes,
     )
 
@@ -66,7 +66,7 @@ def _for_targets(name: str, workload: str) -> Algorithm:
     return Algorithm(
         description=f"{name} with the workload's target-setting point, or else that of {workload}",
         submission=f"{_TARGET_SETTING}/{{framework}}_{name}.py",
-        search_space=f"{_TARGET_SETTING}/{workload}/{_SPACE}",
+        search_space=f"{_TARGET_SETTING}/{workload}/{SPACE}",
         own_key="beta2" if "adam" in name else _LINEAR,
     )
 
@@ -96,7 +96,7 @@ BUILT_IN = {
     "nadamw": Algorithm(
         description="The benchmark's baseline: NAdamW with a warm-up and a cosine decay",
         submission="baselines/{ruleset}_tuning/{framework}_nadamw_full_budget.py",
-        search_space=f"baselines/external_tuning/{_SPACE}",
+        search_space=f"baselines/external_tuning/{SPACE}",
         self_tunes=True,
     ),
     **{n: _in_folder(f"archived_paper_baselines/{n}", d) for n, d in _FROM_THE_PAPER.items()},

@@ -14,7 +14,7 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.normalise import Finish
+from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.ranks.team import Team

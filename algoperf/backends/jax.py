@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from algoperf import spec
 from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
 from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.normalise import Finish
+from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError, require_packages
 from algoperf.ranks.team import Team

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from algoperf import backends, spec
 from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
 from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.normalise import Finish
+from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.ranks.launch import Launch, read_launch

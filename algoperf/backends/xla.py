@@ -23,7 +23,7 @@ from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend
 from algoperf.backends.saving.model import ModelSaver
 from algoperf.backends.saving.xla import XlaSaver
 from algoperf.data import draws
-from algoperf.data.normalise import Finish
+from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.ranks.team import Team

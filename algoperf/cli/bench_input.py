@@ -5,18 +5,14 @@ from pathlib import Path
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
-from algoperf.data import resources
 from algoperf.data.options import InputOptions
 from algoperf.diagnose import input_speed
 from algoperf.diagnose.input_speed import InputSpeed
-from algoperf.errors import DONE, UsageError, require_writable
+from algoperf.errors import DONE
 from algoperf.fields import flag
-from algoperf.records import machine
-from algoperf.records.files import to_json, write_json
+from algoperf.records.files import to_json
 from algoperf.runner.settings import DataSettings
 from algoperf.runner.workload_choice import WorkloadChoice
-
-_SOURCE = "Measured with `algoperf bench input --tune`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +30,7 @@ class Settings(DataSettings):
 def main(settings: Settings) -> int:
     console.set_up_logging()
     if settings.tune:
-        _check_output(settings.output)
+        input_speed.require_place_for_preset(settings.output)
     choice = WorkloadChoice(settings.as_run(validation_only=True))
     dataset = choice.dataset()
 
@@ -43,7 +39,7 @@ def main(settings: Settings) -> int:
 
     if settings.tune:
         best, tried = input_speed.tune(choice.inputs, measure)
-        _write_preset(best, settings)
+        input_speed.write_preset(settings.output, best, settings.workload)
     else:
         tried = [best := measure(choice.inputs)]
     if settings.json:
@@ -66,20 +62,3 @@ def main(settings: Settings) -> int:
     if settings.tune:
         print(f"Use it with --preset={settings.output}")
     return DONE
-
-
-def _check_output(path: Path) -> None:
-    require_writable(path.absolute().parent, "--output")
-    if path.exists() and not (path.is_file() and _SOURCE.encode() in path.read_bytes()):
-        raise UsageError(f"{path} exists, and is not from --tune. Choose another --output.")
-
-
-def _write_preset(best: InputSpeed, settings: Settings) -> None:
-    settings.output.parent.mkdir(parents=True, exist_ok=True)
-    preset = {
-        "description": f"{resources.usable_cores()} cores of {machine.cpu_model_name()}",
-        "source": f"{_SOURCE} on {settings.workload}: {best.images_per_sec:.0f} images/s",
-        "input_workers": best.input_workers,
-        "prefetch_batches": best.prefetch_batches,
-    }
-    write_json(settings.output, preset)

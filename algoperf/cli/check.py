@@ -1,6 +1,5 @@
 """`algoperf check`."""
 
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +8,13 @@ from absl import logging
 
 from algoperf import algorithms, backends, rules
 from algoperf.cli import console
-from algoperf.compat.survey import survey
-from algoperf.diagnose.check import preflight
+from algoperf.diagnose.check import preflight, reading
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
 from algoperf.fields import REQUIRED, as_names, flag, same_flag
 from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
 from algoperf.runner.submission import in_folder, or_built_in
 from algoperf.workloads import registry
-
-_SPACE = "tuning_search_space.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +31,7 @@ class Settings:
         None, "If unset, external if there is a search space.", choices=("external", "self")
     )
     tuning_search_space: Path | None = flag(
-        None, f"If unset, the {_SPACE} beside the submission or in the folder above."
+        None, f"If unset, the {algorithms.SPACE} beside the submission or in the folder above."
     )
     hparams: str | None = same_flag(Run, "hparams")
     workloads: str | None = flag(
@@ -67,21 +63,14 @@ def main(settings: Settings) -> int:
 
 
 def _as_run(settings: Settings) -> Run:
-    given, space, framework = (
-        settings.submission_path,
-        settings.tuning_search_space,
-        settings.framework,
-    )
+    given, space = settings.submission_path, settings.tuning_search_space
+    framework = settings.framework
     has_points = given in algorithms.BUILT_IN or space or settings.hparams
     if given not in algorithms.BUILT_IN:
         path = in_folder(or_built_in(Path(given).expanduser()))
-        given, found = str(path), survey(path)
+        given, framework = str(path), framework or reading.framework_of(path)
         if not has_points and settings.tuning_ruleset != "self":
-            beside = (folder / _SPACE for folder in path.absolute().parents[:2])
-            has_points = space = next(filter(os.path.isfile, beside), None)
-        # A PyTorch submission may borrow a schedule from optax.
-        is_jax = any(word in name for name in found.all_of("imports") for word in ("jax", "optax"))
-        framework = framework or ("jax" if is_jax and not found.uses("torch") else None)
+            has_points = space = reading.search_space_of(path)
     return Run(
         framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),
         submission_path=given,

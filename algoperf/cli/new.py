@@ -24,7 +24,7 @@ def main(settings: Settings) -> int:
         raise UsageError(f"{folder} exists already. Choose another NAME.")
     require_writable(folder, "NAME")
     folder.mkdir(parents=True, exist_ok=True)
-    submission, space = folder / "submission.py", folder / "tuning_search_space.json"
+    submission, space = folder / "submission.py", folder / algorithms.SPACE
     submission.write_bytes(algorithm.submission_path("external", settings.framework).read_bytes())
     space.write_bytes(algorithm.search_space_path.read_bytes())
     run = [f"--framework={settings.framework}", "--workload=digits"]

@@ -79,19 +79,8 @@ def score_and_save(settings: Settings) -> Standings:
     folder.mkdir(parents=True, exist_ok=True)
     if settings.save_results_to_filename:
         logs.save(board.trials, folder / settings.save_results_to_filename)
-    standings.notes.about(
-        f"{folder} also has files from an earlier scoring, which this one does not replace:",
-        outputs.stale_files(board, folder, with_scores=settings.compute_performance_profiles),
-    )
-    outputs.write_summaries(board, folder)
-    outputs.write_notes(standings, folder)
-    if settings.compute_performance_profiles:
-        outputs.write_scores(standings, folder)
-    if settings.compute_performance_profiles and settings.figures:
-        from algoperf.scoring.report import figures
-
-        name = f"performance_profile_by_{outputs.time_column(board)}.pdf"
-        figures.save(figures.profile(board), folder / name)
+    with_scores = settings.compute_performance_profiles
+    outputs.write_all(standings, folder, with_scores=with_scores, with_figure=settings.figures)
     return standings
 
 

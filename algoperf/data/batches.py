@@ -1,10 +1,38 @@
-"""Batches whose entries have a structure. This works on the arrays of any framework."""
+"""Batches on the device, in any framework: what finishes them, their structure, and their parts."""
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from algoperf.spec import Batch, Tensor
+
+
+class ArrayOps(Protocol):
+    """The few operations that frameworks spell differently."""
+
+    def float_images(self, pixels: Tensor) -> Tensor:
+        """A float32 copy, with the channels where the framework wants them."""
+
+    def per_channel(self, values: tuple[float, ...]) -> Tensor:
+        """A float32 constant that broadcasts against `float_images`."""
+
+    def previous_row(self, array: Tensor) -> Tensor:
+        """Each row replaced by the one before it in its batch, cyclically."""
+
+    def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
+        """As float32."""
+
+    def mask(self, flags: Tensor) -> Tensor:
+        """Booleans as the framework's submissions expect them."""
+
+    def floats(self, array: Tensor) -> Tensor:
+        """As float32."""
+
+    def positions(self, array: Tensor) -> Tensor:
+        """The indices along its last axis."""
+
+
+Finish: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 
 
 class GraphsTuple(NamedTuple):

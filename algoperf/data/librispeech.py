@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from algoperf.data import draws, pieces, ragged
+from algoperf.data.batches import ArrayOps
 from algoperf.data.loaders import Loaders
-from algoperf.data.normalise import ArrayOps
 from algoperf.data.options import DataOptions
 from algoperf.data.order import EvalOrder, Rows
 from algoperf.data.source import Arrays, Load, Splits

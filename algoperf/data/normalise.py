@@ -4,42 +4,13 @@ The formulas are arranged so that fusing a multiply with an add cannot change a 
 makes batches identical across frameworks and compilers.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from algoperf.data.batches import ArrayOps
 from algoperf.data.order import MIXUP_SCALE
 from algoperf.spec import Batch, Tensor
-
-
-class ArrayOps(Protocol):
-    """The few operations that frameworks spell differently."""
-
-    def float_images(self, pixels: Tensor) -> Tensor:
-        """A float32 copy, with the channels where the framework wants them."""
-
-    def per_channel(self, values: tuple[float, ...]) -> Tensor:
-        """A float32 constant that broadcasts against `float_images`."""
-
-    def previous_row(self, array: Tensor) -> Tensor:
-        """Each row replaced by the one before it in its batch, cyclically."""
-
-    def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
-        """As float32."""
-
-    def mask(self, flags: Tensor) -> Tensor:
-        """Booleans as the framework's submissions expect them."""
-
-    def floats(self, array: Tensor) -> Tensor:
-        """As float32."""
-
-    def positions(self, array: Tensor) -> Tensor:
-        """The indices along its last axis."""
-
-
-Finish: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 
 
 @dataclass(frozen=True, kw_only=True)

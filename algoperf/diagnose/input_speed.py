@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -12,8 +13,12 @@ from algoperf.data import resources
 from algoperf.data.loaders import Loaders
 from algoperf.data.options import InputOptions
 from algoperf.data.stream import batches_per_block
+from algoperf.errors import UsageError, require_writable
+from algoperf.records import machine
+from algoperf.records.files import write_json
 from algoperf.workloads.dataset import Dataset
 
+_SOURCE = "Measured with `algoperf bench input --tune`"
 _MIN_BLOCKS = 3
 _WORTH_IT = 1.05  # More threads or memory must gain this much to be chosen.
 
@@ -78,3 +83,20 @@ def tune(
 def _cheapest(tried: list[InputSpeed]) -> InputSpeed:
     best = max(speed.images_per_sec for speed in tried)
     return next(speed for speed in tried if _WORTH_IT * speed.images_per_sec >= best)
+
+
+def require_place_for_preset(path: Path) -> None:
+    require_writable(path.absolute().parent, "--output")
+    if path.exists() and not (path.is_file() and _SOURCE.encode() in path.read_bytes()):
+        raise UsageError(f"{path} exists, and is not from --tune. Choose another --output.")
+
+
+def write_preset(path: Path, best: InputSpeed, workload: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    preset = {
+        "description": f"{resources.usable_cores()} cores of {machine.cpu_model_name()}",
+        "source": f"{_SOURCE} on {workload}: {best.images_per_sec:.0f} images/s",
+        "input_workers": best.input_workers,
+        "prefetch_batches": best.prefetch_batches,
+    }
+    write_json(path, preset)

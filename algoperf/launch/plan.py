@@ -168,7 +168,7 @@ def _complete_search(flags: dict[str, Any], trials: int) -> list[Any]:
     path = find_submission(settings)
     if not (settings.self_tuning or settings.hparams):
         flags["num_tuning_trials"] = trials
-        beside = path.with_name("tuning_search_space.json")
+        beside = path.with_name(algorithms.SPACE)
         if beside.is_file() and settings.submission_path not in algorithms.BUILT_IN:
             flags.setdefault("tuning_search_space", beside)
     return list(read_search(Settings(**flags)).values)

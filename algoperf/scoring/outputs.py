@@ -30,14 +30,32 @@ def file_stems(names: Collection[str]) -> dict[str, str]:
     return {name: stem(name) for name in names}
 
 
-def stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
+def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_figure: bool) -> None:
+    board = standings.board
+    standings.notes.about(
+        f"{folder} also has files from an earlier scoring, which this one does not replace:",
+        _stale_files(board, folder, with_scores),
+    )
+    _write_summaries(board, folder)
+    with replacing(folder / NOTES_FILE) as file:
+        file.write(f"{board.title}\n\n{standings.notes.as_text()}")
+    if with_scores:
+        _write_scores(standings, folder)
+    if with_scores and with_figure:
+        from algoperf.scoring.report import figures
+
+        name = f"performance_profile_by_{_time_column(board)}.pdf"
+        figures.save(figures.profile(board), folder / name)
+
+
+def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
     entries = {trial.place.submission for trial in board.trials if trial.curve is not None}
     fresh = {f"{stem}_summary.csv" for stem in file_stems(entries).values()}
     found = [*folder.glob("*_summary.csv"), *([] if with_scores else folder.glob("scores.csv"))]
     return [printable(path.name) for path in found if path.name not in fresh]
 
 
-def write_summaries(board: Board, folder: Path) -> None:
+def _write_summaries(board: Board, folder: Path) -> None:
     trials = outcomes.outcomes_of(board)
     for entry, stem in file_stems(trials).items():
         rows = [
@@ -75,7 +93,7 @@ def _summary_row(outcome: outcomes.Outcome, step_time: float, with_test: bool) -
     }
 
 
-def write_scores(standings: Standings, folder: Path) -> None:
+def _write_scores(standings: Standings, folder: Path) -> None:
     board = standings.board
 
     def by_entry(name: str, rows: Mapping[str, Mapping[Any, Any]], columns: Iterable[Any]) -> None:
@@ -86,7 +104,7 @@ def write_scores(standings: Standings, folder: Path) -> None:
     by_entry("time_to_targets.csv", board.times, board.benchmark.scored)
     taus = profiles.TAUS.tolist()
     curves = {e: dict(zip(taus, shares, strict=True)) for e, shares in board.profiles.items()}
-    by_entry(f"performance_profile_{time_column(board)}.csv", curves, taus)
+    by_entry(f"performance_profile_{_time_column(board)}.csv", curves, taus)
     _write(folder / "leaderboard.csv", [row.as_record() for row in standings.rows])
     _write(folder / "speedups.csv", [_speedup_row(row, standings.base) for row in standings.rows])
 
@@ -103,12 +121,7 @@ def _speedup_row(row: Standing, base: str) -> dict[str, Any]:
     }
 
 
-def write_notes(standings: Standings, folder: Path) -> None:
-    with replacing(folder / NOTES_FILE) as file:
-        file.write(f"{standings.board.title}\n\n{standings.notes.as_text()}")
-
-
-def time_column(board: Board) -> str:
+def _time_column(board: Board) -> str:
     """What the reference calls the measure, in the names of its files."""
     return "global_step" if board.options.by == "steps" else "score"
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from algoperf import rules, spec
 from algoperf.data import draws
-from algoperf.data.normalise import Finish
+from algoperf.data.batches import Finish
 from algoperf.data.options import DataOptions
 from algoperf.data.order import EvalOrder, TrainOrder, shuffled
 from algoperf.data.source import Arrays, Source, Splits

@@ -2,10 +2,12 @@
 
 import ast
 import inspect
+import os
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
-from algoperf import rules, spec
-from algoperf.compat.survey import Survey
+from algoperf import algorithms, rules, spec
+from algoperf.compat.survey import Survey, survey
 from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.submission import Submission, ask_batch_size
@@ -13,6 +15,18 @@ from algoperf.runner.submission import Submission, ask_batch_size
 _BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
 _BY_KEYWORD = ("update_params", "prepare_for_eval")
 _DEVICES = 8
+
+
+def framework_of(submission: Path) -> str | None:
+    """None unless it is plainly for JAX. A PyTorch submission may borrow a schedule from optax."""
+    found = survey(submission)
+    is_jax = any(word in name for name in found.all_of("imports") for word in ("jax", "optax"))
+    return "jax" if is_jax and not found.uses("torch") else None
+
+
+def search_space_of(submission: Path) -> Path | None:
+    beside = (folder / algorithms.SPACE for folder in submission.absolute().parents[:2])
+    return next(filter(os.path.isfile, beside), None)
 
 
 def private_members(found: Survey) -> Iterator[Finding]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.data import draws, graphs
+from algoperf.data.batches import ArrayOps, Finish
 from algoperf.data.epochs import interleaved, through_window
 from algoperf.data.graphs import Graphs, Shard
-from algoperf.data.normalise import ArrayOps, Finish
 from algoperf.data.options import DataOptions
 from algoperf.data.order import Epochs
 from algoperf.data.packing import PackOrder, greedy_packs

@@ -8,8 +8,8 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.data import librispeech, pieces
+from algoperf.data.batches import Finish
 from algoperf.data.librispeech import SAMPLES_PER_OUTPUT, CroppedOrder, Limits, Utterances
-from algoperf.data.normalise import Finish
 from algoperf.data.options import DataOptions
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.data.stream import Stream
