@@ -15,7 +15,7 @@ from tests import support
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 # Added to the commands that take minutes. The last of a repeated flag wins.
 SHORTCUTS = {
-    "check prodigy": "--workloads=mnist",
+    "check": "--workloads=mnist",
     "suite run laptop": "--workloads=fashion_mnist --trials=1 --max_global_steps=20",
     "calibrate": "--submissions=adamw --trials=1 --studies=1",
     "suite run calibration/": "--submissions=muon --trials=1",
@@ -34,7 +34,7 @@ def shortcuts(arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[1:] if "```sh" in page.read_text()], ids=lambda page: page.stem
+    "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem
 )
 def test_the_commands_of_a_page_succeed(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

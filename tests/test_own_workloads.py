@@ -1,11 +1,13 @@
 """A user's workload, by file and by entry point. The sine wave is the manual's example."""
 
 import json
+import shutil
 
 import pytest
 
 from algoperf.cli.main import main
 from tests import support
+from tests.suites.common import flags_in
 from tests.support import write
 
 
@@ -56,6 +58,27 @@ def test_a_mistake_is_named_before_anything_is_written(run, sine, edit, flags, c
     path.write_text(path.read_text() + edit)
     assert complaint in run(workload=path, expect=2, **flags).err
     assert not run.root.exists()
+
+
+@pytest.mark.slow
+def test_a_copy_elsewhere_goes_on_with_a_trial_unless_it_differs(run, sine, tmp_path, capsys):
+    def suite(folder, expect=0):
+        flags = f"--workloads={folder / 'sine_pytorch.py'}", "--max_global_steps=3", "--json"
+        arguments = "suite", "run", path, f"--experiment_dir={run.root}", "--dry_run", *flags
+        return support.command(capsys, *arguments, expect=expect)
+
+    path = write(tmp_path / "suite.toml", 'submissions = ["nadamw"]')
+    (command,) = json.loads(suite(sine).out)["commands"].values()
+    flags = flags_in(command)
+    run(**flags)
+    copy = shutil.copytree(sine, tmp_path / "copy")
+    assert json.loads(suite(copy).out)["commands"] == {}
+
+    task = copy / "sine_task.py"
+    task.write_text(task.read_text().replace("np.sin", "np.cos"))
+    assert "sine_task.py was different" in suite(copy, expect=2).err
+    refusal = run.in_new_process(expect=2, **flags | {"workload": copy / "sine_pytorch.py"})
+    assert "sine_task.py was different" in refusal.err
 
 
 def test_a_file_with_a_built_in_name_is_not_taken_for_that_workload(run, sine):

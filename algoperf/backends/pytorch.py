@@ -262,7 +262,7 @@ class PyTorchBackend(Backend):
         if isinstance(error, torch.OutOfMemoryError):
             if in_eval:
                 return "A smaller --eval_batch_size needs less memory and changes no metric."
-            return "A smaller --global_batch_size needs less memory, and so does --micro_batches."
+            return "More --micro_batches, or a smaller --global_batch_size, need less memory."
         from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
         signs = ("double backward", "donated buffer", "torch.compile")
         if self.compiles and (from_compiler or any(sign in str(error) for sign in signs)):

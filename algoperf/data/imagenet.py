@@ -170,9 +170,11 @@ def _test_in(
     if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
         doubts = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
     if dataset := tfds.find(root, V2_RECORDS):
-        if any(int(number) != rank for number, rank in numbered.items()):
+        # `data pack` has given its records the labels of the train folders that were beside them.
+        orders = [dataset.class_names(), list(labels)]
+        if orders[0] != orders[1] and any(map(_are_numbers_out_of_order, orders)):
             return None, [
-                f"{dataset.folder} is not used, as the train folders sort in another order"
+                f"{dataset.folder} is not used, as the train split's classes are in another order"
             ]
         return dataset.shards("test", check=not options.inputs.verifying), doubts
     candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
@@ -187,6 +189,10 @@ def _test_in(
         files = _files(folder, _classes(folder, options.inputs), labels)
         return files, [f"the test split is {folder}, not ImageNet-v2"]
     return None, []
+
+
+def _are_numbers_out_of_order(names: list[str]) -> bool:
+    return all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names)))
 
 
 def _check_shuffled(shards: Shards) -> None:

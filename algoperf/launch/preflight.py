@@ -10,6 +10,7 @@ from typing import Any
 
 from absl import logging
 
+from algoperf.compat.survey import survey
 from algoperf.errors import UsageError
 from algoperf.launch import layers
 from algoperf.launch.journal import Note
@@ -21,12 +22,11 @@ from algoperf.records.summary import Status
 from algoperf.runner import modules, sameness
 from algoperf.runner.submission import find_submission
 from algoperf.runner.tuning import Search
-from algoperf.runner.workload_choice import WorkloadChoice
+from algoperf.runner.workload_choice import WORKLOAD_FILE, WorkloadChoice
 from algoperf.workloads import registry
 
 # The flags that say which data a job reads, and as what.
 _DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir", "fake_data")
-_HELPERS = "helpers_sha256"
 
 
 def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
@@ -73,14 +73,11 @@ def require_same_trials(
     jobs: Sequence[Job], results: Mapping[str, Result], data: Mapping[str, Mapping[str, str]]
 ) -> None:
     """A finished job is never launched again, so no runner would see that it is out of date."""
-    digest = functools.cache(modules.sha256_of)
+    sources = functools.cache(_sources)
     for job in (job for job in jobs if results[job.name].launch):
-        path, helpers = find_submission(job.settings), results[job.name].launch.get(_HELPERS, {})
-        facts = {
-            "submission_sha256": digest(path),
-            _HELPERS: {name: digest(file) for name, file in _found_again(helpers, path).items()},
-            "data": data.get(job.name, {}),
-        }
+        recorded = tuple(results[job.name].launch.get("helpers_sha256", ()))
+        facts = sources(find_submission(job.settings), job.flags["workload"], recorded)
+        facts = facts | {"data": data.get(job.name, {})}
         if changes := _changes(job, results[job.name], facts):
             raise _refusal(job, changes)
         folder, now = results[job.name].launch.get("data_dir"), job.settings.data_dir
@@ -115,10 +112,19 @@ def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
     )
 
 
-def _found_again(names: Collection[str], submission: Path) -> dict[str, Path]:
-    """A trial names its files from the folder that they share, which is above the submission."""
-    folders = Path(os.path.abspath(submission)).parents
-    return max(({n: its / n for n in names if os.path.isfile(its / n)} for its in folders), key=len)
+def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict[str, Any]:
+    """`recorded` has a trial's helpers, by their paths from some folder above the submission."""
+    match = WORKLOAD_FILE.fullmatch(workload)
+    starts = [submission, Path(match[1]).expanduser()] if match else [submission]
+    files = {source.path for start in starts for source in survey(start).sources}
+    # A survey does not follow imports to other folders on Python's path, as the trial has.
+    folders, names = Path(os.path.abspath(submission)).parents, {file.name for file in files}
+    again = ([folder / p for p in recorded if os.path.isfile(folder / p)] for folder in folders)
+    files |= {file for file in max(again, key=len) if file.name not in names}
+    own = modules.sha256_of(submission)
+    digests = {str(f): modules.sha256_of(f) for f in sorted(files) if modules.is_users_file(str(f))}
+    helpers = {path: digest for path, digest in digests.items() if digest != own}
+    return {"submission_sha256": own, "helpers_sha256": helpers}
 
 
 def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:

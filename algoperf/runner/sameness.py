@@ -1,7 +1,8 @@
 """What has to stay the same for a trial to go on, and for ranks to work on one trial."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from os.path import basename
 from typing import Any
 
 from algoperf.records.summary import Summary
@@ -67,7 +68,7 @@ def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: st
         if key == "submission_sha256":
             found.append(f"the submission's file {was} different")
         elif key == "helpers_sha256":
-            found += [f"the file {name} {was} different" for name, _, _ in _changed(old, new)]
+            found += [f"the file {name} {was} different" for name in _changed_files(old, new)]
         elif key in ("batch_size", "layout"):
             found.append(f"the {key.replace('_', ' ')} {was} {old}, not {new}")
         elif key == "data":
@@ -78,6 +79,15 @@ def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: st
         elif key == "workload_settings":
             found += [f"the workload's {n} {was} {a}, not {b}" for n, a, b in _changed(old, new)]
     return found
+
+
+def _changed_files(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    """Paths start from the folder that the files share, so after a move only the names are left."""
+    moved = {path: digest for path, digest in earlier.items() if path not in now}
+    for path, digest in now.items():
+        namesakes = [its for p, its in moved.items() if basename(p) == basename(path)]
+        if digest not in ([earlier[path]] if path in earlier else namesakes or [digest]):
+            yield path
 
 
 def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:

@@ -136,15 +136,16 @@ def test_a_damaged_shard_is_named(copy, decoder, damage, complaint):
         examples(opened("imagenet_resnet", copy, inputs={"decoder": decoder}).whole["train"])
 
 
+@pytest.mark.parametrize("packs_v2", [False, True])
 @pytest.mark.parametrize("names", [("0", "10", "2"), ("ant", "bee", "cat")])
-def test_packed_classes_keep_their_names_for_imagenet_v2(tmp_path, capsys, names):
-    folder, v2 = support.write_imagenet(tmp_path / "folders"), tmp_path / "v2"
+def test_packed_classes_keep_their_names_for_imagenet_v2(tmp_path, capsys, names, packs_v2):
+    folder = support.write_imagenet(tmp_path / "folders")
     for split in ("train", "val"):
         for path, name in zip(sorted((folder / split).iterdir()), names, strict=True):
             path.rename(path.with_name(name))
-    (folder / support.V2).rename(v2)
     if "10" in names:
-        (v2 / "1").rename(v2 / "10")
+        (folder / support.V2 / "1").rename(folder / support.V2 / "10")
+    v2 = None if packs_v2 else (folder / support.V2).rename(tmp_path / "v2")
     command(capsys, "data", "pack", f"--data_dir={folder}", f"--output_dir={tmp_path / 'packed'}")
     plain, records = (opened("imagenet_vit", tmp_path / its, v2) for its in ("folders", "packed"))
     assert labelled_crops(records.whole["test"]) == labelled_crops(plain.whole["test"])

@@ -70,11 +70,13 @@ def test_trials_of_another_suite_are_refused_by_name_and_more_steps_continue_the
 
 
 def test_an_edited_helper_is_noticed_wherever_the_others_lie(bench, monkeypatch):
-    helpers = [bench.file("near.py"), bench.folder / "library/far.py"]
+    helpers = [bench.file("near.py"), bench.folder / "library/far.py", bench.folder / "above.py"]
+    support.write(bench.file("above.py"), "# Nothing imports this one.")
     for path in helpers:
         support.write(path, "SCALE = 1")
     monkeypatch.syspath_prepend(bench.folder / "library")
-    bench.submission.write_text(f"import near, far\n{bench.submission.read_text()}")
+    imports = "import near, far\nfrom .. import above"
+    bench.submission.write_text(f"{imports}\n{bench.submission.read_text()}")
     bench.run_by_hand("--trials=1")
     assert not bench.commands("--trials=1")
     for path in helpers:
