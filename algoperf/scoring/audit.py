@@ -141,7 +141,9 @@ def _suspicions(board: Board, trial: Trial) -> Iterator[str]:
     if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY * budget:
         yield "These misses end well before the budget, so they may be running or have crashed:"
     if hit is None and trial.facts.status == Status.STEP_LIMIT:
-        yield "These misses were ended by --max_global_steps, with some of their budget left:"
+        study = board.cells[trial.place.submission, trial.place.workload].studies[trial.place.study]
+        if (curve.steps if board.options.by == "steps" else curve.seconds)[-1] < study.time:
+            yield "These misses were ended by --max_global_steps, and might still have counted:"
     if hit is not None and budget and curve.seconds[hit] > budget + 1:
         yield (
             "These hits come after the budget, and so look slower than a miss in a speed-up. "

@@ -231,6 +231,9 @@ def test_our_own_trials_score_as_their_summaries_say(run):
     assert "--eval_every_steps" in notes(board)
 
 
-def test_a_miss_that_a_step_limit_made_is_pointed_out(run):
-    run(experiment_name="nadamw/study_0", max_global_steps=2)
+def test_a_miss_that_a_step_limit_made_is_pointed_out_unless_its_study_was_faster(run):
+    flags = {"experiment_name": "nadamw/study_0", "num_tuning_trials": 2, "max_global_steps": 2}
+    run(hparam_end_index=1, **flags)
     assert "misses were ended by --max_global_steps" in notes(scoring.score(run.root))
+    trial(run.root / "nadamw/study_0/digits_pytorch/trial_2", [(9, 1.0)], "accuracy")
+    assert "--max_global_steps" not in notes(scoring.score(run.root, by="steps"))
