@@ -44,7 +44,8 @@ class Dataset:
         if not (path := self.folder / LABELS_FILE).is_file():
             return []
         with path.open("rb") as file:
-            return file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
+            lines = file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
+        return [name for name in map(str.strip, lines) if name]
 
     def decoded(self, split: str, shape: tuple[int, int, int]) -> Arrays:
         """All of a split of small images, in the order of its records."""
