@@ -42,21 +42,16 @@ test: lint .venv-xla/installed .venv-xpk/installed
 test-full: lint .venv-xla/installed .venv-xpk/installed .venv-peers/installed
 	$(PYTEST)
 
+BENCHMARKS := harness_cost ranks_cost resume_cost xla_feed logged_row optimizer_speed scoring_cost \
+	input_at_scale input_from_buckets prepared_input speech_eval translation_eval input_speed model_speed
+venv_of = .venv$(if $(filter xla_feed,$1),-xla)$(if $(filter input_speed model_speed,$1),-peers)
+
+# One at a time, to keep the machine quiet, and on past a miss.
 bench: .venv/installed .venv-xla/installed .venv-peers/installed
-	$(BIN)/python -m benchmarks.harness_cost
-	$(BIN)/python -m benchmarks.ranks_cost
-	$(BIN)/python -m benchmarks.resume_cost
-	.venv-xla/bin/python -m benchmarks.xla_feed
-	$(BIN)/python -m benchmarks.logged_row
-	$(BIN)/python -m benchmarks.optimizer_speed
-	$(BIN)/python -m benchmarks.scoring_cost
-	$(BIN)/python -m benchmarks.input_at_scale
-	$(BIN)/python -m benchmarks.input_from_buckets
-	$(BIN)/python -m benchmarks.prepared_input
-	$(BIN)/python -m benchmarks.speech_eval
-	$(BIN)/python -m benchmarks.translation_eval
-	.venv-peers/bin/python -m benchmarks.input_speed
-	.venv-peers/bin/python -m benchmarks.model_speed
+	@$(MAKE) --no-print-directory --jobs=1 --keep-going $(BENCHMARKS:%=bench/%)
+
+bench/%:
+	$(call venv_of,$*)/bin/python -m benchmarks.$*
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
