@@ -1,4 +1,8 @@
-"""A bucket has no locks. So a launch keeps rewriting an object that names its trials."""
+"""A bucket has no locks. So a launch keeps rewriting an object that names its trials.
+
+Beside it lies a token that is written once. A beat that was under way when its launch was suspended
+can bring the object back after a successor has removed it, but nothing brings back the token.
+"""
 
 import contextlib
 import itertools
@@ -37,6 +41,7 @@ class Lease:
     def take(self) -> bool:
         """False if a rival is alive. One that stays silent for two beats is replaced."""
         self._write()
+        self._objects.write(_token(self._name), b"held")
         self._thread.start()
         rivals = self._rivals()
         deadline = time.monotonic() + 2.5 * BEAT_SEC
@@ -48,13 +53,13 @@ class Lease:
         self._terms["replaces"] = list(rivals)
         self._write()
         for name in rivals:
-            self._objects.remove(name)
+            self._remove(name)
         return True
 
     def is_held(self) -> bool:
         """A launch that was only cut off or suspended finds out here, before it writes again."""
         replaced = (self._name in terms["replaces"] for terms in self._rivals().values())
-        if self._over.is_set() or any(replaced) or self._objects.read(self._name) is None:
+        if self._over.is_set() or any(replaced) or self._objects.read(_token(self._name)) is None:
             self._over.set()
         return not self._over.is_set()
 
@@ -63,28 +68,37 @@ class Lease:
         if self._thread.is_alive():
             self._thread.join()
         with contextlib.suppress(BucketError):
-            self._objects.remove(self._name)
+            self._remove(self._name)
 
     def _keep(self) -> None:
         while not self._over.wait(BEAT_SEC):
             with contextlib.suppress(OSError):
+                self._write()
                 if self.is_held():
-                    self._write()
                     self._on_beat()
 
     def _write(self) -> None:
         terms = self._terms | {"beat": next(self._beats)}
         self._objects.write(self._name, json.dumps(terms).encode())
 
+    def _remove(self, name: str) -> None:
+        self._objects.remove(_token(name))
+        self._objects.remove(name)
+
     def _rivals(self) -> dict[str, dict[str, Any]]:
         start, stop = self._terms["trials"]
         found = {}
-        for name in set(self._objects.names(_FOLDER)) - {self._name}:
+        leases = {name for name in self._objects.names(_FOLDER) if name.endswith(".json")}
+        for name in leases - {self._name}:
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 terms = {"replaces": []} | json.loads(self._objects.read(name) or b"")
                 if terms["trials"][0] < stop and start < terms["trials"][1]:
                     found[name] = terms
         return found
+
+
+def _token(name: str) -> str:
+    return name.removesuffix(".json") + ".held"
 
 
 def _may_be_alive(terms: dict[str, Any]) -> bool:

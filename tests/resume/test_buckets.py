@@ -1,6 +1,7 @@
 """An experiment in the GCS emulator and in moto."""
 
 import signal
+import threading
 
 import psutil
 import pytest
@@ -117,3 +118,30 @@ def test_a_live_launch_keeps_others_out_and_a_suspended_one_stops_writing(
     assert rival.is_held()
     rival.give_up()
     assert bucket.result().json() == summary
+
+
+def test_a_beat_that_arrives_late_does_not_bring_back_a_lost_lease(bucket):
+    held_up, go_on, arrived, uploaded = (threading.Event() for _ in range(4))
+
+    class Delayed(Objects):
+        def write(self, name, content):
+            if threading.current_thread() is threading.main_thread():
+                super().write(name, content)
+                return
+            held_up.set()
+            go_on.wait(60)
+            super().write(name, content)
+            arrived.set()
+
+    first = lease.Lease(Delayed(bucket.url), range(1, 2), uploaded.set)
+    assert first.take()
+    assert held_up.wait(60)
+    second = lease.Lease(Objects(bucket.url), range(1, 2), lambda: None)
+    assert second.take()
+    second.give_up()
+    go_on.set()
+    assert arrived.wait(60)
+    assert not first.is_held()
+    first.give_up()
+    assert not uploaded.is_set()
+    assert not bucket.names()
