@@ -1,5 +1,6 @@
 """Every model against figures computed with the reference's."""
 
+import itertools
 import math
 
 import jax
@@ -80,6 +81,25 @@ def with_smaller_table(golden):
     return golden | {"params": rows, "num_params": sum(math.prod(row[1]) for row in rows)}
 
 
+class Kinks(torch.overrides.TorchFunctionMode):
+    """Finds the inputs of ReLUs that rounding could put on either side of zero. It can flip one."""
+
+    def __init__(self, flipped=None):
+        super().__init__()
+        self.flipped, self.found, self.calls = flipped, [], 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.relu:
+            return function(*args, **kwargs or {})
+        self.calls += 1
+        x = args[0]
+        on = x > 0
+        for index in map(tuple, ((x != 0) & (x.abs() < 5e-6)).nonzero().tolist()):
+            self.found.append((self.calls, index))
+            on[index] ^= self.found[-1] == self.flipped
+        return x * on
+
+
 class PyTorchModel:
     def __init__(self, workload):
         self.workload = workload
@@ -96,6 +116,7 @@ class PyTorchModel:
         assert state.keys() == fill.keys()
         for name, tensor in state.items():
             tensor.copy_(torch.as_tensor(fill[name]))
+        self.module.zero_grad()
         training = mode is ForwardPassMode.TRAIN
         logits, _ = self.workload.model_fn(
             self.module, batch, None, mode, key(0), training, dropout_rate=0.0
@@ -163,6 +184,20 @@ def check_parameters(model, golden):
     assert outputs == (true if layer else set(golden["output_params"])) != set()
 
 
+def gradient_norms(grads, golden):
+    return {name: np.linalg.norm(to_numpy(grads[name]).astype(float)) for name in golden}
+
+
+def norms_past_each_kink(model, inputs, golden):
+    """The gradient jumps where a ReLU's input is zero, and CPUs differ in the side they land on."""
+    with Kinks() as kinks:
+        model.forward(*inputs)
+    for kink in kinks.found[:10]:
+        with Kinks(kink):
+            grads = model.forward(*inputs)[2]
+        yield gradient_norms(grads, golden)
+
+
 def case_of(name, framework):
     mark = pytest.mark.full if framework == "jax" and name in RARE else pytest.mark.slow
     return pytest.param(name, framework, marks=() if name == "mnist" else mark)
@@ -228,12 +263,19 @@ def test_model_reproduces_the_reference(name, framework):
         for row, ids in enumerate(expected.get("greedy", []) if is_speech else []):
             assert collapsed(values[row, paddings[row] == 0].argmax(1)) == ids
         check_losses(losses, expected)
-        for what, norm in expected.get("grad_norms", {}).items():
-            check(np.linalg.norm(to_numpy(grads[what]).astype(float)), norm, what, loose)
         for what, norm in expected.get("state_norms", {}).items():
             check(np.linalg.norm(to_numpy(state[what])), norm, what)
         for what, norm in expected.get("state_change_norms", {}).items():
             check(np.linalg.norm(to_numpy(state[what]) - fill[what]), norm, what, {"rtol": 0.01})
+        if wanted := expected.get("grad_norms"):
+            norms = gradient_norms(grads, wanted)
+            others = norms_past_each_kink(model, (fill, batch, mode, smoothing), wanted)
+            for candidate in itertools.chain([norms], others):
+                if np.allclose([*candidate.values()], [*wanted.values()], **loose):
+                    break
+            else:
+                for what, norm in wanted.items():
+                    check(norms[what], norm, what, loose)
 
     if decode := case.get("decode"):
         short = make_workload(
