@@ -113,7 +113,7 @@ def test_a_target_setter_takes_the_workloads_own_point_if_that_is_one_for_it(run
 @pytest.mark.usefixtures("quick_compiles")
 def test_micro_batches_give_the_steps_of_the_whole_batch(run, framework):
     flags = {"framework": framework, "submission_path": "sam", "log_norms": True}
-    flags |= {"hparams": POINT | {"rho": 0.5}, "max_global_steps": 5}
+    flags |= {"hparams": POINT | {"rho": 0.5}, "max_global_steps": 5, "eval_every_steps": 5}
     whole, parts = (run(micro_batches=n, experiment_name=str(n), **flags) for n in (1, 4))
     for key in ("loss", "grad_norm", "update_norm", "param_norm", "validation/loss"):
         assert losses(parts, key) == pytest.approx(losses(whole, key), rel=1e-4)
