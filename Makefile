@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
+# pip compiles nothing here, so the first import must. Without bytecode a launch takes thrice as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 DEMO := experiments/demo
 OTHER_STUDIES := nadamw/study_1 nadamw/study_2 \
 	$(foreach name,adamw nesterov,$(name)/study_0 $(name)/study_1 $(name)/study_2)
