@@ -84,11 +84,11 @@ def test_two_launches_cannot_write_one_trial(writer, tmp_path):
 
 
 def test_a_trial_has_the_references_files_and_says_what_it_ran(run):
-    result = run(rng_seed=0, experiment_name="a/study_0")
+    result = run(rng_seed=0, experiment_name="a/study_0", max_global_steps=2)
     trial = result.trial()
     assert trial == run.root / "a/study_0/digits_pytorch/trial_1"
     assert sorted(path.name.split(".")[0] for path in trial.iterdir()) == [
-        *["checkpoint_1", "checkpoint_3", "eval_measurements", "events", "flags_0", "hparams"],
+        *["checkpoint_1", "checkpoint_2", "eval_measurements", "events", "flags_0", "hparams"],
         *["launches", "logs", "measurements", "meta_data_0", "source", "summary"],
     ]
     assert (trial / "eval_measurements.csv").read_text().splitlines()[0] == (

@@ -122,7 +122,9 @@ def test_no_rank_waits_for_another_at_the_end_of_a_step(run, tmp_path):
     """
     body = "import os, time\nRANK, DEADLINE = int(os.environ['RANK']), time.monotonic() + 30"
     path = submission(tmp_path / "s.py", body, update=update)
-    result = run.as_ranks(2, submission_path=path, hparams="{}", max_global_steps=9)
+    result = run.as_ranks(
+        2, submission_path=path, hparams="{}", max_global_steps=9, eval_every_steps=9
+    )
     assert result.json()["status"] == "step_limit"
 
 
