@@ -19,7 +19,7 @@ from algoperf.launch.plan import Job
 from algoperf.launch.results import Result
 from algoperf.records.files import to_json
 from algoperf.records.summary import Status
-from algoperf.runner import modules, sameness
+from algoperf.runner import identity, modules, sameness
 from algoperf.runner.submission import find_submission
 from algoperf.runner.tuning import Search
 from algoperf.runner.workload_choice import WORKLOAD_FILE, WorkloadChoice
@@ -124,7 +124,8 @@ def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict
     own = modules.sha256_of(submission)
     digests = {str(f): modules.sha256_of(f) for f in sorted(files) if modules.is_users_file(str(f))}
     helpers = {path: digest for path, digest in digests.items() if digest != own}
-    return {"submission_sha256": own, "helpers_sha256": helpers}
+    built_ins = identity.of_built_ins(files | {submission})
+    return {"submission_sha256": own, "helpers_sha256": helpers, "built_in_identities": built_ins}
 
 
 def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from os.path import basename
 from typing import Any
 
 from algoperf.records.summary import Summary
+from algoperf.runner import identity
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point
 
@@ -63,8 +64,9 @@ def disagreements(leader: Mapping[str, Any], other: Mapping[str, Any]) -> list[s
 
 
 def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: str) -> list[str]:
+    code_hashes = earlier.get("built_in_identities", {}) | facts.get("built_in_identities", {})
     found = []
-    for key, old, new in _changed(earlier, facts):
+    for key, old, new in _changed(*(_by_identity(f, code_hashes) for f in (earlier, facts))):
         if key == "submission_sha256":
             found.append(f"the submission's file {was} different")
         elif key == "helpers_sha256":
@@ -79,6 +81,18 @@ def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: st
         elif key == "workload_settings":
             found += [f"the workload's {n} {was} {a}, not {b}" for n, a, b in _changed(old, new)]
     return found
+
+
+def _by_identity(facts: Mapping[str, Any], code_hashes: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the facts with the identity of each file in place of its SHA-256."""
+    facts = dict(facts)
+    if digest := facts.get("submission_sha256"):
+        facts["submission_sha256"] = identity.of_digest(digest, code_hashes)
+    if helpers := facts.get("helpers_sha256"):
+        facts["helpers_sha256"] = {
+            path: identity.of_digest(digest, code_hashes) for path, digest in helpers.items()
+        }
+    return facts
 
 
 def _changed_files(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:

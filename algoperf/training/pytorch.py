@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -18,6 +18,8 @@ from algoperf.data.batches import holds_graphs, micro_batches
 from algoperf.training import common
 
 Tensors: TypeAlias = list[Tensor]
+
+_GROUP_BYTES = 1 << 29
 
 
 def ranks() -> tuple[int, int]:
@@ -102,10 +104,31 @@ def _gradients(model: torch.nn.Module) -> Tensors:
     return [p.grad for p in model.parameters() if p.grad is not None]
 
 
+def in_groups(params: Tensors) -> Iterator[Tensors]:
+    """Yields the parameters in order, in groups of at most 0.5 GiB or of one larger tensor.
+
+    A `torch._foreach_` operation allocates all of its results at once. An update that takes one
+    group at a time needs temporaries of a group's size, and not of the whole model's.
+    """
+    group: Tensors = []
+    size = 0
+    for p in params:
+        if group and size + p.nbytes > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(p)
+        size += p.nbytes
+    if group:
+        yield group
+
+
 class Rule(torch.optim.Optimizer):
     """An optimizer that needs only its `update`, written on lists of tensors."""
 
     buffers: ClassVar[tuple[str, ...]] = ()  # Each starts as zeros, of its parameter's shape.
+    # Set this if no tensor's update depends on another's. `update` is then called once for each
+    # of `in_groups(params)`, which saves memory and changes no result.
+    is_per_tensor: ClassVar[bool] = False
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         super().__init__(params, {"lr": 0.0, "t": 0, **settings})
@@ -122,10 +145,11 @@ class Rule(torch.optim.Optimizer):
             for p in params:
                 if self.buffers and self.buffers[0] not in self.state[p]:
                     self.state[p] |= {name: torch.zeros_like(p) for name in self.buffers}
-            buffers = ([self.state[p][name] for p in params] for name in self.buffers)
             settings = {name: value for name, value in group.items() if name != "params"}
-            if params:
-                self.update(params, [p.grad for p in params], *buffers, **settings)
+            for part in in_groups(params) if self.is_per_tensor else filter(None, [params]):
+                buffers = ([self.state[p][name] for p in part] for name in self.buffers)
+                grads: list[Any] = [p.grad for p in part]
+                self.update(part, grads, *buffers, **settings)
 
 
 def adam_denominator(v: Tensors, grads: Tensors, b2: float, t: int, eps: float = 1e-8) -> Tensors:

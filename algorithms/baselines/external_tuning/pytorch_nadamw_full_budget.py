@@ -32,24 +32,27 @@ class NAdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             group["t"] += 1
-            lr, t, b1, b2 = group["lr"], group["t"], group["b1"], group["b2"]
-            params = [p for p in group["params"] if p.grad is not None]
-            for p in params:
-                if not self.state[p]:
-                    self.state[p] = {"m": torch.zeros_like(p), "v": torch.zeros_like(p)}
-            g = [p.grad for p in params]
-            m, v = ([self.state[p][name] for p in params] for name in "mv")
+            for params in pytorch.in_groups([p for p in group["params"] if p.grad is not None]):
+                self._update(params, group)
 
-            torch._foreach_lerp_(m, g, 1 - b1)
-            torch._foreach_mul_(v, b2)
-            torch._foreach_addcmul_(v, g, g, 1 - b2)
-            # With root = sqrt(1 - b2^t), dividing by (sqrt(v) + eps root) / root saves a pass.
-            root = (1 - b2**t) ** 0.5
-            denominator = torch._foreach_sqrt(v)
-            torch._foreach_add_(denominator, group["eps"] * root)
-            lookahead = torch._foreach_lerp(m, g, 1 - b1)
-            torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-            torch._foreach_addcdiv_(params, lookahead, denominator, -lr * root / (1 - b1**t))
+    def _update(self, params: list[torch.Tensor], group: dict[str, Any]) -> None:
+        lr, t, b1, b2 = group["lr"], group["t"], group["b1"], group["b2"]
+        for p in params:
+            if not self.state[p]:
+                self.state[p] = {"m": torch.zeros_like(p), "v": torch.zeros_like(p)}
+        g: list[Any] = [p.grad for p in params]
+        m, v = ([self.state[p][name] for p in params] for name in "mv")
+
+        torch._foreach_lerp_(m, g, 1 - b1)
+        torch._foreach_mul_(v, b2)
+        torch._foreach_addcmul_(v, g, g, 1 - b2)
+        # With root = sqrt(1 - b2^t), dividing by (sqrt(v) + eps root) / root saves a pass.
+        root = (1 - b2**t) ** 0.5
+        denominator = torch._foreach_sqrt(v)
+        torch._foreach_add_(denominator, group["eps"] * root)
+        lookahead = torch._foreach_lerp(m, g, 1 - b1)
+        torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
+        torch._foreach_addcdiv_(params, lookahead, denominator, -lr * root / (1 - b1**t))
 
 
 def init_optimizer_state(

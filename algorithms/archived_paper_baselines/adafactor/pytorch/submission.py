@@ -39,6 +39,7 @@ def _inverse_root(state: dict[str, torch.Tensor], g: torch.Tensor, decay: float)
 
 class Adafactor(pytorch.Rule):
     buffers = ("m",)
+    is_per_tensor = True
 
     def update(self, params: Tensors, grads: Tensors, *buffers: Tensors, **group: Any) -> None:
         (m,), lr, t = buffers, group["lr"], group["t"]

@@ -19,6 +19,7 @@ update_params = pytorch.update_params
 
 class Lamb(pytorch.Rule):
     buffers = ("m", "v")
+    is_per_tensor = True
 
     def update(self, params: Tensors, grads: Tensors, *buffers: Tensors, **group: Any) -> None:
         (m, v), b1, t = buffers, group["b1"], group["t"]

@@ -21,6 +21,7 @@ data_selection = common.data_selection
 
 class AdEMAMix(pytorch.Rule):
     buffers = ("m", "n", "v")
+    is_per_tensor = True
 
     def update(self, params: Tensors, grads: Tensors, *buffers: Tensors, **group: Any) -> None:
         (m, n, v), lr, t, b1 = buffers, group["lr"], group["t"], group["b1"]

@@ -31,6 +31,7 @@ def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
 
 class Muon(pytorch.Rule):
     buffers = ("m", "v")
+    is_per_tensor = True
 
     def update(self, params: Tensors, grads: Tensors, *buffers: Tensors, **group: Any) -> None:
         (m, v), lr, t, b1 = buffers, group["lr"], group["t"], group["b1"]

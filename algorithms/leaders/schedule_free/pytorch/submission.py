@@ -45,12 +45,17 @@ class ScheduleFree(pytorch.Rule):
         return loss
 
     def update(self, params: Tensors, grads: Tensors, *_: Any, **group: Any) -> None:
-        lr, t, b2, is_first_version = (
-            group["lr"],
-            group["t"],
-            group["b2"],
-            group["is_first_version"],
-        )
+        weight = group["lr"] ** 2 * (group["t"] ** 0.75 if group["is_first_version"] else 1)
+        self.weights += weight
+        for part in pytorch.in_groups(params):
+            self._move_z(part, group)
+        z = [self.state[p]["z"] for p in params]
+        torch._foreach_lerp_(params, z, weight / (self.weights or 1))
+
+    def _move_z(self, params: Tensors, group: dict[str, Any]) -> None:
+        lr, t, b2 = group["lr"], group["t"], group["b2"]
+        is_first_version = group["is_first_version"]
+        grads: list[Any] = [p.grad for p in params]
         z, v = ([self.state[p][name] for p in params] for name in "zv")
         exact_v = [each.float() for each in v]  # The same tensors, but in version 1.
         torch._foreach_mul_(exact_v, b2)
@@ -64,9 +69,6 @@ class ScheduleFree(pytorch.Rule):
         decayed = params if is_first_version else torch._foreach_lerp(params, z, 1 - group["b1"])
         torch._foreach_add_(z, decayed, alpha=-rate * group["weight_decay"])
         torch._foreach_addcdiv_(z, grads, denominator, -rate)
-        weight = lr**2 * (t**0.75 if is_first_version else 1)
-        self.weights += weight
-        torch._foreach_lerp_(params, z, weight / (self.weights or 1))
 
 
 def _init(
