@@ -36,6 +36,19 @@ class Shard(NamedTuple):
         return cls(graphs, NODES_PER_GRAPH * graphs, EDGES_PER_GRAPH * graphs)
 
 
+def shard_count(nodes: int, edges: int, graphs: int) -> int:
+    """Returns how many shards lie one after another in a batch of these sizes.
+
+    Each shard has one node and one graph for its padding, so the sizes tell. Graphs that were
+    batched in any other way count as one shard.
+    """
+    shards = graphs - edges // EDGES_PER_GRAPH
+    if not 0 < shards < graphs or graphs % shards:
+        return 1
+    shard = Shard.of(graphs // shards - 1)
+    return shards if (nodes, edges) == (shards * (shard.nodes + 1), shards * shard.edges) else 1
+
+
 class Graphs(Table):
     """One part. `counts` has each graph's atoms and bonds, and the other arrays run through them.
 

@@ -154,7 +154,18 @@ class Workload(spec.Workload):
             # Each is read once the next has been started, so that the device never waits for us.
             for weights, metrics in ahead(map(start, queue), 1):
                 tally.add(weights, metrics)
+        self._between_eval_batches()
         return tally.metrics()
+
+    def _heaviest_eval_work(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> Any:
+        """Does the most that an eval can do with a batch, and reads no value, for `estimate`."""
+        return self.example_metrics(params, model_state, batch, rng)
 
     def _eval_logits(
         self,

@@ -11,6 +11,7 @@ from flax import linen as nn
 from jax import Array
 
 from algoperf import param_utils, spec
+from algoperf.backends.jax import JaxBackend
 from algoperf.workloads.base import Workload
 
 
@@ -23,6 +24,7 @@ class Pass:
     aux_dropout_rate: float | None = None  # The second rate of v0.5, in training.
     use_running_average: bool = True
     dtype: Any = None  # Of the arithmetic, where that is not the parameters' float32.
+    fuses_attention: bool = False  # Whether attention may use cuDNN's kernel.
 
     @property
     def aux_or_dropout_rate(self) -> float | Array:
@@ -70,6 +72,7 @@ def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 class JaxWorkload(Workload):
     framework = "jax"
+    _backend: JaxBackend
     output_layer: ClassVar[str]  # Its top-level key in the parameters.
 
     @abc.abstractmethod
@@ -122,6 +125,7 @@ class JaxWorkload(Workload):
             aux_dropout_rate=self.aux_dropout_rate if kind.training else None,
             use_running_average=use_running_average_bn,
             dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
+            fuses_attention=self._backend.fuses_attention,
         )
         logits, new_state = self.build_model().apply(
             {"params": params, **(model_state or {})},

@@ -51,6 +51,24 @@ class Steps(nn.Sequential, Drops):
         return x
 
 
+def is_fast_mode(x: Tensor) -> bool:
+    """Returns whether the model runs under --precision=bfloat16, and XLA does not lay it out."""
+    return x.device.type != "xla" and torch.is_autocast_enabled(x.device.type)
+
+
+def for_convolutions(x_BCHW: Tensor) -> Tensor:
+    """Returns images channels-last in the fast mode, which is how tensor cores take them.
+
+    Every convolution hands that layout on. The parameters keep theirs, since many optimizers take
+    views of them.
+    """
+    if not is_fast_mode(x_BCHW):
+        return x_BCHW
+    return x_BCHW.to(
+        torch.get_autocast_dtype(x_BCHW.device.type), memory_format=torch.channels_last
+    )
+
+
 def masked_losses(loss_B: Tensor, mask_B: Tensor | None) -> dict[str, Tensor]:
     """What `loss_fn` returns."""
     if mask_B is None:
@@ -139,8 +157,11 @@ class PyTorchWorkload(Workload):
         elif not update_batch_norm:
             forward = _running_statistics_untouched(params)(forward)
         rates = self.dropout_rates(dropout_rate) if self.uses_dropout else []
-        logits = forward(inputs, *(self._as_argument(r) if training and r else 0.0 for r in rates))
+        logits = forward(inputs, *self._as_arguments([r if training else 0.0 for r in rates]))
         return _widened(logits), None
+
+    def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
+        return [self._as_argument(rate) if rate else 0.0 for rate in rates]
 
     def _as_argument(self, rate: float) -> DropoutRate:
         """The compiler would take each new value of a number for a new program."""

@@ -27,9 +27,8 @@ class Task(abc.ABC):
     # The entries of `example_metrics` that are not averaged, but go to `split_metrics`.
     collected: ClassVar[tuple[str, ...]] = ()
     expands_cuda_segments: ClassVar[bool] = False  # A setting of PyTorch's allocator.
-    jax_memory_fraction: ClassVar[float | None] = None
-    # Overrides for `algoperf check`, where a step of the whole model needs many GiB.
-    fitting_in_memory: ClassVar[Mapping[str, Any]] = {}
+    # The share of a GPU that JAX takes for its arrays. NCCL and the CUDA context need the rest.
+    jax_memory_fraction: ClassVar[float] = 0.85
 
     target_metric_name: str
     higher_is_better: bool

@@ -1,5 +1,5 @@
 """What the transformers share."""
 
-# The score of a key that may not be seen. Unlike -inf, it lets a query that sees none attend to all
-# alike, as the benchmark's do. It is finite in bfloat16 too.
-HIDDEN = -1e30
+# The score of a key that may not be seen, as the benchmark has it. Unlike -inf, it lets a query
+# that sees no key attend to all alike.
+HIDDEN = -1e10

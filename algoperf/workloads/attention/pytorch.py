@@ -23,7 +23,13 @@ def attend(
     q_BNLS, k_BNMS, v_BNMS = (
         x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q_BLD, k_BMD, v_BMD)
     )
-    bias = None if visible_BLM is None else torch.where(visible_BLM[:, None], 0, HIDDEN).to(q_BLD)
+    bias = None
+    if visible_BLM is not None:
+        # A query that sees no key attends to all alike. It does so by being 0 and seeing them all:
+        # CUDA's fused kernels round a row of HIDDEN so coarsely that its gradient can overflow.
+        sees_none_B1L1 = ~visible_BLM[:, None].any(-1, keepdim=True)
+        q_BNLS = torch.where(sees_none_B1L1, 0, q_BNLS)
+        bias = torch.where(visible_BLM[:, None] | sees_none_B1L1, 0, HIDDEN).to(q_BLD)
     if isinstance(rate, Tensor):  # The fused kernels take only a number.
         assert not causal, "With a tensor as the rate, give a mask."
         scores_BNLM = (q_BNLS * (q_BNLS.shape[-1] ** -0.5 if scale is None else scale)) @ k_BNMS.mT

@@ -81,16 +81,26 @@ class Dlrm(nn.Module):
 
     def forward(self, x_BD: Tensor, rate: DropoutRate = 0.0) -> Tensor:
         dense_BD = self.bot_mlp(x_BD[:, :NUMBERS], rate)
-        # At the benchmark's batch size, this copy moves fewer bytes than a look-up in each chunk.
-        table_VE = torch.cat([getattr(self, f"embedding_chunk_{n}") for n in range(TABLE_CHUNKS)])
-        rows_BC = x_BD[:, NUMBERS:].long() % self.config.vocab_size
-        embedded_BCE = self.embed_ln(F.embedding(rows_BC, table_VE))
+        embedded_BCE = self.embed_ln(self._embed(x_BD[:, NUMBERS:].long() % self.config.vocab_size))
         if self.config.use_resnet:
             combined_BD = embedded_BCE.flatten(1)
         else:
             z_BCE = torch.cat([dense_BD[:, None], embedded_BCE], dim=1)
             combined_BD = _upper_triangle(z_BCE @ z_BCE.mT)
         return self.top_mlp(torch.cat([dense_BD, combined_BD], dim=1), rate)
+
+    def _embed(self, rows_BC: Tensor) -> Tensor:
+        chunks = [getattr(self, f"embedding_chunk_{n}") for n in range(TABLE_CHUNKS)]
+        if torch.is_grad_enabled():
+            # At the benchmark's batch size, this copy moves fewer bytes than a look-up in each.
+            return F.embedding(rows_BC, torch.cat(chunks))
+        # An eval has no room for the copy, since the gradients are still there.
+        size = len(chunks[0])
+        embedded_BCE = F.embedding(rows_BC % size, chunks[0])
+        for number, chunk in enumerate(chunks[1:], 1):
+            later_BC1 = rows_BC[..., None] >= number * size
+            embedded_BCE = torch.where(later_BC1, F.embedding(rows_BC % size, chunk), embedded_BCE)
+        return embedded_BCE
 
 
 class Workload(PyTorchWorkload):

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from algoperf import spec
 from algoperf.data import criteo, draws
@@ -47,9 +47,6 @@ class DlrmConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CriteoTask(Task):
-    jax_memory_fraction = 0.8
-    fitting_in_memory: ClassVar = {"vocab_size": 4096}
-
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.SIGMOID_CROSS_ENTROPY
     num_train_examples: int = criteo.TRAIN_ROWS

@@ -1,8 +1,9 @@
 """The graph network in JAX, with Flax's default initialisation.
 
-N nodes, E edges, G graphs, D widths, T tasks.
+S shards, N nodes, E edges, G graphs, D widths, T tasks.
 """
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
@@ -11,9 +12,38 @@ from jax.ops import segment_sum
 
 from algoperf import spec
 from algoperf.data.batches import GraphsTuple
-from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, TASKS
+from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, TASKS, shard_count
 from algoperf.workloads.gnn.task import LAYER_NORM_EPS, GnnConfig, require_label_shapes
 from algoperf.workloads.jax import JaxWorkload, Pass, dropout
+
+# Indices are local to a shard, and have the shards on their first axis. From that XLA can tell
+# that a device needs only its own rows. With indices into the whole batch, it gathers them all.
+
+
+def _by_shard(rows: Array, shards: int) -> Array:
+    return rows.reshape(shards, len(rows) // shards, *rows.shape[1:])
+
+
+def _take(rows: Array, indices_SI: Array) -> Array:
+    """Returns the row that each index names in its shard."""
+    taken = jax.vmap(lambda rows, indices: rows[indices])
+    return jax.lax.collapse(taken(_by_shard(rows, len(indices_SI)), indices_SI), 0, 2)
+
+
+def _sums(rows: Array, owners_SI: Array, count: int) -> Array:
+    """Returns, for each of the batch's `count` nodes or graphs, the sum of the rows it owns."""
+    shards = len(owners_SI)
+    summed = jax.vmap(lambda rows, owners: segment_sum(rows, owners, count // shards))
+    return jax.lax.collapse(summed(_by_shard(rows, shards), owners_SI), 0, 2)
+
+
+def _owners(counts_G: Array, total: int, shards: int) -> Array:
+    """Returns the graph of each of the batch's `total` nodes or edges."""
+
+    def in_a_shard(counts: Array) -> Array:
+        return jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=total // shards)
+
+    return jax.vmap(in_a_shard)(_by_shard(counts_G, shards))
 
 
 class Gnn(nn.Module):
@@ -35,13 +65,13 @@ class Gnn(nn.Module):
         e_ED = nn.Dense(config.latent_dim, dtype=this.dtype, name="edge_embedding")(graphs.edges)
         N, E, G = len(v_ND), len(e_ED), len(graphs.n_node)
         g_GD = jnp.zeros((G, TASKS), v_ND.dtype)
-        graph_N = jnp.repeat(jnp.arange(G), graphs.n_node, total_repeat_length=N)
-        graph_E = jnp.repeat(jnp.arange(G), graphs.n_edge, total_repeat_length=E)
-        ends = graphs.senders, graphs.receivers
+        S = shard_count(N, E, G)
+        graph_SN, graph_SE = _owners(graphs.n_node, N, S), _owners(graphs.n_edge, E, S)
+        ends = [_by_shard(end, S) % (N // S) for end in (graphs.senders, graphs.receivers)]
         for _ in range(config.num_message_passing_steps):
-            e_ED = mlp(e_ED, *(v_ND[end] for end in ends), g_GD[graph_E])
-            v_ND = mlp(v_ND, *(segment_sum(e_ED, end, N) for end in ends), g_GD[graph_N])
-            g_GD = mlp(segment_sum(v_ND, graph_N, G), segment_sum(e_ED, graph_E, G), g_GD)
+            e_ED = mlp(e_ED, *(_take(v_ND, end) for end in ends), _take(g_GD, graph_SE))
+            v_ND = mlp(v_ND, *(_sums(e_ED, end, N) for end in ends), _take(g_GD, graph_SN))
+            g_GD = mlp(_sums(v_ND, graph_SN, G), _sums(e_ED, graph_SE, G), g_GD)
         return nn.Dense(TASKS, dtype=this.dtype)(g_GD)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from algoperf import spec
+from algoperf import rules, spec
 from algoperf.data import draws, graphs
 from algoperf.data.batches import ArrayOps, Finish
 from algoperf.data.epochs import interleaved, through_window
@@ -104,8 +104,8 @@ class OgbgTask(Task):
         assert isinstance(source, Graphs)
         # Graphs may be larger than a shard allows for, and a batch that is for all should hold all.
         wanted = batch_size // devices * (2 if batch_size >= len(source) else 1)
-        sizes, usual = source.sizes(), Shard.of(min(wanted, self._scored_shard.graphs))
-        shard = Shard(usual.graphs, *np.maximum(usual[1:], sizes.max(axis=0)).tolist())
+        sizes = source.sizes()
+        shard = Shard.of(max(min(wanted, self._scored_shard.graphs), _smallest_shard(sizes)))
         packs = list(_packs(np.arange(len(sizes)), sizes, shard))
         packs += [np.arange(0)] * (-len(packs) % devices)
         order = PackOrder(
@@ -120,7 +120,7 @@ class OgbgTask(Task):
 
     @property
     def finish(self) -> Finish:
-        return _with_mask
+        return _finish
 
     @property
     def smallest_batch_size(self) -> int:
@@ -133,10 +133,13 @@ class OgbgTask(Task):
     def _require_whole_shards(self, batch_size: int, devices: int) -> None:
         shards = self.num_shards
         if shards % devices:
+            by_version = {v: rules.load(v).workloads["ogbg"]["num_shards"] for v in rules.VERSIONS}
+            fitting = [version for version, count in by_version.items() if count % devices == 0]
+            other_rules = f", pass --rules={fitting[-1]}" if fitting else ""
             raise UsageError(
                 f"A batch of ogbg has {shards} shards, which do not divide among {devices} "
-                f"devices. Use a number that divides {shards}, or depart from the rules with "
-                f"""--workload_config='{{"num_shards": {devices}}}'."""
+                f"devices. Use a number that divides {shards}{other_rules}, or depart from the "
+                f"""rules with --workload_config='{{"num_shards": {devices}}}'."""
             )
         if batch_size % shards:
             raise UsageError(
@@ -149,10 +152,15 @@ def _packs(order: np.ndarray | Epochs, sizes: np.ndarray, shard: Shard) -> Itera
     return greedy_packs(order, sizes, (shard.nodes, shard.edges), shard.graphs)
 
 
-def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) -> None:
+def _smallest_shard(sizes: np.ndarray) -> int:
+    """Returns the size, in graphs, of the smallest shard that the largest graph fits in."""
     nodes, edges = sizes.max(axis=0).tolist()
-    needed = max(-(-nodes // graphs.NODES_PER_GRAPH), -(-edges // graphs.EDGES_PER_GRAPH))
-    if needed > shard.graphs:
+    return max(-(-nodes // graphs.NODES_PER_GRAPH), -(-edges // graphs.EDGES_PER_GRAPH))
+
+
+def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) -> None:
+    if (needed := _smallest_shard(sizes)) > shard.graphs:
+        nodes, edges = sizes.max(axis=0).tolist()
         raise UsageError(
             f"There are graphs of up to {nodes} nodes and {edges} edges, but each of {shards} "
             f"shards holds {shard.nodes} and {shard.edges}. Use a {setting} of at least "
@@ -160,8 +168,17 @@ def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) ->
         )
 
 
-def _with_mask(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
-    return block | {"weights": ops.mask(block["weights"])}
+def _finish(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
+    """Makes the mask, and numbers each shard's nodes by the place where it has come to lie.
+
+    A host cannot know that place, since a TPU pod need not list its devices host by host.
+    """
+    nodes, edges = (block[f"inputs/{name}"].shape[-2] for name in ("nodes", "edges"))
+    shards = graphs.shard_count(nodes, edges, block["inputs/n_node"].shape[-1])
+    first_node_E = ops.positions(block["inputs/senders"]) // (edges // shards) * (nodes // shards)
+    ends = ("inputs/senders", "inputs/receivers")
+    numbered = {name: block[name] % (nodes // shards) + first_node_E for name in ends}
+    return block | numbered | {"weights": ops.mask(block["weights"])}
 
 
 def require_label_shapes(labels: spec.Tensor, logits: spec.Tensor, mask: spec.Tensor) -> None:

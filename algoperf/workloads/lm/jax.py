@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from algoperf.workloads.attention.jax import attend
+from algoperf.workloads.attention.jax import attend, attend_fused, can_fuse
 from algoperf.workloads.jax import JaxWorkload, Pass, token_losses
 from algoperf.workloads.lm.task import EPS, INIT_STDDEV, LmConfig, LmTask, first_attention_scale
 
@@ -40,13 +40,14 @@ class CausalAttn(nn.Module):
             for name in ("query", "key", "value")
         )
         first_scale = nn.initializers.constant(first_attention_scale(self.seq_len))
-        y_BLNS = attend(
-            turned_to_unit(q_BLNS),
-            turned_to_unit(k_BLNS),
-            v_BLNS,
-            visible_BLM=jnp.tri(length, dtype=bool)[None],
-            scale=self.param("attn_scale", first_scale, (), jnp.float32),
-        )
+        scale = self.param("attn_scale", first_scale, (), jnp.float32)
+        q_BLNS, k_BLNS = turned_to_unit(q_BLNS), turned_to_unit(k_BLNS)
+        if can_fuse(this, q_BLNS, k_BLNS):
+            q_BLNS = (scale * q_BLNS).astype(k_BLNS.dtype)
+            y_BLNS = attend_fused(q_BLNS, k_BLNS, v_BLNS, causal=True, scale=1.0)
+        else:
+            visible_1LL = jnp.tri(length, dtype=bool)[None]
+            y_BLNS = attend(q_BLNS, k_BLNS, v_BLNS, visible_BLM=visible_1LL, scale=scale)
         out = _dense(width, config.residual_stddev, this, "attn_out_proj")
         return out(y_BLNS.reshape(x_BLD.shape))
 

@@ -46,8 +46,8 @@ class Mlp(nn.Module):
         self.fc2 = _linear(config.mlp_width, config.emb_dim, config.residual_stddev)
 
     def forward(self, x_BLD: Tensor) -> Tensor:
-        h_BLF, gate_BLF = self.fc1(x_BLD).chunk(2, dim=-1)
-        return self.fc2(h_BLF * gate_BLF.sigmoid())  # A plain GLU, and no SwiGLU.
+        # A plain GLU, and no SwiGLU. As one operation, it keeps no sigmoid for the backward pass.
+        return self.fc2(nn.functional.glu(self.fc1(x_BLD)))
 
 
 class Block(nn.Module):

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -60,7 +59,7 @@ def first_attention_scale(seq_len: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class LmTask(Task):
-    fitting_in_memory: ClassVar = {"vocab_size": 1024, "num_layers": 1}
+    jax_memory_fraction = 0.9  # A step takes 30 GiB of an A100's 40.
 
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY

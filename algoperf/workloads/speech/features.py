@@ -41,6 +41,10 @@ def constants() -> dict[str, np.ndarray]:
     return {name: np.array(values, np.float32) for name, values in found.items()}
 
 
+def power_spectrum(xp: ModuleType, x_BTW: Tensor) -> Tensor:
+    return abs(xp.fft.rfft(x_BTW, FFT_SIZE)) ** 2
+
+
 def log_mel(
     xp: ModuleType,
     given: Mapping[str, Tensor],
@@ -59,7 +63,7 @@ def log_mel(
     x_BTW = xp.concatenate([halves[:, n : n + 2 * T : 2] for n in range(WINDOW // step)], axis=-1)
     x_BTW = x_BTW - _PRE_EMPHASIS * xp.concatenate([x_BTW[..., :1], x_BTW[..., :-1]], axis=-1)
     x_BTW = x_BTW * given["hann_W"]
-    power_BTK = power(x_BTW) if power else abs(xp.fft.rfft(x_BTW, FFT_SIZE)) ** 2
+    power_BTK = power(x_BTW) if power else power_spectrum(xp, x_BTW)
     x_BTF = xp.log(xp.clip(power_BTK @ given["filters_KF"], _FLOOR))
     return (x_BTF - given["mean_F"]) / given["stddev_F"], paddings_BN[:, : T * HOP : HOP]
 

@@ -45,7 +45,6 @@ class SpeechConfig:
 class SpeechTask(Task):
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("loss", "best", "ids", "tokens")
-    jax_memory_fraction = 0.8
 
     higher_is_better: bool = False
     loss_type: spec.LossType = spec.LossType.CTC_LOSS

@@ -83,6 +83,23 @@ class Translator(Workload):
             translations[row, : len(ids)] = NOT_FINITE if np.isnan(score) else ids
         return metrics | {"translations": translations, "references": np.pad(targets, padding)}
 
+    def _heaviest_eval_work(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: spec.Batch,
+        rng: spec.RandomState,
+    ) -> Any:
+        """Scores sentences of the full length, and decodes a step of them with a full cache."""
+        inputs_BM = batch["inputs"]
+        slots, beam_K = beams.BEAMS * inputs_BM.shape[1], np.zeros(beams.BEAMS, np.int32)
+        forced = self.token_metrics(params, {side: batch[side] for side in SIDES})
+        rows = self._backend.from_host(np.arange(len(inputs_BM), dtype=np.int32))
+        state = self.resized(self.start_decoding(params, inputs_BM, slots), rows, slots)
+        tokens_BK = self._backend.from_host(np.tile(beam_K, (len(inputs_BM), 1)))
+        visible_BKM = self._backend.from_host(np.ones((*tokens_BK.shape, slots), bool))
+        return forced, self.decode_step(params, state, tokens_BK, tokens_BK, visible_BKM)
+
 
 class _Decoder:
     """Carries a search's arrays to the device and back."""

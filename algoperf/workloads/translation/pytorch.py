@@ -185,6 +185,19 @@ class Workload(Translator, PyTorchWorkload):
     def build_model(self) -> nn.Module:
         return Transformer(self.task.model, self.task.max_length)
 
+    def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
+        """Keeps the rate of attention a number if it can, since fused attention takes no tensor.
+
+        Each number is another compiled program. So a trial's first rate stays a number, and a
+        schedule's others go as a tensor to attention that is not fused. XLA has no fused kernel.
+        """
+        backend, (rate, attention_rate) = self._backend, super()._as_arguments(rates)
+        if isinstance(attention_rate, Tensor) and not backend.is_spmd:
+            backend.constant_attention_rate = backend.constant_attention_rate or float(rates[1])
+            if rates[1] == backend.constant_attention_rate:
+                attention_rate = backend.constant_attention_rate
+        return [rate, attention_rate]
+
     def token_metrics(self, params: nn.Module, batch: spec.Batch) -> dict[str, Tensor]:
         logits_BLV = self._eval_logits(bare_module(params), None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]

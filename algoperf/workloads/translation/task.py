@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +58,6 @@ class TransformerConfig:
 class WmtTask(Task):
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("translations", "references")
-    fitting_in_memory: ClassVar = {"vocab_size": 1024, "num_layers": 1}
 
     higher_is_better: bool = True
     loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY

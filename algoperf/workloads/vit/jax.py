@@ -1,6 +1,6 @@
 """ViT in JAX. Submissions read the layer names, so these are the benchmark's.
 
-B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width.
+B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width, N heads, S head size.
 """
 
 import functools
@@ -11,6 +11,7 @@ from flax import linen as nn
 from jax import Array
 
 from algoperf import spec
+from algoperf.workloads.attention.jax import attend_fused, can_fuse
 from algoperf.workloads.attention.positions import sinusoids
 from algoperf.workloads.classification.jax import Classifier
 from algoperf.workloads.jax import Pass, dropout
@@ -24,8 +25,13 @@ def _layer_norm(this: Pass, name: str) -> nn.Module:
 
 
 def _attention(config: ViTConfig, this: Pass, name: str) -> nn.Module:
+    def weigh(q_BLNS: Array, k_BLNS: Array, v_BLNS: Array) -> Array:
+        if can_fuse(this, q_BLNS, k_BLNS):
+            return attend_fused(q_BLNS, k_BLNS, v_BLNS)
+        return nn.dot_product_attention(q_BLNS, k_BLNS, v_BLNS, dtype=this.dtype)
+
     return nn.MultiHeadDotProductAttention(
-        config.num_heads, dtype=this.dtype, kernel_init=_XAVIER, name=name
+        config.num_heads, dtype=this.dtype, kernel_init=_XAVIER, attention_fn=weigh, name=name
     )
 
 

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from algoperf.workloads.attention.pytorch import attend
 from algoperf.workloads.classification.pytorch import Classifier
-from algoperf.workloads.pytorch import DropoutRate, dropout, lecun_normal_
+from algoperf.workloads.pytorch import (
+    DropoutRate,
+    dropout,
+    for_convolutions,
+    is_fast_mode,
+    lecun_normal_,
+)
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 
 
@@ -53,7 +59,15 @@ class SelfAttention(nn.Module):
         )
 
     def forward(self, x_BLD: Tensor) -> Tensor:
-        return self.out(attend(self.query(x_BLD), self.key(x_BLD), self.value(x_BLD), self.heads))
+        layers = self.query, self.key, self.value
+        if is_fast_mode(x_BLD):
+            # One product in place of three reads the tokens once, and so does its backward pass.
+            weight = torch.cat([layer.weight for layer in layers])
+            bias = torch.cat([layer.bias for layer in layers])
+            q_BLD, k_BLD, v_BLD = F.linear(x_BLD, weight, bias).chunk(3, dim=-1)
+        else:
+            q_BLD, k_BLD, v_BLD = (layer(x_BLD) for layer in layers)
+        return self.out(attend(q_BLD, k_BLD, v_BLD, self.heads))
 
 
 class Block(nn.Module):
@@ -136,7 +150,7 @@ class ViT(nn.Module):
 
     def forward(self, x_BCHW: Tensor, dropout_rate: DropoutRate = 0.0) -> Tensor:
         rate = dropout_rate if self.training else 0.0
-        x_BDHW = self.conv_patch_extract(x_BCHW)
+        x_BDHW = self.conv_patch_extract(for_convolutions(x_BCHW))
         _, width, rows, columns = x_BDHW.shape
         # Left as a transposed view, the tokens would be copied again by every layer norm.
         x_BLD = x_BDHW.flatten(2).transpose(1, 2).contiguous()

@@ -33,8 +33,6 @@ class ViTConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ViTTask(ImageNetTask):
-    jax_memory_fraction = 0.8
-
     use_randaugment: bool = True
     mixup_alpha: float = 0.2
 

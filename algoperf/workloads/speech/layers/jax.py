@@ -1,6 +1,7 @@
 """B batch, N samples, T frames, F bands, D width. `valid` is 1 on data, and 0 on padding."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -28,13 +29,24 @@ def dense(width: int, this: Pass) -> nn.Dense:
     return nn.Dense(width, dtype=this.dtype, kernel_init=XAVIER)
 
 
+def _power_on_each_device(x_BTW: Array) -> Array:
+    """Has each device transform its own rows. XLA would gather the whole batch for an FFT."""
+    power = functools.partial(features.power_spectrum, jnp)
+    mesh = jax.typeof(x_BTW).sharding.mesh
+    if mesh.auto_axes == ("batch",) and len(x_BTW) % mesh.size == 0:
+        power = jax.shard_map(power, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
+    return power(x_BTW)
+
+
 class FrontEnd(nn.Module):
     """It computes in float32 under any precision, since a spectrum has a wide range."""
 
     config: SpeechConfig
 
     def __call__(self, audio_BN: Array, paddings_BN: Array, this: Pass) -> Pair:
-        x_BTF, paddings_BT = features.log_mel(jnp, features.constants(), audio_BN, paddings_BN)
+        x_BTF, paddings_BT = features.log_mel(
+            jnp, features.constants(), audio_BN, paddings_BN, _power_on_each_device
+        )
         if this.training and (counts := self.config.mask_counts):
             draws = (
                 jax.random.uniform(self.make_rng("dropout"), (2, len(x_BTF), n)) for n in counts
