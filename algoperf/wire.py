@@ -1,8 +1,10 @@
 """Writes the little of protobuf and of TFRecord's framing that events and examples need."""
 
+import functools
 import struct
+from collections.abc import Callable
 
-import google_crc32c
+from algoperf.errors import import_optional
 
 
 def varint(number: int) -> bytes:
@@ -20,9 +22,15 @@ def field(number: int, body: bytes) -> bytes:
     return bytes([number << 3 | 2]) + varint(len(body)) + body
 
 
+@functools.cache
+def _crc32c() -> Callable[[bytes], int]:
+    """Imported late, so that a bare checkout can train without it."""
+    return import_optional("The TFRecord format", "google_crc32c").value
+
+
 def checksum(data: bytes) -> bytes:
     """TFRecord's masked CRC32C."""
-    crc = google_crc32c.value(data)
+    crc = _crc32c()(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 

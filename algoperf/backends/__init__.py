@@ -21,7 +21,6 @@ def missing_packages(framework: str) -> list[str]:
 
 def start(framework: str, options: BackendOptions, team: Team) -> Backend:
     """Applies a run's process-wide settings, and makes its back end the current one."""
-    global _running
     require_packages(f"--framework={framework}", *FRAMEWORKS[framework])
     if options.device == "xla" and importlib.util.find_spec("torch_xla") is None:
         raise UsageError(
@@ -30,10 +29,16 @@ def start(framework: str, options: BackendOptions, team: Team) -> Backend:
         )
     if options.device == "xla":  # Or it warns of its own deprecations at each compile.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    backend_class = _backend_class("xla" if options.device == "xla" else framework)
-    backend_class.configure_process(options, team)
-    _running = backend_class(options, team)
-    return _running
+    chosen = backend_class("xla" if options.device == "xla" else framework)
+    chosen.configure_process(options, team)
+    return make_current(chosen(options, team))
+
+
+def make_current(backend: Backend) -> Backend:
+    """Makes this the back end that workloads and the submissions' helpers use, and returns it."""
+    global _running
+    _running = backend
+    return backend
 
 
 def stop(*, is_orderly: bool = True) -> None:
@@ -52,9 +57,10 @@ def current(framework: str) -> Backend:
     """The run's back end. Outside a run, one with default options that changes no setting."""
     if _running is not None and _running.framework == framework:
         return _running
-    return _backend_class(framework)(BackendOptions(), Team())
+    return backend_class(framework)(BackendOptions(), Team())
 
 
-def _backend_class(name: str) -> type[Backend]:
-    backend_class: type[Backend] = importlib.import_module(f"{__name__}.{name}").BACKEND
-    return backend_class
+def backend_class(name: str) -> type[Backend]:
+    """Imports and returns the class of the back end pytorch, jax or xla."""
+    chosen: type[Backend] = importlib.import_module(f"{__name__}.{name}").BACKEND
+    return chosen

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class Placer(NamedTuple):
     # Whether finishing is part of the program of the step that draws a batch. Then none may be
     # finished earlier, or that step would have another program, which may round otherwise.
     is_lazy: bool = False
+
+
+class StepEnd(Protocol):
+    """The point in a device's queue at which a step is done. Any thread may wait for it."""
+
+    def is_ready(self) -> bool: ...
+
+    def block_until_ready(self) -> object: ...
 
 
 def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:
@@ -61,7 +69,10 @@ class Backend(abc.ABC):
 
     device_kind: str
     device_count = 1  # Over all processes. Global batch sizes are multiples of it.
+    platform = "cpu"  # Or "gpu" or "tpu".
     compiles: bool
+    # What the first trial of a process leaves behind that would spare later trials some time.
+    kept_between_trials: str | None = None
     # Whether all processes run one program on global arrays, and not each a replica on its own.
     is_spmd: ClassVar[bool] = False
 
@@ -69,6 +80,7 @@ class Backend(abc.ABC):
         self.options = options
         self.team = team
         self.process_index = team.rank  # Which share of a batch it loads. A TPU has its own idea.
+        self.has_begun_a_trial = False
 
     @classmethod
     @abc.abstractmethod
@@ -96,8 +108,11 @@ class Backend(abc.ABC):
         """Wraps, compiles or replicates a fresh model for training."""
 
     @abc.abstractmethod
-    def end_step(self, params: spec.ParameterContainer) -> None:
-        """Keeps the host at most STEPS_AHEAD steps ahead of the devices."""
+    def end_step(self, params: spec.ParameterContainer) -> StepEnd | None:
+        """Keeps the host at most STEPS_AHEAD steps ahead of the devices.
+
+        Returns the end of this step, where the device runs behind the host and can be asked.
+        """
 
     @abc.abstractmethod
     def wait(self) -> None:
@@ -154,6 +169,14 @@ class Backend(abc.ABC):
         """The trial's `compiles` and `host_fallbacks`, where the framework counts them."""
         return {}
 
+    def reset_peak_memory(self) -> None:
+        """Starts the count of `peak_memory_bytes` afresh, where the framework can."""
+        return
+
+    def peak_memory_bytes(self) -> int | None:
+        """Returns the most that arrays have taken of a device, or None where it is not counted."""
+        return None
+
     def metrics_report(self) -> str | None:
         return None
 
@@ -186,9 +209,16 @@ class Backend(abc.ABC):
         """Inside it, draws from a global generator leave no trace on training."""
         return contextlib.nullcontext()
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Returns whether the error says that the device's memory has run out."""
+        return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
     def advice_on(self, error: Exception, in_eval: bool) -> str | None:
         """The way out of a framework error, where one of our flags is the way."""
-        return None
+        if not self.is_out_of_memory(error):
+            return None
+        remedy = "" if in_eval else "More --micro_batches or a smaller batch need less memory. "
+        return f"{remedy}`algoperf estimate` shows what takes the memory, and what would fit."
 
     @classmethod
     def users_compile_cache(cls) -> str | None:
@@ -199,6 +229,8 @@ class Backend(abc.ABC):
         cache = self.users_compile_cache()
         if self.compiles and cache and os.path.isdir(cache) and os.listdir(cache):
             return f"{self.compile_cache_variable} is a warm compile cache"
+        if self.has_begun_a_trial and self.kept_between_trials:
+            return f"{self.kept_between_trials} for an earlier trial of the launch"
         return None
 
     @staticmethod

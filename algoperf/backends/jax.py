@@ -17,7 +17,14 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from algoperf import spec
-from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
+from algoperf.backends.base import (
+    STEPS_AHEAD,
+    Backend,
+    BackendOptions,
+    Placer,
+    StepEnd,
+    cut_into_batches,
+)
 from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
@@ -141,8 +148,16 @@ class JaxBackend(Backend):
         self.process_index = jax.process_index() if team.size > 1 else 0
         self.device_kind = jax.devices()[0].device_kind
         self.device_count = jax.device_count()
+        self.platform = jax.devices()[0].platform
+        self.fuses_attention = False
+        if self.platform == "gpu":
+            self.kept_between_trials = "XLA keeps the kernels that it chose"
+            # cuDNN's kernel needs an A100 or later, and its gradient does not repeat.
+            is_fast_mode = options.precision == "bfloat16" and not options.deterministic
+            capability = getattr(jax.local_devices()[0], "compute_capability", "")
+            self.fuses_attention = is_fast_mode and capability.startswith(("8.", "9.", "10."))
         self.layout = Layout()
-        self._step_ends: collections.deque[Array] = collections.deque()
+        self._step_ends: collections.deque[Any] = collections.deque()
 
     @classmethod
     def configure_process(cls, options: BackendOptions, team: Team) -> None:
@@ -150,8 +165,10 @@ class JaxBackend(Backend):
             _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
             if options.deterministic:
                 _add_xla_flag("xla_gpu_deterministic_ops", "true")
-        if fraction := options.jax_memory_fraction:
-            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(fraction))
+        # JAX refuses to start if the variable is set under both of its names.
+        if options.jax_memory_fraction and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+            fraction = str(options.jax_memory_fraction)
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", fraction)
         if options.device == "cpu":
             jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_default_prng_impl", "threefry2x32")
@@ -216,7 +233,7 @@ class JaxBackend(Backend):
     def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
         return self.layout.plain(model)
 
-    def end_step(self, params: spec.ParameterContainer) -> None:
+    def end_step(self, params: spec.ParameterContainer) -> StepEnd | None:
         # The next step may donate the parameters, so what we wait on is a value made from one.
         while isinstance(params, dict) and params:
             params = params[min(params)]
@@ -224,6 +241,12 @@ class JaxBackend(Backend):
             self._step_ends.append(_first_value(leaf))
         if len(self._step_ends) > STEPS_AHEAD:
             self._step_ends.popleft().block_until_ready()
+        return self._step_ends[-1] if self._step_ends else None
+
+    def peak_memory_bytes(self) -> int | None:
+        """JAX cannot reset its count, so this is the peak since the process began."""
+        figures = (device.memory_stats() or {} for device in jax.local_devices())
+        return max(figure.get("peak_bytes_in_use", 0) for figure in figures) or None
 
     def wait(self) -> None:
         # Not only what a step returns: a submission can keep results in a global or a closure.

@@ -17,7 +17,14 @@ from absl import logging
 from torch import Tensor, nn
 
 from algoperf import backends, spec
-from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, Placer, cut_into_batches
+from algoperf.backends.base import (
+    STEPS_AHEAD,
+    Backend,
+    BackendOptions,
+    Placer,
+    StepEnd,
+    cut_into_batches,
+)
 from algoperf.backends.saving.model import ModelSaver
 from algoperf.data.batches import Finish
 from algoperf.data.source import Arrays
@@ -82,6 +89,25 @@ def bare_module(model: nn.Module) -> nn.Module:
     return bare_module(model.module) if isinstance(model, wrappers) else model
 
 
+def keep_jax_on_the_cpu() -> None:
+    """Some submissions take a schedule from optax, and JAX would claim most of a device for it."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+class _CudaStepEnd:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.Event(blocking=True)  # A thread that waits for it frees its core.
+        self._event.record(torch.cuda.current_stream(device))
+
+    def is_ready(self) -> bool:
+        return self._event.query()
+
+    def block_until_ready(self) -> None:
+        with torch.cuda.device(self._device):  # Or a new thread would open GPU 0.
+            self._event.synchronize()
+
+
 class PyTorchBackend(Backend):
     framework = "pytorch"
     compile_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
@@ -93,13 +119,20 @@ class PyTorchBackend(Backend):
         self.uses_ddp = team.launch.launcher is not None
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
-        self.compiles = self._cuda if options.torch_compile is None else options.torch_compile
+        self.compiles = self._choose_to_compile()
+        if self._cuda:
+            self.platform = "gpu"
+            if not options.deterministic:
+                self.kept_between_trials = "cuDNN keeps the kernels that it chose"
+        # The rate of attention dropout that this trial has compiled in as a constant, if any.
+        self.constant_attention_rate: float | None = None
         self._compiler_started = False
         self._own_threads = torch.get_num_threads()
-        self._step_ends: collections.deque[torch.Event] = collections.deque()
+        self._step_ends: collections.deque[StepEnd] = collections.deque()
 
     @classmethod
     def configure_process(cls, options: BackendOptions, team: Team) -> None:
+        keep_jax_on_the_cpu()
         if options.limit_cuda_split_size:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:256")
         if options.expand_cuda_segments:
@@ -143,6 +176,8 @@ class PyTorchBackend(Backend):
             self._compiler_started = True
         if "torch._dynamo" in sys.modules:  # A submission may compile functions of its own.
             torch.compiler.reset()
+        self.reset_peak_memory()
+        self.constant_attention_rate = None
         torch.manual_seed(seed)
 
     @classmethod
@@ -230,11 +265,20 @@ class PyTorchBackend(Backend):
     def are_params(self, value: object) -> bool:
         return isinstance(value, nn.Module)
 
-    def end_step(self, params: spec.ParameterContainer) -> None:
+    def end_step(self, params: spec.ParameterContainer) -> StepEnd | None:
+        if not self._cuda:
+            return None
+        self._step_ends.append(_CudaStepEnd(self.device))
+        if len(self._step_ends) > STEPS_AHEAD:
+            self._step_ends.popleft().block_until_ready()
+        return self._step_ends[-1]
+
+    def reset_peak_memory(self) -> None:
         if self._cuda:
-            self._step_ends.append(torch.cuda.current_stream(self.device).record_event())
-            if len(self._step_ends) > STEPS_AHEAD:
-                self._step_ends.popleft().synchronize()
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_memory_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated(self.device) if self._cuda else None
 
     def wait(self) -> None:
         if self._cuda:
@@ -258,11 +302,12 @@ class PyTorchBackend(Backend):
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         return torch.random.fork_rng(devices=[self.device] if self._cuda else [])
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError) or super().is_out_of_memory(error)
+
     def advice_on(self, error: Exception, in_eval: bool) -> str | None:
-        if isinstance(error, torch.OutOfMemoryError):
-            if in_eval:
-                return "A smaller --eval_batch_size needs less memory and changes no metric."
-            return "More --micro_batches, or a smaller --global_batch_size, need less memory."
+        if advice := super().advice_on(error, in_eval):
+            return advice
         from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
         signs = ("double backward", "donated buffer", "torch.compile")
         if self.compiles and (from_compiler or any(sign in str(error) for sign in signs)):
@@ -271,6 +316,18 @@ class PyTorchBackend(Backend):
 
     def _choose_device(self) -> torch.device:
         return choose_device(self.options.device, read_launch())
+
+    def _choose_to_compile(self) -> bool:
+        wanted = self.options.torch_compile
+        is_too_old = torch.__version__.startswith("2.9.")
+        if self._cuda and self.options.deterministic and is_too_old and wanted is not False:
+            logging.warning(
+                "Before torch 2.10, --deterministic does not reach torch.compile, which picks "
+                "kernels by timing them. So this run %s.",
+                "may not repeat bit for bit" if wanted else "is not compiled",
+            )
+            return bool(wanted)
+        return self._cuda if wanted is None else wanted
 
 
 class Ops:

@@ -18,8 +18,8 @@ from absl import logging
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.base import BackendOptions, Placer
-from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend
+from algoperf.backends.base import STEPS_AHEAD, BackendOptions, Placer
+from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend, keep_jax_on_the_cpu
 from algoperf.backends.saving.model import ModelSaver
 from algoperf.backends.saving.xla import XlaSaver
 from algoperf.data import draws
@@ -53,6 +53,7 @@ def _compiles() -> int:
 class XlaBackend(PyTorchBackend):
     compile_cache_variable = "XLA_PERSISTENT_CACHE_PATH"
     is_spmd = True
+    kept_between_trials = "XLA keeps what it compiled"
 
     def __init__(self, options: BackendOptions, team: Team) -> None:
         super().__init__(options, team)
@@ -60,6 +61,7 @@ class XlaBackend(PyTorchBackend):
         self.process_index = xr.process_index()
         self.device_count = count = xr.global_runtime_device_count()
         self.device_kind = f"XLA {xr.device_type()}"
+        self.platform = "tpu" if xr.device_type() == "TPU" else "cpu"
         shape = mesh_shape(options.spmd_sharding, count)
         self._image_mesh = xs.Mesh(np.arange(count), shape, ("batch", "rows", "columns"))
         self._row_mesh = xs.Mesh(np.arange(count), (count,), ("batch",))
@@ -69,6 +71,9 @@ class XlaBackend(PyTorchBackend):
 
     @classmethod
     def configure_process(cls, options: BackendOptions, team: Team) -> None:
+        keep_jax_on_the_cpu()
+        # A TPU's runtime would let the host queue 32 programs, and a step is one.
+        os.environ.setdefault("XLA_TPU_MAX_INFLIGHT_COMPUTATIONS", str(STEPS_AHEAD))
         xr.use_spmd()
         # The first use of the runtime, which has to come before any backward pass.
         xr.global_runtime_device_count()
@@ -92,11 +97,6 @@ class XlaBackend(PyTorchBackend):
         torch_xla.manual_seed(seed)
         met.clear_all()
         self._seed, self._steps, self._steps_that_compiled = seed, 0, []
-
-    def head_start(self) -> str | None:
-        if self._seed is not None:
-            return "XLA keeps what it compiled for an earlier trial of the launch"
-        return super().head_start()
 
     def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
         ops = Ops(self.device, row_axis=0)
@@ -193,11 +193,6 @@ class XlaBackend(PyTorchBackend):
             yield
         finally:
             xp.stop_trace()
-
-    def advice_on(self, error: Exception, in_eval: bool) -> str | None:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            return None
-        return super().advice_on(torch.OutOfMemoryError(), in_eval)
 
     def _choose_device(self) -> torch.device:
         return torch_xla.device()

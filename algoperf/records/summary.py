@@ -65,6 +65,7 @@ class Summary:
     compiles: int | None = None
     host_fallbacks: dict[str, int] | None = None
     goodput: dict[str, Any] | None = None
+    peak_device_memory_gib: float | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Summary":

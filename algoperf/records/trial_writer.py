@@ -1,5 +1,6 @@
 """Writes the files of one trial."""
 
+import importlib.util
 import json
 import threading
 from collections.abc import Mapping, Sequence
@@ -109,7 +110,11 @@ class TrialWriter(Writer):
             events.rewind(folder, marks["events"])
         else:
             self._write_inputs(provenance)
-        self.mirrors: list[Mirror] = [events.EventLog(folder)]
+        self.mirrors: list[Mirror] = []
+        if importlib.util.find_spec("google_crc32c"):
+            self.mirrors.append(events.EventLog(folder))
+        else:
+            logging.warning("No TensorBoard file is written: `pip install google-crc32c` for one.")
         self._one_at_a_time = threading.Lock()
         self._is_sealed = False
 

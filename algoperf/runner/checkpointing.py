@@ -1,6 +1,7 @@
 """Puts a trial's arrays and objects into a checkpoint, and takes them out again, on every rank."""
 
 import contextlib
+import functools
 import json
 import random
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from algoperf.backends.saving.decode import MisfitError, decode
 from algoperf.backends.saving.encode import Snapshot
 from algoperf.backends.saving.inventory import Inventory
 from algoperf.backends.saving.kinds import Parts
+from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, file_name, pack, sha256, unpack
 from algoperf.runner import modules
@@ -39,13 +41,21 @@ class StateSaver:
         self._model_names = set(self._model.tensors(state.params, state.model_state))
         self._reported: set[str] = set()
 
+    def model_bytes(self) -> int:
+        tensors = self._model.tensors(self._state.params, self._state.model_state)
+        return sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
+
     def inspect(self) -> None:
         """Says what a checkpoint would lack."""
-        self._report(encode.encode(self._inventory, roots := self._roots(), with_arrays=False))
+        self._report(encode.encode(self._inventory, roots := self._roots()))
         encode.forget_what_is_gone(self._inventory, roots)
 
     def save(self, checkpoints: Checkpoints, progress: Callable[[], dict[str, Any]]) -> bool:
-        """Says whether a trial could go on from it. The hosts need share no disk."""
+        """Writes a checkpoint, and returns whether a trial could go on from it.
+
+        The ranks compare checksums on their devices. Only rank 0, and any rank whose state is its
+        own, copies arrays to the host. They go to rank 0, so the hosts need share no disk.
+        """
         team, state = self._team, self._state
         self._backend.align_model(state.params)
         roots = self._roots()
@@ -55,20 +65,34 @@ class StateSaver:
         writing = checkpoints.writing(state.global_step) if team.leads else contextlib.nullcontext()
         with writing as draft:
 
-            def add(part: str, content: bytes) -> bool:
-                checksums = team.gather(f"the checksum of {part}", sha256(content))
-                ranks = [r for r, its in enumerate(checksums) if not r or its != checksums[0]]
-                for rank, its in team.to_leader(ranks, content):
+            def add(part: str, fingerprint: Callable[[], str], fetch: Callable[[], Arrays]) -> bool:
+                """Writes the part, and returns whether any rank's differs from rank 0's."""
+                content = functools.cache(lambda: pack(fetch()))
+                if self._backend.is_spmd:  # Fetching a global array takes all the processes.
+                    content()
+                ranks = [0]
+                if team.size > 1:
+                    own = content() if self._backend.is_spmd else fingerprint().encode()
+                    digests = team.gather(f"the checksum of {part}", sha256(own))
+                    ranks += [rank for rank, digest in enumerate(digests) if digest != digests[0]]
+                for rank, packed in team.to_leader(ranks, content() if team.rank in ranks else b""):
                     assert draft is not None
-                    draft.add(file_name(part, rank), its, checksums[rank])
+                    draft.add(file_name(part, rank), packed, sha256(packed))
                 return len(ranks) > 1
 
+            def model_fingerprint() -> str:
+                return str({name: self._model.checksum(t) for name, t in tensors.items()})
+
+            def fetch_model() -> Arrays:
+                return {name: self._backend.to_host(t) for name, t in tensors.items()}
+
             differs = []
-            if add("model", pack({k: self._backend.to_host(t) for k, t in tensors.items()})):
+            if add("model", model_fingerprint, fetch_model):
                 differs.append("the parameters")
-            if add("state", _packed(snapshot)):
+            if add("state", snapshot.fingerprint, snapshot.fetch):
                 differs += _differences(team.gather("checksums", snapshot.checksums()))
-            add("generators", _packed(encode.encode(self._inventory, self._generators())))
+            generators = encode.encode(self._inventory, self._generators())
+            add("generators", generators.fingerprint, generators.fetch)
             fields = progress() | {
                 "lost": self._report(snapshot),
                 "differs_by_rank": differs[:_NAMES_SHOWN],
@@ -179,11 +203,6 @@ class StateSaver:
                 logging.warning(message, ", ".join(news[:_NAMES_SHOWN]) + more)
                 self._reported.update(news)
         return lost[:_NAMES_SHOWN]
-
-
-def _packed(snapshot: Snapshot) -> bytes:
-    tree = np.frombuffer(json.dumps(snapshot.tree).encode(), np.uint8)
-    return pack({"tree": tree, **snapshot.arrays})
 
 
 def _differences(tables: list[Mapping[str, Any]]) -> list[str]:

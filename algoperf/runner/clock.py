@@ -36,7 +36,7 @@ class Clock:
         on_span: Callable[[str, float], None] | None = None,
     ) -> None:
         self._wait_for_device = wait_for_device
-        self._now = now
+        self.now = now
         self.on_span = on_span
         self._seconds = dict.fromkeys(ACCOUNTS, 0.0)
         self._submission_sec = 0.0
@@ -53,7 +53,7 @@ class Clock:
 
     def end_warm_up_step(self, steps: int) -> None:
         self._wait_for_device()
-        self._unbilled.append(self._now() - self._since)
+        self._unbilled.append(self.now() - self._since)
         self.switch_to(LOG)
         self.settle(steps)
 
@@ -73,7 +73,7 @@ class Clock:
         if wait and on_submission_time != self._on_submission_time:
             # Devices run behind Python: queued work belongs to the side that queued it.
             self._wait_for_device()
-        now = self._now()
+        now = self.now()
         span, self._since = now - self._since, now
         self._seconds[self.phase.account] += span
         if self._on_submission_time:
@@ -82,11 +82,24 @@ class Clock:
             self.on_span(self.phase.title, span)
         self.phase, self._on_submission_time = phase, on_submission_time
 
+    def end_selection(self, device_busy_until: float) -> None:
+        """Switches from SELECT to UPDATE. Only time in which the device was idle was a wait.
+
+        The host runs ahead of the device, so it often selects a batch while earlier steps are
+        still being computed. That time belongs to those steps.
+        """
+        began = self._since
+        self.switch_to(UPDATE)
+        if device_busy_until > began:
+            overlap = min(device_busy_until, self._since) - began
+            self._seconds[SELECT.account] = max(0.0, self._seconds[SELECT.account] - overlap)
+            self._seconds[UPDATE.account] += overlap
+
     def submission_sec(self) -> float:
-        running = self._now() - self._since if self._on_submission_time else 0.0
+        running = self.now() - self._since if self._on_submission_time else 0.0
         return self._submission_sec + running
 
     def seconds(self) -> dict[str, float]:
         """The accounts up to this instant. They sum to the wall time."""
         account = self.phase.account
-        return self._seconds | {account: self._seconds[account] + self._now() - self._since}
+        return self._seconds | {account: self._seconds[account] + self.now() - self._since}

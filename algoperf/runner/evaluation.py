@@ -1,5 +1,6 @@
 """Evaluates a trial's model, and records what that shows."""
 
+import gc
 import math
 import time
 
@@ -13,10 +14,16 @@ from algoperf.runner.signals import StopRequest
 
 _SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
 _GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
+# Before each batch of an eval, and after the last, each rank can tell the others one of these.
+_BATCH_TOPIC, _SIGNALLED, _OUT_OF_MEMORY = "an eval batch", "signalled", "out of memory"
 
 
 class AbandonedError(Exception):
     """The eval gave way to a checkpoint. A resume will do it again."""
+
+
+class _AnotherRankIsFullError(Exception):
+    """Another rank has run out of memory, so all begin the eval again."""
 
 
 class Evaluator:
@@ -24,6 +31,7 @@ class Evaluator:
         self._job, self._keeper, self._keys, self._stop = job, keeper, keys, stop
         self._state, self._clock = keeper.state, keeper.clock
         self._starved = False
+        self._batch_size = job.eval_batch_size
         self.batches = 0
 
     def evaluate(self) -> dict[str, float]:
@@ -59,13 +67,33 @@ class Evaluator:
             logging.warning("%s NaN or infinite at step %d: the trial has diverged.", subject, step)
 
     def _metrics(self) -> dict[str, float]:
+        """Evaluates, and begins again with half the batch size whenever memory runs out."""
+        backend = self._job.backend
+        while True:
+            smaller = self._batch_size // 2 // backend.device_count * backend.device_count
+            try:
+                return self._evaluate_splits()
+            except _AnotherRankIsFullError:
+                pass
+            except Exception as error:
+                if not (smaller and backend.is_out_of_memory(error)):
+                    raise
+                backend.team.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
+            gc.collect()  # The error's frames have held the arrays of the attempt.
+            self._batch_size = smaller
+            self._keeper.note_unofficial(
+                f"an eval ran out of memory, so the eval batch size is {smaller}, "
+                f"not {self._job.eval_batch_size}"
+            )
+
+    def _evaluate_splits(self) -> dict[str, float]:
         job, state, settings = self._job, self._state, self._job.settings
         vars(job.workload)["_between_eval_batches"] = self._between_batches
         job.backend.align_model(state.params)
         try:
             with job.backend.isolated_randomness(), global_generators_untouched():
                 return job.workload.eval_model(
-                    job.eval_batch_size,
+                    self._batch_size,
                     *job.backend.plain((state.params, state.model_state)),
                     self._keys.one("eval", state.global_step),
                     str(settings.data_dir),
@@ -78,7 +106,11 @@ class Evaluator:
 
     def _between_batches(self) -> None:
         self.batches += 1
-        if any(self._job.backend.team.gather("an eval batch", self._stop.age_sec() > _GRACE_SEC)):
+        is_late = self._stop.age_sec() > _GRACE_SEC
+        news = self._job.backend.team.gather(_BATCH_TOPIC, _SIGNALLED if is_late else None)
+        if _OUT_OF_MEMORY in news:
+            raise _AnotherRankIsFullError
+        if _SIGNALLED in news:
             raise AbandonedError
 
     def _record(self, row: dict[str, float]) -> None:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from algoperf import rules, spec
-from algoperf.backends.base import Backend
+from algoperf.backends.base import Backend, BackendOptions
 from algoperf.compat.adapt import Adaptation
 from algoperf.compat.survey import survey
 from algoperf.errors import UsageError
-from algoperf.runner import modules
+from algoperf.runner import identity, modules
 from algoperf.runner.settings import Settings
+from algoperf.runner.state import TrialState
 from algoperf.runner.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.workload_choice import WorkloadChoice
 from algoperf.workloads.base import Workload
@@ -44,6 +45,50 @@ class Job:
     def unofficial_now(self) -> list[str]:
         """For a trial that starts now: an earlier one may have warmed the cache."""
         return [*self.unofficial, *filter(None, [self.backend.head_start()])]
+
+    def call(
+        self,
+        function: spec.UpdateParamsFn,
+        state: TrialState,
+        hyperparameters: spec.Hyperparameters,
+        arguments: Mapping[str, Any],
+    ) -> None:
+        """Calls `update_params` or `prepare_for_eval`, and keeps what it returns in `state`."""
+        result: object = function(
+            workload=self.workload,
+            current_param_container=state.params,
+            current_params_types=self.workload.model_params_types,
+            model_state=state.model_state,
+            hyperparameters=hyperparameters,
+            loss_type=self.workload.loss_type,
+            optimizer_state=state.optimizer_state,
+            eval_results=state.eval_results,
+            global_step=state.global_step,
+            **arguments,
+        )
+        are_params = self.backend.are_params
+        if not (isinstance(result, tuple | list) and len(result) == 3 and are_params(result[1])):
+            raise TypeError(
+                f"{getattr(function, '__name__', function)} must return (optimizer_state, params, "
+                f"model_state), but returned {result!r:.80}."
+            )
+        state.optimizer_state, state.params, state.model_state = result
+
+
+def backend_options(settings: Settings, choice: WorkloadChoice) -> BackendOptions:
+    return BackendOptions(
+        device=settings.device,
+        precision=settings.precision,
+        deterministic=settings.deterministic,
+        torch_compile=settings.torch_compile,
+        tf32_matmuls=rules.load(settings.rules).tf32_matmuls,
+        limit_cuda_split_size=settings.set_pytorch_max_split_size,
+        expand_cuda_segments=choice.expands_cuda_segments,
+        jax_memory_fraction=choice.jax_memory_fraction,
+        spmd_sharding=settings.sharding,
+        micro_batches=settings.micro_batches,
+        log_norms=settings.log_norms,
+    )
 
 
 def load_job(
@@ -82,6 +127,14 @@ def load_job(
         "--validation_only leaves out the train and test evals": settings.validation_only,
         "--stop_on_divergence can end a trial early": settings.stop_on_divergence,
         f"the precision is {settings.precision}": settings.precision != "float32",
+        "a TPU multiplies float32 matrices in bfloat16": (
+            backend.platform == "tpu" and settings.precision == "float32"
+        ),
+        "--deterministic replaces CUDA's CTC loss with a slower loop": (
+            (settings.framework, backend.platform) == ("pytorch", "gpu")
+            and settings.deterministic
+            and workload.loss_type is spec.LossType.CTC_LOSS
+        ),
     }
     rows = batch_size
     if isinstance(workload, Workload):
@@ -96,6 +149,7 @@ def load_job(
         "helpers_sha256": {
             k: hashlib.sha256(v).hexdigest() for k, v in sources.items() if v != own
         },
+        "built_in_identities": identity.of_built_ins(files),
         "batch_size": batch_size,
         # Under pmap, the state has an entry for each device.
         "layout": f"pmap on {backend.device_count}" if adaptation.convention == "pmap" else "plain",

@@ -13,7 +13,7 @@ from algoperf.records.checkpoints import Checkpoint, Checkpoints
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Status, Summary
 from algoperf.records.trial_writer import Writer
-from algoperf.runner import clock
+from algoperf.runner import clock, disk_space
 from algoperf.runner.checkpointing import StateSaver
 from algoperf.runner.goodput import Ledger
 from algoperf.runner.job import Job
@@ -70,6 +70,8 @@ class Keeper:
             "the eval results": self.state.eval_results,
         }
         self._saver = StateSaver(job.backend, self.state, given)
+        if job.settings.save_checkpoints and job.backend.team.leads:
+            disk_space.warn_if_short(job, self.folder, self.point.number, self._saver.model_bytes())
         if progress:
             self.clock.switch_to(clock.RESTORE)
             self._match_threads(progress["cpu_threads"])
@@ -131,7 +133,7 @@ class Keeper:
         return True
 
     def note_unofficial(self, reason: str) -> None:
-        self._unofficial = [*self._unofficial, reason]
+        self._unofficial = list(dict.fromkeys([*self._unofficial, reason]))
         logging.warning("The trial is unofficial: %s.", reason)
 
     def unread_hyperparameters(self) -> list[str]:
@@ -182,6 +184,7 @@ class Keeper:
 
     def _summary(self, status: Status, error: str | None) -> Summary:
         job, state, seconds = self._job, self.state, self.clock.seconds()
+        peak_bytes = job.backend.peak_memory_bytes()
         return Summary(
             workload=job.workload_name,
             framework=job.settings.framework,
@@ -209,5 +212,6 @@ class Keeper:
             unofficial=self._unofficial,
             process_count=job.backend.team.size,
             goodput=self._ledger.goodput(),
+            peak_device_memory_gib=peak_bytes and peak_bytes / 2**30,
             **job.backend.counts(),
         )

@@ -9,15 +9,15 @@ from typing import Any
 
 from absl import logging
 
-from algoperf import backends, rules
-from algoperf.backends.base import BackendOptions
+from algoperf import backends
 from algoperf.errors import UsageError, require_packages
 from algoperf.ranks.team import Team
+from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
-from algoperf.runner import clock, profile, sameness
+from algoperf.runner import clock, identity, profile, sameness
 from algoperf.runner.desk import Desk
 from algoperf.runner.goodput import Ledger
-from algoperf.runner.job import Job, load_job
+from algoperf.runner.job import Job, backend_options, load_job
 from algoperf.runner.keeper import Keeper
 from algoperf.runner.modules import sha256_of
 from algoperf.runner.settings import Settings
@@ -59,7 +59,10 @@ class Study:
             prefetch_batches=choice.inputs.prefetch_batches,
             transfer_threads=choice.inputs.transfer_threads,
         )
-        self._facts: dict[str, Any] = {"submission_sha256": sha256_of(self._submission_path)}
+        self._facts: dict[str, Any] = {
+            "submission_sha256": sha256_of(self._submission_path),
+            "built_in_identities": identity.of_built_ins([self._submission_path]),
+        }
         self._require_one_command()
         self._desk = Desk(self._settings, self._team, search, choice, self._facts)
         self._start_up = {"device_start": 0.0}
@@ -73,7 +76,7 @@ class Study:
             self._require_one_command()
             rng_seed, points, finished = self._desk.plan(self._facts)
             job = replace(job, settings=replace(job.settings, rng_seed=rng_seed))
-            self._announce(job)
+            self._announce(job, len(points) - len(finished))
             for point in points:
                 was_interrupted = any(s.status is Status.INTERRUPTED for s in summaries)
                 if any(self._team.gather("the next trial", self._stop.made or was_interrupted)):
@@ -101,19 +104,7 @@ class Study:
     @contextlib.contextmanager
     def _loaded_job(self) -> Iterator[Job]:
         settings = self._settings
-        options = BackendOptions(
-            device=settings.device,
-            precision=settings.precision,
-            deterministic=settings.deterministic,
-            torch_compile=settings.torch_compile,
-            tf32_matmuls=rules.load(settings.rules).tf32_matmuls,
-            limit_cuda_split_size=settings.set_pytorch_max_split_size,
-            expand_cuda_segments=self._choice.expands_cuda_segments,
-            jax_memory_fraction=self._choice.jax_memory_fraction,
-            spmd_sharding=settings.sharding,
-            micro_batches=settings.micro_batches,
-            log_norms=settings.log_norms,
-        )
+        options = backend_options(settings, self._choice)
         with contextlib.ExitStack() as stack:
             started = self._now()
             backend = backends.start(settings.framework, options, self._team)
@@ -124,7 +115,7 @@ class Study:
                 stack.callback(close)
             yield job
 
-    def _announce(self, job: Job) -> None:
+    def _announce(self, job: Job, trials: int) -> None:
         settings = job.settings
         logging.info(
             "Timing %s on %s: %s on %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
@@ -137,6 +128,15 @@ class Study:
             logging.info(message, facts["layout"], facts["folder"], settings.input_workers, decoder)
         if reasons := job.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
+        if trials > 1 and job.backend.kept_between_trials:
+            logging.warning(
+                "%s, so the trials after this launch's first start sooner, and are unofficial. "
+                "`algoperf suite run` gives each trial a process of its own, and so do "
+                "--hparam_start_index and --hparam_end_index.",
+                job.backend.kept_between_trials,
+            )
+        if job.backend.platform == "cpu" and settings.device != "cpu":
+            accelerators.warn_if_unused(settings.framework)
 
     def _run_trial(self, job: Job, point: Point, display: Display) -> Summary:
         def wait_for_all() -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 from algoperf import spec
 from algoperf.records.summary import Status
@@ -15,6 +14,7 @@ from algoperf.runner.keys import Keys, seed_global_generators
 from algoperf.runner.queues import open_queue
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrainStateView
+from algoperf.runner.step_watch import StepWatch
 from algoperf.runner.tracing import StepTrace
 
 
@@ -26,7 +26,8 @@ class Trial:
         self._keys = Keys(self.point.seed, job.backend)
         self._agreement = Agreement(job.backend.team)
         self.evaluator = Evaluator(job, keeper, self._keys, stop)
-        self._optional_arguments = {}
+        self._watch = StepWatch(self.clock.now)
+        self._optional_arguments: dict[str, object] = {}
         if job.submission.takes_train_state:
             view = TrainStateView(self.state, job.budget_sec)
             self._optional_arguments["train_state"] = view
@@ -35,6 +36,7 @@ class Trial:
 
     def run(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._watch.close)
             self._set_up(cleanup)
             trace = StepTrace(self.job, self.keeper.traces, self.clock, cleanup)
             self._agree_now()
@@ -51,6 +53,7 @@ class Trial:
         job, keeper, state, workload = self.job, self.keeper, self.state, self.job.workload
         seed_global_generators(self.point.seed)
         job.backend.begin_trial(self.point.seed)
+        job.backend.has_begun_a_trial = True
         job.adaptation.begin_trial(keeper.hyperparameters)
         workload._eval_iters = {}
 
@@ -127,13 +130,15 @@ class Trial:
                 state.global_step,
                 selection_rng,
             )
-            if update is not select:
+            if select is clock.SELECT:
+                self.clock.end_selection(self._watch.busy_until())
+            elif update is not select:
                 self.clock.switch_to(update)
-            function = job.submission.update_params
-            self._call(function, batch=batch, rng=update_rng, **self._optional_arguments)
+            arguments = {"batch": batch, "rng": update_rng, **self._optional_arguments}
+            job.call(job.submission.update_params, state, self.keeper.hyperparameters, arguments)
         except spec.TrainingCompleteError:
             state.submission_stopped = True
-        backend.end_step(state.params)
+        self._watch.follow(backend.end_step(state.params))
         if state.submission_stopped:
             self._agreement.confirm_completion(state.global_step)
         if self._warm_up_steps:
@@ -145,29 +150,6 @@ class Trial:
         self._agreement.after_step(self.clock.submission_sec(), self._stop.made)
         state.submission_sec = self._agreement.seconds
         state.last_step_unix_time = self._agreement.unix_time
-
-    def _call(self, function: spec.UpdateParamsFn, **arguments: Any) -> None:
-        """Calls `update_params` or `prepare_for_eval`, and keeps what it returns."""
-        state, workload = self.state, self.job.workload
-        result: object = function(
-            workload=workload,
-            current_param_container=state.params,
-            current_params_types=workload.model_params_types,
-            model_state=state.model_state,
-            hyperparameters=self.keeper.hyperparameters,
-            loss_type=workload.loss_type,
-            optimizer_state=state.optimizer_state,
-            eval_results=state.eval_results,
-            global_step=state.global_step,
-            **arguments,
-        )
-        are_params = self.job.backend.are_params
-        if not (isinstance(result, tuple | list) and len(result) == 3 and are_params(result[1])):
-            raise TypeError(
-                f"{getattr(function, '__name__', function)} must return (optimizer_state, params, "
-                f"model_state), but returned {result!r:.80}."
-            )
-        state.optimizer_state, state.params, state.model_state = result
 
     def _agree_now(self) -> None:
         self.clock.settle(self.state.global_step)
@@ -194,7 +176,7 @@ class Trial:
             self.job.backend.wait()  # So that the last steps are not put down to this function.
             self.clock.switch_to(clock.PREPARE)
             self.job.backend.begin_step(-state.global_step)
-            self._call(prepare, rng=rng)
+            self.job.call(prepare, state, self.keeper.hyperparameters, {"rng": rng})
             state.prepared_at_step = state.global_step
         self.clock.switch_to(clock.EVALUATE)
         self._agree_now()

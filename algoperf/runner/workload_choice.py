@@ -58,8 +58,14 @@ class ChosenWorkload:
 class WorkloadChoice:
     """Making one checks all that needs no framework, a built-in workload's data included."""
 
-    def __init__(self, settings: Settings, inputs: InputOptions | None = None) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        inputs: InputOptions | None = None,
+        eval_examples: int | None = _FAKE_EVAL_EXAMPLES,
+    ) -> None:
+        """`eval_examples` is the size of each fake eval split. None keeps the real sizes."""
+        self._settings, self._eval_examples = settings, eval_examples
         self._overrides = overrides.read_overrides(settings.workload_config)
         self.inputs = inputs or input_options(settings)
         self._dataset: Dataset | None = None
@@ -75,8 +81,8 @@ class WorkloadChoice:
             self._use_entry_point()
 
     @property
-    def jax_memory_fraction(self) -> float | None:
-        return self._dataset.task.jax_memory_fraction if self._dataset else None
+    def jax_memory_fraction(self) -> float:
+        return (self._dataset.task if self._dataset else Task).jax_memory_fraction
 
     @property
     def expands_cuda_segments(self) -> bool:
@@ -166,13 +172,12 @@ class WorkloadChoice:
 
     def _open(self, task: Task) -> Dataset:
         settings = self._settings
-        if settings.fake_data:
-            few = task.num_test_examples and _FAKE_EVAL_EXAMPLES
+        if settings.fake_data and (few := self._eval_examples):
             task = replace(
                 task,
-                num_validation_examples=_FAKE_EVAL_EXAMPLES,
-                num_eval_train_examples=_FAKE_EVAL_EXAMPLES,
-                num_test_examples=few,
+                num_validation_examples=few,
+                num_eval_train_examples=few,
+                num_test_examples=task.num_test_examples and few,
             )
         options = data_options(settings, self.inputs)
         options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)

@@ -1,5 +1,6 @@
 """Walks a state, and writes it down as a JSON tree and a set of arrays."""
 
+import json
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,34 +16,51 @@ _PLAIN = (type(None), bool, int, float, str)
 
 @dataclass
 class Snapshot:
+    """A state whose arrays are still on the device. It must be used before the state changes."""
+
     tree: dict[str, Any] = field(default_factory=dict)
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    blobs: list[tuple[dict[str, Any], Blob]] = field(default_factory=list)  # Each with its node.
     leaves: dict[str, Any] = field(default_factory=dict)  # By path: a plain value, or a Blob.
     lost: list[str] = field(default_factory=list)  # With any of these, it cannot be restored.
     renewed: list[str] = field(default_factory=list)  # These come from a fresh state as they are.
 
+    def fetch(self) -> dict[str, np.ndarray]:
+        """Returns the arrays of the state's file: `tree` as JSON, and the others by number."""
+        arrays = {}
+        for node, blob in self.blobs:
+            array = blob.fetch()
+            if array.dtype.isbuiltin == 2:  # Such as bfloat16, for which .npy has no name.
+                node["dtype"], array = array.dtype.name, array.view(f"u{array.itemsize}")
+            arrays[node["array"]] = array
+        return {"tree": np.frombuffer(json.dumps(self.tree).encode(), np.uint8), **arrays}
+
+    def fingerprint(self) -> str:
+        """Returns a text that differs between ranks whose states differ."""
+        return json.dumps([self.tree, [blob.checksum() for _, blob in self.blobs]])
+
     def checksums(self) -> dict[str, int]:
         """Of each leaf, to say where two ranks differ."""
         return {
-            path: zlib.crc32(leaf.fetch().tobytes() if type(leaf) is Blob else repr(leaf).encode())
+            path: leaf.checksum() if type(leaf) is Blob else zlib.crc32(repr(leaf).encode())
             for path, leaf in self.leaves.items()
         }
 
 
 def take_inventory(inventory: Inventory, roots: Parts) -> list[Any]:
     """Notes and returns the objects of a fresh state. Those that stay in it get filled in place."""
-    encoder = _Encoder(inventory, is_fresh=True, fetches=False)
-    inventory.outline = {path: repr(value) for path, value in encoder.run(roots).leaves.items()}
+    encoder = _Encoder(inventory, is_fresh=True)
+    leaves = encoder.run(roots).leaves.items()
+    inventory.outline = {path: repr(value) for path, value in leaves if type(value) is not Blob}
     return [value for _, value in encoder.met.values()]
 
 
-def encode(inventory: Inventory, roots: Parts, *, with_arrays: bool = True) -> Snapshot:
-    return _Encoder(inventory, is_fresh=False, fetches=with_arrays).run(roots)
+def encode(inventory: Inventory, roots: Parts) -> Snapshot:
+    return _Encoder(inventory, is_fresh=False).run(roots)
 
 
 def forget_what_is_gone(inventory: Inventory, roots: Parts) -> None:
     """Or a first state that the steps have replaced would keep its memory on the device."""
-    encoder = _Encoder(inventory, is_fresh=False, fetches=False)
+    encoder = _Encoder(inventory, is_fresh=False)
     encoder.run(roots)
     for path, value in list(inventory.fresh.items()):
         if id(value) not in encoder.met and not callable(value):
@@ -50,10 +68,9 @@ def forget_what_is_gone(inventory: Inventory, roots: Parts) -> None:
 
 
 class _Encoder:
-    def __init__(self, inventory: Inventory, *, is_fresh: bool, fetches: bool) -> None:
+    def __init__(self, inventory: Inventory, *, is_fresh: bool) -> None:
         self._inventory = inventory
         self._is_fresh = is_fresh
-        self._fetches = fetches
         self._given = inventory.given()
         self._names = {id(value): name for name, value in reversed(self._given.items())}
         self._fresh_paths = {id(value): path for path, value in inventory.fresh.items()}
@@ -99,13 +116,10 @@ class _Encoder:
         return [self._node(key, f"{path} (the key)", depth + 1), self._node(item, path, depth + 1)]
 
     def _array(self, blob: Blob, path: str) -> Any:
-        if not self._fetches:
-            return None
-        array, name = blob.fetch(), str(len(self._snapshot.arrays))
-        is_foreign = array.dtype.isbuiltin == 2  # Such as bfloat16, for which .npy has no name.
-        self._snapshot.arrays[name] = array.view(f"u{array.itemsize}") if is_foreign else array
-        self._snapshot.leaves[path] = Blob(lambda: array)
-        return {"array": name, **({"dtype": array.dtype.name} if is_foreign else {})}
+        node = {"array": str(len(self._snapshot.blobs))}
+        self._snapshot.blobs.append((node, blob))
+        self._snapshot.leaves[path] = blob
+        return node
 
     def _object(self, kind: Kind, value: Any, path: str, depth: int) -> Any:
         snapshot, inventory = self._snapshot, self._inventory

@@ -4,6 +4,7 @@ import collections
 import enum
 import fractions
 import functools
+import hashlib
 import pathlib
 import random
 import types
@@ -23,6 +24,18 @@ class Blob:
     """An array that is fetched only if it is to be written. It comes back as a NumPy array."""
 
     fetch: Callable[[], np.ndarray]
+    checksum_on_device: Callable[[], int] | None = None  # Spares the copy to the host.
+
+    def checksum(self) -> int:
+        if self.checksum_on_device is not None:
+            return self.checksum_on_device()
+        return checksum_on_host(self.fetch())
+
+
+def checksum_on_host(array: np.ndarray) -> int:
+    digest = hashlib.sha256(f"{array.dtype} {array.shape}".encode())
+    digest.update(array.tobytes())
+    return int.from_bytes(digest.digest()[:8])
 
 
 class Entries(list[tuple[Any, Any]]):

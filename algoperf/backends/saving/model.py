@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.saving.kinds import Kind, Parts, attributes
+from algoperf.backends.saving.kinds import Kind, Parts, attributes, checksum_on_host
 
 
 class ModelSaver(abc.ABC):
@@ -30,6 +30,10 @@ class ModelSaver(abc.ABC):
     @abc.abstractmethod
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Takes the saved values of `tensors`."""
+
+    def checksum(self, tensor: spec.Tensor) -> int:
+        """Returns a number that differs between replicas whose tensors differ."""
+        return checksum_on_host(np.asarray(tensor))
 
     def given(self) -> dict[str, Any]:
         """Objects of the model that a state may refer to."""

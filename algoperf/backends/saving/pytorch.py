@@ -8,18 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from algoperf import spec
+from algoperf.backends.checksum.pytorch import checksum_on_device
 from algoperf.backends.pytorch import bare_module, current
 from algoperf.backends.saving import kinds
 from algoperf.backends.saving.kinds import Blob, Kind, Parts
 from algoperf.backends.saving.model import ModelSaver
+
+DENSE_TYPES: list[type] = [Tensor, nn.Parameter, nn.Buffer]  # Whose storage holds all their values.
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _blob_of(storage: torch.UntypedStorage) -> Blob:
+    return Blob(
+        lambda: _as_bytes(storage).cpu().numpy(), lambda: checksum_on_device(_as_bytes(storage))
+    )
+
+
 def _is_dense(value: Any) -> bool:
-    is_tensor = type(value) in (Tensor, nn.Parameter, nn.Buffer)
+    is_tensor = type(value) in DENSE_TYPES
     return (
         is_tensor and value.layout is torch.strided and not (value.is_quantized or value.is_conj())
     )
@@ -72,7 +81,7 @@ class PyTorchSaver(ModelSaver):
             Kind(
                 name="storage",
                 covers=kinds.of(torch.UntypedStorage),
-                core=lambda s: {"": Blob(lambda: _as_bytes(s).cpu().numpy()), "device": s.device},
+                core=lambda storage: {"": _blob_of(storage), "device": storage.device},
                 make=lambda _, core: torch.tensor(core[""]).to(core["device"]).untyped_storage(),
                 reuse=_reuse_storage,
             ),
@@ -127,6 +136,9 @@ class PyTorchSaver(ModelSaver):
                     is_parameter = isinstance(tensor, nn.Parameter)
                     tensor.data = saved.to(tensor.device) if is_parameter else tensor.copy_(saved)
 
+    def checksum(self, tensor: Tensor) -> int:
+        return checksum_on_device(torch.as_tensor(tensor))
+
     def given(self) -> dict[str, Any]:
         tensors = dict(self._bare.named_parameters()) | dict(self._bare.named_buffers())
         passing = self._passing_buffers()
@@ -172,13 +184,17 @@ class PyTorchSaver(ModelSaver):
             self._bare.load_state_dict(parts[""])
 
     def generators(self) -> Parts:
-        states = {"cpu": torch.get_rng_state()}
+        states: Parts = {"cpu": torch.get_rng_state()}
+        # It decides which kernel draws the dropout of attention, and so which numbers are drawn.
+        if (rate := current().constant_attention_rate) is not None:
+            states["constant_attention_rate"] = rate
         if self._device.type == "cuda":
             states["cuda"] = torch.cuda.get_rng_state(self._device)
         return states
 
     def set_generators(self, parts: Parts) -> None:
         torch.set_rng_state(parts["cpu"])
+        current().constant_attention_rate = parts.get("constant_attention_rate")
         if self._device.type == "cuda" and "cuda" in parts:
             torch.cuda.set_rng_state(parts["cuda"], self._device)
 
