@@ -39,10 +39,10 @@ lint: .venv/installed
 test-quick: .venv/installed
 	$(PYTEST) -m 'not slow and not full'
 
-test: lint .venv-xla/installed .venv-xpk/installed
+test: lint .venv-xla/installed .venv-xpk/installed .venv-cuda/installed
 	$(PYTEST) -m 'not full'
 
-test-full: lint .venv-xla/installed .venv-xpk/installed .venv-peers/installed
+test-full: lint .venv-xla/installed .venv-xpk/installed .venv-cuda/installed .venv-peers/installed
 	$(PYTEST)
 
 BENCHMARKS := harness_cost ranks_cost resume_cost xla_feed logged_row optimizer_speed scoring_cost \
@@ -78,6 +78,12 @@ XLA_INSTALL := .venv-xla/bin/python -m pip install --quiet --no-compile -c .venv
 .venv-xpk/installed: constraints.txt
 	$(PYTHON) -m venv .venv-xpk
 	.venv-xpk/bin/python -m pip install --quiet --no-compile $$(grep '^xpk==' constraints.txt)
+	touch $@
+
+# XLA's compiler for GPUs, without CUDA's libraries. Only the tests that use it put it on the path.
+.venv-cuda/installed: constraints.txt | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-cuda \
+		-c constraints.txt jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
 	touch $@
 
 # The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow

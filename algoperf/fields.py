@@ -13,6 +13,12 @@ from algoperf.errors import UsageError, did_you_mean
 
 REQUIRED: Any = dataclasses.MISSING
 
+_PARSERS: dict[type, tuple[flags.ArgumentParser[Any], str]] = {
+    int: (flags.IntegerParser(), "a whole number"),
+    float: (flags.FloatParser(), "a number"),
+    bool: (flags.BooleanParser(), "true or false"),
+}
+
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
     """`limits` may hold `choices`, a `minimum`, its name as a `positional`, or `url=True`."""
@@ -52,11 +58,11 @@ def from_text(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
         if "://" in given:
             raise UsageError(f"{typed} is a URL, but must be a local path.")
         return Path(os.path.expanduser(given))
-    if kind in (int, bool):
+    if kind in _PARSERS:
+        parser, expected = _PARSERS[kind]
         try:
-            given = (flags.IntegerParser() if kind is int else flags.BooleanParser()).parse(given)
+            given = parser.parse(given)
         except ValueError:
-            expected = "a whole number" if kind is int else "true or false"
             raise UsageError(f"{typed} must be {expected}.") from None
     check_field(field, given)
     return given

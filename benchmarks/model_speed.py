@@ -2,27 +2,19 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import timm
 import torch
 
 from algoperf import spec
+from algoperf.diagnose.selftest.pytorch import TIMM_MODELS
 from algoperf.workloads import registry
 from benchmarks.common import compare, interleaved
 
 BATCH = 8
 ROUNDS = 25
 LIMIT = 1.05
-# timm's ViT is set to the same layers as ours: no class token, mean pooling and the tanh GELU.
-PEERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "imagenet_resnet": ("resnet50", {}),
-    "imagenet_vit": (
-        "vit_small_patch16_224",
-        {"class_token": False, "global_pool": "avg", "fc_norm": False, "act_layer": "gelu_tanh"},
-    ),
-}
 
 
 def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
@@ -45,7 +37,7 @@ def against_timm(name: str) -> bool:
     workload = registry.model_class(name, "pytorch")(registry.task_for(name))
     rng = np.zeros(2, np.int32)
     ours, _ = workload.init_model_fn(rng)
-    peer_name, options = PEERS[name]
+    peer_name, options = TIMM_MODELS[name]
     peer = timm.create_model(peer_name, **options).to(device)
 
     def our_loss() -> torch.Tensor:
@@ -73,4 +65,4 @@ def compiles_whole(name: str) -> bool:
 
 if __name__ == "__main__":
     vits = [name for name in registry.TASKS if name.startswith("imagenet_vit")]
-    sys.exit(not all([*map(against_timm, PEERS), *map(compiles_whole, vits)]))
+    sys.exit(not all([*map(against_timm, TIMM_MODELS), *map(compiles_whole, vits)]))

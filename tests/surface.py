@@ -9,6 +9,7 @@ from algoperf import algorithms
 from algoperf.cli import flags
 from algoperf.cli.main import COMMANDS, module_of
 from algoperf.launch import built_in
+from algoperf.rules import hardware
 from algoperf.runner.inputs import PRESETS
 from algoperf.workloads import registry
 
@@ -33,7 +34,7 @@ NAMES = {
         target_setting_schedule with_hyperparameters or_self_tuned""",
     "training.pytorch": """
         wrap optimizer_state update_params Passes Passes.backward Passes.update_batch_norm Rule
-        Rule.update adam_denominator ranks Tensors""",
+        Rule.update adam_denominator in_groups ranks Tensors""",
     "training.jax": """
         wrap optimizer_state update_params Passes Passes.backward Passes.updated_batch_norm
         Gradient""",
@@ -67,7 +68,7 @@ def built_in_names():
         "algorithm": algorithms.BUILT_IN,
         "preset": PRESETS,
         "suite": built_in.suites(),
-        "hardware": built_in.hardware(),
+        "hardware": hardware.presets(),
     }
     return (f"{kind} {name}" for kind, names in kinds.items() for name in names)
 

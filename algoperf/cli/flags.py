@@ -69,7 +69,9 @@ def describe(kind: type) -> Iterator[tuple[str, str, str]]:
     """Each flag's syntax, default and meaning."""
     types = types_of(kind)
     for field in sorted(_own_fields(kind), key=lambda field: not _is_required(field)):
-        placeholder = {bool: "", int: "=N", Path: "=PATH", str: "=TEXT"}[types[field.name]]
+        placeholder = {bool: "", int: "=N", float: "=N", Path: "=PATH", str: "=TEXT"}[
+            types[field.name]
+        ]
         if choices := field.metadata.get("choices"):
             placeholder = f"={'|'.join(choices)}"
         default = "" if field.default is None else str(field.default).lower()
@@ -127,7 +129,7 @@ def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type)
 
 def _is_given(kind: type, text: Any) -> bool:
     """An empty value leaves the default, but for a number: there it is an unset shell variable."""
-    return text is not None and (text != "" or kind is int)
+    return text is not None and (text != "" or kind in (int, float))
 
 
 def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:

@@ -8,6 +8,7 @@ from algoperf.errors import DONE
 from algoperf.fields import flag
 from algoperf.launch import built_in as launch
 from algoperf.records.files import to_json
+from algoperf.rules.hardware import presets as hardware_presets
 from algoperf.runner.inputs import PRESETS, read_preset
 from algoperf.runner.workload_choice import installed_workloads
 from algoperf.workloads import registry
@@ -37,7 +38,7 @@ def main(settings: Settings) -> int:
     presets = {name: read_preset(name) for name in PRESETS}
     suites, hardware = (
         {name: table["description"] for name, table in tables.items()}
-        for tables in (launch.suites(), launch.hardware())
+        for tables in (launch.suites(), hardware_presets())
     )
     if settings.json:
         lists = {"workloads": workloads, "installed_workloads": installed, "algorithms": built_in}

@@ -11,6 +11,8 @@ from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_yo
 COMMANDS = {
     "run": "Time a submission on a workload.",
     "check": "Find a submission's mistakes in minutes, with no data and no accelerator.",
+    "estimate": "Forecast a submission's memory and cost on hardware that is not here.",
+    "selftest": "Exercise this machine's devices with real workloads, and report what works.",
     "new": "Copy a built-in algorithm into a folder, to edit.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder, and write a page, figures and tables about it.",

@@ -1,11 +1,8 @@
 """What is installed, what is missing, and what would be faster."""
 
-import json
 import os
 import platform
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -17,16 +14,13 @@ import algoperf
 from algoperf import backends
 from algoperf.data import kernel
 from algoperf.data.resources import default_worker_count, usable_cores
-from algoperf.records import machine
+from algoperf.diagnose.selftest import targets
+from algoperf.diagnose.worker import CallError, Worker
+from algoperf.errors import UsageError
+from algoperf.records import accelerators, machine
+from algoperf.records.accelerators import Accelerators
 from algoperf.workloads.classification.small import FashionMnistTask
 
-# Each framework starts in a process of its own, where a broken install can crash harmlessly.
-_PROBE = """
-import json, sys
-from algoperf import backends
-backend = backends.current(sys.argv[1])
-print(json.dumps([backend.device_count, backend.device_kind]))
-"""
 _PROBE_TIMEOUT_SEC = 120
 
 
@@ -43,15 +37,15 @@ def examine() -> Iterator[Finding]:
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     cores = f"{usable_cores()} usable cores ({default_worker_count()} for input workers)"
     yield Finding("cpu", "ok", f"{machine.cpu_model_name()}, {cores}, {memory}")
-    gpus = machine.describe_gpus()
-    if count := gpus["gpu_count"]:
-        yield Finding(
-            "gpu", "ok", f"{count} x {gpus['gpu_model_name']}, driver {gpus['gpu_driver']}"
-        )
+    if found := accelerators.find():
+        driver = f", driver {found.driver}" if found.driver else ""
+        yield Finding("gpu" if driver else "tpu", "ok", f"{found}{driver}")
     else:
         yield Finding("gpu", "note", "nvidia-smi finds none", "ImageNet at full size needs one.")
 
-    yield from (_framework(name, has_gpu=count > 0) for name in backends.FRAMEWORKS)
+    yield from (_framework(name, found) for name in backends.FRAMEWORKS)
+    if machine.version_of("torch_xla"):
+        yield _framework("xla", found)
     if all(map(backends.missing_packages, backends.FRAMEWORKS)):
         yield Finding("framework", "problem", "none is installed", "A run needs one of the two.")
     if isinstance(reason := kernel.find(), str):
@@ -94,27 +88,23 @@ def _optional(topic: str, found: object, advice: str) -> Finding:
     )
 
 
-def _framework(name: str, has_gpu: bool) -> Finding:
-    if missing := backends.missing_packages(name):
-        return Finding(
-            name, "note", f"lacks {', '.join(missing)}", f"pip install {' '.join(missing)}"
-        )
-    versions = ", ".join(f"{p} {machine.version_of(p)}" for p in backends.FRAMEWORKS[name])
+def _framework(name: str, present: Accelerators | None) -> Finding:
+    """Starts it in a process of its own, where a broken install can crash harmlessly."""
+    target = targets.Target(name)
+    line = present.install_line(target.framework) if present else f"pip install '.[{name}]'"
+    if missing := backends.missing_packages(target.framework):
+        return Finding(name, "note", f"lacks {', '.join(missing)}", line)
     try:
-        probe = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE, name],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_TIMEOUT_SEC,
-        )
-    except subprocess.TimeoutExpired:
-        return Finding(name, "problem", f"{versions} hangs at start", "Check the device's driver.")
-    if probe.returncode:
-        reason = (probe.stderr.strip().splitlines() or [f"status {probe.returncode}"])[-1]
-        return Finding(name, "problem", f"{versions} does not start: {reason}", "Install it again.")
-    count, kind = json.loads(probe.stdout.splitlines()[-1])
-    detail = f"{versions} on {count} x {kind}"
-    if has_gpu and kind == "cpu":
-        return Finding(name, "note", detail, "It does not see the GPU: install its CUDA build.")
-    return Finding(name, "ok", detail)
+        with Worker(target.variables()) as worker:
+            devices = worker.call(targets.launch_kernels, target, timeout_sec=_PROBE_TIMEOUT_SEC)
+    except TimeoutError:
+        detail = f"{target.versions} hangs at start"
+        return Finding(name, "problem", detail, "Check the device's driver.")
+    except (CallError, UsageError) as error:
+        advice = f"In a new environment, run `{line}`."
+        return Finding(name, "problem", f"{target.versions} cannot run a kernel: {error}", advice)
+    detail = f"{target.versions} on {devices}"
+    if present and devices.platform == "cpu" and target.could_use(present):
+        advice = f"It does not see the {present}. {present.how_to_use(target.framework)}"
+        return Finding(name, "note", detail, advice)
+    return Finding(name, "ok", f"{detail}, which ran a matrix product and a convolution")

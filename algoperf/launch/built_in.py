@@ -1,4 +1,4 @@
-"""The suites and the hardware presets that come with the package."""
+"""The suites that come with the package."""
 
 import itertools
 import tomllib
@@ -8,10 +8,6 @@ from typing import Any
 from algoperf import rules
 
 _HERE = Path(__file__).parent
-
-
-def hardware() -> dict[str, dict[str, Any]]:
-    return _read(_HERE / "hardware.toml")
 
 
 def suites() -> dict[str, dict[str, Any]]:

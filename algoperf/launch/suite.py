@@ -14,6 +14,7 @@ from algoperf.launch import built_in, layers
 from algoperf.launch.documents import read_document
 from algoperf.launch.layers import Layer
 from algoperf.launch.options import FRAMEWORKS, Options
+from algoperf.rules import hardware
 from algoperf.runner.settings import Settings
 from algoperf.runner.submission import in_folder
 from algoperf.runner.workload_choice import WORKLOAD_FILE, name_of
@@ -123,10 +124,7 @@ def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, A
 def _hardware(name: str | None) -> tuple[dict[str, Any], Layer]:
     if name is None:
         return {}, Layer()
-    presets = built_in.hardware()
-    if name not in presets:
-        raise UsageError(f"There is no hardware {name!r}; there are {', '.join(presets)}.")
-    return _read_top_level(presets[name], Path())
+    return _read_top_level(hardware.suite_settings(name), Path())
 
 
 def _names(given: Any) -> list[str]:

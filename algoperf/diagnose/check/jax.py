@@ -10,9 +10,7 @@ import numpy as np
 from algoperf import backends, spec
 from algoperf.compat.jax import PmapLayout
 from algoperf.diagnose.check.instruments import Readings
-from algoperf.runner.job import Job
 from algoperf.runner.state import TrialState
-from algoperf.workloads.base import Workload
 
 _READS = ("item", "tolist", "block_until_ready", "__array__", "__format__")
 _READS += ("__bool__", "__float__", "__int__", "__index__")  # type: ignore[assignment]
@@ -60,27 +58,3 @@ def _under_pmap() -> bool:
 def replicas_differ(state: TrialState) -> bool:
     leaves = map(np.asarray, jax.tree.leaves(state.params)) if _under_pmap() else ()
     return any(leaf[0].tobytes() != leaf[-1].tobytes() for leaf in leaves)
-
-
-def fresh_state_bytes(job: Job, hyperparameters: spec.Hyperparameters) -> tuple[int, int] | None:
-    """Of the optimizer state and of the parameters, on each device. It is traced, if it can be.
-
-    None if it cannot, and is too large to build.
-    """
-
-    def build(rng: jax.Array) -> Any:
-        params, model_state = job.workload.init_model_fn(rng)
-        state = job.submission.init_optimizer_state(
-            job.workload, params, model_state, hyperparameters, rng
-        )
-        return [[x for x in jax.tree.leaves(its) if hasattr(x, "dtype")] for its in (state, params)]
-
-    try:
-        shapes = jax.eval_shape(build, jax.random.PRNGKey(0))
-    except (TypeError, ValueError, AttributeError):
-        if isinstance(job.workload, Workload) and job.workload.task.fitting_in_memory:
-            return None
-        shapes = build(jax.random.PRNGKey(0))
-    copies = jax.device_count() if _under_pmap() else 1
-    held, params = (sum(x.size * x.dtype.itemsize for x in its) // copies for its in shapes)
-    return held, params

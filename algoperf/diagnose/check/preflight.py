@@ -1,6 +1,5 @@
 """Plans the runs of a check, and has them carried out."""
 
-import dataclasses
 import json
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.compat.survey import survey
-from algoperf.diagnose.check import reading, verdicts
+from algoperf.diagnose.check import memory, reading, verdicts
 from algoperf.diagnose.check.findings import Finding, merged
 from algoperf.diagnose.check.runs import Run, carry_out
 from algoperf.errors import UsageError
@@ -41,7 +40,6 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
         plan = _Plan(settings, scratch := Path(name))
         first = [plan.watched(), plan.run("points", _QUICKEST, num_tuning_trials=len(values))]
         steps = [plan.run("steps", workload) for workload in workloads]
-        others = [plan.full_size(w) for w in workloads if w != _QUICKEST or len(workloads) == 1]
         ranks = [plan.run("ranks", _QUICKEST)] * (settings.framework == "pytorch")
 
         def steps_and_resumes() -> list[Run]:
@@ -51,13 +49,14 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
             return resumes
 
         resumes = threads.submit(steps_and_resumes)
-        carry_out([*first, *others], scratch)
+        carry_out(first, scratch)
         if ranks and verdicts.went_well(first[0]):
             carry_out(ranks, scratch, ranks=2)
-        runs = [*first, *steps, *resumes.result(), *ranks, *others]
-    findings += verdicts.conclude(
-        runs, settings.rules, found.all_of("dotted") | found.all_of("texts")
-    )
+        if verdicts.went_well(first[1]):
+            large = [name for name in workloads if name != _QUICKEST] or workloads
+            findings += memory.findings(settings, large)
+        runs = [*first, *steps, *resumes.result(), *ranks]
+    findings += verdicts.conclude(runs, found.all_of("dotted") | found.all_of("texts"))
     if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
         findings += reading.absent_hyperparameters(found, values[0])
     return merged(findings)
@@ -86,18 +85,6 @@ class _Plan:
     def watched(self) -> Run:
         limits = {"max_global_steps": verdicts.WATCHED.stop, "eval_every_steps": 1000}
         return self.run("watch", _QUICKEST, **limits)
-
-    def full_size(self, workload: str) -> Run:
-        """The whole model, on the tiny size's inputs."""
-        task = registry.task_for(workload, self._flags["rules"])
-        sizes = {field.name for field in dataclasses.fields(task.model)}
-        config = {name: value for name, value in task.tiny.items() if name not in sizes}
-        # JAX's state is only traced, but PyTorch has to take a step.
-        shrunk = dict(task.fitting_in_memory) if self._flags["framework"] == "pytorch" else {}
-        limits = {"max_global_steps": 1, "skip_evals": True}
-        limits["global_batch_size"] = max(2, task.smallest_batch_size)
-        run = self.run("memory", workload, workload_config=json.dumps(config | shrunk), **limits)
-        return replace(run, shrunk=shrunk)
 
     def resumed(self, unbroken: Run) -> Run | None:
         """Leaves its folder as a kill would have, some steps after a checkpoint."""

@@ -28,10 +28,6 @@ from algoperf.runner.study import Study
 from algoperf.runner.trial import Trial
 
 
-class _DoneError(KeyboardInterrupt):
-    """Ends a trial whose purpose has been served."""
-
-
 class _Observer(python_logging.Handler):
     """A display that shows nothing. It stands between the loop and the submission's two calls."""
 
@@ -50,10 +46,6 @@ class _Observer(python_logging.Handler):
             found = [*reading.signatures(job.submission)]
             found += reading.batch_sizes(job.submission, job.settings.rules)
             self.report["findings"] += map(dataclasses.asdict, found)
-        if self._purpose == "memory" and job.settings.framework == "jax":
-            job.adaptation.begin_trial(point := trial.keeper.hyperparameters)
-            self.report["bytes"] = self._tools.fresh_state_bytes(job, point)
-            raise _DoneError
         watcher = self._tools.Watcher(self._readings) if self._purpose == "watch" else None
 
         def update_params(**arguments: Any) -> Any:
@@ -83,8 +75,6 @@ class _Observer(python_logging.Handler):
         }
         if not summary.error:
             seen["replicas_differ"] = self._tools.replicas_differ(trial.state)
-            if self._purpose == "memory":
-                self.report["bytes"] = self._tools.state_bytes(trial.state, trial.job.workload)
         self.report["trials"].append(seen)
 
 
@@ -101,8 +91,7 @@ def main(plan: Path, report: Path) -> None:
             settings = Settings(**run["flags"], tuning_search_space=space and Path(space))
             logging.get_absl_logger().addHandler(observer := _Observer(tools, run["purpose"]))
             try:
-                with contextlib.suppress(_DoneError):
-                    Study(settings, team).run(observer)
+                Study(settings, team).run(observer)
             except UsageError as error:
                 observer.report["refusal"] = str(error)
             logging.get_absl_logger().removeHandler(observer)

@@ -13,11 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from algoperf import spec
-from algoperf.backends.saving import encode
-from algoperf.backends.saving.inventory import Inventory
-from algoperf.backends.saving.pytorch import PyTorchSaver
 from algoperf.diagnose.check.instruments import Readings
-from algoperf.runner import modules
 from algoperf.runner.state import TrialState
 
 _READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__array__", "__format__"}
@@ -96,12 +92,3 @@ def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
 def replicas_differ(state: TrialState) -> bool:
     """One process has one replica. Ranks are compared by the run itself."""
     return False
-
-
-def state_bytes(state: TrialState, workload: spec.Workload) -> tuple[int, int]:
-    """Of the optimizer state after a step, and of the parameters."""
-    saver = PyTorchSaver(state.params, torch.device("cpu"))
-    inventory = Inventory(saver, {"the workload": workload}, modules.is_users)
-    values = encode.take_inventory(inventory, {"": state.optimizer_state})
-    held = sum(value.nbytes() for value in values if isinstance(value, torch.UntypedStorage))
-    return held, sum(p.nbytes for p in state.params.parameters())

@@ -1,7 +1,6 @@
 """Runs a list of trials in new processes, which a submission may crash or hang."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,25 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from algoperf.diagnose import worker
 from algoperf.records import machine
 
 _PATIENCE_SEC = 300  # For each run.
-_LAUNCHERS = (
-    "SLURM_",
-    "TORCHELASTIC_",
-    "TPU_WORKER_",
-    "MEGASCALE_",
-    "LOCAL_",
-    "RANK",
-    "WORLD_SIZE",
-)
 
 
 @dataclass(kw_only=True)
 class Run:
-    purpose: str  # watch, points, steps, resume, memory or ranks.
+    purpose: str  # watch, points, steps, resume or ranks.
     flags: dict[str, Any]
-    shrunk: dict[str, Any] = field(default_factory=dict)  # How a memory run is below full size.
     report: dict[str, Any] = field(default_factory=dict)  # Empty if it was never reached.
 
     @property
@@ -88,11 +78,7 @@ def _older_emitters() -> str:
 
 
 def _environments(ranks: int, scratch: Path) -> list[dict[str, str]]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
-    env |= {
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "CUDA_VISIBLE_DEVICES": "",
-        "JAX_PLATFORMS": "cpu",
+    env = worker.environment(worker.ON_THE_CPU) | {
         "JAX_NUM_CPU_DEVICES": "2",
         "OMP_NUM_THREADS": "1",
         # The programs run for a few steps, and are then compiled again for the resume.

@@ -10,15 +10,13 @@ from algoperf.diagnose.check.runs import Run
 # Past the first hundred steps, in which the reference's baselines read their loss to log it.
 WATCHED = range(101, 111)
 _SETTLED = 3
-_MIB = 1 << 20
-_DEVICE_GIB = {"0.5": 16, "0.6": 16, "1.0": 40}  # The V100 and the A100.
 
 
 def went_well(run: Run) -> bool:
     return bool(run.trials) and not any(trial["error"] for trial in run.trials)
 
 
-def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
+def conclude(runs: list[Run], mentioned: set[str]) -> list[Finding]:
     """`mentioned` has the dotted names and the texts of the submission's files."""
     findings = [
         Finding(**f | {"workloads": tuple(f["workloads"])})
@@ -35,8 +33,6 @@ def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
         findings += _of_the_log(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
             findings += _of_a_trial(run, trial)
-        if run.report.get("bytes"):
-            findings.append(_memory(run, rules))
     unbroken = {run.workload: run for run in runs if run.purpose == "steps"}
     for run in (run for run in runs if run.purpose == "resume" and went_well(run)):
         if run.trials[0]["params_sha256"] != unbroken[run.workload].trials[0]["params_sha256"]:
@@ -46,13 +42,13 @@ def conclude(runs: list[Run], rules: str, mentioned: set[str]) -> list[Finding]:
                 "from `rng` or the global generators, never from the time or an unseeded one."
             )
             findings.append(Finding("error", "checkpoint", problem, fix, (run.workload,)))
-    return [*findings, *_unread([run for run in runs if run.purpose != "memory"], mentioned)]
+    return [*findings, *_unread(runs, mentioned)]
 
 
 def _failures(run: Run) -> Iterator[Finding]:
     where = (run.workload,)
     kind = {"resume": "checkpoint", "ranks": "ranks"}.get(run.purpose, "crash")
-    when = {"resume": " after a resume", "ranks": " on 2 ranks", "memory": " at full size"}
+    when = {"resume": " after a resume", "ranks": " on 2 ranks"}
     subject = f"The submission{when.get(run.purpose, '')}"
     if refusal := run.report.get("refusal"):
         yield Finding("error", kind.replace("crash", "loading"), refusal, "", where)
@@ -150,17 +146,3 @@ def _unread(runs: list[Run], mentioned: set[str]) -> Iterator[Finding]:
                 fix = "Pass it to workload.model_fn as dropout_rate=, or remove it."
             problem = f"The hyperparameter {name} is never read, so tuning it does nothing."
             yield Finding("error", "unread_hyperparameter", problem, fix)
-
-
-def _memory(run: Run, rules: str) -> Finding:
-    (held, params), device_gib = run.report["bytes"], _DEVICE_GIB[rules]
-    shrunk = ", ".join(f"{name}={value}" for name, value in run.shrunk.items())
-    size = f"With {shrunk}, far below full size," if shrunk else "At full size"
-    problem = (
-        f"{size} the optimizer state takes {held / _MIB:,.0f} MiB, {held / params:.1f} times "
-        f"the parameters' {params / _MIB:,.0f} MiB."
-    )
-    if held + 2 * params < device_gib * 1024 * _MIB / 2:
-        return Finding("note", "memory", problem, "", (run.workload,))
-    fix = f"That is much of a {device_gib} GiB GPU. Divide it among the ranks, or use bfloat16."
-    return Finding("warning", "memory", problem, fix, (run.workload,))

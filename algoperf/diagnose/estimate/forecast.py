@@ -1,0 +1,166 @@
+"""Says whether each workload fits the hardware, what would make it fit, and what it costs."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from algoperf import rules
+from algoperf.diagnose.estimate import gpu_compiler, tracing
+from algoperf.diagnose.estimate.tracing import Request, Trace
+from algoperf.diagnose.worker import ON_THE_CPU, CallError, Worker
+from algoperf.errors import UsageError
+from algoperf.rules.hardware import Devices
+from algoperf.runner.settings import Settings
+
+GIB = 1 << 30
+# The rest is for the CUDA context, NCCL, the libraries' workspaces and fragmentation.
+_USABLE_SHARE = 0.9
+_PATIENCE_SEC = 900  # For one trace.
+_LEAST_GAIN = 0.98  # If halving the rows leaves more of the peak than this, they are not its cause.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What one workload needs. docs/accelerators.md describes each field."""
+
+    peak_gib: float | None = None  # None, like `fits`, if it could not be traced.
+    device_gib: float
+    usable_gib: float | None = None
+    fits: bool | None = None
+    advice: str | None = None
+    error: str | None = None
+    parameters_gib: float | None = None
+    optimizer_state_gib: float | None = None
+    gradients_gib: float | None = None
+    activations_gib: float | None = None
+    step_gib: float | None = None
+    eval_gib: float | None = None
+    batch_size: int | None = None
+    flops_per_step: int | None = None
+    checkpoint_gib: float | None = None
+    disk_gib_per_trial: float | None = None
+    device_hours_per_trial: float | None = None
+    method: str | None = None
+    caveats: list[str] = field(default_factory=list)
+
+
+class Forecaster:
+    """Traces jobs of one framework for one set of devices, in a process that it keeps."""
+
+    def __init__(self, devices: Devices, *, use_gpu_compiler: bool = True) -> None:
+        self._devices, self.patience_sec = devices, float(_PATIENCE_SEC)
+        is_possible = devices.compute_capability is not None and gpu_compiler.is_installed()
+        self._uses_gpu_compiler = use_gpu_compiler and is_possible
+        self._worker = Worker(ON_THE_CPU | {"TF_CPP_MIN_LOG_LEVEL": "2"})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.close()
+
+    def forecast(self, settings: Settings) -> Forecast:
+        try:
+            trace = self.trace(settings)
+        except (UsageError, CallError, TimeoutError) as error:
+            return Forecast(device_gib=self._devices.memory_gib, error=str(error))
+        usage, usable = trace.usage, self._usable_bytes(settings, trace)
+        peak = max(usage.step_peak, usage.eval_peak)
+        remedies = []
+        if usage.step_peak > usable:
+            remedies.append(self._step_remedy(settings, trace, usable))
+        if usage.eval_peak > usable > usage.persistent:
+            remedies.append(self._eval_remedy(trace, usable))
+        return Forecast(
+            peak_gib=peak / GIB,
+            device_gib=self._devices.memory_gib,
+            usable_gib=usable / GIB,
+            fits=peak <= usable,
+            advice=" ".join(remedies) or None,
+            parameters_gib=usage.parameters / GIB,
+            optimizer_state_gib=usage.optimizer_state / GIB,
+            gradients_gib=usage.gradients / GIB,
+            activations_gib=max(0, usage.step_peak - usage.persistent) / GIB,
+            step_gib=usage.step_peak / GIB,
+            eval_gib=usage.eval_peak / GIB,
+            batch_size=trace.batch_size,
+            flops_per_step=usage.flops,
+            checkpoint_gib=usage.checkpoint / GIB,
+            disk_gib_per_trial=trace.checkpoints * usage.checkpoint / GIB,
+            device_hours_per_trial=self._devices.count * trace.budget_sec / 3600,
+            method=usage.method,
+            caveats=usage.caveats,
+        )
+
+    def trace(self, settings: Settings, *, state_only: bool = False) -> Trace:
+        """Returns what the job takes. Raises UsageError, CallError or TimeoutError."""
+        quiet = replace(settings, fake_data=True, device="cpu", input_workers=0)
+        request = Request(settings=quiet, devices=self._devices, state_only=state_only)
+        failure = None
+        if self._uses_gpu_compiler and settings.framework == "jax" and not state_only:
+            try:
+                return self._call(replace(request, use_gpu_compiler=True))
+            except CallError as error:  # Some programs need a library that only a GPU host has.
+                failure = f"XLA's GPU compiler failed, so its CPU compiler was used: {error}"
+        trace = self._call(request)
+        trace.usage.caveats.extend(filter(None, [failure]))
+        return trace
+
+    def _call(self, request: Request) -> Trace:
+        return self._worker.call(tracing.trace, request, timeout_sec=self.patience_sec)
+
+    def _usable_bytes(self, settings: Settings, trace: Trace) -> float:
+        has_a_pool = settings.framework == "jax" and not self._devices.are_tpus
+        share = trace.jax_memory_fraction if has_a_pool else _USABLE_SHARE
+        return share * self._devices.memory_gib * GIB
+
+    def _step_remedy(self, settings: Settings, trace: Trace, usable: float) -> str:
+        """Returns what would make the step fit, which has been traced too."""
+        usage, persistent = trace.usage, trace.usage.persistent
+        if persistent >= usable:
+            return (
+                f"The state alone is too large: the parameters, their gradients and the optimizer "
+                f"state take {persistent / GIB:.1f} GiB, whatever the batch. Divide the optimizer "
+                "state among the devices, or keep it in bfloat16."
+            )
+        rows, peak = trace.divisible_rows, usage.step_peak
+        parts = settings.micro_batches
+        while peak > usable:
+            # Activations shrink with the rows, so no fewer parts than this can do.
+            least = max(parts + 1, math.ceil(parts * (peak - persistent) / (usable - persistent)))
+            parts = next((n for n in range(least, rows + 1) if rows % n == 0), 0)
+            try:
+                before, peak = peak, self._peak_in_parts(settings, trace, parts) if parts else peak
+            except (UsageError, CallError, TimeoutError) as error:
+                return f"A batch in {parts} parts could not be traced: {error}"
+            if peak > max(usable, _LEAST_GAIN * before):
+                return (
+                    f"No smaller batch would fit: the state and the update's own temporaries take "
+                    f"{min(peak, before) / GIB:.1f} GiB. Update a few tensors at a time, in place."
+                )
+        if trace.takes_micro_batches:
+            return f"--micro_batches={parts} would fit, with {peak / GIB:.1f} GiB for a step."
+        return (
+            f"A batch size of {trace.batch_size // parts} would fit, with {peak / GIB:.1f} GiB for "
+            "a step. --micro_batches cannot help, since the submission has its own train step."
+        )
+
+    def _peak_in_parts(self, settings: Settings, trace: Trace, parts: int) -> int:
+        """Traces two of the parts, which need as much as any number do, but for the batch."""
+        traced = 2 if trace.takes_micro_batches else 1
+        size = trace.batch_size // parts * traced
+        usage = self.trace(replace(settings, global_batch_size=size, micro_batches=traced)).usage
+        return usage.step_peak + (trace.usage.batch - usage.batch) * trace.takes_micro_batches
+
+    def _eval_remedy(self, trace: Trace, usable: float) -> str:
+        usage, count = trace.usage, self._devices.count
+        persistent = min(usage.persistent, usage.eval_peak - 1)
+        halvings = math.ceil(math.log2((usage.eval_peak - persistent) / (usable - persistent)))
+        size = max(1, (trace.eval_batch_size >> halvings) // count) * count
+        return f"An eval needs --eval_batch_size={size} or less. A run would find that by itself."
+
+
+def trials_in_a_score(settings: Settings) -> int:
+    """Returns how many trials of each workload an official score takes."""
+    version = rules.load(settings.rules)
+    return version.studies * (1 if settings.self_tuning else version.trials_per_study)

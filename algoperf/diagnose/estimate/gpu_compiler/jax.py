@@ -1,0 +1,63 @@
+"""Compiles a JAX function for GPUs that are only described."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+
+from algoperf.rules.hardware import Devices
+
+# By compute capability, for the V100, the A100 and the H100: the multiprocessors, the KiB of shared
+# memory of each and of a block, the MiB of L2 cache, and the memory's GB/s.
+_CHIPS = {7: (80, 96, 96, 6, 898), 8: (108, 164, 163, 40, 1555), 9: (132, 228, 227, 50, 3350)}
+# As in a run, but that timing the candidates for a kernel needs a GPU.
+_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+@functools.cache
+def _mesh(devices: Devices) -> Mesh:
+    assert devices.compute_capability is not None
+    cores, shared_kib, block_kib, cache_mib, bandwidth = _CHIPS[devices.compute_capability]
+    figures = {
+        "core_count": cores,
+        "fpus_per_core": 64,
+        "clock_rate_ghz": 1.41,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 65536,
+        "registers_per_core_limit": 65536,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": block_kib << 10,
+        "shared_memory_per_core": shared_kib << 10,
+        "l2_cache_size": cache_mib << 20,
+        "memory_bandwidth": bandwidth * 10**9,
+        "device_memory_size": int(devices.memory_gib * 2**30),
+        "cuda_compute_capability": f"{{ major: {devices.compute_capability} }}",
+    }
+    chip = " ".join(f"{name}: {value}" for name, value in figures.items())
+    target = (
+        f'platform_name: "CUDA" device_description_str: "{devices.model}" '
+        f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {chip} }}"
+    )
+    topology = topologies.get_topology_desc(
+        "", "cuda", target_config=target, topology=f"1x1x{devices.count}"
+    )
+    return Mesh(np.array(topology.devices), ("batch",))
+
+
+def compile_for(
+    devices: Devices, function: Callable[..., Any], arrays: Sequence[Any], donated: Sequence[int]
+) -> jax.stages.Compiled:
+    """Compiles a function whose shardings name as many CPU devices as there are to be GPUs."""
+    exported = jax.export.export(jax.jit(function), platforms=["cuda"])(*arrays)
+    on_gpus = [a.update(sharding=NamedSharding(_mesh(devices), a.sharding.spec)) for a in arrays]
+    jitted = jax.jit(exported.call, donate_argnums=donated, keep_unused=True)
+    return jitted.lower(*on_gpus).compile(_OPTIONS)

@@ -1,0 +1,272 @@
+"""Traces a JAX job's step as one program, and asks XLA how much memory that takes."""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from algoperf.backends.base import Backend, BackendOptions
+from algoperf.backends.jax import JaxBackend, sharding
+from algoperf.compat import removed
+from algoperf.diagnose.estimate.gpu_compiler import jax as gpu_compiler
+from algoperf.diagnose.estimate.tracing import Request, Tracer, Usage
+from algoperf.ranks.team import Team
+from algoperf.rules.hardware import Devices
+from algoperf.runner import modules
+from algoperf.runner.job import Job
+from algoperf.runner.state import TrialState
+
+# No code is run, so none is optimised. The other two have a CPU order and fuse the operations as
+# an accelerator does: for the least memory, and without a library that makes copies of its own.
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+# XLA's GPU compiler recomputes activations to hold a program to this share of the memory. On four
+# of the workloads that saved from 6% to 35% of them, and the second share is what is assumed.
+_RECOMPUTES_ABOVE, _RECOMPUTED_SHARE = 0.76, 0.15
+_GUESSES: dict[str, Callable[..., Any]] = {
+    "__bool__": lambda tracer: False,
+    "__int__": lambda tracer: 1,
+    "__float__": lambda tracer: 1.0,
+    "item": lambda tracer: tracer.dtype.type(tracer.dtype != bool).item(),
+    "__array__": lambda tracer, *_, **__: np.ones(tracer.shape, tracer.dtype),
+    "__format__": lambda tracer, spec: format(1.0, spec),
+    "block_until_ready": lambda tracer: tracer,
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A traced function of flat arrays, and the tree of shapes and Python values that it gave."""
+
+    jaxpr: core.ClosedJaxpr
+    arrays: list[jax.ShapeDtypeStruct]
+    result: Any
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *trees: Any) -> "Program":
+        """Traces a function whose arguments and result may also hold functions and numbers."""
+        results = []
+
+        def on_arrays(*arrays: Any) -> list[Any]:
+            results.append(function(*_with_arrays(trees, arrays)))
+            return _arrays(results[0])
+
+        jaxpr = jax.make_jaxpr(on_arrays)(*_arrays(trees))
+        return cls(jaxpr, _arrays(trees), _shapes(results[0]))
+
+    def donated(self) -> list[int]:
+        """Returns the positions of the arrays whose memory the function gives up to a `jit`."""
+        given_up = {
+            id(variable)
+            for equation in self.jaxpr.eqns
+            for variable, is_donated in zip(
+                equation.invars, equation.params.get("donated_invars", ()), strict=False
+            )
+            if is_donated
+        }
+        return [n for n, variable in enumerate(self.jaxpr.jaxpr.invars) if id(variable) in given_up]
+
+
+class JaxTracer(Tracer):
+    def __init__(self, job: Job, request: Request) -> None:
+        super().__init__(job, request)
+        self._state_layouts: dict[Any, jax.sharding.Sharding] = {}
+
+    @classmethod
+    def start_backend(cls, options: BackendOptions, devices: Devices) -> Backend:
+        if jax.config.values["jax_num_cpu_devices"] != devices.count:
+            jax.config.update("jax_num_cpu_devices", devices.count)
+        JaxBackend.configure_process(options, team := Team())
+        return JaxBackend(options, team)
+
+    def measure(self) -> Usage:
+        usage, step = self.usage, self.traced_step()
+        state, params, _ = held = self._laid_out(step.result)
+        usage.parameters = usage.gradients = _bytes_on_a_device(params)
+        usage.optimizer_state = _bytes_on_a_device(state)
+        is_stacked = self.job.adaptation.convention == "pmap"
+        whole = sum(array.size * array.dtype.itemsize for array in _arrays(held))
+        usage.checkpoint = _bytes_on_a_device(held) if is_stacked else whole
+        usage.flops = _flops(step.jaxpr.jaxpr)
+        usage.method = f"XLA's {'GPU' if self.request.use_gpu_compiler else 'CPU'} compiler"
+        if any(equation.primitive.name == "dot_general" for equation in step.jaxpr.eqns):
+            self.note("The step is not jitted whole. It will need more than this.")
+        if not self.request.state_only:
+            usage.step_peak = self._step_peak(step)
+            usage.eval_peak = peak_bytes(self.compiled(self.traced_eval(held)))
+        return usage
+
+    def traced_step(self) -> Program:
+        """Returns the second step, since the first may still create some of the state."""
+        batch, rng = self._batch("train"), self._rng()
+        self.usage.batch = _bytes_on_a_device(batch)
+        model = self._laid_out(Program.of(self.workload.init_model_fn, rng).result)
+
+        def init(model: Any, rng: Any) -> Any:
+            state = TrialState(params=model[0], model_state=model[1])
+            self.init_optimizer_state(state, rng)
+            return state.optimizer_state
+
+        def step(held: Any, batch: Any, rng: Any, number: int) -> Any:
+            state = _trial_state(held, number)
+            self.take_step(state, itertools.repeat(batch), rng)
+            return state.optimizer_state, state.params, state.model_state
+
+        with self._guessing():
+            fresh = Program.of(init, model, rng)
+            self._state_layouts = self._output_layouts(fresh)
+            first = Program.of(step, self._laid_out((fresh.result, *model)), batch, rng, 0)
+            return Program.of(step, self._laid_out(first.result), batch, rng, 1)
+
+    def traced_eval(self, held: Any) -> Program:
+        def evaluate(held: Any, batch: Any, rng: Any) -> Any:
+            self.prepare_for_eval(state := _trial_state(held, 2), rng)
+            model = self.job.backend.plain((state.params, state.model_state))
+            return self.workload._heaviest_eval_work(*model, batch, rng)
+
+        batch = self._batch("validation")
+        with self._guessing():
+            return Program.of(evaluate, held, batch, self._rng())
+
+    def compiled(self, program: Program) -> jax.stages.Compiled:
+        function, donated = core.jaxpr_as_fun(program.jaxpr), program.donated()
+        if self.request.use_gpu_compiler:
+            return gpu_compiler.compile_for(self.request.devices, function, program.arrays, donated)
+        lowered = jax.jit(function, donate_argnums=donated, keep_unused=True).lower(*program.arrays)
+        return lowered.compile(_CPU_OPTIONS)
+
+    def _step_peak(self, step: Program) -> int:
+        """Returns the step's peak, with what an accelerator's compiler would recompute to fit."""
+        peak = peak_bytes(self.compiled(step))
+        limit = int(_RECOMPUTES_ABOVE * self.request.devices.memory_gib * 2**30)
+        if self.request.use_gpu_compiler or peak <= limit:
+            return peak
+        activations = max(0, peak - self.usage.persistent)
+        self.note(
+            f"Keeping every activation would take {peak / 2**30:.1f} GiB. The figure assumes that "
+            "XLA recomputes some, as it does when memory is short."
+        )
+        return max(limit, int(peak - _RECOMPUTED_SHARE * activations))
+
+    def _output_layouts(self, init: Program) -> dict[Any, jax.sharding.Sharding]:
+        """Returns how the submission divides each array of its state among the devices."""
+        if not (arrays := _arrays(init.result)):
+            return {}
+        lowered = jax.jit(core.jaxpr_as_fun(init.jaxpr), keep_unused=True).lower(*init.arrays)
+        layouts = lowered.compile(_CPU_OPTIONS).output_shardings
+        paths = [
+            path for path, leaf in jax.tree.leaves_with_path((init.result,)) if _is_array(leaf)
+        ]
+        triples = zip(paths, arrays, layouts, strict=True)
+        return {(p, a.shape): layout for p, a, layout in triples if not layout.is_fully_replicated}
+
+    def _laid_out(self, tree: Any) -> Any:
+        """Gives each array of the model and the state the sharding that it has in a run."""
+        stacked = (jax.device_count(),) if self.job.adaptation.convention == "pmap" else None
+
+        def with_layout(path: Any, leaf: Any) -> Any:
+            if not _is_array(leaf):
+                return leaf
+            usual = sharding("batch") if leaf.shape[:1] == stacked else sharding()
+            return leaf.update(sharding=self._state_layouts.get((path, leaf.shape), usual))
+
+        return jax.tree.map_with_path(with_layout, tree)
+
+    def _batch(self, split: str) -> Any:
+        with contextlib.closing(self.open_queue(split)) as queue:
+            return jax.tree.map(lambda x: _shapes(x).update(sharding=x.sharding), next(queue))
+
+    def _rng(self) -> jax.ShapeDtypeStruct:
+        return _shapes(self.keys.one("step")).update(sharding=sharding())
+
+    @contextlib.contextmanager
+    def _guessing(self) -> Iterator[None]:
+        """Answers the submission's reads of a traced value, which a run would answer with it."""
+
+        def answering(name: str) -> Callable[..., Any]:
+            usual = vars(jax.core.Tracer).get(name)
+
+            def read(tracer: Any, *arguments: Any, **keywords: Any) -> Any:
+                is_users = modules.is_users_file(sys._getframe(1).f_code.co_filename)
+                if is_users or not callable(usual):
+                    self.note_guess()
+                    return _GUESSES[name](tracer, *arguments, **keywords)
+                return usual(tracer, *arguments, **keywords)
+
+            return read
+
+        with contextlib.ExitStack() as undo:
+            for name in _GUESSES:
+                removed.put(jax.core.Tracer, name, answering(name), undo)
+            yield
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    sizes: Any = compiled.memory_analysis()
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
+
+
+def _trial_state(held: Any, step: int) -> TrialState:
+    state, params, model_state = held
+    return TrialState(
+        optimizer_state=state, params=params, model_state=model_state, global_step=step
+    )
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return list(filter(_is_array, jax.tree.leaves(tree)))
+
+
+def _with_arrays(tree: Any, arrays: Any) -> Any:
+    remaining = iter(arrays)
+    return jax.tree.map(lambda leaf: next(remaining) if _is_array(leaf) else leaf, tree)
+
+
+def _shapes(tree: Any) -> Any:
+    def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=array.weak_type)
+
+    return _with_arrays(tree, map(shape_of, _arrays(tree)))
+
+
+def _bytes_on_a_device(tree: Any) -> int:
+    shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in _arrays(tree))
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+
+
+def _flops(jaxpr: core.Jaxpr) -> int:
+    """Counts the products and convolutions. XLA's own count takes a loop's body only once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, options = equation.primitive.name, equation.params
+        shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)]
+        if name == "dot_general":
+            summed = (shapes[0][axis] for axis in options["dimension_numbers"][0][0])
+            total += 2 * math.prod(shapes[-1]) * math.prod(summed)
+        elif name == "conv_general_dilated":
+            outputs = shapes[1][options["dimension_numbers"].rhs_spec[0]]
+            # A dilated input is mostly zeros, which are not multiplied.
+            each = math.prod(shapes[1]) // outputs / math.prod(options["lhs_dilation"])
+            total += int(2 * math.prod(shapes[-1]) * each)
+        repeats = options["mesh"].size if name == "shard_map" else options.get("length", 1)
+        inner = [_flops(body) for body in core.jaxprs_in_params(options)]
+        total += repeats * max(inner, default=0)
+    return total
+
+
+TRACER = JaxTracer

@@ -1,0 +1,36 @@
+"""Draws JPEGs in ImageNet's layout, so that the real input pipeline can run with no data set."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+_COLOURS = (200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60)  # One for each class.
+CLASSES = len(_COLOURS)
+_DISTINCT = 8  # In each class. The other files are links to these.
+_COUNTS = {"train": 1024, "val": 16}  # In each class.
+_SIZE = 500, 375  # ImageNet's commonest. With this grain, a file has about its mean of 110 kB.
+_GRAIN = 14
+
+
+def write_photos(root: Path) -> Path:
+    """Writes them below `root` unless they are there, and returns `root`."""
+    if root.exists():
+        return root
+    generator = np.random.default_rng(0)
+    for split, count in _COUNTS.items():
+        for number, colour in enumerate(_COLOURS):
+            (folder := root / split / f"n{number:08}").mkdir(parents=True)
+            for index in range(_DISTINCT):
+                _photo(generator, colour).save(folder / f"{index}.JPEG", quality=92)
+            for index in range(_DISTINCT, count):
+                os.symlink(f"{index % _DISTINCT}.JPEG", folder / f"{index}.JPEG")
+    return root
+
+
+def _photo(generator: np.random.Generator, colour: tuple[int, int, int]) -> Image.Image:
+    patches = np.clip(generator.normal(colour, 40, (6, 8, 3)), 0, 255).astype(np.uint8)
+    smooth = np.asarray(Image.fromarray(patches).resize(_SIZE, Image.Resampling.BICUBIC))
+    grain = generator.normal(0, _GRAIN, (*smooth.shape[:2], 1))
+    return Image.fromarray(np.clip(smooth + grain, 0, 255).astype(np.uint8))

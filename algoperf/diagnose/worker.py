@@ -1,0 +1,139 @@
+"""Calls functions in a process of their own, where a crash or a hang costs only that call.
+
+A framework reads its settings once, when it starts. So each set of them needs a new process too.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+from absl import flags, logging
+
+import algoperf
+from algoperf.errors import UsageError
+
+T = TypeVar("T")
+
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
+_LAUNCHERS = (
+    *("SLURM_", "TORCHELASTIC_", "TPU_WORKER_", "MEGASCALE_"),
+    *("LOCAL_", "RANK", "WORLD_SIZE"),
+)
+
+
+class CallError(Exception):
+    """The function raised an error, or its process died. The message says which, and where."""
+
+
+def environment(more: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables for a child that imports what this process does, and is no rank."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+    folders = dict.fromkeys([str(Path(algoperf.__file__).parents[1]), *filter(None, sys.path)])
+    return env | {"PYTHONPATH": os.pathsep.join(folders)} | dict(more)
+
+
+def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
+    """Ends a process and all that it has started, also those that torchrun has set apart."""
+    if process.poll() is None:
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.wait()
+
+
+class Worker:
+    """A process that starts at the first call, and again at the call after any that failed."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.variables = variables
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout_sec: float) -> T:
+        """Returns the function's result. Raises its UsageError, CallError or TimeoutError."""
+        process = self._process or self._start()
+        try:
+            self._link.send((function, arguments))
+            if not self._link.poll(max(timeout_sec, 0)):
+                raise TimeoutError(f"it did not end within {timeout_sec:.0f} s")
+            result, error = self._link.recv()
+        except (EOFError, ConnectionError):
+            status = process.wait()
+            self._output.seek(0)
+            last_words = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
+            result, error = None, CallError(f"its process died with status {status}. {last_words}")
+        except BaseException:
+            self.close()
+            raise
+        if error is not None:
+            self.close()
+            raise error
+        return result
+
+    def close(self) -> None:
+        """Ends the process, and all that it has started."""
+        if self._process is not None:
+            kill_with_children(self._process)
+            self._process = None
+            self._link.close()
+            self._output.close()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        self._link, far_end = multiprocessing.Pipe()
+        self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        program = f"from {__name__} import serve; serve({far_end.fileno()})"
+        with far_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", program],
+                env=environment(self.variables),
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[far_end.fileno()],
+            )
+        return self._process
+
+
+def serve(descriptor: int) -> None:
+    """Answers calls until the parent closes the connection."""
+    flags.FLAGS.mark_as_parsed()
+    logging.set_verbosity(logging.WARNING)
+    link = Connection(descriptor)
+    while True:
+        function, arguments = link.recv()
+        try:
+            link.send((function(*arguments), None))
+        except (UsageError, CallError) as error:
+            link.send((None, error))
+        except (Exception, SystemExit) as error:
+            link.send((None, CallError(describe(error))))
+
+
+def describe(error: BaseException) -> str:
+    """Returns the error's first line, with the innermost place that is outside the libraries."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = ("-packages/torch", "-packages/jax", "-packages/flax", "/lib/python3.", "<")
+    own = [
+        frame
+        for frame in frames
+        if "/algoperf/" in frame.filename or not any(part in frame.filename for part in libraries)
+    ]
+    outside = [frame for frame in own if "/diagnose/" not in frame.filename] or own
+    place = f" (at {Path(outside[-1].filename).name}, line {outside[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}{place}"
