@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from algoperf import rules
+from algoperf.diagnose.estimate.tracing import Request
+from algoperf.rules import hardware
+from algoperf.runner.settings import Settings
+from algoperf.workloads import registry
+
+GIB = 1 << 30
+RULES = {"8xV100": "0.6", "4xA100": "1.0", "1xA100": "1.0"}
+
+
+def request(framework, workload, preset="4xA100", submission="nadamw", **flags):
+    settings = Settings(
+        framework=framework,
+        workload=workload,
+        submission_path=str(submission),
+        rules=RULES[preset],
+        experiment_dir=Path(),
+        experiment_name="unused",
+        fake_data=True,
+        device="cpu",
+        input_workers=0,
+        **flags,
+    )
+    return Request(settings=settings, devices=hardware.devices_of(preset), use_gpu_compiler=True)
+
+
+def on_the_rules_hardware():
+    """Each workload of the benchmark, with its variants, and each preset that must hold it."""
+    return [
+        (name, preset)
+        for preset in ("4xA100", "8xV100")
+        for name in registry.TASKS
+        if (version := rules.load(RULES[preset])).base_of(name) in version.base_workloads
+    ]
