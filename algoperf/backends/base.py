@@ -217,8 +217,10 @@ class Backend(abc.ABC):
         """The way out of a framework error, where one of our flags is the way."""
         if not self.is_out_of_memory(error):
             return None
-        remedy = "" if in_eval else "More --micro_batches or a smaller batch need less memory. "
-        return f"{remedy}`algoperf estimate` shows what takes the memory, and what would fit."
+        advice = "`algoperf estimate` shows what takes the memory, and what would fit."
+        if in_eval:  # It has tried smaller batches already.
+            return advice
+        return f"More --micro_batches, or a smaller --global_batch_size, need less memory. {advice}"
 
     @classmethod
     def users_compile_cache(cls) -> str | None:

@@ -64,6 +64,14 @@ def _same(array: Array) -> Array:
     return array
 
 
+def memory_figures(device: Any) -> dict[str, int]:
+    """Returns what the device says of its memory. A CPU or a Pathways device says nothing."""
+    try:
+        return device.memory_stats() or {}
+    except jax.errors.JaxRuntimeError:
+        return {}
+
+
 def named_leaves(tree: Any) -> Iterator[tuple[str, Array]]:
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield jax.tree_util.keystr(path, simple=True, separator="/"), leaf
@@ -245,8 +253,10 @@ class JaxBackend(Backend):
 
     def peak_memory_bytes(self) -> int | None:
         """JAX cannot reset its count, so this is the peak since the process began."""
-        figures = (device.memory_stats() or {} for device in jax.local_devices())
-        return max(figure.get("peak_bytes_in_use", 0) for figure in figures) or None
+        # A TPU counts a program's temporaries apart from the arrays, as reserved.
+        keys = "peak_bytes_in_use", "peak_bytes_reserved"
+        figures = map(memory_figures, jax.local_devices())
+        return max(sum(figure.get(key, 0) for key in keys) for figure in figures) or None
 
     def wait(self) -> None:
         # Not only what a step returns: a submission can keep results in a global or a closure.

@@ -18,6 +18,7 @@ from algoperf.diagnose.selftest.schedule import Result
 from algoperf.diagnose.selftest.targets import Target
 from algoperf.errors import DONE, FAILED, UsageError, require_writable
 from algoperf.fields import as_names, flag
+from algoperf.ranks.launch import read_launch
 from algoperf.records import accelerators, machine
 from algoperf.records.files import to_json, write_json
 
@@ -43,6 +44,11 @@ def main(settings: Settings) -> int:
     console.set_up_logging(logging.ERROR)
     if not 0 < settings.minutes <= _MOST_MINUTES:
         raise UsageError(f"--minutes={settings.minutes:g} must be above 0, and at most a day.")
+    if read_launch().launcher == "TPU":
+        raise UsageError(
+            "This is one host of a TPU slice that has several, and the self-test uses one machine. "
+            "Run it on a slice of one host, such as v4-8."
+        )
     chosen, output = _targets(settings), _output_file(settings.output)
     results: list[Result] = []
     report: dict[str, Any] = {"machine": _machine(), "finished": False, "checks": results}
@@ -65,6 +71,8 @@ def main(settings: Settings) -> int:
     closing = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
     if late := sum(result.detail == schedule.TIME_WAS_UP for result in results):
         closing += f". For {late} of those the time was up: more --minutes would run them"
+    if cut := [result.name for result in results if result.detail.startswith(schedule.CUT_OFF)]:
+        closing += f". '{cut[0]}' was cut off, so it is not known whether it hangs"
     print(f"\n{closing}.", file=stream)
     if settings.json:
         print(to_json(report))

@@ -101,7 +101,7 @@ def _framework(name: str, present: Accelerators | None) -> Finding:
         detail = f"{target.versions} hangs at start"
         return Finding(name, "problem", detail, "Check the device's driver.")
     except (CallError, UsageError) as error:
-        advice = f"In a new environment, run `{line}`."
+        advice = f"Unless the device is in use, run `{line}` in a new environment."
         return Finding(name, "problem", f"{target.versions} cannot run a kernel: {error}", advice)
     detail = f"{target.versions} on {devices}"
     if present and devices.platform == "cpu" and target.could_use(present):

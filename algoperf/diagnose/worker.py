@@ -24,10 +24,8 @@ from algoperf.errors import UsageError
 T = TypeVar("T")
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
-_LAUNCHERS = (
-    *("SLURM_", "TORCHELASTIC_", "TPU_WORKER_", "MEGASCALE_"),
-    *("LOCAL_", "RANK", "WORLD_SIZE"),
-)
+_LAUNCHERS = "SLURM_", "TORCHELASTIC_", "LOCAL_", "RANK", "WORLD_SIZE"
+_TPU_SLICE = "TPU_WORKER_", "MEGASCALE_"  # libtpu needs these, and a CPU would take them for ranks.
 
 
 class CallError(Exception):
@@ -36,7 +34,8 @@ class CallError(Exception):
 
 def environment(more: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables for a child that imports what this process does, and is no rank."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+    dropped = _LAUNCHERS + (_TPU_SLICE if more.items() >= ON_THE_CPU.items() else ())
+    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     folders = dict.fromkeys([str(Path(algoperf.__file__).parents[1]), *filter(None, sys.path)])
     return env | {"PYTHONPATH": os.pathsep.join(folders)} | dict(more)
 

@@ -64,7 +64,7 @@ def find() -> Accelerators | None:
 
 
 def warn_if_unused(framework: str) -> None:
-    """Logs a warning if a run that has come to be on the CPU could have had an accelerator."""
+    """Logs a warning if a run that has ended up on the CPU could have had an accelerator."""
     if unused := find():
         logging.warning(
             "THIS RUN IS ON THE CPU, although the machine has %s. %s To stay on the CPU without "

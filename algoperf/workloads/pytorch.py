@@ -51,22 +51,18 @@ class Steps(nn.Sequential, Drops):
         return x
 
 
-def is_fast_mode(x: Tensor) -> bool:
-    """Returns whether the model runs under --precision=bfloat16, and XLA does not lay it out."""
-    return x.device.type != "xla" and torch.is_autocast_enabled(x.device.type)
+class HasFastMode(nn.Module):
+    """A layer that computes otherwise under --precision=bfloat16, where XLA does not lay it out."""
 
+    is_fast = False
 
-def for_convolutions(x_BCHW: Tensor) -> Tensor:
-    """Returns images channels-last in the fast mode, which is how tensor cores take them.
+    def for_convolutions(self, x_BCHW: Tensor) -> Tensor:
+        """Returns images channels-last in the fast mode, which is how tensor cores take them.
 
-    Every convolution hands that layout on. The parameters keep theirs, since many optimizers take
-    views of them.
-    """
-    if not is_fast_mode(x_BCHW):
-        return x_BCHW
-    return x_BCHW.to(
-        torch.get_autocast_dtype(x_BCHW.device.type), memory_format=torch.channels_last
-    )
+        Every convolution hands that layout on. The parameters keep theirs, since many optimizers
+        take views of them.
+        """
+        return x_BCHW.contiguous(memory_format=torch.channels_last) if self.is_fast else x_BCHW
 
 
 def masked_losses(loss_B: Tensor, mask_B: Tensor | None) -> dict[str, Tensor]:
@@ -117,6 +113,9 @@ class PyTorchWorkload(Workload):
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         torch.manual_seed(int(rng[0]))
         model = self.build_model()
+        if self._backend.options.precision == "bfloat16" and not self._backend.is_spmd:
+            for layer in (layer for layer in model.modules() if isinstance(layer, HasFastMode)):
+                layer.is_fast = True
         self._param_shapes = param_utils.pytorch_param_shapes(model)
         self._param_types = param_utils.pytorch_param_types(self._param_shapes)
         return self._backend.move(model), None

@@ -8,11 +8,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from algoperf.backends.pytorch import PyTorchBackend
 from algoperf.backends.saving import encode
+from algoperf.backends.saving.pytorch import PyTorchSaver
 from algoperf.diagnose.estimate import tracing
 from algoperf.diagnose.estimate.pytorch import TRACER
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
@@ -75,8 +77,7 @@ class CudaTracer(TRACER):
         torch.autograd.set_multithreading_enabled(False)
         for name in ("Stream", "stream", "current_stream", "device", "get_device_name"):
             setattr(torch.cuda, name, mock.MagicMock())
-        torch.cuda.get_rng_state = lambda device: torch.zeros(16, dtype=torch.uint8)
-        torch.cuda.set_rng_state = torch.Tensor.record_stream = lambda *_: None
+        torch.Tensor.record_stream = lambda *_: None
         torch.Tensor.pin_memory = lambda tensor: tensor
         options = dataclasses.replace(options, torch_compile=False)
         return CudaBackend(options, stand_ins.FirstRank(devices.count))
@@ -85,6 +86,7 @@ class CudaTracer(TRACER):
         """Sees `tolist` and selections by a mask, which wait for the device too."""
         if self.crossings:
             self.crossings.note()
+        return False
 
     @contextlib.contextmanager
     def watching(self):
@@ -120,6 +122,10 @@ def translate(request):
         return sorted(metrics), step.call_count
 
 
+def _without_fake_attributes(tensor):
+    return {"requires_grad": tensor.requires_grad, "grad": tensor.grad}
+
+
 def checkpoint(request):
     """Saves a state and restores it into a fresh one, which then takes a step.
 
@@ -131,7 +137,10 @@ def checkpoint(request):
         tempfile.TemporaryDirectory() as folder,
         # A fake tensor's storage says that it is on the meta device.
         mock.patch.object(torch.UntypedStorage, "device", GPU, create=True),
-        mock.patch("torch.set_rng_state"),
+        mock.patch("algoperf.backends.saving.pytorch._tensor_members", _without_fake_attributes),
+        # The generators have real tensors, on the host.
+        mock.patch.multiple(PyTorchSaver, generators=dict, set_generators=mock.DEFAULT),
+        mock.patch("algoperf.backends.saving.pytorch._DENSE_TYPES", (FakeTensor, torch.Tensor)),
     ):
         state, checkpoints = tracer.state, Checkpoints(Path(folder))
 

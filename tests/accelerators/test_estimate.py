@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from algoperf.diagnose.estimate.forecast import Forecaster
 from tests import support
+from tests.accelerators.common import request
 from tests.library.old_styles import PMAP
 from tests.support import command, write
 
@@ -37,6 +39,15 @@ def test_the_figures_of_a_small_model_are_those_worked_out_by_hand(capsys, frame
 
 @slow
 def test_what_does_not_fit_gets_the_micro_batches_that_do(capsys):
+    flags = "nadamw", "--workloads=fastmri", "--device_gib=3"
+    fastmri = estimate(capsys, *flags, expect=1)["fastmri"]
+    assert (fastmri["fits"], fastmri["device_gib"]) == (False, 3)
+    assert fastmri["advice"].startswith("--micro_batches=2 would fit")
+    assert "--eval_batch_size=128 or less" in fastmri["advice"]
+
+
+@full
+def test_the_advice_for_resnet_on_one_a100_is_what_those_flags_then_give(capsys):
     flags = "nadamw", "--workloads=imagenet_resnet", "--hardware=1xA100"
     resnet = estimate(capsys, *flags, expect=1)["imagenet_resnet"]
     assert (resnet["fits"], resnet["peak_gib"]) == (False, pytest.approx(83, rel=0.03))
@@ -62,6 +73,7 @@ def test_a_state_that_is_too_large_is_named_and_others_are_still_estimated(capsy
                     if not p.grad.isfinite().all() or p.grad.isnan().any():
                         raise FloatingPointError
                     assert p.shape != (32, 1, 3, 3), "no U-Nets"
+                super().step()
 
         submission = wrap(lambda params: Hoarder(params))
         """,
@@ -71,7 +83,7 @@ def test_a_state_that_is_too_large_is_named_and_others_are_still_estimated(capsy
     assert (
         "fastmri could not be traced: AssertionError: no U-Nets (at hoarder.py, line 12)" in printed
     )
-    assert "criteo1tb, mnist: hoarder.py, line 10, reads a value, which was guessed" in printed
+    assert "criteo1tb, mnist: hoarder.py, line 10, reads a value that had to be made up" in printed
     rows = {line.split()[0]: line.split() for line in reversed(printed.splitlines()) if line}
     assert [rows[name][-1] for name in ("fastmri", "criteo1tb", "mnist")] == [
         "unknown",
@@ -79,6 +91,85 @@ def test_a_state_that_is_too_large_is_named_and_others_are_still_estimated(capsy
         "yes",
     ]
     assert float(rows["criteo1tb"][2]) == pytest.approx(20 * 2.01, rel=0.01)
+
+
+OWN_STEP = """
+    model, optimizer = current_param_container, optimizer_state["optimizer"]
+    optimizer.zero_grad()
+    mode = spec.ForwardPassMode.TRAIN
+    logits, _ = workload.model_fn(model, batch, None, mode, rng, True)
+    loss = workload.loss_fn(batch["targets"], logits)["summed"]
+    loss.backward()
+"""
+ADAM = "torch.optim.Adam(params.parameters())"
+# What makes the optimizer, what else is kept, the update, and the state as a multiple of the model.
+STYLES = {
+    "a branch": (ADAM, "None", "if loss < 100: optimizer.step()", 2),
+    "a guard": (ADAM, "None", "assert not loss > 100; optimizer.step()", 2),
+    "a scaler": (
+        ADAM,
+        "torch.amp.GradScaler('cpu')",
+        "kept.scale(loss); kept.step(optimizer); kept.update()",
+        2,
+    ),
+    "an average": (ADAM, "copy.deepcopy(params.module)", "optimizer.step()", 3),
+    "a copy of DDP": (
+        ADAM,
+        "copy.deepcopy(params)",
+        "optimizer.step(); torch.cuda.synchronize()",
+        4,
+    ),
+    "prodigy": ("prodigyopt.Prodigy(params.parameters())", "None", "optimizer.step()", 4),
+}
+
+
+@pytest.fixture(scope="module")
+def forecaster():
+    with Forecaster(request("pytorch", "mnist").devices) as forecaster:
+        yield forecaster
+
+
+def forecast_of(forecaster, folder, optimizer, kept, update):
+    path = support.submission(
+        folder / "s.py",
+        "import copy, prodigyopt, torch",
+        init=f'return {{"optimizer": {optimizer}, "kept": {kept}}}',
+        update=f'{OWN_STEP}    kept = optimizer_state["kept"]\n    {update}',
+    )
+    wanted = request("pytorch", "mnist", submission=path, tuning_ruleset="self")
+    return forecaster.forecast(wanted.settings)
+
+
+@slow
+@pytest.mark.parametrize("style", STYLES)
+def test_a_value_that_had_to_be_made_up_hides_no_state(forecaster, tmp_path, style):
+    *code, multiple = STYLES[style]
+    forecast = forecast_of(forecaster, tmp_path, *code)
+    assert forecast.error is None
+    assert forecast.optimizer_state_gib == pytest.approx(
+        multiple * forecast.parameters_gib, rel=0.01
+    )
+
+
+@slow
+def test_a_step_that_a_made_up_value_leaves_without_an_update_gets_no_figure(forecaster, tmp_path):
+    update = "if loss.item() > 2: optimizer.step()"
+    forecast = forecast_of(forecaster, tmp_path, ADAM, "None", update)
+    assert (forecast.fits, forecast.peak_gib) == (None, None)
+    assert forecast.error.startswith("The step updated no parameter. s.py, line")
+
+
+@full
+def test_a_jax_update_outside_jit_is_not_taken_for_a_fused_one(capsys, tmp_path):
+    path = support.submission(
+        tmp_path / "s.py",
+        "import jax",
+        init="return jax.numpy.zeros(2**28)",
+        update="optimizer_state = (optimizer_state + 1) * jax.numpy.sqrt(optimizer_state)",
+    )
+    mnist = estimate(capsys, path, "--workloads=mnist")["mnist"]
+    assert mnist["step_gib"] == pytest.approx(4, rel=0.01)  # The old, two temporaries and the new.
+    assert "not jitted as a whole" in mnist["caveats"][0]
 
 
 @full

@@ -133,5 +133,5 @@ def test_a_planted_waste_of_memory_is_seen(on_fake_cuda, tmp_path):
 
 
 def test_a_planted_device_mismatch_is_seen(on_fake_cuda, tmp_path):
-    with pytest.raises(CallError, match=r"(?i)device.*s\.py, line"):
+    with pytest.raises(CallError, match="same device"):
         on_fake_cuda(fake_cuda.measure, planted(tmp_path, 'batch["targets"] + torch.ones(2)'))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PLUGIN = support.ROOT / ".venv-cuda"
 DEEPSPEECH_KERNELS_WITH_A_LOOP_FOR_EACH_DIRECTION = 251_633
-IN_EVERY_RUN = [("ogbg", "4xA100"), ("librispeech_deepspeech", "4xA100"), ("criteo1tb", "4xA100")]
+IN_EVERY_RUN = [("ogbg", "4xA100"), ("librispeech_deepspeech", "4xA100")]
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +47,7 @@ def compile_step(with_plugin):
 def test_a_step_fits_the_pool_with_a_tenth_to_spare_and_gathers_nothing(compile_step, name, preset):
     wanted = request("jax", name, preset, tuning_ruleset="self")  # This point has dropout.
     step = compile_step(wanted, with_eval=(name, preset) not in IN_EVERY_RUN)
+    print(name, preset, step)
     assert 0 < step.peak_bytes <= 0.9 * step.pool_bytes
     assert step.collectives.keys() == {"all-reduce"}
     if name == "librispeech_deepspeech":

@@ -96,18 +96,21 @@ def test_only_the_fast_mode_convolves_channels_last_and_parameters_keep_their_la
 
 
 def test_the_vits_joint_projection_is_the_three_separate_ones():
-    workload, _ = with_a_batch("imagenet_vit", "pytorch")
+    workload, _ = with_a_batch("imagenet_vit", "pytorch", precision="bfloat16")
     attention = workload.init_model_fn(key(0))[0].encoder.net[0].self_attention1
     for layer in (attention.query, attention.key, attention.value):
         torch.nn.init.normal_(layer.bias)
     tokens = torch.randn(2, 5, 32)
-    with torch.autocast("cpu", torch.bfloat16):
-        fast = attention(tokens)
-    torch.testing.assert_close(fast.float(), attention(tokens), atol=0.06, rtol=0.02)
+    joint, calls = attention(tokens), []
+    attention.key.register_forward_hook(lambda *_: calls.append("key"))
+    torch.testing.assert_close(joint, attention(tokens))
+    assert (attention.is_fast, calls) == (True, ["key"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["imagenet_vit", "finewebedu_lm"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("imagenet_vit", marks=pytest.mark.full), "finewebedu_lm"]
+)
 def test_jaxs_fused_attention_is_the_plain_one_and_lowers_to_cudnn(name, monkeypatch):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
@@ -151,6 +154,7 @@ def test_graphs_are_whole_wherever_a_hosts_shards_come_to_lie(framework):
         np.testing.assert_array_equal(batch[name], block[name][0])
 
 
+@pytest.mark.slow
 def test_jaxs_graph_network_gives_the_same_by_shards_as_on_one_list(monkeypatch):
     from algoperf.workloads.gnn import jax as gnn
 

@@ -20,7 +20,7 @@ from algoperf.workloads import registry
 from tests import support
 from tests.support import submission, write
 
-slow = pytest.mark.slow
+slow, full = pytest.mark.slow, pytest.mark.full
 SELF = {"tuning_ruleset": "self"}
 
 
@@ -151,7 +151,7 @@ SHORT_OF_MEMORY = """
 """
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=full), pytest.param(2, marks=slow)])
 def test_an_eval_that_runs_out_of_memory_goes_on_with_half_the_batch(run, tmp_path, ranks):
     flags = {"submission_path": write(tmp_path / "s.py", SHORT_OF_MEMORY), **SELF}
     flags |= {"eval_every_steps": 2}

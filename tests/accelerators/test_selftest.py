@@ -49,7 +49,7 @@ def test_a_bare_checkout_without_crc32c_or_the_kernel_passes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "out" / "self.json").read_text())
     assert (report["finished"], report["machine"]["decoder"]) == (True, "Pillow")
-    assert list(statuses(report).values()) == ["passed"] * 5
+    assert list(statuses(report).values()) == ["passed"] * 6
     assert "passed  pytorch: a run resumes\n" in done.stdout
 
 
@@ -107,9 +107,10 @@ FAULTS = {
 
 @full
 @pytest.mark.parametrize("check", FAULTS)
-def test_a_planted_fault_fails_its_check(capsys, in_every_process, check):
+def test_a_planted_fault_fails_its_check(capsys, monkeypatch, in_every_process, check):
+    monkeypatch.setenv("CXX", "absent")
     in_every_process(FAULTS[check])
-    only = check.partition(",")[0] if "bfloat16" not in check else check
+    only = check.partition(",")[0]
     report = selftest(capsys, "--frameworks=pytorch", f"--only={only}", "--minutes=30", expect=1)
     failed = [name for name, status in statuses(report).items() if status == "failed"]
     assert failed[0].endswith(check)

@@ -14,7 +14,7 @@ from algoperf.backends.saving import kinds
 from algoperf.backends.saving.kinds import Blob, Kind, Parts
 from algoperf.backends.saving.model import ModelSaver
 
-DENSE_TYPES: list[type] = [Tensor, nn.Parameter, nn.Buffer]  # Whose storage holds all their values.
+_DENSE_TYPES = (Tensor, nn.Parameter, nn.Buffer)
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
@@ -28,7 +28,7 @@ def _blob_of(storage: torch.UntypedStorage) -> Blob:
 
 
 def _is_dense(value: Any) -> bool:
-    is_tensor = type(value) in DENSE_TYPES
+    is_tensor = type(value) in _DENSE_TYPES
     return (
         is_tensor and value.layout is torch.strided and not (value.is_quantized or value.is_conj())
     )

@@ -49,7 +49,9 @@ class Forecaster:
 
     def __init__(self, devices: Devices, *, use_gpu_compiler: bool = True) -> None:
         self._devices, self.patience_sec = devices, float(_PATIENCE_SEC)
-        is_possible = devices.compute_capability is not None and gpu_compiler.is_installed()
+        is_possible = (
+            devices.compute_capability in gpu_compiler.CHIPS and gpu_compiler.is_installed()
+        )
         self._uses_gpu_compiler = use_gpu_compiler and is_possible
         self._worker = Worker(ON_THE_CPU | {"TF_CPP_MIN_LOG_LEVEL": "2"})
 
@@ -138,7 +140,7 @@ class Forecaster:
                     f"No smaller batch would fit: the state and the update's own temporaries take "
                     f"{min(peak, before) / GIB:.1f} GiB. Update a few tensors at a time, in place."
                 )
-        if trace.takes_micro_batches:
+        if trace.usage.takes_micro_batches:
             return f"--micro_batches={parts} would fit, with {peak / GIB:.1f} GiB for a step."
         return (
             f"A batch size of {trace.batch_size // parts} would fit, with {peak / GIB:.1f} GiB for "
@@ -147,10 +149,10 @@ class Forecaster:
 
     def _peak_in_parts(self, settings: Settings, trace: Trace, parts: int) -> int:
         """Traces two of the parts, which need as much as any number do, but for the batch."""
-        traced = 2 if trace.takes_micro_batches else 1
+        traced = 2 if trace.usage.takes_micro_batches else 1
         size = trace.batch_size // parts * traced
         usage = self.trace(replace(settings, global_batch_size=size, micro_batches=traced)).usage
-        return usage.step_peak + (trace.usage.batch - usage.batch) * trace.takes_micro_batches
+        return usage.step_peak + (trace.usage.batch - usage.batch) * trace.usage.takes_micro_batches
 
     def _eval_remedy(self, trace: Trace, usable: float) -> str:
         usage, count = trace.usage, self._devices.count

@@ -5,7 +5,6 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.jax import JaxBackend, sharding
 from algoperf.compat import removed
 from algoperf.diagnose.estimate.gpu_compiler import jax as gpu_compiler
+from algoperf.diagnose.estimate.program.jax import Program, arrays_in, is_array, shapes_of
 from algoperf.diagnose.estimate.tracing import Request, Tracer, Usage
 from algoperf.ranks.team import Team
 from algoperf.rules.hardware import Devices
@@ -34,7 +34,6 @@ _CPU_OPTIONS: dict[str, Any] = {
 # of the workloads that saved from 6% to 35% of them, and the second share is what is assumed.
 _RECOMPUTES_ABOVE, _RECOMPUTED_SHARE = 0.76, 0.15
 _GUESSES: dict[str, Callable[..., Any]] = {
-    "__bool__": lambda tracer: False,
     "__int__": lambda tracer: 1,
     "__float__": lambda tracer: 1.0,
     "item": lambda tracer: tracer.dtype.type(tracer.dtype != bool).item(),
@@ -42,39 +41,6 @@ _GUESSES: dict[str, Callable[..., Any]] = {
     "__format__": lambda tracer, spec: format(1.0, spec),
     "block_until_ready": lambda tracer: tracer,
 }
-
-
-@dataclass(frozen=True)
-class Program:
-    """A traced function of flat arrays, and the tree of shapes and Python values that it gave."""
-
-    jaxpr: core.ClosedJaxpr
-    arrays: list[jax.ShapeDtypeStruct]
-    result: Any
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], *trees: Any) -> "Program":
-        """Traces a function whose arguments and result may also hold functions and numbers."""
-        results = []
-
-        def on_arrays(*arrays: Any) -> list[Any]:
-            results.append(function(*_with_arrays(trees, arrays)))
-            return _arrays(results[0])
-
-        jaxpr = jax.make_jaxpr(on_arrays)(*_arrays(trees))
-        return cls(jaxpr, _arrays(trees), _shapes(results[0]))
-
-    def donated(self) -> list[int]:
-        """Returns the positions of the arrays whose memory the function gives up to a `jit`."""
-        given_up = {
-            id(variable)
-            for equation in self.jaxpr.eqns
-            for variable, is_donated in zip(
-                equation.invars, equation.params.get("donated_invars", ()), strict=False
-            )
-            if is_donated
-        }
-        return [n for n, variable in enumerate(self.jaxpr.jaxpr.invars) if id(variable) in given_up]
 
 
 class JaxTracer(Tracer):
@@ -95,14 +61,17 @@ class JaxTracer(Tracer):
         usage.parameters = usage.gradients = _bytes_on_a_device(params)
         usage.optimizer_state = _bytes_on_a_device(state)
         is_stacked = self.job.adaptation.convention == "pmap"
-        whole = sum(array.size * array.dtype.itemsize for array in _arrays(held))
+        whole = sum(array.size * array.dtype.itemsize for array in arrays_in(held))
         usage.checkpoint = _bytes_on_a_device(held) if is_stacked else whole
-        usage.flops = _flops(step.jaxpr.jaxpr)
+        usage.flops = step.flops
         usage.method = f"XLA's {'GPU' if self.request.use_gpu_compiler else 'CPU'} compiler"
-        if any(equation.primitive.name == "dot_general" for equation in step.jaxpr.eqns):
-            self.note("The step is not jitted whole. It will need more than this.")
+        if self.job.settings.precision == "bfloat16":
+            self.note("Attention was traced without cuDNN's fused kernel, which needs less.")
         if not self.request.state_only:
             usage.step_peak = self._step_peak(step)
+            if (one_by_one := step.peak_between_calls(self._share)) > 1.02 * usage.step_peak:
+                usage.step_peak = one_by_one
+                self.note("The step is not jitted as a whole, which costs memory. This is rough.")
             usage.eval_peak = peak_bytes(self.compiled(self.traced_eval(held)))
         return usage
 
@@ -158,15 +127,20 @@ class JaxTracer(Tracer):
         )
         return max(limit, int(peak - _RECOMPUTED_SHARE * activations))
 
+    def _share(self, array: Any) -> int:
+        """Returns the bytes that a device has of a value in the step, going by its shape."""
+        shape, count = getattr(array, "shape", ()), self.request.devices.count
+        rows = self.job.batch_size if self.job.adaptation.convention == "jit" else count
+        is_split = shape[:1] == (rows,) or any(shape == known for _, known in self._state_layouts)
+        return math.prod(shape) * array.dtype.itemsize // (count if is_split else 1) if shape else 0
+
     def _output_layouts(self, init: Program) -> dict[Any, jax.sharding.Sharding]:
         """Returns how the submission divides each array of its state among the devices."""
-        if not (arrays := _arrays(init.result)):
+        if not (arrays := arrays_in(init.result)):
             return {}
         lowered = jax.jit(core.jaxpr_as_fun(init.jaxpr), keep_unused=True).lower(*init.arrays)
         layouts = lowered.compile(_CPU_OPTIONS).output_shardings
-        paths = [
-            path for path, leaf in jax.tree.leaves_with_path((init.result,)) if _is_array(leaf)
-        ]
+        paths = [path for path, leaf in jax.tree.leaves_with_path((init.result,)) if is_array(leaf)]
         triples = zip(paths, arrays, layouts, strict=True)
         return {(p, a.shape): layout for p, a, layout in triples if not layout.is_fully_replicated}
 
@@ -175,7 +149,7 @@ class JaxTracer(Tracer):
         stacked = (jax.device_count(),) if self.job.adaptation.convention == "pmap" else None
 
         def with_layout(path: Any, leaf: Any) -> Any:
-            if not _is_array(leaf):
+            if not is_array(leaf):
                 return leaf
             usual = sharding("batch") if leaf.shape[:1] == stacked else sharding()
             return leaf.update(sharding=self._state_layouts.get((path, leaf.shape), usual))
@@ -184,10 +158,10 @@ class JaxTracer(Tracer):
 
     def _batch(self, split: str) -> Any:
         with contextlib.closing(self.open_queue(split)) as queue:
-            return jax.tree.map(lambda x: _shapes(x).update(sharding=x.sharding), next(queue))
+            return jax.tree.map(lambda x: shapes_of(x).update(sharding=x.sharding), next(queue))
 
     def _rng(self) -> jax.ShapeDtypeStruct:
-        return _shapes(self.keys.one("step")).update(sharding=sharding())
+        return shapes_of(self.keys.one("step")).update(sharding=sharding())
 
     @contextlib.contextmanager
     def _guessing(self) -> Iterator[None]:
@@ -198,6 +172,8 @@ class JaxTracer(Tracer):
 
             def read(tracer: Any, *arguments: Any, **keywords: Any) -> Any:
                 is_users = modules.is_users_file(sys._getframe(1).f_code.co_filename)
+                if is_users and name == "__bool__":
+                    return self.guess_a_branch()
                 if is_users or not callable(usual):
                     self.note_guess()
                     return _GUESSES[name](tracer, *arguments, **keywords)
@@ -206,7 +182,7 @@ class JaxTracer(Tracer):
             return read
 
         with contextlib.ExitStack() as undo:
-            for name in _GUESSES:
+            for name in (*_GUESSES, "__bool__"):
                 removed.put(jax.core.Tracer, name, answering(name), undo)
             yield
 
@@ -224,49 +200,9 @@ def _trial_state(held: Any, step: int) -> TrialState:
     )
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def _arrays(tree: Any) -> list[Any]:
-    return list(filter(_is_array, jax.tree.leaves(tree)))
-
-
-def _with_arrays(tree: Any, arrays: Any) -> Any:
-    remaining = iter(arrays)
-    return jax.tree.map(lambda leaf: next(remaining) if _is_array(leaf) else leaf, tree)
-
-
-def _shapes(tree: Any) -> Any:
-    def shape_of(array: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=array.weak_type)
-
-    return _with_arrays(tree, map(shape_of, _arrays(tree)))
-
-
 def _bytes_on_a_device(tree: Any) -> int:
-    shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in _arrays(tree))
+    shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in arrays_in(tree))
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
-
-
-def _flops(jaxpr: core.Jaxpr) -> int:
-    """Counts the products and convolutions. XLA's own count takes a loop's body only once."""
-    total = 0
-    for equation in jaxpr.eqns:
-        name, options = equation.primitive.name, equation.params
-        shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)]
-        if name == "dot_general":
-            summed = (shapes[0][axis] for axis in options["dimension_numbers"][0][0])
-            total += 2 * math.prod(shapes[-1]) * math.prod(summed)
-        elif name == "conv_general_dilated":
-            outputs = shapes[1][options["dimension_numbers"].rhs_spec[0]]
-            # A dilated input is mostly zeros, which are not multiplied.
-            each = math.prod(shapes[1]) // outputs / math.prod(options["lhs_dilation"])
-            total += int(2 * math.prod(shapes[-1]) * each)
-        repeats = options["mesh"].size if name == "shard_map" else options.get("length", 1)
-        inner = [_flops(body) for body in core.jaxprs_in_params(options)]
-        total += repeats * max(inner, default=0)
-    return total
 
 
 TRACER = JaxTracer

@@ -1,38 +1,24 @@
 """Runs a PyTorch job on fake tensors, and counts the memory that they would take."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
-from torch.utils.weak import WeakIdKeyDictionary
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from algoperf import spec
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.pytorch import PyTorchBackend, bare_module
-from algoperf.backends.saving import encode
-from algoperf.backends.saving.inventory import Inventory
 from algoperf.compat import removed
+from algoperf.diagnose.estimate.meter.pytorch import Meter, tensors_in
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
-from algoperf.diagnose.estimate.stand_ins.pytorch import LIKELY_VALUES
 from algoperf.diagnose.estimate.tracing import Tracer, Usage
+from algoperf.diagnose.worker import CallError
 from algoperf.rules.hardware import Devices
-from algoperf.runner import modules
-
-aten = torch.ops.aten
-
-_BLOCK_BYTES = 512  # CUDA's allocator rounds each tensor up to a multiple of this.
-_PATIENCE = 1000  # After so many guesses of False in a row, a loop may be waiting for True.
-_FACTORIES = (aten.zeros, aten.ones, aten.full, aten.scalar_tensor)
-_LIKELY_ANSWERS = {aten.isnan: False, aten.isinf: False, aten.isfinite: True}
-_KEEP_THE_ANSWER = (aten.all, aten.any, aten.stack, aten._to_copy)
-_NEGATE_THE_ANSWER = (aten.logical_not, aten.bitwise_not)
 
 
 class _Backend(PyTorchBackend):
@@ -47,89 +33,9 @@ class _Backend(PyTorchBackend):
         return self.uses_ddp, 0, self.device, self.device_count
 
 
-class Meter(TorchDispatchMode):
-    """Follows each tensor from its birth to its death, and answers reads with a likely value."""
-
-    def __init__(self, device: torch.device, on_guess: Callable[..., None]) -> None:
-        super().__init__()
-        self.live = self.peak = self.flops = 0
-        self._device, self._on_guess, self._denials = device, on_guess, 0
-        self._counted = WeakIdKeyDictionary()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operation = kwargs or {}, func.overloadpacket
-        if operation in (aten._local_scalar_dense, aten.equal, aten.allclose):
-            if isinstance(args[0], FakeTensor) and args[0].constant is None:
-                return self.guess(args[0]) if len(args) == 1 else self._deny()
-        elif operation in _FACTORIES and (operation is aten.scalar_tensor or args[0] in ([], [1])):
-            # A step counter keeps its true value, as long as only constants go into it.
-            with unset_fake_temporarily():
-                real = func(*args, **kwargs | {"device": "cpu"})
-            return aten.lift_fresh(real).to(kwargs.get("device") or "cpu")
-        result = self._with_largest_shape(operation, *args) or [func(*args, **kwargs)]
-        self._note_answer(operation, args, result[0])
-        if operation in flop_registry:
-            self.flops += flop_registry[operation](*args, **kwargs, out_val=result[0])
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, FakeTensor) and tensor.device.type == self._device.type:
-                self._count(tensor.untyped_storage())
-        return result[0]
-
-    def guess(self, tensor: Tensor) -> float:
-        """Returns what a healthy run might find in the tensor."""
-        self._on_guess()
-        if (likely := LIKELY_VALUES.get(tensor.untyped_storage())) is not None:
-            return likely
-        if tensor.dtype is torch.bool:
-            return self._deny()
-        return 1.0 if tensor.is_floating_point() else 1
-
-    def _deny(self) -> bool:
-        self._on_guess()
-        self._denials += 1
-        return self._denials % _PATIENCE == 0
-
-    def _with_largest_shape(self, operation: Any, *args: Any) -> list[Tensor] | None:
-        """Returns the result of an operation whose shape depends on a mask, as if all were set."""
-        if operation is aten.nonzero:
-            result = args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.int64)
-        elif operation is aten.masked_select:
-            result = args[0].new_empty(args[0].numel())
-        elif operation is aten.index and len(args[1]) == 1 and args[1][0].dtype is torch.bool:
-            result = args[0].new_empty(args[1][0].numel(), *args[0].shape[args[1][0].ndim :])
-        else:
-            return None
-        self._on_guess("selects by a mask")
-        return [result]
-
-    def _note_answer(self, operation: Any, args: Any, result: Any) -> None:
-        """Has a test for NaN or infinity find none, however its result is then reduced."""
-        if not (isinstance(result, FakeTensor) and result.dtype is torch.bool):
-            return
-        tensors = [arg for arg in tree_leaves(args) if isinstance(arg, Tensor)]
-        given = [LIKELY_VALUES.get(tensor.untyped_storage()) for tensor in tensors]
-        answer = _LIKELY_ANSWERS.get(operation)
-        if operation is aten.eq and args[0] is args[1]:  # `isfinite` begins with x == x.
-            answer = True
-        elif operation in (*_KEEP_THE_ANSWER, aten.mul, aten.bitwise_and) and given:
-            answer = given[0]
-        elif operation in _NEGATE_THE_ANSWER and given[0] is not None:
-            answer = not given[0]
-        if answer is not None:
-            LIKELY_VALUES[result.untyped_storage()] = answer
-
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        if storage not in self._counted:
-            self._counted[storage] = size = -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES
-            self.live += size
-            self.peak = max(self.peak, self.live)
-            weakref.finalize(storage, self._release, size)
-
-    def _release(self, size: int) -> None:
-        self.live -= size
-
-
 class PyTorchTracer(Tracer):
+    meter: Meter
+
     @classmethod
     def start_backend(cls, options: BackendOptions, devices: Devices) -> Backend:
         stand_ins.install()
@@ -137,46 +43,59 @@ class PyTorchTracer(Tracer):
 
     def measure(self) -> Usage:
         usage, state = self.usage, self.state
-        with self.on_fake_tensors() as meter:
-            queue = self.set_up()
-            usage.batch = sum(tensor.nbytes for tensor in _tensors(queue.peek()))
+        with self.on_fake_tensors():
+            queue, meter = self.set_up(), self.meter
+            weights = [p.untyped_storage() for p in state.params.parameters()]
+            meter.written.clear()
             # The first step creates the optimizer's state, and the second has it from the start.
             for _ in range(1 if self.request.state_only else 2):
                 meter.flops = 0
                 self.take_step(state, queue, self.keys.one("step"))
             usage.step_peak, usage.flops = meter.peak, meter.flops * self.request.devices.count
+            self._require_an_update(weights)
+            del weights
             self._measure_state()
             if not self.request.state_only:
                 meter.peak = meter.live
                 self.evaluate()
                 usage.eval_peak = meter.peak
         usage.method = "fake tensors"
+        if getattr(state.params, "has_a_hook", False):
+            self.note("The hook for DDP's gradients was not run, so its memory is not counted.")
+        if self.job.settings.precision == "bfloat16" and self.request.devices.model == "V100":
+            self.note("A V100 has no fused attention in bfloat16, so it needs more than this.")
         return usage
 
     @contextlib.contextmanager
-    def on_fake_tensors(self) -> Iterator[Meter]:
+    def on_fake_tensors(self) -> Iterator[None]:
         backend = self.job.backend
         assert isinstance(backend, PyTorchBackend)
-        meter = Meter(backend.device, self.note_guess)
+        self.meter = meter = Meter(backend.device, self)
 
         def as_array(tensor: Tensor, *_: Any, **__: Any) -> np.ndarray:
-            return np.full(tensor.shape, meter.guess(tensor))
+            dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat16", "float32")
+            return np.full(tensor.shape, meter.guess(tensor), dtype)
 
+        reads = {
+            "numpy": as_array,
+            "tolist": lambda tensor: as_array(tensor).tolist(),
+            "__format__": lambda tensor, how: format(meter.guess(tensor), how),
+        }
         with contextlib.ExitStack() as stack:
-            removed.put(FakeTensor, "numpy", as_array, stack)
-            removed.put(FakeTensor, "tolist", lambda tensor: as_array(tensor).tolist(), stack)
-            removed.put(FakeTensor, "__format__", lambda t, how: format(meter.guess(t), how), stack)
+            for name, read in reads.items():
+                removed.put(FakeTensor, name, read, stack)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             if backend.device.type == "cpu":
-                stack.enter_context(stand_ins.CudaIsTheCpu())
-            yield stack.enter_context(meter)
+                stack.enter_context(stand_ins.CudaIsTheCpu(self.note))
+            stack.enter_context(meter)
+            yield
 
-    def set_up(self) -> Any:
+    def set_up(self) -> Iterator[spec.Batch]:
         """Builds the model and the optimizer's state, and returns the training queue."""
         state, model = self.state, self.workload.init_model_fn(self.keys.one("model"))
         state.params, state.model_state = self.job.backend.prepare_model(model)
         self.init_optimizer_state(state, self.keys.one("optimizer"))
-        return self.open_queue("train")
+        return self._training_batches()
 
     def evaluate(self) -> None:
         state, rng = self.state, self.keys.one("eval")
@@ -184,23 +103,41 @@ class PyTorchTracer(Tracer):
         batch = next(self.open_queue("validation"))
         self.workload._heaviest_eval_work(state.params, state.model_state, batch, rng)
 
+    def _training_batches(self) -> Iterator[spec.Batch]:
+        queue = None
+        while True:
+            self.meter.is_loading = True
+            queue = queue or self.open_queue("train")
+            self.usage.batch = sum(tensor.nbytes for tensor in tensors_in(queue.peek()))
+            self.meter.is_loading = False
+            yield next(queue)
+
+    def _require_an_update(self, weights: list[torch.UntypedStorage]) -> None:
+        """Refuses a trace in which a made-up value has had the submission skip its update."""
+        now = (p.untyped_storage() for p in self.state.params.parameters())
+        pairs = zip(weights, now, strict=False)
+        has_updated = any(new is not old or old in self.meter.written for old, new in pairs)
+        if self.has_guessed_a_value and self.meter.flops and not has_updated:
+            raise CallError(f"The step updated no parameter. {self.usage.caveats[0]}")
+
     def _measure_state(self) -> None:
+        """Counts as the optimizer's state all that outlives a step and is not the model's."""
         usage, model = self.usage, self.state.params
-        parameters = list(model.parameters())
+        parameters, buckets = list(model.parameters()), getattr(model, "buckets", [])
+        gradients = [p.grad for p in parameters if p.grad is not None]
         usage.parameters = sum(p.nbytes for p in parameters)
         usage.gradients = sum(p.nbytes for p in parameters if p.requires_grad)
-        usage.gradients *= 1 + isinstance(model, stand_ins.Replica)
-        saver = self.job.backend.saver(model)
-        inventory = Inventory(saver, {"the workload": self.workload}, modules.is_users)
-        values = encode.take_inventory(inventory, {"": self.state.optimizer_state})
-        held = (value for value in values if isinstance(value, torch.UntypedStorage))
-        usage.optimizer_state = sum(storage.nbytes() for storage in held)
-        kept_gradients = sum(p.grad.nbytes for p in parameters if p.grad is not None)
+        usage.gradients += sum(bucket.nbytes for bucket in buckets)
+        of_the_model = (*parameters, *gradients, *buckets, *model.buffers())
+        known = {id(tensor.untyped_storage()) for tensor in of_the_model}
+        gc.collect()
+        usage.optimizer_state = sum(
+            storage.nbytes()
+            for storage, is_input in self.meter.storages.items()
+            if not is_input and id(storage) not in known
+        )
+        kept_gradients = sum(gradient.nbytes for gradient in gradients)
         usage.checkpoint = usage.parameters + kept_gradients + usage.optimizer_state
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 TRACER = PyTorchTracer

@@ -6,12 +6,13 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
 from algoperf import backends, spec
 from algoperf.backends.base import Backend, BackendOptions
+from algoperf.compat import removed
 from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.rules.hardware import Devices
@@ -25,6 +26,8 @@ from algoperf.runner.tuning import read_search
 from algoperf.runner.workload_choice import WorkloadChoice
 from algoperf.workloads.base import Workload
 
+_GUESSES_IN_A_ROW = {False: 1000, True: 25}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -32,6 +35,7 @@ class Request:
     devices: Devices
     state_only: bool = False  # If so, a tracer may leave out the peaks.
     use_gpu_compiler: bool = False
+    guess: bool = False  # The answer when the submission branches on an array that has no value.
 
 
 @dataclass(kw_only=True)
@@ -46,6 +50,7 @@ class Usage:
     eval_peak: int = 0
     checkpoint: int = 0  # On the disk.
     flops: int = 0  # Of a step's matrix products and convolutions, on all devices.
+    takes_micro_batches: bool = False  # Whether the step was that of `algoperf.training`.
     method: str = ""
     caveats: list[str] = field(default_factory=list)
 
@@ -60,7 +65,6 @@ class Trace:
     usage: Usage
     batch_size: int
     divisible_rows: int  # Into how many parts a device's share of a batch can be cut.
-    takes_micro_batches: bool
     eval_batch_size: int
     budget_sec: float
     checkpoints: int
@@ -78,6 +82,7 @@ class Tracer(abc.ABC):
         values = read_search(job.settings).values[0]
         self.hyperparameters = None if values is None else make_hyperparameters(values)
         job.adaptation.begin_trial(self.hyperparameters)
+        self.has_guessed_a_value, self.guessed_branches, self._is_in_step = False, 0, False
 
     @classmethod
     @abc.abstractmethod
@@ -106,23 +111,38 @@ class Tracer(abc.ABC):
         arguments = {"batch": batch, "rng": rng}
         if job.submission.takes_train_state:
             arguments["train_state"] = TrainStateView(state, job.budget_sec)
+        self._is_in_step = True
         job.call(job.submission.update_params, state, point, arguments)
+        self._is_in_step = False
         state.global_step += 1
 
     def prepare_for_eval(self, state: TrialState, rng: spec.RandomState) -> None:
         if prepare := self.job.submission.prepare_for_eval:
             self.job.call(prepare, state, self.hyperparameters, {"rng": rng})
 
-    def note_guess(self, what: str = "reads a value") -> None:
-        """Notes that the submission has been given a made-up answer, if it was what asked."""
+    def note_guess(self, what: str = "reads a value that had to be made up") -> bool:
+        """Notes a made-up answer if the submission is what asked, and returns whether it is."""
         frame: FrameType | None = sys._getframe(1)
         while frame and not modules.is_users_file(frame.f_code.co_filename):
             if f"algoperf{os.sep}workloads" in frame.f_code.co_filename:
-                return
+                return False
             frame = frame.f_back
-        if frame:
-            place = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
-            self.note(f"{place}, {what}, which was guessed. Another could lead to other work.")
+        if frame is None and not self._is_in_step:
+            return False
+        place = "The optimizer"
+        if frame is not None:
+            place = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno},"
+        self.note(f"{place} {what}. If the work depends on that, the figures may be wrong.")
+        self.has_guessed_a_value = True
+        return True
+
+    def guess_a_branch(self) -> bool:
+        """Returns the request's guess, but now and then the opposite, which ends any loop."""
+        if not self.note_guess():
+            return False
+        self.guessed_branches += 1
+        is_due = self.guessed_branches % _GUESSES_IN_A_ROW[self.request.guess] == 0
+        return self.request.guess != is_due
 
     def note(self, caveat: str) -> None:
         if caveat not in self.usage.caveats:
@@ -137,23 +157,55 @@ def loaded(request: Request, tracer_class: type[Tracer]) -> Iterator[Tracer]:
     backend = tracer_class.start_backend(backend_options(settings, choice), request.devices)
     backends.make_current(backend)
     with contextlib.ExitStack() as undo:
+        undo.callback(_forget_users_modules, set(sys.modules))
         job = load_job(settings, backend, choice, find_submission(settings), undo)
         tracer = tracer_class(job, request)
         undo.callback(tracer.workload.close)
         yield tracer
 
 
+def _forget_users_modules(kept: set[str]) -> None:
+    """Has the next job import the submission anew, since its globals may hold this job's arrays."""
+    for name in sys.modules.keys() - kept:
+        if modules.is_users(sys.modules[name]):
+            del sys.modules[name]
+
+
 def trace(request: Request) -> Trace:
-    framework = request.settings.framework
-    with loaded(request, importlib.import_module(f"{__package__}.{framework}").TRACER) as tracer:
-        job, workload = tracer.job, tracer.workload
-        return Trace(
-            usage=tracer.measure(),
-            batch_size=job.batch_size,
-            divisible_rows=workload.rows_in_a_batch(job.batch_size, "") // request.devices.count,
-            takes_micro_batches=f"algoperf.training.{framework}" in sys.modules,
-            eval_batch_size=job.eval_batch_size,
-            budget_sec=job.budget_sec,
-            checkpoints=disk_space.checkpoints_kept(job),
-            jax_memory_fraction=workload.task.jax_memory_fraction,
-        )
+    """Measures the job. If it branches on an array, both ways are tried, and the larger counts."""
+    tracer_class = importlib.import_module(f"{__package__}.{request.settings.framework}").TRACER
+    traces, errors = [], []
+    for guess in (False, True):
+        with loaded(replace(request, guess=guess), tracer_class) as tracer:
+            try:
+                traces.append(_measured(tracer))
+            except Exception as error:
+                errors.append(error)
+        if not tracer.guessed_branches:
+            break
+    if not traces:
+        raise errors[0]
+    return max(traces, key=lambda one: (one.usage.step_peak, one.usage.optimizer_state))
+
+
+def _measured(tracer: Tracer) -> Trace:
+    job, workload = tracer.job, tracer.workload
+    passes = importlib.import_module(f"algoperf.training.{job.settings.framework}").Passes
+    backward = passes.backward
+
+    def noting_backward(*arguments: Any, **keywords: Any) -> Any:
+        tracer.usage.takes_micro_batches = True
+        return backward(*arguments, **keywords)
+
+    with contextlib.ExitStack() as undo:
+        removed.put(passes, "backward", noting_backward, undo)
+        usage = tracer.measure()
+    return Trace(
+        usage=usage,
+        batch_size=job.batch_size,
+        divisible_rows=workload.rows_in_a_batch(job.batch_size, "") // job.backend.device_count,
+        eval_batch_size=job.eval_batch_size,
+        budget_sec=job.budget_sec,
+        checkpoints=disk_space.checkpoints_kept(job),
+        jax_memory_fraction=workload.task.jax_memory_fraction,
+    )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.jax import JaxBackend, whole
+from algoperf.backends.jax import JaxBackend, memory_figures, whole
 
 _DEFAULT_POOL_SHARE = 0.75  # Of a GPU's memory, which JAX reports as its limit.
 
@@ -24,8 +24,13 @@ def product_and_convolution(backend: JaxBackend, *arrays: np.ndarray) -> list[Se
 
 
 def device_memory_gib(backend: JaxBackend) -> float | None:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = memory_figures(jax.local_devices()[0]).get("bytes_limit")
     return limit and limit / 2**30 / (_DEFAULT_POOL_SHARE if backend.platform == "gpu" else 1)
+
+
+def compute_capability(backend: JaxBackend) -> int | None:
+    major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
+    return int(major) if major.isdigit() else None
 
 
 class DeviceTimer:

@@ -41,6 +41,10 @@ def device_memory_gib(backend: PyTorchBackend) -> float | None:
     return torch.cuda.get_device_properties(backend.device).total_memory / 2**30
 
 
+def compute_capability(backend: PyTorchBackend) -> int | None:
+    return torch.cuda.get_device_capability()[0] if backend.platform == "gpu" else None
+
+
 class DeviceTimer:
     """Notes when the device comes to each mark in its queue, by CUDA's events if it has them."""
 

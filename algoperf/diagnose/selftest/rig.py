@@ -62,6 +62,8 @@ class Rig:
         has_compiler = shutil.which(os.environ.get("CXX", "g++"))
         if mode.compiled and self.is_on_the_cpu and not has_compiler:
             return "torch.compile needs a C++ compiler: install g++."
+        if mode.precision == "bfloat16" and (self.devices.compute_capability or 8) < 8:
+            return "GPUs before the A100 only emulate bfloat16."
         return None
 
     def seconds_left(self) -> float:

@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from algoperf import rules
@@ -18,12 +18,13 @@ from algoperf.diagnose.selftest.workload_checks import WorkloadChecks
 from algoperf.errors import UsageError
 from algoperf.records import accelerators
 
-TIME_WAS_UP = "The time was up."
+TIME_WAS_UP, CUT_OFF = "The time was up.", "It was cut off when the time was up"
 
 _IMAGENET = "imagenet_resnet", "imagenet_vit"
 _SHORTEST_CHECK_SEC = 3
-# A check that takes longer than this, and than half of all the time, is taken to hang.
-_HANGS_AFTER_SEC = 300
+# A check that takes longer is taken to hang: if it has a tiny model, a whole one, or compiles one
+# with torch.compile. A CPU, which other work may share, gets several times as long.
+_TINY_SEC, _WHOLE_SEC, _COMPILING_SEC, _CPU_FACTOR = 100, 200, 900, 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Check:
     name: str
     rig: Rig
     run: Callable[[], Outcome]
+    needs: str | None = None  # The name of an earlier check, whose run this one looks at.
+
+    @property
+    def patience_sec(self) -> float:
+        if "compiled" in self.name or "timm" in self.name:
+            return _COMPILING_SEC
+        is_tiny = any(word in self.name for word in ("kernels", "a run", "several"))
+        factor = _CPU_FACTOR if hasattr(self.rig, "devices") and self.rig.is_on_the_cpu else 1
+        return factor * (_TINY_SEC if is_tiny else _WHOLE_SEC)
 
 
 @dataclass(frozen=True)
@@ -52,26 +62,26 @@ def run_checks(chosen: Sequence[Target], seconds: float, only: Sequence[str]) ->
                     if rig is not check.rig:
                         rig.release_devices()
                 began = time.monotonic()
-                outcome = _outcome(check, deadline, max(_HANGS_AFTER_SEC, seconds / 2))
+                outcome = _outcome(check, deadline)
                 yield Result(check.name, outcome.status, outcome.detail, time.monotonic() - began)
         finally:
             for rig in rigs:
                 rig.worker.close()
 
 
-def _outcome(check: Check, deadline: float, patience_sec: float) -> Outcome:
+def _outcome(check: Check, deadline: float) -> Outcome:
     rig, now = check.rig, time.monotonic()
     if deadline - now < _SHORTEST_CHECK_SEC:
         return Outcome("skipped", TIME_WAS_UP)
     if not (hasattr(rig, "devices") or check.name.endswith("kernels")):
         return Outcome("skipped", f"{rig.target.name} cannot run a kernel.")
-    rig.deadline = min(deadline, now + patience_sec)
+    rig.deadline = min(deadline, now + check.patience_sec)
     try:
         return check.run()
     except TimeoutError:
         if rig.deadline < deadline:
-            return Outcome("failed", f"It did not end within {patience_sec:.0f} s.")
-        return Outcome("skipped", f"The time was up after it had run for {deadline - now:.0f} s.")
+            return Outcome("failed", f"It did not end within {check.patience_sec:.0f} s.")
+        return Outcome("skipped", f"{CUT_OFF}, after {deadline - now:.0f} s.")
     except (worker.CallError, UsageError) as error:
         return Outcome("failed", str(error))
     except Exception as error:  # One failure must not hide the rest.
@@ -84,8 +94,11 @@ def _selected(checks: list[Check], only: Sequence[str]) -> list[Check]:
             raise UsageError(
                 f"--only={word} is in no check's name. The names are like {checks[-1].name!r}."
             )
-    words = [*only, "kernels"] if only else [""]
-    return [check for check in checks if any(word in check.name for word in words)]
+    words, wanted = [*only, "kernels"] if only else [""], set[str | None]()
+    for check in reversed(checks):
+        if check.name in wanted or any(word in check.name for word in words):
+            wanted |= {check.name, check.needs}
+    return [check for check in checks if check.name in wanted]
 
 
 def _in_order(rigs: Sequence[Rig]) -> list[Check]:
@@ -102,14 +115,21 @@ def _stages(rig: Rig) -> list[list[Check]]:
     def check(name: str, function: Callable[..., Outcome], *arguments: object) -> Check:
         return Check(f"{rig.target.name}: {name}", rig, functools.partial(function, *arguments))
 
+    def after(earlier: Check, later: Check) -> Check:
+        return replace(later, needs=earlier.name)
+
     def steps(names: Sequence[str], precision: str, compiled: bool = False) -> list[Check]:
         if compiled and not is_plain_pytorch:
             return []
         mode = Mode(precision, compiled)
         return [check(f"{name}, {mode}", workloads.steps_and_eval, name, mode) for name in names]
 
+    def of_the_run(name: str, function: Callable[[str], Outcome]) -> Check:
+        later = check(f"{name}, float32, {function.__name__}", function, name)
+        return after(steps([name], "float32")[0], later)
+
     def forecasts(names: Sequence[str]) -> list[Check]:
-        return [check(f"{name}, float32, forecast", workloads.forecast, name) for name in names]
+        return [of_the_run(name, workloads.forecast) for name in names]
 
     def whole_runs(compiled: bool) -> list[Check]:
         runs, subject = (
@@ -117,13 +137,14 @@ def _stages(rig: Rig) -> list[list[Check]]:
             "a compiled run" if compiled else "a run",
         )
         verbs = runs.learns, runs.repeats, runs.resumes
-        return [check(f"{subject} {verb.__name__}", verb) for verb in verbs]
+        checks = [check(f"{subject} {verb.__name__}", verb) for verb in verbs]
+        return [checks[0], *itertools.starmap(after, itertools.pairwise(checks))]
 
     resnet, vit = _IMAGENET
     timm = [check(f"{name} against timm", workloads.against_timm, name) for name in _IMAGENET]
     return [
         [check("kernels", _kernels, rig)],
-        [*steps([resnet], "float32"), check(f"{resnet}, float32, clock", workloads.clock, resnet)],
+        [*steps([resnet], "float32"), of_the_run(resnet, workloads.clock)],
         whole_runs(compiled=False),
         [check("input", workloads.input), *steps([vit], "float32")],
         [check("several devices", RunChecks(rig, Mode()).scales)],

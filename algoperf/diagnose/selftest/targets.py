@@ -62,6 +62,7 @@ class FoundDevices:
     count: int
     driven: int  # By one process.
     memory_gib: float | None  # Of each, if it is not the host's.
+    compute_capability: int | None  # The major version, for an NVIDIA GPU.
 
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}"
@@ -96,6 +97,7 @@ def launch_kernels(target: Target) -> FoundDevices:
         count=max(len(results), backend.device_count),
         driven=backend.device_count,
         memory_gib=instruments.device_memory_gib(backend),
+        compute_capability=instruments.compute_capability(backend),
     )
 
 

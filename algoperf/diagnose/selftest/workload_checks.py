@@ -2,8 +2,10 @@
 
 import importlib.util
 import math
+from dataclasses import replace
 from typing import Any
 
+from algoperf.data.resources import usable_cores
 from algoperf.diagnose.estimate.forecast import GIB, Forecaster
 from algoperf.diagnose.selftest import trials
 from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
@@ -19,7 +21,8 @@ _RULES_GIB = 4 * 39  # The memory that a whole batch has under rules 1.0.
 # How far outputs may be from the CPU's in float32. A GPU multiplies float32 in TF32, with 10 bits.
 _TOLERANCE = {"cpu": 1e-3, "gpu": 2e-2, "tpu": 1e-1, "bfloat16": 1e-1}
 _CLOCK_SHARE, _CLOCK_SEC = 0.05, 0.1
-_FORECAST_SHARE, _WORKSPACES_GIB = 0.25, 2.0
+# By what factor a forecast may be too low or too high, apart from the libraries' workspaces.
+_MOST_SHORTFALL, _MOST_EXCESS, _WORKSPACES_GIB = 1.1, 1.5, 2.0
 _TIMM_NOISE = 0.03
 
 
@@ -68,8 +71,12 @@ class WorkloadChecks:
         if (run := self._runs.get((workload, Mode()))) is None:
             return Outcome("skipped", f"It needs the run of {workload}.")
         settings, measured = run
-        memory_gib = rig.devices.memory_gib or 1024
-        devices = Devices(model=rig.devices.kind, count=rig.devices.driven, memory_gib=memory_gib)
+        devices = Devices(
+            model=rig.devices.kind,
+            count=rig.devices.driven,
+            memory_gib=rig.devices.memory_gib or 1024,
+            compute_capability=rig.devices.compute_capability,
+        )
         with Forecaster(devices) as forecaster:
             forecaster.patience_sec = rig.seconds_left()
             usage = forecaster.trace(settings).usage
@@ -81,7 +88,9 @@ class WorkloadChecks:
         if (peak := measured.summary.peak_device_memory_gib) is None:
             return Outcome("skipped", f"{detail} This device does not count its memory.")
         return Outcome.of(
-            peak <= (1 + _FORECAST_SHARE) * expected + _WORKSPACES_GIB,
+            (expected - _WORKSPACES_GIB) / _MOST_EXCESS
+            <= peak
+            <= _MOST_SHORTFALL * expected + _WORKSPACES_GIB,
             f"{detail} The peak was {peak:.3g} GiB, {peak / expected:.2f} times the forecast.",
         )
 
@@ -93,6 +102,8 @@ class WorkloadChecks:
             config = {"stage_sizes": [1, 1], "center_crop_size": 128, "resize_size": 146}
             size = size | {"config": size["config"] | config | {"tiny": False}}
         settings = self._settings(name, Mode(), size, _MANY_STEPS, data_dir=rig.photos)
+        if (ranks := rig.devices.count // rig.devices.driven) > 1:  # They would share the cores.
+            settings = replace(settings, input_workers=max(1, usable_cores() // ranks - 1))
         measured = self._run(settings)
         seconds = measured.summary.seconds
         share = seconds["input_wait"] / (seconds["input_wait"] + seconds["update"])
@@ -107,6 +118,8 @@ class WorkloadChecks:
         if not importlib.util.find_spec("timm"):
             return Outcome("skipped", "timm is not installed.")
         mode, size = Mode("bfloat16", compiled=not rig.is_on_the_cpu), self._size(workload)
+        if reason := rig.cannot_run(mode):
+            return Outcome("skipped", reason)
         if rig.is_on_the_cpu:
             size["config"] |= {"tiny": False, "center_crop_size": 64, "resize_size": 72}
         point = {"dropout_rate": 0.0}

@@ -6,7 +6,7 @@ import math
 from torch import Tensor, nn
 
 from algoperf.workloads.classification.pytorch import Classifier
-from algoperf.workloads.pytorch import for_convolutions, lecun_normal_
+from algoperf.workloads.pytorch import HasFastMode, lecun_normal_
 from algoperf.workloads.resnet.task import Conv, ResNetConfig
 
 
@@ -50,7 +50,7 @@ class Block(nn.Module):
         return self.act(y.add_(self.downsample(x)))
 
 
-class ResNet(nn.Module):
+class ResNet(HasFastMode):
     def __init__(self, config: ResNetConfig, channels: int, classes: int) -> None:
         super().__init__()
         self.num_stages = len(config.stage_sizes)
@@ -70,7 +70,7 @@ class ResNet(nn.Module):
         nn.init.zeros_(self.fc.bias)
 
     def forward(self, x_BCHW: Tensor) -> Tensor:
-        x_BCHW = self.maxpool(self.act(self.bn1(self.conv1(for_convolutions(x_BCHW)))))
+        x_BCHW = self.maxpool(self.act(self.bn1(self.conv1(self.for_convolutions(x_BCHW)))))
         for number in range(1, self.num_stages + 1):
             x_BCHW = getattr(self, f"layer{number}")(x_BCHW)
         return self.fc(x_BCHW.mean((2, 3)))

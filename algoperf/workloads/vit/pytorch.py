@@ -9,13 +9,7 @@ from torch import Tensor, nn
 
 from algoperf.workloads.attention.pytorch import attend
 from algoperf.workloads.classification.pytorch import Classifier
-from algoperf.workloads.pytorch import (
-    DropoutRate,
-    dropout,
-    for_convolutions,
-    is_fast_mode,
-    lecun_normal_,
-)
+from algoperf.workloads.pytorch import DropoutRate, HasFastMode, dropout, lecun_normal_
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 
 
@@ -50,7 +44,12 @@ class Mlp(nn.Module):
         return self.linear2(dropout(h_BLF, rate))
 
 
-class SelfAttention(nn.Module):
+def _has_hooks(layer: nn.Module) -> bool:
+    """Returns whether an optimizer such as K-FAC watches the layer, which must then be called."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+
+
+class SelfAttention(HasFastMode):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.heads = config.num_heads
@@ -60,7 +59,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x_BLD: Tensor) -> Tensor:
         layers = self.query, self.key, self.value
-        if is_fast_mode(x_BLD):
+        if self.is_fast and not any(map(_has_hooks, layers)):
             # One product in place of three reads the tokens once, and so does its backward pass.
             weight = torch.cat([layer.weight for layer in layers])
             bias = torch.cat([layer.bias for layer in layers])
@@ -127,7 +126,7 @@ class AttentionPool(nn.Module):
         return z_BD + self.mlp(self.layer_norm(z_BD), 0.0)
 
 
-class ViT(nn.Module):
+class ViT(HasFastMode):
     def __init__(self, config: ViTConfig, channels: int, classes: int) -> None:
         super().__init__()
         # The order of these lines is the benchmark's order of parameters.
@@ -150,7 +149,7 @@ class ViT(nn.Module):
 
     def forward(self, x_BCHW: Tensor, dropout_rate: DropoutRate = 0.0) -> Tensor:
         rate = dropout_rate if self.training else 0.0
-        x_BDHW = self.conv_patch_extract(for_convolutions(x_BCHW))
+        x_BDHW = self.conv_patch_extract(self.for_convolutions(x_BCHW))
         _, width, rows, columns = x_BDHW.shape
         # Left as a transposed view, the tokens would be copied again by every layer norm.
         x_BLD = x_BDHW.flatten(2).transpose(1, 2).contiguous()

@@ -9,11 +9,9 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
+from algoperf.diagnose.estimate.gpu_compiler import CHIPS
 from algoperf.rules.hardware import Devices
 
-# By compute capability, for the V100, the A100 and the H100: the multiprocessors, the KiB of shared
-# memory of each and of a block, the MiB of L2 cache, and the memory's GB/s.
-_CHIPS = {7: (80, 96, 96, 6, 898), 8: (108, 164, 163, 40, 1555), 9: (132, 228, 227, 50, 3350)}
 # As in a run, but that timing the candidates for a kernel needs a GPU.
 _OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
@@ -21,7 +19,7 @@ _OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotu
 @functools.cache
 def _mesh(devices: Devices) -> Mesh:
     assert devices.compute_capability is not None
-    cores, shared_kib, block_kib, cache_mib, bandwidth = _CHIPS[devices.compute_capability]
+    cores, shared_kib, block_kib, cache_mib, bandwidth = CHIPS[devices.compute_capability]
     figures = {
         "core_count": cores,
         "fpus_per_core": 64,

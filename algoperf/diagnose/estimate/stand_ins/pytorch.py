@@ -6,6 +6,7 @@ B batch, T frames, N heads, L queries, M keys, H hidden width.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +17,16 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim import optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from algoperf.backends.saving.pytorch import DENSE_TYPES
 from algoperf.ranks.launch import Launch
 from algoperf.ranks.team import Team
 
 # What a read of a fake tensor should give, by its storage, where that is known.
 LIKELY_VALUES = WeakIdKeyDictionary()
+
+_CUDA_CALLS = "synchronize", "current_device", "set_device", "empty_cache", "memory_allocated"
+_LARGE = 1 << 20  # Elements. A smaller tensor that goes to the host is there to be logged.
 
 
 class FirstRank(Team):
@@ -48,33 +50,48 @@ class FirstRank(Team):
 class Replica(nn.parallel.DistributedDataParallel):
     """Has DDP's buckets and its face, but not its reducer, which needs real tensors."""
 
+    has_a_hook = False
+    __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__  # For deepcopy.
+
     def __init__(self, module: nn.Module) -> None:
         nn.Module.__init__(self)
-        world: Any = dist.group.WORLD
-        self.module, self.process_group = module, world
+        self.module = module
         self.require_backward_grad_sync = True
         self.buckets = [torch.empty_like(p) for p in module.parameters() if p.requires_grad]
+
+    @property
+    def process_group(self) -> Any:  # type: ignore[override]
+        return dist.group.WORLD
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return self.module(*inputs, **keywords)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Does nothing, since no gradients are exchanged."""
+        self.has_a_hook = True
 
 
 class CudaIsTheCpu(TorchFunctionMode):
     """Lets a submission that names the device "cuda" reach the fake tensors."""
 
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
         if func is Tensor.cuda:
             return args[0]
-        if func is Tensor.to or "device" in (kwargs or {}):
-            args, kwargs = tree_map_only((str, torch.device), _cpu_for_cuda, (args, kwargs))
-        return func(*args, **kwargs or {})
+        if func is Tensor.cpu and args[0].numel() > _LARGE:
+            self._note("What the submission moves to the host is counted as if on the device.")
+        if "device" in kwargs:
+            kwargs["device"] = _cpu_for_cuda(kwargs["device"])
+        if func in (Tensor.to, torch._C._nn._parse_to) and len(args) > (at := func is Tensor.to):
+            args = (*args[:at], _cpu_for_cuda(args[at]), *args[at + 1 :])
+        return func(*args, **kwargs)
 
 
-def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
-    return "cpu" if str(device).partition(":")[0] == "cuda" else device
+def _cpu_for_cuda(device: Any) -> Any:
+    is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return "cpu" if is_named or type(device) is int else device
 
 
 def _attention(
@@ -136,13 +153,31 @@ def _lstm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x, hidden, cell
 
 
+def _cpu_too(supports_xla: bool = True) -> list[str]:
+    return ["cpu", "cuda"]
+
+
+def _gather_object(objects: list[Any], own: Any, group: Any = None) -> None:
+    objects[:] = [own] * len(objects)
+
+
 @functools.cache
 def install() -> None:
     """Puts the stand-ins in place, for the rest of this process."""
     torch.compiler.set_stance("force_eager")
     vars(F).update(scaled_dot_product_attention=_attention, dropout=_dropout, ctc_loss=_ctc_loss)
     vars(torch._VF).update(_pack_padded_sequence=_pack, _pad_packed_sequence=_unpack, lstm=_lstm)
-    DENSE_TYPES.append(FakeTensor)  # So that a state can be walked as for a checkpoint.
+    vars(dist).update(all_gather_object=_gather_object, broadcast_object_list=lambda *_, **__: None)
+    vars(torch.cuda).update(dict.fromkeys(_CUDA_CALLS, lambda *_, **__: 0))
+    start_autocast = torch.autocast.__init__
+
+    def autocast_on_the_cpu(self: Any, device_type: str, *more: Any, **keywords: Any) -> None:
+        start_autocast(self, "cpu" if device_type == "cuda" else device_type, *more, **keywords)
+
+    torch.autocast.__init__ = autocast_on_the_cpu  # type: ignore[method-assign]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and hasattr(module, "_get_capturable_supported_devices"):
+            vars(module)["_get_capturable_supported_devices"] = _cpu_too
     # On CUDA, torch.optim updates all tensors at once by default, with temporaries to match.
     optimizer._foreach_supported_types.append(FakeTensor)
-    vars(optimizer)["_get_foreach_kernels_supported_devices"] = lambda: ["cpu", "cuda"]
+    vars(optimizer)["_get_foreach_kernels_supported_devices"] = _cpu_too
