@@ -184,7 +184,17 @@ class JaxTracer(Tracer):
         with contextlib.ExitStack() as undo:
             for name in (*_GUESSES, "__bool__"):
                 removed.put(jax.core.Tracer, name, answering(name), undo)
+            removed.put(jax, "device_put", _device_put_in_a_trace, undo)
             yield
+
+
+def _device_put_in_a_trace(
+    x: Any, device: Any = None, *, usual: Any = jax.device_put, **keywords: Any
+) -> Any:
+    """Holds the array to its sharding, which `jax.device_put` does only outside a trace."""
+    if isinstance(device, jax.sharding.NamedSharding):
+        return jax.lax.with_sharding_constraint(x, device)
+    return usual(x, device, **keywords)
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:

@@ -71,6 +71,13 @@ class Trace:
     jax_memory_fraction: float
 
 
+class _NoLog:
+    """Stands in for `workload.metrics_logger`, which rank 0 has in a run."""
+
+    def append_scalar_metrics(self, *_: Any, **__: Any) -> None:
+        """Drops the row."""
+
+
 class Tracer(abc.ABC):
     """Takes a trial's first steps and an eval batch, with the submission's first point."""
 
@@ -100,6 +107,7 @@ class Tracer(abc.ABC):
         state.optimizer_state = self.job.submission.init_optimizer_state(
             self.workload, state.params, state.model_state, self.hyperparameters, rng
         )
+        self.workload.attach_metrics_logger(_NoLog())
 
     def take_step(self, state: TrialState, queue: Iterator[spec.Batch], rng: Any) -> None:
         job, point = self.job, self.hyperparameters

@@ -5,6 +5,7 @@ B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width, N
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -47,6 +48,15 @@ class MlpBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x_BLD: Array, this: Pass, rate: float | Array) -> Array:
+        if not self.gated:
+            return self._layers(x_BLD, this, rate)
+        # With the gate, a step would fill a V100. So the backward pass gets only the results of
+        # the products, and computes the cheap rest again.
+        layers = functools.partial(MlpBlock._layers, this=this, rate=rate)
+        return nn.remat(layers, policy=jax.checkpoint_policies.dots_saveable)(self, x_BLD)
+
+    @nn.nowrap
+    def _layers(self, x_BLD: Array, this: Pass, rate: float | Array) -> Array:
         dense = functools.partial(
             nn.Dense, dtype=this.dtype, kernel_init=_XAVIER, bias_init=nn.initializers.normal(1e-6)
         )
