@@ -185,6 +185,8 @@ class JaxTracer(Tracer):
             for name in (*_GUESSES, "__bool__"):
                 removed.put(jax.core.Tracer, name, answering(name), undo)
             removed.put(jax, "device_put", _device_put_in_a_trace, undo)
+            if not self.request.use_gpu_compiler:
+                removed.put(jax.random, "bernoulli", _fusable_mask, undo)
             yield
 
 
@@ -195,6 +197,11 @@ def _device_put_in_a_trace(
     if isinstance(device, jax.sharding.NamedSharding):
         return jax.lax.with_sharding_constraint(x, device)
     return usual(x, device, **keywords)
+
+
+def _fusable_mask(key: Any, p: Any = 0.5, shape: Any = None, **_: Any) -> Any:
+    """Stands in for dropout's draws. A GPU fuses them away, and a CPU needs large arrays."""
+    return jax.numpy.broadcast_to(jax.random.uniform(key) < p, shape or np.shape(p))
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
