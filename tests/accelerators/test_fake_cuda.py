@@ -23,7 +23,9 @@ KNOWN_CROSSINGS = {"librispeech_deepspeech": {"packed_lstm"}}
 
 @pytest.fixture(scope="session")
 def on_fake_cuda(tmp_path_factory):
-    support.need(shutil.which("g++") and not torch.version.cuda, "g++ and a CPU build of torch")
+    support.need(shutil.which("g++"), "g++")
+    if torch.version.cuda:
+        pytest.skip("needs a CPU build of torch, since a CUDA build has hooks of its own")
     root, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("cuda") / "absent_gpu.so"
     source = Path(__file__).with_name("absent_gpu.cpp")
     paths = f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"
