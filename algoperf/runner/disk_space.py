@@ -6,9 +6,9 @@ from pathlib import Path
 
 from absl import logging
 
+from algoperf.data.options import GIB
 from algoperf.runner.job import Job
 
-_GIB = 1 << 30
 # A checkpoint holds the model and, as with Adam, two moments. In PyTorch it has the gradients too.
 _MODELS_IN_A_CHECKPOINT = {"pytorch": 4, "jax": 3}
 
@@ -43,5 +43,5 @@ def warn_if_short(job: Job, folder: Path, trial: int, model_bytes: int) -> None:
             "The disk of %s has %.0f GiB free, and checkpoints may need %.0f GiB: %d trial(s) with "
             "up to %d of about %.2f GiB each. --save_intermediate_checkpoints=false keeps only the "
             "newest of each trial.",
-            *(folder, free / _GIB, trials * count * size / _GIB, trials, count, size / _GIB),
+            *(folder, free / GIB, trials * count * size / GIB, trials, count, size / GIB),
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from algoperf import rules
+from algoperf.data.options import GIB
 from algoperf.diagnose.estimate import gpu_compiler, tracing
 from algoperf.diagnose.estimate.tracing import Request, Trace
 from algoperf.diagnose.worker import ON_THE_CPU, CallError, Worker
@@ -12,7 +13,6 @@ from algoperf.errors import UsageError
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings
 
-GIB = 1 << 30
 # The rest is for the CUDA context, NCCL, the libraries' workspaces and fragmentation.
 _USABLE_SHARE = 0.9
 _PATIENCE_SEC = 900  # For one trace.

@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from algoperf.data.options import GIB
 from algoperf.data.resources import usable_cores
-from algoperf.diagnose.estimate.forecast import GIB, Forecaster
+from algoperf.diagnose.estimate.forecast import Forecaster
 from algoperf.diagnose.selftest import trials
 from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
 from algoperf.diagnose.selftest.trials import Measured
