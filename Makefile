@@ -56,7 +56,7 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 bench/%:
 	$(call venv_of,$*)/bin/python -m benchmarks.$*
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/kernel/*.[ch])
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/images/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	touch $@

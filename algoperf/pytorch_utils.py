@@ -7,7 +7,7 @@ import torch.distributed as dist
 from absl import logging
 
 from algoperf.backends import pytorch
-from algoperf.ranks.launch import read_launch
+from algoperf.distributed.env import read_launch
 
 
 def pytorch_setup() -> tuple[bool, int, torch.device, int]:

@@ -10,10 +10,10 @@ import numpy as np
 import psutil
 
 from algoperf import spec
-from algoperf.data.loaders import Loaders
 from algoperf.data.options import InputOptions
-from algoperf.data.order import TrainOrder
-from algoperf.data.stream import Stream
+from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.workloads import registry
 from benchmarks.common import compare, interleaved
 from benchmarks.input import sample

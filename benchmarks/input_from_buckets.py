@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.prepare.pack import pack
+from algoperf.data.prepare.imagenet_pack import pack
 from algoperf.diagnose.input_speed import measure
 from benchmarks.common import ROOT, at_least
 from benchmarks.input import sample

@@ -13,13 +13,14 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from algoperf.data import draws, kernel
-from algoperf.data.loaders import Loaders
+from algoperf.data.images import kernel
+from algoperf.data.images.transforms import PhotoTransform
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.order import TrainOrder
-from algoperf.data.prepare.pack import pack
-from algoperf.data.stream import Stream
-from algoperf.data.transforms import PhotoTransform
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.prepare.imagenet_pack import pack
 from benchmarks.common import at_least, compare, interleaved
 from benchmarks.input import peers, sample
 
@@ -63,7 +64,7 @@ def entropy_floor(folder: Path) -> peers.Pass:
         use_randaugment=False,
     )
     paths = sorted(folder.glob("train/*/*"))
-    uniforms = draws.uniforms(draws.hashes(0, np.arange(len(paths))), crops.DRAWS).tolist()
+    uniforms = rng.uniforms(rng.hashes(0, np.arange(len(paths))), crops.DRAWS).tolist()
     jobs = [
         (p.read_bytes(), crops.random_box(*Image.open(p).size, u)[3])
         for p, u in zip(paths, uniforms, strict=True)

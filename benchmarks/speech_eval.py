@@ -12,11 +12,17 @@ import time
 
 import numpy as np
 
-from algoperf.data.librispeech import MAX_SAMPLES, MAX_TOKENS, SAMPLE_RATE, Limits, Utterances
+from algoperf.data.datasets.librispeech import (
+    MAX_SAMPLES,
+    MAX_TOKENS,
+    SAMPLE_RATE,
+    Limits,
+    Utterances,
+)
+from algoperf.data.formats.tables import MemoryPart
+from algoperf.data.formats.tokenizer import END, FakePieces
 from algoperf.data.options import InputOptions
-from algoperf.data.pieces import END, FakePieces
 from algoperf.data.source import Source
-from algoperf.data.tables import MemoryPart
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import Dataset
 from algoperf.workloads.overrides import with_overrides

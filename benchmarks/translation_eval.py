@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from algoperf.data import pairs
+from algoperf.data.datasets import wmt
+from algoperf.data.formats.tables import MemoryPart
+from algoperf.data.formats.tokenizer import END, FakePieces
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.pieces import END, FakePieces
 from algoperf.data.source import Splits
-from algoperf.data.tables import MemoryPart
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset
-from algoperf.workloads.translation.buckets import Buckets, Ladder
-from algoperf.workloads.translation.task import TransformerConfig, WmtTask
+from algoperf.workloads.wmt_transformer.buckets import Buckets, Ladder
+from algoperf.workloads.wmt_transformer.task import TransformerConfig, WmtTask
 from benchmarks.common import at_least, interleaved
 
 SPEED_UP, LEARNT_BLEU = 2, 30
@@ -42,14 +42,14 @@ class Cipher(WmtTask):
         generator, words = np.random.default_rng(0), np.arange(END + 1, MODEL.vocab_size)
         cipher = np.concatenate([range(END + 1), generator.permutation(words)])
 
-        def split(name: str, count: int) -> pairs.Pairs:
+        def split(name: str, count: int) -> wmt.Pairs:
             lengths = generator.gamma(3, 9, count).astype(int)  # A mean of 27, with a long tail.
             sources = [[*generator.choice(words, length), END] for length in lengths]
-            arrays = pairs.as_arrays(
+            arrays = wmt.as_arrays(
                 [side for ids in sources for side in (ids, cipher[ids].tolist())]
             )
             size = MODEL.vocab_size
-            return pairs.Pairs([MemoryPart(count, arrays)], FakePieces(size), self.max_length, size)
+            return wmt.Pairs([MemoryPart(count, arrays)], FakePieces(size), self.max_length, size)
 
         return self.splits_from(split)
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from algoperf import backends
 from algoperf.backends.base import BackendOptions
-from algoperf.data.loaders import Loaders
 from algoperf.data.options import InputOptions
-from algoperf.data.order import TrainOrder
-from algoperf.data.stream import Stream
-from algoperf.ranks.team import Team
+from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.distributed.group import Team
 from algoperf.workloads import registry
 from algoperf.workloads.base import Workload
 from benchmarks.common import at_least, interleaved

@@ -26,7 +26,8 @@ import pytest
 from algoperf.cli.main import main
 from tests import support
 
-pytest.register_assert_rewrite("tests.promises")
+pytest_plugins = ["tests.fixtures.speech", "tests.fixtures.tables", "tests.fixtures.text"]
+pytest.register_assert_rewrite("tests.workloads.promises")
 
 
 @pytest.fixture(autouse=True, scope="session")

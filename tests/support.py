@@ -24,9 +24,9 @@ import pytest
 from PIL import Image
 
 from algoperf.cli.main import main
-from algoperf.data import kernel
-from algoperf.data.loaders import Loaders
+from algoperf.data.images import kernel
 from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.data.source import allocate
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset

@@ -8,9 +8,9 @@ import inspect
 from algoperf import algorithms
 from algoperf.cli import flags
 from algoperf.cli.main import COMMANDS, module_of
-from algoperf.launch import built_in
 from algoperf.rules import hardware
 from algoperf.runner.inputs import PRESETS
+from algoperf.suites import built_in
 from algoperf.workloads import registry
 
 NAMES = {

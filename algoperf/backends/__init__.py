@@ -5,8 +5,8 @@ import importlib.util
 import os
 
 from algoperf.backends.base import Backend, BackendOptions
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError, require_packages
-from algoperf.ranks.team import Team
 
 FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
 

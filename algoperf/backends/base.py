@@ -13,11 +13,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.batches import Finish
+from algoperf.backends.serialization.model import ModelSaver
+from algoperf.data.pipeline.batches import Finish
 from algoperf.data.source import Arrays
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError
-from algoperf.ranks.team import Team
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from algoperf import spec
 from algoperf.backends.base import Placer
-from algoperf.data.batches import nested
+from algoperf.data.pipeline.batches import nested
 
 
 class InputQueue(Iterator[spec.Batch]):

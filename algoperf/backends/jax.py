@@ -25,11 +25,11 @@ from algoperf.backends.base import (
     StepEnd,
     cut_into_batches,
 )
-from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.batches import Finish
+from algoperf.backends.serialization.model import ModelSaver
+from algoperf.data.pipeline.batches import Finish
 from algoperf.data.source import Arrays
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError, require_packages
-from algoperf.ranks.team import Team
 
 
 def sharding(*axes: str | None) -> NamedSharding:
@@ -274,7 +274,7 @@ class JaxBackend(Backend):
         return ((name, whole(leaf)) for name, leaf in named_leaves(params))
 
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:
-        from algoperf.backends.saving.jax import JaxSaver
+        from algoperf.backends.serialization.jax import JaxSaver
 
         return JaxSaver(self.layout)
 

@@ -25,12 +25,12 @@ from algoperf.backends.base import (
     StepEnd,
     cut_into_batches,
 )
-from algoperf.backends.saving.model import ModelSaver
-from algoperf.data.batches import Finish
+from algoperf.backends.serialization.model import ModelSaver
+from algoperf.data.pipeline.batches import Finish
 from algoperf.data.source import Arrays
+from algoperf.distributed.env import Launch, read_launch
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError
-from algoperf.ranks.launch import Launch, read_launch
-from algoperf.ranks.team import Team
 
 _Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
 
@@ -246,7 +246,7 @@ class PyTorchBackend(Backend):
             loss().backward()
 
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:
-        from algoperf.backends.saving.pytorch import PyTorchSaver
+        from algoperf.backends.serialization.pytorch import PyTorchSaver
 
         return PyTorchSaver(params, self.device)
 

@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from algoperf import spec
 from algoperf.backends.base import STEPS_AHEAD, BackendOptions, Placer
 from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend, keep_jax_on_the_cpu
-from algoperf.backends.saving.model import ModelSaver
-from algoperf.backends.saving.xla import XlaSaver
-from algoperf.data import draws
-from algoperf.data.batches import Finish
+from algoperf.backends.serialization.model import ModelSaver
+from algoperf.backends.serialization.xla import XlaSaver
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.batches import Finish
 from algoperf.data.source import Arrays
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError
-from algoperf.ranks.team import Team
 
 _SETTLING_STEPS = 3  # A state is created, and a rate leaves 0, which XLA treats as a constant.
 _COMPILES_IN_A_ROW, _COMPILES_IN_ALL = 3, 10  # So many later steps that compile get a warning.
@@ -160,7 +160,7 @@ class XlaBackend(PyTorchBackend):
 
     def begin_step(self, step: int) -> None:
         # Left alone, the generator would move on at each sync, those of evals included.
-        torch_xla.manual_seed(draws.derive_seed(self._seed or 0, "xla", step) % 2**31)
+        torch_xla.manual_seed(rng.derive_seed(self._seed or 0, "xla", step) % 2**31)
         self._compiles_before_step = _compiles()
 
     def flush(self) -> None:

@@ -10,9 +10,9 @@ from algoperf.diagnose import input_speed
 from algoperf.diagnose.input_speed import InputSpeed
 from algoperf.errors import DONE
 from algoperf.fields import flag
-from algoperf.records.files import to_json
+from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.settings import DataSettings
-from algoperf.runner.workload_choice import WorkloadChoice
+from algoperf.storage.files import to_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from algoperf.cli import console
 from algoperf.diagnose import step_speed
 from algoperf.errors import DONE
 from algoperf.fields import flag, same_flag
-from algoperf.records.files import to_json
 from algoperf.runner.settings import DataSettings
 from algoperf.runner.settings import Settings as Run
+from algoperf.storage.files import to_json
 
 
 @dataclass(frozen=True, kw_only=True)

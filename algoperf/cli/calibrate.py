@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf import cloud
 from algoperf.cli import console, suite_run
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError
 from algoperf.fields import flag, passed_on, same_flag
-from algoperf.launch import calibration
-from algoperf.launch.calibration import Calibration
-from algoperf.launch.campaign import Campaign
-from algoperf.launch.options import SET_BY_THE_SUITE, Options
-from algoperf.launch.suite import Suite, load_suite, make_suite
-from algoperf.records.files import to_json, write_json
 from algoperf.runner.settings import Settings as Run
+from algoperf.storage import client
+from algoperf.storage.files import to_json, write_json
+from algoperf.suites import calibration
+from algoperf.suites.calibration import Calibration
+from algoperf.suites.options import SET_BY_THE_SUITE, Options
+from algoperf.suites.run import Campaign
+from algoperf.suites.suite import Suite, load_suite, make_suite
 
 _OWN = {
     "submissions": calibration.STANDARD_ALGORITHMS,
@@ -56,10 +56,10 @@ def main(settings: Settings) -> int:
     console.set_up_logging()
     suite, root = settings.load(**{**_OWN, **settings.options}), settings.experiment_dir
     as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
-    folder = settings.output_dir or Path("suite_results" if cloud.is_url(root) else root)
+    folder = settings.output_dir or Path("suite_results" if client.is_url(root) else root)
 
     def campaign(phase: str, its: Suite) -> Campaign:
-        place = f"{root}/{phase}" if cloud.is_url(root) else Path(root, phase)
+        place = f"{root}/{phase}" if client.is_url(root) else Path(root, phase)
         its = replace(its, name=f"{suite.name}, {phase}")
         return Campaign(its, place, folder / phase / "_suite", dry_run=settings.dry_run)
 

@@ -11,8 +11,8 @@ from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.check import preflight
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
 from algoperf.fields import as_names, flag, same_flag
-from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
+from algoperf.storage.files import to_json
 from algoperf.workloads import registry
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from algoperf.cli import console
-from algoperf.data.prepare.pack import pack
+from algoperf.data.prepare.imagenet_pack import pack
 from algoperf.errors import DONE, require_writable
 from algoperf.fields import REQUIRED, flag
 from algoperf.runner.inputs import data_options, input_options

@@ -7,12 +7,12 @@ from pathlib import Path
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
 from algoperf.data.prepare import recipes
-from algoperf.data.prepare.documents import TOKENIZER_FILE
 from algoperf.data.prepare.download import is_link
 from algoperf.data.prepare.fastmri import ARCHIVES
+from algoperf.data.prepare.finewebedu_documents import TOKENIZER_FILE
 from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import flag
-from algoperf.records.files import to_json
+from algoperf.storage.files import to_json
 from algoperf.workloads.task import DEFAULT_DATA_DIR
 
 

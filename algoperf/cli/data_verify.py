@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
-from algoperf.data import resources, verify
+from algoperf.data import verify
+from algoperf.data.pipeline import resources
 from algoperf.errors import DONE, FAILED
 from algoperf.fields import flag
-from algoperf.records.files import to_json
-from algoperf.records.layout import printable
+from algoperf.records.discovery import printable
 from algoperf.runner.inputs import input_options
+from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.settings import DataSettings
-from algoperf.runner.workload_choice import WorkloadChoice
+from algoperf.storage.files import to_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from algoperf.cli import console
 from algoperf.diagnose.doctor import examine
 from algoperf.errors import DONE, FAILED
 from algoperf.fields import flag
-from algoperf.records.files import to_json
+from algoperf.storage.files import to_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,13 @@ from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.estimate.forecast import Forecast, Forecaster, trials_in_a_score
 from algoperf.errors import DONE, FAILED, UsageError, require_packages
 from algoperf.fields import as_names, flag, same_flag
-from algoperf.records.files import to_json
 from algoperf.rules import hardware
 from algoperf.rules.hardware import Devices
+from algoperf.runner.loading.submission import find_submission
+from algoperf.runner.loading.workload import WorkloadChoice, name_of
 from algoperf.runner.settings import Settings as Run
-from algoperf.runner.submission import find_submission
 from algoperf.runner.tuning import read_search
-from algoperf.runner.workload_choice import WorkloadChoice, name_of
+from algoperf.storage.files import to_json
 from algoperf.workloads import registry
 
 _MOST_DEVICES = 256

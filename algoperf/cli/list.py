@@ -6,11 +6,11 @@ from algoperf import algorithms, rules
 from algoperf.cli import console
 from algoperf.errors import DONE
 from algoperf.fields import flag
-from algoperf.launch import built_in as launch
-from algoperf.records.files import to_json
 from algoperf.rules.hardware import presets as hardware_presets
 from algoperf.runner.inputs import PRESETS, read_preset
-from algoperf.runner.workload_choice import installed_workloads
+from algoperf.runner.loading.workload import installed_workloads
+from algoperf.storage.files import to_json
+from algoperf.suites import built_in as launch
 from algoperf.workloads import registry
 
 _FACTS = (

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from absl import logging
 
-from algoperf.ranks.lifeline import Failure
+from algoperf.distributed.failure_monitor import Failure
 from algoperf.records.folders import LOGS_FOLDER
 
 

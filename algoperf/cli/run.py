@@ -9,15 +9,15 @@ from absl import logging
 
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
+from algoperf.distributed.env import read_launch
+from algoperf.distributed.group import Team
 from algoperf.errors import DONE, FAILED, STOPPED
-from algoperf.ranks.launch import read_launch
-from algoperf.ranks.team import Team
-from algoperf.records.files import to_json
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import failures
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.study import Outcome, Study
+from algoperf.storage.files import to_json
 
 __all__ = ["Settings", "main"]
 

@@ -9,11 +9,11 @@ from algoperf import scoring
 from algoperf.cli import console
 from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
-from algoperf.records.files import to_json
 from algoperf.scoring import logs, outcomes, outputs
 from algoperf.scoring.options import Options
 from algoperf.scoring.standings import Standings, amount, standings_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
+from algoperf.storage.files import to_json
 
 _DETAILS_SHOWN = 6
 

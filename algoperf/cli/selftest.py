@@ -11,16 +11,16 @@ from absl import logging
 
 import algoperf
 from algoperf.cli import console
-from algoperf.data import kernel
-from algoperf.data.resources import usable_cores
+from algoperf.data.images import kernel
+from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.selftest import schedule, targets
 from algoperf.diagnose.selftest.schedule import Result
 from algoperf.diagnose.selftest.targets import Target
+from algoperf.distributed.env import read_launch
 from algoperf.errors import DONE, FAILED, UsageError, require_writable
 from algoperf.fields import as_names, flag
-from algoperf.ranks.launch import read_launch
 from algoperf.records import accelerators, machine
-from algoperf.records.files import to_json, write_json
+from algoperf.storage.files import to_json, write_json
 
 _MOST_MINUTES = 24 * 60
 

@@ -7,8 +7,8 @@ from typing import Any
 from algoperf import algorithms, backends
 from algoperf.diagnose.check import reading
 from algoperf.fields import REQUIRED, flag, same_flag
+from algoperf.runner.loading.submission import in_folder, or_built_in
 from algoperf.runner.settings import Settings as Run
-from algoperf.runner.submission import in_folder, or_built_in
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from algoperf.cli.suite_status import Settings
 from algoperf.errors import DONE
-from algoperf.launch.driver import stop_and_wait
-from algoperf.launch.executors import make_executor
-from algoperf.launch.executors.base import State
-from algoperf.records.files import to_json
+from algoperf.storage.files import to_json
+from algoperf.suites.driver import stop_and_wait
+from algoperf.suites.executors import make_executor
+from algoperf.suites.executors.base import State
 
 __all__ = ["Settings", "main"]
 

@@ -15,17 +15,17 @@ from algoperf import rules
 from algoperf.cli import console, score
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, passed_on, same_flag
-from algoperf.launch import results, verdicts
-from algoperf.launch.campaign import Campaign, default_output_dir
-from algoperf.launch.journal import Journal
-from algoperf.launch.junit import write_junit
-from algoperf.launch.options import SET_BY_THE_SUITE, Options
-from algoperf.launch.suite import load_suite
-from algoperf.launch.verdicts import Verdict
-from algoperf.records.files import to_json
 from algoperf.runner.settings import Settings as Run
 from algoperf.runner.signals import StopRequest
 from algoperf.scoring.standings import Standings
+from algoperf.storage.files import to_json
+from algoperf.suites import expectations, results
+from algoperf.suites.expectations import Verdict
+from algoperf.suites.junit import write_junit
+from algoperf.suites.options import SET_BY_THE_SUITE, Options
+from algoperf.suites.run import Campaign, default_output_dir
+from algoperf.suites.state import Journal
+from algoperf.suites.suite import load_suite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ def main(settings: Settings) -> int:
     if settings.save_baseline and has_failed:
         logging.warning("A check has failed, so %s is not written.", settings.save_baseline)
     elif settings.save_baseline:
-        verdicts.write_baseline(settings.save_baseline, campaign.results)
+        expectations.write_baseline(settings.save_baseline, campaign.results)
     standings = _report(campaign, settings.json)
     if settings.json:
         print(to_json({"checks": judged, "scores": standings and standings.as_json()}))

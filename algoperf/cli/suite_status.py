@@ -8,10 +8,10 @@ from typing import Any
 from algoperf.cli import console
 from algoperf.errors import DONE, UsageError
 from algoperf.fields import flag
-from algoperf.launch.executors.base import State
-from algoperf.launch.journal import Journal, Note
-from algoperf.launch.results import Result, read_results
-from algoperf.records.files import to_json
+from algoperf.storage.files import to_json
+from algoperf.suites.executors.base import State
+from algoperf.suites.results import Result, read_results
+from algoperf.suites.state import Journal, Note
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ import numpy as np
 from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.backends.jax import JaxBackend, Layout, sharding
-from algoperf.compat import removed
-from algoperf.compat.survey import Survey
-from algoperf.data import batches
+from algoperf.compat import patching
+from algoperf.compat.source_scan import Survey
+from algoperf.data.pipeline import batches
 from algoperf.errors import UsageError
 
 
@@ -124,6 +124,6 @@ def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[...
 def prepare(found: Survey, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
     if is_old or found.all_of("dotted") & _SIGNS:
-        removed.put_back(_GONE_FROM_JAX | _also_gone() | removed.NUMPY, undo)
-        removed.put(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
-        removed.put(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)
+        patching.put_back(_GONE_FROM_JAX | _also_gone() | patching.NUMPY, undo)
+        patching.put(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
+        patching.put(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)

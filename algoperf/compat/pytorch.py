@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 
 from algoperf.backends.base import Backend
 from algoperf.backends.pytorch import PyTorchBackend, join_process_group
-from algoperf.compat import removed
-from algoperf.compat.survey import Survey
+from algoperf.compat import patching
+from algoperf.compat.source_scan import Survey
 
 _NEED_A_GROUP = {"get_rank", "get_world_size", "new_group", "new_subgroups", "init_device_mesh"}
 _COLLECTIVE = re.compile(r"(dist|distributed)\.(all_\w+|reduce\w*|broadcast\w*|barrier|gather\w*)")
@@ -35,11 +35,11 @@ def _put_back_what_torch_removed(undo: contextlib.ExitStack) -> None:
         return lambda *arguments, verbose=None, **keywords: init(*arguments[:most], **keywords)
 
     gone = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
-    removed.put_back({**gone, "torch.optim.optimizer.params_t": Any, **removed.NUMPY}, undo)
+    patching.put_back({**gone, "torch.optim.optimizer.params_t": Any, **patching.NUMPY}, undo)
     for name in lr_scheduler.__all__:
         cls = getattr(lr_scheduler, name)
         most = 3 if cls is lr_scheduler.LRScheduler else None  # Subclasses passed it by position.
-        removed.put(cls, "__init__", without_verbose(cls.__init__, most), undo)
+        patching.put(cls, "__init__", without_verbose(cls.__init__, most), undo)
 
 
 def _fit_subgroups(undo: contextlib.ExitStack) -> None:
@@ -54,7 +54,7 @@ def _fit_subgroups(undo: contextlib.ExitStack) -> None:
             group_size = ranks
         return new_subgroups(group_size, *arguments, **keywords)
 
-    removed.put(dist, "new_subgroups", fitted, undo)
+    patching.put(dist, "new_subgroups", fitted, undo)
 
 
 def _stand_in_for_torchrun(

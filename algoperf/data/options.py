@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from algoperf import cloud
-from algoperf.data import resources, storage
-from algoperf.data.bucket import Bucket
-from algoperf.data.disk_cache import DiskCache
-from algoperf.data.storage import Location
+from algoperf.data.pipeline import resources
+from algoperf.storage import client, paths
+from algoperf.storage.bucket import Bucket
+from algoperf.storage.disk_cache import DiskCache
+from algoperf.storage.paths import Location
 
 GIB = 1 << 30
 
@@ -37,12 +37,12 @@ class InputOptions:
     verifying: bool = False  # Trust no index, and leave all damage to be found when it is read.
 
     def locate(self, place: Path | str) -> Location:
-        if not cloud.is_url(place):
+        if not client.is_url(place):
             return Path(place).expanduser()
         scheme, _, path = str(place).partition("://")
         cache = DiskCache(self.cache_dir / "objects", self.disk_cache_bytes)
         bucket = Bucket(scheme, self.bucket_timeout_sec, cache if self.disk_cache_bytes else None)
-        return storage.BucketPath(bucket, path.strip("/"))
+        return paths.BucketPath(bucket, path.strip("/"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from algoperf.data.loaders import Loaders
+from algoperf.data.pipeline.worker_pool import Loaders
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.

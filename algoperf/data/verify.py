@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from algoperf.data.loaders import Loaders
+from algoperf.data.formats.tables import Table
+from algoperf.data.pipeline.stream import ahead
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.data.source import Load, Source, allocate
-from algoperf.data.stream import ahead
-from algoperf.data.tables import Table
 from algoperf.errors import UsageError
 
 _CHUNK = 16

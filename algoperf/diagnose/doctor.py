@@ -12,14 +12,14 @@ from PIL import features
 
 import algoperf
 from algoperf import backends
-from algoperf.data import kernel
-from algoperf.data.resources import default_worker_count, usable_cores
+from algoperf.data.images import kernel
+from algoperf.data.pipeline.resources import default_worker_count, usable_cores
 from algoperf.diagnose.selftest import targets
 from algoperf.diagnose.worker import CallError, Worker
 from algoperf.errors import UsageError
 from algoperf.records import accelerators, machine
 from algoperf.records.accelerators import Accelerators
-from algoperf.workloads.classification.small import FashionMnistTask
+from algoperf.workloads.common.classification.small import FashionMnistTask
 
 _PROBE_TIMEOUT_SEC = 120
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from algoperf.data import resources
-from algoperf.data.loaders import Loaders
 from algoperf.data.options import InputOptions
-from algoperf.data.stream import batches_per_block
+from algoperf.data.pipeline import resources
+from algoperf.data.pipeline.stream import batches_per_block
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.errors import UsageError, require_writable
 from algoperf.records import machine
-from algoperf.records.files import write_json
+from algoperf.storage.files import write_json
 from algoperf.workloads.dataset import Dataset
 
 _SOURCE = "Measured with `algoperf bench input --tune`"
@@ -34,7 +34,11 @@ class InputSpeed:
 
 def cpu_sec() -> float:
     """Of this process and its workers."""
-    workers = (p for p in psutil.Process().children() if "algoperf.data.processes" in p.cmdline())
+    workers = (
+        p
+        for p in psutil.Process().children()
+        if "algoperf.data.pipeline.worker_process" in p.cmdline()
+    )
     return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
 

@@ -5,17 +5,18 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from algoperf import cloud
 from algoperf.backends.base import STEPS_AHEAD
 from algoperf.diagnose import input_speed
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
-from algoperf.runner import clock, starvation
+from algoperf.runner import clock
 from algoperf.runner.inputs import input_options
+from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.settings import Settings
 from algoperf.runner.study import Study
+from algoperf.runner.telemetry import input_bound
 from algoperf.runner.trial import Trial
-from algoperf.runner.workload_choice import WorkloadChoice
+from algoperf.storage import client
 
 _NOISE = 0.15  # Two short runs can differ by this share of a step for no reason.
 
@@ -44,7 +45,7 @@ class _Watcher:
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        self.batch_size, self.advice = trial.job.batch_size, starvation.advice(trial.job)
+        self.batch_size, self.advice = trial.job.batch_size, input_bound.advice(trial.job)
         trial.clock.on_span = lambda title, seconds: self.spans.get(title, []).append(seconds)
         yield
 
@@ -84,7 +85,7 @@ def compare(settings: Settings, steps: int) -> Comparison:
 
     lost = 1 - fake.step_ms / real.step_ms
     waited = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
-    if waited <= starvation.MAX_WAIT_SHARE and cloud.is_url(settings.data_dir):
+    if waited <= input_bound.MAX_WAIT_SHARE and client.is_url(settings.data_dir):
         # These few steps were fed from what had been read ahead, and so say nothing of the bucket.
         choice = WorkloadChoice(settings)
         supply = input_speed.measure(choice.dataset(), choice.inputs, real.batch_size, seconds=0)
@@ -95,7 +96,7 @@ def compare(settings: Settings, steps: int) -> Comparison:
 
 
 def _judge(lost: float, waited: float, advice: str) -> tuple[str, str]:
-    if min(lost, waited) > starvation.MAX_WAIT_SHARE:
+    if min(lost, waited) > input_bound.MAX_WAIT_SHARE:
         return "input", f"Input is the bottleneck, and costs {lost:.0%}. {advice}"
     if lost < _NOISE:
         return "model", "The model is the bottleneck: faster input would gain little."

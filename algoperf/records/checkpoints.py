@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from algoperf.errors import require_format
-from algoperf.records.files import draft_of, sync
+from algoperf.storage.files import draft_of, sync
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from algoperf.records.layout import printable
-from algoperf.records.sheets import read_sheet
+from algoperf.records.csv_reader import read_sheet
+from algoperf.records.discovery import printable
 from algoperf.user_files import read_text
 
 FILE_NAME = "eval_measurements.csv"

@@ -7,8 +7,8 @@ from typing import Any
 
 from algoperf.errors import UsageError, require_format
 from algoperf.records import evals, summary
+from algoperf.records.discovery import printable
 from algoperf.records.folders import HPARAMS_FILE
-from algoperf.records.layout import printable
 from algoperf.user_files import as_number, parse_json, read_text
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from algoperf.records.objects import BucketError, Objects
+from algoperf.storage.objects import BucketError, Objects
 
 BEAT_SEC = 5.0
 _FOLDER = ".leases"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.errors import UsageError, require_format
-from algoperf.records.files import write_json
+from algoperf.storage.files import write_json
 
 FORMAT_VERSION = 1
 FILE_NAME = "summary.json"

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 from absl import logging
 
 from algoperf.errors import UsageError
-from algoperf.records import events
-from algoperf.records.files import write_json
+from algoperf.records import tensorboard
+from algoperf.records.csv_writer import Cell, CsvLog, Mark, Row
 from algoperf.records.folders import HPARAMS_FILE, LAUNCHES_FILE
 from algoperf.records.summary import Summary
-from algoperf.records.table import Cell, CsvLog, Mark, Row
+from algoperf.storage.files import write_json
 
 
 class Mirror(Protocol):
@@ -107,12 +107,12 @@ class TrialWriter(Writer):
             self._eval_rows += marks["evals"]
             self._evals.replace_rows(self._eval_rows)
             self._measurements.rewind(Mark(*marks["measurements"]))
-            events.rewind(folder, marks["events"])
+            tensorboard.rewind(folder, marks["events"])
         else:
             self._write_inputs(provenance)
         self.mirrors: list[Mirror] = []
         if importlib.util.find_spec("google_crc32c"):
-            self.mirrors.append(events.EventLog(folder))
+            self.mirrors.append(tensorboard.EventLog(folder))
         else:
             logging.warning("No TensorBoard file is written: `pip install google-crc32c` for one.")
         self._one_at_a_time = threading.Lock()
@@ -140,7 +140,7 @@ class TrialWriter(Writer):
         return {
             "evals": self._eval_rows,
             "measurements": self._measurements.mark(),
-            "events": events.sizes(self.folder),
+            "events": tensorboard.sizes(self.folder),
         }
 
     def close(self) -> None:

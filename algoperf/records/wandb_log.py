@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.errors import UsageError
-from algoperf.records.table import Row
+from algoperf.records.csv_writer import Row
 
 
 class WandbLog:

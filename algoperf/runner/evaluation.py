@@ -6,11 +6,12 @@ import time
 
 from absl import logging
 
-from algoperf.runner import clock, starvation, targets
-from algoperf.runner.job import Job
-from algoperf.runner.keeper import Keeper
-from algoperf.runner.keys import Keys, global_generators_untouched
+from algoperf.runner import clock, targets
+from algoperf.runner.loading.context import Job
+from algoperf.runner.resume.recorder import Keeper
+from algoperf.runner.rng import Keys, global_generators_untouched
 from algoperf.runner.signals import StopRequest
+from algoperf.runner.telemetry import input_bound
 
 _SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
 _GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
@@ -57,7 +58,7 @@ class Evaluator:
         return row
 
     def warn_if_starved(self) -> None:
-        if not self._starved and (text := starvation.complaint(self._job, self._clock.seconds())):
+        if not self._starved and (text := input_bound.complaint(self._job, self._clock.seconds())):
             self._starved = True
             logging.warning("%s", text)
 

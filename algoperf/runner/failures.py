@@ -4,9 +4,9 @@ import errno
 import traceback
 from pathlib import Path
 
+from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import BAD_USAGE, STOPPED, UsageError
-from algoperf.ranks.lifeline import Failure
-from algoperf.records.objects import BucketError
+from algoperf.storage.objects import BucketError
 
 
 def is_out_of_room(error: BaseException) -> bool:

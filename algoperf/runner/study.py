@@ -10,23 +10,25 @@ from typing import Any
 from absl import logging
 
 from algoperf import backends
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError, require_packages
-from algoperf.ranks.team import Team
 from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
-from algoperf.runner import clock, identity, profile, sameness
-from algoperf.runner.desk import Desk
-from algoperf.runner.goodput import Ledger
-from algoperf.runner.job import Job, backend_options, load_job
-from algoperf.runner.keeper import Keeper
-from algoperf.runner.modules import sha256_of
+from algoperf.runner import clock
+from algoperf.runner.loading.context import Job, backend_options, load_job
+from algoperf.runner.loading.submission import find_submission
+from algoperf.runner.loading.user_code import sha256_of
+from algoperf.runner.loading.workload import WorkloadChoice
+from algoperf.runner.resume import code_identity, fingerprint
+from algoperf.runner.resume.experiment_dir import Desk
+from algoperf.runner.resume.recorder import Keeper
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
-from algoperf.runner.submission import find_submission
 from algoperf.runner.supervisor import Display, supervise
+from algoperf.runner.telemetry import profile
+from algoperf.runner.telemetry.goodput import Ledger
 from algoperf.runner.trial import Trial
 from algoperf.runner.tuning import Point, read_search
-from algoperf.runner.workload_choice import WorkloadChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,7 @@ class Study:
         )
         self._facts: dict[str, Any] = {
             "submission_sha256": sha256_of(self._submission_path),
-            "built_in_identities": identity.of_built_ins([self._submission_path]),
+            "built_in_identities": code_identity.of_built_ins([self._submission_path]),
         }
         self._require_one_command()
         self._desk = Desk(self._settings, self._team, search, choice, self._facts)
@@ -92,10 +94,10 @@ class Study:
         return Outcome(place=self._desk.place, summaries=summaries, interrupted=unfinished)
 
     def _require_one_command(self) -> None:
-        ours = sameness.common_ground(self._settings, self._facts)
+        ours = fingerprint.common_ground(self._settings, self._facts)
         leader, *others = self._team.gather("the settings", ours)
         for rank, other in enumerate(others, 1):
-            if found := sameness.disagreements(leader, other):
+            if found := fingerprint.disagreements(leader, other):
                 raise UsageError(
                     f"The ranks of a launch must run the same thing, but on rank {rank} "
                     f"{', and '.join(found)}. For tasks that are independent, set WORLD_SIZE=1."

@@ -5,10 +5,11 @@ from typing import Protocol
 
 from absl import logging
 
+from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import STOPPED, UsageError
-from algoperf.ranks.lifeline import Failure
 from algoperf.records.summary import Status, Summary
-from algoperf.runner import clock, failures, watchdog
+from algoperf.runner import clock, failures
+from algoperf.runner.telemetry import watchdog
 from algoperf.runner.trial import Trial
 
 

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from algoperf import spec
 from algoperf.records.summary import Status
 from algoperf.runner import clock
-from algoperf.runner.agreement import Agreement
+from algoperf.runner.clock_sync import Agreement
 from algoperf.runner.evaluation import AbandonedError, Evaluator
-from algoperf.runner.job import Job
-from algoperf.runner.keeper import Keeper
-from algoperf.runner.keys import Keys, seed_global_generators
+from algoperf.runner.loading.context import Job
 from algoperf.runner.queues import open_queue
+from algoperf.runner.resume.recorder import Keeper
+from algoperf.runner.rng import Keys, seed_global_generators
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrainStateView
-from algoperf.runner.step_watch import StepWatch
-from algoperf.runner.tracing import StepTrace
+from algoperf.runner.telemetry.step_watch import StepWatch
+from algoperf.runner.telemetry.tracing import StepTrace
 
 
 class Trial:

@@ -10,10 +10,10 @@ from typing import Any
 from absl import logging
 
 from algoperf import algorithms, halton, hyperparameters
-from algoperf.data.draws import derive_seed
+from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
+from algoperf.runner.loading.submission import or_built_in
 from algoperf.runner.settings import Settings
-from algoperf.runner.submission import or_built_in
 from algoperf.user_files import as_number, read_json, read_json_or_file
 
 MAX_TRIALS = 10_000

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.fields import as_names
-from algoperf.records import bucket_home
+from algoperf.records import bucket_store
 from algoperf.scoring import audit, benchmark, logs, published, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.notes import Notes
@@ -26,7 +26,7 @@ __all__ = ["Board", "score", "write_report"]
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
     """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
     chosen, notes = Options(**options), Notes()
-    with bucket_home.on_disk(source) as folder, _collector_paused():
+    with bucket_store.on_disk(source) as folder, _collector_paused():
         trials = logs.gather(folder, chosen, notes)
         setting = benchmark.choose(trials, chosen, notes)
         trials = [

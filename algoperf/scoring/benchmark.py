@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names
-from algoperf.scoring import goals
-from algoperf.scoring.goals import Goal
+from algoperf.scoring import targets as goals
 from algoperf.scoring.logs import Trial
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import Options
+from algoperf.scoring.targets import Goal
 
 
 @dataclass(frozen=True, kw_only=True)

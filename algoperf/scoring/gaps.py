@@ -2,7 +2,7 @@
 
 import re
 
-from algoperf.records.layout import is_study_name, unstamped
+from algoperf.records.discovery import is_study_name, unstamped
 from algoperf.scoring import times
 from algoperf.scoring.board import Board
 from algoperf.scoring.logs import Trial

@@ -11,13 +11,13 @@ import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean, require_format
 from algoperf.fields import as_names
-from algoperf.records import evals, layout
+from algoperf.records import discovery, evals
+from algoperf.records.discovery import Place
 from algoperf.records.evals import Curve
 from algoperf.records.facts import Facts, read_facts
-from algoperf.records.files import replacing
-from algoperf.records.layout import Place
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import Options
+from algoperf.storage.files import replacing
 
 FORMAT_VERSION = 1
 _MAX_SAVED_BYTES = 2 << 30
@@ -51,7 +51,7 @@ def gather(source: Path, options: Options, notes: Notes) -> list[Trial]:
     if source.is_file() and source.name != evals.FILE_NAME:
         trials = _load(source)
     else:
-        found = layout.find_trials(source.parent if source.is_file() else source)
+        found = discovery.find_trials(source.parent if source.is_file() else source)
         notes.about("These folders are passed over:", found.passed_over)
         trials = [Trial(place=p, facts=read_facts(path), path=path) for p, path in found.trials]
     if not any(trial.facts.has_evals for trial in trials):

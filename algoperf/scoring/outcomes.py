@@ -8,9 +8,9 @@ import numpy as np
 
 from algoperf.records.evals import Curve
 from algoperf.scoring.board import Board
-from algoperf.scoring.goals import Goal
 from algoperf.scoring.logs import Trial
 from algoperf.scoring.standings import Table, amount
+from algoperf.scoring.targets import Goal
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from algoperf.records.files import replacing
-from algoperf.records.layout import printable
-from algoperf.records.table import write_csv
+from algoperf.records.csv_writer import write_csv
+from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes, profiles
 from algoperf.scoring.board import Board
 from algoperf.scoring.standings import Standing, Standings
+from algoperf.storage.files import replacing
 
 NOTES_FILE = "notes.txt"
 _MAX_STEM_BYTES = 150

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from algoperf.records.layout import unstamped
+from algoperf.records.discovery import unstamped
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import Trial
 

@@ -11,7 +11,7 @@ import optax
 
 from algoperf import spec
 from algoperf.backends.jax import sharding
-from algoperf.data.batches import micro_batches
+from algoperf.data.pipeline.batches import micro_batches
 from algoperf.training import common
 
 Gradient: TypeAlias = tuple[Any, spec.ModelAuxiliaryState, Any]  # The loss, the state, the grads.

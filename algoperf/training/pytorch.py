@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 
 from algoperf import spec
 from algoperf.backends import pytorch
-from algoperf.data.batches import holds_graphs, micro_batches
+from algoperf.data.pipeline.batches import holds_graphs, micro_batches
 from algoperf.training import common
 
 Tensors: TypeAlias = list[Tensor]

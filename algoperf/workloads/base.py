@@ -11,14 +11,14 @@ import numpy as np
 from algoperf import backends, spec
 from algoperf.backends.base import Placer
 from algoperf.backends.input_queue import InputQueue
-from algoperf.data import draws
-from algoperf.data.loaders import Loaders
 from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.pipeline import rng as draws
+from algoperf.data.pipeline.stream import Stream, ahead, batches_per_block
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.data.source import Source
-from algoperf.data.stream import Stream, ahead, batches_per_block
 from algoperf.errors import UsageError
 from algoperf.workloads.dataset import Dataset, eval_train_count, open_dataset
-from algoperf.workloads.tally import Tally
+from algoperf.workloads.metrics import Tally
 from algoperf.workloads.task import Task
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from algoperf.data.kept import Kept, Shelf
 from algoperf.data.options import DataOptions
+from algoperf.data.pipeline.eval_cache import Kept, Shelf
 from algoperf.data.source import Source
 from algoperf.workloads.task import Task
 

@@ -1,39 +1,37 @@
 """The built-in workloads by name. Nothing here imports a framework until a model is asked for."""
 
 import importlib
-from collections.abc import Mapping
 from dataclasses import replace
 
 from algoperf import rules
 from algoperf.workloads.base import Workload
-from algoperf.workloads.conformer import task as conformer
-from algoperf.workloads.deepspeech import task as deepspeech
-from algoperf.workloads.dlrm import task as dlrm
-from algoperf.workloads.gnn import task as gnn
-from algoperf.workloads.lm import task as lm
+from algoperf.workloads.criteo_dlrm import task as criteo_dlrm
+from algoperf.workloads.fastmri_unet import task as fastmri_unet
+from algoperf.workloads.finewebedu_transformer import task as finewebedu_transformer
+from algoperf.workloads.librispeech_conformer import task as librispeech_conformer
+from algoperf.workloads.librispeech_deepspeech import task as librispeech_deepspeech
 from algoperf.workloads.mlp import task as mlp
+from algoperf.workloads.ogbg_gnn import task as ogbg_gnn
 from algoperf.workloads.resnet import task as resnet
 from algoperf.workloads.task import Task
-from algoperf.workloads.translation import task as translation
-from algoperf.workloads.unet import task as unet
 from algoperf.workloads.vit import task as vit
+from algoperf.workloads.wmt_transformer import task as wmt_transformer
 
-_FAMILIES: dict[str, Mapping[str, Task]] = {
-    "mlp": mlp.TASKS,
-    "resnet": resnet.TASKS,
-    "vit": vit.TASKS,
-    "dlrm": dlrm.TASKS,
-    "unet": unet.TASKS,
-    "gnn": gnn.TASKS,
-    "conformer": conformer.TASKS,
-    "deepspeech": deepspeech.TASKS,
-    "translation": translation.TASKS,
-    "lm": lm.TASKS,
-}
+# Each family is a package with a task.py, and beside it a pytorch.py and a jax.py.
+_FAMILIES = (
+    mlp,
+    resnet,
+    vit,
+    criteo_dlrm,
+    fastmri_unet,
+    ogbg_gnn,
+    librispeech_conformer,
+    librispeech_deepspeech,
+    wmt_transformer,
+    finewebedu_transformer,
+)
 
-TASKS: dict[str, Task] = {
-    name: task for tasks in _FAMILIES.values() for name, task in tasks.items()
-}
+TASKS: dict[str, Task] = {name: task for family in _FAMILIES for name, task in family.TASKS.items()}
 
 
 def task_for(name: str, rules_version: str = rules.DEFAULT_VERSION) -> Task:
@@ -41,6 +39,6 @@ def task_for(name: str, rules_version: str = rules.DEFAULT_VERSION) -> Task:
 
 
 def model_class(name: str, framework: str) -> type[Workload]:
-    family = next(family for family, tasks in _FAMILIES.items() if name in tasks)
-    found: type[Workload] = importlib.import_module(f"{__package__}.{family}.{framework}").Workload
-    return found
+    package = next(family.__package__ for family in _FAMILIES if name in family.TASKS)
+    workload_class: type[Workload] = importlib.import_module(f"{package}.{framework}").Workload
+    return workload_class

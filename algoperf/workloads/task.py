@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from algoperf import rules, spec
-from algoperf.data import draws
-from algoperf.data.batches import Finish
 from algoperf.data.options import DataOptions
-from algoperf.data.order import EvalOrder, TrainOrder, shuffled
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.samplers import EvalOrder, TrainOrder, shuffled
+from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
-from algoperf.data.stream import Stream
 from algoperf.errors import UsageError
 
 DEFAULT_DATA_DIR = "~/data"
@@ -79,7 +79,7 @@ class Task(abc.ABC):
 
     def eval_train(self, train: Source, count: int) -> Source:
         """One random subset, the same in every eval of every trial, so that curves compare."""
-        order = shuffled(draws.derive_seed("eval_train"), len(train), train.shard_ends)
+        order = shuffled(rng.derive_seed("eval_train"), len(train), train.shard_ends)
         return train.select(order[:count].copy())
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from algoperf.launch import built_in
+from algoperf.suites import built_in
 from tests import support
 from tests.suites.common import SUITE, TRIALS
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests import support
-from tests.scale import slurm
+from tests.distributed import slurm
 from tests.suites.common import TRIALS
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ import sys
 import pytest
 import yaml
 
-from algoperf.launch.executors.base import State
-from algoperf.launch.executors.xpk import Xpk
-from algoperf.launch.options import Options
+from algoperf.suites.executors.base import State
+from algoperf.suites.executors.xpk import Xpk
+from algoperf.suites.options import Options
 from tests import support
 
 PLACE = {"cluster": "c", "project": "p", "zone": "us-central2-b", "docker_image": "gcr.io/p/runner"}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from algoperf.data import tfds, tfrecord
+from algoperf.data.formats import tfds, tfrecord
 from algoperf.errors import UsageError
 
 T = TypeVar("T")

@@ -6,11 +6,19 @@ from pathlib import Path
 
 from absl import logging
 
-from algoperf.data.blocks import TRAIN_BLOCKS
-from algoperf.data.librispeech import UTTERANCES
-from algoperf.data.prepare import criteo, documents, fastmri, finewebedu, librispeech, ogbg, wmt
+from algoperf.data.datasets.finewebedu import TRAIN_BLOCKS
+from algoperf.data.datasets.librispeech import UTTERANCES
+from algoperf.data.formats.tables import FilePart
+from algoperf.data.prepare import (
+    criteo,
+    fastmri,
+    finewebedu,
+    finewebedu_documents,
+    librispeech,
+    ogbg,
+    wmt,
+)
 from algoperf.data.prepare.tables import Entries, Unit
-from algoperf.data.tables import FilePart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +74,11 @@ CONVERSIONS = {
     ),
     "finewebedu": Conversion(
         package="pyarrow",
-        find=documents.find,
-        of_archives=documents.of_texts,
+        find=finewebedu_documents.find,
+        of_archives=finewebedu_documents.of_texts,
         tool="gpt2",
         then=finewebedu.into_blocks,
         rows={"train": TRAIN_BLOCKS},
-        unofficial=documents.departures,
+        unofficial=finewebedu_documents.departures,
     ),
 }

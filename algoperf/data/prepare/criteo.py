@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from algoperf.data import criteo
-from algoperf.data.prepare import text
+from algoperf.data.datasets import criteo
+from algoperf.data.prepare import delimited_text
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import NewPart, Unit
-from algoperf.data.storage import names_in
 from algoperf.errors import UsageError
+from algoperf.storage.paths import names_in
 
 ROWS = {"train": criteo.TRAIN_ROWS, "last_day": criteo.TEST_ROWS + criteo.VALIDATION_ROWS}
 ROWS_PER_PART = 5_000_000  # The benchmark's files, which are what training shuffles.
@@ -56,13 +56,15 @@ def _category(number: int, column: Any) -> np.ndarray:
     return fingerprint(digits.view("<u8"), b"%d" % number) % np.uint64(criteo.ID_COUNTS[number])
 
 
-LAYOUT = text.Layout(
+LAYOUT = delimited_text.Layout(
     "\t",
     [
-        text.whole_numbers(0, 1),
-        *[text.Kind("int64", "a whole number", _number)] * criteo.NUMBERS,
+        delimited_text.whole_numbers(0, 1),
+        *[delimited_text.Kind("int64", "a whole number", _number)] * criteo.NUMBERS,
         *(
-            text.Kind("binary", "8 lower-case hexadecimal digits", functools.partial(_category, n))
+            delimited_text.Kind(
+                "binary", "8 lower-case hexadecimal digits", functools.partial(_category, n)
+            )
             for n in range(criteo.CATEGORIES)
         ),
     ],
@@ -111,7 +113,7 @@ def _parts(day: int, files: Sequence[Path], advance: Advance) -> Iterator[NewPar
 def _rows(path: Path, advance: Advance) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
         done = 0
-        for columns in text.read_columns(file, path, LAYOUT):
+        for columns in delimited_text.read_columns(file, path, LAYOUT):
             # Ids above 2^24 lose their low bits here, as the benchmark's do.
             yield np.array(columns, np.float32).T
             advance(file.tell() - done)

@@ -10,13 +10,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from algoperf.data import fastmri, kspace
+from algoperf.data.datasets import fastmri, fastmri_kspace
 from algoperf.data.prepare import archives
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import Entries, NewPart, Unit
 from algoperf.data.source import Arrays
-from algoperf.data.storage import names_in
 from algoperf.errors import UsageError
+from algoperf.storage.paths import names_in
 
 ARCHIVES = {split: f"knee_singlecoil_{split}.tar.xz" for split in ("train", "val")}
 ROWS = {"train": fastmri.TRAIN_SLICES, "val": fastmri.VALIDATION_SLICES + fastmri.TEST_SLICES}
@@ -76,13 +76,15 @@ def _part(split: str, name: str, file: IO[bytes], origin: object) -> NewPart:
     if not _SAFE_STEM.fullmatch(stem := name.removesuffix(".h5")):
         raise UsageError(f"{origin} must be named with letters, digits, '.', '-' and '_' alone.")
     kspace_SHW, targets_SHW, peak = _read(file, origin)
-    columns = [kspace.transformed_columns(its, targets_SHW.shape[1]) for its in kspace_SHW]
+    columns = [fastmri_kspace.transformed_columns(its, targets_SHW.shape[1]) for its in kspace_SHW]
     arrays: Arrays
     if split == "train":
         arrays = {"columns": np.stack(columns), "targets": targets_SHW}
     else:
-        uniforms = kspace.eval_draws(kspace_SHW.shape[2])
-        slices = [kspace.example(*its, uniforms) for its in zip(columns, targets_SHW, strict=True)]
+        uniforms = fastmri_kspace.eval_draws(kspace_SHW.shape[2])
+        slices = [
+            fastmri_kspace.example(*its, uniforms) for its in zip(columns, targets_SHW, strict=True)
+        ]
         arrays = {name: np.stack([its[name] for its in slices]) for name in slices[0]}
     arrays["volume_max"] = np.full(len(columns), peak, np.float32)
     return NewPart(split, stem, arrays.items())

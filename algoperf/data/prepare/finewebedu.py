@@ -5,14 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from algoperf.data import blocks, draws, ragged
-from algoperf.data.loaders import Loaders
+from algoperf.data.datasets import finewebedu
+from algoperf.data.formats import ragged
+from algoperf.data.formats.tables import FilePart
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.worker_pool import Loaders
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import NewPart, Unit
-from algoperf.data.tables import FilePart
 from algoperf.errors import UsageError
 
-BLOCK = blocks.SEQ_LEN + 1
+BLOCK = finewebedu.SEQ_LEN + 1
 BLOCKS_PER_PART = 16_384
 
 _TRAIN_SHARE = 0.9
@@ -33,7 +35,7 @@ def split_ranges(ends: np.ndarray) -> dict[str, range]:
     of blocks, so for the whole data set the cut is moved to where it gives the published one.
     """
     cut = int(ends[max(int(_TRAIN_SHARE * len(ends)), 1) - 1])
-    if abs(cut / (published := blocks.TRAIN_BLOCKS * BLOCK) - 1) < 0.01:
+    if abs(cut / (published := finewebedu.TRAIN_BLOCKS * BLOCK) - 1) < 0.01:
         cut = published
     held_out = int(ends[np.searchsorted(ends, cut)])
     found = {
@@ -51,7 +53,7 @@ def split_ranges(ends: np.ndarray) -> dict[str, range]:
 
 def _parts(documents: Sequence[dict[str, np.ndarray]], advance: Advance) -> Iterator[NewPart]:
     lengths = np.concatenate([part["lengths"] for part in documents])
-    order = draws.permutation(draws.derive_seed("finewebedu"), len(lengths))
+    order = rng.permutation(rng.derive_seed("finewebedu"), len(lengths))
     owners = np.arange(len(documents)).repeat([len(part["lengths"]) for part in documents])
     firsts = np.concatenate([ragged.starts(part["lengths"]) for part in documents])
     places = np.stack([owners, firsts, firsts + lengths], axis=1)[order]

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from absl import logging
 
-from algoperf.data import tfds
-from algoperf.data.encoded import Encoded
-from algoperf.data.imagenet import RECORDS, V2_FOLDER, V2_RECORDS
-from algoperf.data.prepare import imagenet_tars, shards
+from algoperf.data.datasets.imagenet import RECORDS, V2_FOLDER, V2_RECORDS
+from algoperf.data.formats import tfds
+from algoperf.data.images.encoded import Encoded
+from algoperf.data.prepare import imagenet_shards, imagenet_tars
 from algoperf.data.prepare.common import Meter
 from algoperf.data.prepare.imagenet_tars import Member
 from algoperf.errors import UsageError
@@ -26,7 +26,7 @@ class ImageNet:
 
     def outputs(self, name: str) -> list[Path]:
         if self.as_records:
-            return [shards.folder_of(self.root, _RECORDS[name])]
+            return [imagenet_shards.folder_of(self.root, _RECORDS[name])]
         folders = ("train", "val") if name == "imagenet" else (f"imagenet_v2/{V2_FOLDER}",)
         return [self.root / folder for folder in folders]
 
@@ -68,14 +68,14 @@ class ImageNet:
     ) -> None:
         if self.as_records:
             images = {split: _in_place(*its, classes) for split, its in splits.items()}
-            shards.write(self.root, _RECORDS[name], images, classes, meter)
+            imagenet_shards.write(self.root, _RECORDS[name], images, classes, meter)
             return
         for (tar, members), folder in zip(splits.values(), self.outputs(name), strict=True):
             if not any(folder.glob("*")):
                 imagenet_tars.extract(tar, members, folder, self.threads, meter)
 
 
-def _in_place(tar: Path, members: list[Member], classes: list[str]) -> shards.Images:
+def _in_place(tar: Path, members: list[Member], classes: list[str]) -> imagenet_shards.Images:
     """Shards are packed straight from the tar file, with no copy of the images in between."""
     path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
 
@@ -84,4 +84,6 @@ def _in_place(tar: Path, members: list[Member], classes: list[str]) -> shards.Im
         return [Encoded(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
 
     names = [f"{member.folder}/{member.name}".encode() for member in members]
-    return shards.Images(names=names, fetch=fetch, size=sum(member.size for member in members))
+    return imagenet_shards.Images(
+        names=names, fetch=fetch, size=sum(member.size for member in members)
+    )

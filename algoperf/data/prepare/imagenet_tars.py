@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from algoperf.data import encoded, listing
+from algoperf.data.images import encoded, listing
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
-from algoperf.records.files import draft_of, drafted
+from algoperf.storage.files import draft_of, drafted
 from algoperf.user_files import read_text
 
 _PLAIN_NAME = re.compile(r"\w[\w .,'+()-]{0,200}")

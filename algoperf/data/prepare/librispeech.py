@@ -12,14 +12,15 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from absl import logging
 
-from algoperf.data import librispeech, pieces
-from algoperf.data.pieces import Pieces
-from algoperf.data.prepare import archives, utterances
+from algoperf.data.datasets import librispeech
+from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats.tokenizer import Pieces
+from algoperf.data.prepare import archives, librispeech_files
 from algoperf.data.prepare.common import Advance
+from algoperf.data.prepare.librispeech_files import Utterance
 from algoperf.data.prepare.tables import Entries, NewPart, Unit
-from algoperf.data.prepare.utterances import Utterance
-from algoperf.data.storage import names_in
 from algoperf.errors import UsageError
+from algoperf.storage.paths import names_in
 
 SUBSETS = {
     **dict.fromkeys(("train-clean-100", "train-clean-360", "train-other-500"), "train"),
@@ -32,7 +33,7 @@ T = TypeVar("T")
 _Files: TypeAlias = Iterator[tuple[str, bytes, object]]  # Each one's name, content and origin.
 
 _TRANSCRIPT = re.compile(r"\d+-\d+\.trans\.txt", re.ASCII)
-_RAW_FILE = re.compile(rf"{_TRANSCRIPT.pattern}|{utterances.NAME}\.flac", re.ASCII)
+_RAW_FILE = re.compile(rf"{_TRANSCRIPT.pattern}|{librispeech_files.NAME}\.flac", re.ASCII)
 _MAX_CHARACTERS, _TOKENIZER_CHARACTERS = 256, 10**7
 _MAX_FILE_BYTES, _MAX_WAITING_BYTES = 64 << 20, 1 << 30
 _UTTERANCES_PER_PART = 512  # About 200 MB.
@@ -100,7 +101,7 @@ def _trained_on(place: Path) -> Pieces:
         files = _on_disk(path for its in _chapters(place) for path in its if path.suffix == ".txt")
     else:
         files = archives.stream(place, _TRANSCRIPT, _MAX_FILE_BYTES, lambda _: None)
-    chapters = (utterances.read_transcript(content, origin) for _, content, origin in files)
+    chapters = (librispeech_files.read_transcript(content, origin) for _, content, origin in files)
     lines = [text for _, text in sorted(pair for its in chapters for pair in its.items())]
     if not lines:
         raise UsageError(
@@ -129,8 +130,8 @@ def _portions(
                 group = []
     elif place.suffix == ".csv":
         folder = place.with_suffix("")
-        for names in _groups(utterances.read_names(place)):
-            files = [path for name in names for path in utterances.array_files(folder, name)]
+        for names in _groups(librispeech_files.read_names(place)):
+            files = [path for name in names for path in librispeech_files.array_files(folder, name)]
             for path in (path for path in files if not path.is_file()):
                 raise UsageError(f"{path} is missing, though {place} lists it. Restore it.")
             yield files, 0.25, functools.partial(_of_arrays, folder, names, tokenizer)
@@ -168,10 +169,11 @@ def _paired(
             audio[file.removesuffix(".flac")] = content, origin
         else:
             texts |= {
-                k: (v, origin) for k, v in utterances.read_transcript(content, origin).items()
+                k: (v, origin)
+                for k, v in librispeech_files.read_transcript(content, origin).items()
             }
         for name in sorted(texts.keys() & audio.keys()):
-            text, samples = texts.pop(name)[0], utterances.read_flac(*audio.pop(name))
+            text, samples = texts.pop(name)[0], librispeech_files.read_flac(*audio.pop(name))
             if len(text) <= _MAX_CHARACTERS and len(samples) <= librispeech.MAX_SAMPLES:
                 yield Utterance(name, samples, np.array(tokenizer.encode([text])[0], np.int32))
         if sum(len(content) for content, _ in audio.values()) > _MAX_WAITING_BYTES:
@@ -187,10 +189,10 @@ def _of_arrays(
 ) -> Iterator[Utterance]:
     strangers = 0
     for name in names:
-        yield (utterance := utterances.read_arrays(folder, name, tokenizer))
+        yield (utterance := librispeech_files.read_arrays(folder, name, tokenizer))
         ids = utterance.ids.tolist()
         strangers += tokenizer.encode([tokenizer.decode(ids)]) != [ids]
-        advance(sum(path.stat().st_size for path in utterances.array_files(folder, name)))
+        advance(sum(path.stat().st_size for path in librispeech_files.array_files(folder, name)))
     if 2 * strangers > len(names):
         raise UsageError(
             f"{folder.with_name(TOKENIZER_FILE)} did not make the ids in {folder}: it cuts their "

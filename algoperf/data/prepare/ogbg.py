@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from algoperf.data import graphs, tfds, tfrecord
-from algoperf.data.graphs import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
-from algoperf.data.prepare import text
+from algoperf.data.datasets import ogbg
+from algoperf.data.datasets.ogbg import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
+from algoperf.data.formats import tfds, tfrecord
+from algoperf.data.prepare import delimited_text
 from algoperf.data.prepare.common import Advance, parsed, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.source import Arrays
@@ -29,7 +30,7 @@ _DTYPES = {
     "bond_ends": np.int32,
 }
 _SPLIT_FILES = dict(zip(SPLITS, ("train", "valid", "test"), strict=True))
-_FEATURE, _INDEX = text.whole_numbers(0, 255), text.whole_numbers(0, 2**31 - 1)
+_FEATURE, _INDEX = delimited_text.whole_numbers(0, 255), delimited_text.whole_numbers(0, 2**31 - 1)
 
 
 def find(folder: Path) -> list[Unit]:
@@ -85,7 +86,7 @@ def _labels(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values, nan=MISSING).astype(np.int8)
 
 
-_LABEL = text.Kind(
+_LABEL = delimited_text.Kind(
     "float32", "0, 1 or missing", lambda column: _labels(column.to_numpy(zero_copy_only=False))
 )
 
@@ -97,9 +98,11 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
                 return path
         raise UsageError(f"{place} lacks {name}.csv.gz. Restore it.")
 
-    def read(name: str, kinds: list[text.Kind], rows: int | None = None) -> np.ndarray:
+    def read(name: str, kinds: list[delimited_text.Kind], rows: int | None = None) -> np.ndarray:
         with (path := file(name)).open("rb") as opened:
-            blocks = text.read_columns(opened, path, text.Layout(",", kinds, ("", "nan", "NaN")))
+            blocks = delimited_text.read_columns(
+                opened, path, delimited_text.Layout(",", kinds, ("", "nan", "NaN"))
+            )
             table = np.concatenate([np.empty((0, len(kinds)), np.int8), *map(np.transpose, blocks)])
         if len(table) != rows if rows is not None else not len(table):
             wanted = "none may be empty" if rows is None else f"the other files call for {rows:,}"
@@ -107,7 +110,7 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
         return table
 
     with file("raw/graph-label").open("rb") as opened:
-        head = next(text.blocks(opened, file("raw/graph-label")))
+        head = next(delimited_text.blocks(opened, file("raw/graph-label")))
         tasks = min(head.lstrip(b"\r\n").partition(b"\n")[0].count(b",") + 1, TASKS)
     atoms = read("raw/num-node-list", [_INDEX])
     bonds = read("raw/num-edge-list", [_INDEX], len(atoms))
@@ -123,11 +126,11 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
 
     splits, uses = {}, np.zeros(len(atoms), int)
     for split, name in ((s, f"split/scaffold/{n}") for s, n in _SPLIT_FILES.items()):
-        indices = read(name, [text.whole_numbers(0, len(atoms) - 1)]).ravel()
+        indices = read(name, [delimited_text.whole_numbers(0, len(atoms) - 1)]).ravel()
         uses += np.bincount(indices, minlength=len(uses))
         for line in np.flatnonzero(uses[indices] > 1)[-1:] + 1:
             raise UsageError(f"{file(name)}, line {line:,}: that graph is in the splits twice.")
-        splits[split] = graphs.reordered(arrays, stored_order(split, indices))
+        splits[split] = ogbg.reordered(arrays, stored_order(split, indices))
     return splits
 
 

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from absl import logging
 
-from algoperf.data import cifar, idx
+from algoperf.data.datasets import cifar
+from algoperf.data.formats import idx
+from algoperf.data.formats.tables import FOLDER
 from algoperf.data.prepare import common, fastmri, tables
 from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
 from algoperf.data.prepare.imagenet import ImageNet
-from algoperf.data.tables import FOLDER
 from algoperf.errors import UsageError, require_file, require_folder, require_packages
-from algoperf.records.files import draft_of
+from algoperf.storage.files import draft_of
 from algoperf.user_files import read_text
 
 DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2", *CONVERSIONS)

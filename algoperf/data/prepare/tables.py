@@ -14,10 +14,10 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from algoperf.data.formats.tables import FORMAT_VERSION, INDEX_FILE, FilePart
 from algoperf.data.prepare.common import Advance, Meter, require_room, size_of
-from algoperf.data.tables import FORMAT_VERSION, INDEX_FILE, FilePart
 from algoperf.errors import UsageError
-from algoperf.records.files import drafted, sync, write_json
+from algoperf.storage.files import drafted, sync, write_json
 
 _ALIGNMENT = 64
 _PROGRESS = ".progress"

@@ -6,20 +6,22 @@ from pathlib import Path
 
 from absl import logging
 
-from algoperf.data import pairs, pieces, tfds
-from algoperf.data.pairs import SPLITS
-from algoperf.data.prepare import bitext
-from algoperf.data.prepare.bitext import ARCHIVES, PUBLISHED, Pair
+from algoperf.data.datasets import wmt
+from algoperf.data.datasets.wmt import SPLITS
+from algoperf.data.formats import tfds
+from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.prepare import wmt_text
 from algoperf.data.prepare.common import Advance, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
+from algoperf.data.prepare.wmt_text import ARCHIVES, PUBLISHED, Pair
 from algoperf.errors import UsageError
 
 TOKENIZER_FILE = "wmt_sentencepiece_model"  # Where the reference keeps its own.
-ROWS = {"train": pairs.TRAIN_PAIRS, "validation": pairs.VALIDATION_PAIRS, "test": pairs.TEST_PAIRS}
+ROWS = {"train": wmt.TRAIN_PAIRS, "validation": wmt.VALIDATION_PAIRS, "test": wmt.TEST_PAIRS}
 
 _TOKENIZER_TEXT_BYTES = 10**7
 _PAIRS_AT_ONCE = 50_000
-_OWN = [bitext.subset(split, split, split) for split in SPLITS]
+_OWN = [wmt_text.subset(split, split, split) for split in SPLITS]
 _RECORDS = dict(zip(SPLITS, ("wmt17_translate", "wmt14_translate", "wmt14_translate"), strict=True))
 
 
@@ -33,20 +35,20 @@ def find(folder: Path) -> list[Unit]:
                 raise UsageError(f"{folder} lacks {_RECORDS[split]}/de-en, which has {split}.")
             shards[split] = shard_files(dataset, split)
         files = [path for its in shards.values() for path in its]
-        return [_unit(folder, files, 0.4, lambda split: bitext.of_records(shards[split]))]
+        return [_unit(folder, files, 0.4, lambda split: wmt_text.of_records(shards[split]))]
     if archives := _all_or_none(folder, list(ARCHIVES)):
         return of_archives(archives)
     for subsets in (PUBLISHED, _OWN):
         if files := _all_or_none(folder, [name for its in subsets for name in its.members]):
             read = functools.partial(
-                bitext.of_texts, subsets=subsets, read=bitext.in_folder(folder)
+                wmt_text.of_texts, subsets=subsets, read=wmt_text.in_folder(folder)
             )
             return [_unit(folder, files, 0.6, read)]
     return []
 
 
 def of_archives(paths: Sequence[Path]) -> list[Unit]:
-    read = functools.partial(bitext.of_texts, subsets=PUBLISHED, read=bitext.in_archives(paths))
+    read = functools.partial(wmt_text.of_texts, subsets=PUBLISHED, read=wmt_text.in_archives(paths))
     return [_unit(paths[0].parent, paths, 0.6, read)]
 
 
@@ -67,7 +69,7 @@ def _unit(
         tokenizer = pieces.Pieces(given[0].read_bytes(), given[0]) if given else None
         texts = {split: read(split) for split in SPLITS}
         if tokenizer is None:
-            tokenizer = pieces.train(_tokenizer_text(texts["train"]), pairs.VOCAB_SIZE)
+            tokenizer = pieces.train(_tokenizer_text(texts["train"]), wmt.VOCAB_SIZE)
         else:
             logging.info("The tokenizer is %s.", given[0])
         yield NewPart(pieces.SPLIT, "model", tokenizer.as_arrays())
@@ -76,7 +78,7 @@ def _unit(
             chunks = []
             for start in range(0, len(its), _PAIRS_AT_ONCE):
                 chunk = its[start : start + _PAIRS_AT_ONCE]
-                chunks.append(pairs.as_arrays(tokenizer.encode([s for p in chunk for s in p])))
+                chunks.append(wmt.as_arrays(tokenizer.encode([s for p in chunk for s in p])))
                 advance(int(bytes_per_pair * len(chunk)))
             yield NewPart(split, "pairs", [(k, c[k]) for k in chunks[0] for c in chunks])
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from types import FrameType
 
-from algoperf.runner import modules
+from algoperf.runner.loading import user_code
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Readings:
     def note_sync(self, how: str) -> None:
         """Only if the submission's code is what asked for it."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and not modules.is_users_file(frame.f_code.co_filename):
+        while frame and not user_code.is_users_file(frame.f_code.co_filename):
             frame = frame.f_back
         if frame and self.step >= 0:
             file = os.path.basename(frame.f_code.co_filename)

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from algoperf.compat.survey import survey
+from algoperf.compat.source_scan import survey
 from algoperf.diagnose.check import memory, reading, verdicts
 from algoperf.diagnose.check.findings import Finding, merged
 from algoperf.diagnose.check.runs import Run, carry_out
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoints
 from algoperf.records.summary import Status, read_summary
+from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.settings import Settings
-from algoperf.runner.submission import find_submission
 from algoperf.runner.tuning import read_search
 from algoperf.workloads import registry
 

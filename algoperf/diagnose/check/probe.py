@@ -19,9 +19,9 @@ from absl import flags, logging
 
 from algoperf.diagnose.check import reading
 from algoperf.diagnose.check.instruments import Readings
+from algoperf.distributed.env import read_launch
+from algoperf.distributed.group import Team
 from algoperf.errors import UsageError
-from algoperf.ranks.launch import read_launch
-from algoperf.ranks.team import Team
 from algoperf.records.summary import Summary
 from algoperf.runner.settings import Settings
 from algoperf.runner.study import Study

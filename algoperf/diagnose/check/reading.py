@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from algoperf import algorithms, rules, spec
-from algoperf.compat.survey import Survey, survey
+from algoperf.compat.source_scan import Survey, survey
 from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.runner.submission import Submission, ask_batch_size
+from algoperf.runner.loading.submission import Submission, ask_batch_size
 
 _BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
 _BY_KEYWORD = ("update_params", "prepare_for_eval")

@@ -13,14 +13,14 @@ from jax.extend import core
 
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.jax import JaxBackend, sharding
-from algoperf.compat import removed
+from algoperf.compat import patching
 from algoperf.diagnose.estimate.gpu_compiler import jax as gpu_compiler
 from algoperf.diagnose.estimate.program.jax import Program, arrays_in, is_array, shapes_of
 from algoperf.diagnose.estimate.tracing import Request, Tracer, Usage
-from algoperf.ranks.team import Team
+from algoperf.distributed.group import Team
 from algoperf.rules.hardware import Devices
-from algoperf.runner import modules
-from algoperf.runner.job import Job
+from algoperf.runner.loading import user_code
+from algoperf.runner.loading.context import Job
 from algoperf.runner.state import TrialState
 
 # No code is run, so none is optimised. The other two have a CPU order and fuse the operations as
@@ -171,7 +171,7 @@ class JaxTracer(Tracer):
             usual = vars(jax.core.Tracer).get(name)
 
             def read(tracer: Any, *arguments: Any, **keywords: Any) -> Any:
-                is_users = modules.is_users_file(sys._getframe(1).f_code.co_filename)
+                is_users = user_code.is_users_file(sys._getframe(1).f_code.co_filename)
                 if is_users and name == "__bool__":
                     return self.guess_a_branch()
                 if is_users or not callable(usual):
@@ -183,10 +183,10 @@ class JaxTracer(Tracer):
 
         with contextlib.ExitStack() as undo:
             for name in (*_GUESSES, "__bool__"):
-                removed.put(jax.core.Tracer, name, answering(name), undo)
-            removed.put(jax, "device_put", _device_put_in_a_trace, undo)
+                patching.put(jax.core.Tracer, name, answering(name), undo)
+            patching.put(jax, "device_put", _device_put_in_a_trace, undo)
             if not self.request.use_gpu_compiler:
-                removed.put(jax.random, "bernoulli", _fusable_mask, undo)
+                patching.put(jax.random, "bernoulli", _fusable_mask, undo)
             yield
 
 

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from algoperf import spec
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.pytorch import PyTorchBackend, bare_module
-from algoperf.compat import removed
+from algoperf.compat import patching
 from algoperf.diagnose.estimate.meter.pytorch import Meter, tensors_in
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
 from algoperf.diagnose.estimate.tracing import Tracer, Usage
@@ -83,7 +83,7 @@ class PyTorchTracer(Tracer):
         }
         with contextlib.ExitStack() as stack:
             for name, read in reads.items():
-                removed.put(FakeTensor, name, read, stack)
+                patching.put(FakeTensor, name, read, stack)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             if backend.device.type == "cpu":
                 stack.enter_context(stand_ins.CudaIsTheCpu(self.note))

@@ -12,18 +12,19 @@ from typing import Any
 
 from algoperf import backends, spec
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.compat import removed
+from algoperf.compat import patching
 from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.rules.hardware import Devices
-from algoperf.runner import disk_space, modules
-from algoperf.runner.job import Job, backend_options, load_job
-from algoperf.runner.keys import Keys
+from algoperf.runner.loading import user_code
+from algoperf.runner.loading.context import Job, backend_options, load_job
+from algoperf.runner.loading.submission import find_submission
+from algoperf.runner.loading.workload import WorkloadChoice
+from algoperf.runner.rng import Keys
 from algoperf.runner.settings import Settings
 from algoperf.runner.state import TrainStateView, TrialState
-from algoperf.runner.submission import find_submission
+from algoperf.runner.telemetry import disk_space
 from algoperf.runner.tuning import read_search
-from algoperf.runner.workload_choice import WorkloadChoice
 from algoperf.workloads.base import Workload
 
 _GUESSES_IN_A_ROW = {False: 1000, True: 25}
@@ -131,7 +132,7 @@ class Tracer(abc.ABC):
     def note_guess(self, what: str = "reads a value that had to be made up") -> bool:
         """Notes a made-up answer if the submission is what asked, and returns whether it is."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and not modules.is_users_file(frame.f_code.co_filename):
+        while frame and not user_code.is_users_file(frame.f_code.co_filename):
             if f"algoperf{os.sep}workloads" in frame.f_code.co_filename:
                 return False
             frame = frame.f_back
@@ -175,7 +176,7 @@ def loaded(request: Request, tracer_class: type[Tracer]) -> Iterator[Tracer]:
 def _forget_users_modules(kept: set[str]) -> None:
     """Has the next job import the submission anew, since its globals may hold this job's arrays."""
     for name in sys.modules.keys() - kept:
-        if modules.is_users(sys.modules[name]):
+        if user_code.is_users(sys.modules[name]):
             del sys.modules[name]
 
 
@@ -206,7 +207,7 @@ def _measured(tracer: Tracer) -> Trace:
         return backward(*arguments, **keywords)
 
     with contextlib.ExitStack() as undo:
-        removed.put(passes, "backward", noting_backward, undo)
+        patching.put(passes, "backward", noting_backward, undo)
         usage = tracer.measure()
     return Trace(
         usage=usage,

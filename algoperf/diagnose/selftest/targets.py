@@ -11,7 +11,7 @@ import numpy as np
 from algoperf import backends
 from algoperf.backends.base import BackendOptions
 from algoperf.diagnose.worker import CallError
-from algoperf.ranks.team import Team
+from algoperf.distributed.group import Team
 from algoperf.records import accelerators, machine
 from algoperf.records.accelerators import Accelerators
 

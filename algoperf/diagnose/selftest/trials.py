@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from algoperf import backends
-from algoperf.data.batches import holds_graphs
+from algoperf.data.pipeline.batches import holds_graphs
 from algoperf.diagnose.selftest.targets import Target, relative_error
 from algoperf.diagnose.worker import CallError
 from algoperf.records.summary import Summary
-from algoperf.runner import starvation
 from algoperf.runner.settings import Settings
 from algoperf.runner.study import Study
+from algoperf.runner.telemetry import input_bound
 from algoperf.runner.trial import Trial
 from algoperf.workloads.base import Workload
 
@@ -79,7 +79,7 @@ class _Observer:
             compiled=job.backend.compiles,
             step_sec=_median_step(marks),
             device_sec=marks[-1] - marks[0],
-            input_advice=starvation.advice(job),
+            input_advice=input_bound.advice(job),
         )
         if self._compares:
             self.measured.output_error = self._error_against_the_cpu(trial)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from algoperf.data.options import GIB
-from algoperf.data.resources import usable_cores
+from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.estimate.forecast import Forecaster
 from algoperf.diagnose.selftest import trials
 from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
 from algoperf.diagnose.selftest.trials import Measured
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings
-from algoperf.runner.starvation import MAX_WAIT_SHARE
+from algoperf.runner.telemetry.input_bound import MAX_WAIT_SHARE
 from algoperf.training.common import BATCH_SIZES
 from algoperf.workloads import registry
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from algoperf.records.files import replacing
 from algoperf.scoring.report import page, tables
 from algoperf.scoring.standings import Standings
+from algoperf.storage.files import replacing
 
 PAGE = "report.html"
 

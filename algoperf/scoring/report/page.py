@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 import algoperf
-from algoperf.records.layout import printable
+from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes
 from algoperf.scoring.report import charts, views
 from algoperf.scoring.standings import Standings, Table, amount

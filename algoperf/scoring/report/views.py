@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from algoperf.records.discovery import printable
 from algoperf.records.evals import Curve
-from algoperf.records.layout import printable
 from algoperf.scoring import profiles
 from algoperf.scoring.board import Board
-from algoperf.scoring.goals import Goal
 from algoperf.scoring.outcomes import Outcome, by_workload
 from algoperf.scoring.report.charts import Axis, Chart, Dot, Series
 from algoperf.scoring.standings import amount, tally
+from algoperf.scoring.targets import Goal
 from algoperf.scoring.times import Cell
 
 _MAX_POINTS = 150

@@ -4,7 +4,7 @@ from flax import linen as nn
 from jax import Array
 
 from algoperf import spec
-from algoperf.workloads.classification.jax import Classifier
+from algoperf.workloads.common.classification.jax import Classifier
 from algoperf.workloads.jax import Pass
 from algoperf.workloads.mlp.task import MlpConfig
 

@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.workloads.classification.pytorch import Classifier
+from algoperf.workloads.common.classification.pytorch import Classifier
 from algoperf.workloads.mlp.task import MlpConfig
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from algoperf import rules
-from algoperf.workloads.classification.small import DigitsTask, FashionMnistTask, MnistTask
+from algoperf.workloads.common.classification.small import DigitsTask, FashionMnistTask, MnistTask
 from algoperf.workloads.task import require_positive
 
 

@@ -6,7 +6,7 @@ import math
 from flax import linen as nn
 from jax import Array
 
-from algoperf.workloads.classification.jax import Classifier
+from algoperf.workloads.common.classification.jax import Classifier
 from algoperf.workloads.jax import Pass
 from algoperf.workloads.resnet.task import Conv, ResNetConfig
 

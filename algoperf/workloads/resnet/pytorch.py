@@ -5,7 +5,7 @@ import math
 
 from torch import Tensor, nn
 
-from algoperf.workloads.classification.pytorch import Classifier
+from algoperf.workloads.common.classification.pytorch import Classifier
 from algoperf.workloads.pytorch import HasFastMode, lecun_normal_
 from algoperf.workloads.resnet.task import Conv, ResNetConfig
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from algoperf import rules
-from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
-from algoperf.workloads.classification.small import CifarTask, FashionMnistTask
+from algoperf.workloads.common.classification.imagenet import TINY_INPUTS, ImageNetTask
+from algoperf.workloads.common.classification.small import CifarTask, FashionMnistTask
 from algoperf.workloads.task import require_positive, variants
 
 

@@ -12,9 +12,9 @@ from flax import linen as nn
 from jax import Array
 
 from algoperf import spec
-from algoperf.workloads.attention.jax import attend_fused, can_fuse
-from algoperf.workloads.attention.positions import sinusoids
-from algoperf.workloads.classification.jax import Classifier
+from algoperf.workloads.common.attention.jax import attend_fused, can_fuse
+from algoperf.workloads.common.attention.positions import sinusoids
+from algoperf.workloads.common.classification.jax import Classifier
 from algoperf.workloads.jax import Pass, dropout
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from algoperf.workloads.attention.pytorch import attend
-from algoperf.workloads.classification.pytorch import Classifier
+from algoperf.workloads.common.attention.pytorch import attend
+from algoperf.workloads.common.classification.pytorch import Classifier
 from algoperf.workloads.pytorch import DropoutRate, HasFastMode, dropout, lecun_normal_
 from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 

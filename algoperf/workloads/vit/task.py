@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from algoperf import rules
-from algoperf.workloads.classification.imagenet import TINY_INPUTS, ImageNetTask
-from algoperf.workloads.classification.small import FashionMnistTask
+from algoperf.workloads.common.classification.imagenet import TINY_INPUTS, ImageNetTask
+from algoperf.workloads.common.classification.small import FashionMnistTask
 from algoperf.workloads.task import require_positive, variants
 
 LAYER_NORM_EPS = 1e-6

@@ -19,8 +19,8 @@ from torch.optim import optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from algoperf.ranks.launch import Launch
-from algoperf.ranks.team import Team
+from algoperf.distributed.env import Launch
+from algoperf.distributed.group import Team
 
 # What a read of a fake tensor should give, by its storage, where that is known.
 LIKELY_VALUES = WeakIdKeyDictionary()

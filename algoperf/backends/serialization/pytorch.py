@@ -1,0 +1,277 @@
+"""Saves tensors as views of their storages, so that layouts and shared memory come back too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from algoperf import spec
+from algoperf.backends.checksum.pytorch import checksum_on_device
+from algoperf.backends.pytorch import bare_module, current
+from algoperf.backends.serialization import handlers
+from algoperf.backends.serialization.handlers import Blob, Kind, Parts
+from algoperf.backends.serialization.model import ModelSaver
+
+_DENSE_TYPES = (Tensor, nn.Parameter, nn.Buffer)
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _blob_of(storage: torch.UntypedStorage) -> Blob:
+    return Blob(
+        lambda: _as_bytes(storage).cpu().numpy(), lambda: checksum_on_device(_as_bytes(storage))
+    )
+
+
+def _is_dense(value: Any) -> bool:
+    is_tensor = type(value) in _DENSE_TYPES
+    return (
+        is_tensor and value.layout is torch.strided and not (value.is_quantized or value.is_conj())
+    )
+
+
+def _is_alone(tensor: Tensor) -> bool:
+    """Whether its float32 values say all that there is to say about its memory."""
+    return tensor.device.type == "xla" or (
+        tensor.is_contiguous()
+        and tensor.dtype in (torch.float32, torch.int64)
+        and tensor.untyped_storage().nbytes() == tensor.nbytes
+    )
+
+
+def _tensor_members(tensor: Tensor) -> Parts:
+    own = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
+    if not tensor.is_leaf:
+        return own
+    return {**own, "requires_grad": tensor.requires_grad, "grad": tensor.grad}
+
+
+def _fill_tensor(tensor: Tensor, members: Parts) -> None:
+    if tensor.is_leaf:
+        tensor.requires_grad_(members.pop("requires_grad", False))
+        tensor.grad = members.pop("grad", None)
+    vars(tensor).update(members)
+
+
+class PyTorchSaver(ModelSaver):
+    packages = ("torch",)
+    handle_packages = ("torch.distributed", "torch._C", "torch.cuda.streams", "torch.utils.hooks")
+    trusted_classes = (
+        *(nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+        torch.amp.GradScaler,
+    )
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._bare, self._device = model, bare_module(model), device
+        self._is_replaced = False
+        self.kinds = (
+            Kind(
+                name="tensor",
+                covers=_is_dense,
+                core=self._tensor_core,
+                make=lambda _, core: self._make_tensor(core),
+                reuse=self._reuse_tensor,
+                members=_tensor_members,
+                fill=_fill_tensor,
+            ),
+            Kind(
+                name="storage",
+                covers=handlers.of(torch.UntypedStorage),
+                core=lambda storage: {"": _blob_of(storage), "device": storage.device},
+                make=lambda _, core: torch.tensor(core[""]).to(core["device"]).untyped_storage(),
+                reuse=_reuse_storage,
+            ),
+            Kind(
+                name="wrapped tensor",  # Such as a DTensor.
+                covers=lambda value: isinstance(value, Tensor) and hasattr(value, "to_local"),
+                reuse=handlers.as_it_is,
+                members=lambda tensor: {"_local_tensor": tensor._local_tensor},
+            ),
+            Kind(
+                name="model wrapper",  # A copy of DDP, or of a compiled model.
+                covers=lambda value: (
+                    isinstance(value, nn.Module) and value is not bare_module(value)
+                ),
+                core=lambda model: {
+                    "": bare_module(model),
+                    "compiled": hasattr(model, "_orig_mod"),
+                },
+                make=lambda _, core: _wrapped(core),
+                reuse=handlers.as_it_is,
+            ),
+            Kind(
+                name="Size",
+                covers=handlers.of(torch.Size),
+                core=lambda size: {"": tuple(size)},
+                make=lambda _, core: torch.Size(core[""]),
+            ),
+            handlers.from_text("torch dtype", torch.dtype, _DTYPES.__getitem__),
+            handlers.from_text("device", torch.device, self._device_of, lambda device: device.type),
+            handlers.generator_kind(
+                "torch Generator",
+                torch.Generator,
+                lambda generator: (generator.device, generator.get_state()),
+                lambda generator, state: generator.set_state(state[1]),
+                lambda core: torch.Generator(core["state"][0]),
+            ),
+        )
+
+    def tensors(
+        self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
+    ) -> dict[str, Tensor]:
+        self._is_replaced = bare_module(params) is not self._bare
+        return dict(bare_module(params).state_dict(keep_vars=True))
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        with torch.no_grad():
+            for name, tensor in self._bare.state_dict(keep_vars=True).items():
+                saved = torch.from_numpy(arrays[name])
+                if _is_alone(tensor):
+                    tensor.copy_(saved)
+                else:  # `set_surroundings` will put it back in its place, if that is where it was.
+                    is_parameter = isinstance(tensor, nn.Parameter)
+                    tensor.data = saved.to(tensor.device) if is_parameter else tensor.copy_(saved)
+
+    def checksum(self, tensor: Tensor) -> int:
+        return checksum_on_device(torch.as_tensor(tensor))
+
+    def given(self) -> dict[str, Any]:
+        tensors = dict(self._bare.named_parameters()) | dict(self._bare.named_buffers())
+        passing = self._passing_buffers()
+        in_memory = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if tensor.device.type != "xla" and _is_alone(tensor) and name not in passing
+        }
+        return {
+            "the model": self._model,
+            "the model in the compiler": getattr(self._model, "_orig_mod", self._model),
+            **{f"the module {name!r}": module for name, module in self._bare.named_modules()},
+            **tensors,
+            **{f"the memory of {name}": t.untyped_storage() for name, t in in_memory.items()},
+        }
+
+    def surroundings(self) -> Parts:
+        """Gradients above all, which a submission may accumulate over steps."""
+        parts: Parts = {name: _tensor_members(p) for name, p in self._bare.named_parameters()}
+        for name, p in self._bare.named_parameters():
+            if not _is_alone(p):
+                parts[name]["data"] = p.data
+        for name, buffer in self._passing_buffers().items():
+            parts[name] = buffer.detach()
+        tensors = self._bare.state_dict(keep_vars=True).items()
+        if tiles := {name: its for name, t in tensors if (its := self._sharding_of(t))}:
+            parts["."] = tiles
+        if self._is_replaced:  # The model's own file then has the replacement's values.
+            own = self._bare.state_dict()
+            parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in own.items()}
+        return parts
+
+    def set_surroundings(self, parts: Parts) -> None:
+        for name, p in self._bare.named_parameters():
+            if (data := parts[name].pop("data", None)) is not None:
+                p.data = data
+            _fill_tensor(p, parts[name])
+        for name, buffer in self._passing_buffers().items():
+            buffer.data = parts.get(name, buffer)
+        for name, tensor in self._bare.state_dict(keep_vars=True).items():
+            self._shard(tensor, parts.get(".", {}).get(name))
+        if "" in parts:
+            self._bare.load_state_dict(parts[""])
+
+    def generators(self) -> Parts:
+        states: Parts = {"cpu": torch.get_rng_state()}
+        # It decides which kernel draws the dropout of attention, and so which numbers are drawn.
+        if (rate := current().constant_attention_rate) is not None:
+            states["constant_attention_rate"] = rate
+        if self._device.type == "cuda":
+            states["cuda"] = torch.cuda.get_rng_state(self._device)
+        return states
+
+    def set_generators(self, parts: Parts) -> None:
+        torch.set_rng_state(parts["cpu"])
+        current().constant_attention_rate = parts.get("constant_attention_rate")
+        if self._device.type == "cuda" and "cuda" in parts:
+            torch.cuda.set_rng_state(parts["cuda"], self._device)
+
+    def attributes(self, value: Any) -> Parts:
+        found = handlers.attributes(value)
+        if isinstance(value, nn.Module | torch.optim.Optimizer):
+            # Hooks have keys that differ between processes, and a scheduler wraps `step`.
+            return {
+                name: member
+                for name, member in found.items()
+                if not (name.endswith("_hooks") and member)
+                and not hasattr(member, "_wrapped_by_lr_sched")
+            }
+        return found
+
+    def _passing_buffers(self) -> dict[str, Tensor]:
+        """Those that `state_dict` leaves out."""
+        kept = self._bare.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self._bare.named_buffers() if name not in kept}
+
+    def _device_of(self, kind: str) -> torch.device:
+        """Each rank has its own."""
+        return torch.device(kind) if kind in ("cpu", "meta") else self._device
+
+    def _tensor_core(self, tensor: Tensor) -> Parts:
+        core = {"dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": tensor.device}
+        core["is_parameter"] = isinstance(tensor, nn.Parameter)
+        if tensor.device.type == "xla":  # It has no memory that we can see.
+            return {
+                **core,
+                "": Blob(lambda: _flat_bytes(tensor)),
+                "tiles": self._sharding_of(tensor),
+            }
+        layout = {"offset": tensor.storage_offset(), "stride": tensor.stride()}
+        return {**core, **layout, "": tensor.untyped_storage()}
+
+    def _view(self, core: Parts) -> Tensor:
+        if isinstance(core[""], np.ndarray):
+            flat = torch.empty(core["shape"], dtype=core["dtype"]).view(-1)
+            flat.view(torch.uint8).copy_(torch.from_numpy(core[""]))
+            return flat.view(core["shape"]).to(core["device"])
+        empty = torch.empty(0, dtype=core["dtype"], device=core[""].device)
+        return empty.set_(core[""], core["offset"], core["shape"], core["stride"])
+
+    def _make_tensor(self, core: Parts) -> Tensor:
+        view = self._view(core)
+        tensor = nn.Parameter(view, requires_grad=False) if core["is_parameter"] else view
+        return self._shard(tensor, core.get("tiles"))
+
+    def _reuse_tensor(self, tensor: Tensor, core: Parts) -> Tensor | None:
+        view = self._view(core)
+        if (tensor.dtype, tensor.device) != (view.dtype, view.device):
+            return None
+        tensor.data = view
+        return self._shard(tensor, core.get("tiles"))
+
+    def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
+        return None
+
+    def _shard(self, tensor: Tensor, sharding: tuple[Any, ...] | None) -> Tensor:
+        return tensor
+
+
+def _wrapped(core: Parts) -> Any:
+    model = current().replicated(core[""])
+    return torch.compile(model) if core["compiled"] else model
+
+
+def _flat_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def _reuse_storage(storage: torch.UntypedStorage, core: Parts) -> torch.UntypedStorage | None:
+    if (storage.nbytes(), storage.device) != (core[""].nbytes, core["device"]):
+        return None
+    _as_bytes(storage).copy_(torch.from_numpy(core[""]))
+    return storage
+
+
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

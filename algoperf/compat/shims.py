@@ -1,0 +1,96 @@
+"""Applies to one launch what its submission needs."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from absl import logging
+
+from algoperf import spec
+from algoperf.backends.base import Backend
+from algoperf.compat import old_names
+from algoperf.compat.dropout import TunedDropout
+from algoperf.compat.source_scan import Survey
+
+_SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_sharding")
+
+
+def convention_of(found: Survey) -> str:
+    """By what a step uses, since a file that was converted to jit may have a pmap left in it."""
+    if "pmap" not in found.all_of("names") or found.sources[0].uses("algoperf.training"):
+        return "jit"
+    if found.uses(old_names.OLD_PACKAGE):
+        return "pmap"
+    used = found.reached_from("init_optimizer_state", "update_params")
+    return "pmap" if "pmap" in used and used.isdisjoint(_SIGNS_OF_JIT) else "jit"
+
+
+class Adaptation:
+    """Made before the submission is imported. `undo` gets what puts the process back as it was."""
+
+    def __init__(
+        self,
+        found: Survey,
+        backend: Backend,
+        convention: str,
+        rules: str,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self.convention = None
+        self._backend = backend
+        self._uses_jraph = found.uses("jraph")
+        self._dropout: TunedDropout | None = None
+        if found.uses(old_names.OLD_PACKAGE):
+            old_names.install()
+        if found.packages:
+            sys.meta_path.append(finder := _Packages(found.packages))
+            undo.callback(sys.meta_path.remove, finder)
+        if backend.framework == "jax":
+            self.convention = convention_of(found) if convention == "auto" else convention
+        self.advice: str | None = None  # For an error in the first step.
+        if self.convention and convention == "auto" and "pmap" in found.all_of("names"):
+            other = "jit" if self.convention == "pmap" else "pmap"
+            self.advice = (
+                f"If it is no {self.convention} submission, pass --jax_convention={other}."
+            )
+        self._is_old = found.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
+        self._has_old_dropout = self._is_old or rules == "0.5"
+        self._framework = importlib.import_module(f"{__package__}.{backend.framework}")
+        self._framework.prepare(found, backend, self._is_old, undo)
+        if self.convention == "pmap":
+            logging.info(
+                "The submission runs under pmap; --jax_convention=jit would say otherwise."
+            )
+            self._framework.use_pmap(backend)
+
+    def adapt(self, workload: spec.Workload) -> None:
+        if self._has_old_dropout:
+            self._dropout = TunedDropout(workload)
+        if self._uses_jraph and importlib.util.find_spec("jraph"):
+            # Graphs come in its tuple once it is loaded, which a step may be the first to do.
+            importlib.import_module("jraph")
+        if self.convention == "pmap":
+            self._framework.replicate_fresh_models(workload)
+
+    def begin_trial(self, hyperparameters: spec.Hyperparameters) -> None:
+        if self._dropout is not None:
+            self._dropout.begin_trial(hyperparameters)
+
+
+class _Packages:
+    """The last resort of an import, so that it hides nothing that is really there."""
+
+    def __init__(self, folders: dict[str, list[str]]) -> None:
+        self._folders = folders
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._folders:  # Its parent may exist, but be another folder of that name.
+            return PathFinder.find_spec(name, self._folders.get(name.rpartition(".")[0], []))
+        found = ModuleSpec(name, None, is_package=True)
+        found.submodule_search_locations = self._folders[name]
+        return found

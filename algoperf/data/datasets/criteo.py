@@ -1,0 +1,50 @@
+"""Criteo's click logs, in their prepared form."""
+
+import numpy as np
+
+from algoperf.data.formats.tables import MemoryPart, RowTable, open_prepared
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.source import Arrays, Splits
+from algoperf.errors import UsageError
+
+NUMBERS, CATEGORIES = 13, 26
+COLUMNS = 1 + NUMBERS + CATEGORIES
+TRAIN_ROWS, TEST_ROWS, VALIDATION_ROWS = 4_195_197_692, 95_000_000, 83_274_637
+ID_COUNTS = (
+    *(39884406, 39043, 17289, 7420, 20263, 3, 7120, 1543, 63, 38532951, 2953546, 403346, 10),
+    *(2208, 11938, 155, 4, 976, 14, 39979771, 25641295, 39664984, 585935, 12972, 108, 36),
+)
+
+_FAKE_ROWS = 1 << 16
+
+
+class Clicks(RowTable):
+    """A part has one array, `rows`: the label and then the model's inputs, all float32."""
+
+    fields = {  # noqa: RUF012
+        "inputs": ((COLUMNS - 1,), np.dtype(np.float32)),
+        "targets": ((), np.dtype(np.float32)),
+    }
+
+    def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
+        out["inputs"][:] = arrays["rows"][rows, 1:]
+        out["targets"][:] = arrays["rows"][rows, 0]
+
+
+def open_criteo(data: DataOptions) -> Splits:
+    found = open_prepared(data, "criteo1tb", {"train": {"rows"}, "last_day": {"rows"}})
+    last_day = Clicks(found.splits["last_day"])
+    if (count := len(last_day)) < 2:
+        raise UsageError(f"{found.folder} has 1 row of day 23, too few for validation and test.")
+    # A sample of the last day is divided in the proportion of the whole.
+    cut = TEST_ROWS if count > TEST_ROWS else count * TEST_ROWS // (TEST_ROWS + VALIDATION_ROWS)
+    train = Clicks(found.splits["train"])
+    return found.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
+
+
+def fake_clicks(split: str, count: int) -> Clicks:
+    distinct = min(count, _FAKE_ROWS)
+    seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(distinct))
+    rows = np.floor(rng.uniforms(seeds, COLUMNS) * (2, *[8] * NUMBERS, *ID_COUNTS))
+    return Clicks([MemoryPart(distinct, {"rows": rows.astype(np.float32)})]).repeated_to(count)

@@ -1,0 +1,83 @@
+"""fastMRI's single-coil knees, in their prepared form. A part is a volume, and a row a slice."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from algoperf.data.datasets import fastmri_kspace
+from algoperf.data.formats.tables import MemoryPart, Part, RowTable, open_prepared
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.source import Arrays, Load, Splits
+from algoperf.errors import UsageError
+
+IMAGE_SIZE = 320
+TRAIN_SLICES, VALIDATION_SLICES, TEST_SLICES = 34_742, 3554, 3581
+
+_VALIDATION_VOLUMES = 100
+_FAKE_SLICES = 16
+_IMAGES, _NUMBERS = ("inputs", "targets"), ("mean", "std", "volume_max")
+
+
+class Slices(RowTable):
+    """Finished examples, as validation and test have them. Larger images give their centre."""
+
+    def __init__(self, parts: Sequence[Part], image_size: int) -> None:
+        super().__init__(parts)
+        stored = parts[0].shapes["targets"][1:]
+        shape = tuple(min(side, image_size) for side in stored)
+        self._crop = tuple(map(fastmri_kspace.central, stored, shape))
+        shapes = dict.fromkeys(_IMAGES, shape) | dict.fromkeys(_NUMBERS, ())
+        self.fields = {name: (its, np.dtype(np.float32)) for name, its in shapes.items()}
+
+    def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
+        for name, array in arrays.items():
+            out[name][:] = array[rows, *self._crop] if name in _IMAGES else array[rows]
+
+
+class TrainSlices(Slices):
+    """Their masks depend on the trial, so a part has `kspace.transformed_columns`."""
+
+    needs_decoding = True
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        if seeds is None:  # Evals of the train split have random masks too, but always the same.
+            parts, rows = self.locate(indices)
+            seeds = rng.hashes(rng.hashes(rng.derive_seed("eval_train masks"), parts), rows)
+        return super().plan(indices, seeds)
+
+    def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
+        assert seeds is not None
+        columns, targets = arrays["columns"][rows], arrays["targets"][rows]
+        uniforms = rng.uniforms(seeds, columns.shape[1])
+        for row, its in enumerate(zip(columns, targets, uniforms, strict=True)):
+            for name, value in fastmri_kspace.example(*its).items():
+                out[name][row] = value[self._crop] if name in _IMAGES else value
+        out["volume_max"][:] = arrays["volume_max"][rows]
+
+
+def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
+    arrays = {"train": {"columns", "targets", "volume_max"}, "val": {*_IMAGES, *_NUMBERS}}
+    found = open_prepared(data, "fastmri", arrays)
+    held_out = found.splits["val"]
+    # A smaller set is halved, as the whole one nearly is.
+    cut = _VALIDATION_VOLUMES if len(held_out) > _VALIDATION_VOLUMES else -(-len(held_out) // 2)
+    shape = held_out[0].shapes["targets"][1:]
+    if min(shape) < smallest:
+        raise UsageError(
+            f"The images in {found.folder} are {shape[0]} x {shape[1]}, and this model needs "
+            f"{smallest} x {smallest}. Lower num_pool_layers in --workload_config."
+        )
+    remarks = [f"the images are {shape[0]} x {shape[1]}"] * (shape != (IMAGE_SIZE, IMAGE_SIZE))
+    train = TrainSlices(found.splits["train"], image_size)
+    test = Slices(held_out[cut:], image_size) if held_out[cut:] else None
+    return found.as_splits(train, Slices(held_out[:cut], image_size), test, *remarks)
+
+
+def fake_slices(split: str, count: int, image_size: int) -> Slices:
+    arrays: Arrays = {name: np.ones(_FAKE_SLICES, np.float32) for name in _NUMBERS}
+    for name in _IMAGES:
+        seeds = rng.hashes(rng.derive_seed("fake", split, name), np.arange(_FAKE_SLICES))
+        noise = 2 * rng.uniforms(seeds, image_size**2).astype(np.float32) - 1
+        arrays[name] = noise.reshape(-1, image_size, image_size)
+    return Slices([MemoryPart(_FAKE_SLICES, arrays)], image_size).repeated_to(count)

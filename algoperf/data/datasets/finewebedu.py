@@ -1,0 +1,51 @@
+"""FineWeb-Edu in its prepared form: one stream of tokens, cut into blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from algoperf.data.formats.tables import MemoryPart, Part, RowTable, open_prepared
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.source import Arrays, Splits
+
+VOCAB_SIZE, END_OF_TEXT = 50_257, 50_256  # GPT-2's.
+SEQ_LEN = 1024  # A block has one token more.
+TRAIN_BLOCKS, VALIDATION_BLOCKS = 8_749_870, 100_000
+
+_FAKE_BLOCKS = 256
+
+
+class Blocks(RowTable):
+    """A smaller model gets the start of each block, and ids modulo its `vocab_size`."""
+
+    def __init__(self, parts: Sequence[Part], seq_len: int, vocab_size: int) -> None:
+        super().__init__(parts)
+        self._seq_len, self._vocab_size = seq_len, np.int32(vocab_size)
+        self.fields = dict.fromkeys(("inputs", "targets"), ((seq_len,), np.dtype(np.int32)))
+
+    def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
+        ids = arrays["blocks"][rows, : self._seq_len + 1] % self._vocab_size
+        out["inputs"][:], out["targets"][:] = ids[:, :-1], ids[:, 1:]
+
+    def collate(self, block: Arrays, first_row: int) -> Arrays:
+        """An eval weighs each token."""
+        if "weights" not in block:
+            return block
+        return block | {"weights": block["weights"][..., None].repeat(self._seq_len, axis=-1)}
+
+
+def open_blocks(data: DataOptions, seq_len: int, vocab_size: int, scored: int) -> Splits:
+    """The benchmark scores only the first of the held-out blocks, so those are the split."""
+    found = open_prepared(data, "finewebedu", {"train": {"blocks"}, "validation": {"blocks"}})
+    train, held_out = (
+        Blocks(found.splits[split], seq_len, vocab_size) for split in ("train", "validation")
+    )
+    return found.as_splits(train, held_out.at_most(scored), None)
+
+
+def fake_blocks(split: str, count: int, seq_len: int, vocab_size: int) -> Blocks:
+    seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(_FAKE_BLOCKS))
+    ids = (VOCAB_SIZE * rng.uniforms(seeds, seq_len + 1)).astype(np.uint16)
+    part = MemoryPart(_FAKE_BLOCKS, {"blocks": ids})
+    return Blocks([part], seq_len, vocab_size).repeated_to(count)

@@ -1,0 +1,216 @@
+"""Finds the splits of ImageNet, or of any data set of its shape, in folders or in TFDS records."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from absl import logging
+
+from algoperf.data.formats import tfds
+from algoperf.data.images import encoded, listing
+from algoperf.data.images.listing import Entry
+from algoperf.data.images.source import PhotoSource, choose_kernel
+from algoperf.data.images.stores import Files, Shards, Store
+from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import Splits
+from algoperf.errors import UsageError
+from algoperf.storage.paths import BucketPath, Location, names_in, require_folder
+
+RECORDS, V2_RECORDS = "imagenet2012", "imagenet_v2/matched-frequency"
+V2_FOLDER = "imagenetv2-matched-frequency-format-val"
+
+_LAYOUT = (
+    f"It must hold train/<class>/<image> and val/<class>/<image>, or TFDS records in {RECORDS}/; "
+    "see docs/data.md."
+)
+_SYNSET = re.compile(r"n\d{8}")
+_LABELS_SAMPLED = 64
+_MAX_UNSHUFFLED_IN_BUCKET = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stores:
+    train: Store
+    validation: Store
+    test: Store | None
+    classes: list[str]  # Their names, where those are the folders'.
+    remarks: list[str]
+
+
+def open_imagenet(options: DataOptions, transform: PhotoTransform, num_classes: int) -> Splits:
+    stores = find_stores(options, num_classes)
+    if isinstance(stores.train, Shards) and not options.inputs.verifying:
+        _check_shuffled(stores.train)
+    native = choose_kernel(options.inputs.decoder)
+    return Splits(
+        train=PhotoSource(stores.train, transform, num_classes, native),
+        validation=PhotoSource(stores.validation, transform, num_classes, native),
+        test=PhotoSource(stores.test, transform, num_classes, native) if stores.test else None,
+        unofficial=tuple(stores.remarks),
+        facts={
+            "layout": stores.train.layout,
+            "folder": str(stores.train.folder),
+            "decoder": "kernel" if native else "pillow",
+        },
+    )
+
+
+def find_stores(options: DataOptions, num_classes: int, *, records: bool = True) -> Stores:
+    """Where there are both layouts, the records are taken."""
+    data_dir = options.data_dir
+    require_folder(data_dir, "--data_dir", _LAYOUT)
+    if options.test_dir is not None:
+        require_folder(options.test_dir, "--imagenet_v2_data_dir")
+    whole = not options.inputs.verifying
+    for root in _roots(data_dir):
+        if records and (dataset := tfds.find(root, RECORDS)):
+            test, remarks = _find_test(_labels_of(dataset, num_classes), options)
+            train, validation = (dataset.shards(s, check=whole) for s in ("train", "validation"))
+            return Stores(
+                train=train, validation=validation, test=test, classes=[], remarks=remarks
+            )
+        if (root / "train").is_dir():
+            return _in_folders(root, options, num_classes)
+    if (data_dir / RECORDS).is_dir() and records:
+        raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
+    raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
+
+
+def _labels_of(records: tfds.Dataset, num_classes: int) -> dict[str, int]:
+    """Synsets have ImageNet-v2's numbers as their labels. Other classes need their names."""
+    names = records.class_names()
+    if all(map(_SYNSET.fullmatch, names)):
+        names = list(map(str, range(num_classes)))
+    return {name: label for label, name in enumerate(names)}
+
+
+def _roots(data_dir: Location) -> list[Location]:
+    """`algoperf data prepare` writes to the last two."""
+    return [data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"]
+
+
+def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
+    train_folder = root / "train"
+    if (validation_folder := _first_folder([root / "val", root / "validation"])) is None:
+        raise UsageError(f"--data_dir {root} has no val/ folder. {_LAYOUT}")
+    validation = _classes(validation_folder, options.inputs)
+    train = _classes(train_folder, options.inputs)
+    if len(train) > num_classes:
+        raise UsageError(
+            f"{train_folder} has {len(train)} class folders, but the model has {num_classes} "
+            "outputs. Remove the folders that are not classes, or set num_classes in "
+            "--workload_config."
+        )
+    labels = {name: rank for rank, name in enumerate(train)}
+    test, remarks = _find_test(labels, options)
+    for split, classes in (("train", train), ("validation", validation)):
+        if (found := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
+            remarks.append(f"the {split} split has images of {found} of {num_classes} classes")
+    return Stores(
+        train=_files(train_folder, train, labels),
+        validation=_files(validation_folder, validation, labels),
+        test=test,
+        classes=list(train),
+        remarks=remarks,
+    )
+
+
+def _first_folder(candidates: Iterable[Location]) -> Location | None:
+    return next((folder for folder in candidates if folder.is_dir()), None)
+
+
+def _classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
+    listed = listing.list_classes(folder, inputs)
+    if any(entry["files"] for entry in listed.values()):
+        # An empty synset folder is still a class: without it, every later label would shift.
+        return {name: e for name, e in listed.items() if e["files"] or _SYNSET.fullmatch(name)}
+    if any(map(listing.is_image, names_in(folder))):
+        raise UsageError(
+            f"{folder} is one flat folder of images, which says nothing of their classes. "
+            "`algoperf data prepare --imagenet` sorts them from the tar file. Or, with a file "
+            "`labels` that has the synset of each image, one to a line in the order of their "
+            "names, run this in that folder:\n"
+            "  find . -maxdepth 1 -name '*.JPEG' | LC_ALL=C sort | paste - labels | "
+            'while read -r image class; do mkdir -p "$class" && mv "$image" "$class"; done'
+        )
+    raise UsageError(f"{folder} has no class folders with images. {_LAYOUT}")
+
+
+def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]) -> Files:
+    if unknown := [name for name, e in classes.items() if e["files"] and name not in labels]:
+        raise UsageError(
+            f"{folder} has {len(unknown)} classes that the train split lacks, such as "
+            f"{unknown[0]}. Labels are ranks among the train split's class folders, so add these "
+            "classes there or remove them here."
+        )
+    return Files(folder, classes, labels)
+
+
+def _find_test(labels: Mapping[str, int], options: DataOptions) -> tuple[Store | None, list[str]]:
+    given = [options.test_dir] if options.test_dir else []
+    for root in [*given, *_roots(options.data_dir)] if options.need_test else []:
+        test, remarks = _test_in(root, labels, options)
+        if test or remarks:
+            return test, remarks
+        if root is options.test_dir:
+            logging.warning("--imagenet_v2_data_dir %s holds no unpacked ImageNet-v2.", root)
+    return None, []
+
+
+def _test_in(
+    root: Location, labels: Mapping[str, int], options: DataOptions
+) -> tuple[Store | None, list[str]]:
+    """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
+    # Its labels are ranks among the synsets. Folders named 0 to 999 sort in another order.
+    are_numbers = all(name.isdecimal() for name in labels)
+    numbered = {str(int(name) if are_numbers else rank): rank for name, rank in labels.items()}
+    doubts = []
+    if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
+        doubts = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
+    if dataset := tfds.find(root, V2_RECORDS):
+        # `data pack` has given its records the labels of the train folders that were beside them.
+        orders = [dataset.class_names(), list(labels)]
+        if orders[0] != orders[1] and any(map(_are_numbers_out_of_order, orders)):
+            return None, [
+                f"{dataset.folder} is not used, as the train split's classes are in another order"
+            ]
+        return dataset.shards("test", check=not options.inputs.verifying), doubts
+    candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
+    if folder := _first_folder([*candidates, root] if (root / "0").is_dir() else candidates):
+        classes = _classes(folder, options.inputs)
+        if classes.keys() <= numbered.keys():
+            return _files(folder, classes, numbered), doubts
+        return None, [f"{folder} is not used, as it has labels that the train split lacks"]
+    folder = root / "test"
+    # The competition's own test/ is flat and unlabelled, and so of no use.
+    if not labels.keys().isdisjoint(names_in(folder)):
+        files = _files(folder, _classes(folder, options.inputs), labels)
+        return files, [f"the test split is {folder}, not ImageNet-v2"]
+    return None, []
+
+
+def _are_numbers_out_of_order(names: list[str]) -> bool:
+    return all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names)))
+
+
+def _check_shuffled(shards: Shards) -> None:
+    """Reading shard by shard would give batches of a few classes, if they were written by class."""
+    labels = []
+    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED)))(Loaders(0)):
+        try:
+            labels.append(example.read()[1])
+        except encoded.READ_ERRORS as error:
+            raise example.error(error) from None
+    if labels != sorted(labels):
+        return
+    shards.shard_ends = None
+    if isinstance(shards.folder, BucketPath):
+        if len(shards) > _MAX_UNSHUFFLED_IN_BUCKET:
+            raise UsageError(
+                f"The records in {shards.folder} are sorted by class, so they must be read at "
+                "random. Copy them to a local disk, or pack the images with `algoperf data pack`."
+            )
+        shards.examples_ahead = max(shards.examples_ahead, len(shards))

@@ -1,0 +1,179 @@
+"""LibriSpeech in its prepared form. Each utterance is read by itself, so any order will do."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from algoperf.data.formats import ragged
+from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.batches import ArrayOps
+from algoperf.data.pipeline.samplers import EvalOrder, Rows
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import Arrays, Load, Splits
+from algoperf.errors import UsageError, require_file
+from algoperf.spec import Batch
+
+SAMPLE_RATE, MAX_SAMPLES, MAX_TOKENS, VOCAB_SIZE = 16_000, 320_000, 256, 1024
+SAMPLES_PER_OUTPUT = 640  # Of the models: four hops of their features.
+UTTERANCES = {"train": 263_840, "validation": 5348, "test": 2472}
+
+# A row of `names` is a speaker, a chapter and a number. One of `counts` counts the other two.
+_SMALL_ARRAYS = ("names", "counts", "ids")
+_UTTERANCES_AHEAD = 1024
+_FAKE_UTTERANCES, _FAKE_SAMPLES_PER_TOKEN = 16, 3200
+_MAX_TOKENIZER_BYTES = 16 << 20
+
+
+class Limits(NamedTuple):
+    """What an utterance is padded to. Only a model below the benchmark's size has any cut off."""
+
+    samples: int
+    ids: int
+
+
+class _Catalogue:
+    """All of a split but its audio, in the stored order."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        requested = [[part.request_rows(name) for name in _SMALL_ARRAYS] for part in parts]
+        loaders = Loaders(0)
+        names, counts, ids = zip(*([get(loaders) for get in its] for its in requested), strict=True)
+        for part, its in zip(parts, counts, strict=True):
+            totals = [*part.shapes["samples"], *part.shapes["ids"]]
+            if its.min() < 1 or its.sum(0).tolist() != totals:
+                raise UsageError(part.problem() or f"The index misstates a part's sizes. {MEND}")
+        self.names, self.counts, self.ids = map(np.concatenate, (names, counts, ids))
+        self.first_samples = np.concatenate([ragged.starts(its[:, 0]) for its in counts])
+        self.first_ids = ragged.starts(self.counts[:, 1])
+
+
+class Utterances(Table):
+    def __init__(
+        self, parts: Sequence[Part], vocabulary: pieces.Vocabulary, limits: Limits
+    ) -> None:
+        super().__init__(parts)
+        self.vocabulary, self._limits = vocabulary, limits
+        self.examples_ahead = _UTTERANCES_AHEAD * parts[0].is_remote
+        self.fields = {
+            "samples": ((limits.samples,), np.dtype(np.int16)),
+            "ids": ((limits.ids,), np.dtype(np.int32)),
+            "counts": ((2,), np.dtype(np.int32)),
+        }
+        self._first_rows = ragged.starts(np.array([part.rows for part in parts]))
+        self._catalogue = functools.cache(lambda: _Catalogue(parts))  # Shared with all selections.
+
+    def by_name(self) -> Self:
+        """So that batches do not depend on the kind of raw files, nor on their order."""
+        return self.select(np.lexsort(self._catalogue().names[self._stored()].T[::-1]))
+
+    def lengths(self) -> np.ndarray:
+        return np.minimum(self._catalogue().counts[self._stored(), 0], self._limits.samples)
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        catalogue, stored = self._catalogue(), self._stored(indices)
+        counts = np.minimum(catalogue.counts[stored], self._limits)
+        places = zip(self.locate(indices)[0], catalogue.first_samples[stored].tolist(), strict=True)
+        clips = [
+            self.parts[number].request_rows("samples", range(first, first + count))
+            for (number, first), count in zip(places, counts[:, 0].tolist(), strict=True)
+        ]
+        return functools.partial(self._load, clips, stored, counts)
+
+    def collate(self, block: Arrays, first_row: int) -> Arrays:
+        if (widths := block.pop("widths", None)) is None:
+            return block
+        return block | {"samples": np.ascontiguousarray(block["samples"][..., : widths.max()])}
+
+    def _stored(self, indices: np.ndarray | None = None) -> np.ndarray:
+        numbers, rows = self.locate(np.arange(len(self)) if indices is None else indices)
+        return self._first_rows[numbers] + rows
+
+    def _load(
+        self,
+        clips: Sequence[Callable[[Loaders], np.ndarray]],
+        stored: np.ndarray,
+        counts: np.ndarray,
+        out: Arrays,
+        loaders: Loaders,
+    ) -> None:
+        for row, clip, count in zip(out["samples"], clips, counts[:, 0], strict=True):
+            row[:count] = clip(loaders)
+        catalogue = self._catalogue()
+        ragged.fill(out["ids"], catalogue.ids, catalogue.first_ids[stored], counts[:, 1])
+        out["counts"][:] = counts
+
+
+class CroppedOrder(EvalOrder):
+    """Batch n has `widths[n]` samples to a row, in every process."""
+
+    def __init__(self, examples: int, batch_size: int, widths: np.ndarray) -> None:
+        super().__init__(examples, batch_size)
+        self._widths = widths
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        rows = super().rows(first_batch, batches)
+        widths = self._widths.take(np.arange(first_batch, first_batch + batches), mode="wrap")
+        widths = np.broadcast_to(widths[:, None], rows.indices.shape)
+        return Rows(rows.indices, None, rows.extras | {"widths": widths})
+
+
+def with_paddings(ops: ArrayOps, block: Batch) -> Batch:
+    """On the device, so that a quarter of the bytes are sent there."""
+    block = dict(block)
+    counts = block.pop("counts")
+    for column, (name, stored) in enumerate((("inputs", "samples"), ("targets", "ids"))):
+        values = block[f"{name}/values"] = ops.floats(block.pop(stored))
+        block[f"{name}/paddings"] = ops.floats(ops.positions(values) >= counts[..., column, None])
+    return block
+
+
+def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Splits:
+    arrays = {split: {*_SMALL_ARRAYS, "samples"} for split in UTTERANCES}
+    found = open_prepared(data, "librispeech", arrays | pieces.IN_TABLES)
+    tokenizer = pieces.of_tables(found)
+    if len(tokenizer) > vocab_size:
+        raise UsageError(
+            f"The tokenizer in {found.folder} has {len(tokenizer):,} pieces, and the model only "
+            f"{vocab_size:,} outputs. Raise vocab_size in --workload_config."
+        )
+    if data.tokenizer_path:
+        path, flag = Path(data.tokenizer_path).expanduser(), "--librispeech_tokenizer_vocab_path"
+        if read_tokenizer(path, flag).model != tokenizer.model:
+            raise UsageError(
+                f"{flag} {path} is not the tokenizer that made the ids in {found.folder}, and "
+                "would spell other words. Drop the flag: that folder holds the right one."
+            )
+    sources = [Utterances(found.splits[split], tokenizer, limits) for split in UTTERANCES]
+    train, validation, test = sources if data.inputs.verifying else (s.by_name() for s in sources)
+    remarks = [f"the tokenizer has {len(tokenizer):,} pieces"] * (len(tokenizer) != VOCAB_SIZE)
+    return found.as_splits(train, validation, test, *remarks)
+
+
+def read_tokenizer(path: Path, what: str) -> pieces.Pieces:
+    require_file(path, what)
+    try:
+        with path.open("rb") as file:
+            return pieces.Pieces(file.read(_MAX_TOKENIZER_BYTES), f"{what} {path}")
+    except OSError as error:
+        raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
+
+
+def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> Utterances:
+    """Noise of half to all of the length, with few enough tokens for CTC to place them."""
+    integers = functools.partial(rng.fake_integers, split)
+    lengths = integers("lengths", limits.samples // 2, limits.samples + 1, _FAKE_UTTERANCES)
+    tokens = np.clip(lengths // _FAKE_SAMPLES_PER_TOKEN, 1, limits.ids)
+    arrays = {
+        "names": np.zeros((_FAKE_UTTERANCES, 3), np.int32),
+        "counts": np.stack([lengths, tokens], axis=1),
+        "ids": integers("ids", pieces.END + 1, vocab_size, tokens.sum()),
+        "samples": integers("samples", -1000, 1000, lengths.sum()).astype(np.int16),
+    }
+    part = MemoryPart(_FAKE_UTTERANCES, arrays)
+    return Utterances([part], pieces.FakePieces(vocab_size), limits).repeated_to(count)

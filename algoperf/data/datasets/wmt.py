@@ -1,0 +1,138 @@
+"""WMT's sentence pairs in their prepared form, one to a row or packed."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from algoperf.data.formats import ragged
+from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
+from algoperf.data.formats.tokenizer import END, UNKNOWN, Vocabulary
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.samplers import PADDING
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import Arrays, Fields, Load, Splits
+from algoperf.errors import UsageError
+
+VOCAB_SIZE = 32_000
+TRAIN_PAIRS, VALIDATION_PAIRS, TEST_PAIRS = 5_906_184, 3000, 3003
+SPLITS = ("train", "validation", "test")
+SIDES = ("inputs", "targets")  # German and English.
+
+_ARRAYS = {"lengths", "unknowns", "ids"}
+_FIRST_PIECE = END + 1
+_FAKE_PAIRS, _FAKE_LONGEST = 4096, 60
+
+
+class Pairs(Table):
+    """One part. `ids` has each pair's two sides in turn; `lengths` and `unknowns` count them.
+
+    Ids beyond a model's `vocab_size` are folded into it, so that a small model runs on any data.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], vocabulary: Vocabulary, max_length: int, vocab_size: int
+    ) -> None:
+        super().__init__(parts)
+        self.examples_ahead = 0  # All of it is fetched at once.
+        self.vocabulary, self._max_length = vocabulary, max_length
+        self.fields = self._fields("")
+        arrays = parts[0].request()(Loaders(0))
+        self._ids, self._lengths, self._unknowns = (
+            arrays[name] for name in ("ids", "lengths", "unknowns")
+        )
+        if self._lengths.min() < 1 or self._lengths.sum(dtype=np.int64) != len(self._ids):
+            raise UsageError(parts[0].problem() or f"The index misstates a part's sizes. {MEND}")
+        self._firsts = ragged.starts(self._lengths.ravel()).reshape(-1, 2)
+        self._folded = np.arange(1 << 16, dtype=np.int32)
+        self._folded[vocab_size:] %= vocab_size - _FIRST_PIECE
+        self._folded[vocab_size:] += _FIRST_PIECE
+
+    def longest_sides(self) -> np.ndarray:
+        return np.maximum(*self._lengths[self._rows()].T)
+
+    def fitting(self) -> np.ndarray:
+        """The indices of those that fit in a row. The benchmark drops the others."""
+        longest = self.longest_sides()
+        if longest.min() > self._max_length:
+            raise UsageError(
+                f"A split has no pair whose sides fit in max_length, {self._max_length} ids. Raise "
+                f"that in --workload_config to at least {longest.min()}."
+            )
+        return np.flatnonzero(longest <= self._max_length)
+
+    def packed_sizes(self) -> np.ndarray:
+        """The benchmark's packer counts the ids above 0, so k unknown ones cut off the last k."""
+        return (self._lengths - self._unknowns)[self._rows()]
+
+    def packed(self) -> Self:
+        """For indices in which each row is a pack."""
+        other = copy.copy(self)
+        other.fields = self._fields("", "_position", "_segmentation")
+        return other
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        load = self._load_packs if indices.ndim == 2 else self._load_pairs
+        return functools.partial(load, indices)
+
+    def collate(self, block: Arrays, first_row: int) -> Arrays:
+        return block | {"weights": (block["targets"] > 0).astype(np.int32)}
+
+    def _rows(self) -> np.ndarray:
+        return ragged.ranges(*self._spans[:, 1:].T)
+
+    def _fields(self, *suffixes: str) -> Fields:
+        names = (side + suffix for side in SIDES for suffix in suffixes)
+        return dict.fromkeys(names, ((self._max_length,), np.dtype(np.int32)))
+
+    def _load_pairs(self, indices: np.ndarray, out: Arrays, _: Loaders) -> None:
+        pairs = self.locate(indices)[1]
+        for n, side in enumerate(SIDES):
+            ragged.fill(out[side], self._ids, self._firsts[pairs, n], self._lengths[pairs, n])
+            out[side][:] = self._folded[out[side]]
+
+    def _load_packs(self, packs: np.ndarray, out: Arrays, _: Loaders) -> None:
+        rows, places = np.nonzero(packs != PADDING)
+        pairs = self.locate(packs[rows, places])[1]
+        for n, side in enumerate(SIDES):
+            counts = self._lengths[pairs, n] - self._unknowns[pairs, n]
+            before = ragged.starts(counts)
+            offsets = before - before[np.arange(len(pairs)) - places]
+            where = rows.repeat(counts), ragged.ranges(offsets, counts)
+            ids = self._folded[self._ids[ragged.ranges(self._firsts[pairs, n], counts)]]
+            out[side][where] = ids
+            out[f"{side}_position"][where] = where[1] - offsets.repeat(counts)
+            out[f"{side}_segmentation"][where] = (places + 1).repeat(counts) * (ids != UNKNOWN)
+
+
+def as_arrays(sentences: Sequence[Sequence[int]]) -> Arrays:
+    """Those of a part, from the ids of each pair's two sides in turn."""
+    lengths, ids = ragged.joined(sentences, np.uint16)
+    unknowns = np.add.reduceat(ids == UNKNOWN, ragged.starts(lengths), dtype=np.int32)
+    return {"lengths": lengths.reshape(-1, 2), "unknowns": unknowns.reshape(-1, 2), "ids": ids}
+
+
+def open_pairs(data: DataOptions, max_length: int, vocab_size: int) -> Splits:
+    found = open_prepared(data, "wmt", dict.fromkeys(SPLITS, _ARRAYS) | pieces.IN_TABLES)
+    tokenizer = pieces.of_tables(found)
+    train, validation, test = (
+        Pairs(found.splits[split], tokenizer, max_length, vocab_size) for split in SPLITS
+    )
+    remark = f"the tokenizer has {len(tokenizer):,} pieces, not {VOCAB_SIZE:,}"
+    remarks = (remark,) * (len(tokenizer) != VOCAB_SIZE)
+    return found.as_splits(train, validation, test, *remarks)
+
+
+def fake_pairs(split: str, count: int, max_length: int, vocab_size: int) -> Pairs:
+    integers = functools.partial(rng.fake_integers, split)
+    distinct = min(count, _FAKE_PAIRS)
+    lengths = integers("lengths", 1, min(max_length, _FAKE_LONGEST) + 1, 2 * distinct)
+    ids = integers("ids", _FIRST_PIECE, min(vocab_size, 1 << 16), lengths.sum())
+    ids[np.cumsum(lengths) - 1] = END
+    lengths = lengths.reshape(-1, 2)
+    part = MemoryPart(distinct, {"lengths": lengths, "unknowns": 0 * lengths, "ids": ids})
+    return Pairs([part], pieces.FakePieces(vocab_size), max_length, vocab_size).repeated_to(count)

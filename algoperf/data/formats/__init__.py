@@ -1,0 +1,1 @@
+"""Readers for the file formats in which data sets are stored."""

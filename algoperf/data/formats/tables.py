@@ -1,0 +1,295 @@
+"""The prepared form of a data set: arrays in files that are mapped from disk.
+
+`index.json` lists the *parts* of each split. A part is one file of raw little-endian arrays, and
+the index has the type, shape and offset of each. `prepare/tables.py` writes them.
+"""
+
+import abc
+import copy
+import functools
+import itertools
+import json
+import math
+import mmap
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import Arrays, Load, Source, Splits, checksum_of
+from algoperf.errors import UsageError, require_format
+from algoperf.storage.bucket import Blob
+from algoperf.storage.paths import BucketPath, Location, require_folder
+
+FORMAT_VERSION = 1
+FOLDER, INDEX_FILE = "prepared", "index.json"
+
+_MAX_INDEX_BYTES = 64 << 20
+_PART_NAME = re.compile(r"\w[\w.-]*\.bin")
+_MIN_ROWS_AHEAD = 1024
+MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
+
+Fetch: TypeAlias = Callable[[Loaders], Arrays]
+
+
+class Part(abc.ABC):
+    rows: int
+    checksum: int
+    shapes: Mapping[str, tuple[int, ...]]
+    is_remote = False
+
+    @abc.abstractmethod
+    def request(self) -> Fetch:
+        """Starts any download, which lasts as long as the result is held."""
+
+    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+        """Like `request`, for consecutive rows of one array, or all of it. No more is read."""
+        fetch, place = self.request(), slice(None) if rows is None else slice(rows.start, rows.stop)
+        return lambda loaders: fetch(loaders)[name][place]
+
+    def problem(self) -> str | None:
+        return None
+
+
+class MemoryPart(Part):
+    def __init__(self, rows: int, arrays: Arrays) -> None:
+        self.rows, self.checksum, self._arrays = rows, checksum_of(*arrays.values()), arrays
+        self.shapes = {name: array.shape for name, array in arrays.items()}
+
+    def request(self) -> Fetch:
+        return lambda _: self._arrays
+
+
+class FilePart(Part):
+    """It is mapped anew for each load, so a run holds neither its file nor the pages it read."""
+
+    def __init__(self, folder: Location, entry: Mapping[str, Any], blob: Blob | None) -> None:
+        if not _PART_NAME.fullmatch(entry["file"]):
+            raise ValueError(f"{entry['file']!r} is no name of a part")
+        self.path, self._blob = folder / entry["file"], blob
+        self.is_remote = isinstance(folder, BucketPath)
+        self.rows, self.checksum, self._size = (int(entry[k]) for k in ("rows", "crc32", "bytes"))
+        arrays = entry["arrays"].items()
+        self.shapes = {name: tuple(map(int, its["shape"])) for name, its in arrays}
+        self._places = {name: (np.dtype(its["dtype"]), int(its["offset"])) for name, its in arrays}
+        if self.rows < 1 or all(shape[:1] != (self.rows,) for shape in self.shapes.values()):
+            raise ValueError(f"{entry['file']} has no array of {self.rows} rows")
+        for name, (dtype, offset) in self._places.items():
+            end = offset + dtype.itemsize * math.prod(self.shapes[name])
+            if dtype.kind not in "iufc" or not 0 <= offset <= end <= self._size:
+                raise ValueError(f"{entry['file']} cannot hold its array {name}")
+
+    def require_whole(self) -> None:
+        if isinstance(self.path, Path):
+            self._require_size(
+                self.path.stat().st_size if self.path.is_file() else None, self._size
+            )
+        else:
+            self._require_size(self._blob and self._blob.size, self._size)
+
+    def request(self) -> Fetch:
+        content = self._request_bytes()
+        return lambda loaders: self._views(content(loaders))
+
+    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+        (dtype, offset), (count, *shape) = self._places[name], self.shapes[name]
+        rows, row_bytes = range(count) if rows is None else rows, dtype.itemsize * math.prod(shape)
+        span = range(offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
+        content = self._request_bytes(span)
+        return lambda loaders: np.frombuffer(content(loaders), dtype).reshape(len(rows), *shape)
+
+    def problem(self) -> str | None:
+        try:
+            if zlib.crc32(self._request_bytes()(Loaders(0))) != self.checksum:
+                return f"{self.path} has changed since it was prepared. {MEND}"
+        except UsageError as error:
+            return str(error)
+        return None
+
+    def _request_bytes(self, span: range | None = None) -> Callable[[Loaders], bytes | mmap.mmap]:
+        if isinstance(path := self.path, Path):
+            return lambda _: self._read(path, self._size, span)
+        self.require_whole()
+        assert self._blob is not None
+        download = path.bucket.download(path.key, self._blob, span)
+
+        def content(loaders: Loaders) -> bytes | mmap.mmap:
+            found = loaders.wait(download.future)
+            size = self._size if span is None else len(span)
+            return self._read(found, size) if isinstance(found, Path) else found
+
+        return content
+
+    def _read(self, path: Path, size: int, span: range | None = None) -> bytes | mmap.mmap:
+        try:
+            with path.open("rb") as file:
+                self._require_size(file.seek(0, 2), size)
+                if span is not None:
+                    return os.pread(file.fileno(), len(span), span.start)
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise UsageError(f"{self.path} cannot be read: {error.strerror}. {MEND}") from None
+
+    def _require_size(self, size: int | None, expected: int) -> None:
+        if size != expected:
+            found = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
+            raise UsageError(f"{self.path} {found}. {MEND}")
+
+    def _views(self, content: bytes | mmap.mmap) -> Arrays:
+        return {
+            name: np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+            for name, (dtype, offset) in self._places.items()
+            for shape in [self.shapes[name]]
+        }
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Location
+    splits: Mapping[str, Sequence[Part]]
+    unofficial: tuple[str, ...]  # What `data prepare` knew of the raw files.
+
+    def as_splits(
+        self, train: Source, validation: Source, test: Source | None, *remarks: str
+    ) -> Splits:
+        facts = {"layout": "prepared tables", "folder": str(self.folder.absolute())}
+        remarks = (*self.unofficial, *remarks)
+        return Splits(
+            train=train, validation=validation, test=test, unofficial=remarks, facts=facts
+        )
+
+
+def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]]) -> Prepared:
+    """`splits` has the names of each one's arrays."""
+    root = data.data_dir
+    there = f" --data_dir={root}" if isinstance(root, Path) else ""
+    command = f"algoperf data prepare --{dataset}{there}"
+    advice = f"Run `{command}` (see docs/data.md), or pass --fake_data."
+    folders = (root / dataset / FOLDER, root / FOLDER, root)
+    if (folder := next((f for f in folders if (f / INDEX_FILE).is_file()), None)) is None:
+        require_folder(root, "--data_dir", advice)
+        raise UsageError(f"--data_dir {root} holds no prepared {dataset}. {advice}")
+    found, unofficial = _read_index(folder, dataset, splits)
+    for part in () if data.inputs.verifying else itertools.chain(*found.values()):
+        part.require_whole()
+    return Prepared(folder, found, unofficial)
+
+
+def _read_index(
+    folder: Location, dataset: str, splits: Mapping[str, set[str]]
+) -> tuple[dict[str, list[FilePart]], tuple[str, ...]]:
+    path = folder / INDEX_FILE
+    blobs = folder.listing() if isinstance(folder, BucketPath) else {}
+    try:
+        with path.open("rb") as file:
+            index = json.loads(file.read(_MAX_INDEX_BYTES))
+        require_format(path, index["format_version"], FORMAT_VERSION)
+        if index["dataset"] != dataset:
+            raise UsageError(f"{folder} holds {index['dataset']}, not {dataset}. Check --data_dir.")
+        found = {
+            split: [FilePart(folder, e, blobs.get(e["file"])) for e in index["splits"][split]]
+            for split in splits
+        }
+        for split, parts in found.items():
+            if not parts or any(p.shapes.keys() != splits[split] for p in parts):
+                raise ValueError(f"the split {split} lacks parts or arrays")
+        unofficial = tuple(map(str, index.get("unofficial", ())))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged ({error!r:.200}). {MEND}") from None
+    return found, unofficial
+
+
+class Table(Source):
+    """The rows of some parts. They are held as *spans*, so billions of them cost no memory."""
+
+    is_mapped = True
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._set_spans(np.array([(n, 0, part.rows) for n, part in enumerate(parts)], np.int64))
+        if parts[0].is_remote:
+            self.examples_ahead = max(_MIN_ROWS_AHEAD, *(part.rows for part in parts))
+
+    def __len__(self) -> int:
+        return int(self.span_ends[-1])
+
+    def checksum(self) -> int:
+        return checksum_of(np.array([part.checksum for part in self.parts]), self._spans)
+
+    def at_most(self, count: int) -> Self:
+        """The first ones, since the order of a table means something."""
+        return self.section(0, count)
+
+    def select(self, indices: np.ndarray) -> Self:
+        return self._with_spans(np.stack([*self.locate(indices), np.ones_like(indices)], axis=1))
+
+    def section(self, start: int, stop: int) -> Self:
+        numbers, firsts, counts = self._spans.T
+        starts = self.span_ends - counts
+        low, high = (np.clip(edge - starts, 0, counts) for edge in (start, stop))
+        return self._with_spans(np.stack([numbers, firsts + low, high - low], axis=1)[high > low])
+
+    def with_spans_in(self, order: np.ndarray) -> Self:
+        return self._with_spans(self._spans[order])
+
+    def repeated_to(self, count: int) -> Self:
+        return self._with_spans(np.tile(self._spans, (count // len(self) + 1, 1))).at_most(count)
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each one's part, and its row there."""
+        spans = np.searchsorted(self.span_ends, indices, side="right")
+        numbers, firsts, counts = self._spans[spans].T
+        return numbers, firsts + counts + indices - self.span_ends[spans]
+
+    def problems(self, advance: Callable[[int], None]) -> Iterator[str]:
+        """Compares each part with its checksum."""
+        for number, _, count in self._spans.tolist():
+            yield from filter(None, [self.parts[number].problem()])
+            advance(count)
+
+    def _with_spans(self, spans: np.ndarray) -> Self:
+        other = copy.copy(self)
+        other._set_spans(spans)
+        return other
+
+    def _set_spans(self, spans: np.ndarray) -> None:
+        self._spans = spans  # For each, the number of a part, a first row and a count.
+        self.span_ends = np.cumsum(spans[:, 2])
+
+
+class RowTable(Table):
+    """One whose examples are all of one size."""
+
+    @abc.abstractmethod
+    def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
+        """Fills `out` from consecutive rows of one part."""
+
+    def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
+        runs = [(self.parts[n].request(), rows, place) for n, rows, place in self._runs(indices)]
+        return functools.partial(self._load_runs, runs, seeds)
+
+    def _runs(self, indices: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
+        """Each run of consecutive rows: its part, its rows there, and its place in `indices`."""
+        breaks = (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()
+        for at, stop in itertools.pairwise([0, *breaks, len(indices)]):
+            while at < stop:
+                span = np.searchsorted(self.span_ends, indices[at], side="right")
+                number, first, count = self._spans[span].tolist()
+                left = int(self.span_ends[span] - indices[at])
+                row, length = first + count - left, min(left, stop - at)
+                yield number, slice(row, row + length), slice(at, at + length)
+                at += length
+
+    def _load_runs(
+        self, runs: Sequence[Any], seeds: np.ndarray | None, out: Arrays, loaders: Loaders
+    ) -> None:
+        for fetch, rows, place in runs:
+            its_seeds = None if seeds is None else seeds[place]
+            self.load(fetch(loaders), rows, its_seeds, {k: a[place] for k, a in out.items()})

@@ -1,0 +1,122 @@
+"""Finds and opens a data set as TensorFlow Datasets lays it out."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from algoperf.data.images import encoded
+from algoperf.data.images.stores import Shards
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import Arrays
+from algoperf.errors import UsageError
+from algoperf.storage.paths import Location, names_in
+
+INFO_FILE, LABELS_FILE = "dataset_info.json", "label.labels.txt"
+TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+MAX_SHARDS, MAX_EXAMPLES = 100_000, 1 << 31
+
+_MAX_INFO_BYTES = 64 << 20
+_MAX_SMALL_EXAMPLES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Location
+    config: str | None
+    splits: dict[str, tuple[list[str], list[int]]]  # The names and lengths of the shards.
+
+    def shards(self, split: str, *, check: bool = True) -> Shards:
+        if split not in self.splits or not sum(self.splits[split][1]):
+            raise UsageError(f"{self.folder / INFO_FILE} has no examples in a split named {split}.")
+        names, lengths = self.splits[split]
+        if check and (missing := sorted(set(names) - set(names_in(self.folder)))):
+            raise UsageError(
+                f"{self.folder} lacks {len(missing)} of its {len(names)} {split} shards: "
+                f"{', '.join(missing[:20])}{', ...' * (len(missing) > 20)}. Restore them."
+            )
+        return Shards(self.folder, names, lengths)
+
+    def class_names(self) -> list[str]:
+        """In the order of their labels, if it lists them."""
+        if not (path := self.folder / LABELS_FILE).is_file():
+            return []
+        with path.open("rb") as file:
+            lines = file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
+        return [name for name in map(str.strip, lines) if name]
+
+    def decoded(self, split: str, shape: tuple[int, int, int]) -> Arrays:
+        """All of a split of small images, in the order of its records."""
+        store = self.shards(split)
+        if len(store) > _MAX_SMALL_EXAMPLES:
+            raise UsageError(f"{self.folder} has over {_MAX_SMALL_EXAMPLES:,} {split} examples.")
+        examples = store.request(np.arange(len(store)))(Loaders(0))
+        images, labels = np.empty((len(store), *shape), np.uint8), np.empty(len(store), np.int32)
+        for row, example in enumerate(examples):
+            try:
+                data, labels[row] = example.read()
+                image = encoded.open_image(data)
+                if image.size != (shape[1], shape[0]):
+                    raise ValueError(f"its image is {image.size}, not {shape[:2]}")
+                images[row] = np.array(image.convert("RGB" if shape[2] == 3 else "L")).reshape(
+                    shape
+                )
+            except (*encoded.READ_ERRORS, OverflowError) as error:
+                raise example.error(error) from None
+        return {"inputs": images, "targets": labels}
+
+
+def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
+    def filled(index: int) -> str:
+        values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
+        values |= {"SHARD_INDEX": f"{index:05}", "NUM_SHARDS": f"{count:05}"}
+        values["SHARD_X_OF_Y"] = f"{index:05}-of-{count:05}"
+        return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], template)
+
+    return [filled(index) for index in range(count)]
+
+
+def find(root: Location, path: str) -> Dataset | None:
+    """`path` is like imagenet_v2/matched-frequency. `root` may be above it, or any part of it."""
+    parts = path.split("/")
+    for start in range(len(parts) + 1):
+        folder = root / ("/".join(parts[start:]) or ".")
+        inside = names_in(folder)
+        versions = [name for name in inside if re.fullmatch(r"\d+\.\d+\.\d+", name, re.ASCII)]
+        versions.sort(key=lambda name: list(map(int, name.split("."))), reverse=True)
+        complete = (folder / v for v in versions if (folder / v / INFO_FILE).is_file())
+        found = folder if INFO_FILE in inside else next(complete, None)
+        if found and (start == 0 or any(n.startswith(f"{parts[0]}-") for n in names_in(found))):
+            dataset = _read(found)
+            if dataset.config and parts[1:] not in ([], [dataset.config]):
+                raise UsageError(f"{found} holds {dataset.config}, not {path}. Name that instead.")
+            return dataset
+    return None
+
+
+def _read(folder: Location) -> Dataset:
+    path = folder / INFO_FILE
+    try:
+        with path.open("rb") as file:
+            if len(text := file.read(_MAX_INFO_BYTES + 1)) > _MAX_INFO_BYTES:
+                raise ValueError("it is over the limit of 64 MiB")
+        info = json.loads(text)
+        if (form := info.get("fileFormat", "tfrecord")) != "tfrecord":
+            raise UsageError(f"{folder} is in the {form} format. Prepare it again as tfrecord.")
+        splits = {split["name"]: _split(info["name"], split) for split in info["splits"]}
+        return Dataset(folder, info.get("configName"), splits)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged ({error!r:.200}). Restore it.") from None
+
+
+def _split(dataset: str, split: dict[str, Any]) -> tuple[list[str], list[int]]:
+    lengths = [int(length) for length in split.get("shardLengths", ())]
+    if len(lengths) > MAX_SHARDS or sum(lengths) > MAX_EXAMPLES or min(lengths, default=0) < 0:
+        raise ValueError(f"a split may have {MAX_SHARDS:,} shards and {MAX_EXAMPLES:,} examples")
+    template = split.get("filepathTemplate") or TEMPLATE
+    names = shard_names(template, dataset, split["name"], len(lengths))
+    if len(set(names)) < len(names):
+        raise ValueError(f"the filepathTemplate {template} does not number the shards")
+    return names, lengths

@@ -1,0 +1,140 @@
+"""Calls the optional C kernel, which turns JPEGs into crops without the GIL."""
+
+import ctypes
+import functools
+import importlib.util
+import io
+from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+
+import numpy as np
+from PIL import Image
+
+from algoperf.data.images import encoded, randaugment, transforms
+from algoperf.data.images.encoded import Encoded
+from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.pipeline import rng
+
+ABI_VERSION = 1
+HOW_TO_BUILD = (
+    "Install a C compiler and libjpeg-turbo's headers (on Debian or Ubuntu, `apt install gcc "
+    "libjpeg-dev`), then install algoperf again with pip's --force-reinstall --no-deps"
+)
+MAX_SIZE = 8192  # Of a crop, so that the kernel's indices fit 32 bits.
+
+_GATHER, _TABLE = 0, 1
+_OWN_CODE = ("color", "contrast", "sharpness", "autocontrast", "equalize", "cutout")
+
+
+class _Op(ctypes.Structure):
+    _fields_ = (("kind", c_int64), ("sources", c_void_p * 2), ("table", c_void_p))
+
+
+class _Transform(ctypes.Structure):
+    _fields_ = (("integers", c_int64 * 7), ("ranges", c_double * 4), ("ops", c_void_p))
+
+
+class _Encoded(ctypes.Structure):
+    _fields_ = (
+        *(("path", c_char_p), ("content", c_char_p)),
+        *(("offset", c_int64), ("size", c_int64), ("label", c_int64), ("copy_of", c_char_p)),
+    )
+
+
+class Kernel:
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        if self._library.abi_version() != ABI_VERSION:
+            raise OSError("it was built from another version of the source")
+        self._library.load.argtypes = (c_void_p, c_int64, *[c_void_p] * 4)
+        self._library.load.restype = None
+
+    def load(
+        self,
+        examples: Sequence[Encoded],
+        transform: PhotoTransform,
+        uniforms: np.ndarray | None,
+        images: np.ndarray,
+    ) -> np.ndarray:
+        """Fills `images` and returns the labels, with -1 for each image that it declines."""
+        count, size = len(examples), transform.crop_size
+        if images.shape != (count, size, size, 3) or not images.flags.c_contiguous:
+            raise ValueError(f"The kernel cannot fill an array of shape {images.shape}.")
+        labels = np.full(count, -1, np.int64)
+        if transform.resize_size <= MAX_SIZE:
+            # Two threads can each make one, and the cache keeps only one of those alive.
+            struct, _pointed_to = _as_struct(transform)
+            self._library.load(
+                (_Encoded * count)(*examples),  # type: ignore[misc]
+                count,
+                ctypes.byref(struct),
+                None if uniforms is None else uniforms.ctypes.data,
+                images.ctypes.data,
+                labels.ctypes.data,
+            )
+        return labels
+
+
+@functools.cache
+def _as_struct(transform: PhotoTransform) -> tuple[_Transform, object]:
+    """With the arrays that it points to, which must outlive it."""
+    size = transform.crop_size
+    ops, arrays = _ops(size) if transform.use_randaugment else (None, None)
+    limits = (encoded.MAX_PIXELS, transforms.MAX_ASPECT_RATIO, encoded.MAX_BYTES)
+    struct = _Transform(
+        (size, transform.resize_size, randaugment.cutout_half(size), *limits, transform.DRAWS),
+        (*transform.scale_range, *transform.aspect_range),
+        ctypes.addressof(ops) if ops else None,
+    )
+    return struct, (ops, arrays)
+
+
+def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
+    """An op of fixed strength is a table, which Pillow makes by applying it to a ruler."""
+    values = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB")
+    places = Image.fromarray(np.arange(size * size, dtype=np.int32).reshape(size, size))
+    ops, arrays = [], []
+    for name, op in randaugment.OPS.items():
+        if move := randaugment.MOVES.get(name):
+            arrays += [np.array(move(places, sign, size * size), np.int32) for sign in (1, -1)]
+            ops.append(_Op(_GATHER, tuple(array.ctypes.data for array in arrays[-2:])))
+        elif name in _OWN_CODE:
+            ops.append(_Op(2 + _OWN_CODE.index(name)))
+        else:
+            arrays.append(np.array(op(values, randaugment.Draw(1, 0, 0)).getchannel(0)))
+            ops.append(_Op(_TABLE, table=arrays[-1].ctypes.data))
+    return (_Op * len(ops))(*ops), arrays
+
+
+@functools.cache
+def find() -> Kernel | str:
+    """The kernel, or why there is none."""
+    built = importlib.util.find_spec(f"{__name__}._native")
+    if built is None or built.origin is None:
+        return "it was not built"
+    try:
+        kernel = Kernel(built.origin)
+    except (OSError, AttributeError) as error:
+        return f"it does not load ({error})"
+    return kernel if _agrees_with_pillow(kernel) else "its pixels differ from this Pillow's"
+
+
+def _agrees_with_pillow(kernel: Kernel) -> bool:
+    """They link two builds of libjpeg, and a compiler may round either one's floats its own way."""
+    transform = PhotoTransform(
+        crop_size=32,
+        resize_size=36,
+        scale_range=(0.3, 1),
+        aspect_range=(0.75, 4 / 3),
+        use_randaugment=True,
+    )
+    noise = rng.hashes(0, np.arange(48 * 64 * 3)).astype(np.uint8).reshape(48, 64, 3)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+    count, image = len(randaugment.OPS), Image.open(file)
+    uniforms = rng.uniforms(np.arange(count), transform.DRAWS)
+    uniforms[:, -4] = np.arange(count) / count  # Each op in turn.
+    images = np.empty((count, 32, 32, 3), np.uint8)
+    example = Encoded(b"", file.getvalue(), 0, len(file.getvalue()), 0)
+    kernel.load([example] * count, transform, uniforms, images)
+    expected = [np.asarray(transform.for_training(image, u)) for u in uniforms.tolist()]
+    return np.array_equal(images, expected)

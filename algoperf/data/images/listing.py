@@ -1,0 +1,117 @@
+"""Lists class folders, and keeps an index so that a million files are listed only once."""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from absl import logging
+
+from algoperf.data.options import InputOptions
+from algoperf.errors import UsageError
+from algoperf.storage.files import replacing
+from algoperf.storage.paths import BucketPath, Location, names_in
+
+FORMAT_VERSION = 1
+
+# Of one class folder: "files", a "stamp" of its state, and in a bucket "sizes" and "tags".
+Entry: TypeAlias = dict[str, Any]
+
+_SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp")
+_LITTER = (".", "__MACOSX", "@eaDir", "lost+found")
+# A bucket's folders have no modification time, so its index is checked on a sample, and expires.
+SAMPLED_CLASSES = 32
+BUCKET_INDEX_SEC = 7 * 24 * 3600
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+
+def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
+    """Classes and files are sorted."""
+    name = hashlib.sha256(os.fsencode(str(folder.absolute()))).hexdigest()[:32]
+    path = options.cache_dir / "indexes" / f"{name}.json"
+    known = {} if options.verifying else _read_index(path)
+    found = _in_bucket(folder, known) if isinstance(folder, BucketPath) else _on_disk(folder, known)
+    if found != known:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                index = {"format_version": FORMAT_VERSION, "folder": str(folder), "classes": found}
+                file.write(json.dumps(index))
+        except OSError as error:
+            logging.info("No index of %s is kept (%s); --cache_dir sets where.", folder, error)
+    return found
+
+
+def _read_index(path: Path) -> dict[str, Entry]:
+    """It is only a cache, so one that is damaged or of another version is made again."""
+    with contextlib.suppress(
+        OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError
+    ):
+        index = json.loads(path.read_bytes())
+        entries = index["classes"].values()
+        if index["format_version"] == FORMAT_VERSION and all(
+            "stamp" in entry and set(map(type, entry["files"])) <= {str} for entry in entries
+        ):
+            return index["classes"]
+    return {}
+
+
+def _on_disk(folder: Path, known: Mapping[str, Entry]) -> dict[str, Entry]:
+    found = {}
+    try:
+        for name in names_in(folder):
+            if name.startswith(_LITTER) or not (folder / name).is_dir():
+                continue
+            stamp = _stamp(folder / name)
+            if stamp and name in known and known[name]["stamp"] == stamp:
+                found[name] = known[name]
+            else:
+                files = sorted(filter(is_image, os.listdir(folder / name)))
+                found[name] = {"stamp": stamp, "files": files}
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be listed: {error.strerror}.") from None
+    return found
+
+
+def _stamp(folder: Path) -> list[int] | None:
+    """None if it changed so lately that another change could get the same time."""
+    status = folder.stat()
+    tick_ns = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
+    is_settled = time.time_ns() - status.st_ctime_ns > tick_ns
+    return [status.st_ino, status.st_mtime_ns, status.st_ctime_ns] if is_settled else None
+
+
+def _in_bucket(folder: BucketPath, known: dict[str, Entry]) -> dict[str, Entry]:
+    inside = folder.listing()
+    names = sorted(n for n, blob in inside.items() if blob is None and not n.startswith(_LITTER))
+    if len(names) > SAMPLED_CLASSES and names == list(known):
+        listed_at = min(entry["stamp"] for entry in known.values())
+        sample = _listed(folder, random.SystemRandom().sample(names, SAMPLED_CLASSES))
+        unchanged = all(e | {"stamp": 0} == known[n] | {"stamp": 0} for n, e in sample.items())
+        if unchanged and time.time() - listed_at < BUCKET_INDEX_SEC:
+            message = "Using the index of %s from %s. `algoperf data verify` renews it."
+            logging.info(message, folder, time.ctime(listed_at))
+            return known
+    return _listed(folder, names)
+
+
+def _listed(folder: BucketPath, names: Sequence[str]) -> dict[str, Entry]:
+    found = {}
+    listings = folder.bucket.listings((folder / name).key for name in names)
+    for name, listing in zip(names, listings, strict=True):
+        blobs = {file: blob for file, blob in sorted(listing.items()) if blob and is_image(file)}
+        found[name] = {
+            "stamp": time.time(),
+            "files": list(blobs),
+            "sizes": [blob.size for blob in blobs.values()],
+            "tags": [blob.tag for blob in blobs.values()],
+        }
+    return found

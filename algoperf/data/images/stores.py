@@ -1,0 +1,185 @@
+"""Where the encoded images of a split lie: in files or in shards, on disk or in a bucket."""
+
+import abc
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from algoperf.data.formats import tfrecord
+from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, Encoded
+from algoperf.data.images.listing import Entry
+from algoperf.data.pipeline.samplers import LANES
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.source import checksum_of
+from algoperf.errors import UsageError
+from algoperf.storage.bucket import Blob, Download
+from algoperf.storage.paths import BucketPath, Location
+
+Fetch: TypeAlias = Callable[[Loaders], list[Encoded]]
+
+_FILES_AHEAD = 512
+_FILES_MEASURED = 256
+
+
+class Store(abc.ABC):
+    layout: str
+    folder: Location
+    examples_ahead = 0
+    shard_ends: np.ndarray | None = None
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def checksum(self) -> int:
+        """Of the names and labels, and of the sizes of a sample of the files."""
+
+    @abc.abstractmethod
+    def request(self, indices: np.ndarray) -> Fetch:
+        """Starts any downloads. They last as long as the function that waits for them."""
+
+
+def _sample(files: int) -> slice:
+    return np.s_[:: 1 + files // _FILES_MEASURED]
+
+
+def _size(path: bytes) -> int:
+    """Reading it will say what is wrong with one that has none."""
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def _downloaded(whole: Encoded, download: Download | None, loaders: Loaders) -> Encoded:
+    if download is None:
+        return whole
+    content = loaders.wait(download.future)
+    if isinstance(content, Path):
+        return whole._replace(path=os.fsencode(content), copy_of=whole.path)
+    return whole._replace(content=content, size=len(content))
+
+
+class Files(Store):
+    layout = "class folders"
+
+    def __init__(
+        self, folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]
+    ) -> None:
+        self.folder = folder.absolute()
+        self._prefix = os.fsencode(f"{self.folder}/")
+        filled = {name: entry for name, entry in classes.items() if entry["files"]}
+        # Arrays, because the garbage collector would walk lists of a million names.
+        self.names = np.concatenate(
+            [np.array([os.fsencode(f"{c}/{f}") for f in e["files"]]) for c, e in filled.items()]
+        )
+        counts = [len(entry["files"]) for entry in filled.values()]
+        self._labels = np.repeat([labels[name] for name in filled], counts).astype(np.int32)
+        if isinstance(folder, BucketPath):
+            self.examples_ahead = _FILES_AHEAD
+            self._sizes = np.concatenate([entry["sizes"] for entry in filled.values()])
+            self._tags = np.concatenate([np.array(e["tags"], bytes) for e in filled.values()])
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def size_in_bytes(self) -> int:
+        return int(self._sizes_of(np.s_[:]).sum())
+
+    def checksum(self) -> int:
+        return checksum_of(self.names, self._labels, self._sizes_of(_sample(len(self))))
+
+    def _sizes_of(self, files: slice) -> np.ndarray:
+        if isinstance(self.folder, BucketPath):
+            return self._sizes[files].astype(np.int64)
+        return np.array([_size(self._prefix + n) for n in self.names[files].tolist()], np.int64)
+
+    def request(self, indices: np.ndarray) -> Fetch:
+        pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
+        examples = [Encoded(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
+        if not isinstance(folder := self.folder, BucketPath):
+            return lambda _: examples
+        downloads = [
+            folder.bucket.download(
+                f"{folder.key}/{os.fsdecode(self.names[i])}",
+                Blob(int(self._sizes[i]), self._tags[i].decode()),
+            )
+            for i in indices.tolist()
+        ]
+        return lambda loaders: [
+            _downloaded(*p, loaders) for p in zip(examples, downloads, strict=True)
+        ]
+
+
+class Shards(Store):
+    layout = "TFDS records"
+
+    def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
+        self.folder = folder.absolute()
+        self._names = names
+        paths = (os.fsencode(str(self.folder / name)) for name in names)
+        self._files = [Encoded(path, None, 0, WHOLE_FILE, IN_RECORD) for path in paths]
+        self._lengths = lengths
+        self._starts = np.cumsum([0, *lengths])
+        self._boundaries: dict[int, np.ndarray] = {}
+        self.shard_ends = self._starts[1:]
+        if isinstance(folder, BucketPath):
+            self._blobs = folder.listing()
+            # The lanes finish their shards together, and so need all the next ones at once.
+            self.examples_ahead = max(_FILES_AHEAD, int(0.9 * LANES * len(self) / len(names)))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def checksum(self) -> int:
+        sample = _sample(len(self._names))
+        if isinstance(self.folder, BucketPath):
+            sizes = [blob.size if (blob := self._blobs.get(n)) else 0 for n in self._names[sample]]
+        else:
+            sizes = [_size(file.path) for file in self._files[sample]]
+        return checksum_of(self._starts, np.array(sizes, np.int64))
+
+    def request(self, indices: np.ndarray) -> Fetch:
+        shards = np.searchsorted(self._starts, indices, "right") - 1
+        downloads = {shard: self._download(shard) for shard in dict.fromkeys(shards.tolist())}
+        return functools.partial(self._fetch, shards, indices - self._starts[shards], downloads)
+
+    def _download(self, shard: int) -> Download | None:
+        if not isinstance(self.folder, BucketPath):
+            return None
+        absent = Blob(1, "")  # Reading it will say that it is gone.
+        blob = self._blobs.get(self._names[shard]) or absent
+        return self.folder.bucket.download((self.folder / self._names[shard]).key, blob)
+
+    def _fetch(
+        self,
+        shards: np.ndarray,
+        records: np.ndarray,
+        downloads: dict[int, Download | None],
+        loaders: Loaders,
+    ) -> list[Encoded]:
+        files = {s: _downloaded(self._files[s], its, loaders) for s, its in downloads.items()}
+        for shard, file in files.items():
+            if shard not in self._boundaries:
+                self._boundaries[shard] = _walk(file, self._lengths[shard])
+        examples = []
+        for shard, record in zip(shards.tolist(), records.tolist(), strict=True):
+            start, end = self._boundaries[shard][record : record + 2].tolist()
+            path, content, _, _, _, copy_of = files[shard]
+            examples.append(Encoded(path, content, start, end - start, IN_RECORD, copy_of))
+        return examples
+
+
+def _walk(shard: Encoded, expected: int) -> np.ndarray:
+    try:
+        if (content := shard.content) is not None:
+            return tfrecord.boundaries(lambda n, at: content[at : at + n], len(content), expected)
+        with open(os.open(shard.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            read, size = functools.partial(os.pread, file.fileno()), os.fstat(file.fileno()).st_size
+            return tfrecord.boundaries(read, size, expected)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"The shard {shard.name} cannot be read: {error}. Restore it.") from None

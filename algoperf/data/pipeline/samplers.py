@@ -1,0 +1,135 @@
+"""The plan of a stream: which examples go in which global batch, and with which random draws."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from algoperf.data.pipeline import rng
+from algoperf.data.source import Arrays
+
+PADDING = -1
+MIXUP_SCALE = 65536
+LANES = 32
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive global batches. Every array is [batches, batch size]."""
+
+    indices: np.ndarray  # Padding comes last. Where a row is a pack, they have a third axis.
+    seeds: np.ndarray | None
+    extras: Arrays  # Entries of the batch that do not come from the examples.
+
+
+class Order(Protocol):
+    batch_size: int  # In rows.
+
+    def rows(self, first_batch: int, batches: int) -> Rows: ...
+
+
+def shuffled(seed: int, examples: int, shard_ends: np.ndarray | None) -> np.ndarray:
+    """A permutation. With shards, it is of the shards and then of the examples within each."""
+    if shard_ends is None:
+        return rng.permutation(seed, examples)
+    keys, starts = rng.hashes(seed, np.arange(examples)), [0, *shard_ends]
+    shards = rng.permutation(rng.derive_seed(seed, "shards"), len(shard_ends))
+    return np.concatenate([starts[s] + np.argsort(keys[starts[s] : starts[s + 1]]) for s in shards])
+
+
+def epoch_length(examples: int, batch_size: int) -> int:
+    """Less the remainder. A data set smaller than a batch drops nothing: a batch spans epochs."""
+    return examples // batch_size * batch_size or examples
+
+
+class Epoch(Protocol):
+    """The indices of one pass. It need not hold them all."""
+
+    def __getitem__(self, positions: slice, /) -> np.ndarray: ...
+
+
+class Epochs:
+    """One epoch after another, each cut to `length`. `make` gets each one's own seed."""
+
+    def __init__(self, make: Callable[[int], Epoch], length: int, seed: int) -> None:
+        self._make, self._length, self._seed = make, length, seed
+        self._latest: dict[int, Epoch] = {}
+
+    def __getitem__(self, positions: slice) -> np.ndarray:
+        numbers = range(positions.start // self._length, (positions.stop - 1) // self._length + 1)
+        self._latest = {n: self._epoch(n) for n in numbers}
+        pieces = []
+        for number, epoch in self._latest.items():
+            start, stop = (
+                edge - number * self._length for edge in (positions.start, positions.stop)
+            )
+            pieces.append(epoch[max(start, 0) : min(stop, self._length)])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _epoch(self, number: int) -> Epoch:
+        if number in self._latest:
+            return self._latest[number]
+        return self._make(rng.derive_seed(self._seed, "epoch", number))
+
+
+class TrainOrder:
+    """A new permutation for each epoch, with the remainder dropped.
+
+    An epoch of shards is cut into lanes, and each lane fills its own contiguous part of every
+    batch. So a batch mixes many shards, but each is needed only briefly, and by one process.
+    """
+
+    def __init__(
+        self,
+        examples: int,
+        batch_size: int,
+        seed: int,
+        mixup_alpha: float = 0,
+        shard_ends: np.ndarray | None = None,
+    ) -> None:
+        self._shard_ends = shard_ends if examples >= batch_size else None
+        self.batch_size = batch_size
+        self._examples = examples
+        self._seed = seed
+        self._mixup_alpha = mixup_alpha
+        self._epoch_length = epoch_length(examples, batch_size)
+        self._epochs = Epochs(self._permutation, self._epoch_length, seed)
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        numbers = np.arange(first_batch, first_batch + batches)
+        positions = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+        span = slice(first_batch * self.batch_size, (first_batch + batches) * self.batch_size)
+        indices = self._epochs[span].reshape(positions.shape)
+        seeds = rng.hashes(rng.derive_seed(self._seed, "augment"), positions)
+        return Rows(indices, seeds, self._mixup(numbers) if self._mixup_alpha else {})
+
+    def _permutation(self, seed: int) -> np.ndarray:
+        order = shuffled(seed, self._examples, self._shard_ends)
+        if self._shard_ends is None:
+            return order
+        lanes = math.gcd(self.batch_size, LANES)
+        by_lane = order[: self._epoch_length].reshape(lanes, -1, self.batch_size // lanes)
+        return by_lane.transpose(1, 0, 2).ravel()
+
+    def _mixup(self, numbers: np.ndarray) -> Arrays:
+        """One weight for each global batch, in whole 65536ths, repeated on each of its rows."""
+        seeds = rng.hashes(rng.derive_seed(self._seed, "mixup"), numbers)
+        weights = np.round(MIXUP_SCALE * rng.symmetric_beta(seeds, self._mixup_alpha))
+        return {"mixup": np.repeat(weights[:, None], self.batch_size, axis=1).astype(np.float32)}
+
+
+class EvalOrder:
+    """Each example once per pass, in order. The last batch is padded, with weight 0."""
+
+    def __init__(self, examples: int, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.batches_per_pass = -(-examples // batch_size)
+        self._examples = examples
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        numbers = np.arange(first_batch, first_batch + batches) % self.batches_per_pass
+        indices = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+        real = indices < self._examples
+        return Rows(np.where(real, indices, PADDING), None, {"weights": real.astype(np.float32)})

@@ -1,0 +1,68 @@
+"""Training orders that keep much of the stored order, as the benchmark's targets assume."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.samplers import Epochs, Rows
+
+
+def through_window(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
+    """What a shuffle buffer makes of them. It gives out a random slot, and puts the next there.
+
+    So a draw gets what the previous draw of its slot let in, which one sort finds for all at once.
+    """
+    window = min(window, len(indices))
+    refills = len(indices) - window
+    drawn = rng.hashes(seed, np.arange(refills)) % np.uint64(window)
+    draining = rng.permutation(rng.derive_seed(seed, "drain"), window)
+    slots = np.concatenate([drawn.astype(np.int64), draining])
+    times = np.argsort(slots.astype(np.min_scalar_type(window)), kind="stable")
+    was_refilled = slots[times[1:]] == slots[times[:-1]]
+    slots[times[1:][was_refilled]] = window + times[:-1][was_refilled]
+    return indices[slots]
+
+
+def interleaved(examples: int, files: int, block: int, seed: int) -> np.ndarray:
+    """Cuts them into equal files, shuffles those, and takes a block from each in turn."""
+    cut = equal_files(examples, files)
+    return in_turns([cut[n] for n in rng.permutation(seed, files)], block)
+
+
+def equal_files(examples: int, files: int) -> list[np.ndarray]:
+    starts = [round(number * examples / files) for number in range(1, files)]
+    return np.split(np.arange(examples), starts)
+
+
+def in_turns(files: Sequence[np.ndarray], block: int) -> np.ndarray:
+    rounds = np.concatenate([np.arange(len(file)) // block for file in files])
+    return np.concatenate(files)[np.argsort(rounds, kind="stable")]
+
+
+class ShuffledFiles:
+    """An epoch that reads each file from start to end. `ends` counts examples."""
+
+    def __init__(self, ends: np.ndarray, seed: int) -> None:
+        order = rng.permutation(seed, len(ends))
+        counts = np.diff(ends, prepend=0)[order]
+        self._edges = np.concatenate([[0], np.cumsum(counts)])
+        self._shifts = ends[order] - self._edges[1:]
+
+    def __getitem__(self, positions: slice) -> np.ndarray:
+        counts = np.diff(np.clip(self._edges, positions.start, positions.stop))
+        return np.arange(positions.start, positions.stop) + np.repeat(self._shifts, counts)
+
+
+class EpochOrder:
+    """Cuts epochs into batches. With `example_seed`, an example has one seed in all of them."""
+
+    def __init__(self, epochs: Epochs, batch_size: int, example_seed: int | None = None) -> None:
+        self.batch_size = batch_size
+        self._epochs, self._example_seed = epochs, example_seed
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        start = first_batch * self.batch_size
+        indices = self._epochs[start : start + batches * self.batch_size].reshape(batches, -1)
+        seeds = None if self._example_seed is None else rng.hashes(self._example_seed, indices)
+        return Rows(indices, seeds, {})

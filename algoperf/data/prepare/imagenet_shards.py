@@ -1,0 +1,130 @@
+"""Writes images as shuffled TFDS shards, which tensorflow-datasets can read too."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from algoperf.data.formats import tfds, tfrecord
+from algoperf.data.images import encoded
+from algoperf.data.images.encoded import Encoded
+from algoperf.data.pipeline import rng
+from algoperf.data.prepare.common import Meter
+from algoperf.errors import UsageError
+from algoperf.storage.files import drafted, replacing, write_json
+
+VERSIONS = {"imagenet2012": "5.1.0", "imagenet_v2/matched-frequency": "3.0.0"}
+
+_EXAMPLES_PER_SHARD = 1252  # Which gives ImageNet its usual 1024.
+_PLAN_FILE = ".packing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images:
+    """One split. `fetch` takes indices into `names`."""
+
+    names: Sequence[bytes]
+    fetch: Callable[[np.ndarray], list[Encoded]]
+    size: int  # In bytes.
+
+
+def folder_of(root: Path, dataset: str) -> Path:
+    return root / dataset / VERSIONS[dataset]
+
+
+def write(
+    root: Path,
+    dataset: str,
+    splits: Mapping[str, Images],
+    classes: Sequence[str],
+    meter: Meter,
+    train_shards: int | None = None,
+) -> None:
+    """Whole shards from an earlier try are kept. dataset_info.json is written last."""
+    folder, (name, *config) = folder_of(root, dataset), dataset.split("/")
+    counts = {s: math.ceil(len(images.names) / _EXAMPLES_PER_SHARD) for s, images in splits.items()}
+    if train_shards and "train" in counts:
+        counts["train"] = min(train_shards, len(splits["train"].names))
+    _claim(folder, splits, classes, counts)
+    described = []
+    for split, images in splits.items():
+        advance = meter(f"Packing {split}", len(images.names), "images")
+        order = rng.permutation(rng.derive_seed("pack", split), len(images.names))
+        parts = np.array_split(order, counts[split])
+        paths = [folder / n for n in tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))]
+        for path, indices in zip(paths, parts, strict=True):
+            if not path.exists():
+                _write_shard(path, images, indices)
+            advance(len(indices))
+        described.append(
+            {
+                "name": split,
+                "filepathTemplate": tfds.TEMPLATE,
+                "shardLengths": [str(len(part)) for part in parts],
+                "numBytes": str(sum(path.stat().st_size for path in paths)),
+            }
+        )
+    with replacing(folder / tfds.LABELS_FILE) as file:
+        file.writelines(f"{os.fsencode(label).decode(errors='replace')}\n" for label in classes)
+    write_json(folder / "features.json", _features(len(classes)))
+    info = {
+        "name": name,
+        "version": VERSIONS[dataset],
+        "fileFormat": "tfrecord",
+        "splits": described,
+    }
+    write_json(folder / tfds.INFO_FILE, info | ({"configName": config[0]} if config else {}))
+
+
+def _claim(
+    folder: Path, splits: Mapping[str, Images], classes: Sequence[str], counts: Mapping[str, int]
+) -> None:
+    """Shards of two different sources must never end up in one split."""
+    plans = {}
+    for split, images in splits.items():
+        figures = json.dumps([list(classes), counts[split], images.size]).encode()
+        plans[split] = hashlib.sha256(b"\0".join([figures, *images.names])).hexdigest()
+    path = folder / _PLAN_FILE
+    earlier = path.read_text().split() if path.is_file() else []
+    changed = [split for split, plan in plans.items() if plan not in earlier]
+    is_our_draft = earlier and not (folder / tfds.INFO_FILE).exists()
+    if changed and not is_our_draft and any(folder.glob("[!.]*")):
+        raise UsageError(
+            f"{folder} already holds other records. Remove it, or choose another folder."
+        )
+    for shard in (found for split in changed for found in folder.glob(f"*-{split}.tfrecord-*")):
+        shard.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write("\n".join(plans.values()))
+
+
+def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
+    with drafted(path) as file:
+        for index, example in zip(indices, images.fetch(indices), strict=True):
+            try:
+                data, label = example.read()
+                encoded.check_whole(data)
+            except encoded.READ_ERRORS as error:
+                name = example.path + (b":" + images.names[index] if example.offset else b"")
+                raise example._replace(path=name).error(error) from None
+            name = os.path.basename(images.names[index])
+            file.write(tfrecord.encode({"file_name": name, "image": data, "label": label}))
+
+
+def _features(classes: int) -> dict[str, object]:
+    def feature(kind: str, **content: object) -> dict[str, object]:
+        return {"pythonClassName": f"tensorflow_datasets.core.features.{kind}", **content}
+
+    image = {"dtype": "uint8", "encodingFormat": "jpeg", "shape": {"dimensions": ["-1", "-1", "3"]}}
+    features = {
+        "file_name": feature("text_feature.Text", text={}),
+        "image": feature("image_feature.Image", image=image),
+        "label": feature("class_label_feature.ClassLabel", classLabel={"numClasses": str(classes)}),
+    }
+    return feature("features_dict.FeaturesDict", featuresDict={"features": features})

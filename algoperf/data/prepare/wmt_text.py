@@ -1,0 +1,149 @@
+"""Reads WMT's sentence pairs from each raw form, in the order of tensorflow-datasets."""
+
+import hashlib
+import itertools
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from algoperf.data.formats import tfrecord
+from algoperf.data.pipeline import shuffling
+from algoperf.data.prepare.common import parsed
+from algoperf.errors import UsageError
+
+Pair: TypeAlias = tuple[str, str]  # German and English.
+Read: TypeAlias = Callable[[str], tuple[bytes, object]]  # A member's content, and where it is.
+
+_TRAIN_SHARDS, _BLOCK = 16, 16
+_SEGMENT = re.compile(r'<seg id="\d+">(.*)</seg>')
+_MAX_MEMBER_BYTES = 2 << 30
+
+
+class Subset(NamedTuple):
+    split: str
+    name: str
+    members: tuple[str, str]
+
+
+def subset(split: str, name: str, stem: str) -> Subset:
+    return Subset(split, name, (f"{stem}.de", f"{stem}.en"))
+
+
+ARCHIVES = {
+    "training-parallel-europarl-v7.tgz": [
+        subset("train", "europarl_v7", "training/europarl-v7.de-en")
+    ],
+    "training-parallel-commoncrawl.tgz": [subset("train", "commoncrawl", "commoncrawl.de-en")],
+    "training-parallel-nc-v12.tgz": [
+        subset("train", "newscommentary_v12", "training/news-commentary-v12.de-en")
+    ],
+    "rapid2016.tgz": [subset("train", "rapid_2016", "rapid2016.de-en")],
+    "dev.tgz": [
+        subset("validation", "newstest2013", "dev/newstest2013"),
+        Subset(
+            "test",
+            "newstest2014",
+            ("dev/newstest2014-deen-src.de.sgm", "dev/newstest2014-deen-ref.en.sgm"),
+        ),
+    ],
+}
+PUBLISHED = [its for subsets in ARCHIVES.values() for its in subsets]
+
+
+def in_folder(folder: Path) -> Read:
+    return lambda member: ((folder / member).read_bytes(), folder / member)
+
+
+def in_archives(archives: Sequence[Path]) -> Read:
+    """They are in the order of ARCHIVES. Each is read once, and nothing is unpacked to disk."""
+    ready: dict[str, tuple[bytes, object]] = {}
+
+    def read(member: str) -> tuple[bytes, object]:
+        for archive, subsets in zip(archives, ARCHIVES.values(), strict=True):
+            members = [name for its in subsets for name in its.members]
+            if member in members and member not in ready:
+                ready.update(_members(archive, members))
+        return ready.pop(member)
+
+    return read
+
+
+def _members(archive: Path, wanted: Sequence[str]) -> dict[str, tuple[bytes, object]]:
+    found: dict[str, tuple[bytes, object]] = {}
+    try:
+        with tarfile.open(archive) as tar:
+            for entry in tar:
+                name = entry.name.removeprefix("./")
+                is_wanted = name in wanted and entry.isreg() and entry.size <= _MAX_MEMBER_BYTES
+                if is_wanted and (file := tar.extractfile(entry)):
+                    found[name] = file.read(), f"{name} in {archive}"
+            while tar.fileobj.read(1 << 20):  # Only at its end does gzip compare its checksum.
+                pass
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise UsageError(
+            f"{archive} is cut off or damaged: {reason}. Delete it, and get it again."
+        ) from None
+    for name in (name for name in wanted if name not in found):
+        raise UsageError(f"{archive} lacks {name}. It is not the published archive; get that.")
+    return found
+
+
+def of_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
+    """A pair with an empty side is dropped."""
+    pairs: list[Pair] = []
+    hashes = bytearray()
+    for its in (its for its in subsets if its.split == split):
+        sides, origins, before = [], [], len(pairs)
+        for member in its.members:
+            content, origin = read(member)
+            sides.append(_sentences(content, origin, member.endswith(".sgm")))
+            origins.append(origin)
+        german, english = sides
+        if any(german[len(english) :]) or any(english[len(german) :]):
+            raise UsageError(
+                f"{origins[0]} has {len(german):,} sentences, but {origins[1]} has "
+                f"{len(english):,}. Each must be the translation of the other, line by line."
+            )
+        for line, pair in enumerate(zip(german, english, strict=False)):
+            if all(pair):
+                pairs.append(pair)
+                key = f"{split}{its.name}/0/{line}".encode()
+                hashes += hashlib.md5(key, usedforsecurity=False).digest()
+        if len(pairs) == before or not all(any(map(str.strip, side)) for side in sides):
+            raise UsageError(f"{origins[0]} and {origins[1]} hold no pair. Get them again.")
+    stored = np.argsort(np.frombuffer(hashes, "S16"))
+    shards = shuffling.equal_files(len(pairs), _TRAIN_SHARDS if split == "train" else 1)
+    return [pairs[n] for n in stored[shuffling.in_turns(shards, _BLOCK)].tolist()]
+
+
+def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{origin}, line {line:,}: it is not UTF-8. Save it as that.") from None
+    # The published files have stray carriage returns, which end no line.
+    ends = text.count("\n")
+    newline = "\r" if not ends else "\r\n" if text.count("\r\n") == ends else "\n"
+    lines = text.removesuffix(newline).split(newline) if text else []
+    return [match[1] for match in map(_SEGMENT.search, lines) if match] if is_sgm else lines
+
+
+def of_records(shards: Mapping[Path, int]) -> list[Pair]:
+    pairs = parsed(shards, _pair)
+    edges = itertools.pairwise(itertools.accumulate(shards.values(), initial=0))
+    order = shuffling.in_turns([np.arange(*its) for its in edges], _BLOCK)
+    return [pairs[n] for n in order.tolist()]
+
+
+def _pair(example: tfrecord.Example) -> Pair:
+    german, english = example.strings("de"), example.strings("en")
+    if len(german) != 1 or len(english) != 1:
+        raise ValueError("it must have one text in 'de', and one in 'en'")
+    return str(german[0], "utf-8"), str(english[0], "utf-8")

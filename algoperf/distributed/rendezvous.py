@@ -1,0 +1,97 @@
+"""Connects every rank to rank 0, twice: once for the work, and once as a lifeline."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from algoperf.distributed.env import Launch
+from algoperf.errors import UsageError
+
+PATIENCE_SEC = 600
+_GREETING_SEC = 5
+_LINKS = ("work", "lifeline")
+
+
+def meet(launch: Launch) -> list[list[Connection]]:
+    """The two kinds of link. Rank 0 has one of each to ranks 1, 2, ..., and they one to it."""
+    publish: Callable[[int], None] = lambda port: None  # noqa: E731
+    look_up, port = (lambda: launch.port), launch.port
+    if launch.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        from algoperf.distributed.pytorch import port_notice
+
+        # torchrun itself listens on MASTER_PORT.
+        (publish, look_up), port = port_notice(launch, PATIENCE_SEC), 0
+    deadline = time.monotonic() + PATIENCE_SEC
+    if launch.rank:
+        return [[_call(launch, link, look_up, deadline)] for link in _LINKS]
+    with listener(launch, port) as server:
+        publish(server.getsockname()[1])
+        links = _answer(launch, server, deadline)
+    return [[links[rank, link] for rank in range(1, launch.size)] for link in _LINKS]
+
+
+def listener(launch: Launch, port: int = 0) -> socket.socket:
+    both = not launch.bind_host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    try:
+        return socket.create_server(
+            (launch.bind_host, port), family=family, backlog=4096, dualstack_ipv6=both
+        )
+    except OSError as error:
+        raise UsageError(
+            f"Rank 0 cannot listen on port {port}: {error}. Set MASTER_PORT to a free one."
+        ) from None
+
+
+def _greeting(launch: Launch, rank: int, link: str) -> bytes:
+    return f"algoperf rank {rank} of {launch.size}, {link}".ljust(64).encode()
+
+
+def _as_link(connected: socket.socket) -> Connection:
+    connected.settimeout(None)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):  # A host that vanishes is then missed within two minutes.
+        for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10)):
+            connected.setsockopt(socket.IPPROTO_TCP, option, value)
+    return Connection(connected.detach())
+
+
+def _answer(
+    launch: Launch, server: socket.socket, deadline: float
+) -> dict[tuple[int, str], Connection]:
+    pairs = ((rank, link) for rank in range(1, launch.size) for link in _LINKS)
+    awaited = {_greeting(launch, *pair): pair for pair in pairs}
+    links = {}
+    server.settimeout(1)
+    while awaited:
+        if time.monotonic() > deadline:
+            absent = sorted({rank for rank, _ in awaited.values()})
+            raise UsageError(
+                f"Of {launch.size} ranks, these did not join in {PATIENCE_SEC} s: {absent}. Check "
+                f"that they started, and that they can reach {launch.host}."
+            )
+        with contextlib.suppress(OSError), server.accept()[0] as caller:
+            caller.settimeout(_GREETING_SEC)
+            if (greeting := caller.recv(64)) in awaited:
+                caller.sendall(b"!")
+                links[awaited.pop(greeting)] = _as_link(caller)
+    return links
+
+
+def _call(launch: Launch, link: str, look_up: Callable[[], int], deadline: float) -> Connection:
+    while time.monotonic() < deadline:
+        # Looked up each time: after a restart, the port of the last attempt is there at first.
+        address = launch.host, look_up()
+        with contextlib.suppress(OSError), socket.create_connection(address, 30) as hub:
+            hub.sendall(_greeting(launch, launch.rank, link))
+            if hub.recv(1) == b"!":
+                return _as_link(hub)
+        time.sleep(0.05)
+    raise UsageError(
+        f"Rank {launch.rank} could not reach rank 0 at {launch.host} in {PATIENCE_SEC} s. Check "
+        "MASTER_ADDR and MASTER_PORT, and that all ranks have the same WORLD_SIZE."
+    )

@@ -1,0 +1,200 @@
+"""Trials in a bucket. They are written to a local folder, which is mirrored."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.errors import UsageError
+from algoperf.records import checkpoints, summary
+from algoperf.records.folders import FIRST_FILE, LAUNCHES_FILE
+from algoperf.records.lease import Lease
+from algoperf.records.local_store import Home
+from algoperf.storage import client
+from algoperf.storage.objects import BucketError, Objects
+
+_SCORED = re.compile(
+    r"(.*/)?(eval_measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
+)
+
+
+def open_home(root: Path | str, below: str, trials: range, cache_dir: Path) -> Home:
+    if client.is_url(root):
+        return BucketHome(f"{root}/{below}", trials, cache_dir / "experiments")
+    return Home(Path(root, below), trials)
+
+
+def names_in(root: Path | str, below: str) -> list[str]:
+    if client.is_url(root):
+        return Objects(f"{root}/{below}".removesuffix("/.")).children()
+    return os.listdir(folder) if (folder := Path(root, below)).is_dir() else []
+
+
+@contextlib.contextmanager
+def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
+    """For a URL, a folder with the few files that scoring reads, and the same names above it."""
+    if not client.is_url(place):
+        yield Path(place).expanduser()
+        return
+    objects = Objects(str(place).removesuffix("/eval_measurements.csv"))
+    with tempfile.TemporaryDirectory() as root:
+        (folder := Path(root, *(p for p in objects.prefix.split("/") if p != ".."))).mkdir(
+            parents=True
+        )
+        try:
+            objects.download(list(filter(_SCORED.fullmatch, objects.names())), folder)
+            yield folder
+        except (UsageError, BucketError) as error:
+            raise UsageError(str(error).replace(str(folder), objects.url)) from None
+
+
+class BucketHome(Home):
+    """The bucket is the truth: each launch starts with a new local folder, and removes it."""
+
+    def __init__(self, url: str, trials: range, scratch: Path) -> None:
+        self._objects = Objects(url)
+        path, self._in_use = _new_folder(scratch)
+        super().__init__(path, trials)
+        self.place = self._objects.url
+        self._lease = Lease(self._objects, trials, self._push_launches)
+        self._is_claimed = False
+        # For each object, the size and time of the local file that it equals, or None for none.
+        self._mirrored: dict[str, tuple[int, int] | None] = {}
+        self._pushing = threading.Lock()
+
+    def look(self) -> None:
+        root = self.folder.path
+        for number in self.folder.trial_numbers():
+            shutil.rmtree(self.folder.trial(number))
+        try:
+            names = [name for name in self._objects.names() if re.match(r"trial_\d+/", name)]
+            for name in names:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+            ours = {f"trial_{number}" for number in self._trials}
+            names = [name for name in names if name.partition("/")[0] in ours]
+            self._objects.download([name for name in names if not _stays_remote(name)], root)
+        except BucketError as error:
+            raise UsageError(f"--experiment_dir: {error}") from None
+        self._mirrored = {name: _stamp(root / name) for name in names}
+
+    def claim(self) -> None:
+        self._is_claimed = True
+        try:
+            if not self._lease.take():
+                raise self._taken()
+        except BucketError as error:
+            raise UsageError(f"--experiment_dir: {error}") from None
+        self.look()
+
+    def fetch(self, path: Path) -> None:
+        if not path.exists():
+            name = path.relative_to(self.folder.path).as_posix()
+            self._objects.download([name], self.folder.path)
+            self._mirrored[name] = _stamp(path)
+
+    def push(self, *, must: bool = False) -> None:
+        try:
+            with self._pushing:
+                if not self._lease.is_held():
+                    raise UsageError(
+                        f"Another launch has taken over the trials in {self.place} while this one "
+                        "was silent. This one stops, and writes no more."
+                    )
+                self._upload()
+                self._remove_what_is_gone()
+        except BucketError as error:
+            if must:
+                kept = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
+                shutil.copytree(self.folder.path, kept, dirs_exist_ok=True)
+                raise BucketError(f"{error} What was not sent is in {kept}.") from None
+            logging.warning("%s The run goes on, and will try again.", error)
+
+    def close(self) -> None:
+        if self._is_claimed:
+            self._lease.give_up()
+        shutil.rmtree(self.folder.path, ignore_errors=True)
+        self._in_use.close()
+
+    def _upload(self) -> None:
+        root = self.folder.path
+        files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+        names = [f.as_posix() for f in files if not any(map(_is_local_only, f.parts))]
+        for name in sorted(names, key=_upload_order):
+            if self._send(name) and _is_large(name):
+                (root / name).unlink()
+                self._mirrored[name] = None
+
+    def _send(self, name: str) -> bool:
+        path = self.folder.path / name
+        if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
+            return False
+        self._objects.write(name, path.read_bytes())
+        self._mirrored[name] = stamp
+        return True
+
+    def _remove_what_is_gone(self) -> None:
+        for name in sorted(self._mirrored, key=_upload_order, reverse=True):
+            path = self.folder.path / name
+            if not (path if self._mirrored[name] else path.parent).exists():
+                self._objects.remove(name)
+                del self._mirrored[name]
+
+    def _push_launches(self) -> None:
+        """So that the time up to a kill is known, and not only up to the last checkpoint."""
+        if self._pushing.acquire(blocking=False):
+            try:
+                for name in [name for name in self._mirrored if name.endswith(LAUNCHES_FILE)]:
+                    self._send(name)
+            finally:
+                self._pushing.release()
+
+
+def _upload_order(name: str) -> tuple[bool, bool, bool]:
+    """What vouches for other files goes after them, so that a kill leaves no false claim."""
+    last = name.rpartition("/")[2]
+    return last != FIRST_FILE, last == summary.FILE_NAME, last == checkpoints.MANIFEST
+
+
+def _is_large(name: str) -> bool:
+    return name.endswith(".npz") and "checkpoint_" in name
+
+
+def _stays_remote(name: str) -> bool:
+    return _is_large(name) or "/attempt_" in name
+
+
+def _is_local_only(part: str) -> bool:
+    return part.startswith(".") or part == "wandb"
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return path.stat().st_size, path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def _new_folder(scratch: Path) -> tuple[Path, contextlib.ExitStack]:
+    """Also sweeps away those of launches that were killed. A live one's is locked."""
+
+    def locked(folder: Path) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context((folder / ".in_use").open("r+b"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return stack.pop_all()
+
+    scratch.mkdir(parents=True, exist_ok=True)
+    for folder in scratch.glob("launch_*"):
+        with contextlib.suppress(OSError), locked(folder):
+            shutil.rmtree(folder)
+    folder = Path(tempfile.mkdtemp(prefix=".", dir=scratch))
+    (folder / ".in_use").touch()
+    lock = locked(folder)
+    return folder.rename(scratch / f"launch_{folder.name[1:]}"), lock

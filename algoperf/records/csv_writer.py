@@ -1,0 +1,102 @@
+"""Writes CSV files: whole, or by a row at a constant cost."""
+
+import contextlib
+import csv
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO, TypeAlias
+
+from algoperf.storage.files import replacing
+
+Cell: TypeAlias = int | float | str | None
+Row: TypeAlias = Mapping[str, Cell]
+
+
+class Mark(NamedTuple):
+    columns: list[str]
+    rows: int
+    size: int
+
+
+def as_text(cell: Cell) -> Cell:
+    """Keeps a spreadsheet from running text as a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Cell]]) -> None:
+    with replacing(path) as file:
+        csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+
+
+class CsvLog:
+    """Appends each row as it comes. Only a row with a new column has the file written anew."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._columns: dict[str, None] = {}
+        self._file: TextIO | None = None
+        self._rows = 0
+
+    def mark(self) -> Mark:
+        """Where the file ends now, all of it being on the disk."""
+        if self._file is None:
+            return Mark([], 0, 0)
+        os.fsync(self._file.fileno())
+        return Mark(list(self._columns), self._rows, os.fstat(self._file.fileno()).st_size)
+
+    def rewind(self, mark: Mark) -> None:
+        """Drops all that came after the mark. Only if a column did are the rows read."""
+        if not mark.rows or not self._path.exists():
+            self._path.unlink(missing_ok=True)
+            return
+        width, self._rows = len(mark.columns), mark.rows
+        with self._path.open(encoding="utf-8", newline="", errors="replace") as file:
+            rows = csv.reader(file)
+            is_as_it_was = next(rows, None) == list(map(as_text, mark.columns))
+            if is_as_it_was and self._path.stat().st_size >= mark.size:
+                os.truncate(self._path, mark.size)
+            else:
+                kept = [row[:width] for row in itertools.islice(rows, mark.rows)]
+                self._rows = len(kept)
+                with replacing(self._path) as draft:
+                    header = map(as_text, mark.columns)
+                    csv.writer(draft, lineterminator="\n").writerows([header, *kept])
+        self._columns = dict.fromkeys(mark.columns)
+        self._file = self._path.open("a", encoding="utf-8", newline="")
+
+    def replace_rows(self, rows: Sequence[Row]) -> None:
+        if not rows:
+            self._path.unlink(missing_ok=True)
+            return
+        columns = list(dict.fromkeys(name for row in rows for name in sorted(row)))
+        write_csv(self._path, [columns, *([row.get(name) for name in columns] for row in rows)])
+        self.rewind(Mark(columns, len(rows), self._path.stat().st_size))
+
+    def append(self, row: Row) -> None:
+        if self._file is None or not row.keys() <= self._columns.keys():
+            self._file = self._add_columns(sorted(row.keys() - self._columns.keys()))
+        self._rows += 1
+        cells = [as_text(row.get(column)) for column in self._columns]
+        csv.writer(self._file, lineterminator="\n").writerow(cells)
+        self._file.flush()
+
+    def close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # A row that a full disk has refused once already.
+                self._file.close()
+
+    def _add_columns(self, names: list[str]) -> TextIO:
+        with replacing(self._path) as draft:
+            writer = csv.writer(draft, lineterminator="\n")
+            writer.writerow(map(as_text, [*self._columns, *names]))
+            if self._file is not None:
+                with self._path.open(encoding="utf-8", newline="") as old:
+                    rows = csv.reader(old)
+                    next(rows)
+                    writer.writerows(row + [""] * len(names) for row in rows)
+        self.close()
+        self._columns |= dict.fromkeys(names)
+        return self._path.open("a", encoding="utf-8", newline="")

@@ -1,0 +1,1 @@
+"""Loads the submission, the workload, and any other code of the user's."""

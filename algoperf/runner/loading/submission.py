@@ -1,0 +1,133 @@
+"""Finds a submission, loads it, and asks it for its batch sizes."""
+
+import difflib
+import inspect
+import operator
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from absl import logging
+
+from algoperf import algorithms, spec
+from algoperf.backends import FRAMEWORKS
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.runner.loading import user_code
+from algoperf.runner.settings import Settings
+from algoperf.training.common import Wrapped
+
+_REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
+_OPTIONAL = ("get_eval_batch_size", "prepare_for_eval")
+
+
+def or_built_in(path: Path) -> Path:
+    """Outside a checkout, `algorithms/...` means the installed copy."""
+    if not os.path.exists(path) and path.parts[:1] == ("algorithms",):
+        installed = algorithms.ROOT.joinpath(*path.parts[1:])
+        return installed if os.path.exists(installed) else path
+    return path
+
+
+def in_folder(path: Path) -> Path:
+    """A folder stands for its submission.py."""
+    return path / "submission.py" if os.path.isfile(path / "submission.py") else path
+
+
+def frameworks_of(path: Path) -> list[str]:
+    imported = user_code.imported_packages(path, "--submission_path")
+    return [name for name, packages in FRAMEWORKS.items() if imported & set(packages)]
+
+
+def find_submission(settings: Settings) -> Path:
+    """Checks all that can be checked before the framework is imported."""
+    given = settings.submission_path
+    if algorithm := algorithms.BUILT_IN.get(given):
+        return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
+    path = in_folder(or_built_in(Path(given).expanduser()))
+    if given.isidentifier() and not os.path.exists(path):
+        hint = did_you_mean(given, algorithms.BUILT_IN) or " `algoperf list` shows those."
+        raise UsageError(
+            f"--submission_path={given} is neither a file nor a built-in algorithm.{hint}"
+        )
+    written_for = frameworks_of(path)
+    if written_for and settings.framework not in written_for:
+        # A PyTorch submission may borrow a schedule from optax, but then it imports torch too.
+        raise UsageError(
+            f"{path} is written for {written_for[0]}, but --framework is {settings.framework}. "
+            f"Pass --framework={written_for[0]}, or another submission."
+        )
+    return path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    get_batch_size: Callable[[str], Any]
+    get_eval_batch_size: Callable[[str], Any] | None
+    init_optimizer_state: spec.InitOptimizerFn
+    data_selection: spec.DataSelectionFn
+    update_params: spec.UpdateParamsFn
+    prepare_for_eval: spec.PrepareForEvalFn | None
+
+    @classmethod
+    def load(cls, path: Path) -> "Submission":
+        with user_code.blamed_on_user(f"Importing {path}"):
+            module = user_code.import_file(path)
+        wrapped = getattr(module, "submission", None)
+        functions = (vars(wrapped) if isinstance(wrapped, Wrapped) else {}) | vars(module)
+        _check_functions(functions, path)
+        return cls(**{name: functions.get(name) for name in (*_REQUIRED, *_OPTIONAL)})  # type: ignore[arg-type]
+
+    @property
+    def takes_train_state(self) -> bool:
+        return "train_state" in inspect.signature(self.update_params).parameters
+
+
+def _check_functions(members: dict[str, Any], path: Path) -> None:
+    defined = [name for name, value in members.items() if callable(value)]
+    wrapped = [name for name, value in members.items() if isinstance(value, Wrapped)]
+    if wrapped and "submission" not in wrapped:
+        raise UsageError(f"{path} calls the result of wrap() {wrapped[0]}. Name it submission.")
+    others = set(defined) - {*_REQUIRED, *_OPTIONAL}
+    for name in _REQUIRED:
+        if name not in defined:
+            hint = did_you_mean(name, others).replace("mean", "mean to give that name to")
+            raise UsageError(
+                f"{path} does not define {name}().{hint} "
+                "algorithms/template/submission.py shows the functions of a submission."
+            )
+    for name in (name for name in _OPTIONAL if name not in defined):
+        for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+            logging.warning("%s defines %s(), but the harness looks for %s().", path, near, name)
+
+
+def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
+    """Asks under each name in turn, until the submission knows one."""
+    title = getattr(function, "__name__", "get_batch_size")
+    for name in names:
+        with user_code.blamed_on_user(f"{title}({name!r})"):
+            try:
+                size = function(name)
+            except (ValueError, KeyError):
+                continue
+        if size is None:
+            continue
+        if name != names[0]:
+            logging.info(
+                "%s does not know %s, so its answer for %s is used.", title, names[0], name
+            )
+        if isinstance(size, bool) or not hasattr(size, "__index__") or operator.index(size) < 1:
+            raise UsageError(f"{title}({name!r}) gave {size!r}, not a whole number above 0.")
+        return operator.index(size)
+    raise UsageError(
+        f"The submission's {title} has no answer for {' or '.join(map(repr, names))}. "
+        "Add one there, or pass --global_batch_size or --eval_batch_size."
+    )
+
+
+def check_divisible(what: str, size: int, devices: int) -> None:
+    if size % devices:
+        below = size // devices * devices
+        choices = f"{below} or {below + devices}" if below else str(devices)
+        raise UsageError(f"{what} {size} does not divide among {devices} devices; use {choices}.")

@@ -1,0 +1,193 @@
+"""Turns --workload into a workload: a built-in name, a user's file, or an entry point."""
+
+import importlib.metadata
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from algoperf import rules, spec
+from algoperf.data.options import InputOptions
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.runner.inputs import data_options, input_options
+from algoperf.runner.loading import legacy_workload, user_code
+from algoperf.runner.settings import Settings
+from algoperf.workloads import overrides, registry, workloads
+from algoperf.workloads.base import Workload
+from algoperf.workloads.dataset import Dataset, open_dataset
+from algoperf.workloads.task import Task
+
+ENTRY_POINT_GROUP = "algoperf.workloads"
+WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # With a class's name, perhaps.
+
+_FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
+_FAKE_EVAL_EXAMPLES = 64  # Noise has few distinct examples, so more would only slow evals.
+
+
+def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def without_framework(name: str) -> str:
+    return _FRAMEWORK_SUFFIX.sub("", name)
+
+
+def name_of(workload: str) -> str:
+    """What the results of a --workload are filed under."""
+    if not (match := WORKLOAD_FILE.fullmatch(workload)):
+        return workload
+    path = Path(match[1]).expanduser()
+    generic = path.stem in ("workload", "pytorch", "jax")
+    return without_framework(path.absolute().parent.name if generic else path.stem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChosenWorkload:
+    workload: spec.Workload
+    batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
+    unofficial: list[str]
+    input_facts: Mapping[str, str]
+    data_identity: Mapping[str, str]
+    settings: Mapping[str, Any]
+
+
+class WorkloadChoice:
+    """Making one checks all that needs no framework, a built-in workload's data included."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        inputs: InputOptions | None = None,
+        eval_examples: int | None = _FAKE_EVAL_EXAMPLES,
+    ) -> None:
+        """`eval_examples` is the size of each fake eval split. None keeps the real sizes."""
+        self._settings, self._eval_examples = settings, eval_examples
+        self._overrides = overrides.read_overrides(settings.workload_config)
+        self.inputs = inputs or input_options(settings)
+        self._dataset: Dataset | None = None
+        self._load_class: Callable[[], type[spec.Workload]]
+        self.file: Path | None = None
+        self.name = settings.workload
+        if self.name in registry.TASKS:
+            self._dataset = self._open(registry.task_for(self.name, settings.rules))
+            self._load_class = lambda: workloads.named_class(self.name, settings.framework)
+        elif match := WORKLOAD_FILE.fullmatch(self.name):
+            self._use_file(Path(match[1]).expanduser(), match[2])
+        else:
+            self._use_entry_point()
+
+    @property
+    def jax_memory_fraction(self) -> float:
+        return (self._dataset.task if self._dataset else Task).jax_memory_fraction
+
+    @property
+    def expands_cuda_segments(self) -> bool:
+        return self._dataset is not None and self._dataset.task.expands_cuda_segments
+
+    def load(self) -> ChosenWorkload:
+        unofficial = []
+        if self._overrides:
+            changes = (k if k == "tiny" and v else f"{k}={v}" for k, v in self._overrides.items())
+            unofficial.append(f"--workload_config sets {', '.join(changes)}")
+        if self.file and self.name in registry.TASKS:
+            unofficial.append(f"the workload is {self.file}, not the built-in {self.name}")
+        workload: spec.Workload
+        with user_code.blamed_on_user(f"Loading the workload {self._settings.workload}"):
+            kind = self._load_class()
+            if issubclass(kind, Workload):
+                dataset = self.dataset()
+                workload = kind(dataset.task, self.inputs)
+                workload.use_dataset(dataset)
+                unofficial += dataset.unofficial
+            else:
+                workload = legacy_workload.build(kind, self._settings, self._overrides)
+        base = rules.load(self._settings.rules).base_of(self.name)
+        names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
+        return ChosenWorkload(
+            workload=workload,
+            batch_size_names=list(names),
+            unofficial=unofficial,
+            input_facts=self._dataset.facts if self._dataset else {},
+            data_identity=self._dataset.identity() if self._dataset else {},
+            settings=_defining_settings(workload),
+        )
+
+    def dataset(self) -> Dataset:
+        """The data alone. Only a workload of the user's has to be imported for that."""
+        if self._dataset is None:
+            with user_code.blamed_on_user(f"Loading the workload {self._settings.workload}"):
+                if not issubclass(kind := self._load_class(), Workload):
+                    raise UsageError(f"{kind.__name__} has no task, and so reads its data itself.")
+                self._dataset = self._open(kind.task)
+        return self._dataset
+
+    def _use_file(self, path: Path, class_name: str | None) -> None:
+        user_code.imported_packages(path, "--workload")
+        self.name = name_of(self._settings.workload)
+        self.file = path
+        self._load_class = lambda: self._class_in(user_code.import_file(path), class_name)
+
+    def _use_entry_point(self) -> None:
+        installed = installed_workloads()
+        point = installed.get(f"{self.name}.{self._settings.framework}") or installed.get(self.name)
+        if point is None:
+            known = [*registry.TASKS, *map(without_framework, installed)]
+            if self.name in known:
+                raise UsageError(f"{self.name} is not installed for {self._settings.framework}.")
+            hint = did_you_mean(self.name.lower(), known)
+            raise UsageError(
+                f"There is no workload {self.name!r}.{hint} `algoperf list` shows all of them; "
+                "one of your own is given as path/to/file.py."
+            )
+        self._load_class = lambda: self._class_in(importlib.import_module(point.module), point.attr)
+
+    def _class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
+        framework = self._settings.framework
+        found = {
+            name: kind
+            for name, kind in vars(module).items()
+            if inspect.isclass(kind)
+            and issubclass(kind, spec.Workload)
+            and (name == class_name if class_name else kind.__module__ == module.__name__)
+            and getattr(kind, "framework", framework) == framework
+        }
+        # A base class for the others is not a candidate. One left incomplete says why when built.
+        concrete = {name: kind for name, kind in found.items() if not inspect.isabstract(kind)}
+        found = concrete or found
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        if found:
+            raise UsageError(
+                f"{module.__file__} defines several workloads ({', '.join(found)}). "
+                f"Name one, as in --workload={module.__file__}:{next(iter(found))}."
+            )
+        raise UsageError(
+            f"{module.__file__} defines no {framework} workload {class_name or 'class'}. "
+            "See docs/writing-a-workload.md."
+        )
+
+    def _open(self, task: Task) -> Dataset:
+        settings = self._settings
+        if settings.fake_data and (few := self._eval_examples):
+            task = replace(
+                task,
+                num_validation_examples=few,
+                num_eval_train_examples=few,
+                num_test_examples=task.num_test_examples and few,
+            )
+        options = data_options(settings, self.inputs)
+        options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)
+        options = replace(options, tokenizer_path=settings.librispeech_tokenizer_vocab_path or None)
+        return open_dataset(overrides.with_overrides(task, self._overrides), options)
+
+
+def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
+    if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
+        found = legacy_workload.plain_settings(workload)
+        return {k: v for k, v in found.items() if k in legacy_workload.NEEDED_SETTINGS}
+    settings = json.loads(json.dumps(workload.task.settings(), default=lambda _: None))
+    return {name: value for name, value in settings.items() if name != "eval_batch_size"}

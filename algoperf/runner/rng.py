@@ -1,0 +1,53 @@
+"""The randomness of a trial: its keys, and the global generators that submissions also use."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.backends.base import Backend
+from algoperf.data.pipeline import rng
+
+_STEPS_PER_BLOCK = 32
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def global_generators_untouched() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+    finally:  # An eval that a signal ends is followed by a checkpoint.
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+class Keys:
+    """Each key is a function of the seed, a purpose and the step."""
+
+    def __init__(self, seed: int, backend: Backend) -> None:
+        self._seed = seed
+        self._backend = backend
+        self._block_number = -1
+        self._block: Sequence[spec.RandomState] = ()
+
+    def one(self, purpose: str, step: int = 0) -> spec.RandomState:
+        return self._make(purpose, step, 1)[0]
+
+    def for_step(self, step: int) -> Sequence[spec.RandomState]:
+        """For `data_selection` and `update_params`. They are on the clock, so are made in bulk."""
+        number, offset = divmod(step, _STEPS_PER_BLOCK)
+        if number != self._block_number:
+            count = 2 * _STEPS_PER_BLOCK
+            self._block_number, self._block = number, self._make("step", number * count, count)
+        return self._block[2 * offset : 2 * offset + 2]
+
+    def _make(self, purpose: str, first: int, count: int) -> Sequence[spec.RandomState]:
+        values = rng.hashes(rng.derive_seed(self._seed, purpose), np.arange(count) + first)
+        return self._backend.keys(values.astype("<u8").view("<u4").reshape(count, 2))

@@ -1,0 +1,36 @@
+"""Says when a trial waits for its input, and what to try."""
+
+from collections.abc import Mapping
+
+from algoperf.data.pipeline import resources
+from algoperf.runner.loading.context import Job
+
+MAX_WAIT_SHARE = 0.05
+_MIN_WAIT_SEC = 0.1  # Less is not worth anyone's attention, whatever its share.
+
+
+def complaint(job: Job, seconds: Mapping[str, float]) -> str | None:
+    """Step 1 is left out, since its compilation would hide the waiting of a short run."""
+    waited = seconds["input_wait"]
+    stepping = waited + seconds["update"]
+    if waited < _MIN_WAIT_SEC or waited <= MAX_WAIT_SHARE * stepping:
+        return None
+    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {advice(job)}"
+
+
+def advice(job: Job) -> str:
+    facts, workers = job.input_facts, job.settings.input_workers or 0
+    if "folder" not in facts:
+        return (
+            "Check what data_selection does. For data in memory, a larger batch lowers the share."
+        )
+    in_bucket, cores = "://" in facts["folder"], resources.usable_cores()
+    remedies = {
+        "the C kernel (see `algoperf doctor`)": facts.get("decoder") == "pillow",
+        "shards from `algoperf data pack`": in_bucket and facts["layout"] == "class folders",
+        "--cache_dir on a local disk": in_bucket,
+        f"--input_workers={cores}": workers < cores,
+        "more cores": workers >= cores,
+        "`algoperf bench input --tune`": True,
+    }
+    return f"Try {', or '.join(remedy for remedy, applies in remedies.items() if applies)}."

@@ -1,0 +1,29 @@
+"""--trace_steps: runs the framework's profiler over a range of steps."""
+
+import contextlib
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.runner import clock
+from algoperf.runner.loading.context import Job
+
+
+class StepTrace:
+    """Starting the profiler and writing its file are off the submission's clock."""
+
+    def __init__(
+        self, job: Job, folder: Path, timer: clock.Clock, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._steps = job.settings.traced_steps
+        self.edges = (self._steps.start, self._steps.stop) if self._steps else ()
+        self._backend, self._folder, self._clock = job.backend, folder, timer
+        self._running = cleanup.enter_context(contextlib.ExitStack())
+
+    def follow(self, next_step: int) -> None:
+        self._clock.switch_to(clock.LOG)
+        if next_step == self._steps.start:
+            self._running.callback(logging.info, "The trace is in %s.", self._folder)
+            self._running.enter_context(self._backend.trace(self._folder))
+        else:
+            self._running.close()

@@ -1,0 +1,200 @@
+"""Sets targets and budgets as AlgoPerf did (Dahl et al., 2023, arXiv:2306.07179, section 5)."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from algoperf.errors import UsageError
+from algoperf.records.summary import Summary
+from algoperf.runner.loading.workload import WORKLOAD_FILE
+from algoperf.storage.files import replacing
+from algoperf.suites.options import DEVICES, Options
+from algoperf.suites.overrides import Layer
+from algoperf.suites.plan import NO_BUDGET_SEC, Job, plan_jobs
+from algoperf.suites.results import Result
+from algoperf.suites.run import Campaign
+from algoperf.suites.suite import FORMAT_VERSION, Entry, Suite
+
+STANDARD_ALGORITHMS = "adamw,nadamw,momentum,nesterov"
+TRIALS, SEEDS = 10, 5
+ALLOWANCE = 4 / 3
+
+_EVALS_IN_TUNING, _EVALS_IN_A_RERUN, _EVALS_IN_A_BUDGET = 4, 10, 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    workload: str
+    metric: str
+    steps: int
+    algorithm: str
+    point: Mapping[str, Any] | None
+    best_values: list[float]  # Of the reruns.
+    seconds: dict[str, float]  # Their median in each framework.
+    settings: dict[str, Any]  # For --workload_config.
+
+
+def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
+    """One search for each algorithm, in a workload's first framework, for a fixed step count."""
+    jobs, workloads, imposed = plan_jobs(suite, experiment_dir), [], {}
+    for workload in suite.workloads:
+        first = next((job for job in jobs if job.workload == workload.name), None)
+        if first is None:
+            raise UsageError(f"{workload.name} runs in none of --frameworks. Pass others.")
+        workloads.append(replace(workload, frameworks=[first.framework]))
+        fixed = _fixed_steps(_steps(suite, first), _EVALS_IN_TUNING)
+        imposed[workload.name] = fixed | Layer(flags={"validation_only": True})
+    options = replace(suite.options, studies=1, baseline=None)
+    return replace(suite, options=options, workloads=workloads, imposed=imposed)
+
+
+def rerun_suite(suite: Suite, tuning: Campaign) -> Suite:
+    """Each workload's best point, with new seeds, in every framework."""
+    winners = {workload.name: _best_job(tuning, workload.name) for workload in suite.workloads}
+    imposed = {
+        name: _fixed_steps(job.flags["max_global_steps"], _EVALS_IN_A_RERUN)
+        | Layer(flags={} if job.point is None else {"hparams": dict(job.point)})
+        for name, job in winners.items()
+    }
+    submissions = [
+        replace(entry, workloads=won)
+        for entry in suite.submissions
+        if (won := [name for name, job in winners.items() if job.submission == entry.name])
+    ]
+    options = replace(suite.options, seed=suite.options.seed + 1, trials=1, baseline=None)
+    return replace(suite, options=options, submissions=submissions, imposed=imposed)
+
+
+def conclude(reruns: Campaign) -> list[Calibration]:
+    names = [workload.name for workload in reruns.suite.workloads]
+    return [
+        _calibration([j for j in reruns.jobs if j.workload == n], reruns.results) for n in names
+    ]
+
+
+def _steps(suite: Suite, job: Job) -> int:
+    if steps := suite.command_line.flags.get("max_global_steps"):
+        return int(steps)
+    if hint := job.workload_setting("step_hint"):
+        return max(1, round(hint / ALLOWANCE))
+    raise UsageError(f"Give the steps for which to train {job.workload}, as --max_global_steps.")
+
+
+def _fixed_steps(steps: int, evals: int) -> Layer:
+    flags = {
+        "max_global_steps": steps,
+        "eval_every_steps": math.ceil(steps / evals),
+        "workload_config": {"step_hint": steps, "max_allowed_runtime_sec": NO_BUDGET_SEC},
+        "stop_at_target": False,
+        "skip_evals": False,
+    }
+    return Layer(flags=flags)
+
+
+def _best_job(tuning: Campaign, workload: str) -> Job:
+    """A point that crashed or diverged has lost, and does not stop the calibration."""
+    missing = {job.name for job in tuning.missing}
+    scores = {
+        job.name: _signed(summary, summary.best_validation_value)
+        for job in tuning.jobs
+        if job.workload == workload and job.name not in missing
+        if (summary := tuning.results[job.name].summary) and summary.diverged_at_step is None
+        if summary.best_validation_value is not None
+    }
+    if not scores:
+        raise OSError(f"No tuning trial of {workload} ran to its end without diverging.")
+    return max((job for job in tuning.jobs if job.name in scores), key=lambda j: scores[j.name])
+
+
+def _signed(summary: Summary, value: float) -> float:
+    return value if summary.higher_is_better else -value
+
+
+def _calibration(jobs: Sequence[Job], results: Mapping[str, Result]) -> Calibration:
+    runs = [(job, s, results[job.name].curve) for job in jobs if (s := results[job.name].summary)]
+    job, first, _ = runs[0]
+    sign, steps = _signed(first, 1), job.flags["max_global_steps"]
+    # A rerun that had no finite eval is the worst, and not absent.
+    values = [-sign * math.inf if (v := s.best_validation_value) is None else v for _, s, _ in runs]
+    if not math.isfinite(target := statistics.median(values)):
+        raise OSError(f"Most reruns of {job.workload} diverged. Tune with more --trials.")
+    seconds = {
+        framework: statistics.median(
+            s.submission_sec for j, s, _ in runs if j.framework == framework
+        )
+        for framework in dict.fromkeys(j.framework for j in jobs)
+    }
+    budget_sec = ALLOWANCE * max(seconds.values())
+    settings = {
+        "validation_target_value": target,
+        "step_hint": round(ALLOWANCE * steps),
+        "max_allowed_runtime_sec": float(f"{budget_sec:.3g}"),
+        "eval_period_time_sec": float(f"{budget_sec / _EVALS_IN_A_BUDGET:.2g}"),
+    }
+    # The test target is the worst of those reruns that met the validation target.
+    tests = [
+        float(np.max(sign * finite))
+        for (_, _, curve), value in zip(runs, values, strict=True)
+        if curve and sign * value >= sign * target
+        if len(finite := curve.test[np.isfinite(curve.test)])
+    ]
+    if tests:
+        settings["test_target_value"] = sign * min(tests)
+    return Calibration(
+        workload=job.workload,
+        metric=first.target_metric_name,
+        steps=steps,
+        algorithm=job.submission,
+        point=job.point,
+        best_values=values,
+        seconds=seconds,
+        settings=settings,
+    )
+
+
+def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -> None:
+    """The suite, with the new figures, and the flags and hardware with which they were measured."""
+    measured = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
+    workloads = []
+    for entry, found in zip(suite.workloads, calibrations, strict=True):
+        layer = entry.layer | Layer(flags=measured)
+        flags: dict[str, Any] = {"workload_config": found.settings}
+        if "max_global_steps" in (suite.layer | entry.layer).flags:
+            flags["max_global_steps"] = found.settings["step_hint"]
+        workloads.append(_as_table(replace(entry, layer=layer | Layer(flags=flags))))
+    machine = {name: getattr(suite.options, name) for name in (*DEVICES, "cores", "memory_gib")}
+    changed = {k: v for k, v in machine.items() if v != getattr(Options(), k)}
+    others = {k: v for k, v in suite.written.items() if k not in (*machine, "hardware")}
+    table = {
+        "format_version": FORMAT_VERSION,
+        **_plain(others | changed | {"frameworks": suite.frameworks}),
+        **_tables_of(suite.layer),
+        "submissions": [_as_table(entry) for entry in suite.submissions],
+        "workloads": workloads,
+    }
+    with replacing(path) as file:
+        yaml.safe_dump(table, file, sort_keys=False, allow_unicode=True)
+
+
+def _as_table(entry: Entry) -> dict[str, Any]:
+    is_file = WORKLOAD_FILE.fullmatch(entry.path)
+    table = {
+        "name": entry.name,
+        "path": str(Path(entry.path).absolute()) if is_file else entry.path,
+    }
+    only = {"frameworks": entry.frameworks, "workloads": entry.workloads}
+    return table | {key: names for key, names in only.items() if names} | _tables_of(entry.layer)
+
+
+def _tables_of(layer: Layer) -> dict[str, Any]:
+    return {key: _plain(table) for key, table in vars(layer).items() if table}
+
+
+def _plain(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: str(v.absolute()) if isinstance(v, Path) else v for k, v in table.items()}

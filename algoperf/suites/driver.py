@@ -1,0 +1,177 @@
+"""Keeps a suite's jobs going until each has a result or has failed."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from absl import logging
+
+from algoperf.records.discovery import printable
+from algoperf.records.summary import Status
+from algoperf.suites.executors.base import Executor, State
+from algoperf.suites.plan import Job
+from algoperf.suites.results import Result, read_result
+from algoperf.suites.state import Journal
+
+_GRACE_SEC = 60  # For a job that is told to stop to write its checkpoint.
+_MAX_FAILED_POLLS = 20
+
+
+def over_the_limit(journal: Journal) -> str:
+    return f"it passed the time limit of {journal.options.time_limit}"
+
+
+class Driver:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        results: Mapping[str, Result],
+        executor: Executor,
+        journal: Journal,
+    ) -> None:
+        self._jobs, self._executor, self._journal = {j.name: j for j in jobs}, executor, journal
+        self._options, self._notes = journal.options, journal.notes
+        self._spent_sec = {name: results[name].wall_sec for name in self._jobs}
+        self._restarts = dict.fromkeys(self._jobs, 0)
+        self._stopped_at: dict[str, float] = {}
+        self._failed_polls = 0
+        self._waiting: list[Job] = []
+        for job in jobs:
+            note = self._notes[job.name]
+            note.failure = None
+            if not note.handle and not results[job.name].is_complete(job.settings.max_global_steps):
+                self._queue(job)
+
+    def run(self, should_stop: Callable[[], bool]) -> bool:
+        """Returns false if it was stopped or cancelled first."""
+        try:
+            return self._run(lambda: should_stop() or self._journal.is_cancelled, should_stop)
+        finally:
+            self._wind_down()
+
+    def _run(self, is_called_off: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
+        polled_at = time.monotonic()
+        while self._waiting or self._journal.handles.keys() & self._jobs.keys():
+            states = self._poll()
+            # Only after the poll: a job that `cancel` has ended must not be taken for a crash.
+            if is_called_off():
+                return False
+            elapsed, polled_at = time.monotonic() - polled_at, time.monotonic()
+            for name, state in states.items():
+                self._follow(name, state, elapsed)
+            self._submit(is_called_off)
+            deadline = time.monotonic() + self._executor.poll_sec
+            while self._journal.handles and time.monotonic() < deadline and not should_stop():
+                time.sleep(0.1)
+        self._journal.write()
+        return True
+
+    def _queue(self, job: Job) -> None:
+        if self._is_late(job.name):
+            self._fail(job.name, over_the_limit(self._journal))
+        else:
+            self._waiting.append(job)
+
+    def _is_late(self, name: str) -> bool:
+        limit = self._options.time_limit_sec
+        return limit is not None and self._spent_sec[name] > limit
+
+    def _poll(self) -> dict[str, State]:
+        try:
+            states = self._journal.states(self._executor)
+        except OSError as error:  # A scheduler that is silent for a while has not lost the jobs.
+            self._failed_polls += 1
+            if self._failed_polls > _MAX_FAILED_POLLS:
+                raise
+            logging.warning("The jobs' states are unknown for now: %s", error)
+            return {}
+        self._failed_polls = 0
+        return states
+
+    def _submit(self, is_called_off: Callable[[], bool]) -> None:
+        taken = list(self._journal.handles.values())
+        if not self._waiting or self._failed_polls:
+            return
+        for batch in self._executor.submit(list(self._waiting), taken):
+            for job, handle in batch:
+                note = self._notes[job.name]
+                note.handle, note.log = handle, self._executor.log_of(job, handle)
+                note.launches += 1
+                self._waiting.remove(job)
+                logging.info("Started %s", job.name)
+            self._journal.write()
+            if is_called_off():
+                return
+
+    def _follow(self, name: str, state: State, elapsed_sec: float) -> None:
+        note = self._notes[name]
+        assert note.handle
+        if state in (State.ENDED, State.REFUSED):
+            note.handle = None
+            if name in self._jobs:  # Or else an earlier, larger suite left it running.
+                self._ended(self._jobs[name], may_restart=state is State.ENDED)
+            self._journal.write()
+        elif state is State.RUNNING and name in self._jobs:
+            self._spent_sec[name] += elapsed_sec
+            if self._is_late(name) and name not in self._stopped_at:
+                self._stopped_at[name] = time.monotonic()
+                self._executor.stop([note.handle])
+            elif time.monotonic() - self._stopped_at.get(name, float("inf")) > _GRACE_SEC:
+                self._executor.stop([note.handle], at_once=True)
+
+    def _ended(self, job: Job, *, may_restart: bool) -> None:
+        name, result = job.name, read_result(self._journal.experiment_dir, job.name)
+        if name in self._stopped_at:
+            self._fail(name, over_the_limit(self._journal))
+        elif result.summary and result.is_complete(job.settings.max_global_steps):
+            left = len(self._waiting) + len(self._journal.handles)
+            logging.info("Finished %s: %s. %d to go.", name, result.summary.status, left)
+        elif may_restart and self._restarts[name] < self._options.max_restarts:
+            self._restarts[name] += 1
+            counts = self._restarts[name], self._options.max_restarts
+            logging.warning("%s: %s. Restart %d of %d.", name, self._why(name, result), *counts)
+            self._queue(job)
+        else:
+            self._fail(name, self._why(name, result))
+
+    def _fail(self, name: str, reason: str) -> None:
+        self._notes[name].failure = reason
+        logging.error("%s failed: %s.", name, reason)
+
+    def _why(self, name: str, result: Result) -> str:
+        summary, last_line = result.summary, _last_line(self._notes[name].log)
+        if last_line.startswith("error: "):
+            reason = last_line.removeprefix("error: ")
+        elif summary and summary.status is Status.FAILED and summary.error:
+            reason = summary.error.splitlines()[0]
+        elif summary and summary.status in (Status.RUNNING, Status.INTERRUPTED):
+            reason = "it was killed" if summary.status is Status.RUNNING else "it was told to stop"
+        else:
+            reason = f"it ended with no result, after: {last_line or 'no output'}"
+        return printable(reason).rstrip(".")
+
+    def _wind_down(self) -> None:
+        """A cluster's jobs go on without this process, and the next one takes them up."""
+        handles = [its for name, its in self._journal.handles.items() if name in self._jobs]
+        if handles and (not self._executor.outlives_us or self._journal.is_cancelled):
+            logging.warning("Stopping %d job(s) at a checkpoint.", len(handles))
+            stop_and_wait(self._executor, handles)
+
+
+def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
+    deadline = time.monotonic() + _GRACE_SEC
+    executor.stop(handles)
+    while not executor.outlives_us and State.RUNNING in executor.states(handles).values():
+        if time.monotonic() > deadline:
+            executor.stop(handles, at_once=True)
+        time.sleep(executor.poll_sec)
+
+
+def _last_line(log: str | None) -> str:
+    """Or the last of the runner's errors near the end, since a launcher may add its own."""
+    if not (log and Path(log).is_file()):
+        return ""
+    with open(log, "rb") as file:
+        file.seek(max(0, Path(log).stat().st_size - 8192))
+        lines = file.read().decode(errors="replace").strip().splitlines() or [""]
+    return next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])[:600]

@@ -1,0 +1,15 @@
+"""The places where jobs can run."""
+
+from pathlib import Path
+
+from algoperf.suites.executors.base import Executor
+from algoperf.suites.executors.local import Local
+from algoperf.suites.executors.slurm import Slurm
+from algoperf.suites.executors.xpk import Xpk
+from algoperf.suites.options import Options
+
+_BY_NAME: dict[str, type[Executor]] = {"local": Local, "slurm": Slurm, "xpk": Xpk}
+
+
+def make_executor(options: Options, logs: Path) -> Executor:
+    return _BY_NAME[options.executor](options, logs)

@@ -1,0 +1,169 @@
+"""Jobs on this machine, side by side, each with cores and GPUs of its own."""
+
+import contextlib
+import functools
+import os
+import shlex
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from absl import logging
+
+from algoperf.data.pipeline.resources import usable_cores
+from algoperf.errors import BAD_USAGE, UsageError
+from algoperf.records import machine
+from algoperf.suites.executors.base import Executor, Started, State, with_variables
+from algoperf.suites.options import Options
+from algoperf.suites.plan import Job
+
+_TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    cores: list[int]
+    gpus: list[str]
+
+
+class Local(Executor):
+    """A handle is `<host> <process id> <its start> <its cores>`."""
+
+    poll_sec = 0.2
+    outlives_us = False
+
+    def __init__(self, options: Options, logs: Path) -> None:
+        super().__init__(options, logs)
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def describe(self, jobs: Sequence[Job]) -> str:
+        if self.options.nodes > 1:
+            raise UsageError(f"nodes is {self.options.nodes}, which needs --executor=slurm.")
+        slot, count = self._slots[0], len(self._slots)
+        devices = f"{len(slot.gpus)} GPU(s)" if slot.gpus else self.options.tpu_type or "no GPU"
+        return (
+            f"on this machine, {count} at a time, each with {len(slot.cores)} core(s) and {devices}"
+        )
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        slot, cores, gpus = self._slots[0], len(_cores()), len(_gpus())
+        if len(slot.cores) > cores or len(slot.gpus) > gpus:
+            raise UsageError(
+                f"A job needs {len(slot.cores)} core(s) and {len(slot.gpus)} GPU(s), and there are "
+                f"{cores} and {gpus} here. Pass another --hardware, --cores, --gpus or --executor."
+            )
+        super().check(jobs)
+
+    def command(self, job: Job) -> str:
+        return shlex.join(self._command(job, self._slots[0]))
+
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+        busy = {int(core) for handle in running for core in handle.split()[3:]}
+        free = [slot for slot in self._slots if busy.isdisjoint(slot.cores)]
+        if len(free) > len(jobs):  # With a choice, keep clear of whatever else runs here.
+            load = dict(enumerate(psutil.cpu_percent(0.1, percpu=True)))
+            free.sort(key=lambda slot: sum(load.get(core, 0) for core in slot.cores))
+        for job, slot in zip(jobs, free, strict=False):
+            yield [(job, self._start(job, slot))]
+
+    def states(self, handles: Sequence[str]) -> dict[str, State]:
+        def state(handle: str) -> State:
+            if child := self._children.get(handle):
+                endings = {None: State.RUNNING, BAD_USAGE: State.REFUSED}
+                return endings.get(child.poll(), State.ENDED)
+            return State.RUNNING if _process(handle) else State.ENDED
+
+        return {handle: state(handle) for handle in handles}
+
+    def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
+        for process in filter(None, map(_process, handles)):
+            with contextlib.suppress(psutil.Error):
+                # torchrun would give its ranks only 30 s, so they are told directly.
+                ranks = process.children() if _TORCHRUN[1] in process.cmdline() else [process]
+                for member in [*process.children(True), process] if at_once else ranks or [process]:
+                    member.send_signal(signal.SIGKILL if at_once else signal.SIGTERM)
+
+    def log_of(self, job: Job, handle: str = "") -> str:
+        return str(self.logs / f"{job.name.replace('/', '.')}.log")
+
+    @functools.cached_property
+    def _slots(self) -> list[Slot]:
+        """At least one, which for a plan may be larger than this machine."""
+        options, cores, gpus = self.options, _cores(), _gpus()
+        wanted = min(1, len(gpus)) if options.gpus is None else options.gpus
+        by_devices = 1 if options.tpu_type else max(1, len(gpus) // wanted) if wanted else None
+        count = min(by_devices or len(cores), options.parallel or len(cores))
+        width = options.cores or max(len(cores) // count if by_devices else 1, options.ranks or 1)
+        cores += range(max(cores) + 1, max(cores) + 1 + width - len(cores))
+        gpus += map(str, range(len(gpus), wanted))
+        return [
+            Slot(cores[at * width :][:width], gpus[at * wanted :][:wanted])
+            for at in range(min(count, len(cores) // width))
+        ]
+
+    def _command(self, job: Job, slot: Slot) -> list[str]:
+        ranks, launcher = self.ranks(job, len(slot.gpus)), []
+        if ranks > 1:
+            launcher = [*_TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", f"--nproc-per-node={ranks}"]
+        threads = 1 if slot.gpus else max(1, len(slot.cores) // ranks)
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)} | self.environment(job, threads)
+        return with_variables(variables, [self.python(job), *launcher, *job.arguments])
+
+    def _start(self, job: Job, slot: Slot) -> str:
+        log = Path(self.log_of(job))
+        log.parent.mkdir(parents=True, exist_ok=True)
+        if log.exists():
+            with log.with_suffix(".earlier.log").open("ab") as earlier:
+                earlier.write(log.read_bytes())
+        # If this process is itself a task of a launcher's, its jobs are no ranks of that launch.
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
+        pin = getattr(os, "sched_setaffinity", None)
+        with log.open("wb") as file:
+            child = subprocess.Popen(
+                self._command(job, slot),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=variables,
+                preexec_fn=pin and functools.partial(pin, 0, slot.cores),
+            )
+        handle = " ".join(map(str, (*_identity(psutil.Process(child.pid)), *slot.cores)))
+        self._children[handle] = child
+        return handle
+
+
+def _identity(process: psutil.Process) -> tuple[str, int, int]:
+    """The start is counted from the boot, which a change of the clock does not move."""
+    return (
+        socket.gethostname(),
+        process.pid,
+        round(100 * (process.create_time() - psutil.boot_time())),
+    )
+
+
+def _process(handle: str) -> psutil.Process | None:
+    host, pid, began = handle.split()[:3]
+    if host != socket.gethostname():
+        message = "Some jobs were started on %s. If they still run, only that machine can tell."
+        logging.log_first_n(logging.WARNING, message, 1, host)
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(int(pid))
+        here, _, its = _identity(process)
+        if here == host and abs(its - int(began)) < 150 and process.status() != "zombie":
+            return process
+    return None
+
+
+def _cores() -> list[int]:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(usable_cores())
+    return sorted(allowed)[: usable_cores()]
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+    return list(map(str, range(machine.describe_gpus()["gpu_count"])))

@@ -1,0 +1,186 @@
+"""Jobs as workloads on a TPU cluster, through the xpk program, with or without Pathways."""
+
+import hashlib
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from algoperf.errors import UsageError
+from algoperf.storage import client
+from algoperf.suites.executors.base import (
+    Executor,
+    Started,
+    State,
+    output_of,
+    require_program,
+    with_variables,
+)
+from algoperf.suites.plan import Job
+
+# XPK allows 40 characters, but Pathways and super-slicing add to a name, and leave 28.
+MAX_NAME = 28
+_GRACE_SEC = 300  # For a preempted job to write its checkpoint.
+_UNLISTED_SEC = 180  # A new workload takes a moment to appear.
+_NEEDED = ("cluster", "project", "zone", "tpu_type")
+
+
+def workload_name(job: Job) -> str:
+    """The hash is of the job's whole folder, so two experiments can share a cluster."""
+    folder = f"{str(job.flags['experiment_dir']).rstrip('/')}/{job.name}"
+    suffix = hashlib.sha256(os.fsencode(folder)).hexdigest()[:10]
+    words = "-".join(re.findall(r"[a-z0-9]+", f"{job.submission[:7]} {job.workload}".lower()))
+    head = words if words[:1].isalpha() else f"a{words}"
+    return f"{head[: MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
+
+
+def quoted(word: str) -> str:
+    """For bash, and such that neither YAML nor Kubernetes, which expands $(NAME), changes it."""
+    if word.isascii() and word.isprintable() and "$" not in word:
+        return shlex.quote(word)
+    plain = re.compile(rb"[-\w ./=:,]")
+    parts = (chr(b) if plain.match(bytes([b])) else f"\\x{b:02x}" for b in os.fsencode(word))
+    return f"$'{''.join(parts)}'"
+
+
+class Xpk(Executor):
+    """A handle is `<workload> <when it was created>`."""
+
+    poll_sec = 30
+    sees_our_files = False
+
+    def describe(self, jobs: Sequence[Job]) -> str:
+        options = self.options
+        absent = [name for name in _NEEDED if not getattr(options, name)]
+        if absent := absent + ["docker_image"] * (not self._image):
+            raise UsageError(
+                f"--executor=xpk needs --{', --'.join(absent)}, on the command line or in the "
+                "suite. --hardware=v4-8 and the like also give a tpu_type."
+            )
+        if options.use_pathways and (others := {job.framework for job in jobs} - {"jax"}):
+            raise UsageError(f"Pathways runs only JAX, not {min(others)}. Pass --frameworks=jax.")
+        self._create(jobs[0])
+        how = "under Pathways " * options.use_pathways
+        tpus = f"{options.num_slices} x {options.tpu_type}"
+        return f"on {options.cluster} {how}through XPK, each on {tpus}"
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        require_program(self.options.xpk_path, "Install xpk apart, and pass it as --xpk_path.")
+        is_mounted = "--storage" in (self.options.xpk_args or "") and not self.options.use_pathways
+        if not (client.is_url(jobs[0].flags["experiment_dir"]) or is_mounted):
+            raise UsageError(
+                "A pod's disk is lost when its job ends, so --experiment_dir must be a gs:// URL, "
+                "or be mounted both here and there through --xpk_args=--storage=NAME."
+            )
+
+    def command(self, job: Job) -> str:
+        return shlex.join(self._create(job))
+
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+        room = self.options.parallel - len(running) if self.options.parallel else len(jobs)
+        if room <= 0:
+            return
+        listed = self._listed()
+        for job in jobs[:room]:
+            name = workload_name(job)
+            if listed.get(name) is State.ENDED:
+                output_of(self._delete(name))
+            if listed.get(name, State.ENDED) is State.ENDED:  # One that is alive is taken up.
+                output_of(self._create(job))
+            yield [(job, f"{name} {int(time.time())}")]
+
+    def states(self, handles: Sequence[str]) -> dict[str, State]:
+        listed, states = self._listed(), {}
+        for handle in handles:
+            name, created = handle.split()
+            is_new = time.time() - int(created) < _UNLISTED_SEC
+            states[handle] = listed.get(name, State.QUEUED if is_new else State.ENDED)
+        return states
+
+    def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
+        listed = self._listed() if handles and not at_once else {}
+        for name in (handle.split()[0] for handle in handles):
+            if name in listed:
+                output_of(self._delete(name))
+
+    def python(self, job: Job) -> str:
+        return (job.is_xla and self.options.xla_python) or self.options.python or "python"
+
+    @property
+    def _image(self) -> str | None:
+        options = self.options
+        return (options.use_pathways and options.pathways_runner_image) or options.docker_image
+
+    @property
+    def _xla_flags(self) -> str | None:
+        """XPK writes each word into its manifest as it is."""
+        words = (self.options.xla_flags or "").split()
+        for word in (w for w in words if not re.fullmatch(r"--\w+(=[\w.,/=+:-]*\w)?", w, re.ASCII)):
+            raise UsageError(f"xla_flags has {word!r}, but takes only plain --name=value words.")
+        return " ".join(words) or None
+
+    def _xpk(self, verb: str, **flags: object) -> list[str]:
+        options = self.options
+        place = {
+            name: getattr(options, name) for name in ("cluster", "project", "zone", "namespace")
+        }
+        for name, value in place.items():  # XPK puts these into shell commands as they are.
+            if value and not re.fullmatch(r"[\w.:-]+", value, re.ASCII):
+                raise UsageError(f"{name} is {value!r}, but takes only letters, digits and .:-_")
+        given = {name: value for name, value in (place | flags).items() if value is not None}
+        words = (f"--{name.replace('_', '-')}={value}" for name, value in given.items())
+        return [options.xpk_path, "workload", verb, *words]
+
+    def _delete(self, name: str) -> list[str]:
+        return self._xpk("delete", workload=name)
+
+    def _listed(self) -> dict[str, State]:
+        output = output_of(self._xpk("list"))
+        rows = [re.split(r"\s{2,}", line.strip()) for line in output.splitlines()]
+        header = next((row for row in rows if "Status" in row), None)
+        if header is None:
+            raise OSError(f"`xpk workload list` printed no table:\n{output[-500:]}")
+        at, states = header.index("Status"), {"Finished": State.ENDED, "Admitted": State.RUNNING}
+        return {row[0]: states.get(row[at], State.QUEUED) for row in rows if len(row) > at}
+
+    def _create(self, job: Job) -> list[str]:
+        options, variables = self.options, self.environment(job, None)
+        if options.use_pathways:
+            verb, own = "create-pathways", self._pathways(job)
+        else:
+            verb, own = "create", {"max_restarts": options.max_restarts}
+            variables = {"LIBTPU_INIT_ARGS": self._xla_flags or ""} | variables
+            variables = {name: value for name, value in variables.items() if value}
+        # With exec, the SIGTERM of a preemption reaches the runner.
+        limit = options.time_limit_sec
+        timed = ["timeout", "--foreground", f"{limit:.0f}"] if limit else []
+        inside = ["exec", *timed, *with_variables(variables, [self.python(job), *job.arguments])]
+        for image in (self._image, own.get("server_image"), own.get("proxy_server_image")):
+            if image and not re.fullmatch(r"[\w.:/@-]+", str(image), re.ASCII):
+                raise UsageError(f"{image!r} cannot be the name of an image.")
+        try:
+            more = shlex.split(options.xpk_args or "")
+        except ValueError as error:
+            raise UsageError(f"xpk_args cannot be split into words: {error}.") from None
+        common = {
+            "workload": workload_name(job),
+            "tpu_type": options.tpu_type,
+            "num_slices": options.num_slices,
+            "docker_image": self._image,
+            "priority": options.priority,
+            "termination_grace_period_seconds": _GRACE_SEC,
+        }
+        return [*self._xpk(verb, **common, **own, command=" ".join(map(quoted, inside))), *more]
+
+    def _pathways(self, job: Job) -> dict[str, object]:
+        options, results = self.options, str(job.flags["experiment_dir"]).rstrip("/")
+        scratch = options.pathways_gcs_location or f"{results}/_suite/pathways"
+        if not re.fullmatch(r"gs://[\w./-]+", scratch, re.ASCII):
+            raise UsageError("--use_pathways needs a plain gs:// URL as --pathways_gcs_location.")
+        return {
+            "server_image": options.pathways_server_image,
+            "proxy_server_image": options.pathways_proxy_server_image,
+            "pathways_gcs_location": scratch,
+            "custom_pathways_proxy_server_args": self._xla_flags,
+        }

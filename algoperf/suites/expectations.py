@@ -1,0 +1,140 @@
+"""Holds a suite's results to its expectations."""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from algoperf.errors import UsageError
+from algoperf.records.summary import Summary
+from algoperf.storage.files import write_json
+from algoperf.suites import overrides
+from algoperf.suites.driver import over_the_limit
+from algoperf.suites.plan import Job
+from algoperf.suites.results import Result
+from algoperf.suites.state import Journal
+from algoperf.user_files import as_number, read_json
+
+BASELINE_VERSION = 1
+
+_SETUP = ("device_kind", "device_count", "batch_size", "workload_config", "fake_data", "precision")
+
+Outcome = Literal["passed", "failed", "skipped"]
+Baseline = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    subject: str  # The folder of a job, or of a study's trials.
+    check: str
+    outcome: Outcome
+    message: str
+    seconds: float = 0.0
+
+
+def judge(
+    jobs: Sequence[Job], results: Mapping[str, Result], journal: Journal, baseline: Baseline | None
+) -> list[Verdict]:
+    verdicts: list[Verdict] = []
+    searches = collections.defaultdict(list)
+    for job in jobs:
+        verdicts += _of_job(job, results[job.name], journal, baseline)
+        searches[job.search].append(job)
+    for its in searches.values():
+        complete = (j for j in its if results[j.name].is_complete(j.settings.max_global_steps))
+        verdicts += _of_search(its[0], [results[job.name] for job in complete])
+    return verdicts
+
+
+def _if(passed: object) -> Outcome:
+    return "passed" if passed else "failed"
+
+
+def _of_job(
+    job: Job, result: Result, journal: Journal, baseline: Baseline | None
+) -> Iterator[Verdict]:
+    name, summary, expect = job.name, result.summary, job.expect
+    failure, limit = journal.notes[name].failure, journal.options.time_limit_sec
+    if failure == over_the_limit(journal) or (limit and result.wall_sec > limit):
+        yield Verdict(name, "time_limit", "failed", over_the_limit(journal), result.wall_sec)
+        return
+    if not (summary and result.is_complete(job.settings.max_global_steps)):
+        yield Verdict(name, "finishes", "failed", failure or "it has no result", result.wall_sec)
+        return
+    ending = f"{summary.status} at step {summary.global_step:,}"
+    yield Verdict(name, "finishes", "passed", ending, result.wall_sec)
+    if expect.get("finite"):
+        step = summary.diverged_at_step
+        message = "it did not diverge" if step is None else f"it had diverged by step {step:,}"
+        yield Verdict(name, "finite", _if(step is None), message)
+    if "goodput" in expect:
+        share = (summary.goodput or {}).get("fraction", 0.0)
+        message = f"goodput is {share:.3f}, and at least {expect['goodput']:g} is expected"
+        yield Verdict(name, "goodput", _if(share >= expect["goodput"]), message)
+    if "throughput" in expect:
+        yield Verdict(name, "throughput", *_throughput(job, result, baseline))
+
+
+def _throughput(job: Job, result: Result, baseline: Baseline | None) -> tuple[Outcome, str]:
+    if baseline is None:
+        return "skipped", "there is no --baseline to compare with"
+    if (earlier := baseline.get(job.name)) is None:
+        return "failed", "the baseline lacks this job"
+    for key in (k for k in _SETUP if k in earlier and earlier[k] != result.launch.get(k)):
+        return "failed", f"{key} is {result.launch.get(key)}, and was {earlier[key]}"
+    rate, before = result.examples_per_sec or 0.0, float(earlier["examples_per_sec"])
+    return _if(rate >= job.expect["throughput"] * before), (
+        f"{rate:,.1f} examples/s is {rate / before:.3f} of the baseline's {before:,.1f}, and at "
+        f"least {job.expect['throughput']:g} is expected"
+    )
+
+
+def _of_search(job: Job, results: Sequence[Result]) -> Iterator[Verdict]:
+    """One trial is enough, as in a score."""
+    summaries = [result.summary for result in results if result.summary]
+    if job.expect.get("target"):
+        hits = sum(summary.time_to_target_sec is not None for summary in summaries)
+        yield Verdict(job.search, "target", _if(hits), f"{hits} trial(s) reached the target")
+    for metric in (m for m in job.expect if m not in (*overrides.SWITCHES, *overrides.SHARES)):
+        yield Verdict(job.search, metric, *_final_value(metric, job.expect[metric], results))
+
+
+def _final_value(metric: str, bound: float, results: Sequence[Result]) -> tuple[Outcome, str]:
+    finals: list[tuple[float, Summary]] = [
+        (float(result.curve.validation[-1]), result.summary)
+        for result in results
+        if result.summary and result.curve and result.curve.metric == metric
+        if len(result.curve.validation) and math.isfinite(result.curve.validation[-1])
+    ]
+    if not finals:
+        return "failed", f"no trial ended with a finite {metric} as its target metric"
+    higher = finals[0][1].higher_is_better
+    best = (max if higher else min)(value for value, _ in finals)
+    return _if(best >= bound if higher else best <= bound), (
+        f"the last validation {metric} is {best:.6g}, and at {'least' if higher else 'most'} "
+        f"{bound:g} is expected"
+    )
+
+
+def write_baseline(path: Path, results: Mapping[str, Result]) -> None:
+    jobs = {
+        name: {"examples_per_sec": rate, **{key: result.launch.get(key) for key in _SETUP}}
+        for name, result in results.items()
+        if result.summary and result.summary.status.is_result and (rate := result.examples_per_sec)
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"format_version": BASELINE_VERSION, "jobs": jobs})
+
+
+def read_baseline(path: Path) -> Baseline:
+    content = read_json(path, "--baseline")
+    jobs = content.get("jobs") if isinstance(content, dict) else None
+    if isinstance(jobs, dict) and content.get("format_version") == BASELINE_VERSION:
+        rates = (
+            isinstance(j, dict) and as_number(j.get("examples_per_sec")) for j in jobs.values()
+        )
+        if all(rate and rate > 0 for rate in rates):
+            return jobs
+    raise UsageError(f"--baseline {path} is not a file from this version's --save_baseline.")

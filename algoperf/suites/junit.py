@@ -1,0 +1,30 @@
+"""Verdicts as JUnit XML, which CI services show."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+from algoperf.records.discovery import printable
+from algoperf.storage.files import replacing
+from algoperf.suites.expectations import Verdict
+
+
+def write_junit(path: Path, name: str, verdicts: Sequence[Verdict]) -> None:
+    counts = collections.Counter(verdict.outcome for verdict in verdicts)
+    totals = {"tests": len(verdicts), "failures": counts["failed"], "skipped": counts["skipped"]}
+    totals["errors"], seconds = 0, sum(verdict.seconds for verdict in verdicts)
+    root = ElementTree.Element("testsuites")
+    attributes = {key: str(count) for key, count in totals.items()} | {"time": f"{seconds:.3f}"}
+    suite = ElementTree.SubElement(root, "testsuite", attributes, name=printable(name))
+    for verdict in verdicts:
+        names = {"classname": printable(verdict.subject), "name": verdict.check}
+        case = ElementTree.SubElement(suite, "testcase", names, time=f"{verdict.seconds:.3f}")
+        tag = {"passed": "system-out", "failed": "failure", "skipped": "skipped"}[verdict.outcome]
+        said = ElementTree.SubElement(case, tag)
+        said.text = printable(verdict.message)
+        if verdict.outcome != "passed":
+            said.set("message", said.text)
+    ElementTree.indent(root)
+    with replacing(path) as file:
+        print(ElementTree.tostring(root, "unicode"), file=file)

@@ -1,0 +1,131 @@
+"""What one level of a suite says about its jobs, and how a higher level beats a lower."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from algoperf import rules
+from algoperf.errors import UsageError, did_you_mean
+from algoperf.fields import from_text, types_of
+from algoperf.runner.inputs import PRESETS
+from algoperf.runner.loading.submission import or_built_in
+from algoperf.runner.settings import Settings
+from algoperf.suites.options import PROGRAMS, SET_BY_THE_SUITE
+from algoperf.user_files import as_number, read_json_or_file
+from algoperf.workloads.overrides import read_overrides
+
+KEYS = ("flags", "env", "expect")
+SWITCHES, SHARES = ("target", "finite"), ("throughput", "goodput")
+
+_JSON_FLAGS = ("workload_config", "hparams")
+_SEARCHES = ("hparams", "tuning_search_space")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    flags: Mapping[str, Any] = field(default_factory=dict)  # The runner's. JSON is parsed.
+    env: Mapping[str, str] = field(default_factory=dict)
+    expect: Mapping[str, float] = field(default_factory=dict)
+
+    def __or__(self, higher: "Layer") -> "Layer":
+        flags, theirs = dict(self.flags), higher.flags
+        if theirs.get("tuning_ruleset") == "self" or theirs.keys() & set(_SEARCHES):
+            flags = {name: value for name, value in flags.items() if name not in _SEARCHES}
+        config = flags.get("workload_config", {}) | theirs.get("workload_config", {})
+        return Layer(
+            flags={**flags, **theirs, **({"workload_config": config} if config else {})},
+            env={**self.env, **higher.env},
+            expect={**self.expect, **higher.expect},
+        )
+
+
+def of_command_line(flags: Mapping[str, Any]) -> Layer:
+    return Layer(flags=_with_json_parsed(flags, Path()))
+
+
+def of_table(table: Mapping[str, Any], folder: Path) -> Layer:
+    flags, env, expect = (_table(table, key) for key in KEYS)
+    for name in flags.keys() & SET_BY_THE_SUITE.keys():
+        raise UsageError(f"flags cannot hold {name}. {SET_BY_THE_SUITE[name]}")
+    require_known(flags, types_of(Settings), "flags")
+    texts = {
+        k: json.dumps(v) if k in _JSON_FLAGS and type(v) is dict else v for k, v in flags.items()
+    }
+    for name in (name for name in env if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
+        raise UsageError(f"env has {name!r}, which cannot name an environment variable.")
+    for name in (name for name, value in env.items() if isinstance(value, float)):
+        raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
+    require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
+    return Layer(
+        flags=_with_json_parsed(typed(Settings, texts, folder), folder),
+        env={name: _as_text(name, value) for name, value in env.items()},
+        expect={name: _bound(name, value) for name, value in expect.items()},
+    )
+
+
+def typed(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A file's values, checked as those of flags are. Its paths start from its own folder."""
+    fields, types = {f.name: f for f in dataclasses.fields(settings)}, types_of(settings)
+    values = {
+        name: from_text(fields[name], types[name], _as_text(name, value))
+        for name, value in table.items()
+        if value not in (None, "")
+    }
+    for name, value in values.items():
+        if isinstance(value, Path):
+            values[name] = from_folder(folder, value)
+        elif (name == "preset" and value not in PRESETS) or (name in PROGRAMS and "/" in value):
+            values[name] = str(from_folder(folder, value).absolute())
+    return values
+
+
+def from_folder(folder: Path, path: Path | str) -> Path:
+    ours = folder / os.path.expanduser(path)
+    is_built_in = Path(path).parts[:1] == ("algorithms",) and or_built_in(Path(path)).exists()
+    return Path(path) if is_built_in and not ours.exists() else ours
+
+
+def require_known(table: Collection[str], known: Collection[str], where: str) -> None:
+    for name in (name for name in table if name not in known):
+        hint = did_you_mean(name.lstrip("-"), known) or " docs/suites.md lists what it can."
+        raise UsageError(f"{where} cannot hold {name!r}.{hint}")
+
+
+def _table(table: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(found := table.get(key) or {}, dict):
+        raise UsageError(f"{key} must be a table of names and values, not {found!r:.60}.")
+    return found
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, dict | list | None) or "\0" in str(value):
+        raise UsageError(f"{name} takes one plain value, not {value!r:.60}.")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _with_json_parsed(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """So that a job's command holds the values, and not the name of a file that may change."""
+    parsed = dict(flags)
+    for name in flags.keys() & set(_JSON_FLAGS):
+        text = flags[name]
+        if text != "tiny" and not text.lstrip().startswith(("{", "[")):
+            text = str(from_folder(folder, text))
+        is_point = name == "hparams"
+        parsed[name] = read_json_or_file(text, "--hparams") if is_point else read_overrides(text)
+    return parsed
+
+
+def _bound(name: str, value: Any) -> float:
+    if name in SWITCHES:
+        if not isinstance(value, bool):
+            raise UsageError(f"expect: {name} must be true or false, not {value!r:.60}.")
+        return value
+    number = as_number(value)
+    if number is None or (name in ("accuracy", "goodput") and not 0 <= number <= 1):
+        raise UsageError(f"expect: {name} must be a number such as 0.75, not {value!r:.60}.")
+    return number

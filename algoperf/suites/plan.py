@@ -1,0 +1,174 @@
+"""From a suite to its jobs. A job is one trial, and one `algoperf run`."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from algoperf import algorithms, rules
+from algoperf.data.pipeline.rng import derive_seed
+from algoperf.errors import UsageError
+from algoperf.runner.loading.submission import find_submission, frameworks_of, or_built_in
+from algoperf.runner.settings import Settings
+from algoperf.runner.tuning import read_search
+from algoperf.suites.options import FRAMEWORKS
+from algoperf.suites.suite import Entry, Suite
+from algoperf.user_files import as_number
+
+MAX_JOBS = 10_000
+NO_BUDGET_SEC = 10**7  # For a job that only its step count is to end.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    submission: str
+    framework: str  # A key of FRAMEWORKS.
+    workload: str
+    study: int
+    trial: int
+    point: Mapping[str, Any] | None
+    flags: Mapping[str, Any]  # All that its command has.
+    env: Mapping[str, str]
+    expect: Mapping[str, float]
+
+    @property
+    def entry(self) -> str:
+        """XLA's trials are PyTorch's to the scorer, so they need a folder of their own."""
+        return self.submission + f"_{self.framework}" * self.is_xla
+
+    @property
+    def is_xla(self) -> bool:
+        return self.framework.startswith("xla")
+
+    @property
+    def search(self) -> str:
+        """The folder of its study's trials, below the experiment's."""
+        return f"{self.entry}/study_{self.study}/{self.workload}_{self.flags['framework']}"
+
+    @property
+    def name(self) -> str:
+        """Its own folder."""
+        return f"{self.search}/trial_{self.trial}"
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.flags)
+
+    @property
+    def arguments(self) -> list[str]:
+        """For a Python interpreter."""
+        texts = {k: json.dumps(v) if isinstance(v, bool) else v for k, v in self.flags.items()}
+        return ["-m", "algoperf", "run", *(f"--{name}={text}" for name, text in texts.items())]
+
+    def workload_setting(self, name: str) -> float | None:
+        """As far as it is known with no code of the user's loaded."""
+        settings = self.settings
+        known = rules.load(settings.rules).workloads.get(settings.workload, {})
+        return as_number({**known, **json.loads(settings.workload_config or "{}")}.get(name))
+
+    @property
+    def budget_sec(self) -> float | None:
+        settings, budget = self.settings, self.workload_setting("max_allowed_runtime_sec")
+        factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
+        return factor * budget if budget and budget < NO_BUDGET_SEC else None
+
+
+def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
+    """Study by study, so that a suite which is cut short has whole ones."""
+    cells = [
+        job
+        for workload, submission in itertools.product(suite.workloads, suite.submissions)
+        if workload.name in (submission.workloads or [workload.name])
+        for job in _first_study(suite, submission, workload, experiment_dir)
+    ]
+    if not cells:
+        raise UsageError(
+            f"No submission and workload of {suite.name} run in {' or '.join(suite.frameworks)}. "
+            "Pass other --frameworks."
+        )
+    if len(cells) * suite.options.studies > MAX_JOBS:
+        raise UsageError(f"{suite.name} has more than the limit of {MAX_JOBS:,} jobs. Split it.")
+    names = [job.name for job in cells]
+    if len(set(names)) < len(names):
+        raise UsageError(f"{suite.name}: a submission's name ends like an XLA entry's. Rename it.")
+    studies = range(suite.options.studies)
+    return [_in_study(job, study, suite.options.seed) for study in studies for job in cells]
+
+
+def _in_study(job: Job, study: int, seed: int) -> Job:
+    """All submissions get the same seeds, and a seed stays when the suite gains entries."""
+    flags = {
+        "experiment_name": f"{job.entry}/study_{study}",
+        "rng_seed": derive_seed("suite", seed, job.workload, study) % 2**31,
+    }
+    return replace(job, study=study, flags={**job.flags, **flags})
+
+
+def _first_study(
+    suite: Suite, submission: Entry, workload: Entry, experiment_dir: Path | str
+) -> Iterator[Job]:
+    layer = suite.layer_for(submission, workload)
+    if layer.flags.get("device") == "xla":
+        raise UsageError("For torch_xla, put xla among the frameworks in place of device.")
+    for name in _frameworks_for(suite, submission, workload):
+        if name == "pytorch" and suite.options.tpu_type:
+            raise UsageError("On TPUs, PyTorch runs through XLA. Pass --frameworks=xla or jax.")
+        framework = FRAMEWORKS[name]["framework"]
+        flags: dict[str, Any] = {
+            "workload": workload.path.replace("{framework}", framework),
+            "submission_path": submission.path.replace("{framework}", framework),
+            **{k: _as_flag(v) for k, v in layer.flags.items()},
+            **FRAMEWORKS[name],
+            "experiment_dir": experiment_dir,
+            "experiment_name": submission.name,
+            "resume_last_run": True,
+        }
+        try:
+            points = _complete_search(flags, suite.options.trials)
+        except UsageError as error:
+            raise UsageError(f"{submission.name} on {workload.name}: {error}") from None
+        for index, point in enumerate(points):
+            only = {"hparam_start_index": index, "hparam_end_index": index + 1}
+            yield Job(
+                submission=submission.name,
+                framework=name,
+                workload=workload.name,
+                study=0,
+                trial=index + 1,
+                point=point,
+                flags=flags | (only if len(points) > 1 else {}),
+                env=layer.env,
+                expect=layer.expect,
+            )
+
+
+def _as_flag(value: Any) -> Any:
+    return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else value
+
+
+def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[str]:
+    names = [
+        name
+        for name in suite.frameworks
+        if all(name in entry.frameworks for entry in (submission, workload) if entry.frameworks)
+    ]
+    path = or_built_in(Path(submission.path))
+    if submission.path in algorithms.BUILT_IN or not path.is_file():
+        return names
+    # A file runs in those that it is written for. With none left, the runner says what is wrong.
+    written_for = frameworks_of(path)
+    return [name for name in names if FRAMEWORKS[name]["framework"] in written_for] or names
+
+
+def _complete_search(flags: dict[str, Any], trials: int) -> list[Any]:
+    """Adds the flags of the search, and returns its points."""
+    settings = Settings(**flags)
+    path = find_submission(settings)
+    if not (settings.self_tuning or settings.hparams):
+        flags["num_tuning_trials"] = trials
+        beside = path.with_name(algorithms.SPACE)
+        if beside.is_file() and settings.submission_path not in algorithms.BUILT_IN:
+            flags.setdefault("tuning_search_space", beside)
+    return list(read_search(Settings(**flags)).values)

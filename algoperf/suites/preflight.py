@@ -1,0 +1,154 @@
+"""Refuses a suite before its first job, where a job would refuse hours later."""
+
+import functools
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from absl import logging
+
+from algoperf.compat.source_scan import survey
+from algoperf.errors import UsageError
+from algoperf.records.summary import Status
+from algoperf.runner.loading import user_code
+from algoperf.runner.loading.submission import find_submission
+from algoperf.runner.loading.workload import WORKLOAD_FILE, WorkloadChoice
+from algoperf.runner.resume import code_identity, fingerprint
+from algoperf.runner.tuning import Search
+from algoperf.storage.files import to_json
+from algoperf.suites import overrides
+from algoperf.suites.options import DEVICES
+from algoperf.suites.plan import Job
+from algoperf.suites.results import Result
+from algoperf.suites.state import Note
+from algoperf.workloads import registry
+
+# The flags that say which data a job reads, and as what.
+_DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir", "fake_data")
+
+
+def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
+    """Returns, by job, what identifies each split of its data, where that is known."""
+    identities: dict[object, dict[str, str]] = {}
+    found = {}
+    for job in jobs:
+        key = tuple(map(job.flags.get, (*_DATA_FLAGS, "validation_only", "preset")))
+        try:
+            if key not in identities:
+                identities[key] = _open(job, data_is_here)
+            _check_expectations(job)
+        except UsageError as error:
+            raise UsageError(f"{job.workload}: {error}") from None
+        found[job.name] = identities[key]
+    return found
+
+
+def _open(job: Job, data_is_here: bool) -> dict[str, str]:
+    settings = job.settings
+    if not data_is_here:  # Noise stands in for it, so that the other settings are checked.
+        WorkloadChoice(replace(settings, fake_data=True, cache_dir=None))
+        return {}
+    choice = WorkloadChoice(settings)
+    return dict(choice.dataset().identity()) if settings.workload in registry.TASKS else {}
+
+
+def _check_expectations(job: Job) -> None:
+    if job.flags.get("skip_evals") and job.expect.keys() - {"finite", *overrides.SHARES}:
+        raise UsageError("with skip_evals, neither a metric nor the target can be expected.")
+    if not (task := registry.TASKS.get(job.flags["workload"])):
+        return
+    metric = task.target_metric_name
+    if "target_metric_name" in job.flags.get("workload_config", ""):
+        return
+    for name in job.expect.keys() - {metric, *overrides.SWITCHES, *overrides.SHARES}:
+        raise UsageError(
+            f"it is judged by {metric}, so {name} cannot be expected of it. Put that expectation "
+            "in the entry of the workload that it is for."
+        )
+
+
+def require_same_trials(
+    jobs: Sequence[Job], results: Mapping[str, Result], data: Mapping[str, Mapping[str, str]]
+) -> None:
+    """A finished job is never launched again, so no runner would see that it is out of date."""
+    sources = functools.cache(_sources)
+    for job in (job for job in jobs if results[job.name].launch):
+        recorded = tuple(results[job.name].launch.get("helpers_sha256", ()))
+        facts = sources(find_submission(job.settings), job.flags["workload"], recorded)
+        facts = facts | {"data": data.get(job.name, {})}
+        if changes := _changes(job, results[job.name], facts):
+            raise _refusal(job, changes)
+        folder, now = results[job.name].launch.get("data_dir"), job.settings.data_dir
+        if not facts["data"] and "data_dir" in job.flags and folder != str(now):
+            logging.warning("Some trials of %s read %s, and not %s.", job.workload, folder, now)
+
+
+def require_same_setup(job: Job, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """For a job that has finished. Times from different devices must not share a leaderboard."""
+    changes = {k: f"{k} was {before.get(k)}, not {v}" for k, v in now.items() if before.get(k) != v}
+    if refused := [change for name, change in changes.items() if name in DEVICES]:
+        raise _refusal(job, refused)
+    for change in changes.values():
+        logging.warning("For some finished jobs %s, so their times may not compare.", change)
+
+
+def require_same_launch(job: Job, before: Note, now: Note) -> None:
+    """For a job that is queued or running, and so cannot be given anything else."""
+    old, new = ({**json.loads(to_json(note.flags)), **note.setup} for note in (before, now))
+    for name in (name for name in old | new if old.get(name) != new.get(name)):
+        raise UsageError(
+            f"{job.name} is under way with {name} as {old.get(name)}, not {new.get(name)}. Undo "
+            "the change, or run `algoperf suite cancel` first."
+        )
+
+
+def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{job.settings.experiment_dir}/{job.name} holds another trial than this suite's: "
+        f"{', and '.join(changes)}. Undo the change, choose another --experiment_dir, or delete "
+        "the trials that it affects."
+    )
+
+
+def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict[str, Any]:
+    """`recorded` has a trial's helpers, by their paths from some folder above the submission."""
+    match = WORKLOAD_FILE.fullmatch(workload)
+    starts = [submission, Path(match[1]).expanduser()] if match else [submission]
+    files = {source.path for start in starts for source in survey(start).sources}
+    # A survey does not follow imports to other folders on Python's path, as the trial has.
+    folders, names = Path(os.path.abspath(submission)).parents, {file.name for file in files}
+    again = ([folder / p for p in recorded if os.path.isfile(folder / p)] for folder in folders)
+    files |= {file for file in max(again, key=len) if file.name not in names}
+    own = user_code.sha256_of(submission)
+    digests = {
+        str(f): user_code.sha256_of(f) for f in sorted(files) if user_code.is_users_file(str(f))
+    }
+    helpers = {path: digest for path, digest in digests.items() if digest != own}
+    built_ins = code_identity.of_built_ins(files | {submission})
+    return {"submission_sha256": own, "helpers_sha256": helpers, "built_in_identities": built_ins}
+
+
+def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:
+    settings, summary = job.settings, result.summary
+    values = None if job.point is None else dict(job.point)
+    (point,) = Search([values] * job.trial, range(job.trial, job.trial + 1)).points(0)
+    # With no workload loaded, --workload_config has to speak for its settings.
+    earlier = {name: value for name, value in result.launch.items() if name != "workload_settings"}
+    changes = fingerprint.changes(earlier, settings, facts, point, summary)
+    before = earlier.get("workload", settings.workload)
+    if (before in registry.TASKS) != (settings.workload in registry.TASKS):
+        changes.append(f"the workload was {before}, not {settings.workload}")
+    if summary and summary.status.is_result:
+        changes += [
+            f"--{name} was {earlier[name]}, not {value}"
+            for name in ("deterministic", "torch_compile")
+            if (value := getattr(settings, name)) not in (None, earlier.get(name, value))
+        ]
+        limit, steps = settings.max_global_steps, summary.global_step
+        is_short = summary.status is Status.STEP_LIMIT and limit != steps
+        if (limit and limit < steps) or (is_short and not earlier.get("save_checkpoints")):
+            changes.append(f"it ended at step {steps}, and max_global_steps is {limit}")
+    return changes

@@ -1,0 +1,65 @@
+"""What a job has left in its folder. A job is judged by that, and never by its exit status."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from algoperf.records import bucket_store, evals
+from algoperf.records.folders import WorkloadFolder
+from algoperf.records.summary import Summary, read_summary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    summary: Summary | None
+    launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
+    curve: evals.Curve | None
+
+    def is_complete(self, step_limit: int | None) -> bool:
+        return self.summary is not None and self.summary.is_complete(step_limit)
+
+    @property
+    def wall_sec(self) -> float:
+        """Over all launches, without the waits between them."""
+        if not (self.summary and (goodput := self.summary.goodput)):
+            return self.summary.wall_sec if self.summary else 0.0
+        return goodput["wall_sec"] - goodput["seconds"]["infrastructure_recovery"]
+
+    @property
+    def examples_per_sec(self) -> float | None:
+        """In the steps after the first, which compiles."""
+        if not self.summary or self.summary.global_step < 2 or "batch_size" not in self.launch:
+            return None
+        seconds = self.summary.seconds["update"] + self.summary.seconds["input_wait"]
+        return self.launch["batch_size"] * (self.summary.global_step - 1) / seconds
+
+
+def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, Result]:
+    with bucket_store.on_disk(experiment_dir) as root:
+        return {name: _read(root / name) for name in names}
+
+
+def read_result(experiment_dir: Path | str, name: str) -> Result:
+    with bucket_store.on_disk(f"{experiment_dir}/{name}") as folder:
+        return _read(folder)
+
+
+@contextlib.contextmanager
+def only(experiment_dir: Path | str, names: Iterable[str]) -> Iterator[Path]:
+    """A folder to score, without the trials that other suites have left beside these."""
+    with bucket_store.on_disk(experiment_dir) as root, tempfile.TemporaryDirectory() as links:
+        for name in (name for name in names if (root / name).is_dir()):
+            Path(links, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(links, name).symlink_to((root / name).absolute())
+        yield Path(links)
+
+
+def _read(folder: Path) -> Result:
+    summary, curve = read_summary(folder), None
+    if summary and summary.status.is_result and (folder / evals.FILE_NAME).exists():
+        curve = evals.read_curve(str(folder), summary.target_metric_name)
+    launch = WorkloadFolder(folder.parent).launch_of(int(folder.name.removeprefix("trial_")))
+    return Result(summary=summary, launch=launch, curve=curve)

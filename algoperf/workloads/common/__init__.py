@@ -1,0 +1,1 @@
+"""Layers, losses and tasks that several workloads share."""

@@ -1,0 +1,31 @@
+"""What a LibriSpeech workload is in either framework."""
+
+from dataclasses import replace
+
+from algoperf.data.options import DataOptions, InputOptions
+from algoperf.workloads.base import Workload
+from algoperf.workloads.common.speech.task import SpeechTask
+
+
+class SpeechWorkload(Workload):
+    task: SpeechTask
+
+    def __init__(
+        self,
+        task: SpeechTask | None = None,
+        inputs: InputOptions | None = None,
+        *,
+        tokenizer_vocab_path: str | None = None,
+        use_specaug: bool = True,
+    ) -> None:
+        """The keywords are those of the reference's classes."""
+        task = task or self.task
+        if not use_specaug:
+            task = replace(task, model=replace(task.model, use_specaug=False))
+        super().__init__(task, inputs)
+        self._tokenizer_path = tokenizer_vocab_path
+
+    def _data_options(self, data_dir: str, test_dir: str | None) -> DataOptions:
+        return replace(
+            super()._data_options(data_dir, test_dir), tokenizer_path=self._tokenizer_path
+        )

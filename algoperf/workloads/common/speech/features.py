@@ -1,0 +1,87 @@
+"""From samples to log-mel features, and SpecAugment. `xp` is `torch` or `jax.numpy`.
+
+B batch, N samples, T frames, W samples of a frame, K frequencies, F mel bands, M masks.
+"""
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+
+import numpy as np
+
+from algoperf.data.datasets.librispeech import SAMPLE_RATE
+from algoperf.spec import Tensor
+from algoperf.workloads.common.speech import mel_statistics
+
+BANDS = 80
+HOP, WINDOW, FFT_SIZE = 160, 400, 512
+
+_PRE_EMPHASIS, _FLOOR = 0.97, 1e-5
+_LOWEST_HZ, _HIGHEST_HZ = 125, 7600
+_TIME_MASK_SHARE, _FREQUENCY_MASK_BANDS = 0.05, 27
+
+
+def frame_count(samples: int) -> int:
+    """The benchmark cuts frames that are one sample longer than the window."""
+    return (samples - WINDOW - 1) // HOP + 1
+
+
+def constants() -> dict[str, np.ndarray]:
+    def mel(hertz: float | np.ndarray) -> np.ndarray:
+        return 1127 * np.log1p(hertz / 700)
+
+    edges = np.linspace(mel(_LOWEST_HZ), mel(_HIGHEST_HZ), BANDS + 2)
+    bins_K = mel(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE))
+    distances_KF = np.abs(bins_K[:, None] - edges[1:-1]) / (edges[1] - edges[0])
+    found = {
+        "hann_W": 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(WINDOW) / WINDOW),
+        "filters_KF": np.maximum(1 - distances_KF, 0),
+        "mean_F": mel_statistics.MEAN,
+        "stddev_F": mel_statistics.STDDEV,
+    }
+    return {name: np.array(values, np.float32) for name, values in found.items()}
+
+
+def power_spectrum(xp: ModuleType, x_BTW: Tensor) -> Tensor:
+    return abs(xp.fft.rfft(x_BTW, FFT_SIZE)) ** 2
+
+
+def log_mel(
+    xp: ModuleType,
+    given: Mapping[str, Tensor],
+    audio_BN: Tensor,
+    paddings_BN: Tensor,
+    power: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The features and their paddings. Padded frames are not 0, but the features of silence.
+
+    `given` has the `constants`, and `power` may take the place of the squared FFT.
+    """
+    (B, N), step = audio_BN.shape, HOP // 2
+    T, x_BN = frame_count(N), audio_BN * (1 - paddings_BN) / 32768
+    # A frame is five half hops, so slices make all of them, and no gather is needed.
+    halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, step)
+    x_BTW = xp.concatenate([halves[:, n : n + 2 * T : 2] for n in range(WINDOW // step)], axis=-1)
+    x_BTW = x_BTW - _PRE_EMPHASIS * xp.concatenate([x_BTW[..., :1], x_BTW[..., :-1]], axis=-1)
+    x_BTW = x_BTW * given["hann_W"]
+    power_BTK = power(x_BTW) if power else power_spectrum(xp, x_BTW)
+    x_BTF = xp.log(xp.clip(power_BTK @ given["filters_KF"], _FLOOR))
+    return (x_BTF - given["mean_F"]) / given["stddev_F"], paddings_BN[:, : T * HOP : HOP]
+
+
+def spec_augment(
+    xp: ModuleType, x_BTF: Tensor, paddings_BT: Tensor, for_time: Tensor, for_frequency: Tensor
+) -> Tensor:
+    """Zeroes runs of frames and of bands. The draws are uniform, [2, B, M]: widths and starts."""
+    valid_B1 = (1 - paddings_BT).sum(1)[:, None]
+    frames_BT = _in_a_run(xp, paddings_BT[0], valid_B1, _TIME_MASK_SHARE * valid_B1, *for_time)
+    bands_BF = _in_a_run(xp, x_BTF[0, 0], BANDS, _FREQUENCY_MASK_BANDS, *for_frequency)
+    return xp.where(frames_BT[:, :, None] | bands_BF[:, None, :], 0, x_BTF)
+
+
+def _in_a_run(
+    xp: ModuleType, axis: Tensor, size: Tensor, widest: Tensor, u_BM: Tensor, v_BM: Tensor
+) -> Tensor:
+    widths_BM = xp.floor(widest * u_BM)
+    starts_BM = xp.floor((size - widths_BM + 1) * v_BM)
+    offsets = xp.ones_like(axis).cumsum(0) - 1 - starts_BM[..., None]
+    return ((offsets >= 0) & (offsets < widths_BM[..., None])).any(1)

@@ -1,0 +1,77 @@
+"""DLRM in JAX. B batch, C categories, E embedding width, D other widths, V rows of the table."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jax import Array
+
+from algoperf import spec
+from algoperf.data.datasets.criteo import CATEGORIES, NUMBERS
+from algoperf.workloads.criteo_dlrm.task import LAYER_NORM_EPS, DlrmConfig
+from algoperf.workloads.jax import JaxWorkload, Pass, dropout, masked_losses
+
+_BOTTOM_INIT = nn.initializers.glorot_uniform()
+_TOP_INIT = nn.initializers.variance_scaling(1, "fan_avg", "normal")
+
+
+class Dlrm(nn.Module):
+    config: DlrmConfig
+
+    @nn.compact
+    def __call__(self, x_BD: Array, this: Pass) -> Array:
+        config = self.config
+
+        def linear(x_BD: Array, width: int, init: nn.initializers.Initializer) -> Array:
+            bias_init = nn.initializers.normal(math.sqrt(1 / width))
+            return nn.Dense(width, kernel_init=init, bias_init=bias_init, dtype=this.dtype)(x_BD)
+
+        def norm(x: Array) -> Array:
+            return nn.LayerNorm(LAYER_NORM_EPS, this.dtype)(x) if config.use_layer_norm else x
+
+        def mlp(x_BD: Array, widths: tuple[int, ...], is_top: bool) -> Array:
+            for number, width in enumerate(widths):
+                h_BD = norm(nn.relu(linear(x_BD, width, _TOP_INIT if is_top else _BOTTOM_INIT)))
+                if is_top and number == len(widths) - 1:
+                    h_BD = dropout(self, h_BD, this.dropout_rate)
+                x_BD = x_BD + h_BD if config.use_resnet and number else h_BD
+            return x_BD
+
+        dense_BD = mlp(x_BD[:, :NUMBERS], config.mlp_bottom_dims, is_top=False)
+        table_init = nn.initializers.uniform(config.table_scale)
+        table_VE = self.param("embedding_table", table_init, (config.vocab_size, config.embed_dim))
+        rows_BC = x_BD[:, NUMBERS:].astype(jnp.int32) % config.vocab_size
+        embedded_BCE = norm(table_VE[rows_BC]).astype(dense_BD.dtype)
+        if config.use_resnet:
+            combined_BD = embedded_BCE.reshape(len(x_BD), -1)
+        else:
+            z_BCE = jnp.concatenate([dense_BD[:, None], embedded_BCE], axis=1)
+            # Each vector's product with itself counts too.
+            combined_BD = (z_BCE @ z_BCE.mT)[:, *np.triu_indices(1 + CATEGORIES)]
+        x_BD = jnp.concatenate([dense_BD, combined_BD], axis=1)
+        return linear(mlp(x_BD, config.mlp_top_dims[:-1], is_top=True), 1, _TOP_INIT)
+
+
+class Workload(JaxWorkload):
+    def build_model(self) -> nn.Module:
+        return Dlrm(self.task.model)
+
+    def example_inputs(self) -> Array:
+        return jnp.zeros((1, NUMBERS + CATEGORIES))
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        layers = self.task.model.mlp_bottom_dims + self.task.model.mlp_top_dims
+        return param_key == f"Dense_{len(layers) - 1}"
+
+    def loss_fn(
+        self,
+        label_batch: Array,
+        logits_batch: Array,
+        mask_batch: Array | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Array]:
+        """Each may be [B] or [B, 1]. The benchmark ignores the smoothing."""
+        z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
+        loss_B = -(y_B * nn.log_sigmoid(z_B) + (1 - y_B) * nn.log_sigmoid(-z_B))
+        return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))

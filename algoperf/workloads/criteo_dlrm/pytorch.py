@@ -1,0 +1,128 @@
+"""DLRM in PyTorch. B batch, C categories, E embedding width, D other widths, V table rows."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from algoperf import spec
+from algoperf.data.datasets.criteo import CATEGORIES, NUMBERS
+from algoperf.workloads.criteo_dlrm.task import LAYER_NORM_EPS, TABLE_CHUNKS, DlrmConfig
+from algoperf.workloads.pytorch import (
+    Dropout,
+    DropoutRate,
+    Drops,
+    PyTorchWorkload,
+    Steps,
+    masked_losses,
+)
+
+_VECTORS = 1 + CATEGORIES
+_PAIRS = _VECTORS * (_VECTORS + 1) // 2  # Each vector's product with itself counts too.
+
+
+def _upper_triangle(products_BCC: Tensor) -> Tensor:
+    """Row by row. The indices are no buffer, which DDP would broadcast in every step."""
+    pair = torch.arange(_PAIRS, device=products_BCC.device)
+    row_ends = torch.arange(_VECTORS, 0, -1, device=pair.device).cumsum(0)
+    row = (pair[:, None] >= row_ends).sum(1)
+    return products_BCC.flatten(1).index_select(1, pair + (row * (row + 1) >> 1))
+
+
+def _linears(widths: tuple[int, ...], is_top: bool) -> list[nn.Linear]:
+    layers = [nn.Linear(*pair) for pair in itertools.pairwise(widths)]
+    for layer in layers:
+        (nn.init.xavier_normal_ if is_top else nn.init.xavier_uniform_)(layer.weight)
+        nn.init.normal_(layer.bias, std=math.sqrt(1 / layer.out_features))
+    return layers
+
+
+class Block(Drops):
+    def __init__(self, *layers: nn.Module, is_residual: bool) -> None:
+        super().__init__()
+        self.module, self.is_residual = Steps(*layers), is_residual
+
+    def forward(self, x_BD: Tensor, rate: DropoutRate = 0.0) -> Tensor:
+        return x_BD + self.module(x_BD, rate) if self.is_residual else self.module(x_BD, rate)
+
+
+def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> Steps:
+    """The nesting and the places of the layers are what give the parameters their names."""
+    blocks: list[list[nn.Module]] = []
+    hidden = _linears(widths, is_top)
+    head = [hidden.pop()] if is_top else []
+    for linear in hidden:
+        blocks.append([linear, nn.ReLU()])
+        if config.use_layer_norm:
+            blocks[-1].append(nn.LayerNorm(linear.out_features, LAYER_NORM_EPS))
+    if is_top:
+        blocks[-1].append(Dropout())
+    if not config.use_resnet:
+        return Steps(*itertools.chain(*blocks), *head)
+    residual = (Block(*layers, is_residual=n > 0) for n, layers in enumerate(blocks))
+    return Steps(*residual, *(Block(layer, is_residual=False) for layer in head))
+
+
+class Dlrm(nn.Module):
+    def __init__(self, config: DlrmConfig) -> None:
+        super().__init__()
+        self.config = config
+        for number in range(TABLE_CHUNKS):
+            chunk = torch.rand(config.vocab_size // TABLE_CHUNKS, config.embed_dim)
+            setattr(self, f"embedding_chunk_{number}", nn.Parameter(chunk.mul_(config.table_scale)))
+        combined = CATEGORIES * config.embed_dim if config.use_resnet else _PAIRS
+        top_widths = (config.mlp_bottom_dims[-1] + combined, *config.mlp_top_dims)
+        self.bot_mlp = _mlp(config, (NUMBERS, *config.mlp_bottom_dims), is_top=False)
+        self.top_mlp = _mlp(config, top_widths, is_top=True)
+        norm = nn.LayerNorm(config.embed_dim, LAYER_NORM_EPS)
+        self.embed_ln = norm if config.use_layer_norm else nn.Identity()
+
+    def forward(self, x_BD: Tensor, rate: DropoutRate = 0.0) -> Tensor:
+        dense_BD = self.bot_mlp(x_BD[:, :NUMBERS], rate)
+        embedded_BCE = self.embed_ln(self._embed(x_BD[:, NUMBERS:].long() % self.config.vocab_size))
+        if self.config.use_resnet:
+            combined_BD = embedded_BCE.flatten(1)
+        else:
+            z_BCE = torch.cat([dense_BD[:, None], embedded_BCE], dim=1)
+            combined_BD = _upper_triangle(z_BCE @ z_BCE.mT)
+        return self.top_mlp(torch.cat([dense_BD, combined_BD], dim=1), rate)
+
+    def _embed(self, rows_BC: Tensor) -> Tensor:
+        chunks = [getattr(self, f"embedding_chunk_{n}") for n in range(TABLE_CHUNKS)]
+        if torch.is_grad_enabled():
+            # At the benchmark's batch size, this copy moves fewer bytes than a look-up in each.
+            return F.embedding(rows_BC, torch.cat(chunks))
+        # An eval has no room for the copy, since the gradients are still there.
+        size = len(chunks[0])
+        embedded_BCE = F.embedding(rows_BC % size, chunks[0])
+        for number, chunk in enumerate(chunks[1:], 1):
+            later_BC1 = rows_BC[..., None] >= number * size
+            embedded_BCE = torch.where(later_BC1, F.embedding(rows_BC % size, chunk), embedded_BCE)
+        return embedded_BCE
+
+
+class Workload(PyTorchWorkload):
+    uses_dropout = True
+
+    def build_model(self) -> nn.Module:
+        return Dlrm(self.task.model)
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        config = self.task.model
+        hidden = len(config.mlp_top_dims) - 1
+        place = hidden if config.use_resnet else hidden * (2 + config.use_layer_norm) + 1
+        return param_key.startswith(f"top_mlp.{place}.")
+
+    def loss_fn(
+        self,
+        label_batch: Tensor,
+        logits_batch: Tensor,
+        mask_batch: Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Tensor]:
+        """Each may be [B] or [B, 1]. The benchmark ignores the smoothing."""
+        z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
+        loss_B = -(y_B * F.logsigmoid(z_B) + (1 - y_B) * F.logsigmoid(-z_B))
+        return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))

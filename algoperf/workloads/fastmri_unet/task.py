@@ -1,0 +1,103 @@
+"""The fastmri workloads."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.data.datasets import fastmri, fastmri_kspace
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.samplers import Epochs
+from algoperf.data.pipeline.shuffling import EpochOrder, through_window
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.source import Source, Splits
+from algoperf.workloads.fastmri_unet.ssim import WINDOW
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
+
+INSTANCE_NORM_EPS, LAYER_NORM_EPS, LEAK = 1e-5, 1e-6, 0.2
+
+_BATCHES_IN_THE_WINDOW, _EVAL_TRAIN_WINDOW = 16, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNetConfig:
+    num_channels: int = 32
+    num_pool_layers: int = 4
+    use_tanh: bool = False
+    use_layer_norm: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_channels", "num_pool_layers")
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each level, from the top. The middle block is twice as wide as the last."""
+        return [self.num_channels << level for level in range(self.num_pool_layers)]
+
+    @property
+    def smallest_image(self) -> int:
+        return max(WINDOW, 2 << self.num_pool_layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastMriTask(Task):
+    higher_is_better: bool = True
+    loss_type: spec.LossType = spec.LossType.MEAN_ABSOLUTE_ERROR
+    num_train_examples: int = fastmri.TRAIN_SLICES
+    num_validation_examples: int = fastmri.VALIDATION_SLICES
+    num_test_examples: int | None = fastmri.TEST_SLICES
+    eval_batch_size: int = 256
+    image_size: int = fastmri.IMAGE_SIZE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_metric(self, "ssim", "loss")
+        if not self.model.smallest_image <= self.image_size <= fastmri.IMAGE_SIZE:
+            raise ValueError(
+                f"image_size is {self.image_size}, but with this num_pool_layers must be from "
+                f"{self.model.smallest_image} to {fastmri.IMAGE_SIZE}"
+            )
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "center_fractions": (fastmri_kspace.CENTER_FRACTION,),
+            "accelerations": (fastmri_kspace.ACCELERATION,),
+        }
+
+    def open_splits(self, data: DataOptions) -> Splits:
+        return fastmri.open_fastmri(data, self.image_size, self.model.smallest_image)
+
+    def fake_splits(self) -> Splits:
+        return self.splits_from(functools.partial(fastmri.fake_slices, image_size=self.image_size))
+
+    def eval_train(self, train: Source, count: int) -> Source:
+        seed = rng.derive_seed("eval_train")
+        head = through_window(np.arange(len(train)), _EVAL_TRAIN_WINDOW, seed)[:count]
+        return train.select(np.sort(head))
+
+    def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
+        """Volumes come in one order, through a small window. A slice keeps its mask for a trial."""
+        window = _BATCHES_IN_THE_WINDOW * batch_size
+        epoch = functools.partial(through_window, np.arange(len(train)), window)
+        masks = rng.derive_seed(seed, "masks")
+        order = EpochOrder(Epochs(epoch, len(train), seed), batch_size, masks)
+        return Stream(source=train, order=order)
+
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "fastmri": {},
+    "fastmri_model_size": {"num_channels": 64, "num_pool_layers": 3},
+    "fastmri_tanh": {"use_tanh": True},
+    "fastmri_layernorm": {"use_layer_norm": True},
+}
+
+TASKS = variants(
+    FastMriTask,
+    UNetConfig(),
+    _VARIANTS,
+    step_hint_batch_size=32,
+    tiny={"num_channels": 4, "num_pool_layers": 1, "image_size": 32},
+)

@@ -1,0 +1,106 @@
+"""The language model in JAX, with the benchmark's layer names.
+
+B batch, L tokens, D width, F MLP width, N heads, S head size, H half of that, V vocabulary.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from algoperf.workloads.common.attention.jax import attend, attend_fused, can_fuse
+from algoperf.workloads.finewebedu_transformer.task import (
+    EPS,
+    INIT_STDDEV,
+    LmConfig,
+    LmTask,
+    first_attention_scale,
+)
+from algoperf.workloads.jax import JaxWorkload, Pass, token_losses
+
+
+def _dense(features: Any, stddev: float, this: Pass, name: str) -> nn.Module:
+    init = nn.initializers.normal(stddev)
+    return nn.DenseGeneral(features, use_bias=False, dtype=this.dtype, kernel_init=init, name=name)
+
+
+class CausalAttn(nn.Module):
+    config: LmConfig
+    seq_len: int
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        config, (_, length, width) = self.config, x_BLD.shape
+        cos_L1H, sin_L1H = config.rotations(length)
+
+        def turned_to_unit(x_BLNS: Array) -> Array:
+            a, b = x_BLNS[..., 0::2], x_BLNS[..., 1::2]
+            pairs = a * cos_L1H - b * sin_L1H, b * cos_L1H + a * sin_L1H
+            y_BLNS = jnp.stack(pairs, axis=-1).reshape(x_BLNS.shape)
+            norm_BLN1 = jnp.linalg.norm(y_BLNS, axis=-1, keepdims=True)
+            return (y_BLNS / (norm_BLN1 + EPS)).astype(x_BLNS.dtype)
+
+        q_BLNS, k_BLNS, v_BLNS = (
+            _dense((config.num_heads, width // config.num_heads), INIT_STDDEV, this, name)(x_BLD)
+            for name in ("query", "key", "value")
+        )
+        first_scale = nn.initializers.constant(first_attention_scale(self.seq_len))
+        scale = self.param("attn_scale", first_scale, (), jnp.float32)
+        q_BLNS, k_BLNS = turned_to_unit(q_BLNS), turned_to_unit(k_BLNS)
+        if can_fuse(this, q_BLNS, k_BLNS):
+            q_BLNS = (scale * q_BLNS).astype(k_BLNS.dtype)
+            y_BLNS = attend_fused(q_BLNS, k_BLNS, v_BLNS, causal=True, scale=1.0)
+        else:
+            visible_1LL = jnp.tri(length, dtype=bool)[None]
+            y_BLNS = attend(q_BLNS, k_BLNS, v_BLNS, visible_BLM=visible_1LL, scale=scale)
+        out = _dense(width, config.residual_stddev, this, "attn_out_proj")
+        return out(y_BLNS.reshape(x_BLD.shape))
+
+
+class Mlp(nn.Module):
+    config: LmConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        config = self.config
+        # A plain GLU, and no SwiGLU.
+        h_BLF = nn.glu(_dense(2 * config.mlp_width, INIT_STDDEV, this, "Dense_0")(x_BLD))
+        return _dense(config.emb_dim, config.residual_stddev, this, "Dense_1")(h_BLF)
+
+
+class Block(nn.Module):
+    config: LmConfig
+    seq_len: int
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+        x_BLD += CausalAttn(self.config, self.seq_len)(nn.RMSNorm(EPS, this.dtype)(x_BLD), this)
+        return x_BLD + Mlp(self.config)(nn.RMSNorm(EPS, this.dtype)(x_BLD), this)
+
+
+class Transformer(nn.Module):
+    config: LmConfig
+    seq_len: int
+
+    @nn.compact
+    def __call__(self, ids_BL: Array, this: Pass) -> Array:
+        config, init = self.config, nn.initializers.normal(INIT_STDDEV)
+        embed = nn.Embed(config.vocab_size, config.emb_dim, embedding_init=init, name="embed")
+        x_BLD = embed(ids_BL)
+        for number in range(config.num_layers):
+            x_BLD = Block(config, self.seq_len, name=f"blocks_{number}")(x_BLD, this)
+        x_BLD = nn.RMSNorm(EPS, this.dtype, name="out_ln")(x_BLD)
+        return x_BLD @ embed.embedding.astype(x_BLD.dtype).T
+
+
+class Workload(JaxWorkload):
+    task: LmTask
+    output_layer = "embed"  # It gives the logits too.
+    loss_fn = staticmethod(token_losses)
+
+    def build_model(self) -> nn.Module:
+        return Transformer(self.task.model, self.task.seq_len)
+
+    def example_inputs(self) -> Array:
+        return jnp.zeros((1, 1), jnp.int32)

@@ -1,0 +1,115 @@
+"""The finewebedu_lm workload."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from algoperf import rules, spec
+from algoperf.data.datasets import finewebedu
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline.samplers import Epochs
+from algoperf.data.pipeline.shuffling import EpochOrder, through_window
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.source import Source, Splits
+from algoperf.workloads.task import Task, require_metric, require_positive
+
+EPS = 1e-6  # Of the RMS norms, and of the unit queries and keys.
+INIT_STDDEV = 0.02
+
+_WINDOW = 1000  # Of the benchmark's shuffle buffer.
+_ROTARY_BASE = 500_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmConfig:
+    vocab_size: int = finewebedu.VOCAB_SIZE
+    emb_dim: int = 1024
+    num_heads: int = 8
+    mlp_dim: int = 4096
+    num_layers: int = 12
+
+    def __post_init__(self) -> None:
+        require_positive(self, "vocab_size", "emb_dim", "num_heads", "mlp_dim", "num_layers")
+        if self.emb_dim % (2 * self.num_heads):
+            raise ValueError(f"emb_dim must be a multiple of twice num_heads, {2 * self.num_heads}")
+
+    @property
+    def mlp_width(self) -> int:
+        return -(-self.mlp_dim // 256) * 256
+
+    @property
+    def residual_stddev(self) -> float:
+        """Of the layers that write to the residual stream."""
+        return INIT_STDDEV / math.sqrt(2 * self.num_layers)
+
+    def rotations(self, length: int) -> np.ndarray:
+        """[2, length, 1, head size / 2]: the cosine and sine that turn each pair of features."""
+        size = self.emb_dim // self.num_heads
+        angles = np.arange(length)[:, None, None] * _ROTARY_BASE ** -(np.arange(0, size, 2) / size)
+        return np.stack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+
+
+def first_attention_scale(seq_len: int) -> float:
+    """For unit queries and keys (Henry et al., 2020)."""
+    return math.log2(seq_len**2 - seq_len)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmTask(Task):
+    jax_memory_fraction = 0.9  # A step takes 30 GiB of an A100's 40.
+
+    higher_is_better: bool = False
+    loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY
+    num_train_examples: int = finewebedu.TRAIN_BLOCKS
+    num_validation_examples: int = finewebedu.VALIDATION_BLOCKS
+    num_eval_train_examples: int | None = 10_000
+    eval_batch_size: int = 256
+
+    seq_len: int = finewebedu.SEQ_LEN
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_metric(self, "ppl", "loss")
+        if not 2 <= self.seq_len <= finewebedu.SEQ_LEN:
+            raise ValueError(f"seq_len must be from 2 to {finewebedu.SEQ_LEN}")
+
+    def open_splits(self, data: DataOptions) -> Splits:
+        sizes = self.seq_len, self.model.vocab_size, self.num_validation_examples
+        return finewebedu.open_blocks(data, *sizes)
+
+    def fake_splits(self) -> Splits:
+        sizes = {"seq_len": self.seq_len, "vocab_size": self.model.vocab_size}
+        return self.splits_from(functools.partial(finewebedu.fake_blocks, **sizes))
+
+    def eval_train(self, train: Source, count: int) -> Source:
+        return train.at_most(count)
+
+    def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
+        def epoch(seed: int) -> np.ndarray:
+            return through_window(np.arange(len(train)), _WINDOW, seed)
+
+        return Stream(source=train, order=EpochOrder(Epochs(epoch, len(train), seed), batch_size))
+
+    def from_means(self, means: Mapping[str, float]) -> dict[str, float]:
+        with np.errstate(over="ignore"):
+            return {"ppl": float(np.exp(means["loss"]))}
+
+    def beats(self, measured: float, target: float) -> bool:
+        """Only here does the benchmark count a tie."""
+        return measured <= target
+
+
+_TINY = {"vocab_size": 256, "emb_dim": 16, "num_heads": 2, "mlp_dim": 256, "num_layers": 1}
+
+TASKS = {
+    "finewebedu_lm": LmTask(
+        **rules.load().workloads["finewebedu_lm"],
+        model=LmConfig(),
+        step_hint_batch_size=64,
+        batch_size_name="finewebedu_lm",
+        tiny=_TINY | {"seq_len": 16, "num_train_examples": 10_000},
+    )
+}

@@ -1,0 +1,112 @@
+"""Conformer in JAX. B batch, T frames, D width, N heads, S head size, V vocabulary."""
+
+import math
+from typing import Any
+
+from flax import linen as nn
+from jax import Array
+
+from algoperf.workloads.common.attention.jax import attend
+from algoperf.workloads.common.attention.positions import sinusoids
+from algoperf.workloads.common.speech.jax import Recogniser
+from algoperf.workloads.common.speech.layers.jax import (
+    XAVIER,
+    BatchNorm,
+    FrontEnd,
+    LayerNorm,
+    Pair,
+    Subsample,
+    dense,
+)
+from algoperf.workloads.jax import Pass, dropout
+from algoperf.workloads.librispeech_conformer.task import EXPANSION, KERNEL_FRAMES, ConformerConfig
+
+
+def _activate(config: ConformerConfig, x: Array) -> Array:
+    return nn.gelu(x) if config.use_gelu else nn.swish(x)  # Flax's GELU is the tanh one.
+
+
+class FeedForwardModule(nn.Module):
+    config: ConformerConfig
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass, hidden_rate: Any) -> Array:
+        D = self.config.encoder_dim
+        hidden = _activate(self.config, dense(EXPANSION * D, this)(LayerNorm()(x_BTD)))
+        return dense(D, this)(dropout(self, hidden, hidden_rate)) * valid_BT1
+
+
+class QueryScaler(nn.Module):
+    @nn.compact
+    def __call__(self, q_BTNS: Array) -> Array:
+        scale_S = self.param("scale", nn.initializers.zeros, q_BTNS.shape[-1:])
+        return q_BTNS * (nn.softplus(scale_S) / math.log(2))
+
+
+class MultiHeadedSelfAttention(nn.Module):
+    config: ConformerConfig
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+        def weigh(q_BTNS: Array, k_BTNS: Array, v_BTNS: Array) -> Array:
+            y_BTNS = attend(QueryScaler()(q_BTNS), k_BTNS, v_BTNS, visible_BLM=valid_BT1.mT > 0)
+            return self.config.attention_temperature * y_BTNS
+
+        return nn.MultiHeadDotProductAttention(
+            self.config.num_attention_heads, this.dtype, kernel_init=XAVIER, attention_fn=weigh
+        )(LayerNorm()(x_BTD))
+
+
+class ConvolutionBlock(nn.Module):
+    config: ConformerConfig
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+        D, x_BTD = self.config.encoder_dim, LayerNorm()(x_BTD)
+        x_BTD = dense(D, this)(x_BTD) * nn.sigmoid(dense(D, this)(x_BTD)) * valid_BT1
+        depthwise = nn.Conv(
+            D,
+            KERNEL_FRAMES,
+            feature_group_count=D,
+            use_bias=False,
+            dtype=this.dtype,
+            kernel_init=XAVIER,
+        )
+        x_BTD = BatchNorm(over_devices=False)(depthwise(x_BTD), valid_BT1, this)
+        return dense(D, this)(_activate(self.config, x_BTD))
+
+
+class ConformerBlock(nn.Module):
+    config: ConformerConfig
+
+    @nn.compact
+    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+        config, rate = self.config, this.dropout_rate
+        newer_rate = rate if this.aux_dropout_rate is None else 0.0  # For sites that v0.5 lacked.
+        x_BTD += (
+            dropout(self, FeedForwardModule(config)(x_BTD, valid_BT1, this, newer_rate), rate) / 2
+        )
+        x_BTD += dropout(self, MultiHeadedSelfAttention(config)(x_BTD, valid_BT1, this), rate)
+        x_BTD += dropout(self, ConvolutionBlock(config)(x_BTD, valid_BT1, this), newer_rate)
+        x_BTD += (
+            dropout(self, FeedForwardModule(config)(x_BTD, valid_BT1, this, newer_rate), rate) / 2
+        )
+        return LayerNorm()(x_BTD) if config.use_post_layer_norm else x_BTD
+
+
+class Conformer(nn.Module):
+    config: ConformerConfig
+
+    @nn.compact
+    def __call__(self, inputs: Pair, this: Pass) -> Pair:
+        config, D = self.config, self.config.encoder_dim
+        x_BTD, paddings_BT = Subsample(D, nn.relu)(*FrontEnd(config)(*inputs, this), this)
+        x_BTD = dropout(self, x_BTD + sinusoids(x_BTD.shape[1], D), this.aux_or_dropout_rate)
+        for _ in range(config.num_encoder_layers):
+            x_BTD = ConformerBlock(config)(x_BTD, 1 - paddings_BT[..., None], this)
+        return dense(config.vocab_size, this)(LayerNorm()(x_BTD)), paddings_BT
+
+
+class Workload(Recogniser):
+    def build_model(self) -> nn.Module:
+        return Conformer(self.task.model)

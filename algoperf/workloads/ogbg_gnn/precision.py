@@ -1,0 +1,24 @@
+"""Mean average precision, as scikit-learn's `average_precision_score` defines it."""
+
+import math
+
+import numpy as np
+
+from algoperf.data.datasets.ogbg import MISSING
+
+
+def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float:
+    """The mean, over the positives, of the precision among all that score at least as high."""
+    everyone, positives = np.sort(scores), np.sort(scores[is_positive])
+    hits, called = (len(its) - np.searchsorted(its, positives) for its in (positives, everyone))
+    return float(np.mean(hits / called))
+
+
+def mean_average_precision(scores_GT: np.ndarray, labels_GT: np.ndarray) -> float:
+    """Over the tasks that have a positive. NaN if there is none, or if a score is NaN."""
+    known_GT = labels_GT != MISSING
+    tasks = np.flatnonzero((labels_GT == 1).any(axis=0))
+    if not len(tasks) or np.isnan(scores_GT[known_GT]).any():
+        return math.nan
+    columns = ((scores_GT[known_GT[:, t], t], labels_GT[known_GT[:, t], t] == 1) for t in tasks)
+    return float(np.mean([average_precision(*column) for column in columns]))

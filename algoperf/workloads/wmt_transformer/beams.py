@@ -1,0 +1,121 @@
+"""Beam search, on the host and so for every framework.
+
+The decoder's cache is never reordered. The K tokens of step t go in its slots tK to tK + K - 1,
+and each beam is shown the slots of its own ancestors. B sentences, K beams, C candidates, T steps.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from algoperf.workloads.wmt_transformer.buckets import Buckets
+
+BEAMS, ALPHA = 4, 0.6
+CANDIDATES = 2 * BEAMS  # Each beam can end in one way only, so K of these go on.
+
+
+class Decoder(Protocol):
+    steps: int  # For which its cache has slots.
+
+    def step(
+        self, tokens_BK: np.ndarray, position: int, visible_BKM: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each beam, the log-probabilities of its C likeliest next tokens, and their ids."""
+
+    def resize(self, rows: np.ndarray, steps: int) -> None:
+        """Keeps only these sentences, and makes room for so many steps."""
+
+
+class Translation(NamedTuple):
+    ids: list[int]  # With the end, if it came to one.
+    score: float  # NaN if the model's outputs were.
+
+
+class _Live(NamedTuple):
+    """The beams that have not ended, the best first."""
+
+    sentence_B: np.ndarray  # Its row in the batch.
+    searching_B: np.ndarray  # If not, the row only fills the decoder's arrays.
+    ids_BKT: np.ndarray  # From the start token on.
+    slots_BKT: np.ndarray  # Which of a step's slots each of those is in.
+    scores_BK: np.ndarray
+
+    def rows(self, rows: np.ndarray) -> "_Live":
+        return _Live(*(array[rows] for array in self))
+
+
+def length_penalty(tokens: int) -> float:
+    return ((5 + tokens) / 6) ** ALPHA
+
+
+def search(
+    decoder: Decoder, wanted_B: np.ndarray, max_length: int, end: int, buckets: Buckets
+) -> dict[int, Translation]:
+    """By row: the best hypothesis that ended, or else the best of `max_length - 1` tokens."""
+    best = {row: Translation([], -np.inf) for row in np.flatnonzero(wanted_B).tolist()}
+    live = _start(wanted_B)
+    for position in range(max_length - 1):
+        if not live.searching_B.any():
+            break
+        live = _fit(decoder, live, position, max_length, buckets)
+        visible_BKTK = np.zeros((*live.scores_BK.shape, decoder.steps, BEAMS), bool)
+        visible_BKTK[:, :, : position + 1] = live.slots_BKT[..., None] == np.arange(BEAMS)
+        visible_BKM = visible_BKTK.reshape(*live.scores_BK.shape, -1)
+        found = decoder.step(live.ids_BKT[..., -1], position, visible_BKM)
+        live = _extend(live, *found, end, best)
+        for row in np.flatnonzero(live.searching_B).tolist():
+            sentence, score = int(live.sentence_B[row]), live.scores_BK[row, 0]
+            if np.isnan(score) or (position == max_length - 2 and not best[sentence].ids):
+                best[sentence] = Translation(live.ids_BKT[row, 0, 1:].tolist(), score)
+            # A log-probability only falls, so no live beam can end with more than this.
+            live.searching_B[row] = score / length_penalty(max_length) >= best[sentence].score
+    return best
+
+
+def _start(wanted_B: np.ndarray) -> _Live:
+    ids_BK1 = np.zeros((len(wanted_B), BEAMS, 1), np.int32)
+    scores_BK = np.full((len(wanted_B), BEAMS), -np.inf)
+    scores_BK[:, 0] = 0
+    slots_BK1 = ids_BK1 + np.arange(BEAMS)[:, None]
+    return _Live(np.arange(len(wanted_B)), wanted_B.copy(), ids_BK1, slots_BK1, scores_BK)
+
+
+def _fit(decoder: Decoder, live: _Live, position: int, max_length: int, buckets: Buckets) -> _Live:
+    """Drops the sentences that are done, and lengthens the cache, where the buckets allow it."""
+    count = buckets.rows.fit(int(live.searching_B.sum()), len(live.searching_B))
+    steps = max(decoder.steps, buckets.lengths.fit(position + 1, max_length))
+    if (count, steps) == (len(live.searching_B), decoder.steps):
+        return live
+    rows = np.sort(np.argsort(~live.searching_B, kind="stable")[:count])
+    decoder.resize(rows, steps)
+    return live.rows(rows)
+
+
+def _extend(
+    live: _Live,
+    log_probs_BKC: np.ndarray,
+    next_BKC: np.ndarray,
+    end: int,
+    best: dict[int, Translation],
+) -> _Live:
+    """Of the C best extensions, those that end compete for `best`, and the first K others live."""
+    row_B1 = np.arange(len(next_BKC))[:, None]
+    totals = (live.scores_BK[..., None] + log_probs_BKC).reshape(len(row_B1), -1)
+    top_BC = np.argsort(-totals, axis=1, kind="stable")[:, :CANDIDATES]
+    scores_BC, parents_BC = totals[row_B1, top_BC], top_BC // CANDIDATES
+    next_BC = next_BKC.reshape(len(row_B1), -1)[row_B1, top_BC]
+
+    penalty = length_penalty(live.ids_BKT.shape[-1])
+    for row, n in np.argwhere((next_BC == end) & live.searching_B[:, None]).tolist():
+        sentence, score = int(live.sentence_B[row]), scores_BC[row, n] / penalty
+        if score > best[sentence].score:
+            ids = live.ids_BKT[row, parents_BC[row, n], 1:].tolist()
+            best[sentence] = Translation([*ids, end], score)
+
+    going_on = row_B1, np.argsort(next_BC == end, axis=1, kind="stable")[:, :BEAMS]
+    parents = row_B1, parents_BC[going_on]
+    return live._replace(
+        ids_BKT=np.dstack([live.ids_BKT[parents], next_BC[going_on].astype(np.int32)]),
+        slots_BKT=np.dstack([live.slots_BKT[parents], np.tile(range(BEAMS), row_B1.shape)]),
+        scores_BK=scores_BC[going_on],
+    )

@@ -1,0 +1,238 @@
+"""The Transformer (Vaswani et al., 2017) in JAX, with the benchmark's layer names.
+
+B batch, L tokens, M keys, D width, F MLP width, N heads, S head size, V vocabulary, K beams.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from algoperf import spec
+from algoperf.backends.jax import sharding
+from algoperf.workloads.common.attention.jax import attend
+from algoperf.workloads.common.attention.positions import sinusoids
+from algoperf.workloads.jax import JaxWorkload, Pass, dropout, token_losses
+from algoperf.workloads.wmt_transformer.beams import BEAMS, CANDIDATES
+from algoperf.workloads.wmt_transformer.evaluation import Translator
+from algoperf.workloads.wmt_transformer.task import LAYER_NORM_EPS, TransformerConfig, visible
+
+_XAVIER = nn.initializers.xavier_uniform()
+
+KeysAndValues: TypeAlias = tuple[Array, ...]  # Both [B, M, N, S].
+
+
+class Context(NamedTuple):
+    """What all layers of a stack are given."""
+
+    this: Pass
+    own_BLM: Array  # What each token sees of its own side,
+    source_BLM: Array | None = None  # and of the source.
+    encoded_BMD: Array | None = None  # The source, unless its keys and values have been kept.
+    first_slot: Array | int = 0  # Of the tokens, in the cache.
+
+
+class Kept(NamedTuple):
+    """What a decoder layer keeps between steps."""
+
+    memory: KeysAndValues | None = None  # Of the source,
+    cache: KeysAndValues | None = None  # and of the tokens so far.
+
+
+class Decoding(NamedTuple):
+    source_B1M: Array
+    layers: list[Kept]
+
+
+class MultiHeadDotProductAttention(nn.Module):
+    config: TransformerConfig
+    crosses: bool
+
+    @nn.compact
+    def __call__(
+        self, x_BLD: Array, context: Context, kept: KeysAndValues | None
+    ) -> tuple[Array, KeysAndValues]:
+        config, heads = self.config, self.config.num_heads
+        dense = functools.partial(
+            nn.DenseGeneral, use_bias=False, dtype=context.this.dtype, kernel_init=_XAVIER
+        )
+
+        def project(x_BLD: Any, *names: str) -> KeysAndValues:
+            return tuple(dense((heads, config.emb_dim // heads), name=n)(x_BLD) for n in names)
+
+        if self.crosses:
+            kv = kept or project(context.encoded_BMD, "key", "value")
+        else:
+            kv = project(x_BLD, "key", "value")
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
+            kv = jax.tree.map(lambda a, b: put(a, b, context.first_slot), kept, kv) if kept else kv
+        y_BLNS = attend(
+            *project(x_BLD, "query"),
+            *kv,
+            visible_BLM=context.source_BLM if self.crosses else context.own_BLM,
+            scale=config.attention_scale,
+            # Since v0.6, the benchmark's JAX model drops none.
+            drop=lambda weights: dropout(self, weights, context.this.aux_dropout_rate or 0.0),
+        )
+        return dense(config.emb_dim, axis=(-2, -1), name="out")(y_BLNS), kv
+
+
+class MlpBlock(nn.Module):
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, this: Pass) -> tuple[Array, None]:
+        config = self.config
+        dense = functools.partial(
+            nn.Dense, dtype=this.dtype, kernel_init=_XAVIER, bias_init=nn.initializers.normal(1e-6)
+        )
+        h_BLF = getattr(nn, config.activation)(dense(config.mlp_dim)(x_BLD))
+        if config.glu:
+            h_BLF = h_BLF * dense(config.mlp_dim)(x_BLD)
+        return dense(config.emb_dim)(dropout(self, h_BLF, this.dropout_rate)), None
+
+
+class Layer(nn.Module):
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, x_BLD: Array, context: Context, kept: Kept) -> tuple[Array, Kept]:
+        config, this, memory = self.config, context.this, None
+
+        def add(x_BLD: Array, f: Callable[..., Any], *arguments: Any) -> tuple[Array, Any]:
+            norm = nn.LayerNorm(LAYER_NORM_EPS, this.dtype)
+            y_BLD, more = f(norm(x_BLD) if config.pre_ln else x_BLD, *arguments)
+            x_BLD = x_BLD + dropout(self, y_BLD, this.dropout_rate)
+            return (x_BLD if config.pre_ln else norm(x_BLD)), more
+
+        attention = functools.partial(MultiHeadDotProductAttention, config)
+        x_BLD, cache = add(x_BLD, attention(crosses=False), context, kept.cache)
+        if context.source_BLM is not None:
+            x_BLD, memory = add(x_BLD, attention(crosses=True), context, kept.memory)
+        return add(x_BLD, MlpBlock(config), this)[0], Kept(memory, cache)
+
+
+class Stack(nn.Module):
+    config: TransformerConfig
+    prefix: str
+
+    @nn.compact
+    def __call__(
+        self, x_BLD: Array, context: Context, kept: list[Kept] | None = None
+    ) -> tuple[Array, list[Kept]]:
+        config, this = self.config, context.this
+        x_BLD = dropout(self, x_BLD, this.dropout_rate)
+        kept = list(kept or [Kept()] * config.num_layers)
+        for n in range(config.num_layers):
+            x_BLD, kept[n] = Layer(config, name=f"{self.prefix}block_{n}")(x_BLD, context, kept[n])
+        if config.pre_ln:
+            x_BLD = nn.LayerNorm(LAYER_NORM_EPS, this.dtype, name=f"{self.prefix}_layernorm")(x_BLD)
+        return x_BLD, kept
+
+
+class Transformer(nn.Module):
+    config: TransformerConfig
+    max_length: int
+
+    def setup(self) -> None:
+        config, normal = self.config, nn.initializers.normal(1.0)
+        self.shared_embedding = nn.Embed(config.vocab_size, config.emb_dim, embedding_init=normal)
+        self.encoder, self.decoder = Stack(config, "encoder"), Stack(config, "encoderdecoder")
+
+    def __call__(self, batch: spec.Batch, this: Pass) -> Array:
+        return self.teacher_forced(batch, this)[0]
+
+    def teacher_forced(self, batch: spec.Batch, this: Pass) -> tuple[Array, list[Kept]]:
+        context = Context(this, visible(batch, "inputs", "inputs"))
+        x_BMD = self._embed(batch["inputs"], batch.get("inputs_position"))
+        context = context._replace(
+            encoded_BMD=self.encoder(x_BMD, context)[0],
+            own_BLM=jnp.tril(visible(batch, "targets", "targets")),
+            source_BLM=visible(batch, "targets", "inputs"),
+        )
+        # Over the whole row, so that a packed sentence starts from the end of the one before.
+        shifted_BL = jnp.pad(batch["targets"][:, :-1], ((0, 0), (1, 0)))
+        return self.decode(shifted_BL, batch.get("targets_position"), context, None)
+
+    def decode(
+        self, ids_BL: Array, positions_BL: Array | None, context: Context, kept: list[Kept] | None
+    ) -> tuple[Array, list[Kept]]:
+        x_BLD, kept = self.decoder(self._embed(ids_BL, positions_BL), context, kept)
+        table_VD = self.shared_embedding.embedding.astype(x_BLD.dtype)
+        return (x_BLD * self.config.emb_dim**-0.5) @ table_VD.T, kept
+
+    def _embed(self, ids_BL: Array, positions_BL: Array | None) -> Array:
+        table = jnp.asarray(sinusoids(self.max_length, self.config.emb_dim))
+        places = table[: ids_BL.shape[1]] if positions_BL is None else table[positions_BL]
+        return self.shared_embedding(ids_BL) + places
+
+
+def _by_rows(arrays: Any) -> Any:
+    """Left to the compiler, a state's layout could change, and each would be another program."""
+    return jax.lax.with_sharding_constraint(arrays, sharding("batch"))
+
+
+def _with_slots(cache: KeysAndValues | None, slots: int) -> KeysAndValues:
+    assert cache is not None
+    return tuple(jnp.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0))) for x in cache)
+
+
+class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is not one jit.
+    output_layer = "shared_embedding"
+    loss_fn = staticmethod(token_losses)
+
+    def build_model(self) -> nn.Module:
+        return Transformer(self.task.model, self.task.max_length)
+
+    def example_inputs(self) -> spec.Batch:
+        return dict.fromkeys(("inputs", "targets"), jnp.ones((1, 1), jnp.int32))
+
+    @jax.jit(static_argnums=0)
+    def token_metrics(self, params: Any, batch: spec.Batch) -> dict[str, Array]:
+        logits_BLV = self._eval_logits(params, None, batch, None)
+        loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]
+        is_right_BL = logits_BLV.argmax(-1) == batch["targets"]
+        return {"accuracy": jnp.where(jnp.isfinite(loss_BL), is_right_BL, jnp.nan), "loss": loss_BL}
+
+    @jax.jit(static_argnums=(0, 3))
+    def start_decoding(self, params: Any, inputs_BM: Array, slots: int) -> Decoding:
+        # One token is decoded for the sake of the memories. No beam is shown its slot.
+        batch = {"inputs": inputs_BM, "targets": inputs_BM[:, :1]}
+        _, layers = self._apply(params, "teacher_forced", batch, self._eval_pass)
+        empty = [Kept(its.memory, jax.tree.map(jnp.zeros_like, its.cache)) for its in layers]
+        layers = [its._replace(cache=_with_slots(its.cache, slots)) for its in empty]
+        return _by_rows(Decoding((inputs_BM > 0)[:, None], layers))
+
+    @jax.jit(static_argnums=0, donate_argnums=2)
+    def decode_step(
+        self,
+        params: Any,
+        state: Decoding,
+        tokens_BK: Array,
+        positions_BK: Array,
+        visible_BKM: Array,
+    ) -> tuple[Decoding, Array, Array]:
+        context = Context(self._eval_pass, visible_BKM, state.source_B1M)
+        context = context._replace(first_slot=BEAMS * positions_BK[0, 0])
+        logits_BKV, layers = self._apply(
+            params, "decode", tokens_BK, positions_BK, context, state.layers
+        )
+        best = jax.lax.top_k(jax.nn.log_softmax(logits_BKV.astype(jnp.float32)), CANDIDATES)
+        return _by_rows((state._replace(layers=layers), *best))
+
+    @jax.jit(static_argnums=(0, 3))
+    def resized(self, state: Decoding, rows: Array, slots: int) -> Decoding:
+        state = jax.tree.map(lambda x: x[rows], state)
+        layers = [its._replace(cache=_with_slots(its.cache, slots)) for its in state.layers]
+        return _by_rows(state._replace(layers=layers))
+
+    @property
+    def _eval_pass(self) -> Pass:
+        return Pass(dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None)
+
+    def _apply(self, params: Any, method: str, *arguments: Any) -> Any:
+        return self.build_model().apply({"params": params}, *arguments, method=method)

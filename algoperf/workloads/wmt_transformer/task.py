@@ -1,0 +1,144 @@
+"""The wmt workloads."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from algoperf import spec
+from algoperf.data.datasets import wmt
+from algoperf.data.datasets.wmt import Pairs
+from algoperf.data.formats.tokenizer import END
+from algoperf.data.options import DataOptions
+from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.packing import PackOrder, windowed_packs
+from algoperf.data.pipeline.samplers import Epochs
+from algoperf.data.pipeline.shuffling import through_window
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.source import Arrays, Source, Splits
+from algoperf.workloads.task import Task, require_metric, require_positive, variants
+from algoperf.workloads.wmt_transformer import beams
+from algoperf.workloads.wmt_transformer.bleu import corpus_bleu
+
+LAYER_NORM_EPS = 1e-6
+NOT_FINITE = -1  # In place of the ids of a translation.
+
+_WINDOW = 1024  # Of the benchmark's shuffle buffer.
+_WINDOWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    vocab_size: int = wmt.VOCAB_SIZE
+    emb_dim: int = 1024
+    num_heads: int = 16
+    mlp_dim: int = 1024
+    num_layers: int = 6  # Of the encoder, and of the decoder.
+    pre_ln: bool = True
+    attention_temp: float = 1.0
+    activation: str = "relu"
+    glu: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "emb_dim", "num_heads", "mlp_dim", "num_layers", "attention_temp")
+        if self.vocab_size < beams.CANDIDATES:
+            raise ValueError(f"vocab_size must be at least {beams.CANDIDATES}")
+        if self.emb_dim % 2 or self.emb_dim % self.num_heads:
+            raise ValueError(f"emb_dim must be even, and a multiple of num_heads, {self.num_heads}")
+        if self.activation not in ("relu", "tanh"):
+            raise ValueError("activation must be relu or tanh")
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_temp * (self.emb_dim // self.num_heads) ** -0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class WmtTask(Task):
+    default_dropout_rate = default_aux_dropout_rate = 0.1
+    collected = ("translations", "references")
+
+    higher_is_better: bool = True
+    loss_type: spec.LossType = spec.LossType.SOFTMAX_CROSS_ENTROPY
+    num_train_examples: int = wmt.TRAIN_PAIRS
+    num_validation_examples: int = wmt.VALIDATION_PAIRS
+    num_test_examples: int | None = wmt.TEST_PAIRS
+    num_eval_train_examples: int | None = 3072
+    eval_batch_size: int = 128
+
+    max_length: int = 256  # Of a row, and of a translation with its start token.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_metric(self, "bleu", "accuracy", "loss")
+        if self.max_length < 2:
+            raise ValueError("max_length must be at least 2")
+
+    def open_splits(self, data: DataOptions) -> Splits:
+        return wmt.open_pairs(data, self.max_length, self.model.vocab_size)
+
+    def fake_splits(self) -> Splits:
+        sizes = {"max_length": self.max_length, "vocab_size": self.model.vocab_size}
+        return self.splits_from(functools.partial(wmt.fake_pairs, **sizes))
+
+    def scored(self, held_out: Source) -> Source:
+        assert isinstance(held_out, Pairs)
+        return held_out.select(held_out.fitting())
+
+    def eval_train(self, train: Source, count: int) -> Source:
+        assert isinstance(train, Pairs)
+        head = train.fitting()[: count + _WINDOW]
+        return train.select(through_window(head, _WINDOW, rng.derive_seed("eval_train"))[:count])
+
+    def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
+        """A tighter packer would put more tokens in a step, and so change the benchmark."""
+        assert isinstance(train, Pairs)
+        fitting, room = train.fitting(), self.max_length
+        epochs = Epochs(functools.partial(through_window, fitting, _WINDOW), len(fitting), seed)
+        at_once = min(_WINDOWS_AT_ONCE, len(fitting) // room + 1)
+        packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), room, at_once)
+        return Stream(source=train.packed(), order=PackOrder(packs, batch_size, room))
+
+    def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
+        """By length, so that an eval can crop most of a batch's padding."""
+        assert isinstance(source, Pairs)
+        by_length = source.select(np.argsort(source.longest_sides(), kind="stable"))
+        return super().eval_stream(by_length, batch_size, devices)
+
+    def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
+        assert isinstance(source, Pairs)
+        if (rows["translations"] == NOT_FINITE).any():
+            return {"bleu": math.nan}
+
+        def text(ids: list[int]) -> str:
+            """Of ids with no end, the benchmark keeps only the first."""
+            return source.vocabulary.decode(ids[: ids.index(END) if END in ids else 1])
+
+        texts = (list(map(text, rows[name].tolist())) for name in self.collected)
+        return {"bleu": corpus_bleu(*texts)}
+
+
+def visible(batch: spec.Batch, queries: str, keys: str) -> spec.Tensor:
+    """[B, L, M] in any framework: which tokens of one side those of a side may see."""
+    both = (batch[queries] > 0)[:, :, None] & (batch[keys] > 0)[:, None]
+    ours, theirs = (batch.get(f"{side}_segmentation") for side in (queries, keys))
+    return both if ours is None or theirs is None else both & (ours[:, :, None] == theirs[:, None])
+
+
+_TINY = {"vocab_size": 64, "emb_dim": 16, "num_heads": 2, "mlp_dim": 16, "num_layers": 1}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "wmt": {},
+    "wmt_post_ln": {"pre_ln": False},
+    "wmt_attention_temp": {"attention_temp": 4.0},
+    "wmt_glu_tanh": {"glu": True, "activation": "tanh"},
+}
+
+TASKS = variants(
+    WmtTask,
+    TransformerConfig(),
+    _VARIANTS,
+    step_hint_batch_size=128,
+    tiny=_TINY | {"max_length": 16, "num_train_examples": 10_000},
+)

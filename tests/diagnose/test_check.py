@@ -1,0 +1,143 @@
+"""`algoperf check` finds planted mistakes, and nothing in a sound submission."""
+
+import json
+
+import pytest
+
+from algoperf.cli.main import main
+from tests.compat.old_styles import JIT, PMAP, PYTORCH, changed
+from tests.support import command, write
+
+slow, full = pytest.mark.slow, pytest.mark.full
+STEP = '    optimizer_state["optimizer"].step()\n'
+INIT = '    return {"optimizer"'
+JAX_STEP = "    state, update = optimizer_state\n"
+NOISE = "    next(model.parameters()).data += 0.001 * %s\n"
+
+
+def case(name, text, *pairs, found, marks=full, space='[{"rate": 0.1}]'):
+    return pytest.param(changed(text, *pairs), space, found, id=name, marks=marks)
+
+
+CASES = [
+    case("sound pytorch", PYTORCH, found={}),
+    case("sound pmap", PMAP, found={}),
+    case("sound jit", JIT, found={}),
+    case(
+        "six at once",
+        PYTORCH,
+        *(INIT, "    workload._param_shapes\n" + INIT),
+        *("USE_DDP, RANK", "CALLS = []\nUSE_DDP, RANK"),
+        *(STEP, STEP + "    CALLS.append(1)\n" + NOISE % "len(CALLS)"),
+        *(STEP, STEP + NOISE % "batch['inputs'].mean().abs().pow(1 + global_step / 99)"),
+        *(STEP, STEP + "    if loss > 99:\n        pass\n"),
+        space='[{"rate": 0.1, "wieght_decay": 0}]',
+        found={
+            "private_member": "line 10, uses workload._param_shapes",
+            "unread_hyperparameter": "wieght_decay is never read",
+            "checkpoint": "ends with other parameters",
+            "drift": "drift apart",
+            "host_sync": "(bool), the host waits",
+            "recompile": "On XLA",
+        },
+        marks=slow,
+    ),
+    case(
+        "three in pmap",
+        PMAP,
+        *("total, count, grads = jax.lax.psum((total, count, grads)", "_ = jax.lax.psum((total,)"),
+        *(JAX_STEP, JAX_STEP + "    update = functools.partial(update)\n"),
+        *("if global_step <= 100:", "if float(loss[0]) < 0:"),
+        found={
+            "drift": "drift apart",
+            "recompile": "Each step is compiled anew",
+            "host_sync": "(float), the host waits",
+            "checkpoint": "optimizer_state[1] (a partial",
+        },
+    ),
+    case(
+        "a new function in each step",
+        JIT,
+        *("jax.jit(step,", "jax.jit(lambda *arguments: step(*arguments),"),
+        *("if global_step <= 100:", "if True:"),
+        found={"recompile": "Each step is compiled anew", "host_sync": "(item), the host waits"},
+        marks=slow,
+    ),
+    case("signature", PYTORCH, "loss_type, ", "", found={"signature": "'loss_type'"}),
+    case(
+        "order", PYTORCH, "hyperparameters, rng):", "rng):", found={"signature": "init_optimizer"}
+    ),
+    case(
+        "missing",
+        PYTORCH,
+        "s.rate",
+        "s.rates",
+        found={"missing_hyperparameter": "mean rate?"},
+        marks=slow,
+    ),
+    case(
+        "nan", PYTORCH, STEP, STEP + NOISE % "torch.tensor(-1).sqrt()", found={"non_finite": "NaN"}
+    ),
+    case("crash", PYTORCH, STEP, "    1 / 0\n", found={"crash": "by zero, at submission.py, line"}),
+    case("exit", PYTORCH, STEP, "    import os; os._exit(7)\n", found={"crash": "with status 7"}),
+    case(
+        "import", PYTORCH, "import torch\n", "import torch, absent\n", found={"loading": "absent"}
+    ),
+    case(
+        "batch size", PYTORCH, "return 8", "return 12", found={"batch_size": "12 does not divide"}
+    ),
+    case(
+        "an iterator",
+        PYTORCH,
+        *(INIT, '    return {"rates": iter([1]), "optimizer"'),
+        found={"checkpoint": "['rates'] (a list_iterator)"},
+    ),
+    case(
+        "search space",
+        PYTORCH,
+        space='{"rate": {"min": 0, "max": 1, "scaling": "log"}}',
+        found={"search_space": "rate"},
+        marks=(),
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "space", "expected"), CASES)
+def test_each_mistake_gets_its_finding(tmp_path, capsys, text, space, expected):
+    write(tmp_path / "submission.py", text)
+    write(tmp_path / "tuning_search_space.json", space)
+    status = main(["check", str(tmp_path), "--workloads=mnist", "--json"])
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    findings = [f for f in findings if f["severity"] != "note" and "no answer" not in f["problem"]]
+    assert {finding["kind"] for finding in findings} == expected.keys(), findings
+    for kind, words in expected.items():
+        assert any(words in f["problem"] for f in findings if f["kind"] == kind), findings
+    assert all(finding["fix"] or finding["kind"] == "loading" for finding in findings)
+    assert status == bool(expected)
+
+
+@full
+def test_what_only_a_late_step_would_read_is_a_warning(tmp_path, capsys):
+    late = (
+        STEP + "    if global_step > 5000:\n        hyperparameters.decay, hyperparameters.tpyo\n"
+    )
+    path = write(tmp_path / "s.py", changed(PYTORCH, STEP, late))
+    point = '--hparams={"rate": 0.1, "decay": 1}'
+    printed = command(capsys, "check", path, point, "--workloads=mnist").out
+    assert "warning: The hyperparameter decay is not read in the first" in printed
+    assert "warning: The submission has hyperparameters.tpyo, which" in printed
+
+
+@slow
+def test_the_default_set_passes_and_reports_the_states_full_size(capsys):
+    printed = command(capsys, "check", "nadamw").out
+    assert "[imagenet_resnet]: At full size the optimizer state takes 195 MiB, 2.0 times" in printed
+    assert printed.endswith("Passed: 0 error(s), 0 warning(s).\n")
+
+
+def test_a_wrong_command_is_refused_at_once(capsys):
+    assert (
+        "Did you mean mnist?"
+        in command(capsys, "check", "adamw", "--workloads=mnits", expect=2).err
+    )
+    assert "does not exist" in command(capsys, "check", "nowhere/s.py", expect=2).err

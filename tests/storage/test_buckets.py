@@ -1,0 +1,189 @@
+"""Data in the GCS emulator and in moto gives the batches that it gives from disk."""
+
+import contextlib
+import itertools
+import json
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from algoperf.data.images import listing
+from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.stream import Stream
+from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.errors import UsageError
+from algoperf.storage import bucket
+from tests import support
+from tests.storage import servers
+from tests.support import command, examples, opened
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=["gs", "s3"])
+def store(request, imagenet, packed, tmp_path_factory):
+    small = tmp_path_factory.mktemp("small")
+    support.write_idx(small, "train", 60)
+    support.write_binary_cifar(small / "cifar-10-batches-bin")
+    folders = {"folders": imagenet, "shards": packed, "small": small}
+    with servers.store(request.param, tmp_path_factory.mktemp("server")) as (port, client):
+        for name, folder in folders.items():
+            for path, content in support.contents(folder).items():
+                client.pipe_file(f"data/{name}/{path}", content)
+        yield f"{request.param}://data", port, client, folders
+
+
+@pytest.fixture
+def proxy(store, monkeypatch):
+    with servers.Proxy(store[1]) as proxy:
+        for name in ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL"):
+            monkeypatch.setenv(name, proxy.url)
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "test")
+        proxy.root, _, proxy.client, proxy.local = store
+        yield proxy
+
+
+def batches(place, workers=2, count=12, **inputs):
+    dataset = opened("imagenet_vit", place, inputs=inputs)
+    source = dataset.sources["train"]
+    stream = Stream(source=source, order=TrainOrder(21, 4, 0, 0.2, source.shard_ends))
+    with contextlib.closing(Loaders(workers)) as loaders:
+        train = list(itertools.islice(stream.blocks(loaders), count))
+    return [
+        *train,
+        *(examples(dataset.sources[split]) for split in ("eval_train", "validation", "test")),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["folders", "shards"])
+@pytest.mark.parametrize(("workers", "decoder"), [(0, "auto"), (2, "pillow")])
+def test_the_batches_are_those_of_a_local_copy(proxy, monkeypatch, layout, workers, decoder):
+    monkeypatch.setattr(bucket, "_RANGE_BYTES", 4000)  # So that a shard takes several.
+    remote = batches(f"{proxy.root}/{layout}/", workers, decoder=decoder)
+    np.testing.assert_equal(remote, batches(proxy.local[layout]))
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar"])
+def test_the_small_data_sets_too(proxy, name):
+    remote, local = (
+        opened(name, place).whole["train"]
+        for place in (f"{proxy.root}/small", proxy.local["small"])
+    )
+    np.testing.assert_equal(examples(remote), examples(local))
+
+
+@pytest.mark.parametrize("layout", ["folders", "shards"])
+def test_faults_that_pass_change_no_batch(proxy, layout):
+    faults = ["reset", "short", 503, "stall", "short, and says so"]
+    waiting, hit = list(faults), set()
+
+    def once_each(target):
+        if waiting and target not in hit:
+            hit.add(target)
+            return waiting.pop()
+        return None
+
+    proxy.fault = once_each
+    remote = batches(f"{proxy.root}/{layout}", bucket_timeout_sec=1)
+    np.testing.assert_equal(remote, batches(proxy.local[layout]))
+    assert not waiting
+
+
+@pytest.mark.parametrize(
+    "fault", [404, 403, "short, and says so", pytest.param(503, marks=pytest.mark.full)]
+)
+def test_a_lasting_fault_is_an_error_that_names_the_object(proxy, fault):
+    proxy.fault = lambda target: fault if "00002-of" in target else None
+    name = f"{proxy.root}/shards/imagenet2012/5.1.0/imagenet2012-train.tfrecord-00002-of-00004"
+    with pytest.raises(UsageError, match=f"{name} cannot be read"):
+        batches(f"{proxy.root}/shards", bucket_timeout_sec=1)
+
+
+def test_reads_are_concurrent_and_closing_does_not_wait_for_them(proxy):
+    source = opened("imagenet_vit", f"{proxy.root}/folders").sources["train"]
+    release = threading.Event()
+    proxy.fault = lambda target: release.wait(30) and None
+    loaders = Loaders(1)
+    waiting = loaders.threads.submit(source.plan(np.arange(21), None), {}, loaders)
+    support.wait_until(lambda: len(proxy.reads) == 21, 20)
+    loaders.close()
+    assert waiting.done()
+    release.set()
+
+
+@pytest.mark.parametrize("layout", ["folders", "shards"])
+def test_the_disk_cache_spares_the_second_run_its_reads_and_keeps_to_its_limit(
+    proxy, tmp_path, layout
+):
+    place, expected = f"{proxy.root}/{layout}", batches(proxy.local[layout])
+    for _ in range(2):
+        proxy.reads.clear()
+        np.testing.assert_equal(
+            batches(place, cache_dir=tmp_path / "a", disk_cache_bytes=1 << 20), expected
+        )
+    assert proxy.reads == []
+
+    np.testing.assert_equal(
+        batches(place, cache_dir=tmp_path / "b", disk_cache_bytes=20_000), expected
+    )
+    assert 0 < sum(path.stat().st_size for path in (tmp_path / "b").glob("objects/??/*")) <= 20_000
+
+
+def test_damage_in_the_disk_cache_names_both_the_object_and_its_copy(proxy, tmp_path):
+    place, options = f"{proxy.root}/folders", {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
+    batches(place, **options)
+    copy = next(tmp_path.glob("objects/??/*"))
+    copy.write_bytes(bytes(copy.stat().st_size))
+    with pytest.raises(UsageError, match=rf"{place}/\S+ \(or its cached copy, {copy}\)"):
+        batches(place, **options)
+
+
+def test_a_changed_object_is_not_served_from_the_cache(proxy, tmp_path):
+    options = {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
+    for content in (b"first", b"later"):
+        proxy.client.pipe_file("data/note", content)
+        assert support.InputOptions(**options).locate(f"{proxy.root}/note").open().read() == content
+        time.sleep(1.1)  # The emulator's generations count seconds.
+
+
+def test_the_index_spares_most_listings_and_notices_a_change_in_its_sample(
+    proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(listing, "SAMPLED_CLASSES", 1)
+    options = support.InputOptions(cache_dir=tmp_path)
+
+    def listed(*added):
+        for name, label in itertools.product(added, "abc"):
+            proxy.client.pipe_file(f"data/growing/{label}/{name}", b"image")
+        proxy.lists.clear()
+        classes = listing.list_classes(options.locate(f"{proxy.root}/growing"), options)
+        return [entry["files"] for entry in classes.values()], len(proxy.lists)
+
+    (first, many), (again, few) = listed("1.jpg"), listed()
+    assert first == again == [["1.jpg"]] * 3
+    assert few < many
+    assert listed("2.jpg")[0] == [["1.jpg", "2.jpg"]] * 3
+
+
+def test_the_commands_take_a_bucket(proxy, run, tmp_path, capsys):
+    flags = {"workload": "imagenet_vit", "workload_config": "tiny", "global_batch_size": 4}
+    remote = run(data_dir=f"{proxy.root}/shards", input_workers=2, **flags)
+    local = run(data_dir=proxy.local["shards"], experiment_name="local", **flags)
+    assert remote.json()["params_sha256"] == local.json()["params_sha256"]
+    assert (
+        "has no objects"
+        in run(data_dir=f"{proxy.root}/typo", experiment_name="x", expect=2, **flags).err
+    )
+
+    sizes = [f"--{name}={value}" for name, value in flags.items()]
+    assert (
+        "Examples/s"
+        in command(capsys, "bench", "step", *sizes, f"--data_dir={proxy.root}/shards").out
+    )
+    place = f"--data_dir={proxy.root}/folders"
+    assert json.loads(command(capsys, "data", "verify", place, "--json").out)["problems"] == []
+    command(capsys, "data", "pack", place, "--output_dir", tmp_path / "packed", "--num_shards=4")
+    assert support.contents(tmp_path / "packed") == support.contents(proxy.local["shards"])
