@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from algoperf.backends.jax import on_devices, sharding
+from algoperf.backends.jax import put_on_devices, sharding
 
 
 def get_replicate_sharding() -> NamedSharding:
@@ -19,7 +19,7 @@ def get_batch_dim_sharding() -> NamedSharding:
 
 
 def replicate(x: Any) -> Any:
-    return jax.tree.map(lambda leaf: on_devices(leaf, get_replicate_sharding()), x)
+    return jax.tree.map(lambda leaf: put_on_devices(leaf, get_replicate_sharding()), x)
 
 
 def shard_along_batch_dim(x: Any) -> Any:

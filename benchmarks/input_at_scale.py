@@ -11,9 +11,9 @@ import psutil
 
 from algoperf import spec
 from algoperf.data.options import InputOptions
-from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.workloads import registry
 from benchmarks.common import compare, interleaved
 from benchmarks.input import sample
@@ -45,8 +45,10 @@ def later_eval(folder: Path, title: str, options: InputOptions) -> bool:
 
 def memory(folder: Path, options: InputOptions) -> bool:
     source, peaks = sample.opened("imagenet_vit", folder, options).sources["train"], [0.0] * EPOCHS
-    stream = Stream(source=source, order=TrainOrder(EPOCH, BATCH, 0), stop=EPOCHS * EPOCH // BATCH)
-    with contextlib.closing(Loaders(2)) as loaders:
+    stream = Stream(
+        source=source, order=TrainSampler(EPOCH, BATCH, 0), stop=EPOCHS * EPOCH // BATCH
+    )
+    with contextlib.closing(WorkerPool(2)) as loaders:
         for number, _ in enumerate(stream.blocks(loaders)):
             epoch = number * BATCH // EPOCH
             peaks[epoch] = max(peaks[epoch], psutil.Process().memory_info().rss / 2**20)
@@ -69,7 +71,7 @@ def start_up(root: Path, options: InputOptions) -> bool:
     def seconds() -> float:
         start = time.perf_counter()
         source = sample.opened("imagenet_resnet", root, options).sources["train"]
-        next(Stream(source=source, order=TrainOrder(FULL_SIZE, 16, 0)).blocks())
+        next(Stream(source=source, order=TrainSampler(FULL_SIZE, 16, 0)).blocks())
         return time.perf_counter() - start
 
     listing = seconds()

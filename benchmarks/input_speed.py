@@ -14,12 +14,12 @@ import psutil
 from PIL import Image
 
 from algoperf.data.images import kernel
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.prepare.imagenet_pack import pack
 from benchmarks.common import at_least, compare, interleaved
 from benchmarks.input import peers, sample
@@ -37,11 +37,11 @@ def ours(
     workload: str, folder: Path, decoder: str, batch: int = peers.BATCH, images: int = IMAGES
 ) -> peers.Pass:
     options = InputOptions(decoder=decoder, cache_dir=folder.parent / "cache")
-    dataset, loaders = sample.opened(workload, folder, options), Loaders(peers.THREADS)
+    dataset, loaders = sample.opened(workload, folder, options), WorkerPool(peers.THREADS)
     source, seeds = dataset.sources["train"], itertools.count()
 
     def one_pass() -> int:
-        order = TrainOrder(
+        order = TrainSampler(
             len(source), batch, next(seeds), dataset.task.train_mixup_alpha, source.shard_ends
         )
         return sum(
@@ -56,7 +56,7 @@ def entropy_floor(folder: Path) -> peers.Pass:
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-ljpeg", "-o", library], check=True)
     decode = ctypes.CDLL(str(library)).entropy_decode
     decode.argtypes = ctypes.c_char_p, ctypes.c_ulong, ctypes.c_uint
-    crops = PhotoTransform(
+    crops = ImageTransform(
         crop_size=224,
         resize_size=256,
         scale_range=(0.08, 1),

@@ -16,11 +16,11 @@ from algoperf.data.datasets.librispeech import (
     MAX_SAMPLES,
     MAX_TOKENS,
     SAMPLE_RATE,
+    LibriSpeechSource,
     Limits,
-    Utterances,
 )
 from algoperf.data.formats.tables import MemoryPart
-from algoperf.data.formats.tokenizer import END, FakePieces
+from algoperf.data.formats.tokenizer import END, FakeTokenizer
 from algoperf.data.options import InputOptions
 from algoperf.data.source import Source
 from algoperf.workloads import registry
@@ -32,7 +32,7 @@ BATCH, WIDTH, VOCABULARY = 2, 128, 1024
 BATCHES = {"eval_train": 21, "validation": 21, "test": 10}
 
 
-def utterances(split: str) -> Utterances:
+def utterances(split: str) -> LibriSpeechSource:
     generator, count = np.random.default_rng(0), BATCH * BATCHES[split]
     if split == "eval_train":
         seconds = 17 * generator.beta(3, 1.2, 10_000)  # A mean of 12.1 s.
@@ -48,7 +48,7 @@ def utterances(split: str) -> Utterances:
         "samples": generator.integers(-3000, 3000, lengths.sum(), np.int16),
     }
     limits = Limits(MAX_SAMPLES, MAX_TOKENS)
-    return Utterances([MemoryPart(count, arrays)], FakePieces(VOCABULARY), limits)
+    return LibriSpeechSource([MemoryPart(count, arrays)], FakeTokenizer(VOCABULARY), limits)
 
 
 def compare(name: str, framework: str) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 
 from algoperf.data.datasets import wmt
 from algoperf.data.formats.tables import MemoryPart
-from algoperf.data.formats.tokenizer import END, FakePieces
+from algoperf.data.formats.tokenizer import END, FakeTokenizer
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.source import Splits
 from algoperf.hyperparameters import make_hyperparameters
@@ -42,14 +42,16 @@ class Cipher(WmtTask):
         generator, words = np.random.default_rng(0), np.arange(END + 1, MODEL.vocab_size)
         cipher = np.concatenate([range(END + 1), generator.permutation(words)])
 
-        def split(name: str, count: int) -> wmt.Pairs:
+        def split(name: str, count: int) -> wmt.WmtSource:
             lengths = generator.gamma(3, 9, count).astype(int)  # A mean of 27, with a long tail.
             sources = [[*generator.choice(words, length), END] for length in lengths]
             arrays = wmt.as_arrays(
                 [side for ids in sources for side in (ids, cipher[ids].tolist())]
             )
             size = MODEL.vocab_size
-            return wmt.Pairs([MemoryPart(count, arrays)], FakePieces(size), self.max_length, size)
+            return wmt.WmtSource(
+                [MemoryPart(count, arrays)], FakeTokenizer(size), self.max_length, size
+            )
 
         return self.splits_from(split)
 

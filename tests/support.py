@@ -26,7 +26,7 @@ from PIL import Image
 from algoperf.cli.main import main
 from algoperf.data.images import kernel
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import allocate
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset
@@ -153,7 +153,7 @@ def opened(name, folder, test_dir=None, inputs=None, **overrides):
 
 def examples(source, seeds=None):
     out = allocate(source.fields, len(source))
-    source.plan(np.arange(len(source)), seeds)(out, Loaders(0))
+    source.plan(np.arange(len(source)), seeds)(out, WorkerPool(0))
     return out
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import os
 
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError, require_packages
 
 FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
@@ -19,7 +19,7 @@ def missing_packages(framework: str) -> list[str]:
     return [name for name in FRAMEWORKS[framework] if importlib.util.find_spec(name) is None]
 
 
-def start(framework: str, options: BackendOptions, team: Team) -> Backend:
+def start(framework: str, options: BackendOptions, group: ControlGroup) -> Backend:
     """Applies a run's process-wide settings, and makes its back end the current one."""
     require_packages(f"--framework={framework}", *FRAMEWORKS[framework])
     if options.device == "xla" and importlib.util.find_spec("torch_xla") is None:
@@ -30,8 +30,8 @@ def start(framework: str, options: BackendOptions, team: Team) -> Backend:
     if options.device == "xla":  # Or it warns of its own deprecations at each compile.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     chosen = backend_class("xla" if options.device == "xla" else framework)
-    chosen.configure_process(options, team)
-    return make_current(chosen(options, team))
+    chosen.configure_process(options, group)
+    return make_current(chosen(options, group))
 
 
 def make_current(backend: Backend) -> Backend:
@@ -44,7 +44,7 @@ def make_current(backend: Backend) -> Backend:
 def stop(*, is_orderly: bool = True) -> None:
     """After an error the other processes may never come, so they are not waited for."""
     global _running
-    if _running is not None and (is_orderly or _running.team.size == 1):
+    if _running is not None and (is_orderly or _running.group.size == 1):
         _running.close()
     _running = None
 
@@ -57,7 +57,7 @@ def current(framework: str) -> Backend:
     """The run's back end. Outside a run, one with default options that changes no setting."""
     if _running is not None and _running.framework == framework:
         return _running
-    return backend_class(framework)(BackendOptions(), Team())
+    return backend_class(framework)(BackendOptions(), ControlGroup())
 
 
 def backend_class(name: str) -> type[Backend]:

@@ -14,9 +14,9 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.backends.serialization.model import ModelSaver
-from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ T = TypeVar("T")
 STEPS_AHEAD = 3
 
 
-class Placer(NamedTuple):
+class DeviceTransfer(NamedTuple):
     send: Callable[[Arrays], Any]  # Moves a block to the devices as it is. Any thread may call it.
     finish: Callable[[Any], Sequence[spec.Batch]]  # Makes batches of what was sent.
     # Whether finishing is part of the program of the step that draws a batch. Then none may be
@@ -76,15 +76,15 @@ class Backend(abc.ABC):
     # Whether all processes run one program on global arrays, and not each a replica on its own.
     is_spmd: ClassVar[bool] = False
 
-    def __init__(self, options: BackendOptions, team: Team) -> None:
+    def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
         self.options = options
-        self.team = team
-        self.process_index = team.rank  # Which share of a batch it loads. A TPU has its own idea.
+        self.group = group
+        self.process_index = group.rank  # Which share of a batch it loads. A TPU has its own idea.
         self.has_begun_a_trial = False
 
     @classmethod
     @abc.abstractmethod
-    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+    def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
         """Makes the global settings and joins the other processes, before any device is used."""
 
     @abc.abstractmethod
@@ -100,7 +100,9 @@ class Backend(abc.ABC):
         """The framework's random keys for the rows of a uint32 [n, 2] array."""
 
     @abc.abstractmethod
-    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
+    def device_transfer(
+        self, finish: DevicePreprocess | None, *, for_training: bool = False
+    ) -> DeviceTransfer:
         """What turns a block into finished batches on the devices."""
 
     @abc.abstractmethod
@@ -138,7 +140,7 @@ class Backend(abc.ABC):
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         """Has the framework's profiler write to this folder."""
 
-    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+    def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
         """The parameters and the model state as evals, hashes and other programs take them."""
         return model
 
@@ -153,11 +155,13 @@ class Backend(abc.ABC):
         """Starts the work that has only been noted so far."""
         return
 
-    def align_model(self, params: spec.ParameterContainer) -> None:
+    def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
         """Gives every replica rank 0's batch statistics, so that there is one model to judge."""
         return
 
-    def rehearse(self, loss: Callable[[], spec.Tensor], params: spec.ParameterContainer) -> None:
+    def warm_up_ddp_buckets(
+        self, loss: Callable[[], spec.Tensor], params: spec.ParameterContainer
+    ) -> None:
         """Before a restore, brings the framework to where a first step would have left it."""
         return
 
@@ -190,17 +194,17 @@ class Backend(abc.ABC):
 
     def sum_over_processes(self, totals: dict[str, float]) -> dict[str, float]:
         """For sums over what `to_host` gave."""
-        shares = [totals] if self.is_spmd else self.team.gather("the sums of an eval", totals)
+        shares = [totals] if self.is_spmd else self.group.gather("the sums of an eval", totals)
         return {name: sum(share[name] for share in shares) for name in totals}
 
     def over_all_rows(self, rows: Arrays, measure: Callable[[Arrays], T]) -> T:
         """A JSON value from the rows that `to_host` gave to all processes, in no set order."""
-        if self.is_spmd or self.team.size == 1:
+        if self.is_spmd or self.group.size == 1:
             return measure(rows)
         np.savez(ours := io.BytesIO(), allow_pickle=False, **rows)
-        arrived = self.team.to_leader(range(self.team.size), ours.getvalue())
+        arrived = self.group.send_to_rank_zero(range(self.group.size), ours.getvalue())
         shares = [np.load(io.BytesIO(content)) for _, content in arrived]
-        return self.team.by_leader(
+        return self.group.run_on_rank_zero(
             "the metrics of a whole split",
             lambda: measure({name: np.concatenate([s[name] for s in shares]) for name in rows}),
         )
@@ -226,7 +230,7 @@ class Backend(abc.ABC):
     def users_compile_cache(cls) -> str | None:
         return os.environ.get(cls.compile_cache_variable) or None
 
-    def head_start(self) -> str | None:
+    def warm_cache_reason(self) -> str | None:
         """Why a trial that starts now would not pay for its compilation in full."""
         cache = self.users_compile_cache()
         if self.compiles and cache and os.path.isdir(cache) and os.listdir(cache):
@@ -236,11 +240,11 @@ class Backend(abc.ABC):
         return None
 
     @staticmethod
-    def require_process_count(runtime: str, found: int, team: Team) -> None:
+    def require_process_count(runtime: str, found: int, group: ControlGroup) -> None:
         """Or each process would train alone, or wait for others that were never started."""
-        if found != team.size:
+        if found != group.size:
             raise UsageError(
-                f"The launch has {team.size} process(es), but {runtime} finds {found}. Start one "
+                f"The launch has {group.size} process(es), but {runtime} finds {found}. Start one "
                 "on each host, and no more: for several hosts, by torchrun with --nnodes and "
                 "--nproc_per_node=1, or by srun. One process drives all the devices of its host."
             )

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from algoperf import spec
-from algoperf.backends.base import Placer
+from algoperf.backends.base import DeviceTransfer
 from algoperf.data.pipeline.batches import nested
 
 
@@ -15,18 +15,18 @@ class InputQueue(Iterator[spec.Batch]):
     def __init__(
         self,
         blocks: Generator[Any, None, None],
-        placer: Placer,
+        device_transfer: DeviceTransfer,
         start: int,
         has_borrowed_row: bool = False,
     ) -> None:
         self._has_borrowed_row = has_borrowed_row
         self.position = start
         self._blocks = blocks
-        self._finish = placer.finish
+        self._finish = device_transfer.finish
         self._ready: collections.deque[spec.Batch] = collections.deque()
         # Starting the workers and compiling `finish` are the harness's costs, not a first step's.
         self._arrived = [next(blocks)]
-        if not placer.is_lazy:
+        if not device_transfer.is_lazy:
             self._refill()
 
     def __next__(self) -> spec.Batch:

@@ -21,14 +21,14 @@ from algoperf.backends.base import (
     STEPS_AHEAD,
     Backend,
     BackendOptions,
-    Placer,
+    DeviceTransfer,
     StepEnd,
     cut_into_batches,
 )
 from algoperf.backends.serialization.model import ModelSaver
-from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError, require_packages
 
 
@@ -37,20 +37,20 @@ def sharding(*axes: str | None) -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
 
 
-def on_devices(values: Any, layout: NamedSharding) -> Array:
+def put_on_devices(values: Any, layout: NamedSharding) -> Array:
     """For values that every process has. Unlike `jax.device_put`, it exchanges nothing."""
     if layout.is_fully_addressable:
         return jax.device_put(values, layout)
     if isinstance(values, Array) and not values.is_fully_addressable:
         return jax.device_put(values, layout)
     if isinstance(values, Array) and jax.dtypes.issubdtype(values.dtype, jax.dtypes.prng_key):
-        data = on_devices(jax.random.key_data(values), layout)
+        data = put_on_devices(jax.random.key_data(values), layout)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(values))
     host = np.asarray(values)
     return jax.make_array_from_callback(host.shape, layout, lambda index: host[index])
 
 
-def whole(array: Any) -> np.ndarray:
+def gather_to_host(array: Any) -> np.ndarray:
     if isinstance(array, Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         array = _replicated(array)
     return np.asarray(array)
@@ -64,7 +64,7 @@ def _same(array: Array) -> Array:
     return array
 
 
-def memory_figures(device: Any) -> dict[str, int]:
+def memory_stats(device: Any) -> dict[str, int]:
     """Returns what the device says of its memory. A CPU or a Pathways device says nothing."""
     try:
         return device.memory_stats() or {}
@@ -94,8 +94,8 @@ def _add_xla_flag(name: str, value: str) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
-def _join_processes(team: Team) -> None:
-    launch, (server, port) = team.launch, team.listener()
+def _join_processes(group: ControlGroup) -> None:
+    launch, (server, port) = group.launch, group.listener()
     if server:
         server.close()
     # Several processes on a host take a GPU each, unless the launcher has seen to that.
@@ -103,8 +103,8 @@ def _join_processes(team: Team) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
     jax.distributed.initialize(
         f"{launch.host}:{port}",
-        team.size,
-        team.rank,
+        group.size,
+        group.rank,
         local_device_ids=None if has_own_gpus else launch.local_rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=f"{launch.bind_host or '[::]'}:{port}",
@@ -123,14 +123,14 @@ def _join_pathways() -> None:
         ) from None
 
 
-class Layout:
+class ArrayLayout:
     """How arrays lie for a submission. Here they have their true shapes; `compat` has pmap's."""
 
     def training_batch(self, batch: spec.Batch) -> spec.Batch:
         return batch
 
     def model(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        return jax.tree.map(lambda x: on_devices(x, sharding()), model)
+        return jax.tree.map(lambda x: put_on_devices(x, sharding()), model)
 
     def optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
         """An array that gains the mesh in step 1 would have the step compiled again in step 2."""
@@ -140,9 +140,9 @@ class Layout:
 
         if not any(map(is_unplaced, jax.tree.leaves(state))):
             return state
-        return jax.tree.map(lambda x: on_devices(x, sharding()) if is_unplaced(x) else x, state)
+        return jax.tree.map(lambda x: put_on_devices(x, sharding()) if is_unplaced(x) else x, state)
 
-    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+    def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
         return model
 
 
@@ -151,9 +151,9 @@ class JaxBackend(Backend):
     compile_cache_variable = "JAX_COMPILATION_CACHE_DIR"
     compiles = is_spmd = True
 
-    def __init__(self, options: BackendOptions, team: Team) -> None:
-        super().__init__(options, team)
-        self.process_index = jax.process_index() if team.size > 1 else 0
+    def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
+        super().__init__(options, group)
+        self.process_index = jax.process_index() if group.size > 1 else 0
         self.device_kind = jax.devices()[0].device_kind
         self.device_count = jax.device_count()
         self.platform = jax.devices()[0].platform
@@ -164,11 +164,11 @@ class JaxBackend(Backend):
             is_fast_mode = options.precision == "bfloat16" and not options.deterministic
             capability = getattr(jax.local_devices()[0], "compute_capability", "")
             self.fuses_attention = is_fast_mode and capability.startswith(("8.", "9.", "10."))
-        self.layout = Layout()
+        self.layout = ArrayLayout()
         self._step_ends: collections.deque[Any] = collections.deque()
 
     @classmethod
-    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+    def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
         if options.device != "cpu" and importlib.util.find_spec("jax_plugins"):
             _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
             if options.deterministic:
@@ -181,14 +181,14 @@ class JaxBackend(Backend):
             jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_default_prng_impl", "threefry2x32")
         jax.config.update("jax_threefry_partitionable", True)
-        if team.size > 1:
-            _join_processes(team)
+        if group.size > 1:
+            _join_processes(group)
         if "proxy" in (jax.config.values["jax_platforms"] or ""):
             _join_pathways()
         else:
-            cls.require_process_count("JAX", jax.process_count(), team)
+            cls.require_process_count("JAX", jax.process_count(), group)
         owners = [device.process_index for device in jax.devices()]
-        if team.size > 1 and owners != sorted(owners):
+        if group.size > 1 and owners != sorted(owners):
             logging.warning(
                 "JAX does not list its devices host by host. Batches have the same examples as on "
                 "one host, but in another order."
@@ -201,7 +201,7 @@ class JaxBackend(Backend):
 
     def close(self) -> None:
         self._step_ends.clear()
-        if self.team.size > 1:
+        if self.group.size > 1:
             jax.distributed.shutdown()
 
     def begin_trial(self, seed: int) -> None:
@@ -211,7 +211,9 @@ class JaxBackend(Backend):
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return _to_device(list(words))
 
-    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
+    def device_transfer(
+        self, finish: DevicePreprocess | None, *, for_training: bool = False
+    ) -> DeviceTransfer:
         by_rows = sharding("batch")
 
         @functools.partial(jax.jit, in_shardings=by_rows, out_shardings=by_rows)
@@ -222,13 +224,13 @@ class JaxBackend(Backend):
         def send(block: Arrays) -> list[spec.Batch]:
             # Cut on the host: on the device, XLA would compile a kernel for each slice.
             batches = cut_into_batches(block)
-            if self.team.size > 1:
+            if self.group.size > 1:
                 from_share = functools.partial(jax.make_array_from_process_local_data, by_rows)
                 return jax.tree.map(from_share, batches)
             # Many small ones go faster as the arguments of `place`.
             return jax.device_put(batches, by_rows) if len(batches) == 1 else batches
 
-        return Placer(send, place)
+        return DeviceTransfer(send, place)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         params, state = self.layout.model(model)
@@ -238,8 +240,8 @@ class JaxBackend(Backend):
     def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
         return self.layout.optimizer_state(state)
 
-    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        return self.layout.plain(model)
+    def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        return self.layout.unreplicate(model)
 
     def end_step(self, params: spec.ParameterContainer) -> StepEnd | None:
         # The next step may donate the parameters, so what we wait on is a value made from one.
@@ -255,7 +257,7 @@ class JaxBackend(Backend):
         """JAX cannot reset its count, so this is the peak since the process began."""
         # A TPU counts a program's temporaries apart from the arrays, as reserved.
         keys = "peak_bytes_in_use", "peak_bytes_reserved"
-        figures = map(memory_figures, jax.local_devices())
+        figures = map(memory_stats, jax.local_devices())
         return max(sum(figure.get(key, 0) for key in keys) for figure in figures) or None
 
     def wait(self) -> None:
@@ -264,14 +266,14 @@ class JaxBackend(Backend):
         jax.effects_barrier()
 
     def to_host(self, tensor: spec.Tensor) -> np.ndarray:
-        array = whole(tensor)
+        array = gather_to_host(tensor)
         return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
     def from_host(self, array: np.ndarray) -> Array:
-        return on_devices(array, sharding("batch"))
+        return put_on_devices(array, sharding("batch"))
 
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
-        return ((name, whole(leaf)) for name, leaf in named_leaves(params))
+        return ((name, gather_to_host(leaf)) for name, leaf in named_leaves(params))
 
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:
         from algoperf.backends.serialization.jax import JaxSaver
@@ -285,7 +287,7 @@ class JaxBackend(Backend):
 
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         return jax.profiler.trace(
-            folder / f"rank_{self.team.rank}" if self.team.size > 1 else folder
+            folder / f"rank_{self.group.rank}" if self.group.size > 1 else folder
         )
 
 

@@ -21,15 +21,15 @@ from algoperf.backends.base import (
     STEPS_AHEAD,
     Backend,
     BackendOptions,
-    Placer,
+    DeviceTransfer,
     StepEnd,
     cut_into_batches,
 )
 from algoperf.backends.serialization.model import ModelSaver
-from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
 from algoperf.distributed.env import Launch, read_launch
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
 _Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
@@ -57,21 +57,23 @@ def choose_device(wanted: str, launch: Launch) -> torch.device:
     return torch.device("cpu")
 
 
-def join_process_group(device: torch.device, team: Team | None = None) -> None:
+def join_process_group(device: torch.device, group: ControlGroup | None = None) -> None:
     """Submissions use collectives whenever a launcher started them, even as its only process."""
     engine = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return
-    if team is None:
+    if group is None:
         dist.init_process_group(engine)
         return
     # A store of its own, since torchrun's still holds the addresses from before a restart.
-    server, port = team.listener()
+    server, port = group.listener()
     listening = server.detach() if server else None
-    store = dist.TCPStore(team.launch.host, port, team.size, team.leads, master_listen_fd=listening)
-    dist.init_process_group(engine, store=store, rank=team.rank, world_size=team.size)
+    store = dist.TCPStore(
+        group.launch.host, port, group.size, group.is_rank_zero, master_listen_fd=listening
+    )
+    dist.init_process_group(engine, store=store, rank=group.rank, world_size=group.size)
 
 
 def torchrun_command(gpus: int) -> str:
@@ -83,10 +85,10 @@ def torchrun_command(gpus: int) -> str:
     )
 
 
-def bare_module(model: nn.Module) -> nn.Module:
+def unwrap_module(model: nn.Module) -> nn.Module:
     model = getattr(model, "_orig_mod", model)
     wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    return bare_module(model.module) if isinstance(model, wrappers) else model
+    return unwrap_module(model.module) if isinstance(model, wrappers) else model
 
 
 def keep_jax_on_the_cpu() -> None:
@@ -112,11 +114,11 @@ class PyTorchBackend(Backend):
     framework = "pytorch"
     compile_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
-    def __init__(self, options: BackendOptions, team: Team) -> None:
-        super().__init__(options, team)
+    def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
+        super().__init__(options, group)
         self.device = self._choose_device()
-        self.device_count = team.size
-        self.uses_ddp = team.launch.launcher is not None
+        self.device_count = group.size
+        self.uses_ddp = group.launch.launcher is not None
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
         self.compiles = self._choose_to_compile()
@@ -131,7 +133,7 @@ class PyTorchBackend(Backend):
         self._step_ends: collections.deque[StepEnd] = collections.deque()
 
     @classmethod
-    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+    def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
         keep_jax_on_the_cpu()
         if options.limit_cuda_split_size:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:256")
@@ -146,10 +148,10 @@ class PyTorchBackend(Backend):
             warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
         torch.backends.cudnn.benchmark = not options.deterministic
         torch.set_float32_matmul_precision("high" if options.tf32_matmuls else "highest")
-        device = choose_device(options.device, team.launch)
-        if team.launch.launcher:
-            join_process_group(device, team)
-        used = team.launch.local_size
+        device = choose_device(options.device, group.launch)
+        if group.launch.launcher:
+            join_process_group(device, group)
+        used = group.launch.local_size
         if device.type == "cuda" and (count := torch.cuda.device_count()) > used:
             message = "This machine has %d GPUs, and the run uses %d. To use them all:\n  %s"
             logging.warning(message, count, used, torchrun_command(count))
@@ -164,7 +166,7 @@ class PyTorchBackend(Backend):
 
     def close(self) -> None:
         self.match_cpu_threads(self._own_threads)  # A resumed trial may have changed them.
-        if self.team.launch.launcher and dist.is_initialized():
+        if self.group.launch.launcher and dist.is_initialized():
             dist.destroy_process_group()
 
     def begin_trial(self, seed: int) -> None:
@@ -189,7 +191,9 @@ class PyTorchBackend(Backend):
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return list((words % 2**31).astype(np.int32))
 
-    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
+    def device_transfer(
+        self, finish: DevicePreprocess | None, *, for_training: bool = False
+    ) -> DeviceTransfer:
         ops = Ops(self.device, row_axis=1)
         side = torch.cuda.Stream(self.device) if self._cuda else None
 
@@ -216,14 +220,14 @@ class PyTorchBackend(Backend):
             # As plain views, an in-place change to one batch would spoil another's backward pass.
             return [{name: view.data for name, view in batch.items()} for batch in batches]
 
-        return Placer(send, place)
+        return DeviceTransfer(send, place)
 
     def move(self, module: nn.Module) -> nn.Module:
         """For `init_model_fn`, which a submission may call again and then train the result of."""
         return self.replicated(module.to(self.device))
 
     def replicated(self, module: nn.Module) -> nn.Module:
-        if not self.uses_ddp or module is not bare_module(module):
+        if not self.uses_ddp or module is not unwrap_module(module):
             return module
         return nn.parallel.DistributedDataParallel(module, [self.device] if self._cuda else None)
 
@@ -235,14 +239,16 @@ class PyTorchBackend(Backend):
         if self.compiles and callable(workload.loss_fn):
             vars(workload)["loss_fn"] = torch.compile(workload.loss_fn)
 
-    def align_model(self, params: spec.ParameterContainer) -> None:
-        if self.team.size > 1:
-            for buffer in bare_module(params).buffers():
+    def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
+        if self.group.size > 1:
+            for buffer in unwrap_module(params).buffers():
                 dist.broadcast(buffer, 0)
 
-    def rehearse(self, loss: Callable[[], Tensor], params: spec.ParameterContainer) -> None:
+    def warm_up_ddp_buckets(
+        self, loss: Callable[[], Tensor], params: spec.ParameterContainer
+    ) -> None:
         # DDP regroups its gradients after its first backward pass, which changes how they round.
-        if self.team.size > 2:
+        if self.group.size > 2:
             loss().backward()
 
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:
@@ -260,7 +266,7 @@ class PyTorchBackend(Backend):
         with torch.profiler.profile() as profiler:
             yield
         folder.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(folder / f"rank_{self.team.rank}.pt.trace.json"))
+        profiler.export_chrome_trace(str(folder / f"rank_{self.group.rank}.pt.trace.json"))
 
     def are_params(self, value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -297,7 +303,7 @@ class PyTorchBackend(Backend):
         return tensor
 
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
-        return ((name, self.to_host(p)) for name, p in bare_module(params).named_parameters())
+        return ((name, self.to_host(p)) for name, p in unwrap_module(params).named_parameters())
 
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         return torch.random.fork_rng(devices=[self.device] if self._cuda else [])

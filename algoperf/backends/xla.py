@@ -18,14 +18,14 @@ from absl import logging
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.base import STEPS_AHEAD, BackendOptions, Placer
+from algoperf.backends.base import STEPS_AHEAD, BackendOptions, DeviceTransfer
 from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend, keep_jax_on_the_cpu
 from algoperf.backends.serialization.model import ModelSaver
 from algoperf.backends.serialization.xla import XlaSaver
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
 _SETTLING_STEPS = 3  # A state is created, and a rate leaves 0, which XLA treats as a constant.
@@ -55,8 +55,8 @@ class XlaBackend(PyTorchBackend):
     is_spmd = True
     kept_between_trials = "XLA keeps what it compiled"
 
-    def __init__(self, options: BackendOptions, team: Team) -> None:
-        super().__init__(options, team)
+    def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
+        super().__init__(options, group)
         self.compiles, self.uses_ddp = True, False
         self.process_index = xr.process_index()
         self.device_count = count = xr.global_runtime_device_count()
@@ -70,15 +70,15 @@ class XlaBackend(PyTorchBackend):
         self._steps_that_compiled: list[int] = []
 
     @classmethod
-    def configure_process(cls, options: BackendOptions, team: Team) -> None:
+    def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
         keep_jax_on_the_cpu()
         # A TPU's runtime would let the host queue 32 programs, and a step is one.
         os.environ.setdefault("XLA_TPU_MAX_INFLIGHT_COMPUTATIONS", str(STEPS_AHEAD))
         xr.use_spmd()
         # The first use of the runtime, which has to come before any backward pass.
         xr.global_runtime_device_count()
-        cls.require_process_count("torch_xla", xr.process_count(), team)
-        if team.size > 1 and "spatial" in options.spmd_sharding:
+        cls.require_process_count("torch_xla", xr.process_count(), group)
+        if group.size > 1 and "spatial" in options.spmd_sharding:
             raise UsageError("Spatial sharding works on one host only. Use --spmd_sharding=batch.")
         torch.compiler.set_stance("force_eager")  # A submission's own compiled parts join the step.
         # To a submission, all the hosts are one process.
@@ -98,7 +98,9 @@ class XlaBackend(PyTorchBackend):
         met.clear_all()
         self._seed, self._steps, self._steps_that_compiled = seed, 0, []
 
-    def placer(self, finish: Finish | None, *, for_training: bool = False) -> Placer:
+    def device_transfer(
+        self, finish: DevicePreprocess | None, *, for_training: bool = False
+    ) -> DeviceTransfer:
         ops = Ops(self.device, row_axis=0)
 
         def layout(name: str, tensor: Tensor, image_axes: Any) -> tuple[xs.Mesh, Any]:
@@ -113,7 +115,7 @@ class XlaBackend(PyTorchBackend):
                 tensor = torch.from_numpy(array)
                 tensor = tensor.to(BATCH_DTYPES.get(tensor.dtype, tensor.dtype))
                 mesh, axes = layout(name, tensor, _BHWC if finish else _BCHW)
-                sharding = xs.ShardingSpec(mesh, axes, minibatch=self.team.size > 1)
+                sharding = xs.ShardingSpec(mesh, axes, minibatch=self.group.size > 1)
                 (batch[name],) = xm.send_cpu_data_to_device(tensor, self.device, sharding)
             return batch
 
@@ -124,7 +126,7 @@ class XlaBackend(PyTorchBackend):
                     xs.mark_sharding(tensor, *layout(name, tensor, _BCHW))
             return [batch]
 
-        return Placer(send, place, is_lazy=True)
+        return DeviceTransfer(send, place, is_lazy=True)
 
     def by_rows(self, tensor: Tensor) -> Tensor:
         xs.mark_sharding(tensor, self._row_mesh, ("batch", *[None] * (tensor.ndim - 1)))
@@ -149,10 +151,12 @@ class XlaBackend(PyTorchBackend):
     def prepare_loss(self, workload: spec.Workload) -> None:
         """It is compiled with the rest of the step."""
 
-    def align_model(self, params: spec.ParameterContainer) -> None:
+    def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
         """There is only one."""
 
-    def rehearse(self, loss: Callable[[], Tensor], params: spec.ParameterContainer) -> None:
+    def warm_up_ddp_buckets(
+        self, loss: Callable[[], Tensor], params: spec.ParameterContainer
+    ) -> None:
         """A first step leaves nothing behind."""
 
     def saver(self, params: spec.ParameterContainer) -> ModelSaver:

@@ -15,8 +15,8 @@ from algoperf.storage import client
 from algoperf.storage.files import to_json, write_json
 from algoperf.suites import calibration
 from algoperf.suites.calibration import Calibration
-from algoperf.suites.options import SET_BY_THE_SUITE, Options
-from algoperf.suites.run import Campaign
+from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
+from algoperf.suites.run import SuiteRun
 from algoperf.suites.suite import Suite, load_suite, make_suite
 
 _OWN = {
@@ -37,7 +37,7 @@ class Settings:
     )
     dry_run: bool = flag(False, "Print the plan and the commands of the tuning, and start nothing.")
     json: bool = flag(False, "Print JSON in place of tables.")
-    options: Mapping[str, Any] = passed_on(Options)
+    options: Mapping[str, Any] = passed_on(SuiteOptions)
     flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
 
     def load(self, **options: Any) -> Suite:
@@ -58,10 +58,10 @@ def main(settings: Settings) -> int:
     as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
     folder = settings.output_dir or Path("suite_results" if client.is_url(root) else root)
 
-    def campaign(phase: str, its: Suite) -> Campaign:
+    def campaign(phase: str, its: Suite) -> SuiteRun:
         place = f"{root}/{phase}" if client.is_url(root) else Path(root, phase)
         its = replace(its, name=f"{suite.name}, {phase}")
-        return Campaign(its, place, folder / phase / "_suite", dry_run=settings.dry_run)
+        return SuiteRun(its, place, folder / phase / "_suite", dry_run=settings.dry_run)
 
     tuning = campaign("tuning", calibration.tuning_suite(suite, root))
     if settings.dry_run:

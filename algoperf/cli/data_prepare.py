@@ -88,7 +88,7 @@ def main(settings: Settings) -> int:
     return DONE
 
 
-def _request(settings: Settings) -> recipes.Request:
+def _request(settings: Settings) -> recipes.PrepareRequest:
     wanted = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
     wanted["imagenet_v2"] = (
         wanted["imagenet"] if settings.imagenet_v2 is None else settings.imagenet_v2
@@ -100,7 +100,7 @@ def _request(settings: Settings) -> recipes.Request:
     temp_dir = settings.temp_dir or settings.data_dir / "downloads"
     require_writable(settings.data_dir, "--data_dir")
     require_writable(temp_dir, "--temp_dir")
-    return recipes.Request(
+    return recipes.PrepareRequest(
         datasets=[name for name, is_wanted in wanted.items() if is_wanted],
         optional=[name for name in wanted if not getattr(settings, name)],
         raw_dir=settings.raw_dir,

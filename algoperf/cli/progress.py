@@ -31,9 +31,9 @@ def _eval_line(row: dict[str, float]) -> str:
 
 
 def _standing(trial: Trial) -> str:
-    job, state = trial.job, trial.state
+    context, state = trial.context, trial.state
     spent = trial.clock.submission_sec()
-    text = f"step {state.global_step:,}, {duration(spent)} of {duration(job.budget_sec)}"
+    text = f"step {state.global_step:,}, {duration(spent)} of {duration(context.budget_sec)}"
     if state.global_step > 1 and (steady := spent - trial.clock.seconds()["first_step"]) > 0:
         text += f", {(state.global_step - 1) / steady:,.1f} steps/s"
     return text
@@ -47,7 +47,7 @@ class PlainDisplay:
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        self.log.move_to(trial.keeper.folder)
+        self.log.move_to(trial.recorder.folder)
         logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
         logging.info("Hyperparameters: %s", trial.point.values)
         over = threading.Event()
@@ -82,7 +82,7 @@ class LiveDisplay:
         from rich.console import Console
         from rich.live import Live
 
-        self.log.move_to(trial.keeper.folder)
+        self.log.move_to(trial.recorder.folder)
         with Live(
             get_renderable=lambda: _panel(trial),
             console=Console(stderr=True),
@@ -108,12 +108,12 @@ def _panel(trial: Trial) -> "RenderableType":
     from rich.progress_bar import ProgressBar
     from rich.text import Text
 
-    job, state, point = trial.job, trial.state, trial.point
-    done = trial.clock.submission_sec() / job.budget_sec
-    if limit := job.settings.max_global_steps:
+    context, state, point = trial.context, trial.state, trial.point
+    done = trial.clock.submission_sec() / context.budget_sec
+    if limit := context.settings.max_global_steps:
         done = max(done, state.global_step / limit)
-    name = f"validation/{job.workload.target_metric_name}"
-    metric = f"{name}: target {job.workload.validation_target_value:g}"
+    name = f"validation/{context.workload.target_metric_name}"
+    metric = f"{name}: target {context.workload.validation_target_value:g}"
     if state.eval_results and state.best_validation_value is not None:
         latest = state.eval_results[-1][1][name]
         metric += f", latest {latest:.4f}, best {state.best_validation_value:.4f}"

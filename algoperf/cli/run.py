@@ -10,13 +10,13 @@ from absl import logging
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
 from algoperf.distributed.env import read_launch
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import DONE, FAILED, STOPPED
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import failures
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
-from algoperf.runner.study import Outcome, Study
+from algoperf.runner.study import Study, StudyResult
 from algoperf.storage.files import to_json
 
 __all__ = ["Settings", "main"]
@@ -29,21 +29,21 @@ def main(settings: Settings) -> int:
     console.set_up_logging(may_be_terminal=terminal)
     log, stop = RankLog(launch.rank, terminal), StopRequest()
     display = (progress.LiveDisplay if terminal else progress.PlainDisplay)(log)
-    with stop.listening(), contextlib.closing(Team(launch)) as team:
-        team.last_words.append(log.announce)
+    with stop.listening(), contextlib.closing(ControlGroup(launch)) as group:
+        group.failure_hooks.append(log.announce)
         # Under --json, what a submission prints must not get into the JSON.
         with (
             contextlib.redirect_stdout(sys.stderr if settings.json else sys.stdout),
             log.capturing(),
         ):
             try:
-                outcome = Study(settings, team, stop).run(display)
+                outcome = Study(settings, group, stop).run(display)
             except BaseException as error:
-                return _give_up(error, team)
+                return _give_up(error, group)
             _log_ending(outcome, settings)
-        if team.leads and settings.json:
+        if group.is_rank_zero and settings.json:
             print(to_json(outcome.summaries))
-        elif team.leads and outcome.summaries:
+        elif group.is_rank_zero and outcome.summaries:
             _print_closing_tables(outcome)
         sys.stdout.flush()
     if outcome.interrupted:
@@ -51,18 +51,18 @@ def main(settings: Settings) -> int:
     return FAILED if any(s.status is Status.FAILED for s in outcome.summaries) else DONE
 
 
-def _give_up(error: BaseException, team: Team) -> int:
+def _give_up(error: BaseException, group: ControlGroup) -> int:
     """Rank 0 says why before the others exit, at which a launcher would kill it."""
-    failure = failures.describe(error, team.rank)
-    team.report(failure)
-    if team.size == 1 and failure.details:
+    failure = failures.describe(error, group.rank)
+    group.report(failure)
+    if group.size == 1 and failure.details:
         raise error
     if failure.exit_status != STOPPED:
         print(f"error: {failure.details or failure.headline}", file=sys.stderr, flush=True)
     return failure.exit_status
 
 
-def _log_ending(outcome: Outcome, settings: Settings) -> None:
+def _log_ending(outcome: StudyResult, settings: Settings) -> None:
     if summaries := outcome.summaries:
         score = min(map(progress.time_or_inf, summaries))
         logging.info("Final %s score: %s", summaries[0].workload, score)
@@ -71,7 +71,7 @@ def _log_ending(outcome: Outcome, settings: Settings) -> None:
         logging.warning("Stopped by a signal. To go on, add --resume_last_run%s.", instead)
 
 
-def _print_closing_tables(outcome: Outcome) -> None:
+def _print_closing_tables(outcome: StudyResult) -> None:
     summaries, first = outcome.summaries, outcome.summaries[0]
     metric = first.target_metric_name
     print()

@@ -10,7 +10,7 @@ from algoperf.cli import console
 from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
 from algoperf.scoring import logs, outcomes, outputs
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import Standings, amount, standings_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
 from algoperf.storage.files import to_json
@@ -19,7 +19,7 @@ _DETAILS_SHOWN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Options):
+class Settings(ScoringOptions):
     submission_directory: Path | str | None = flag(
         None,
         "DIR: the results, at any level from one trial up. It may be a gs:// or s3:// URL.",
@@ -70,7 +70,9 @@ def main(settings: Settings) -> int:
 def score_and_save(settings: Settings) -> Standings:
     folder = settings.output_dir
     require_writable(folder, "--output_dir")
-    options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Options)}
+    options = {
+        field.name: getattr(settings, field.name) for field in dataclasses.fields(ScoringOptions)
+    }
     board = scoring.score(settings.source, **options)
     if settings.comparison:
         board.entry(settings.comparison)

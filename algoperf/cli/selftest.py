@@ -14,8 +14,8 @@ from algoperf.cli import console
 from algoperf.data.images import kernel
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.selftest import schedule, targets
-from algoperf.diagnose.selftest.schedule import Result
-from algoperf.diagnose.selftest.targets import Target
+from algoperf.diagnose.selftest.schedule import CheckReport
+from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.distributed.env import read_launch
 from algoperf.errors import DONE, FAILED, UsageError, require_writable
 from algoperf.fields import as_names, flag
@@ -50,7 +50,7 @@ def main(settings: Settings) -> int:
             "Run it on a slice of one host, such as v4-8."
         )
     chosen, output = _targets(settings), _output_file(settings.output)
-    results: list[Result] = []
+    results: list[CheckReport] = []
     report: dict[str, Any] = {"machine": _machine(), "finished": False, "checks": results}
     stream = sys.stderr if settings.json else sys.stdout
 
@@ -79,7 +79,7 @@ def main(settings: Settings) -> int:
     return FAILED if counts["failed"] else DONE
 
 
-def _targets(settings: Settings) -> list[Target]:
+def _targets(settings: Settings) -> list[DeviceTarget]:
     installed = {target.name: target for target in targets.installed()}
     if not installed:
         raise UsageError("Neither PyTorch nor JAX is installed. `algoperf doctor` says how.")

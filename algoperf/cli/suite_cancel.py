@@ -7,7 +7,7 @@ from algoperf.errors import DONE
 from algoperf.storage.files import to_json
 from algoperf.suites.driver import stop_and_wait
 from algoperf.suites.executors import make_executor
-from algoperf.suites.executors.base import State
+from algoperf.suites.executors.base import JobState
 
 __all__ = ["Settings", "main"]
 
@@ -15,7 +15,7 @@ __all__ = ["Settings", "main"]
 def main(settings: Settings) -> int:
     settings.journal().is_cancelled = True  # First, or `suite run` would start the jobs again.
     journal = settings.journal()
-    alive = [name for name, state in journal.states().items() if state is not State.ENDED]
+    alive = [name for name, state in journal.states().items() if state is not JobState.ENDED]
     stop_and_wait(make_executor(journal.options, Path()), [journal.handles[n] for n in alive])
     said = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
     print(to_json({"stopped": alive}) if settings.json else said)

@@ -22,9 +22,9 @@ from algoperf.storage.files import to_json
 from algoperf.suites import expectations, results
 from algoperf.suites.expectations import Verdict
 from algoperf.suites.junit import write_junit
-from algoperf.suites.options import SET_BY_THE_SUITE, Options
-from algoperf.suites.run import Campaign, default_output_dir
-from algoperf.suites.state import Journal
+from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
+from algoperf.suites.run import SuiteRun, default_output_dir
+from algoperf.suites.state import SuiteState
 from algoperf.suites.suite import load_suite
 
 
@@ -42,7 +42,7 @@ class Settings:
     dry_run: bool = flag(False, "Print the plan and each command, and start nothing.")
     save_baseline: Path | None = flag(None, "Write each job's throughput to this file.")
     json: bool = flag(False, "Print JSON in place of tables.")
-    options: Mapping[str, Any] = passed_on(Options)
+    options: Mapping[str, Any] = passed_on(SuiteOptions)
     flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
 
 
@@ -57,7 +57,7 @@ def main(settings: Settings) -> int:
         (output_dir / "junit.xml").unlink(missing_ok=True)
     suite = load_suite(settings.suite, settings.options, settings.flags)
     with console.without_repeats():
-        campaign = Campaign(suite, settings.experiment_dir, output_dir, dry_run=settings.dry_run)
+        campaign = SuiteRun(suite, settings.experiment_dir, output_dir, dry_run=settings.dry_run)
     if settings.dry_run:
         print_dry_run(campaign, settings.json)
         return DONE
@@ -79,7 +79,7 @@ def main(settings: Settings) -> int:
     return FAILED if has_failed else DONE
 
 
-def carry_out(campaign: Campaign, as_json: bool) -> list[Verdict] | None:
+def carry_out(campaign: SuiteRun, as_json: bool) -> list[Verdict] | None:
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         _print_plan(campaign)
     stop = StopRequest()
@@ -94,7 +94,7 @@ def carry_out(campaign: Campaign, as_json: bool) -> list[Verdict] | None:
     return judged
 
 
-def print_dry_run(campaign: Campaign, as_json: bool) -> None:
+def print_dry_run(campaign: SuiteRun, as_json: bool) -> None:
     commands = {job.name: campaign.executor.command(job) for job in campaign.missing}
     if as_json:
         budgets, limits = campaign.worst_case_hours()
@@ -105,7 +105,7 @@ def print_dry_run(campaign: Campaign, as_json: bool) -> None:
         print(*commands.values(), sep="\n")
 
 
-def _print_plan(campaign: Campaign) -> None:
+def _print_plan(campaign: SuiteRun) -> None:
     suite, missing = campaign.suite, campaign.missing
     left = collections.Counter(job.workload for job in missing)
     rows = []
@@ -135,7 +135,7 @@ def _print_plan(campaign: Campaign) -> None:
     sys.stdout.flush()
 
 
-def _report(campaign: Campaign, quietly: bool) -> Standings | None:
+def _report(campaign: SuiteRun, quietly: bool) -> Standings | None:
     from algoperf.scoring import report
 
     jobs, folder = campaign.jobs, campaign.output_dir / "report"
@@ -166,8 +166,8 @@ def _report(campaign: Campaign, quietly: bool) -> Standings | None:
     return standings
 
 
-def print_verdicts(campaign: Campaign, judged: Sequence[Verdict]) -> None:
-    notes = Journal.read(campaign.experiment_dir).notes
+def print_verdicts(campaign: SuiteRun, judged: Sequence[Verdict]) -> None:
+    notes = SuiteState.read(campaign.experiment_dir).notes
     for verdict in (verdict for verdict in judged if verdict.outcome == "failed"):
         print(f"FAILED {verdict.subject}: {verdict.check}: {verdict.message}.")
         if verdict.check in ("finishes", "time_limit") and (log := notes[verdict.subject].log):

@@ -9,9 +9,9 @@ from algoperf.cli import console
 from algoperf.errors import DONE, UsageError
 from algoperf.fields import flag
 from algoperf.storage.files import to_json
-from algoperf.suites.executors.base import State
-from algoperf.suites.results import Result, read_results
-from algoperf.suites.state import Journal, Note
+from algoperf.suites.executors.base import JobState
+from algoperf.suites.results import JobResult, read_results
+from algoperf.suites.state import JobRecord, SuiteState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +22,10 @@ class Settings:
     experiment_dir: Path | str | None = flag(None, "The same.", url=True)
     json: bool = flag(False, "Print JSON.")
 
-    def journal(self) -> Journal:
+    def journal(self) -> SuiteState:
         if not (place := self.experiment_dir or self.place):
             raise UsageError("Name the suite's folder, as in --experiment_dir=experiments.")
-        return Journal.read(place, must_exist=True)
+        return SuiteState.read(place, must_exist=True)
 
 
 def main(settings: Settings) -> int:
@@ -49,9 +49,9 @@ def main(settings: Settings) -> int:
     return DONE
 
 
-def _standing(note: Note, state: State | None, result: Result) -> dict[str, Any]:
+def _standing(note: JobRecord, state: JobState | None, result: JobResult) -> dict[str, Any]:
     summary, remark = result.summary, note.failure
-    if state in (State.QUEUED, State.RUNNING):
+    if state in (JobState.QUEUED, JobState.RUNNING):
         name = str(state)
     elif note.failure:
         name = "failed"

@@ -10,9 +10,9 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.backends.base import Backend
-from algoperf.backends.jax import JaxBackend, Layout, sharding
+from algoperf.backends.jax import ArrayLayout, JaxBackend, sharding
 from algoperf.compat import patching
-from algoperf.compat.source_scan import Survey
+from algoperf.compat.source_scan import SourceScan
 from algoperf.data.pipeline import batches
 from algoperf.errors import UsageError
 
@@ -27,7 +27,7 @@ def _replicated(tree: Any, devices: Sequence[Any]) -> Any:
     return _stacked([tree] * len(devices), devices)
 
 
-class PmapLayout(Layout):
+class PmapLayout(ArrayLayout):
     """Everything has a leading axis with an entry for each device."""
 
     def training_batch(self, batch: spec.Batch) -> spec.Batch:
@@ -39,7 +39,7 @@ class PmapLayout(Layout):
     def optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
         return state  # The submission replicates it.
 
-    def plain(self, model: spec.ModelInitState) -> spec.ModelInitState:
+    def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
         return jax.jit(_without_device_axis, out_shardings=sharding())(*model)
 
 
@@ -51,7 +51,7 @@ def _without_device_axis(params: Any, model_state: Any) -> spec.ModelInitState:
 
 def use_pmap(backend: Backend) -> None:
     assert isinstance(backend, JaxBackend)
-    if backend.team.size > 1:
+    if backend.group.size > 1:
         raise UsageError(
             "A pmap submission runs on the devices of one process. Start only one, or if it does "
             "not use pmap for its step, pass --jax_convention=jit."
@@ -121,9 +121,9 @@ def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[...
     return old_function
 
 
-def prepare(found: Survey, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
+def prepare(found: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
     if is_old or found.all_of("dotted") & _SIGNS:
-        patching.put_back(_GONE_FROM_JAX | _also_gone() | patching.NUMPY, undo)
-        patching.put(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
-        patching.put(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)
+        patching.restore_removed_names(_GONE_FROM_JAX | _also_gone() | patching.NUMPY, undo)
+        patching.patch(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
+        patching.patch(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)

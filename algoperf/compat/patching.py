@@ -12,7 +12,7 @@ import numpy as np
 NUMPY = {"numpy.Inf": np.inf, "numpy.NaN": np.nan, "numpy.product": np.prod}
 
 
-def put(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+def patch(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
@@ -20,12 +20,12 @@ def put(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
     setattr(owner, name, value)
 
 
-def put_back(names: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+def restore_removed_names(names: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
     """By their dotted names. What is still there is left, and a module that is gone is made."""
     for dotted, value in names.items():
         module, _, name = dotted.rpartition(".")
         if name not in vars(owner := _module(module, undo)):
-            put(owner, name, value, undo)
+            patch(owner, name, value, undo)
 
 
 def _module(dotted: str, undo: contextlib.ExitStack) -> ModuleType:
@@ -34,5 +34,5 @@ def _module(dotted: str, undo: contextlib.ExitStack) -> ModuleType:
     except ImportError:
         module = sys.modules[dotted] = ModuleType(dotted)
         undo.callback(sys.modules.pop, dotted, None)
-        put_back({dotted: module}, undo)
+        restore_removed_names({dotted: module}, undo)
         return module

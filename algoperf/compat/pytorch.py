@@ -13,20 +13,20 @@ from torch.optim import lr_scheduler
 from algoperf.backends.base import Backend
 from algoperf.backends.pytorch import PyTorchBackend, join_process_group
 from algoperf.compat import patching
-from algoperf.compat.source_scan import Survey
+from algoperf.compat.source_scan import SourceScan
 
 _NEED_A_GROUP = {"get_rank", "get_world_size", "new_group", "new_subgroups", "init_device_mesh"}
 _COLLECTIVE = re.compile(r"(dist|distributed)\.(all_\w+|reduce\w*|broadcast\w*|barrier|gather\w*)")
 _VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
-def prepare(found: Survey, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
+def prepare(found: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     assert isinstance(backend, PyTorchBackend)
     if is_old:
         _put_back_what_torch_removed(undo)
     if "new_subgroups" in found.all_of("names"):
         _fit_subgroups(undo)
-    if not (backend.team.launch.launcher or backend.is_spmd):
+    if not (backend.group.launch.launcher or backend.is_spmd):
         _stand_in_for_torchrun(found, backend, undo)
 
 
@@ -35,11 +35,13 @@ def _put_back_what_torch_removed(undo: contextlib.ExitStack) -> None:
         return lambda *arguments, verbose=None, **keywords: init(*arguments[:most], **keywords)
 
     gone = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
-    patching.put_back({**gone, "torch.optim.optimizer.params_t": Any, **patching.NUMPY}, undo)
+    patching.restore_removed_names(
+        {**gone, "torch.optim.optimizer.params_t": Any, **patching.NUMPY}, undo
+    )
     for name in lr_scheduler.__all__:
         cls = getattr(lr_scheduler, name)
         most = 3 if cls is lr_scheduler.LRScheduler else None  # Subclasses passed it by position.
-        patching.put(cls, "__init__", without_verbose(cls.__init__, most), undo)
+        patching.patch(cls, "__init__", without_verbose(cls.__init__, most), undo)
 
 
 def _fit_subgroups(undo: contextlib.ExitStack) -> None:
@@ -54,11 +56,11 @@ def _fit_subgroups(undo: contextlib.ExitStack) -> None:
             group_size = ranks
         return new_subgroups(group_size, *arguments, **keywords)
 
-    patching.put(dist, "new_subgroups", fitted, undo)
+    patching.patch(dist, "new_subgroups", fitted, undo)
 
 
 def _stand_in_for_torchrun(
-    found: Survey, backend: PyTorchBackend, undo: contextlib.ExitStack
+    found: SourceScan, backend: PyTorchBackend, undo: contextlib.ExitStack
 ) -> None:
     names, variables = found.all_of("names"), found.all_of("variables") & _VARIABLES.keys()
     needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, found.all_of("dotted")))
@@ -68,5 +70,5 @@ def _stand_in_for_torchrun(
         os.environ[name] = _VARIABLES[name]
         undo.callback(os.environ.pop, name, None)
     if (backend.uses_ddp or needs_group) and not dist.is_initialized():
-        join_process_group(backend.device, backend.team)
+        join_process_group(backend.device, backend.group)
         undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -13,12 +13,12 @@ from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.compat import old_names
 from algoperf.compat.dropout import TunedDropout
-from algoperf.compat.source_scan import Survey
+from algoperf.compat.source_scan import SourceScan
 
 _SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_sharding")
 
 
-def convention_of(found: Survey) -> str:
+def convention_of(found: SourceScan) -> str:
     """By what a step uses, since a file that was converted to jit may have a pmap left in it."""
     if "pmap" not in found.all_of("names") or found.sources[0].uses("algoperf.training"):
         return "jit"
@@ -28,12 +28,12 @@ def convention_of(found: Survey) -> str:
     return "pmap" if "pmap" in used and used.isdisjoint(_SIGNS_OF_JIT) else "jit"
 
 
-class Adaptation:
+class LegacyShims:
     """Made before the submission is imported. `undo` gets what puts the process back as it was."""
 
     def __init__(
         self,
-        found: Survey,
+        found: SourceScan,
         backend: Backend,
         convention: str,
         rules: str,

@@ -14,7 +14,7 @@ _LEVELS_UP = 6
 
 
 @dataclass
-class Source:
+class SourceFile:
     path: Path
     tree: ast.Module
     imports: set[str] = field(default_factory=set)  # Dotted, with what `from` takes from each.
@@ -28,8 +28,8 @@ class Source:
 
 
 @dataclass
-class Survey:
-    sources: list[Source] = field(default_factory=list)  # The submission's own is the first.
+class SourceScan:
+    sources: list[SourceFile] = field(default_factory=list)  # The submission's own is the first.
     # Packages that its imports name, with the folder that each has to stand for, if any.
     packages: dict[str, list[str]] = field(default_factory=dict)
 
@@ -63,8 +63,8 @@ def _words(tree: ast.AST) -> set[str]:
     return {getattr(node, kinds[type(node)]) for node in ast.walk(tree) if type(node) in kinds}
 
 
-def survey(submission: Path) -> Survey:
-    found, waiting = Survey(), [submission := Path(os.path.abspath(submission))]
+def scan_sources(submission: Path) -> SourceScan:
+    found, waiting = SourceScan(), [submission := Path(os.path.abspath(submission))]
     seen = set(waiting)
     while waiting and len(found.sources) < MAX_FILES:
         if source := _read(waiting.pop(0)):
@@ -75,11 +75,11 @@ def survey(submission: Path) -> Survey:
     return found
 
 
-def _read(path: Path) -> Source | None:
+def _read(path: Path) -> SourceFile | None:
     try:
         if path.stat().st_size > MAX_BYTES:
             return None
-        source = Source(path, ast.parse(path.read_bytes(), path))
+        source = SourceFile(path, ast.parse(path.read_bytes(), path))
     except (SyntaxError, ValueError, OSError, RecursionError):
         return None  # Importing it will say what is wrong.
     for node in ast.walk(source.tree):
@@ -118,7 +118,7 @@ def _read(path: Path) -> Source | None:
     return source
 
 
-def _helpers(source: Source, home: Path, packages: dict[str, list[str]]) -> Iterator[Path]:
+def _helpers(source: SourceFile, home: Path, packages: dict[str, list[str]]) -> Iterator[Path]:
     above = [home, *home.parents][:_LEVELS_UP]
     for name in source.imports:
         parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))

@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.
-Load: TypeAlias = Callable[[Arrays, Loaders], None]  # Fills the arrays, one example to a row.
+Load: TypeAlias = Callable[[Arrays, WorkerPool], None]  # Fills the arrays, one example to a row.
 Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
 
 _MAX_CHECKED_BYTES = 1 << 28
@@ -86,7 +86,9 @@ class ArraySource(Source):
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return functools.partial(self._load, indices, seeds)
 
-    def _load(self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays, _: Loaders) -> None:
+    def _load(
+        self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays, _: WorkerPool
+    ) -> None:
         for name, array in self._arrays.items():
             out[name][:] = array[indices]
         if self._augment is not None and seeds is not None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from algoperf.data.formats.tables import Table
-from algoperf.data.pipeline.stream import ahead
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.stream import read_ahead
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Load, Source, allocate
 from algoperf.errors import UsageError
 
@@ -20,7 +20,7 @@ def problems(source: Source, workers: int, advance: Callable[[int], None]) -> It
         yield from source.problems(advance)
         return
     seen = set()
-    with contextlib.closing(Loaders(workers)) as loaders:
+    with contextlib.closing(WorkerPool(workers)) as loaders:
 
         def problem(load: Load, count: int) -> str | None:
             try:
@@ -37,7 +37,7 @@ def problems(source: Source, workers: int, advance: Callable[[int], None]) -> It
         chunks = np.split(np.arange(len(source)), range(_CHUNK, len(source), _CHUNK))
         started = (loaders.threads.submit(check, c, source.plan(c, None)) for c in chunks)
         count = 4 * max(workers, 1) + min(source.examples_ahead, 2048) // _CHUNK
-        for future in ahead(started, count):
+        for future in read_ahead(started, count):
             results = future.result()
             advance(len(results))
             for text in filter(None, results):

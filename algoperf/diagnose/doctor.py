@@ -25,34 +25,36 @@ _PROBE_TIMEOUT_SEC = 120
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     topic: str
     state: Literal["ok", "note", "problem"]
     detail: str
     advice: str = ""
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding("algoperf", "ok", f"{algoperf.__version__} on Python {platform.python_version()}")
+def examine() -> Iterator[Diagnosis]:
+    yield Diagnosis(
+        "algoperf", "ok", f"{algoperf.__version__} on Python {platform.python_version()}"
+    )
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     cores = f"{usable_cores()} usable cores ({default_worker_count()} for input workers)"
-    yield Finding("cpu", "ok", f"{machine.cpu_model_name()}, {cores}, {memory}")
+    yield Diagnosis("cpu", "ok", f"{machine.cpu_model_name()}, {cores}, {memory}")
     if found := accelerators.find():
         driver = f", driver {found.driver}" if found.driver else ""
-        yield Finding("gpu" if driver else "tpu", "ok", f"{found}{driver}")
+        yield Diagnosis("gpu" if driver else "tpu", "ok", f"{found}{driver}")
     else:
-        yield Finding("gpu", "note", "nvidia-smi finds none", "ImageNet at full size needs one.")
+        yield Diagnosis("gpu", "note", "nvidia-smi finds none", "ImageNet at full size needs one.")
 
     yield from (_framework(name, found) for name in backends.FRAMEWORKS)
     if machine.version_of("torch_xla"):
         yield _framework("xla", found)
     if all(map(backends.missing_packages, backends.FRAMEWORKS)):
-        yield Finding("framework", "problem", "none is installed", "A run needs one of the two.")
+        yield Diagnosis("framework", "problem", "none is installed", "A run needs one of the two.")
     if isinstance(reason := kernel.find(), str):
         advice = f"It decodes over twice as fast as Pillow. {kernel.HOW_TO_BUILD}."
-        yield Finding("image kernel", "note", f"not in use, as {reason}", advice)
+        yield Diagnosis("image kernel", "note", f"not in use, as {reason}", advice)
     else:
-        yield Finding("image kernel", "ok", "built, and agrees with Pillow")
+        yield Diagnosis("image kernel", "ok", "built, and agrees with Pillow")
     yield _optional(
         "jpeg",
         features.check_feature("libjpeg_turbo")
@@ -82,29 +84,31 @@ def examine() -> Iterator[Finding]:
     )
 
 
-def _optional(topic: str, found: object, advice: str) -> Finding:
+def _optional(topic: str, found: object, advice: str) -> Diagnosis:
     return (
-        Finding(topic, "ok", str(found)) if found else Finding(topic, "note", "not found", advice)
+        Diagnosis(topic, "ok", str(found))
+        if found
+        else Diagnosis(topic, "note", "not found", advice)
     )
 
 
-def _framework(name: str, present: Accelerators | None) -> Finding:
+def _framework(name: str, present: Accelerators | None) -> Diagnosis:
     """Starts it in a process of its own, where a broken install can crash harmlessly."""
-    target = targets.Target(name)
+    target = targets.DeviceTarget(name)
     line = present.install_line(target.framework) if present else f"pip install '.[{name}]'"
     if missing := backends.missing_packages(target.framework):
-        return Finding(name, "note", f"lacks {', '.join(missing)}", line)
+        return Diagnosis(name, "note", f"lacks {', '.join(missing)}", line)
     try:
         with Worker(target.variables()) as worker:
             devices = worker.call(targets.launch_kernels, target, timeout_sec=_PROBE_TIMEOUT_SEC)
     except TimeoutError:
         detail = f"{target.versions} hangs at start"
-        return Finding(name, "problem", detail, "Check the device's driver.")
+        return Diagnosis(name, "problem", detail, "Check the device's driver.")
     except (CallError, UsageError) as error:
         advice = f"Unless the device is in use, run `{line}` in a new environment."
-        return Finding(name, "problem", f"{target.versions} cannot run a kernel: {error}", advice)
+        return Diagnosis(name, "problem", f"{target.versions} cannot run a kernel: {error}", advice)
     detail = f"{target.versions} on {devices}"
     if present and devices.platform == "cpu" and target.could_use(present):
         advice = f"It does not see the {present}. {present.how_to_use(target.framework)}"
-        return Finding(name, "note", detail, advice)
-    return Finding(name, "ok", f"{detail}, which ran a matrix product and a convolution")
+        return Diagnosis(name, "note", detail, advice)
+    return Diagnosis(name, "ok", f"{detail}, which ran a matrix product and a convolution")

@@ -12,7 +12,7 @@ import psutil
 from algoperf.data.options import InputOptions
 from algoperf.data.pipeline import resources
 from algoperf.data.pipeline.stream import batches_per_block
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError, require_writable
 from algoperf.records import machine
 from algoperf.storage.files import write_json
@@ -47,7 +47,7 @@ def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: f
     stream = dataset.task.train_stream(source, batch_size, seed=0)
     stream = replace(stream, block_batches=batches_per_block(source, batch_size))
     with (
-        contextlib.closing(Loaders(options.workers)) as loaders,
+        contextlib.closing(WorkerPool(options.workers)) as loaders,
         contextlib.closing(stream.blocks(loaders, options.prefetch_batches)) as blocks,
     ):
         # What was read ahead comes from memory, so a bucket shows its speed only in what follows.

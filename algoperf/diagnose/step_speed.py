@@ -45,7 +45,7 @@ class _Watcher:
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        self.batch_size, self.advice = trial.job.batch_size, input_bound.advice(trial.job)
+        self.batch_size, self.advice = trial.context.batch_size, input_bound.advice(trial.context)
         trial.clock.on_span = lambda title, seconds: self.spans.get(title, []).append(seconds)
         yield
 

@@ -75,8 +75,11 @@ class Worker:
         except (EOFError, ConnectionError):
             status = process.wait()
             self._output.seek(0)
-            last_words = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
-            result, error = None, CallError(f"its process died with status {status}. {last_words}")
+            failure_hooks = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
+            result, error = (
+                None,
+                CallError(f"its process died with status {status}. {failure_hooks}"),
+            )
         except BaseException:
             self.close()
             raise

@@ -20,7 +20,7 @@ class Launch:
     local_size: int = 1
     host: str = LOOPBACK  # Of rank 0.
     port: int = 0
-    job: str | None = None  # Stays the same when a launcher restarts the command.
+    job_id: str | None = None  # Stays the same when a launcher restarts the command.
     restarted: bool = False
 
     @property
@@ -62,7 +62,7 @@ def read_launch() -> Launch:
         launch,
         host=LOOPBACK if launch.local_size == launch.size or host == "localhost" else host,
         port=_number("MASTER_PORT", launch.port),
-        job=os.environ.get("SLURM_JOB_ID") or (None if run_id == "none" else run_id),
+        job_id=os.environ.get("SLURM_JOB_ID") or (None if run_id == "none" else run_id),
         restarted=_number("TORCHELASTIC_RESTART_COUNT", 0) + _number("SLURM_RESTART_COUNT", 0) > 0,
     )
 

@@ -24,13 +24,13 @@ class Failure(NamedTuple):
     exit_status: int = 1
 
 
-class Lifeline:
+class FailureMonitor:
     """A thread on each rank sleeps on these links. Rank 0's gives the verdict on any failure."""
 
     def __init__(
-        self, rank: int, links: Sequence[Connection], last_words: list[Callable[[Failure], None]]
+        self, rank: int, links: Sequence[Connection], failure_hooks: list[Callable[[Failure], None]]
     ) -> None:
-        self._last_words = last_words
+        self._last_words = failure_hooks
         self._rank = rank
         self._links = links
         self._verdicts: queue.SimpleQueue[str] = queue.SimpleQueue()

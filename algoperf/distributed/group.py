@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from algoperf.distributed import rendezvous
 from algoperf.distributed.env import Launch
-from algoperf.distributed.failure_monitor import Failure, Lifeline
+from algoperf.distributed.failure_monitor import Failure, FailureMonitor
 from algoperf.errors import UsageError
 
 T = TypeVar("T")
 
 
-class Team:
-    """Rank 0 leads: it relays each round, and it alone writes the results. `Team()` is one process.
+class ControlGroup:
+    """Rank 0 leads: it relays each round, and it alone writes the results.
 
     Every rank must take part in the same rounds in the same order. Each round has a topic, so
     that ranks which have parted ways get an error, and not each other's values.
@@ -24,24 +24,26 @@ class Team:
 
     def __init__(self, launch: Launch | None = None) -> None:
         self.launch = launch = launch or Launch()
-        self.rank, self.size, self.leads = launch.rank, launch.size, launch.rank == 0
-        self.last_words: list[Callable[[Failure], None]] = []  # Called if a failure ends the run.
+        self.rank, self.size, self.is_rank_zero = launch.rank, launch.size, launch.rank == 0
+        self.failure_hooks: list[
+            Callable[[Failure], None]
+        ] = []  # Called if a failure ends the run.
         self._links: Sequence[Connection] = ()
-        self._lifeline: Lifeline | None = None
+        self._lifeline: FailureMonitor | None = None
         self._open: collections.deque[bytes] = collections.deque()  # Our offers in open rounds.
         self._results: collections.deque[bytes] = collections.deque()
         if self.size > 1:
-            self._links, lifelines = rendezvous.meet(launch)
-            self._lifeline = Lifeline(self.rank, lifelines, self.last_words)
+            self._links, lifelines = rendezvous.connect_ranks(launch)
+            self._lifeline = FailureMonitor(self.rank, lifelines, self.failure_hooks)
 
     @property
     def uncollected(self) -> int:
         return len(self._open) + len(self._results)
 
-    def offer(self, topic: str, value: Any) -> None:
+    def all_gather_async(self, topic: str, value: Any) -> None:
         """Starts a round, and does not wait for it."""
         message = json.dumps([topic, value]).encode()
-        if self.leads:
+        if self.is_rank_zero:
             self._finish_rounds()  # The one before, so that its result is there when it is wanted.
         else:
             self._links[0].send_bytes(message)
@@ -58,16 +60,16 @@ class Team:
         if self.size == 1:
             return [value]
         self._finish_rounds(patience_sec)
-        self.offer(topic, value)
+        self.all_gather_async(topic, value)
         self._finish_rounds(patience_sec)
         return _values(self._results.pop())
 
-    def by_leader(self, topic: str, work: Callable[[], T]) -> T:
+    def run_on_rank_zero(self, topic: str, work: Callable[[], T]) -> T:
         """Rank 0 alone does the work. All get its value, or its refusal."""
         if self.size == 1:
             return work()
         try:
-            outcome: list[Any] = [work() if self.leads else None, None]
+            outcome: list[Any] = [work() if self.is_rank_zero else None, None]
         except UsageError as error:
             outcome = [None, str(error)]
         value, refusal = self.gather(topic, outcome)[0]
@@ -75,19 +77,21 @@ class Team:
             raise UsageError(refusal)
         return value
 
-    def to_leader(self, ranks: Sequence[int], content: bytes) -> Iterator[tuple[int, bytes]]:
+    def send_to_rank_zero(
+        self, ranks: Sequence[int], content: bytes
+    ) -> Iterator[tuple[int, bytes]]:
         """On rank 0, yields the content of each of these ranks, one at a time."""
         self.gather("to rank 0")
         for rank in ranks:
-            if self.leads:
+            if self.is_rank_zero:
                 yield rank, self._links[rank - 1].recv_bytes() if rank else content
             elif rank == self.rank:
                 self._links[0].send_bytes(content)
 
-    def from_leader(self, content_for: Callable[[int], bytes]) -> bytes:
+    def receive_from_rank_zero(self, content_for: Callable[[int], bytes]) -> bytes:
         """What rank 0 has for this rank."""
         self.gather("from rank 0")
-        if not self.leads:
+        if not self.is_rank_zero:
             return self._links[0].recv_bytes()
         for rank, link in enumerate(self._links, 1):
             link.send_bytes(content_for(rank))
@@ -95,7 +99,7 @@ class Team:
 
     def listener(self) -> tuple[socket.socket | None, int]:
         """For a framework's own server: on rank 0 a socket, and on all ranks its port."""
-        server = rendezvous.listener(self.launch) if self.leads else None
+        server = rendezvous.listener(self.launch) if self.is_rank_zero else None
         return server, self.gather("a port", server and server.getsockname()[1])[0]
 
     def report(self, failure: Failure) -> None:
@@ -115,7 +119,7 @@ class Team:
         if patience_sec is not None and not all(link.poll(patience_sec) for link in self._links):
             raise TimeoutError
         ours, messages = self._open.popleft(), [link.recv_bytes() for link in self._links]
-        if self.leads:
+        if self.is_rank_zero:
             messages = [b"[%b]" % b",".join([ours, *messages])]
             for link in self._links:
                 link.send_bytes(messages[0])

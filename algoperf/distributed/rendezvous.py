@@ -15,7 +15,7 @@ _GREETING_SEC = 5
 _LINKS = ("work", "lifeline")
 
 
-def meet(launch: Launch) -> list[list[Connection]]:
+def connect_ranks(launch: Launch) -> list[list[Connection]]:
     """The two kinds of link. Rank 0 has one of each to ranks 1, 2, ..., and they one to it."""
     publish: Callable[[int], None] = lambda port: None  # noqa: E731
     look_up, port = (lambda: launch.port), launch.port

@@ -16,7 +16,7 @@ from algoperf.errors import UsageError
 from algoperf.records import checkpoints, summary
 from algoperf.records.folders import FIRST_FILE, LAUNCHES_FILE
 from algoperf.records.lease import Lease
-from algoperf.records.local_store import Home
+from algoperf.records.local_store import LocalStore
 from algoperf.storage import client
 from algoperf.storage.objects import BucketError, Objects
 
@@ -25,10 +25,10 @@ _SCORED = re.compile(
 )
 
 
-def open_home(root: Path | str, below: str, trials: range, cache_dir: Path) -> Home:
+def open_store(root: Path | str, below: str, trials: range, cache_dir: Path) -> LocalStore:
     if client.is_url(root):
-        return BucketHome(f"{root}/{below}", trials, cache_dir / "experiments")
-    return Home(Path(root, below), trials)
+        return BucketStore(f"{root}/{below}", trials, cache_dir / "experiments")
+    return LocalStore(Path(root, below), trials)
 
 
 def names_in(root: Path | str, below: str) -> list[str]:
@@ -55,7 +55,7 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
             raise UsageError(str(error).replace(str(folder), objects.url)) from None
 
 
-class BucketHome(Home):
+class BucketStore(LocalStore):
     """The bucket is the truth: each launch starts with a new local folder, and removes it."""
 
     def __init__(self, url: str, trials: range, scratch: Path) -> None:
@@ -69,7 +69,7 @@ class BucketHome(Home):
         self._mirrored: dict[str, tuple[int, int] | None] = {}
         self._pushing = threading.Lock()
 
-    def look(self) -> None:
+    def validate(self) -> None:
         root = self.folder.path
         for number in self.folder.trial_numbers():
             shutil.rmtree(self.folder.trial(number))
@@ -84,14 +84,14 @@ class BucketHome(Home):
             raise UsageError(f"--experiment_dir: {error}") from None
         self._mirrored = {name: _stamp(root / name) for name in names}
 
-    def claim(self) -> None:
+    def lock(self) -> None:
         self._is_claimed = True
         try:
             if not self._lease.take():
                 raise self._taken()
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
-        self.look()
+        self.validate()
 
     def fetch(self, path: Path) -> None:
         if not path.exists():
@@ -99,7 +99,7 @@ class BucketHome(Home):
             self._objects.download([name], self.folder.path)
             self._mirrored[name] = _stamp(path)
 
-    def push(self, *, must: bool = False) -> None:
+    def sync(self, *, must: bool = False) -> None:
         try:
             with self._pushing:
                 if not self._lease.is_held():

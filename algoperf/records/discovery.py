@@ -69,11 +69,11 @@ def find_trials(top: Path) -> Found:
 
     owners = [_owner(folder.parts[:-2], depth) for folder in folders]
     teams = collections.defaultdict(set)
-    for team, name, _ in owners:
-        teams[name].add(team)
+    for group, name, _ in owners:
+        teams[name].add(group)
     seen = set()
-    for folder, (team, name, study) in zip(folders, owners, strict=True):
-        submission = "/".join((*team, name)) if len(teams[name]) > 1 else name
+    for folder, (group, name, study) in zip(folders, owners, strict=True):
+        submission = "/".join((*group, name)) if len(teams[name]) > 1 else name
         if folder.real not in seen:  # A link such as `latest` is no second study or submission.
             seen.add(folder.real)
             found.trials.append((_place(folder, submission, study, depth), folder.real))

@@ -13,7 +13,7 @@ from algoperf.user_files import as_number, parse_json, read_text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Facts:
+class TrialFacts:
     """Any of them may be unknown: the published logs have only the CSV."""
 
     has_evals: bool
@@ -36,12 +36,12 @@ class Facts:
     flaws: list[str] = field(default_factory=list)
 
 
-def read_facts(folder: str) -> Facts:
+def read_facts(folder: str) -> TrialFacts:
     with os.scandir(folder) as entries:
         # A link to nothing is kept so that it gets reported. Opening a pipe would hang.
         names = sorted(e.name for e in entries if e.is_file() or not os.path.exists(e))
     if names == [evals.FILE_NAME]:
-        return Facts(has_evals=True)
+        return TrialFacts(has_evals=True)
     flaws = []
 
     def first(prefix: str) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def read_facts(folder: str) -> Facts:
     goodput = _as(dict, ours.get("goodput"))
     is_ours = ours or "version.algoperf" in meta
     direction = setting("higher_is_better")
-    return Facts(
+    return TrialFacts(
         has_evals=evals.FILE_NAME in names,
         harness=("algoperf" if is_ours else "reference") if ours or meta else None,
         hardware=_hardware(meta),

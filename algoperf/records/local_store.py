@@ -15,7 +15,7 @@ _LOCK_FILE = ".lock"
 _DYING_SEC = 2  # A process that has just been killed may hold its locks a moment longer.
 
 
-class Home:
+class LocalStore:
     """A folder on a disk. `trials` are the numbers that the launch runs."""
 
     def __init__(self, path: Path, trials: range) -> None:
@@ -27,14 +27,14 @@ class Home:
     def name_of(self, number: int) -> str:
         return f"{self.place}/trial_{number}"
 
-    def look(self) -> None:
+    def validate(self) -> None:
         """Makes `folder` fit to read, and changes nothing."""
         require_writable(self.folder.path, "--experiment_dir")
         if (self.folder.path / _LOCK_FILE).exists():
-            self.claim()
+            self.lock()
             self.close()
 
-    def claim(self) -> None:
+    def lock(self) -> None:
         """Until `close`, or the death of this process."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.folder.path / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
@@ -48,7 +48,7 @@ class Home:
     def fetch(self, path: Path) -> None:
         """Makes a checkpoint's file fit to read."""
 
-    def push(self, *, must: bool = False) -> None:
+    def sync(self, *, must: bool = False) -> None:
         """Makes what has been written outlast this machine, where that takes more."""
 
     def close(self) -> None:

@@ -2,52 +2,52 @@
 
 import time
 
-from algoperf.distributed.group import OutOfStepError, Team
+from algoperf.distributed.group import ControlGroup, OutOfStepError
 
 LAG_STEPS = 2
 _SLOW_STEP_SEC = 2.0  # With steps this slow a lag would cost more, after a signal, than a wait.
 _PATIENCE_SEC = 30
 
 
-class Agreement:
+class ClockSync:
     """The time is the largest of the ranks', and one rank's signal stops them all."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: ControlGroup) -> None:
+        self._group = group
         self.seconds = 0.0
         self.stop = False
         self.unix_time = 0.0
         self._step_sec = 0.0
-        while team.uncollected:  # From a trial that failed.
-            team.collect()
+        while group.uncollected:  # From a trial that failed.
+            group.collect()
 
     def after_step(self, seconds: float, stop: bool) -> None:
         """Takes up what was offered a few steps ago, so that no rank waits for another."""
-        team = self._team
-        if team.size == 1:
+        group = self._group
+        if group.size == 1:
             self.seconds, self.stop, self.unix_time = seconds, stop, time.time()
             return
-        team.offer("the end of a step", [seconds, stop, time.time()])
-        while team.uncollected > (LAG_STEPS if self._step_sec < _SLOW_STEP_SEC else 0):
+        group.all_gather_async("the end of a step", [seconds, stop, time.time()])
+        while group.uncollected > (LAG_STEPS if self._step_sec < _SLOW_STEP_SEC else 0):
             earlier = self.seconds
-            self._adopt(team.collect())
+            self._adopt(group.collect())
             self._step_sec = self.seconds - earlier
 
     def now(self, seconds: float, stop: bool) -> None:
         """Waits for all ranks."""
-        votes = self._team.gather("a reading of the clock", [seconds, stop, time.time()])
-        while self._team.uncollected:
-            self._team.collect()
+        votes = self._group.gather("a reading of the clock", [seconds, stop, time.time()])
+        while self._group.uncollected:
+            self._group.collect()
         self._adopt(votes)
 
     def confirm_completion(self, step: int) -> None:
         """A rank that went on would wait in its next backward pass for ever."""
         try:
             topic = "TrainingCompleteError"
-            self._team.gather(topic, patience_sec=_PATIENCE_SEC + 3 * self._step_sec)
+            self._group.gather(topic, patience_sec=_PATIENCE_SEC + 3 * self._step_sec)
         except (TimeoutError, OutOfStepError):
             raise OutOfStepError(
-                f"Rank {self._team.rank} raised TrainingCompleteError in step {step}, but not all "
+                f"Rank {self._group.rank} raised TrainingCompleteError in step {step}, but not all "
                 "ranks did. Decide it on a value that they share."
             ) from None
 

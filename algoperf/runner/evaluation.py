@@ -7,9 +7,9 @@ import time
 from absl import logging
 
 from algoperf.runner import clock, targets
-from algoperf.runner.loading.context import Job
-from algoperf.runner.resume.recorder import Keeper
-from algoperf.runner.rng import Keys, global_generators_untouched
+from algoperf.runner.loading.context import RunContext
+from algoperf.runner.resume.recorder import TrialRecorder
+from algoperf.runner.rng import TrialKeys, global_generators_untouched
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.telemetry import input_bound
 
@@ -28,11 +28,13 @@ class _AnotherRankIsFullError(Exception):
 
 
 class Evaluator:
-    def __init__(self, job: Job, keeper: Keeper, keys: Keys, stop: StopRequest) -> None:
-        self._job, self._keeper, self._keys, self._stop = job, keeper, keys, stop
-        self._state, self._clock = keeper.state, keeper.clock
+    def __init__(
+        self, context: RunContext, recorder: TrialRecorder, keys: TrialKeys, stop: StopRequest
+    ) -> None:
+        self._context, self._recorder, self._keys, self._stop = context, recorder, keys, stop
+        self._state, self._clock = recorder.state, recorder.clock
         self._starved = False
-        self._batch_size = job.eval_batch_size
+        self._batch_size = context.eval_batch_size
         self.batches = 0
 
     def evaluate(self) -> dict[str, float]:
@@ -47,10 +49,10 @@ class Evaluator:
             "accumulated_eval_time": seconds["eval"],
             "accumulated_logging_time": seconds["logging"],
             "global_step": state.global_step,
-            "preemption_count": self._keeper.writer.preemption_count,
+            "preemption_count": self._recorder.writer.preemption_count,
         }
         # Rank 0's, so that the harness and the submission decide alike on every rank.
-        shared = self._job.backend.team.gather("the end of an eval", [row, time.time()])
+        shared = self._context.backend.group.gather("the end of an eval", [row, time.time()])
         row, state.last_eval_unix_time = shared[0]
         state.eval_sec = row["accumulated_eval_time"]
         state.logging_sec = row["accumulated_logging_time"]
@@ -58,7 +60,9 @@ class Evaluator:
         return row
 
     def warn_if_starved(self) -> None:
-        if not self._starved and (text := input_bound.complaint(self._job, self._clock.seconds())):
+        if not self._starved and (
+            text := input_bound.input_bound_warning(self._context, self._clock.seconds())
+        ):
             self._starved = True
             logging.warning("%s", text)
 
@@ -69,7 +73,7 @@ class Evaluator:
 
     def _metrics(self) -> dict[str, float]:
         """Evaluates, and begins again with half the batch size whenever memory runs out."""
-        backend = self._job.backend
+        backend = self._context.backend
         while True:
             smaller = self._batch_size // 2 // backend.device_count * backend.device_count
             try:
@@ -79,23 +83,23 @@ class Evaluator:
             except Exception as error:
                 if not (smaller and backend.is_out_of_memory(error)):
                     raise
-                backend.team.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
+                backend.group.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
             gc.collect()  # The error's frames have held the arrays of the attempt.
             self._batch_size = smaller
-            self._keeper.note_unofficial(
+            self._recorder.note_unofficial(
                 f"an eval ran out of memory, so the eval batch size is {smaller}, "
-                f"not {self._job.eval_batch_size}"
+                f"not {self._context.eval_batch_size}"
             )
 
     def _evaluate_splits(self) -> dict[str, float]:
-        job, state, settings = self._job, self._state, self._job.settings
-        vars(job.workload)["_between_eval_batches"] = self._between_batches
-        job.backend.align_model(state.params)
+        context, state, settings = self._context, self._state, self._context.settings
+        vars(context.workload)["_between_eval_batches"] = self._between_batches
+        context.backend.broadcast_buffers(state.params)
         try:
-            with job.backend.isolated_randomness(), global_generators_untouched():
-                return job.workload.eval_model(
+            with context.backend.isolated_randomness(), global_generators_untouched():
+                return context.workload.eval_model(
                     self._batch_size,
-                    *job.backend.plain((state.params, state.model_state)),
+                    *context.backend.unreplicate((state.params, state.model_state)),
                     self._keys.one("eval", state.global_step),
                     str(settings.data_dir),
                     str(settings.imagenet_v2_data_dir) if settings.imagenet_v2_data_dir else None,
@@ -103,24 +107,24 @@ class Evaluator:
                     **({"validation_only": True} if settings.validation_only else {}),
                 )
         finally:
-            del vars(job.workload)["_between_eval_batches"]
+            del vars(context.workload)["_between_eval_batches"]
 
     def _between_batches(self) -> None:
         self.batches += 1
         is_late = self._stop.age_sec() > _GRACE_SEC
-        news = self._job.backend.team.gather(_BATCH_TOPIC, _SIGNALLED if is_late else None)
+        news = self._context.backend.group.gather(_BATCH_TOPIC, _SIGNALLED if is_late else None)
         if _OUT_OF_MEMORY in news:
             raise _AnotherRankIsFullError
         if _SIGNALLED in news:
             raise AbandonedError
 
     def _record(self, row: dict[str, float]) -> None:
-        state, keeper = self._state, self._keeper
-        keeper.writer.append_eval(row, state.global_step)
-        targets.judge(row, self._job.workload, state)
+        state, recorder = self._state, self._recorder
+        recorder.writer.append_eval(row, state.global_step)
+        targets.judge(row, self._context.workload, state)
         if not all(map(math.isfinite, row.values())):
             self.note_divergence("The eval is")
-        if state.last_eval_sec is None and (unread := keeper.unread_hyperparameters()):
+        if state.last_eval_sec is None and (unread := recorder.unread_hyperparameters()):
             logging.warning(
                 "The submission has not read these hyperparameters so far: %s. A misspelt name has "
                 "no effect.",
@@ -128,6 +132,6 @@ class Evaluator:
             )
         state.eval_results.append((state.global_step, dict(row)))
         state.last_eval_sec, state.last_eval_step = state.submission_sec, state.global_step
-        keeper.write_summary()
+        recorder.write_summary()
         if state.submission_sec > _SETTLED_SEC:
             self.warn_if_starved()

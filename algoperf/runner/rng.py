@@ -28,7 +28,7 @@ def global_generators_untouched() -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-class Keys:
+class TrialKeys:
     """Each key is a function of the seed, a purpose and the step."""
 
     def __init__(self, seed: int, backend: Backend) -> None:

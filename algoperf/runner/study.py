@@ -10,29 +10,29 @@ from typing import Any
 from absl import logging
 
 from algoperf import backends
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError, require_packages
 from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock
-from algoperf.runner.loading.context import Job, backend_options, load_job
+from algoperf.runner.loading.context import RunContext, backend_options, load_context
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.user_code import sha256_of
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume import code_identity, fingerprint
-from algoperf.runner.resume.experiment_dir import Desk
-from algoperf.runner.resume.recorder import Keeper
+from algoperf.runner.resume.experiment_dir import ExperimentDir
+from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.supervisor import Display, supervise
 from algoperf.runner.telemetry import profile
-from algoperf.runner.telemetry.goodput import Ledger
+from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.trial import Trial
 from algoperf.runner.tuning import Point, read_search
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class StudyResult:
     place: str
     summaries: list[Summary]
     interrupted: bool
@@ -44,11 +44,11 @@ class Study:
     def __init__(
         self,
         settings: Settings,
-        team: Team | None = None,
+        group: ControlGroup | None = None,
         stop: StopRequest | None = None,
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._team, self._stop, self._now = team or Team(), stop or StopRequest(), now
+        self._group, self._stop, self._now = group or ControlGroup(), stop or StopRequest(), now
         self._began = now()
         self._submission_path = find_submission(settings)
         search = read_search(settings)
@@ -66,36 +66,38 @@ class Study:
             "built_in_identities": code_identity.of_built_ins([self._submission_path]),
         }
         self._require_one_command()
-        self._desk = Desk(self._settings, self._team, search, choice, self._facts)
+        self._desk = ExperimentDir(self._settings, self._group, search, choice, self._facts)
         self._start_up = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
-    def run(self, display: Display) -> Outcome:
+    def run(self, display: Display) -> StudyResult:
         summaries: list[Summary] = []
         self._stop.is_patient = True
-        with self._stop.listening(), contextlib.closing(self._desk), self._loaded_job() as job:
-            self._facts |= job.facts
+        with self._stop.listening(), contextlib.closing(self._desk), self._loaded_job() as context:
+            self._facts |= context.facts
             self._require_one_command()
             rng_seed, points, finished = self._desk.plan(self._facts)
-            job = replace(job, settings=replace(job.settings, rng_seed=rng_seed))
-            self._announce(job, len(points) - len(finished))
+            context = replace(context, settings=replace(context.settings, rng_seed=rng_seed))
+            self._announce(context, len(points) - len(finished))
             for point in points:
                 was_interrupted = any(s.status is Status.INTERRUPTED for s in summaries)
-                if any(self._team.gather("the next trial", self._stop.made or was_interrupted)):
+                if any(self._group.gather("the next trial", self._stop.made or was_interrupted)):
                     break
                 if summaries:
                     gc.collect()  # The last trial's model must not share the device with the next.
-                summaries.append(finished.get(point.number) or self._run_trial(job, point, display))
+                summaries.append(
+                    finished.get(point.number) or self._run_trial(context, point, display)
+                )
             if self._profile is not None:
                 logging.info("Profile:\n%s", self._profile.table())
         unfinished = len(summaries) < len(points) or any(
             summary.status is Status.INTERRUPTED for summary in summaries
         )
-        return Outcome(place=self._desk.place, summaries=summaries, interrupted=unfinished)
+        return StudyResult(place=self._desk.place, summaries=summaries, interrupted=unfinished)
 
     def _require_one_command(self) -> None:
-        ours = fingerprint.common_ground(self._settings, self._facts)
-        leader, *others = self._team.gather("the settings", ours)
+        ours = fingerprint.config_fingerprint(self._settings, self._facts)
+        leader, *others = self._group.gather("the settings", ours)
         for rank, other in enumerate(others, 1):
             if found := fingerprint.disagreements(leader, other):
                 raise UsageError(
@@ -104,60 +106,67 @@ class Study:
                 )
 
     @contextlib.contextmanager
-    def _loaded_job(self) -> Iterator[Job]:
+    def _loaded_job(self) -> Iterator[RunContext]:
         settings = self._settings
         options = backend_options(settings, self._choice)
         with contextlib.ExitStack() as stack:
             started = self._now()
-            backend = backends.start(settings.framework, options, self._team)
+            backend = backends.start(settings.framework, options, self._group)
             self._start_up["device_start"] = self._now() - started
             stack.push(lambda kind, *_: backends.stop(is_orderly=kind is None))
-            job = load_job(settings, backend, self._choice, self._submission_path, stack)
-            if close := getattr(job.workload, "close", None):
+            context = load_context(settings, backend, self._choice, self._submission_path, stack)
+            if close := getattr(context.workload, "close", None):
                 stack.callback(close)
-            yield job
+            yield context
 
-    def _announce(self, job: Job, trials: int) -> None:
-        settings = job.settings
+    def _announce(self, context: RunContext, trials: int) -> None:
+        settings = context.settings
         logging.info(
             "Timing %s on %s: %s on %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
-            *(settings.submission_path, job.workload_name, settings.framework, job.hardware),
-            *(job.batch_size, job.budget_sec, settings.rules, settings.rng_seed),
+            *(
+                settings.submission_path,
+                context.workload_name,
+                settings.framework,
+                context.hardware,
+            ),
+            *(context.batch_size, context.budget_sec, settings.rules, settings.rng_seed),
         )
-        if facts := job.input_facts:
+        if facts := context.input_facts:
             message = "Reading %s in %s, with %d worker(s)%s."
             decoder = f" and the {facts['decoder']} decoder" if "decoder" in facts else ""
             logging.info(message, facts["layout"], facts["folder"], settings.input_workers, decoder)
-        if reasons := job.unofficial_now():
+        if reasons := context.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
-        if trials > 1 and job.backend.kept_between_trials:
+        if trials > 1 and context.backend.kept_between_trials:
             logging.warning(
                 "%s, so the trials after this launch's first start sooner, and are unofficial. "
                 "`algoperf suite run` gives each trial a process of its own, and so do "
                 "--hparam_start_index and --hparam_end_index.",
-                job.backend.kept_between_trials,
+                context.backend.kept_between_trials,
             )
-        if job.backend.platform == "cpu" and settings.device != "cpu":
+        if context.backend.platform == "cpu" and settings.device != "cpu":
             accelerators.warn_if_unused(settings.framework)
 
-    def _run_trial(self, job: Job, point: Point, display: Display) -> Summary:
+    def _run_trial(self, context: RunContext, point: Point, display: Display) -> Summary:
         def wait_for_all() -> None:
-            job.backend.wait()
-            self._team.gather("the edge of submission time")
+            context.backend.wait()
+            self._group.gather("the edge of submission time")
 
         with contextlib.ExitStack() as stack:
             meta_data = self._facts | {"submission_file": str(self._submission_path.absolute())}
             start, launches, restore_sec = stack.enter_context(
-                self._desk.opened(job, point, meta_data)
+                self._desk.opened(context, point, meta_data)
             )
-            if job.settings.capture_jax_trace and job.settings.framework == "jax":
-                stack.enter_context(job.backend.trace(start.folder.traces))
+            if context.settings.capture_jax_trace and context.settings.framework == "jax":
+                stack.enter_context(context.backend.trace(start.folder.traces))
             start_up = self._start_up | {"restore": restore_sec}
             start_up["setup"] = max(0.0, self._now() - self._began - sum(start_up.values()))
             on_span = self._profile.add if self._profile else None
             timer = clock.Clock(wait_for_all, self._now, on_span)
-            keeper = Keeper(job, start, timer, Ledger(launches, timer, start_up))
-            summary = supervise(Trial(job, keeper, self._stop), display)
+            recorder = TrialRecorder(
+                context, start, timer, GoodputTracker(launches, timer, start_up)
+            )
+            summary = supervise(Trial(context, recorder, self._stop), display)
         self._began, self._start_up = self._now(), {}
         if self._profile is not None:
             self._profile.add(profile.WHOLE, summary.wall_sec - sum(timer.carried.values()))

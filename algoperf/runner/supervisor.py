@@ -23,71 +23,73 @@ class Display(Protocol):
 
 
 def supervise(trial: Trial, display: Display) -> Summary:
-    keeper, backend, settings = trial.keeper, trial.job.backend, trial.job.settings
+    recorder, backend, settings = trial.recorder, trial.context.backend, trial.context.settings
 
     def activity() -> str:
         phase = trial.clock.phase
         batch = f", eval batch {trial.evaluator.batches}" if phase is clock.EVALUATE else ""
         return f"'{phase.title}' at step {trial.state.global_step}{batch}"
 
-    def last_words(failure: Failure) -> None:
-        keeper.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
-        keeper.push()
+    def failure_hooks(failure: Failure) -> None:
+        recorder.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
+        recorder.sync()
 
     with contextlib.ExitStack() as stack:
-        backend.team.last_words.append(last_words)
-        stack.callback(backend.team.last_words.remove, last_words)
+        backend.group.failure_hooks.append(failure_hooks)
+        stack.callback(backend.group.failure_hooks.remove, failure_hooks)
         with (
             display.showing(trial),
-            watchdog.watching(activity, settings.watchdog_sec, keeper.write_launches),
+            watchdog.watching(activity, settings.watchdog_sec, recorder.write_launches),
         ):
             summary = _run(trial, display)
     if settings.xla_metrics_report and (report := backend.metrics_report()):
-        logging.info("XLA's metrics on rank %d:\n%s", backend.team.rank, report)
+        logging.info("XLA's metrics on rank %d:\n%s", backend.group.rank, report)
     display.ended(trial, summary)
     return summary
 
 
 def _run(trial: Trial, display: Display) -> Summary:
-    keeper, state, backend = trial.keeper, trial.state, trial.job.backend
+    recorder, state, backend = trial.recorder, trial.state, trial.context.backend
     try:
-        keeper.write_summary()
-        keeper.push()
+        recorder.write_summary()
+        recorder.sync()
         status = trial.run(display.evaluated)
         trial.evaluator.warn_if_starved()
-        params, _ = backend.plain((state.params, state.model_state))
-        keeper.params_sha256, finite = backend.fingerprint(params)
-        if len(set(backend.team.gather("the parameters' hash", keeper.params_sha256))) > 1:
-            keeper.note_unofficial("the ranks' parameters differ, so the evals are of no one model")
+        params, _ = backend.unreplicate((state.params, state.model_state))
+        recorder.params_sha256, finite = backend.fingerprint(params)
+        if len(set(backend.group.gather("the parameters' hash", recorder.params_sha256))) > 1:
+            recorder.note_unofficial(
+                "the ranks' parameters differ, so the evals are of no one model"
+            )
         if not finite:
             trial.evaluator.note_divergence("The parameters are")
-        row, count = {"score": state.submission_sec}, keeper.writer.preemption_count
-        keeper.writer.append_scalar_metrics(row, state.global_step, preemption_count=count)
+        row, count = {"score": state.submission_sec}, recorder.writer.preemption_count
+        recorder.writer.append_scalar_metrics(row, state.global_step, preemption_count=count)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         return _after_error(trial, error)
-    return keeper.write_summary(status)
+    return recorder.write_summary(status)
 
 
 def _after_error(trial: Trial, error: BaseException) -> Summary:
-    backend, step = trial.job.backend, trial.state.global_step
+    backend, step = trial.context.backend, trial.state.global_step
     in_eval = trial.clock.phase == clock.EVALUATE
     is_refusal = trial.clock.phase == clock.RESTORE and isinstance(error, UsageError)
     advice = backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
-    advice = advice or (None if step else trial.job.adaptation.advice)
-    failure = failures.describe(error, backend.team.rank, step, advice)
+    advice = advice or (None if step else trial.context.shims.advice)
+    failure = failures.describe(error, backend.group.rank, step, advice)
     trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
-    backend.team.report(failure)
+    backend.group.report(failure)
     if failure.details:
-        ranks = f" on rank {failure.rank}, as on all" * (backend.team.size > 1)
+        ranks = f" on rank {failure.rank}, as on all" * (backend.group.size > 1)
         message = "Trial %d failed after %d steps%s.\n%s"
         logging.error(message, trial.point.number, step, ranks, failure.details)
     status = _status_after(failure)
     reason = failure.headline if status is Status.FAILED else None
     if not failures.ends_the_launch(error):
-        return trial.keeper.write_summary(status, reason)
+        return trial.recorder.write_summary(status, reason)
     with contextlib.suppress(OSError):
-        if not (is_refusal and trial.keeper.put_back_earlier_summary()):
-            trial.keeper.write_summary(status, reason)
+        if not (is_refusal and trial.recorder.put_back_earlier_summary()):
+            trial.recorder.write_summary(status, reason)
     raise error
 
 

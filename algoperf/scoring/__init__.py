@@ -17,7 +17,7 @@ from algoperf.records import bucket_store
 from algoperf.scoring import audit, benchmark, logs, published, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import standings_of
 
 __all__ = ["Board", "score", "write_report"]
@@ -25,7 +25,7 @@ __all__ = ["Board", "score", "write_report"]
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
     """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
-    chosen, notes = Options(**options), Notes()
+    chosen, notes = ScoringOptions(**options), Notes()
     with bucket_store.on_disk(source) as folder, _collector_paused():
         trials = logs.gather(folder, chosen, notes)
         setting = benchmark.choose(trials, chosen, notes)

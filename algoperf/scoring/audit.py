@@ -15,7 +15,7 @@ from algoperf.scoring import times
 from algoperf.scoring.benchmark import versions_of
 from algoperf.scoring.board import Board
 from algoperf.scoring.gaps import doubtful_levels, gaps_of
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 
 _UNFINISHED = [status.value for status in Status if not status.is_result]
@@ -48,7 +48,9 @@ def audit(board: Board) -> None:
         )
 
 
-def _owners(trials: Iterable[Trial], values_of: Callable[[Trial], Iterable[object]]) -> list[str]:
+def _owners(
+    trials: Iterable[TrialLog], values_of: Callable[[TrialLog], Iterable[object]]
+) -> list[str]:
     """A line for each value that occurs, with the entries that have it."""
     owners = collections.defaultdict(set)
     for trial in trials:
@@ -57,7 +59,7 @@ def _owners(trials: Iterable[Trial], values_of: Callable[[Trial], Iterable[objec
     return [f"{value}: {', '.join(sorted(names))}" for value, names in owners.items()]
 
 
-def _wrong_rules(board: Board, trials: list[Trial]) -> None:
+def _wrong_rules(board: Board, trials: list[TrialLog]) -> None:
     benchmark, version = board.benchmark, board.benchmark.rules.version
     old_variants = set(rules.load("0.5").held_out_workloads)
     seen = {trial.place.workload for trial in board.trials}
@@ -69,11 +71,11 @@ def _wrong_rules(board: Board, trials: list[Trial]) -> None:
     if not board.options.rules and "finewebedu_lm" in set(benchmark.base) - seen:
         board.notes.say("Rules 1.0 count finewebedu_lm. For logs from before it, set --rules.")
 
-    def other_versions(trial: Trial) -> Iterator[str]:
+    def other_versions(trial: TrialLog) -> Iterator[str]:
         if version not in (versions := versions_of(trial)):
             yield f"rules {' or '.join(versions)}" if versions else "a budget of no known rules"
 
-    def other_target(trial: Trial) -> Iterator[str]:
+    def other_target(trial: TrialLog) -> Iterator[str]:
         workload, own = trial.place.workload, trial.facts.target
         target = benchmark.goals[workload].target
         if own is not None and not math.isclose(own, target):
@@ -89,7 +91,7 @@ def _wrong_rules(board: Board, trials: list[Trial]) -> None:
     )
 
 
-def _mixtures(trials: list[Trial], notes: Notes) -> None:
+def _mixtures(trials: list[TrialLog], notes: Notes) -> None:
     told = {trial.place.submission for trial in trials if trial.facts.hardware}
     unknown = {t.place.submission: "not recorded" for t in trials if t.place.submission not in told}
     for text, lines in {
@@ -110,7 +112,7 @@ def _mixtures(trials: list[Trial], notes: Notes) -> None:
     notes.about("Some trials are unofficial:", _owners(trials, lambda t: t.facts.unofficial))
 
 
-def _unfinished_or_damaged(board: Board, trials: list[Trial]) -> None:
+def _unfinished_or_damaged(board: Board, trials: list[TrialLog]) -> None:
     notes = board.notes
     suspicions = collections.defaultdict(list)
     for trial in trials:
@@ -132,7 +134,7 @@ def _unfinished_or_damaged(board: Board, trials: list[Trial]) -> None:
     )
 
 
-def _suspicions(board: Board, trial: Trial) -> Iterator[str]:
+def _suspicions(board: Board, trial: TrialLog) -> Iterator[str]:
     if (curve := trial.curve) is None or not len(curve.seconds):
         return
     goal = board.benchmark.goals[trial.place.workload]

@@ -8,9 +8,9 @@ from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names
 from algoperf.scoring import targets as goals
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.targets import Goal
 
 
@@ -30,7 +30,7 @@ class Benchmark:
         return budget and self.rules.budget_factor(ruleset) * budget
 
 
-def versions_of(trial: Trial) -> list[str]:
+def versions_of(trial: TrialLog) -> list[str]:
     """The rules that it may have run under. The reference records no version, but a budget."""
     if trial.facts.rules:
         return [trial.facts.rules]
@@ -41,7 +41,7 @@ def versions_of(trial: Trial) -> list[str]:
     return [v for v, known in figures.items() if known.get("max_allowed_runtime_sec") == budget]
 
 
-def choose(trials: Sequence[Trial], options: Options, notes: Notes) -> Benchmark:
+def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) -> Benchmark:
     version = rules.load(options.rules or _implied_version(trials, options))
     run = collections.defaultdict(list)
     for trial in trials:
@@ -80,7 +80,7 @@ def choose(trials: Sequence[Trial], options: Options, notes: Notes) -> Benchmark
     return Benchmark(rules=version, base=sorted(base), held_out=held_out, goals=known)
 
 
-def _implied_version(trials: Sequence[Trial], options: Options) -> str:
+def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str:
     """The one that most trials' records fit. Among equals it is the newest."""
     if options.against or goals.is_for_rules_05(options.workload_targets):
         return "0.5"

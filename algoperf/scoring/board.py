@@ -10,9 +10,9 @@ import numpy as np
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.scoring import profiles, speedups, uncertainty
 from algoperf.scoring.benchmark import Benchmark
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.times import Cell, Key
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, MAX_REPLICATES
 
@@ -21,9 +21,9 @@ from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, MAX_REPLICATES
 class Board:
     """docs/scoring.md lists its public members. Each mapping has the entries best first."""
 
-    options: Options
+    options: ScoringOptions
     benchmark: Benchmark
-    trials: list[Trial]
+    trials: list[TrialLog]
     cells: dict[Key, Cell]
     notes: Notes = field(default_factory=Notes)
 

@@ -5,11 +5,11 @@ import re
 from algoperf.records.discovery import is_study_name, unstamped
 from algoperf.scoring import times
 from algoperf.scoring.board import Board
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 
 
-def gaps_of(board: Board, evaluated: list[Trial]) -> Notes:
+def gaps_of(board: Board, evaluated: list[TrialLog]) -> Notes:
     groups, gaps = times.grouped(evaluated), Notes()
     _workloads(board, gaps)
     _studies(board, groups, gaps)

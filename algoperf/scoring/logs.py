@@ -14,9 +14,9 @@ from algoperf.fields import as_names
 from algoperf.records import discovery, evals
 from algoperf.records.discovery import Place
 from algoperf.records.evals import Curve
-from algoperf.records.facts import Facts, read_facts
+from algoperf.records.facts import TrialFacts, read_facts
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.options import Options
+from algoperf.scoring.options import ScoringOptions
 from algoperf.storage.files import replacing
 
 FORMAT_VERSION = 1
@@ -25,9 +25,9 @@ _SERIES = ("seconds", "steps", "validation", "test")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Trial:
+class TrialLog:
     place: Place
-    facts: Facts
+    facts: TrialFacts
     path: str | None = None  # None for one from a saved file.
     curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
 
@@ -35,7 +35,7 @@ class Trial:
     def ruleset(self) -> str | None:
         return self.facts.ruleset or self.place.ruleset
 
-    def with_curve(self, metric: str) -> "Trial":
+    def with_curve(self, metric: str) -> "TrialLog":
         if self.path and self.facts.has_evals:
             return replace(self, curve=evals.read_curve(self.path, metric))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
@@ -46,14 +46,14 @@ class Trial:
         return self
 
 
-def gather(source: Path, options: Options, notes: Notes) -> list[Trial]:
+def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog]:
     """The trials that the options select. Each `place.submission` is an entry on the board."""
     if source.is_file() and source.name != evals.FILE_NAME:
         trials = _load(source)
     else:
         found = discovery.find_trials(source.parent if source.is_file() else source)
         notes.about("These folders are passed over:", found.passed_over)
-        trials = [Trial(place=p, facts=read_facts(path), path=path) for p, path in found.trials]
+        trials = [TrialLog(place=p, facts=read_facts(path), path=path) for p, path in found.trials]
     if not any(trial.facts.has_evals for trial in trials):
         raise UsageError(
             f"{source} holds no evals. They lie in <submission>/<study>/<workload>_<framework>/"
@@ -62,7 +62,9 @@ def gather(source: Path, options: Options, notes: Notes) -> list[Trial]:
     return _selected(_of_one_ruleset(trials, options, notes), options, notes)
 
 
-def _of_one_ruleset(trials: list[Trial], options: Options, notes: Notes) -> list[Trial]:
+def _of_one_ruleset(
+    trials: list[TrialLog], options: ScoringOptions, notes: Notes
+) -> list[TrialLog]:
     if options.self_tuning_ruleset is None:
         return trials
     wanted = "self" if options.self_tuning_ruleset else "external"
@@ -74,7 +76,7 @@ def _of_one_ruleset(trials: list[Trial], options: Options, notes: Notes) -> list
     return [replace(t, place=replace(t.place, ruleset=wanted)) for t in kept]
 
 
-def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial]:
+def _selected(trials: list[TrialLog], options: ScoringOptions, notes: Notes) -> list[TrialLog]:
     """An entry can be named by its folder, or as the board shows it."""
     entries = _entry_names(trials, notes)
     names = [{t.place.submission, entry} for t, entry in zip(trials, entries, strict=True)]
@@ -99,7 +101,7 @@ def _selected(trials: list[Trial], options: Options, notes: Notes) -> list[Trial
     ]
 
 
-def _entry_names(trials: list[Trial], notes: Notes) -> list[str]:
+def _entry_names(trials: list[TrialLog], notes: Notes) -> list[str]:
     """To pool two frameworks or rulesets would give a submission twice the trials."""
     frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
     rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
@@ -115,7 +117,7 @@ def _entry_names(trials: list[Trial], notes: Notes) -> list[str]:
         + [f"{name} ran under both rulesets" for name, seen in rulesets.items() if len(seen) > 1],
     )
 
-    def name(trial: Trial) -> str:
+    def name(trial: TrialLog) -> str:
         submission = trial.place.submission
         marks = (
             trial.place.framework if submission in in_both else None,
@@ -126,7 +128,7 @@ def _entry_names(trials: list[Trial], notes: Notes) -> list[str]:
     return [name(trial) for trial in trials]
 
 
-def save(trials: list[Trial], path: Path) -> None:
+def save(trials: list[TrialLog], path: Path) -> None:
     """As JSON lines: a header, and then a trial to a line."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
@@ -140,7 +142,7 @@ def _as_list(series: np.ndarray) -> list[float | None]:
     return np.where(np.isfinite(series), series, None).tolist()  # type: ignore[call-overload]
 
 
-def _load(path: Path) -> list[Trial]:
+def _load(path: Path) -> list[TrialLog]:
     try:
         if path.stat().st_size > _MAX_SAVED_BYTES:
             raise ValueError("it is over the limit of 2 GiB")
@@ -160,8 +162,10 @@ def _load(path: Path) -> list[Trial]:
     return trials
 
 
-def _saved_trial(fields: dict[str, Any]) -> Trial:
+def _saved_trial(fields: dict[str, Any]) -> TrialLog:
     if curve := fields["curve"]:
         series = np.array([curve[name] for name in _SERIES], float)
         curve = Curve(**curve | dict(zip(_SERIES, series, strict=True)))
-    return Trial(place=Place(**fields["place"]), facts=Facts(**fields["facts"]), curve=curve)
+    return TrialLog(
+        place=Place(**fields["place"]), facts=TrialFacts(**fields["facts"]), curve=curve
+    )

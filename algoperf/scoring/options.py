@@ -10,7 +10,7 @@ from algoperf.fields import check_fields, flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ScoringOptions:
     rules: str | None = flag(
         None,
         "The version of the rules. If unset, the one that the trials record, or else 1.0.",

@@ -8,8 +8,8 @@ import numpy as np
 
 from algoperf.records.evals import Curve
 from algoperf.scoring.board import Board
-from algoperf.scoring.logs import Trial
-from algoperf.scoring.standings import Table, amount
+from algoperf.scoring.logs import TrialLog
+from algoperf.scoring.standings import TextTable, amount
 from algoperf.scoring.targets import Goal
 
 
@@ -28,21 +28,21 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
-    trial: Trial
+class TrialOutcome:
+    trial: TrialLog
     curve: Curve
     goal: Goal
     validation: Progress
     test: Progress
 
 
-def outcomes_of(board: Board) -> dict[str, list[Outcome]]:
+def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
     """Of each entry's trials that have an eval file, by workload, study and number."""
-    outcomes: dict[str, list[Outcome]] = {entry: [] for entry in board.scores}
+    outcomes: dict[str, list[TrialOutcome]] = {entry: [] for entry in board.scores}
     for trial in sorted(board.trials, key=_order):
         if (curve := trial.curve) is not None:
             goal = board.benchmark.goals[trial.place.workload]
-            outcome = Outcome(
+            outcome = TrialOutcome(
                 trial=trial,
                 curve=curve,
                 goal=goal,
@@ -53,7 +53,7 @@ def outcomes_of(board: Board) -> dict[str, list[Outcome]]:
     return {entry: found for entry, found in outcomes.items() if found}
 
 
-def _order(trial: Trial) -> tuple[str, int, str, int]:
+def _order(trial: TrialLog) -> tuple[str, int, str, int]:
     place = trial.place
     return place.workload, len(place.study), place.study, place.number
 
@@ -68,14 +68,14 @@ def _progress(curve: Curve, values: np.ndarray, goal: Goal, target: float | None
     )
 
 
-def by_workload(outcomes: list[Outcome]) -> dict[str, list[Outcome]]:
+def by_workload(outcomes: list[TrialOutcome]) -> dict[str, list[TrialOutcome]]:
     groups = collections.defaultdict(list)
     for outcome in outcomes:
         groups[outcome.trial.place.workload].append(outcome)
     return dict(groups)
 
 
-def step_time_sec(outcomes: list[Outcome]) -> float:
+def step_time_sec(outcomes: list[TrialOutcome]) -> float:
     """The median over all stretches between evals, the first counted from zero."""
     seconds = np.concatenate([np.diff(o.curve.seconds, prepend=0) for o in outcomes])
     steps = np.concatenate([np.diff(o.curve.steps, prepend=0) for o in outcomes])
@@ -83,7 +83,7 @@ def step_time_sec(outcomes: list[Outcome]) -> float:
     return float(np.median(rates)) if len(rates) else math.nan
 
 
-def trials_table(outcomes: list[Outcome]) -> Table:
+def trials_table(outcomes: list[TrialOutcome]) -> TextTable:
     """Of one entry on one workload."""
     columns = ["Study", "Trial", f"Best {outcomes[0].goal.metric}", "Seconds", "Steps"]
     rows = [
@@ -95,4 +95,4 @@ def trials_table(outcomes: list[Outcome]) -> Table:
         for outcome in outcomes
         for progress in [outcome.validation]
     ]
-    return Table(columns, rows)
+    return TextTable(columns, rows)

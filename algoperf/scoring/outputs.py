@@ -67,7 +67,9 @@ def _write_summaries(board: Board, folder: Path) -> None:
         _write(folder / f"{stem}_summary.csv", [{"": n} | row for n, row in enumerate(rows)])
 
 
-def _summary_row(outcome: outcomes.Outcome, step_time: float, with_test: bool) -> dict[str, Any]:
+def _summary_row(
+    outcome: outcomes.TrialOutcome, step_time: float, with_test: bool
+) -> dict[str, Any]:
     place, goal = outcome.trial.place, outcome.goal
 
     def split(name: str, progress: outcomes.Progress, target: float | None) -> dict[str, Any]:

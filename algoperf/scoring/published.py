@@ -8,7 +8,7 @@ from pathlib import Path
 from algoperf.errors import UsageError
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.times import Cell, Key, Study
+from algoperf.scoring.times import Cell, Key, StudyTime
 
 
 def published_cells(
@@ -27,7 +27,7 @@ def published_cells(
     )
     return {
         (f"{name} (published)" if name in taken else name, workload): Cell(
-            {"median": Study(math.inf if time is None else time, None)}, is_published=True
+            {"median": StudyTime(math.inf if time is None else time, None)}, is_published=True
         )
         for name, times in board["times_to_target_sec"].items()
         if name not in excluded

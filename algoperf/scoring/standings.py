@@ -16,7 +16,7 @@ from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     columns: list[str]
     rows: list[list[str]]
 
@@ -63,11 +63,11 @@ class Standings:
     seed: int
     notes: Notes
 
-    def leaderboard(self) -> Table:
+    def leaderboard(self) -> TextTable:
         """A column that nobody has a value for is left out."""
         rows = [self._shown(row) for row in self.rows]
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        return Table(columns, [[row[name] for name in columns] for row in rows])
+        return TextTable(columns, [[row[name] for name in columns] for row in rows])
 
     def _shown(self, row: Standing) -> dict[str, str]:
         noise = row.bootstrap if len(self.rows) > 1 else None
@@ -108,11 +108,11 @@ class Standings:
         shown = self.leaderboard().columns
         return [f"{name}: {meaning}" for name, meaning in meanings.items() if name in shown]
 
-    def times(self) -> Table:
+    def times(self) -> TextTable:
         """Entries by workloads."""
         workloads, cells = self.workloads_run(), self.board.cells
         rows = [[e, *(_time_cell(cells.get((e, w))) for w in workloads)] for e in self.board.scores]
-        return Table(["Submission", *workloads], rows)
+        return TextTable(["Submission", *workloads], rows)
 
     @property
     def times_title(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from algoperf.errors import UsageError
 from algoperf.rules import Rules
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.user_files import as_number, read_json
 
@@ -51,7 +51,7 @@ def of_rules(rules: Rules) -> dict[str, Goal]:
     }
 
 
-def of_records(name: str, trials: Sequence[Trial], rules: Rules, notes: Notes) -> Goal | None:
+def of_records(name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes) -> Goal | None:
     """One target for all of a workload's trials, since times to different ones do not compare."""
     goals = [
         Goal(

@@ -9,22 +9,22 @@ from typing import NamedTuple, TypeAlias
 
 from algoperf.records.discovery import unstamped
 from algoperf.scoring.benchmark import Benchmark
-from algoperf.scoring.logs import Trial
+from algoperf.scoring.logs import TrialLog
 
 Key: TypeAlias = tuple[str, str]  # Entry and workload.
-Groups: TypeAlias = dict[Key, dict[str, list[Trial]]]  # And then by study.
+Groups: TypeAlias = dict[Key, dict[str, list[TrialLog]]]  # And then by study.
 
 
-class Study(NamedTuple):
+class StudyTime(NamedTuple):
     time: float  # Infinite for a miss.
-    best_trial: Trial | None  # The one that set the time.
+    best_trial: TrialLog | None  # The one that set the time.
 
 
 @dataclass(frozen=True)
 class Cell:
     """One entry on one workload."""
 
-    studies: dict[str, Study]
+    studies: dict[str, StudyTime]
     is_published: bool = False  # If so, its one study stands for the median of five.
 
     @property
@@ -36,7 +36,7 @@ class Cell:
         return sum(study.time < math.inf for study in self.studies.values())
 
 
-def studies_of(trials: Iterable[Trial]) -> dict[str, set[str]]:
+def studies_of(trials: Iterable[TrialLog]) -> dict[str, set[str]]:
     """Each entry's studies, even those in which nothing was evaluated."""
     studies = collections.defaultdict(set)
     for trial in trials:
@@ -44,7 +44,7 @@ def studies_of(trials: Iterable[Trial]) -> dict[str, set[str]]:
     return dict(studies)
 
 
-def grouped(trials: Iterable[Trial]) -> Groups:
+def grouped(trials: Iterable[TrialLog]) -> Groups:
     """Those that have an eval file."""
     groups: Groups = collections.defaultdict(dict)
     for trial in (trial for trial in trials if trial.curve is not None):
@@ -59,7 +59,7 @@ def lacking(studies: Iterable[str], found: Iterable[str]) -> list[str]:
 
 
 def times_to_target(
-    trials: list[Trial], benchmark: Benchmark, by: str, procedure: str
+    trials: list[TrialLog], benchmark: Benchmark, by: str, procedure: str
 ) -> dict[Key, Cell]:
     """A workload on which an entry has no eval file has no cell."""
     written, all_studies, cells = procedure == "written", studies_of(trials), {}
@@ -69,12 +69,12 @@ def times_to_target(
             names = lacking(all_studies[key[0]], studies)
             short = benchmark.rules.studies - len(studies) - len(names)
             names += [f"missing/{n + 1}" for n in range(short)]
-            studies = dict.fromkeys(names, Study(math.inf, None)) | studies
+            studies = dict.fromkeys(names, StudyTime(math.inf, None)) | studies
         cells[key] = Cell(studies)
     return cells
 
 
-def _study(trials: list[Trial], benchmark: Benchmark, by: str, written: bool) -> Study:
+def _study(trials: list[TrialLog], benchmark: Benchmark, by: str, written: bool) -> StudyTime:
     """The rules say the fastest trial. The leaderboards took the one that hit in fewest evals."""
     hits = []
     for trial in trials:
@@ -87,5 +87,5 @@ def _study(trials: list[Trial], benchmark: Benchmark, by: str, written: bool) ->
         time = float((trial.curve.steps if by == "steps" else trial.curve.seconds)[row])
         hits.append((0 if written else row, time, trial))
     if not hits:
-        return Study(math.inf, None)
-    return Study(*min(hits, key=lambda hit: hit[:2])[1:])
+        return StudyTime(math.inf, None)
+    return StudyTime(*min(hits, key=lambda hit: hit[:2])[1:])

@@ -23,7 +23,7 @@ _SMALL_READS_AT_ONCE, _RANGES_AT_ONCE = client.CONNECTIONS, 32
 _ATTEMPTS = 5
 
 
-class Blob(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     tag: str  # Changes when the object does.
 
@@ -48,7 +48,7 @@ class Bucket:
         self._ranges = asyncio.Semaphore(_RANGES_AT_ONCE)
         self._downloads = weakref.WeakValueDictionary[tuple[str, range], Download]()
 
-    def listings(self, paths: Iterable[str]) -> list[dict[str, Blob | None]]:
+    def listings(self, paths: Iterable[str]) -> list[dict[str, ObjectInfo | None]]:
         """What is in each folder, with None for a subfolder. An object lists itself as ''."""
         started = [self._start(self._list, path) for path in paths]
         try:
@@ -57,7 +57,7 @@ class Bucket:
             for future in started:
                 future.cancel()
 
-    def download(self, path: str, blob: Blob, span: range | None = None) -> Download:
+    def download(self, path: str, blob: ObjectInfo, span: range | None = None) -> Download:
         """Of these bytes of the object, or of all."""
         span = range(blob.size) if span is None else span
         if (download := self._downloads.get((path, span))) is None:
@@ -73,7 +73,7 @@ class Bucket:
     def _client(self) -> Any:
         return client.client(self.scheme, self._timeout_sec)
 
-    async def _list(self, path: str) -> dict[str, Blob | None]:
+    async def _list(self, path: str) -> dict[str, ObjectInfo | None]:
         async def attempt() -> list[dict[str, Any]]:
             try:
                 return list(await self._client._ls(path, detail=True))
@@ -82,17 +82,17 @@ class Bucket:
 
         async with self._small_reads:
             entries = await self._retried(attempt, path)
-        listing: dict[str, Blob | None] = {}
+        listing: dict[str, ObjectInfo | None] = {}
         for entry in entries:
             name = entry["name"].removeprefix(path).strip("/")
             tag = str(entry.get("generation") or entry.get("ETag") or entry.get("etag") or "")
             if name and entry["type"] == "directory":
                 listing[name] = None
             elif entry["type"] != "directory" and not entry["name"].endswith("/"):
-                listing.setdefault(name, Blob(int(entry["size"]), tag))
+                listing.setdefault(name, ObjectInfo(int(entry["size"]), tag))
         return listing
 
-    async def _fetch(self, path: str, blob: Blob, span: range) -> bytes | Path:
+    async def _fetch(self, path: str, blob: ObjectInfo, span: range) -> bytes | Path:
         key = f"{self.scheme}://{path}#{blob.tag}" + f" {span}" * (len(span) < blob.size)
         if blob.size > MAX_OBJECT_BYTES:
             raise UsageError(f"{self.scheme}://{path} is over the limit of 4 GiB for one object.")

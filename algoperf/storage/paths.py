@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeAlias
 
 from algoperf import errors
 from algoperf.errors import UsageError
-from algoperf.storage.bucket import Blob, Bucket
+from algoperf.storage.bucket import Bucket, ObjectInfo
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class BucketPath:
     def absolute(self) -> "BucketPath":
         return self
 
-    def listing(self) -> dict[str, Blob | None]:
+    def listing(self) -> dict[str, ObjectInfo | None]:
         return self.bucket.listings([self.key])[0]
 
     def is_dir(self) -> bool:

@@ -14,11 +14,11 @@ from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.runner.loading.workload import WORKLOAD_FILE
 from algoperf.storage.files import replacing
-from algoperf.suites.options import DEVICES, Options
-from algoperf.suites.overrides import Layer
+from algoperf.suites.options import DEVICES, SuiteOptions
+from algoperf.suites.overrides import Overrides
 from algoperf.suites.plan import NO_BUDGET_SEC, Job, plan_jobs
-from algoperf.suites.results import Result
-from algoperf.suites.run import Campaign
+from algoperf.suites.results import JobResult
+from algoperf.suites.run import SuiteRun
 from algoperf.suites.suite import FORMAT_VERSION, Entry, Suite
 
 STANDARD_ALGORITHMS = "adamw,nadamw,momentum,nesterov"
@@ -49,17 +49,17 @@ def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
             raise UsageError(f"{workload.name} runs in none of --frameworks. Pass others.")
         workloads.append(replace(workload, frameworks=[first.framework]))
         fixed = _fixed_steps(_steps(suite, first), _EVALS_IN_TUNING)
-        imposed[workload.name] = fixed | Layer(flags={"validation_only": True})
+        imposed[workload.name] = fixed | Overrides(flags={"validation_only": True})
     options = replace(suite.options, studies=1, baseline=None)
     return replace(suite, options=options, workloads=workloads, imposed=imposed)
 
 
-def rerun_suite(suite: Suite, tuning: Campaign) -> Suite:
+def rerun_suite(suite: Suite, tuning: SuiteRun) -> Suite:
     """Each workload's best point, with new seeds, in every framework."""
     winners = {workload.name: _best_job(tuning, workload.name) for workload in suite.workloads}
     imposed = {
         name: _fixed_steps(job.flags["max_global_steps"], _EVALS_IN_A_RERUN)
-        | Layer(flags={} if job.point is None else {"hparams": dict(job.point)})
+        | Overrides(flags={} if job.point is None else {"hparams": dict(job.point)})
         for name, job in winners.items()
     }
     submissions = [
@@ -71,7 +71,7 @@ def rerun_suite(suite: Suite, tuning: Campaign) -> Suite:
     return replace(suite, options=options, submissions=submissions, imposed=imposed)
 
 
-def conclude(reruns: Campaign) -> list[Calibration]:
+def conclude(reruns: SuiteRun) -> list[Calibration]:
     names = [workload.name for workload in reruns.suite.workloads]
     return [
         _calibration([j for j in reruns.jobs if j.workload == n], reruns.results) for n in names
@@ -86,7 +86,7 @@ def _steps(suite: Suite, job: Job) -> int:
     raise UsageError(f"Give the steps for which to train {job.workload}, as --max_global_steps.")
 
 
-def _fixed_steps(steps: int, evals: int) -> Layer:
+def _fixed_steps(steps: int, evals: int) -> Overrides:
     flags = {
         "max_global_steps": steps,
         "eval_every_steps": math.ceil(steps / evals),
@@ -94,10 +94,10 @@ def _fixed_steps(steps: int, evals: int) -> Layer:
         "stop_at_target": False,
         "skip_evals": False,
     }
-    return Layer(flags=flags)
+    return Overrides(flags=flags)
 
 
-def _best_job(tuning: Campaign, workload: str) -> Job:
+def _best_job(tuning: SuiteRun, workload: str) -> Job:
     """A point that crashed or diverged has lost, and does not stop the calibration."""
     missing = {job.name for job in tuning.missing}
     scores = {
@@ -116,7 +116,7 @@ def _signed(summary: Summary, value: float) -> float:
     return value if summary.higher_is_better else -value
 
 
-def _calibration(jobs: Sequence[Job], results: Mapping[str, Result]) -> Calibration:
+def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calibration:
     runs = [(job, s, results[job.name].curve) for job in jobs if (s := results[job.name].summary)]
     job, first, _ = runs[0]
     sign, steps = _signed(first, 1), job.flags["max_global_steps"]
@@ -163,13 +163,13 @@ def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -
     measured = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
     workloads = []
     for entry, found in zip(suite.workloads, calibrations, strict=True):
-        layer = entry.layer | Layer(flags=measured)
+        layer = entry.layer | Overrides(flags=measured)
         flags: dict[str, Any] = {"workload_config": found.settings}
         if "max_global_steps" in (suite.layer | entry.layer).flags:
             flags["max_global_steps"] = found.settings["step_hint"]
-        workloads.append(_as_table(replace(entry, layer=layer | Layer(flags=flags))))
+        workloads.append(_as_table(replace(entry, layer=layer | Overrides(flags=flags))))
     machine = {name: getattr(suite.options, name) for name in (*DEVICES, "cores", "memory_gib")}
-    changed = {k: v for k, v in machine.items() if v != getattr(Options(), k)}
+    changed = {k: v for k, v in machine.items() if v != getattr(SuiteOptions(), k)}
     others = {k: v for k, v in suite.written.items() if k not in (*machine, "hardware")}
     table = {
         "format_version": FORMAT_VERSION,
@@ -192,7 +192,7 @@ def _as_table(entry: Entry) -> dict[str, Any]:
     return table | {key: names for key, names in only.items() if names} | _tables_of(entry.layer)
 
 
-def _tables_of(layer: Layer) -> dict[str, Any]:
+def _tables_of(layer: Overrides) -> dict[str, Any]:
     return {key: _plain(table) for key, table in vars(layer).items() if table}
 
 

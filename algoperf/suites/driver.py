@@ -8,16 +8,16 @@ from absl import logging
 
 from algoperf.records.discovery import printable
 from algoperf.records.summary import Status
-from algoperf.suites.executors.base import Executor, State
+from algoperf.suites.executors.base import Executor, JobState
 from algoperf.suites.plan import Job
-from algoperf.suites.results import Result, read_result
-from algoperf.suites.state import Journal
+from algoperf.suites.results import JobResult, read_result
+from algoperf.suites.state import SuiteState
 
 _GRACE_SEC = 60  # For a job that is told to stop to write its checkpoint.
 _MAX_FAILED_POLLS = 20
 
 
-def over_the_limit(journal: Journal) -> str:
+def over_the_limit(journal: SuiteState) -> str:
     return f"it passed the time limit of {journal.options.time_limit}"
 
 
@@ -25,9 +25,9 @@ class Driver:
     def __init__(
         self,
         jobs: Sequence[Job],
-        results: Mapping[str, Result],
+        results: Mapping[str, JobResult],
         executor: Executor,
-        journal: Journal,
+        journal: SuiteState,
     ) -> None:
         self._jobs, self._executor, self._journal = {j.name: j for j in jobs}, executor, journal
         self._options, self._notes = journal.options, journal.notes
@@ -76,7 +76,7 @@ class Driver:
         limit = self._options.time_limit_sec
         return limit is not None and self._spent_sec[name] > limit
 
-    def _poll(self) -> dict[str, State]:
+    def _poll(self) -> dict[str, JobState]:
         try:
             states = self._journal.states(self._executor)
         except OSError as error:  # A scheduler that is silent for a while has not lost the jobs.
@@ -103,15 +103,15 @@ class Driver:
             if is_called_off():
                 return
 
-    def _follow(self, name: str, state: State, elapsed_sec: float) -> None:
+    def _follow(self, name: str, state: JobState, elapsed_sec: float) -> None:
         note = self._notes[name]
         assert note.handle
-        if state in (State.ENDED, State.REFUSED):
+        if state in (JobState.ENDED, JobState.REFUSED):
             note.handle = None
             if name in self._jobs:  # Or else an earlier, larger suite left it running.
-                self._ended(self._jobs[name], may_restart=state is State.ENDED)
+                self._ended(self._jobs[name], may_restart=state is JobState.ENDED)
             self._journal.write()
-        elif state is State.RUNNING and name in self._jobs:
+        elif state is JobState.RUNNING and name in self._jobs:
             self._spent_sec[name] += elapsed_sec
             if self._is_late(name) and name not in self._stopped_at:
                 self._stopped_at[name] = time.monotonic()
@@ -138,7 +138,7 @@ class Driver:
         self._notes[name].failure = reason
         logging.error("%s failed: %s.", name, reason)
 
-    def _why(self, name: str, result: Result) -> str:
+    def _why(self, name: str, result: JobResult) -> str:
         summary, last_line = result.summary, _last_line(self._notes[name].log)
         if last_line.startswith("error: "):
             reason = last_line.removeprefix("error: ")
@@ -161,7 +161,7 @@ class Driver:
 def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
     deadline = time.monotonic() + _GRACE_SEC
     executor.stop(handles)
-    while not executor.outlives_us and State.RUNNING in executor.states(handles).values():
+    while not executor.outlives_us and JobState.RUNNING in executor.states(handles).values():
         if time.monotonic() > deadline:
             executor.stop(handles, at_once=True)
         time.sleep(executor.poll_sec)

@@ -13,8 +13,8 @@ from algoperf.storage.files import write_json
 from algoperf.suites import overrides
 from algoperf.suites.driver import over_the_limit
 from algoperf.suites.plan import Job
-from algoperf.suites.results import Result
-from algoperf.suites.state import Journal
+from algoperf.suites.results import JobResult
+from algoperf.suites.state import SuiteState
 from algoperf.user_files import as_number, read_json
 
 BASELINE_VERSION = 1
@@ -35,7 +35,10 @@ class Verdict:
 
 
 def judge(
-    jobs: Sequence[Job], results: Mapping[str, Result], journal: Journal, baseline: Baseline | None
+    jobs: Sequence[Job],
+    results: Mapping[str, JobResult],
+    journal: SuiteState,
+    baseline: Baseline | None,
 ) -> list[Verdict]:
     verdicts: list[Verdict] = []
     searches = collections.defaultdict(list)
@@ -53,7 +56,7 @@ def _if(passed: object) -> Outcome:
 
 
 def _of_job(
-    job: Job, result: Result, journal: Journal, baseline: Baseline | None
+    job: Job, result: JobResult, journal: SuiteState, baseline: Baseline | None
 ) -> Iterator[Verdict]:
     name, summary, expect = job.name, result.summary, job.expect
     failure, limit = journal.notes[name].failure, journal.options.time_limit_sec
@@ -77,7 +80,7 @@ def _of_job(
         yield Verdict(name, "throughput", *_throughput(job, result, baseline))
 
 
-def _throughput(job: Job, result: Result, baseline: Baseline | None) -> tuple[Outcome, str]:
+def _throughput(job: Job, result: JobResult, baseline: Baseline | None) -> tuple[Outcome, str]:
     if baseline is None:
         return "skipped", "there is no --baseline to compare with"
     if (earlier := baseline.get(job.name)) is None:
@@ -91,7 +94,7 @@ def _throughput(job: Job, result: Result, baseline: Baseline | None) -> tuple[Ou
     )
 
 
-def _of_search(job: Job, results: Sequence[Result]) -> Iterator[Verdict]:
+def _of_search(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
     """One trial is enough, as in a score."""
     summaries = [result.summary for result in results if result.summary]
     if job.expect.get("target"):
@@ -101,7 +104,7 @@ def _of_search(job: Job, results: Sequence[Result]) -> Iterator[Verdict]:
         yield Verdict(job.search, metric, *_final_value(metric, job.expect[metric], results))
 
 
-def _final_value(metric: str, bound: float, results: Sequence[Result]) -> tuple[Outcome, str]:
+def _final_value(metric: str, bound: float, results: Sequence[JobResult]) -> tuple[Outcome, str]:
     finals: list[tuple[float, Summary]] = [
         (float(result.curve.validation[-1]), result.summary)
         for result in results
@@ -118,7 +121,7 @@ def _final_value(metric: str, bound: float, results: Sequence[Result]) -> tuple[
     )
 
 
-def write_baseline(path: Path, results: Mapping[str, Result]) -> None:
+def write_baseline(path: Path, results: Mapping[str, JobResult]) -> None:
     jobs = {
         name: {"examples_per_sec": rate, **{key: result.launch.get(key) for key in _SETUP}}
         for name, result in results.items()

@@ -39,7 +39,7 @@ _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(d|h|min|m|s) ?")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SuiteOptions:
     submissions: str | None = flag(
         None, "Separated by commas: the suite's entries, built-in algorithms or .py files."
     )

@@ -27,28 +27,28 @@ _SEARCHES = ("hparams", "tuning_search_space")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class Overrides:
     flags: Mapping[str, Any] = field(default_factory=dict)  # The runner's. JSON is parsed.
     env: Mapping[str, str] = field(default_factory=dict)
     expect: Mapping[str, float] = field(default_factory=dict)
 
-    def __or__(self, higher: "Layer") -> "Layer":
+    def __or__(self, higher: "Overrides") -> "Overrides":
         flags, theirs = dict(self.flags), higher.flags
         if theirs.get("tuning_ruleset") == "self" or theirs.keys() & set(_SEARCHES):
             flags = {name: value for name, value in flags.items() if name not in _SEARCHES}
         config = flags.get("workload_config", {}) | theirs.get("workload_config", {})
-        return Layer(
+        return Overrides(
             flags={**flags, **theirs, **({"workload_config": config} if config else {})},
             env={**self.env, **higher.env},
             expect={**self.expect, **higher.expect},
         )
 
 
-def of_command_line(flags: Mapping[str, Any]) -> Layer:
-    return Layer(flags=_with_json_parsed(flags, Path()))
+def of_command_line(flags: Mapping[str, Any]) -> Overrides:
+    return Overrides(flags=_with_json_parsed(flags, Path()))
 
 
-def of_table(table: Mapping[str, Any], folder: Path) -> Layer:
+def of_table(table: Mapping[str, Any], folder: Path) -> Overrides:
     flags, env, expect = (_table(table, key) for key in KEYS)
     for name in flags.keys() & SET_BY_THE_SUITE.keys():
         raise UsageError(f"flags cannot hold {name}. {SET_BY_THE_SUITE[name]}")
@@ -61,7 +61,7 @@ def of_table(table: Mapping[str, Any], folder: Path) -> Layer:
     for name in (name for name, value in env.items() if isinstance(value, float)):
         raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
     require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
-    return Layer(
+    return Overrides(
         flags=_with_json_parsed(typed(Settings, texts, folder), folder),
         env={name: _as_text(name, value) for name, value in env.items()},
         expect={name: _bound(name, value) for name, value in expect.items()},

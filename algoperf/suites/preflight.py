@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import logging
 
-from algoperf.compat.source_scan import survey
+from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
 from algoperf.runner.loading import user_code
@@ -22,8 +22,8 @@ from algoperf.storage.files import to_json
 from algoperf.suites import overrides
 from algoperf.suites.options import DEVICES
 from algoperf.suites.plan import Job
-from algoperf.suites.results import Result
-from algoperf.suites.state import Note
+from algoperf.suites.results import JobResult
+from algoperf.suites.state import JobRecord
 from algoperf.workloads import registry
 
 # The flags that say which data a job reads, and as what.
@@ -71,7 +71,7 @@ def _check_expectations(job: Job) -> None:
 
 
 def require_same_trials(
-    jobs: Sequence[Job], results: Mapping[str, Result], data: Mapping[str, Mapping[str, str]]
+    jobs: Sequence[Job], results: Mapping[str, JobResult], data: Mapping[str, Mapping[str, str]]
 ) -> None:
     """A finished job is never launched again, so no runner would see that it is out of date."""
     sources = functools.cache(_sources)
@@ -95,7 +95,7 @@ def require_same_setup(job: Job, before: Mapping[str, Any], now: Mapping[str, An
         logging.warning("For some finished jobs %s, so their times may not compare.", change)
 
 
-def require_same_launch(job: Job, before: Note, now: Note) -> None:
+def require_same_launch(job: Job, before: JobRecord, now: JobRecord) -> None:
     """For a job that is queued or running, and so cannot be given anything else."""
     old, new = ({**json.loads(to_json(note.flags)), **note.setup} for note in (before, now))
     for name in (name for name in old | new if old.get(name) != new.get(name)):
@@ -117,7 +117,7 @@ def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict
     """`recorded` has a trial's helpers, by their paths from some folder above the submission."""
     match = WORKLOAD_FILE.fullmatch(workload)
     starts = [submission, Path(match[1]).expanduser()] if match else [submission]
-    files = {source.path for start in starts for source in survey(start).sources}
+    files = {source.path for start in starts for source in scan_sources(start).sources}
     # A survey does not follow imports to other folders on Python's path, as the trial has.
     folders, names = Path(os.path.abspath(submission)).parents, {file.name for file in files}
     again = ([folder / p for p in recorded if os.path.isfile(folder / p)] for folder in folders)
@@ -131,7 +131,7 @@ def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict
     return {"submission_sha256": own, "helpers_sha256": helpers, "built_in_identities": built_ins}
 
 
-def _changes(job: Job, result: Result, facts: Mapping[str, Any]) -> list[str]:
+def _changes(job: Job, result: JobResult, facts: Mapping[str, Any]) -> list[str]:
     settings, summary = job.settings, result.summary
     values = None if job.point is None else dict(job.point)
     (point,) = Search([values] * job.trial, range(job.trial, job.trial + 1)).points(0)

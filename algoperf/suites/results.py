@@ -13,7 +13,7 @@ from algoperf.records.summary import Summary, read_summary
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class JobResult:
     summary: Summary | None
     launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
     curve: evals.Curve | None
@@ -37,12 +37,12 @@ class Result:
         return self.launch["batch_size"] * (self.summary.global_step - 1) / seconds
 
 
-def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, Result]:
+def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, JobResult]:
     with bucket_store.on_disk(experiment_dir) as root:
         return {name: _read(root / name) for name in names}
 
 
-def read_result(experiment_dir: Path | str, name: str) -> Result:
+def read_result(experiment_dir: Path | str, name: str) -> JobResult:
     with bucket_store.on_disk(f"{experiment_dir}/{name}") as folder:
         return _read(folder)
 
@@ -57,9 +57,9 @@ def only(experiment_dir: Path | str, names: Iterable[str]) -> Iterator[Path]:
         yield Path(links)
 
 
-def _read(folder: Path) -> Result:
+def _read(folder: Path) -> JobResult:
     summary, curve = read_summary(folder), None
     if summary and summary.status.is_result and (folder / evals.FILE_NAME).exists():
         curve = evals.read_curve(str(folder), summary.target_metric_name)
     launch = WorkloadFolder(folder.parent).launch_of(int(folder.name.removeprefix("trial_")))
-    return Result(summary=summary, launch=launch, curve=curve)
+    return JobResult(summary=summary, launch=launch, curve=curve)

@@ -10,11 +10,11 @@ from algoperf.storage import client
 from algoperf.suites import expectations, preflight
 from algoperf.suites.driver import Driver
 from algoperf.suites.executors import make_executor
-from algoperf.suites.executors.base import State
+from algoperf.suites.executors.base import JobState
 from algoperf.suites.options import DEVICES
 from algoperf.suites.plan import Job, plan_jobs
-from algoperf.suites.results import Result, read_results
-from algoperf.suites.state import FOLDER, Journal, Note, sole_driver
+from algoperf.suites.results import JobResult, read_results
+from algoperf.suites.state import FOLDER, JobRecord, SuiteState, sole_driver
 from algoperf.suites.suite import Suite
 
 
@@ -22,7 +22,7 @@ def default_output_dir(experiment_dir: Path | str) -> Path:
     return Path("suite_results") if client.is_url(experiment_dir) else Path(experiment_dir, FOLDER)
 
 
-class Campaign:
+class SuiteRun:
     """Making one writes nothing. A dry run needs no data, no cluster and no bucket."""
 
     def __init__(
@@ -38,10 +38,10 @@ class Campaign:
             self._require_runnable()
         is_here = self.executor.sees_our_files and not dry_run
         self._data = preflight.check_workloads(self.jobs, data_is_here=is_here)
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, JobResult] = {}
         if not (dry_run and client.is_url(experiment_dir)):
             self._read_results()
-            notes, missing = Journal.read(experiment_dir).notes, {j.name for j in self.missing}
+            notes, missing = SuiteState.read(experiment_dir).notes, {j.name for j in self.missing}
             for job in (j for j in self.jobs if j.name in notes and j.name not in missing):
                 preflight.require_same_setup(job, notes[job.name].setup, self._setup(job))
 
@@ -83,11 +83,11 @@ class Campaign:
         self.results = read_results(self.experiment_dir, (job.name for job in self.jobs))
         preflight.require_same_trials(self.jobs, self.results, self._data)
 
-    def _take_up_journal(self) -> Journal:
+    def _take_up_journal(self) -> SuiteState:
         """A job that an earlier go has left running is waited for, and not started twice."""
-        journal, options = Journal.read(self.experiment_dir), self.suite.options
+        journal, options = SuiteState.read(self.experiment_dir), self.suite.options
         before = journal.options
-        for name in (name for name, state in journal.states().items() if state is State.ENDED):
+        for name in (name for name, state in journal.states().items() if state is JobState.ENDED):
             journal.notes[name].handle = None
         has_moved = (before.executor, before.cluster) != (options.executor, options.cluster)
         if journal.handles and has_moved:
@@ -97,7 +97,7 @@ class Campaign:
             )
         notes, missing = {}, {job.name for job in self.missing}
         for job in self.jobs:
-            new = Note(
+            new = JobRecord(
                 flags=dict(job.flags), command=self.executor.command(job), setup=self._setup(job)
             )
             old = journal.notes.get(job.name, new)

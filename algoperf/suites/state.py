@@ -14,8 +14,8 @@ from algoperf.storage import client
 from algoperf.storage.files import replacing, to_json
 from algoperf.storage.objects import Objects
 from algoperf.suites.executors import make_executor
-from algoperf.suites.executors.base import Executor, State
-from algoperf.suites.options import Options
+from algoperf.suites.executors.base import Executor, JobState
+from algoperf.suites.options import SuiteOptions
 
 FORMAT_VERSION = 1
 FOLDER = "_suite"
@@ -24,7 +24,7 @@ _FILE, _CANCELLED = "suite.json", "cancelled"
 
 
 @dataclass(kw_only=True)
-class Note:
+class JobRecord:
     """About one job."""
 
     flags: dict[str, Any]  # As resolved, with the seed.
@@ -37,14 +37,14 @@ class Note:
 
 
 @dataclass(kw_only=True)
-class Journal:
+class SuiteState:
     experiment_dir: Path | str
     suite: str = ""
-    options: Options = field(default_factory=Options)
-    notes: dict[str, Note] = field(default_factory=dict)
+    options: SuiteOptions = field(default_factory=SuiteOptions)
+    notes: dict[str, JobRecord] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "Journal":
+    def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "SuiteState":
         journal = cls(experiment_dir=experiment_dir)
         if (content := journal._read(_FILE)) is None:
             if must_exist:
@@ -57,8 +57,8 @@ class Journal:
         try:
             fields = json.loads(content)
             require_format(path, fields["format_version"], FORMAT_VERSION)
-            journal.suite, journal.options = fields["suite"], Options(**fields["options"])
-            journal.notes = {name: Note(**note) for name, note in fields["jobs"].items()}
+            journal.suite, journal.options = fields["suite"], SuiteOptions(**fields["options"])
+            journal.notes = {name: JobRecord(**note) for name, note in fields["jobs"].items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
                 f"{path} is damaged ({error!r}). Once no job runs, delete it: no result is in it."
@@ -69,7 +69,7 @@ class Journal:
     def handles(self) -> dict[str, str]:
         return {name: note.handle for name, note in self.notes.items() if note.handle}
 
-    def states(self, executor: Executor | None = None) -> dict[str, State]:
+    def states(self, executor: Executor | None = None) -> dict[str, JobState]:
         """Of the jobs that have a handle. By default it asks where they were sent."""
         if not (handles := self.handles):
             return {}

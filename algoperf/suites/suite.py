@@ -16,8 +16,8 @@ from algoperf.runner.loading.workload import WORKLOAD_FILE, name_of
 from algoperf.runner.settings import Settings
 from algoperf.suites import built_in, overrides
 from algoperf.suites.file_formats import read_document
-from algoperf.suites.options import FRAMEWORKS, Options
-from algoperf.suites.overrides import Layer
+from algoperf.suites.options import FRAMEWORKS, SuiteOptions
+from algoperf.suites.overrides import Overrides
 
 FORMAT_VERSION = 1
 BENCHMARK = "benchmark"  # Among the workloads: those of the rules that are built in.
@@ -34,24 +34,24 @@ class Entry:
     path: str  # A built-in name, or a file in whose path {framework} may stand.
     frameworks: list[str] = field(default_factory=list)  # If any, it runs only in these.
     workloads: list[str] = field(default_factory=list)  # The same, for a submission.
-    layer: Layer = field(default_factory=Layer)
+    layer: Overrides = field(default_factory=Overrides)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
     name: str
-    options: Options
+    options: SuiteOptions
     submissions: list[Entry]
     workloads: list[Entry]
     frameworks: list[str]
-    layer: Layer
-    command_line: Layer
+    layer: Overrides
+    command_line: Overrides
     written: dict[str, Any]  # The file's own options.
-    imposed: Mapping[str, Layer] = field(default_factory=dict)  # By workload, above all else.
+    imposed: Mapping[str, Overrides] = field(default_factory=dict)  # By workload, above all else.
 
-    def layer_for(self, submission: Entry, workload: Entry) -> Layer:
+    def layer_for(self, submission: Entry, workload: Entry) -> Overrides:
         ours = self.layer | workload.layer | submission.layer | self.command_line
-        return ours | self.imposed.get(workload.name, Layer())
+        return ours | self.imposed.get(workload.name, Overrides())
 
 
 def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:
@@ -84,7 +84,7 @@ def make_suite(
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
     ours, our_layer = _hardware(options.get("hardware"))
-    chosen = Options(**{**theirs, **written, **ours, **options})
+    chosen = SuiteOptions(**{**theirs, **written, **ours, **options})
     for axis in _AXES:
         if axis in options:
             listed[axis] = _chosen(axis, as_names(options[axis]), listed[axis], version)
@@ -105,10 +105,10 @@ def make_suite(
     )
 
 
-def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], Layer]:
+def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], Overrides]:
     if (version := str(table.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UsageError(f"format_version is {version:.20}, and this algoperf reads only 1.")
-    ours = types_of(Options)
+    ours = types_of(SuiteOptions)
     for key in table.keys() & types_of(Settings).keys() - ours.keys():
         advice = overrides.SET_BY_THE_SUITE.get(key, "Move it under flags.")
         raise UsageError(f"{key} is a flag of the runner. {advice}")
@@ -118,14 +118,14 @@ def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, A
     plain = {key: value for key, value in table.items() if key in ours and key not in _AXES}
     if plain.get("frameworks"):
         plain["frameworks"] = ",".join(_frameworks(plain["frameworks"]))
-    written = overrides.typed(Options, plain, folder)
-    Options(**written)
+    written = overrides.typed(SuiteOptions, plain, folder)
+    SuiteOptions(**written)
     return written, overrides.of_table(table, folder)
 
 
-def _hardware(name: str | None) -> tuple[dict[str, Any], Layer]:
+def _hardware(name: str | None) -> tuple[dict[str, Any], Overrides]:
     if name is None:
-        return {}, Layer()
+        return {}, Overrides()
     return _read_top_level(hardware.suite_settings(name), Path())
 
 

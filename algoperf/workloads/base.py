@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from algoperf import backends, spec
-from algoperf.backends.base import Placer
+from algoperf.backends.base import DeviceTransfer
 from algoperf.backends.input_queue import InputQueue
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.pipeline import rng as draws
-from algoperf.data.pipeline.stream import Stream, ahead, batches_per_block
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.stream import Stream, batches_per_block, read_ahead
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Source
 from algoperf.errors import UsageError
 from algoperf.workloads.dataset import Dataset, eval_train_count, open_dataset
-from algoperf.workloads.metrics import Tally
+from algoperf.workloads.metrics import MetricAccumulator
 from algoperf.workloads.task import Task
 
 
@@ -36,10 +36,10 @@ class Workload(spec.Workload):
         self._inputs = inputs or InputOptions()
         self._nominal_task = task or self.task
         self._adopt(self._nominal_task)
-        self._eval_placer = self._backend.placer(self.task.finish)
-        self._train_placer = self._backend.placer(self.task.finish, for_training=True)
+        self._eval_placer = self._backend.device_transfer(self.task.finish)
+        self._train_placer = self._backend.device_transfer(self.task.finish, for_training=True)
         self._sources: dict[str, Source] | None = None
-        self._loaders: Loaders | None = None
+        self._loaders: WorkerPool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_settings", ()):
@@ -123,7 +123,7 @@ class Workload(spec.Workload):
         alpha = self.task.train_mixup_alpha
         many = 1 if self._train_placer.is_lazy else batches_per_block(source, global_batch_size)
         # Mixup pairs each example with the one before, which for a replica's first is another's.
-        borrows = bool(alpha) and self._backend.team.size > 1 and not self._backend.is_spmd
+        borrows = bool(alpha) and self._backend.group.size > 1 and not self._backend.is_spmd
         stream = replace(stream, start=start, block_batches=many, borrows_row=borrows)
         return self._queue(stream, self._train_placer)
 
@@ -142,7 +142,7 @@ class Workload(spec.Workload):
         devices = self._backend.device_count
         whole_split = math.ceil(len(source) / devices) * devices
         stream = self.task.eval_stream(source, min(global_batch_size, whole_split), devices)
-        tally = Tally(self.task, source, self._backend)
+        tally = MetricAccumulator(self.task, source, self._backend)
 
         def start(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
             self._between_eval_batches()
@@ -152,7 +152,7 @@ class Workload(spec.Workload):
 
         with contextlib.closing(self._queue(stream, self._eval_placer)) as queue:
             # Each is read once the next has been started, so that the device never waits for us.
-            for weights, metrics in ahead(map(start, queue), 1):
+            for weights, metrics in read_ahead(map(start, queue), 1):
                 tally.add(weights, metrics)
         self._between_eval_batches()
         return tally.metrics()
@@ -214,14 +214,14 @@ class Workload(spec.Workload):
     def _train_stream(self, source: Source, batch_size: int, seed: int) -> Stream:
         return self.task.train_stream(source, batch_size, seed, self._backend.device_count)
 
-    def _queue(self, stream: Stream, placer: Placer) -> InputQueue:
+    def _queue(self, stream: Stream, device_transfer: DeviceTransfer) -> InputQueue:
         if self._loaders is None:
-            self._loaders = Loaders(self._inputs.workers, self._inputs.transfer_threads)
+            self._loaders = WorkerPool(self._inputs.workers, self._inputs.transfer_threads)
         stream = replace(
             stream,
             process_index=self._backend.process_index,
-            process_count=self._backend.team.size,
+            process_count=self._backend.group.size,
             is_spmd=self._backend.is_spmd,
         )
-        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, placer.send)
-        return InputQueue(blocks, placer, stream.start, stream.borrows_row)
+        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, device_transfer.send)
+        return InputQueue(blocks, device_transfer, stream.start, stream.borrows_row)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from algoperf.data.options import DataOptions
-from algoperf.data.pipeline.eval_cache import Kept, Shelf
+from algoperf.data.pipeline.eval_cache import CachedSource, EvalCache
 from algoperf.data.source import Source
 from algoperf.workloads.task import Task
 
@@ -45,10 +45,10 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
     sources |= {split: task.scored(its) for split, its in sources.items() if split != "train"}
     count = eval_train_count(task, len(sources["validation"]))
     sources["eval_train"] = task.eval_train(sources["train"], count)
-    shelf = Shelf(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
+    shelf = EvalCache(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
     for split, source in sources.items():
         if split != "train" and source.needs_decoding:
-            sources[split] = Kept(source, shelf)
+            sources[split] = CachedSource(source, shelf)
 
     counts = {f"num_{split}_examples": len(source) for split, source in sources.items()}
     fitted = replace(task, **{"num_test_examples": None} | counts)  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from algoperf.workloads.task import Task
 _COUNT = "the count of weights"
 
 
-class Tally:
+class MetricAccumulator:
     """Means are over the weights above 0, of which an example may have several."""
 
     def __init__(self, task: Task, source: Source, backend: Backend) -> None:

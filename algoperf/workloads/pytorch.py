@@ -27,11 +27,11 @@ def dropout(x: Tensor, rate: DropoutRate) -> Tensor:
     return nn.functional.dropout(x, rate) if rate else x
 
 
-class Drops(nn.Module):
+class DropoutModule(nn.Module):
     """A layer that is called with the dropout rate too."""
 
 
-class Dropout(Drops):
+class Dropout(DropoutModule):
     def __init__(self, whole_channels: bool = False) -> None:
         super().__init__()
         self.whole_channels = whole_channels
@@ -42,12 +42,12 @@ class Dropout(Drops):
         return dropout(x, rate)
 
 
-class Steps(nn.Sequential, Drops):
+class SequentialWithDropout(nn.Sequential, DropoutModule):
     """Hands the rate on to the layers that take it."""
 
     def forward(self, x: Tensor, rate: DropoutRate = 0.0) -> Tensor:
         for layer in self:
-            x = layer(x, rate) if isinstance(layer, Drops) else layer(x)
+            x = layer(x, rate) if isinstance(layer, DropoutModule) else layer(x)
         return x
 
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from algoperf import rules, spec
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.batches import Finish
-from algoperf.data.pipeline.samplers import EvalOrder, TrainOrder, shuffled
+from algoperf.data.pipeline.batches import DevicePreprocess
+from algoperf.data.pipeline.samplers import EvalSampler, TrainSampler, shuffled
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.errors import UsageError
@@ -84,12 +84,12 @@ class Task(abc.ABC):
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Raises UsageError if there can be no such batches. It loads nothing."""
-        order = TrainOrder(len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends)
+        order = TrainSampler(len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends)
         return Stream(source=train, order=order)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """It stops after one pass."""
-        order = EvalOrder(len(source), batch_size)
+        order = EvalSampler(len(source), batch_size)
         return Stream(source=source, order=order, stop=order.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
@@ -101,7 +101,7 @@ class Task(abc.ABC):
         return {}
 
     @property
-    def finish(self) -> Finish | None:
+    def finish(self) -> DevicePreprocess | None:
         """What is done to a block of batches once it is on the device."""
         return None
 

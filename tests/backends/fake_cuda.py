@@ -98,7 +98,7 @@ class CudaTracer(TRACER):
 def measure(request):
     """Returns the usage, and the functions that cross to the host in the second step."""
     with tracing.loaded(request, CudaTracer) as tracer:
-        submission, seen = tracer.job.submission, []
+        submission, seen = tracer.context.submission, []
 
         def update_params(**arguments):
             with tracer.watching() as crossings:
@@ -106,7 +106,7 @@ def measure(request):
                 return submission.update_params(**arguments)
 
         watched = dataclasses.replace(submission, update_params=update_params)
-        tracer.job = dataclasses.replace(tracer.job, submission=watched)
+        tracer.context = dataclasses.replace(tracer.context, submission=watched)
         return tracer.measure(), seen[1].functions
 
 
@@ -150,7 +150,9 @@ def checkpoint(request):
 
         def fresh():
             queue = tracer.set_up()
-            return queue, StateSaver(tracer.job.backend, state, {"the workload": tracer.workload})
+            return queue, StateSaver(
+                tracer.context.backend, state, {"the workload": tracer.workload}
+            )
 
         queue, saver = fresh()
         tracer.take_step(state, queue, tracer.keys.one("step"))

@@ -128,7 +128,7 @@ def test_a_new_submission_that_forgets_the_rate_is_told_and_an_old_one_can_reset
     [
         "from submissions.self_tuning.entry.parts.rule import VALUE",
         "from submissions_algorithms.submissions.self_tuning.entry.parts.rule import VALUE",
-        "from submissions.submissions_algorithms_v0_5.team.old_name.parts.rule import VALUE",
+        "from submissions.submissions_algorithms_v0_5.group.old_name.parts.rule import VALUE",
         "from submissions.self_tuning.entry.parts import rule; VALUE = rule.VALUE",
         "import board.submissions.self_tuning.entry.parts.rule as rule; VALUE = rule.VALUE",
     ],

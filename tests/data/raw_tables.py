@@ -10,7 +10,7 @@ import numpy as np
 
 from algoperf.cli.main import main
 from algoperf.data.pipeline.stream import Stream
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 
 NAMES = ("criteo1tb", "fastmri", "ogbg")
 
@@ -24,7 +24,7 @@ def prepare(name, raw_dir, data_dir):
 
 
 def batches(stream: Stream, count):
-    blocks = stream.blocks(Loaders(0))
+    blocks = stream.blocks(WorkerPool(0))
     return [
         {k: a[0] for k, a in block.items()} for _, block in zip(range(count), blocks, strict=False)
     ]

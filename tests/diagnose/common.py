@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from algoperf import rules
-from algoperf.diagnose.estimate.tracing import Request
+from algoperf.diagnose.estimate.tracing import TraceRequest
 from algoperf.rules import hardware
 from algoperf.runner.settings import Settings
 from algoperf.workloads import registry
@@ -23,7 +23,9 @@ def request(framework, workload, preset="4xA100", submission="nadamw", **flags):
         input_workers=0,
         **flags,
     )
-    return Request(settings=settings, devices=hardware.devices_of(preset), use_gpu_compiler=True)
+    return TraceRequest(
+        settings=settings, devices=hardware.devices_of(preset), use_gpu_compiler=True
+    )
 
 
 def on_the_rules_hardware():

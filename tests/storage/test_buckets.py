@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from algoperf.data.images import listing
-from algoperf.data.pipeline.samplers import TrainOrder
+from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError
 from algoperf.storage import bucket
 from tests import support
@@ -49,8 +49,8 @@ def proxy(store, monkeypatch):
 def batches(place, workers=2, count=12, **inputs):
     dataset = opened("imagenet_vit", place, inputs=inputs)
     source = dataset.sources["train"]
-    stream = Stream(source=source, order=TrainOrder(21, 4, 0, 0.2, source.shard_ends))
-    with contextlib.closing(Loaders(workers)) as loaders:
+    stream = Stream(source=source, order=TrainSampler(21, 4, 0, 0.2, source.shard_ends))
+    with contextlib.closing(WorkerPool(workers)) as loaders:
         train = list(itertools.islice(stream.blocks(loaders), count))
     return [
         *train,
@@ -106,7 +106,7 @@ def test_reads_are_concurrent_and_closing_does_not_wait_for_them(proxy):
     source = opened("imagenet_vit", f"{proxy.root}/folders").sources["train"]
     release = threading.Event()
     proxy.fault = lambda target: release.wait(30) and None
-    loaders = Loaders(1)
+    loaders = WorkerPool(1)
     waiting = loaders.threads.submit(source.plan(np.arange(21), None), {}, loaders)
     support.wait_until(lambda: len(proxy.reads) == 21, 20)
     loaders.close()

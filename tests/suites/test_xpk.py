@@ -10,9 +10,9 @@ import sys
 import pytest
 import yaml
 
-from algoperf.suites.executors.base import State
+from algoperf.suites.executors.base import JobState
 from algoperf.suites.executors.xpk import Xpk
-from algoperf.suites.options import Options
+from algoperf.suites.options import SuiteOptions
 from tests import support
 
 PLACE = {"cluster": "c", "project": "p", "zone": "us-central2-b", "docker_image": "gcr.io/p/runner"}
@@ -126,9 +126,9 @@ def test_states_are_read_from_the_table_that_xpk_prints(xpk, tmp_path, monkeypat
     for name, body in {"kubectl": f"cat {answer}", "gcloud": "echo us-central2"}.items():
         support.write(tmp_path / "bin" / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    executor = Xpk(Options(xpk_path=str(xpk), **PLACE), tmp_path)
+    executor = Xpk(SuiteOptions(xpk_path=str(xpk), **PLACE), tmp_path)
     states = executor.states([f"{name} 0" for name in (*conditions, "deleted")])
     assert list(states.values()) == [
-        State(s) for s in ["queued", "running", "queued", "ended", "ended"]
+        JobState(s) for s in ["queued", "running", "queued", "ended", "ended"]
     ]
     executor.stop(["busy 0"])

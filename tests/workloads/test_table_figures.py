@@ -15,7 +15,7 @@ from algoperf.data.formats.tables import MemoryPart
 from algoperf.data.prepare import criteo, ogbg
 from algoperf.workloads import registry
 from algoperf.workloads.fastmri_unet.ssim import ssim
-from algoperf.workloads.metrics import Tally
+from algoperf.workloads.metrics import MetricAccumulator
 from algoperf.workloads.ogbg_gnn.precision import average_precision, mean_average_precision
 from tests.data import raw_tables
 from tests.support import (
@@ -37,7 +37,7 @@ def evaluated(name, framework, logits, **batch):
     workload = make_workload(name, framework)
     logits, batch = to_framework(np.float32(logits), framework), tensors(framework, **batch)
     workload.model_fn = lambda *_, **__: (logits, None)
-    tally = Tally(workload.task, None, workload._backend)
+    tally = MetricAccumulator(workload.task, None, workload._backend)
     tally.add(batch["weights"], workload.example_metrics(None, None, batch, None))
     return tally.metrics()
 
@@ -138,7 +138,7 @@ def test_graphs_are_batched_as_the_reference_does(case):
     }
     arrays["counts"] = np.array([[len(g["node_feat"]), len(g["edge_feat"])] for g in given])
     arrays["labels"] = np.array([[-1 if y is None else y for y in g["labels"]] for g in given])
-    source = graphs.Graphs([MemoryPart(len(given), arrays)], tasks=4)
+    source = graphs.OgbgSource([MemoryPart(len(given), arrays)], tasks=4)
     stream = registry.TASKS["ogbg"].eval_stream(
         source, case["global_batch_size"], case["num_shards"]
     )
@@ -181,7 +181,7 @@ def test_real_molecules_have_the_references_order_and_shards(real):
 )
 def test_as_many_graphs_are_scored_as_the_references_batcher_leaves(version, changes, expected):
     task = dataclasses.replace(registry.task_for("ogbg", version), **changes)
-    split = graphs.Graphs([MemoryPart(1, {"counts": np.array([[27, 29]])})]).repeated_to(43_793)
+    split = graphs.OgbgSource([MemoryPart(1, {"counts": np.array([[27, 29]])})]).repeated_to(43_793)
     assert len(scored := task.scored(split)) == expected
     if not changes:  # On the rules' devices, that is one batch however its size was cut down.
         assert task.eval_stream(scored, expected, task.num_scored_shards).stop == 1

@@ -10,7 +10,7 @@ from sacrebleu import BLEU
 
 from algoperf.data.datasets import wmt
 from algoperf.data.formats.tables import MemoryPart
-from algoperf.data.formats.tokenizer import FakePieces
+from algoperf.data.formats.tokenizer import FakeTokenizer
 from algoperf.data.pipeline.packing import greedy_packs, windowed_packs
 from algoperf.errors import UsageError
 from algoperf.workloads import registry
@@ -28,7 +28,7 @@ WMT, LM = registry.TASKS["wmt"], registry.TASKS["finewebedu_lm"]
 def source_of(id_pairs, max_length, vocab_size=32_000):
     arrays = wmt.as_arrays([side for pair in id_pairs for side in pair])
     part = MemoryPart(len(id_pairs), arrays)
-    return wmt.Pairs([part], FakePieces(vocab_size), max_length, vocab_size)
+    return wmt.WmtSource([part], FakeTokenizer(vocab_size), max_length, vocab_size)
 
 
 @pytest.mark.parametrize("case", GOLDEN["packing"], ids=lambda case: case["note"][:20])

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from algoperf.backends.serialization.handlers import BY_STATE_DICT, Entries, Parts
-from algoperf.backends.serialization.registry import Inventory
+from algoperf.backends.serialization.registry import ObjectRegistry
 
 
-class MisfitError(Exception):
+class StateMismatchError(Exception):
     """The saved state needs something that the fresh one lacks."""
 
 
-def decode(inventory: Inventory, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
+def decode(inventory: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
     return _Decoder(inventory, arrays).parts(tree)
 
 
 class _Decoder:
-    def __init__(self, inventory: Inventory, arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, inventory: ObjectRegistry, arrays: Mapping[str, np.ndarray]) -> None:
         self._inventory = inventory
         self._arrays = arrays
         self._given = inventory.given()
@@ -56,7 +56,7 @@ class _Decoder:
         if "was" in node:
             fresh = _the(self._inventory.fresh, node["was"])
             if kind.reuse is None or not kind.covers(fresh):
-                raise MisfitError(f"{node['was']} is now a {type(fresh).__name__}")
+                raise StateMismatchError(f"{node['was']} is now a {type(fresh).__name__}")
             value = kind.reuse(fresh, core)
         if value is None:
             assert kind.make is not None
@@ -69,7 +69,7 @@ class _Decoder:
 
     def _find(self, name: list[str]) -> Any:
         if (found := self._inventory.find(name)) is None:
-            raise MisfitError(
+            raise StateMismatchError(
                 f"it names {name[0]}.{name[1]}, which is not loaded or not plain data"
             )
         return found
@@ -77,5 +77,5 @@ class _Decoder:
 
 def _the(table: Mapping[str, Any], name: str) -> Any:
     if name not in table:
-        raise MisfitError(f"it has {name}, which this run does not")
+        raise StateMismatchError(f"it has {name}, which this run does not")
     return table[name]

@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from algoperf.backends.serialization.handlers import BY_STATE_DICT, Blob, Entries, Kind, Parts
-from algoperf.backends.serialization.registry import Inventory, is_from
+from algoperf.backends.serialization.handlers import (
+    BY_STATE_DICT,
+    ArrayData,
+    Entries,
+    Parts,
+    TypeHandler,
+)
+from algoperf.backends.serialization.registry import ObjectRegistry, is_from
 
 MAX_DEPTH = 100
 _PLAIN = (type(None), bool, int, float, str)
@@ -19,7 +25,9 @@ class Snapshot:
     """A state whose arrays are still on the device. It must be used before the state changes."""
 
     tree: dict[str, Any] = field(default_factory=dict)
-    blobs: list[tuple[dict[str, Any], Blob]] = field(default_factory=list)  # Each with its node.
+    blobs: list[tuple[dict[str, Any], ArrayData]] = field(
+        default_factory=list
+    )  # Each with its node.
     leaves: dict[str, Any] = field(default_factory=dict)  # By path: a plain value, or a Blob.
     lost: list[str] = field(default_factory=list)  # With any of these, it cannot be restored.
     renewed: list[str] = field(default_factory=list)  # These come from a fresh state as they are.
@@ -41,24 +49,26 @@ class Snapshot:
     def checksums(self) -> dict[str, int]:
         """Of each leaf, to say where two ranks differ."""
         return {
-            path: leaf.checksum() if type(leaf) is Blob else zlib.crc32(repr(leaf).encode())
+            path: leaf.checksum() if type(leaf) is ArrayData else zlib.crc32(repr(leaf).encode())
             for path, leaf in self.leaves.items()
         }
 
 
-def take_inventory(inventory: Inventory, roots: Parts) -> list[Any]:
+def register_objects(inventory: ObjectRegistry, roots: Parts) -> list[Any]:
     """Notes and returns the objects of a fresh state. Those that stay in it get filled in place."""
     encoder = _Encoder(inventory, is_fresh=True)
     leaves = encoder.run(roots).leaves.items()
-    inventory.outline = {path: repr(value) for path, value in leaves if type(value) is not Blob}
+    inventory.outline = {
+        path: repr(value) for path, value in leaves if type(value) is not ArrayData
+    }
     return [value for _, value in encoder.met.values()]
 
 
-def encode(inventory: Inventory, roots: Parts) -> Snapshot:
+def encode(inventory: ObjectRegistry, roots: Parts) -> Snapshot:
     return _Encoder(inventory, is_fresh=False).run(roots)
 
 
-def forget_what_is_gone(inventory: Inventory, roots: Parts) -> None:
+def forget_what_is_gone(inventory: ObjectRegistry, roots: Parts) -> None:
     """Or a first state that the steps have replaced would keep its memory on the device."""
     encoder = _Encoder(inventory, is_fresh=False)
     encoder.run(roots)
@@ -68,7 +78,7 @@ def forget_what_is_gone(inventory: Inventory, roots: Parts) -> None:
 
 
 class _Encoder:
-    def __init__(self, inventory: Inventory, *, is_fresh: bool) -> None:
+    def __init__(self, inventory: ObjectRegistry, *, is_fresh: bool) -> None:
         self._inventory = inventory
         self._is_fresh = is_fresh
         self._given = inventory.given()
@@ -97,7 +107,7 @@ class _Encoder:
             return [self._node(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(value)]
         if type(value) is Entries:
             return {"entries": [self._entry(*e, path, i, depth) for i, e in enumerate(value)]}
-        if type(value) is Blob:
+        if type(value) is ArrayData:
             return self._array(value, path)
         try:
             if self._is_fresh and callable(value):
@@ -115,13 +125,13 @@ class _Encoder:
         path = f"{path}[{label}]"
         return [self._node(key, f"{path} (the key)", depth + 1), self._node(item, path, depth + 1)]
 
-    def _array(self, blob: Blob, path: str) -> Any:
+    def _array(self, blob: ArrayData, path: str) -> Any:
         node = {"array": str(len(self._snapshot.blobs))}
         self._snapshot.blobs.append((node, blob))
         self._snapshot.leaves[path] = blob
         return node
 
-    def _object(self, kind: Kind, value: Any, path: str, depth: int) -> Any:
+    def _object(self, kind: TypeHandler, value: Any, path: str, depth: int) -> Any:
         snapshot, inventory = self._snapshot, self._inventory
         before = len(self.met), len(snapshot.lost)
         node: dict[str, Any] = {"kind": kind.name}
@@ -150,7 +160,7 @@ class _Encoder:
             return node if self._is_fresh else self._object(BY_STATE_DICT, value, path, depth)
         return node
 
-    def _saves_itself(self, kind: Kind, value: Any) -> bool:
+    def _saves_itself(self, kind: TypeHandler, value: Any) -> bool:
         """The framework's own `state_dict` would leave out the very attribute in question."""
         is_possible = kind is not BY_STATE_DICT and BY_STATE_DICT.covers(type(value))
         return is_possible and not is_from(type(value).state_dict, self._inventory.model.packages)

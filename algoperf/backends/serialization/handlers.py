@@ -20,7 +20,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 @dataclass(frozen=True)
-class Blob:
+class ArrayData:
     """An array that is fetched only if it is to be written. It comes back as a NumPy array."""
 
     fetch: Callable[[], np.ndarray]
@@ -47,7 +47,7 @@ def nothing(value: Any) -> Parts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kind:
+class TypeHandler:
     """A value is made from its `core`, and then given its `members`, which may refer back to it."""
 
     name: str  # As checkpoints have it.
@@ -62,7 +62,7 @@ class Kind:
     has_class: bool = False  # Whether it covers classes that have to be found by name.
 
 
-def of(*classes: type) -> Callable[[Any], bool]:
+def handler_for(*classes: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, classes)
 
 
@@ -126,7 +126,7 @@ def _fill_mapping(value: dict[Any, Any], members: Parts) -> None:
 
 def _items(value: Any) -> tuple[Any, ...]:
     """A set in an order that is the same in every process, where it has one."""
-    is_sortable = isinstance(value, set | frozenset) and all(map(of(int, str), value))
+    is_sortable = isinstance(value, set | frozenset) and all(map(handler_for(int, str), value))
     return tuple(sorted(value, key=repr) if is_sortable else value)
 
 
@@ -152,12 +152,14 @@ def _reuse_array(array: np.ndarray, core: Parts) -> np.ndarray | None:
     return array
 
 
-def generator_kind(name: str, cls: type, get: Any, put: Any, new: Callable[[Parts], Any]) -> Kind:
+def generator_kind(
+    name: str, cls: type, get: Any, put: Any, new: Callable[[Parts], Any]
+) -> TypeHandler:
     def reuse(generator: Any, core: Parts) -> Any:
         put(generator, core["state"])
         return generator
 
-    return Kind(
+    return TypeHandler(
         name=name,
         covers=lambda value: type(value) is cls,
         core=lambda generator: {"state": get(generator)},
@@ -171,8 +173,8 @@ def _bit_generator(core: Parts) -> np.random.BitGenerator:
     return known[core["state"]["bit_generator"]]()
 
 
-def _from_fields(cls: type, *fields: str) -> Kind:
-    return Kind(
+def _from_fields(cls: type, *fields: str) -> TypeHandler:
+    return TypeHandler(
         name=cls.__name__,
         covers=lambda value: type(value) is cls,
         core=lambda value: {name: getattr(value, name) for name in fields},
@@ -180,17 +182,17 @@ def _from_fields(cls: type, *fields: str) -> Kind:
     )
 
 
-def from_text(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> Kind:
-    return Kind(
+def from_text(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> TypeHandler:
+    return TypeHandler(
         name=name,
-        covers=of(cls),
+        covers=handler_for(cls),
         core=lambda value: {"": show(value)},
         make=lambda _, core: parse(core[""]),
     )
 
 
-def object_kind(covers: Callable[[Any], bool], members: Callable[[Any], Parts]) -> Kind:
-    return Kind(
+def object_kind(covers: Callable[[Any], bool], members: Callable[[Any], Parts]) -> TypeHandler:
+    return TypeHandler(
         name="object",
         covers=covers,
         make=blank,
@@ -205,7 +207,7 @@ def is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
-def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
+def closure_kind(is_users: Callable[[Any], bool]) -> TypeHandler:
     """The variables that one of the submission's own functions has captured."""
 
     def cells(function: types.FunctionType) -> dict[str, types.CellType]:
@@ -215,7 +217,7 @@ def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
         for name, member in members.items():
             cells(function)[name].cell_contents = member
 
-    return Kind(
+    return TypeHandler(
         name="closure",
         covers=lambda f: isinstance(f, types.FunctionType) and bool(f.__closure__) and is_users(f),
         reuse=as_it_is,
@@ -224,7 +226,9 @@ def closure_kind(is_users: Callable[[Any], bool]) -> Kind:
     )
 
 
-def late_function_kind(twin_of: Callable[[str], Any], key_of: Callable[[Any], str | None]) -> Kind:
+def late_function_kind(
+    twin_of: Callable[[str], Any], key_of: Callable[[Any], str | None]
+) -> TypeHandler:
     """One with the same code as a fresh one, as when `init_optimizer_state` is called again."""
 
     def make(_: Any, core: Parts) -> types.FunctionType:
@@ -235,7 +239,7 @@ def late_function_kind(twin_of: Callable[[str], Any], key_of: Callable[[Any], st
         for name, member in members.items():
             setattr(function, name, member)
 
-    return Kind(
+    return TypeHandler(
         name="late function",
         covers=lambda value: key_of(value) is not None,
         core=lambda f: {"code": key_of(f), "cells": f.__closure__},
@@ -245,7 +249,7 @@ def late_function_kind(twin_of: Callable[[str], Any], key_of: Callable[[Any], st
     )
 
 
-BY_STATE_DICT = Kind(
+BY_STATE_DICT = TypeHandler(
     name="state_dict",
     covers=lambda value: hasattr(value, "state_dict") and hasattr(value, "load_state_dict"),
     reuse=as_it_is,
@@ -253,67 +257,67 @@ BY_STATE_DICT = Kind(
     fill=lambda value, members: value.load_state_dict(members["state_dict()"]),
 )
 
-KINDS = (
-    Kind(
+HANDLERS = (
+    TypeHandler(
         name="enum",
-        covers=of(enum.Enum),
+        covers=handler_for(enum.Enum),
         core=lambda member: {"name": member.name},
         make=lambda cls, core: cls[core["name"]],
         has_class=True,
     ),
-    Kind(
+    TypeHandler(
         name="mapping",
-        covers=of(dict),
+        covers=handler_for(dict),
         make=blank,
         reuse=as_it_is,
         members=_mapping_members,
         fill=_fill_mapping,
         has_class=True,
     ),
-    Kind(
+    TypeHandler(
         name="collection",
-        covers=of(list, set, collections.deque),
+        covers=handler_for(list, set, collections.deque),
         make=blank,
         reuse=as_it_is,
         members=_collection_members,
         fill=_fill_collection,
         has_class=True,
     ),
-    Kind(
+    TypeHandler(
         name="named tuple",
         covers=lambda value: isinstance(value, tuple) and hasattr(type(value), "_fields"),
         core=lambda value: dict(zip(value._fields, tuple.__iter__(value), strict=True)),
         make=lambda cls, core: tuple.__new__(cls, [core[name] for name in cls._fields]),
         has_class=True,
     ),
-    Kind(
+    TypeHandler(
         name="frozenset",
-        covers=of(frozenset),
+        covers=handler_for(frozenset),
         core=lambda value: {"": _items(value)},
         make=lambda _, core: frozenset(core[""]),
     ),
-    Kind(
+    TypeHandler(
         name="array",
         covers=lambda value: type(value) is np.ndarray and not value.dtype.hasobject,
-        core=lambda array: {"": Blob(lambda: array)},
+        core=lambda array: {"": ArrayData(lambda: array)},
         make=lambda _, core: core[""],
         reuse=_reuse_array,
     ),
-    Kind(
+    TypeHandler(
         name="scalar",
-        covers=of(np.number, np.bool_, np.str_),
-        core=lambda value: {"": Blob(lambda: np.asarray(value))},
+        covers=handler_for(np.number, np.bool_, np.str_),
+        core=lambda value: {"": ArrayData(lambda: np.asarray(value))},
         make=lambda _, core: core[""][()],
     ),
-    Kind(
+    TypeHandler(
         name="cell",
-        covers=of(types.CellType),
+        covers=handler_for(types.CellType),
         make=lambda *_: types.CellType(),
         members=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
         fill=lambda cell, members: setattr(cell, "cell_contents", members[""]) if members else None,
     ),
     # These two only lead to what they hold, which is then filled where it is.
-    Kind(
+    TypeHandler(
         name="method",
         covers=lambda f: (
             isinstance(f, types.MethodType | types.BuiltinMethodType)
@@ -323,9 +327,9 @@ KINDS = (
         reuse=as_it_is,
         members=lambda method: {"__self__": method.__self__},
     ),
-    Kind(
+    TypeHandler(
         name="partial",
-        covers=of(functools.partial),
+        covers=handler_for(functools.partial),
         reuse=as_it_is,
         members=lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords},
     ),

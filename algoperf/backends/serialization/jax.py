@@ -11,8 +11,14 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from algoperf import spec
-from algoperf.backends.jax import Layout, named_leaves, on_devices, sharding, whole
-from algoperf.backends.serialization.handlers import Blob, Kind, Parts, attributes
+from algoperf.backends.jax import (
+    ArrayLayout,
+    gather_to_host,
+    named_leaves,
+    put_on_devices,
+    sharding,
+)
+from algoperf.backends.serialization.handlers import ArrayData, Parts, TypeHandler, attributes
 from algoperf.backends.serialization.model import ModelSaver
 
 
@@ -38,7 +44,7 @@ def _sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: Any) -> 
 
 def _values(array: Array) -> np.ndarray:
     """Only one of them, if it is a stack of copies with one on each device, as pmap has it."""
-    values = whole(array)
+    values = gather_to_host(array)
     is_stack = values.shape[:1] == (len(array.devices()),) and not array.is_fully_replicated
     return values[:1] if is_stack and len({row.tobytes() for row in values}) == 1 else values
 
@@ -53,23 +59,23 @@ class JaxSaver(ModelSaver):
     trusted_classes = (FrozenDict,)
     takes_new_names = True
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayLayout) -> None:
         self._model_layout = layout
         self._names: dict[int, str] = {}
         self._loaded: Mapping[str, np.ndarray] = {}
         self.kinds = (
-            Kind(
+            TypeHandler(
                 name="donated array",  # Which a closure may still hold, but nothing can use.
                 covers=lambda value: isinstance(value, Array) and value.is_deleted(),
                 make=lambda *_: None,
             ),
-            Kind(
+            TypeHandler(
                 name="key",
                 covers=lambda value: isinstance(value, Array) and _is_key(value),
                 core=lambda k: {"": jax.random.key_data(k), "impl": str(jax.random.key_impl(k))},
                 make=lambda _, core: jax.random.wrap_key_data(core[""], impl=core["impl"]),
             ),
-            Kind(
+            TypeHandler(
                 name="jax array",
                 covers=lambda value: isinstance(value, Array),
                 core=self._core,
@@ -80,7 +86,7 @@ class JaxSaver(ModelSaver):
     def tensors(
         self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
     ) -> dict[str, Array]:
-        plain = self._model_layout.plain((params, model_state))
+        plain = self._model_layout.unreplicate((params, model_state))
         leaves = dict(named_leaves(dict(zip(("params", "model_state"), plain, strict=True))))
         self._names = (
             {id(leaf): name for name, leaf in leaves.items()} if plain[0] is params else {}
@@ -96,7 +102,7 @@ class JaxSaver(ModelSaver):
 
     def _core(self, array: Array) -> Parts:
         return {
-            "": self._names.get(id(array)) or Blob(lambda: _values(array)),
+            "": self._names.get(id(array)) or ArrayData(lambda: _values(array)),
             "shape": array.shape,
             "dtype": array.dtype.name,
             "is_weak": bool(array.weak_type),
@@ -110,4 +116,4 @@ class JaxSaver(ModelSaver):
             values = jax.numpy.full(values.shape, values.dtype.type().item()).at[...].set(values)
         if core["layout"] is None:
             return jax.numpy.asarray(values)
-        return on_devices(values, _sharding(*core["layout"]))
+        return put_on_devices(values, _sharding(*core["layout"]))

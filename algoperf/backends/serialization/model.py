@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.serialization.handlers import Kind, Parts, attributes, checksum_on_host
+from algoperf.backends.serialization.handlers import (
+    Parts,
+    TypeHandler,
+    attributes,
+    checksum_on_host,
+)
 
 
 class ModelSaver(abc.ABC):
     """For one trial's model. Its arrays are kept apart, by name, so that anyone can load them."""
 
-    kinds: Sequence[Kind]
+    kinds: Sequence[TypeHandler]
     packages: tuple[str, ...]  # Its own.
     handle_packages: tuple[
         str, ...

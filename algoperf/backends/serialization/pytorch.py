@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from algoperf import spec
 from algoperf.backends.checksum.pytorch import checksum_on_device
-from algoperf.backends.pytorch import bare_module, current
+from algoperf.backends.pytorch import current, unwrap_module
 from algoperf.backends.serialization import handlers
-from algoperf.backends.serialization.handlers import Blob, Kind, Parts
+from algoperf.backends.serialization.handlers import ArrayData, Parts, TypeHandler
 from algoperf.backends.serialization.model import ModelSaver
 
 _DENSE_TYPES = (Tensor, nn.Parameter, nn.Buffer)
@@ -21,8 +21,8 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _blob_of(storage: torch.UntypedStorage) -> Blob:
-    return Blob(
+def _blob_of(storage: torch.UntypedStorage) -> ArrayData:
+    return ArrayData(
         lambda: _as_bytes(storage).cpu().numpy(), lambda: checksum_on_device(_as_bytes(storage))
     )
 
@@ -66,10 +66,10 @@ class PyTorchSaver(ModelSaver):
     )
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._bare, self._device = model, bare_module(model), device
+        self._model, self._bare, self._device = model, unwrap_module(model), device
         self._is_replaced = False
         self.kinds = (
-            Kind(
+            TypeHandler(
                 name="tensor",
                 covers=_is_dense,
                 core=self._tensor_core,
@@ -78,34 +78,34 @@ class PyTorchSaver(ModelSaver):
                 members=_tensor_members,
                 fill=_fill_tensor,
             ),
-            Kind(
+            TypeHandler(
                 name="storage",
-                covers=handlers.of(torch.UntypedStorage),
+                covers=handlers.handler_for(torch.UntypedStorage),
                 core=lambda storage: {"": _blob_of(storage), "device": storage.device},
                 make=lambda _, core: torch.tensor(core[""]).to(core["device"]).untyped_storage(),
                 reuse=_reuse_storage,
             ),
-            Kind(
+            TypeHandler(
                 name="wrapped tensor",  # Such as a DTensor.
                 covers=lambda value: isinstance(value, Tensor) and hasattr(value, "to_local"),
                 reuse=handlers.as_it_is,
                 members=lambda tensor: {"_local_tensor": tensor._local_tensor},
             ),
-            Kind(
+            TypeHandler(
                 name="model wrapper",  # A copy of DDP, or of a compiled model.
                 covers=lambda value: (
-                    isinstance(value, nn.Module) and value is not bare_module(value)
+                    isinstance(value, nn.Module) and value is not unwrap_module(value)
                 ),
                 core=lambda model: {
-                    "": bare_module(model),
+                    "": unwrap_module(model),
                     "compiled": hasattr(model, "_orig_mod"),
                 },
                 make=lambda _, core: _wrapped(core),
                 reuse=handlers.as_it_is,
             ),
-            Kind(
+            TypeHandler(
                 name="Size",
-                covers=handlers.of(torch.Size),
+                covers=handlers.handler_for(torch.Size),
                 core=lambda size: {"": tuple(size)},
                 make=lambda _, core: torch.Size(core[""]),
             ),
@@ -123,8 +123,8 @@ class PyTorchSaver(ModelSaver):
     def tensors(
         self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
     ) -> dict[str, Tensor]:
-        self._is_replaced = bare_module(params) is not self._bare
-        return dict(bare_module(params).state_dict(keep_vars=True))
+        self._is_replaced = unwrap_module(params) is not self._bare
+        return dict(unwrap_module(params).state_dict(keep_vars=True))
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         with torch.no_grad():
@@ -225,7 +225,7 @@ class PyTorchSaver(ModelSaver):
         if tensor.device.type == "xla":  # It has no memory that we can see.
             return {
                 **core,
-                "": Blob(lambda: _flat_bytes(tensor)),
+                "": ArrayData(lambda: _flat_bytes(tensor)),
                 "tiles": self._sharding_of(tensor),
             }
         layout = {"offset": tensor.storage_offset(), "stride": tensor.stride()}

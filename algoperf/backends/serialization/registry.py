@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from algoperf.backends.serialization import handlers
-from algoperf.backends.serialization.handlers import Kind
+from algoperf.backends.serialization.handlers import TypeHandler
 from algoperf.backends.serialization.model import ModelSaver
 
 _PLAIN_CLASSES = (
@@ -27,7 +27,7 @@ def is_from(value: Any, packages: tuple[str, ...]) -> bool:
     return f"{getattr(value, '__module__', '')}.".startswith(tuple(f"{p}." for p in packages))
 
 
-class Inventory:
+class ObjectRegistry:
     def __init__(
         self,
         model: ModelSaver,
@@ -48,7 +48,7 @@ class Inventory:
         )
         self.kinds = (
             *model.kinds,
-            *handlers.KINDS,
+            *handlers.HANDLERS,
             handlers.closure_kind(self._is_users_own),
             handlers.object_kind(self._has_attributes, model.attributes),
             self._late_function,
@@ -59,7 +59,7 @@ class Inventory:
     def given(self) -> dict[str, Any]:
         return {**self._given, **self.model.given()}
 
-    def kind_of(self, value: Any, *, is_fresh: bool) -> Kind | None:
+    def kind_of(self, value: Any, *, is_fresh: bool) -> TypeHandler | None:
         if not is_fresh and self._late_function.covers(value):
             return None if self.find(self.name_of(value)) is value else self._late_function
         return next((kind for kind in self.kinds[:-1] if kind.covers(value)), None)

@@ -19,7 +19,7 @@ ID_COUNTS = (
 _FAKE_ROWS = 1 << 16
 
 
-class Clicks(RowTable):
+class CriteoSource(RowTable):
     """A part has one array, `rows`: the label and then the model's inputs, all float32."""
 
     fields = {  # noqa: RUF012
@@ -34,17 +34,19 @@ class Clicks(RowTable):
 
 def open_criteo(data: DataOptions) -> Splits:
     found = open_prepared(data, "criteo1tb", {"train": {"rows"}, "last_day": {"rows"}})
-    last_day = Clicks(found.splits["last_day"])
+    last_day = CriteoSource(found.splits["last_day"])
     if (count := len(last_day)) < 2:
         raise UsageError(f"{found.folder} has 1 row of day 23, too few for validation and test.")
     # A sample of the last day is divided in the proportion of the whole.
     cut = TEST_ROWS if count > TEST_ROWS else count * TEST_ROWS // (TEST_ROWS + VALIDATION_ROWS)
-    train = Clicks(found.splits["train"])
+    train = CriteoSource(found.splits["train"])
     return found.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
 
 
-def fake_clicks(split: str, count: int) -> Clicks:
+def fake_criteo(split: str, count: int) -> CriteoSource:
     distinct = min(count, _FAKE_ROWS)
     seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(distinct))
     rows = np.floor(rng.uniforms(seeds, COLUMNS) * (2, *[8] * NUMBERS, *ID_COUNTS))
-    return Clicks([MemoryPart(distinct, {"rows": rows.astype(np.float32)})]).repeated_to(count)
+    return CriteoSource([MemoryPart(distinct, {"rows": rows.astype(np.float32)})]).repeated_to(
+        count
+    )

@@ -19,7 +19,7 @@ _FAKE_SLICES = 16
 _IMAGES, _NUMBERS = ("inputs", "targets"), ("mean", "std", "volume_max")
 
 
-class Slices(RowTable):
+class FastMriSource(RowTable):
     """Finished examples, as validation and test have them. Larger images give their centre."""
 
     def __init__(self, parts: Sequence[Part], image_size: int) -> None:
@@ -35,7 +35,7 @@ class Slices(RowTable):
             out[name][:] = array[rows, *self._crop] if name in _IMAGES else array[rows]
 
 
-class TrainSlices(Slices):
+class FastMriTrainSource(FastMriSource):
     """Their masks depend on the trial, so a part has `kspace.transformed_columns`."""
 
     needs_decoding = True
@@ -69,15 +69,15 @@ def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
             f"{smallest} x {smallest}. Lower num_pool_layers in --workload_config."
         )
     remarks = [f"the images are {shape[0]} x {shape[1]}"] * (shape != (IMAGE_SIZE, IMAGE_SIZE))
-    train = TrainSlices(found.splits["train"], image_size)
-    test = Slices(held_out[cut:], image_size) if held_out[cut:] else None
-    return found.as_splits(train, Slices(held_out[:cut], image_size), test, *remarks)
+    train = FastMriTrainSource(found.splits["train"], image_size)
+    test = FastMriSource(held_out[cut:], image_size) if held_out[cut:] else None
+    return found.as_splits(train, FastMriSource(held_out[:cut], image_size), test, *remarks)
 
 
-def fake_slices(split: str, count: int, image_size: int) -> Slices:
+def fake_fastmri(split: str, count: int, image_size: int) -> FastMriSource:
     arrays: Arrays = {name: np.ones(_FAKE_SLICES, np.float32) for name in _NUMBERS}
     for name in _IMAGES:
         seeds = rng.hashes(rng.derive_seed("fake", split, name), np.arange(_FAKE_SLICES))
         noise = 2 * rng.uniforms(seeds, image_size**2).astype(np.float32) - 1
         arrays[name] = noise.reshape(-1, image_size, image_size)
-    return Slices([MemoryPart(_FAKE_SLICES, arrays)], image_size).repeated_to(count)
+    return FastMriSource([MemoryPart(_FAKE_SLICES, arrays)], image_size).repeated_to(count)

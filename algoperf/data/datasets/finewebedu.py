@@ -16,7 +16,7 @@ TRAIN_BLOCKS, VALIDATION_BLOCKS = 8_749_870, 100_000
 _FAKE_BLOCKS = 256
 
 
-class Blocks(RowTable):
+class FineWebEduSource(RowTable):
     """A smaller model gets the start of each block, and ids modulo its `vocab_size`."""
 
     def __init__(self, parts: Sequence[Part], seq_len: int, vocab_size: int) -> None:
@@ -35,17 +35,18 @@ class Blocks(RowTable):
         return block | {"weights": block["weights"][..., None].repeat(self._seq_len, axis=-1)}
 
 
-def open_blocks(data: DataOptions, seq_len: int, vocab_size: int, scored: int) -> Splits:
+def open_finewebedu(data: DataOptions, seq_len: int, vocab_size: int, scored: int) -> Splits:
     """The benchmark scores only the first of the held-out blocks, so those are the split."""
     found = open_prepared(data, "finewebedu", {"train": {"blocks"}, "validation": {"blocks"}})
     train, held_out = (
-        Blocks(found.splits[split], seq_len, vocab_size) for split in ("train", "validation")
+        FineWebEduSource(found.splits[split], seq_len, vocab_size)
+        for split in ("train", "validation")
     )
     return found.as_splits(train, held_out.at_most(scored), None)
 
 
-def fake_blocks(split: str, count: int, seq_len: int, vocab_size: int) -> Blocks:
+def fake_finewebedu(split: str, count: int, seq_len: int, vocab_size: int) -> FineWebEduSource:
     seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(_FAKE_BLOCKS))
     ids = (VOCAB_SIZE * rng.uniforms(seeds, seq_len + 1)).astype(np.uint16)
     part = MemoryPart(_FAKE_BLOCKS, {"blocks": ids})
-    return Blocks([part], seq_len, vocab_size).repeated_to(count)
+    return FineWebEduSource([part], seq_len, vocab_size).repeated_to(count)

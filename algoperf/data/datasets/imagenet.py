@@ -10,11 +10,11 @@ from absl import logging
 from algoperf.data.formats import tfds
 from algoperf.data.images import encoded, listing
 from algoperf.data.images.listing import Entry
-from algoperf.data.images.source import PhotoSource, choose_kernel
-from algoperf.data.images.stores import Files, Shards, Store
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.source import ImageSource, choose_kernel
+from algoperf.data.images.stores import FileStore, ImageStore, ShardStore
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Splits
 from algoperf.errors import UsageError
 from algoperf.storage.paths import BucketPath, Location, names_in, require_folder
@@ -33,22 +33,22 @@ _MAX_UNSHUFFLED_IN_BUCKET = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class Stores:
-    train: Store
-    validation: Store
-    test: Store | None
+    train: ImageStore
+    validation: ImageStore
+    test: ImageStore | None
     classes: list[str]  # Their names, where those are the folders'.
     remarks: list[str]
 
 
-def open_imagenet(options: DataOptions, transform: PhotoTransform, num_classes: int) -> Splits:
+def open_imagenet(options: DataOptions, transform: ImageTransform, num_classes: int) -> Splits:
     stores = find_stores(options, num_classes)
-    if isinstance(stores.train, Shards) and not options.inputs.verifying:
+    if isinstance(stores.train, ShardStore) and not options.inputs.verifying:
         _check_shuffled(stores.train)
     native = choose_kernel(options.inputs.decoder)
     return Splits(
-        train=PhotoSource(stores.train, transform, num_classes, native),
-        validation=PhotoSource(stores.validation, transform, num_classes, native),
-        test=PhotoSource(stores.test, transform, num_classes, native) if stores.test else None,
+        train=ImageSource(stores.train, transform, num_classes, native),
+        validation=ImageSource(stores.validation, transform, num_classes, native),
+        test=ImageSource(stores.test, transform, num_classes, native) if stores.test else None,
         unofficial=tuple(stores.remarks),
         facts={
             "layout": stores.train.layout,
@@ -79,7 +79,7 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
 
 
-def _labels_of(records: tfds.Dataset, num_classes: int) -> dict[str, int]:
+def _labels_of(records: tfds.TfdsDataset, num_classes: int) -> dict[str, int]:
     """Synsets have ImageNet-v2's numbers as their labels. Other classes need their names."""
     names = records.class_names()
     if all(map(_SYNSET.fullmatch, names)):
@@ -139,17 +139,19 @@ def _classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
     raise UsageError(f"{folder} has no class folders with images. {_LAYOUT}")
 
 
-def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]) -> Files:
+def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]) -> FileStore:
     if unknown := [name for name, e in classes.items() if e["files"] and name not in labels]:
         raise UsageError(
             f"{folder} has {len(unknown)} classes that the train split lacks, such as "
             f"{unknown[0]}. Labels are ranks among the train split's class folders, so add these "
             "classes there or remove them here."
         )
-    return Files(folder, classes, labels)
+    return FileStore(folder, classes, labels)
 
 
-def _find_test(labels: Mapping[str, int], options: DataOptions) -> tuple[Store | None, list[str]]:
+def _find_test(
+    labels: Mapping[str, int], options: DataOptions
+) -> tuple[ImageStore | None, list[str]]:
     given = [options.test_dir] if options.test_dir else []
     for root in [*given, *_roots(options.data_dir)] if options.need_test else []:
         test, remarks = _test_in(root, labels, options)
@@ -162,7 +164,7 @@ def _find_test(labels: Mapping[str, int], options: DataOptions) -> tuple[Store |
 
 def _test_in(
     root: Location, labels: Mapping[str, int], options: DataOptions
-) -> tuple[Store | None, list[str]]:
+) -> tuple[ImageStore | None, list[str]]:
     """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
     # Its labels are ranks among the synsets. Folders named 0 to 999 sort in another order.
     are_numbers = all(name.isdecimal() for name in labels)
@@ -196,10 +198,10 @@ def _are_numbers_out_of_order(names: list[str]) -> bool:
     return all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names)))
 
 
-def _check_shuffled(shards: Shards) -> None:
+def _check_shuffled(shards: ShardStore) -> None:
     """Reading shard by shard would give batches of a few classes, if they were written by class."""
     labels = []
-    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED)))(Loaders(0)):
+    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED)))(WorkerPool(0)):
         try:
             labels.append(example.read()[1])
         except encoded.READ_ERRORS as error:

@@ -13,8 +13,8 @@ from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_pre
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.batches import ArrayOps
-from algoperf.data.pipeline.samplers import EvalOrder, Rows
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.samplers import EvalSampler, Rows
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Splits
 from algoperf.errors import UsageError, require_file
 from algoperf.spec import Batch
@@ -42,7 +42,7 @@ class _Catalogue:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         requested = [[part.request_rows(name) for name in _SMALL_ARRAYS] for part in parts]
-        loaders = Loaders(0)
+        loaders = WorkerPool(0)
         names, counts, ids = zip(*([get(loaders) for get in its] for its in requested), strict=True)
         for part, its in zip(parts, counts, strict=True):
             totals = [*part.shapes["samples"], *part.shapes["ids"]]
@@ -53,7 +53,7 @@ class _Catalogue:
         self.first_ids = ragged.starts(self.counts[:, 1])
 
 
-class Utterances(Table):
+class LibriSpeechSource(Table):
     def __init__(
         self, parts: Sequence[Part], vocabulary: pieces.Vocabulary, limits: Limits
     ) -> None:
@@ -96,11 +96,11 @@ class Utterances(Table):
 
     def _load(
         self,
-        clips: Sequence[Callable[[Loaders], np.ndarray]],
+        clips: Sequence[Callable[[WorkerPool], np.ndarray]],
         stored: np.ndarray,
         counts: np.ndarray,
         out: Arrays,
-        loaders: Loaders,
+        loaders: WorkerPool,
     ) -> None:
         for row, clip, count in zip(out["samples"], clips, counts[:, 0], strict=True):
             row[:count] = clip(loaders)
@@ -109,7 +109,7 @@ class Utterances(Table):
         out["counts"][:] = counts
 
 
-class CroppedOrder(EvalOrder):
+class CroppedSampler(EvalSampler):
     """Batch n has `widths[n]` samples to a row, in every process."""
 
     def __init__(self, examples: int, batch_size: int, widths: np.ndarray) -> None:
@@ -136,7 +136,7 @@ def with_paddings(ops: ArrayOps, block: Batch) -> Batch:
 def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Splits:
     arrays = {split: {*_SMALL_ARRAYS, "samples"} for split in UTTERANCES}
     found = open_prepared(data, "librispeech", arrays | pieces.IN_TABLES)
-    tokenizer = pieces.of_tables(found)
+    tokenizer = pieces.from_tables(found)
     if len(tokenizer) > vocab_size:
         raise UsageError(
             f"The tokenizer in {found.folder} has {len(tokenizer):,} pieces, and the model only "
@@ -149,22 +149,22 @@ def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Spli
                 f"{flag} {path} is not the tokenizer that made the ids in {found.folder}, and "
                 "would spell other words. Drop the flag: that folder holds the right one."
             )
-    sources = [Utterances(found.splits[split], tokenizer, limits) for split in UTTERANCES]
+    sources = [LibriSpeechSource(found.splits[split], tokenizer, limits) for split in UTTERANCES]
     train, validation, test = sources if data.inputs.verifying else (s.by_name() for s in sources)
     remarks = [f"the tokenizer has {len(tokenizer):,} pieces"] * (len(tokenizer) != VOCAB_SIZE)
     return found.as_splits(train, validation, test, *remarks)
 
 
-def read_tokenizer(path: Path, what: str) -> pieces.Pieces:
+def read_tokenizer(path: Path, what: str) -> pieces.Tokenizer:
     require_file(path, what)
     try:
         with path.open("rb") as file:
-            return pieces.Pieces(file.read(_MAX_TOKENIZER_BYTES), f"{what} {path}")
+            return pieces.Tokenizer(file.read(_MAX_TOKENIZER_BYTES), f"{what} {path}")
     except OSError as error:
         raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
 
 
-def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> Utterances:
+def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> LibriSpeechSource:
     """Noise of half to all of the length, with few enough tokens for CTC to place them."""
     integers = functools.partial(rng.fake_integers, split)
     lengths = integers("lengths", limits.samples // 2, limits.samples + 1, _FAKE_UTTERANCES)
@@ -176,4 +176,4 @@ def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> 
         "samples": integers("samples", -1000, 1000, lengths.sum()).astype(np.int16),
     }
     part = MemoryPart(_FAKE_UTTERANCES, arrays)
-    return Utterances([part], pieces.FakePieces(vocab_size), limits).repeated_to(count)
+    return LibriSpeechSource([part], pieces.FakeTokenizer(vocab_size), limits).repeated_to(count)

@@ -12,7 +12,7 @@ from algoperf.data.formats.tables import MemoryPart, Part, Table, open_prepared
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.samplers import PADDING
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Splits
 
 ATOM_FEATURES, BOND_FEATURES, TASKS = 9, 3, 128
@@ -49,7 +49,7 @@ def shard_count(nodes: int, edges: int, graphs: int) -> int:
     return shards if (nodes, edges) == (shards * (shard.nodes + 1), shards * shard.edges) else 1
 
 
-class Graphs(Table):
+class OgbgSource(Table):
     """One part. `counts` has each graph's atoms and bonds, and the other arrays run through them.
 
     It is loaded `in_shards`, where each row of the indices is a pack.
@@ -60,7 +60,7 @@ class Graphs(Table):
         (part,) = parts
         self.examples_ahead = 0  # All of it is fetched at once.
         self._tasks = tasks
-        self._arrays = part.request()(Loaders(0))
+        self._arrays = part.request()(WorkerPool(0))
         self._counts = self._arrays["counts"].astype(np.int64)
         self._firsts = starts(self._counts)
 
@@ -90,7 +90,7 @@ class Graphs(Table):
         ends = {name: block[name] + offsets for name in ("inputs/senders", "inputs/receivers")}
         return {name: a.reshape(len(a), -1, *a.shape[3:]) for name, a in (block | ends).items()}
 
-    def _load_packs(self, packs: np.ndarray, out: Arrays, _: Loaders) -> None:
+    def _load_packs(self, packs: np.ndarray, out: Arrays, _: WorkerPool) -> None:
         for row, pack in enumerate(packs):
             graphs = self.locate(pack[pack != PADDING])[1]
             self._load_shard(graphs, {name: array[row] for name, array in out.items()})
@@ -126,15 +126,15 @@ def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:
     return {name: arrays[name][its] for name, its in rows.items()}
 
 
-def open_graphs(data: DataOptions) -> Splits:
+def open_ogbg(data: DataOptions) -> Splits:
     found = open_prepared(data, "ogbg", dict.fromkeys(SPLITS, _ARRAYS))
-    train, validation, test = (Graphs(found.splits[split]) for split in SPLITS)
+    train, validation, test = (OgbgSource(found.splits[split]) for split in SPLITS)
     tasks = train.parts[0].shapes["labels"][1]
     remarks = [f"there are labels for {tasks} of the {TASKS} tasks"] * (tasks != TASKS)
     return found.as_splits(train, validation, test, *remarks)
 
 
-def fake_graphs(split: str, count: int) -> Graphs:
+def fake_ogbg(split: str, count: int) -> OgbgSource:
     """Rings of atoms, any one of which fits the smallest shard."""
     integers = functools.partial(rng.fake_integers, split)
     sizes = NODES_PER_GRAPH - integers("sizes", 0, 8, _FAKE_GRAPHS)
@@ -146,4 +146,4 @@ def fake_graphs(split: str, count: int) -> Graphs:
         "bonds": integers("bonds", 0, 4, len(atom), BOND_FEATURES),
         "bond_ends": np.stack([atom, (atom + 1) % sizes.repeat(sizes)], axis=1),
     }
-    return Graphs([MemoryPart(_FAKE_GRAPHS, arrays)]).repeated_to(count)
+    return OgbgSource([MemoryPart(_FAKE_GRAPHS, arrays)]).repeated_to(count)

@@ -14,7 +14,7 @@ from algoperf.data.formats.tokenizer import END, UNKNOWN, Vocabulary
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.samplers import PADDING
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Fields, Load, Splits
 from algoperf.errors import UsageError
 
@@ -28,7 +28,7 @@ _FIRST_PIECE = END + 1
 _FAKE_PAIRS, _FAKE_LONGEST = 4096, 60
 
 
-class Pairs(Table):
+class WmtSource(Table):
     """One part. `ids` has each pair's two sides in turn; `lengths` and `unknowns` count them.
 
     Ids beyond a model's `vocab_size` are folded into it, so that a small model runs on any data.
@@ -41,7 +41,7 @@ class Pairs(Table):
         self.examples_ahead = 0  # All of it is fetched at once.
         self.vocabulary, self._max_length = vocabulary, max_length
         self.fields = self._fields("")
-        arrays = parts[0].request()(Loaders(0))
+        arrays = parts[0].request()(WorkerPool(0))
         self._ids, self._lengths, self._unknowns = (
             arrays[name] for name in ("ids", "lengths", "unknowns")
         )
@@ -89,13 +89,13 @@ class Pairs(Table):
         names = (side + suffix for side in SIDES for suffix in suffixes)
         return dict.fromkeys(names, ((self._max_length,), np.dtype(np.int32)))
 
-    def _load_pairs(self, indices: np.ndarray, out: Arrays, _: Loaders) -> None:
+    def _load_pairs(self, indices: np.ndarray, out: Arrays, _: WorkerPool) -> None:
         pairs = self.locate(indices)[1]
         for n, side in enumerate(SIDES):
             ragged.fill(out[side], self._ids, self._firsts[pairs, n], self._lengths[pairs, n])
             out[side][:] = self._folded[out[side]]
 
-    def _load_packs(self, packs: np.ndarray, out: Arrays, _: Loaders) -> None:
+    def _load_packs(self, packs: np.ndarray, out: Arrays, _: WorkerPool) -> None:
         rows, places = np.nonzero(packs != PADDING)
         pairs = self.locate(packs[rows, places])[1]
         for n, side in enumerate(SIDES):
@@ -116,18 +116,18 @@ def as_arrays(sentences: Sequence[Sequence[int]]) -> Arrays:
     return {"lengths": lengths.reshape(-1, 2), "unknowns": unknowns.reshape(-1, 2), "ids": ids}
 
 
-def open_pairs(data: DataOptions, max_length: int, vocab_size: int) -> Splits:
+def open_wmt(data: DataOptions, max_length: int, vocab_size: int) -> Splits:
     found = open_prepared(data, "wmt", dict.fromkeys(SPLITS, _ARRAYS) | pieces.IN_TABLES)
-    tokenizer = pieces.of_tables(found)
+    tokenizer = pieces.from_tables(found)
     train, validation, test = (
-        Pairs(found.splits[split], tokenizer, max_length, vocab_size) for split in SPLITS
+        WmtSource(found.splits[split], tokenizer, max_length, vocab_size) for split in SPLITS
     )
     remark = f"the tokenizer has {len(tokenizer):,} pieces, not {VOCAB_SIZE:,}"
     remarks = (remark,) * (len(tokenizer) != VOCAB_SIZE)
     return found.as_splits(train, validation, test, *remarks)
 
 
-def fake_pairs(split: str, count: int, max_length: int, vocab_size: int) -> Pairs:
+def fake_wmt(split: str, count: int, max_length: int, vocab_size: int) -> WmtSource:
     integers = functools.partial(rng.fake_integers, split)
     distinct = min(count, _FAKE_PAIRS)
     lengths = integers("lengths", 1, min(max_length, _FAKE_LONGEST) + 1, 2 * distinct)
@@ -135,4 +135,6 @@ def fake_pairs(split: str, count: int, max_length: int, vocab_size: int) -> Pair
     ids[np.cumsum(lengths) - 1] = END
     lengths = lengths.reshape(-1, 2)
     part = MemoryPart(distinct, {"lengths": lengths, "unknowns": 0 * lengths, "ids": ids})
-    return Pairs([part], pieces.FakePieces(vocab_size), max_length, vocab_size).repeated_to(count)
+    return WmtSource([part], pieces.FakeTokenizer(vocab_size), max_length, vocab_size).repeated_to(
+        count
+    )

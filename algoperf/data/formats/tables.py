@@ -22,10 +22,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from algoperf.data.options import DataOptions
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source, Splits, checksum_of
 from algoperf.errors import UsageError, require_format
-from algoperf.storage.bucket import Blob
+from algoperf.storage.bucket import ObjectInfo
 from algoperf.storage.paths import BucketPath, Location, require_folder
 
 FORMAT_VERSION = 1
@@ -36,7 +36,7 @@ _PART_NAME = re.compile(r"\w[\w.-]*\.bin")
 _MIN_ROWS_AHEAD = 1024
 MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
 
-Fetch: TypeAlias = Callable[[Loaders], Arrays]
+Fetch: TypeAlias = Callable[[WorkerPool], Arrays]
 
 
 class Part(abc.ABC):
@@ -49,7 +49,9 @@ class Part(abc.ABC):
     def request(self) -> Fetch:
         """Starts any download, which lasts as long as the result is held."""
 
-    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+    def request_rows(
+        self, name: str, rows: range | None = None
+    ) -> Callable[[WorkerPool], np.ndarray]:
         """Like `request`, for consecutive rows of one array, or all of it. No more is read."""
         fetch, place = self.request(), slice(None) if rows is None else slice(rows.start, rows.stop)
         return lambda loaders: fetch(loaders)[name][place]
@@ -70,7 +72,7 @@ class MemoryPart(Part):
 class FilePart(Part):
     """It is mapped anew for each load, so a run holds neither its file nor the pages it read."""
 
-    def __init__(self, folder: Location, entry: Mapping[str, Any], blob: Blob | None) -> None:
+    def __init__(self, folder: Location, entry: Mapping[str, Any], blob: ObjectInfo | None) -> None:
         if not _PART_NAME.fullmatch(entry["file"]):
             raise ValueError(f"{entry['file']!r} is no name of a part")
         self.path, self._blob = folder / entry["file"], blob
@@ -98,7 +100,9 @@ class FilePart(Part):
         content = self._request_bytes()
         return lambda loaders: self._views(content(loaders))
 
-    def request_rows(self, name: str, rows: range | None = None) -> Callable[[Loaders], np.ndarray]:
+    def request_rows(
+        self, name: str, rows: range | None = None
+    ) -> Callable[[WorkerPool], np.ndarray]:
         (dtype, offset), (count, *shape) = self._places[name], self.shapes[name]
         rows, row_bytes = range(count) if rows is None else rows, dtype.itemsize * math.prod(shape)
         span = range(offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
@@ -107,20 +111,22 @@ class FilePart(Part):
 
     def problem(self) -> str | None:
         try:
-            if zlib.crc32(self._request_bytes()(Loaders(0))) != self.checksum:
+            if zlib.crc32(self._request_bytes()(WorkerPool(0))) != self.checksum:
                 return f"{self.path} has changed since it was prepared. {MEND}"
         except UsageError as error:
             return str(error)
         return None
 
-    def _request_bytes(self, span: range | None = None) -> Callable[[Loaders], bytes | mmap.mmap]:
+    def _request_bytes(
+        self, span: range | None = None
+    ) -> Callable[[WorkerPool], bytes | mmap.mmap]:
         if isinstance(path := self.path, Path):
             return lambda _: self._read(path, self._size, span)
         self.require_whole()
         assert self._blob is not None
         download = path.bucket.download(path.key, self._blob, span)
 
-        def content(loaders: Loaders) -> bytes | mmap.mmap:
+        def content(loaders: WorkerPool) -> bytes | mmap.mmap:
             found = loaders.wait(download.future)
             size = self._size if span is None else len(span)
             return self._read(found, size) if isinstance(found, Path) else found
@@ -288,7 +294,7 @@ class RowTable(Table):
                 at += length
 
     def _load_runs(
-        self, runs: Sequence[Any], seeds: np.ndarray | None, out: Arrays, loaders: Loaders
+        self, runs: Sequence[Any], seeds: np.ndarray | None, out: Arrays, loaders: WorkerPool
     ) -> None:
         for fetch, rows, place in runs:
             its_seeds = None if seeds is None else seeds[place]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from algoperf.data.images import encoded
-from algoperf.data.images.stores import Shards
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.images.stores import ShardStore
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.storage.paths import Location, names_in
@@ -23,12 +23,12 @@ _MAX_SMALL_EXAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Dataset:
+class TfdsDataset:
     folder: Location
     config: str | None
     splits: dict[str, tuple[list[str], list[int]]]  # The names and lengths of the shards.
 
-    def shards(self, split: str, *, check: bool = True) -> Shards:
+    def shards(self, split: str, *, check: bool = True) -> ShardStore:
         if split not in self.splits or not sum(self.splits[split][1]):
             raise UsageError(f"{self.folder / INFO_FILE} has no examples in a split named {split}.")
         names, lengths = self.splits[split]
@@ -37,7 +37,7 @@ class Dataset:
                 f"{self.folder} lacks {len(missing)} of its {len(names)} {split} shards: "
                 f"{', '.join(missing[:20])}{', ...' * (len(missing) > 20)}. Restore them."
             )
-        return Shards(self.folder, names, lengths)
+        return ShardStore(self.folder, names, lengths)
 
     def class_names(self) -> list[str]:
         """In the order of their labels, if it lists them."""
@@ -52,7 +52,7 @@ class Dataset:
         store = self.shards(split)
         if len(store) > _MAX_SMALL_EXAMPLES:
             raise UsageError(f"{self.folder} has over {_MAX_SMALL_EXAMPLES:,} {split} examples.")
-        examples = store.request(np.arange(len(store)))(Loaders(0))
+        examples = store.request(np.arange(len(store)))(WorkerPool(0))
         images, labels = np.empty((len(store), *shape), np.uint8), np.empty(len(store), np.int32)
         for row, example in enumerate(examples):
             try:
@@ -78,7 +78,7 @@ def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
     return [filled(index) for index in range(count)]
 
 
-def find(root: Location, path: str) -> Dataset | None:
+def find(root: Location, path: str) -> TfdsDataset | None:
     """`path` is like imagenet_v2/matched-frequency. `root` may be above it, or any part of it."""
     parts = path.split("/")
     for start in range(len(parts) + 1):
@@ -96,7 +96,7 @@ def find(root: Location, path: str) -> Dataset | None:
     return None
 
 
-def _read(folder: Location) -> Dataset:
+def _read(folder: Location) -> TfdsDataset:
     path = folder / INFO_FILE
     try:
         with path.open("rb") as file:
@@ -106,7 +106,7 @@ def _read(folder: Location) -> Dataset:
         if (form := info.get("fileFormat", "tfrecord")) != "tfrecord":
             raise UsageError(f"{folder} is in the {form} format. Prepare it again as tfrecord.")
         splits = {split["name"]: _split(info["name"], split) for split in info["splits"]}
-        return Dataset(folder, info.get("configName"), splits)
+        return TfdsDataset(folder, info.get("configName"), splits)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r:.200}). Restore it.") from None
 

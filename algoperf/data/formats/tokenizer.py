@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from algoperf.data.formats.tables import Prepared
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError, import_optional
 
 UNKNOWN, START, END = 0, 1, 2  # The first doubles as padding.
@@ -24,7 +24,7 @@ class Vocabulary(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
-class Pieces:
+class Tokenizer:
     def __init__(self, model: bytes, origin: object) -> None:
         """`model` is the content of a model file, and `origin` names it in errors."""
         self.model = model
@@ -59,7 +59,7 @@ class Pieces:
         return [("model", np.frombuffer(self.model, np.uint8))]
 
 
-def train(lines: Iterable[str], vocab_size: int) -> Pieces:
+def train(lines: Iterable[str], vocab_size: int) -> Tokenizer:
     """With the benchmark's settings. Too little text gives fewer pieces, where it would fail."""
     trainer = import_optional("The tokenizer", "sentencepiece").SentencePieceTrainer
     try:
@@ -74,18 +74,20 @@ def train(lines: Iterable[str], vocab_size: int) -> Pieces:
         )
     except RuntimeError as error:
         raise UsageError(f"No tokenizer can be trained on this text: {error}") from None
-    return Pieces(model.getvalue(), "The new tokenizer")
+    return Tokenizer(model.getvalue(), "The new tokenizer")
 
 
-def of_tables(found: Prepared) -> Pieces:
+def from_tables(found: Prepared) -> Tokenizer:
     """It is small, so each run compares it with its checksum."""
     part = found.splits[SPLIT][0]
     if problem := part.problem():
         raise UsageError(problem)
-    return Pieces(part.request()(Loaders(0))["model"].tobytes(), f"The tokenizer in {found.folder}")
+    return Tokenizer(
+        part.request()(WorkerPool(0))["model"].tobytes(), f"The tokenizer in {found.folder}"
+    )
 
 
-class FakePieces:
+class FakeTokenizer:
     """For fake data, which has no tokenizer. Each id is a word of its own."""
 
     def __init__(self, size: int) -> None:

@@ -19,7 +19,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 READ_ERRORS = (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError)
 
 
-class Encoded(NamedTuple):
+class EncodedImage(NamedTuple):
     path: bytes  # If there is `content`, this only names it.
     content: bytes | None
     offset: int

@@ -7,12 +7,12 @@ import numpy as np
 from absl import logging
 
 from algoperf.data.images import encoded, kernel
-from algoperf.data.images.encoded import Encoded
+from algoperf.data.images.encoded import EncodedImage
 from algoperf.data.images.kernel import Kernel
-from algoperf.data.images.stores import Fetch, Store
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.stores import Fetch, ImageStore
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source, allocate
 from algoperf.errors import UsageError
 
@@ -28,11 +28,11 @@ def choose_kernel(decoder: str) -> Kernel | None:
     return None
 
 
-class PhotoSource(Source):
+class ImageSource(Source):
     needs_decoding = True
 
     def __init__(
-        self, store: Store, transform: PhotoTransform, classes: int, native: Kernel | None
+        self, store: ImageStore, transform: ImageTransform, classes: int, native: Kernel | None
     ) -> None:
         self._store = store
         self._transform = transform
@@ -53,7 +53,9 @@ class PhotoSource(Source):
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return functools.partial(self._load, self._store.request(indices), seeds)
 
-    def _load(self, fetch: Fetch, seeds: np.ndarray | None, out: Arrays, loaders: Loaders) -> None:
+    def _load(
+        self, fetch: Fetch, seeds: np.ndarray | None, out: Arrays, loaders: WorkerPool
+    ) -> None:
         examples, transform = fetch(loaders), self._transform
         uniforms = None if seeds is None else rng.uniforms(seeds, transform.DRAWS)
         labels = np.full(len(examples), -1)
@@ -77,7 +79,7 @@ class PhotoSource(Source):
         out["targets"][:] = labels
 
 
-def _cut_out(example: Encoded) -> tuple[Encoded, Encoded]:
+def _cut_out(example: EncodedImage) -> tuple[EncodedImage, EncodedImage]:
     """To be read, and to be named in an error. A whole shard must not go to another process."""
     if example.content is None:
         return example, example
@@ -86,8 +88,8 @@ def _cut_out(example: Encoded) -> tuple[Encoded, Encoded]:
 
 
 def _with_pillow(
-    examples: Sequence[tuple[Encoded, Encoded]],
-    transform: PhotoTransform,
+    examples: Sequence[tuple[EncodedImage, EncodedImage]],
+    transform: ImageTransform,
     uniforms: np.ndarray | None,
     out: Arrays,
 ) -> None:

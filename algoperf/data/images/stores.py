@@ -10,22 +10,22 @@ from typing import TypeAlias
 import numpy as np
 
 from algoperf.data.formats import tfrecord
-from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, Encoded
+from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, EncodedImage
 from algoperf.data.images.listing import Entry
 from algoperf.data.pipeline.samplers import LANES
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import checksum_of
 from algoperf.errors import UsageError
-from algoperf.storage.bucket import Blob, Download
+from algoperf.storage.bucket import Download, ObjectInfo
 from algoperf.storage.paths import BucketPath, Location
 
-Fetch: TypeAlias = Callable[[Loaders], list[Encoded]]
+Fetch: TypeAlias = Callable[[WorkerPool], list[EncodedImage]]
 
 _FILES_AHEAD = 512
 _FILES_MEASURED = 256
 
 
-class Store(abc.ABC):
+class ImageStore(abc.ABC):
     layout: str
     folder: Location
     examples_ahead = 0
@@ -55,7 +55,9 @@ def _size(path: bytes) -> int:
         return 0
 
 
-def _downloaded(whole: Encoded, download: Download | None, loaders: Loaders) -> Encoded:
+def _downloaded(
+    whole: EncodedImage, download: Download | None, loaders: WorkerPool
+) -> EncodedImage:
     if download is None:
         return whole
     content = loaders.wait(download.future)
@@ -64,7 +66,7 @@ def _downloaded(whole: Encoded, download: Download | None, loaders: Loaders) -> 
     return whole._replace(content=content, size=len(content))
 
 
-class Files(Store):
+class FileStore(ImageStore):
     layout = "class folders"
 
     def __init__(
@@ -100,13 +102,13 @@ class Files(Store):
 
     def request(self, indices: np.ndarray) -> Fetch:
         pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
-        examples = [Encoded(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
+        examples = [EncodedImage(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
         if not isinstance(folder := self.folder, BucketPath):
             return lambda _: examples
         downloads = [
             folder.bucket.download(
                 f"{folder.key}/{os.fsdecode(self.names[i])}",
-                Blob(int(self._sizes[i]), self._tags[i].decode()),
+                ObjectInfo(int(self._sizes[i]), self._tags[i].decode()),
             )
             for i in indices.tolist()
         ]
@@ -115,14 +117,14 @@ class Files(Store):
         ]
 
 
-class Shards(Store):
+class ShardStore(ImageStore):
     layout = "TFDS records"
 
     def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
         self.folder = folder.absolute()
         self._names = names
         paths = (os.fsencode(str(self.folder / name)) for name in names)
-        self._files = [Encoded(path, None, 0, WHOLE_FILE, IN_RECORD) for path in paths]
+        self._files = [EncodedImage(path, None, 0, WHOLE_FILE, IN_RECORD) for path in paths]
         self._lengths = lengths
         self._starts = np.cumsum([0, *lengths])
         self._boundaries: dict[int, np.ndarray] = {}
@@ -151,7 +153,7 @@ class Shards(Store):
     def _download(self, shard: int) -> Download | None:
         if not isinstance(self.folder, BucketPath):
             return None
-        absent = Blob(1, "")  # Reading it will say that it is gone.
+        absent = ObjectInfo(1, "")  # Reading it will say that it is gone.
         blob = self._blobs.get(self._names[shard]) or absent
         return self.folder.bucket.download((self.folder / self._names[shard]).key, blob)
 
@@ -160,8 +162,8 @@ class Shards(Store):
         shards: np.ndarray,
         records: np.ndarray,
         downloads: dict[int, Download | None],
-        loaders: Loaders,
-    ) -> list[Encoded]:
+        loaders: WorkerPool,
+    ) -> list[EncodedImage]:
         files = {s: _downloaded(self._files[s], its, loaders) for s, its in downloads.items()}
         for shard, file in files.items():
             if shard not in self._boundaries:
@@ -170,11 +172,11 @@ class Shards(Store):
         for shard, record in zip(shards.tolist(), records.tolist(), strict=True):
             start, end = self._boundaries[shard][record : record + 2].tolist()
             path, content, _, _, _, copy_of = files[shard]
-            examples.append(Encoded(path, content, start, end - start, IN_RECORD, copy_of))
+            examples.append(EncodedImage(path, content, start, end - start, IN_RECORD, copy_of))
         return examples
 
 
-def _walk(shard: Encoded, expected: int) -> np.ndarray:
+def _walk(shard: EncodedImage, expected: int) -> np.ndarray:
     try:
         if (content := shard.content) is not None:
             return tfrecord.boundaries(lambda n, at: content[at : at + n], len(content), expected)

@@ -19,7 +19,7 @@ MAX_ASPECT_RATIO = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class PhotoTransform:
+class ImageTransform:
     """ImageNet's transforms, from an RGB or greyscale image of any size to a square RGB one."""
 
     crop_size: int

@@ -32,7 +32,7 @@ class ArrayOps(Protocol):
         """The indices along its last axis."""
 
 
-Finish: TypeAlias = Callable[[ArrayOps, Batch], Batch]
+DevicePreprocess: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 
 
 class GraphsTuple(NamedTuple):

@@ -12,12 +12,12 @@ from typing import IO
 import numpy as np
 from absl import logging
 
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source
 from algoperf.storage.disk_cache import KEEP_FREE_BYTES
 
 
-class Shelf:
+class EvalCache:
     """The budget that the splits of one data set share. Its file has no name, so none is left."""
 
     def __init__(self, memory_bytes: int, folder: Path) -> None:
@@ -55,22 +55,22 @@ class Shelf:
         if not has_room or os.pwritev(file, [a.data for a in arrays.values()], offset) < size:
             raise OSError("the disk is nearly full")
 
-        def load(out: Arrays, _: Loaders) -> None:
+        def load(out: Arrays, _: WorkerPool) -> None:
             if os.preadv(file, [out[name].data for name in names], offset) != size:
                 raise OSError(f"The eval crops that were kept in {self._folder} are gone.")
 
         return load
 
 
-def _copy(kept: Arrays, out: Arrays, _: Loaders) -> None:
+def _copy(kept: Arrays, out: Arrays, _: WorkerPool) -> None:
     for name, array in kept.items():
         out[name][:] = array
 
 
-class Kept(Source):
+class CachedSource(Source):
     """Keeps each chunk as it was asked for. Evals ask for the same chunks every time."""
 
-    def __init__(self, source: Source, shelf: Shelf) -> None:
+    def __init__(self, source: Source, shelf: EvalCache) -> None:
         self._source = source
         self._shelf = shelf
         self._loads: dict[bytes, Load] = {}
@@ -88,7 +88,7 @@ class Kept(Source):
             self._first, self._source.plan(indices, None), key
         )
 
-    def _first(self, load: Load, key: bytes, out: Arrays, loaders: Loaders) -> None:
+    def _first(self, load: Load, key: bytes, out: Arrays, loaders: WorkerPool) -> None:
         load(out, loaders)
         if key not in self._loads and (again := self._shelf.keep(out)):
             self._loads[key] = again

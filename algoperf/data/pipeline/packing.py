@@ -45,7 +45,7 @@ def windowed_packs(
         first = max(first - (len(edges) - 1), 0)
 
 
-class PackOrder:
+class PackSampler:
     """`packs(first)` gives them from that number on, without end. It plans, and loads nothing."""
 
     def __init__(self, packs: Callable[[int], Iterator[np.ndarray]], rows: int, most: int) -> None:

@@ -24,7 +24,7 @@ class Rows:
     extras: Arrays  # Entries of the batch that do not come from the examples.
 
 
-class Order(Protocol):
+class Sampler(Protocol):
     batch_size: int  # In rows.
 
     def rows(self, first_batch: int, batches: int) -> Rows: ...
@@ -74,7 +74,7 @@ class Epochs:
         return self._make(rng.derive_seed(self._seed, "epoch", number))
 
 
-class TrainOrder:
+class TrainSampler:
     """A new permutation for each epoch, with the remainder dropped.
 
     An epoch of shards is cut into lanes, and each lane fills its own contiguous part of every
@@ -120,7 +120,7 @@ class TrainOrder:
         return {"mixup": np.repeat(weights[:, None], self.batch_size, axis=1).astype(np.float32)}
 
 
-class EvalOrder:
+class EvalSampler:
     """Each example once per pass, in order. The last batch is padded, with weight 0."""
 
     def __init__(self, examples: int, batch_size: int) -> None:

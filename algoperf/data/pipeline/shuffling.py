@@ -8,7 +8,7 @@ from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.samplers import Epochs, Rows
 
 
-def through_window(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
+def shuffle_buffer(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
     """What a shuffle buffer makes of them. It gives out a random slot, and puts the next there.
 
     So a draw gets what the previous draw of its slot let in, which one sort finds for all at once.
@@ -54,7 +54,7 @@ class ShuffledFiles:
         return np.arange(positions.start, positions.stop) + np.repeat(self._shifts, counts)
 
 
-class EpochOrder:
+class EpochSampler:
     """Cuts epochs into batches. With `example_seed`, an example has one seed in all of them."""
 
     def __init__(self, epochs: Epochs, batch_size: int, example_seed: int | None = None) -> None:

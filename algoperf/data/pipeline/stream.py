@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from algoperf.data.pipeline.samplers import PADDING, Order
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.samplers import PADDING, Sampler
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source, allocate
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def batches_per_block(source: Source, batch_size: int) -> int:
     return max(1, min(_MAX_BATCHES_PER_BLOCK, fitting))
 
 
-def ahead(items: Iterator[T], count: int) -> Iterator[T]:
+def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
     """Gives out each once `count` more have been drawn, which is what starts their work."""
     waiting = collections.deque(itertools.islice(items, count))
     for item in items:
@@ -64,7 +64,7 @@ class Stream:
     """
 
     source: Source
-    order: Order
+    order: Sampler
     start: int = 0
     stop: int | None = None
     block_batches: int = 1  # More than 1 only for an order with no padding.
@@ -75,12 +75,12 @@ class Stream:
 
     def blocks(
         self,
-        loaders: Loaders | None = None,
+        loaders: WorkerPool | None = None,
         prefetch: int = 2,
         send: Callable[[Arrays], Any] = lambda block: block,
     ) -> Generator[Any, None, None]:
         """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
-        loaders = loaders or Loaders(0)
+        loaders = loaders or WorkerPool(0)
         is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
         first_row = self.is_spmd * self.process_index * self.order.batch_size // self.process_count
 
@@ -97,7 +97,7 @@ class Stream:
             yield deliver(block)
 
     def _prefetched(
-        self, loaders: Loaders, prefetch: int, send: Callable[[Arrays], Any]
+        self, loaders: WorkerPool, prefetch: int, send: Callable[[Arrays], Any]
     ) -> Iterator[Any]:
         share = math.ceil(self.order.batch_size / self.process_count / loaders.size)
         chunk_size = min(share, _EXAMPLES_PER_CHUNK) if self.source.needs_decoding else share
@@ -122,7 +122,7 @@ class Stream:
             loaders.senders.submit(finish, loaders.planner.submit(start)) for _ in self._starts()
         )
         try:
-            for ready in ahead(queued, prefetch):
+            for ready in read_ahead(queued, prefetch):
                 yield ready.result()
         finally:
             abandoned.set()
@@ -135,7 +135,7 @@ class Stream:
     def _plans(self, chunk_size: int | None) -> Iterator[_Plan]:
         """A plan starts its downloads and keeps them alive, so planning ahead is reading ahead."""
         plans = (self._plan(first, chunk_size) for first in self._starts())
-        return ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
+        return read_ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
 
     def _plan(self, first: int, chunk_size: int | None) -> _Plan:
         rows = self.order.rows(first, self.block_batches)

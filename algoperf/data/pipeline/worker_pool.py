@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from algoperf.data.pipeline.worker_process import Job, Worker
+from algoperf.data.pipeline.worker_process import Job, WorkerProcess
 
 T = TypeVar("T")
 
 
-class Loaders:
+class WorkerPool:
     """With a size of 0, the caller's thread does all the work. Nothing starts until it is used."""
 
     def __init__(self, size: int, transfer_threads: int = 1) -> None:
@@ -22,7 +22,7 @@ class Loaders:
         self.planner = ThreadPoolExecutor(1, "algoperf-planner")
         self.threads = ThreadPoolExecutor(max(size, 1), "algoperf-loader")
         self.senders = ThreadPoolExecutor(transfer_threads, "algoperf-sender")
-        self._workers: dict[int, Worker] = {}  # By the thread that each one serves.
+        self._workers: dict[int, WorkerProcess] = {}  # By the thread that each one serves.
         self._lock = threading.Lock()
         self._closed = False
         weakref.finalize(self, _end, self._workers)
@@ -34,7 +34,7 @@ class Loaders:
         with self._lock:
             self._require_open()
             if (thread := threading.get_ident()) not in self._workers:
-                self._workers[thread] = Worker()
+                self._workers[thread] = WorkerProcess()
         return self._workers[thread].run(job, out)
 
     def wait(self, future: Future[T]) -> T:
@@ -58,7 +58,7 @@ class Loaders:
             raise concurrent.futures.CancelledError
 
 
-def _end(workers: dict[int, Worker]) -> None:
+def _end(workers: dict[int, WorkerProcess]) -> None:
     for worker in workers.values():
         worker.process.kill()
         worker.process.wait()

@@ -25,7 +25,7 @@ from algoperf.errors import UsageError
 Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]  # Can be pickled, and fills the arrays.
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         environment = {

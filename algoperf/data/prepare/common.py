@@ -43,7 +43,7 @@ def size_of(folder: Path) -> int:
     )
 
 
-def shard_files(dataset: tfds.Dataset, split: str) -> dict[Path, int]:
+def shard_files(dataset: tfds.TfdsDataset, split: str) -> dict[Path, int]:
     """With the number of records in each."""
     dataset.shards(split)  # Refuses a split that lacks any.
     return {Path(str(dataset.folder), n): c for n, c in zip(*dataset.splits[split], strict=True)}

@@ -56,13 +56,13 @@ def _category(number: int, column: Any) -> np.ndarray:
     return fingerprint(digits.view("<u8"), b"%d" % number) % np.uint64(criteo.ID_COUNTS[number])
 
 
-LAYOUT = delimited_text.Layout(
+LAYOUT = delimited_text.TextFormat(
     "\t",
     [
         delimited_text.whole_numbers(0, 1),
-        *[delimited_text.Kind("int64", "a whole number", _number)] * criteo.NUMBERS,
+        *[delimited_text.ColumnType("int64", "a whole number", _number)] * criteo.NUMBERS,
         *(
-            delimited_text.Kind(
+            delimited_text.ColumnType(
                 "binary", "8 lower-case hexadecimal digits", functools.partial(_category, n)
             )
             for n in range(criteo.CATEGORIES)

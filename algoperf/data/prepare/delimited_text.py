@@ -17,7 +17,7 @@ MAX_LINE_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 21
 
 
-class Kind(NamedTuple):
+class ColumnType(NamedTuple):
     """Of a column."""
 
     arrow_type: str
@@ -25,23 +25,23 @@ class Kind(NamedTuple):
     convert: Callable[[Any], np.ndarray]  # From Arrow's column. It raises ValueError if wrong.
 
 
-def whole_numbers(low: int, high: int) -> Kind:
+def whole_numbers(low: int, high: int) -> ColumnType:
     def convert(column: Any) -> np.ndarray:
         values = column.to_numpy(zero_copy_only=False)
         if column.null_count or values.min() < low or values.max() > high:
             raise ValueError(f"a value is missing, or not from {low} to {high}")
         return values
 
-    return Kind("int32", f"a whole number from {low} to {high}", convert)
+    return ColumnType("int32", f"a whole number from {low} to {high}", convert)
 
 
-class Layout(NamedTuple):
+class TextFormat(NamedTuple):
     delimiter: str
-    kinds: Sequence[Kind]
+    kinds: Sequence[ColumnType]
     missing: Sequence[str] = ("",)
 
 
-def read_columns(file: IO[bytes], origin: object, layout: Layout) -> Iterator[list[np.ndarray]]:
+def read_columns(file: IO[bytes], origin: object, layout: TextFormat) -> Iterator[list[np.ndarray]]:
     """For each block of lines, an array for each column. Blank lines are passed over."""
     line = 1
     for block in blocks(file, origin):
@@ -76,7 +76,7 @@ def blocks(file: IO[bytes], origin: object) -> Iterator[bytes]:
     yield rest + b"\n" * bool(rest)
 
 
-def _parse(block: bytes, layout: Layout) -> list[np.ndarray]:
+def _parse(block: bytes, layout: TextFormat) -> list[np.ndarray]:
     from pyarrow import csv
 
     types = {str(number): kind.arrow_type for number, kind in enumerate(layout.kinds)}
@@ -92,7 +92,7 @@ def _parse(block: bytes, layout: Layout) -> list[np.ndarray]:
     return [kind.convert(column.combine_chunks()) for kind, column in columns]
 
 
-def _first_mistake(block: bytes, first_line: int, layout: Layout) -> str:
+def _first_mistake(block: bytes, first_line: int, layout: TextFormat) -> str:
     """Found by halving, with the very parser that refused the block."""
     lines, good = block.splitlines(keepends=True), 0
     bad = len(lines)
@@ -112,7 +112,7 @@ def _first_mistake(block: bytes, first_line: int, layout: Layout) -> str:
     return f"{place}: it cannot be read"
 
 
-def _parses(lines: bytes, layout: Layout) -> bool:
+def _parses(lines: bytes, layout: TextFormat) -> bool:
     try:
         return not lines.strip(b"\r\n") or bool(_parse(lines.rstrip(b"\n") + b"\n", layout))
     except ValueError:

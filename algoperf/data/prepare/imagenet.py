@@ -9,7 +9,7 @@ from absl import logging
 
 from algoperf.data.datasets.imagenet import RECORDS, V2_FOLDER, V2_RECORDS
 from algoperf.data.formats import tfds
-from algoperf.data.images.encoded import Encoded
+from algoperf.data.images.encoded import EncodedImage
 from algoperf.data.prepare import imagenet_shards, imagenet_tars
 from algoperf.data.prepare.common import Meter
 from algoperf.data.prepare.imagenet_tars import Member
@@ -79,9 +79,9 @@ def _in_place(tar: Path, members: list[Member], classes: list[str]) -> imagenet_
     """Shards are packed straight from the tar file, with no copy of the images in between."""
     path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
 
-    def fetch(indices: np.ndarray) -> list[Encoded]:
+    def fetch(indices: np.ndarray) -> list[EncodedImage]:
         chosen = (members[index] for index in indices)
-        return [Encoded(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
+        return [EncodedImage(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
 
     names = [f"{member.folder}/{member.name}".encode() for member in members]
     return imagenet_shards.Images(

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from algoperf.data.datasets import imagenet
-from algoperf.data.images.stores import Files, Store
+from algoperf.data.images.stores import FileStore, ImageStore
 from algoperf.data.options import DataOptions
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.prepare import imagenet_shards
 from algoperf.data.prepare.common import Meter, require_room, size_of
 
@@ -20,7 +20,7 @@ def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) 
     remarks = [
         f"Note that {remark}." for remark in stores.remarks if "split has images" not in remark
     ]
-    if isinstance(stores.test, Files) and stores.test.folder.name != "test":
+    if isinstance(stores.test, FileStore) and stores.test.folder.name != "test":
         datasets[imagenet.V2_RECORDS] = {"test": _images(stores.test)}
     elif stores.test is not None:
         remarks.append(
@@ -35,9 +35,9 @@ def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) 
     return remarks
 
 
-def _images(store: Store) -> imagenet_shards.Images:
-    assert isinstance(store, Files)
+def _images(store: ImageStore) -> imagenet_shards.Images:
+    assert isinstance(store, FileStore)
     size = store.size_in_bytes()
     return imagenet_shards.Images(
-        names=store.names.tolist(), fetch=lambda rows: store.request(rows)(Loaders(0)), size=size
+        names=store.names.tolist(), fetch=lambda rows: store.request(rows)(WorkerPool(0)), size=size
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from algoperf.data.formats import tfds, tfrecord
 from algoperf.data.images import encoded
-from algoperf.data.images.encoded import Encoded
+from algoperf.data.images.encoded import EncodedImage
 from algoperf.data.pipeline import rng
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
@@ -29,7 +29,7 @@ class Images:
     """One split. `fetch` takes indices into `names`."""
 
     names: Sequence[bytes]
-    fetch: Callable[[np.ndarray], list[Encoded]]
+    fetch: Callable[[np.ndarray], list[EncodedImage]]
     size: int  # In bytes.
 
 

@@ -14,7 +14,7 @@ from absl import logging
 
 from algoperf.data.datasets import librispeech
 from algoperf.data.formats import tokenizer as pieces
-from algoperf.data.formats.tokenizer import Pieces
+from algoperf.data.formats.tokenizer import Tokenizer
 from algoperf.data.prepare import archives, librispeech_files
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.librispeech_files import Utterance
@@ -95,7 +95,7 @@ def _units(found: dict[str, Path], own_tokenizer: Path) -> list[Unit]:
     return units
 
 
-def _trained_on(place: Path) -> Pieces:
+def _trained_on(place: Path) -> Tokenizer:
     logging.info("Training the tokenizer on the transcripts in %s.", place)
     if place.is_dir():
         files = _on_disk(path for its in _chapters(place) for path in its if path.suffix == ".txt")
@@ -114,7 +114,7 @@ def _trained_on(place: Path) -> Pieces:
 
 
 def _portions(
-    place: Path, tokenizer: Pieces
+    place: Path, tokenizer: Tokenizer
 ) -> Iterator[tuple[list[Path], float, Callable[[Advance], Iterator[Utterance]]]]:
     """For each unit of a subset, its files, their growth, and what reads them."""
     if place.is_dir():
@@ -159,7 +159,7 @@ def _on_disk(paths: Iterable[Path], advance: Advance = lambda _: None) -> _Files
 
 
 def _paired(
-    files: Callable[[Advance], _Files], tokenizer: Pieces, advance: Advance
+    files: Callable[[Advance], _Files], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
     """A transcript may come before or after its audio. The benchmark drops what is too long."""
     texts: dict[str, tuple[str, object]] = {}
@@ -185,7 +185,7 @@ def _paired(
 
 
 def _of_arrays(
-    folder: Path, names: Sequence[str], tokenizer: Pieces, advance: Advance
+    folder: Path, names: Sequence[str], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
     strangers = 0
     for name in names:

@@ -88,7 +88,7 @@ def array_files(folder: Path, name: str) -> list[Path]:
     return [folder / f"{name}_audio.npy", folder / f"{name}_targets.npy"]
 
 
-def read_arrays(folder: Path, name: str, tokenizer: pieces.Pieces) -> Utterance:
+def read_arrays(folder: Path, name: str, tokenizer: pieces.Tokenizer) -> Utterance:
     audio, targets = array_files(folder, name)
     samples = _whole_numbers(audio, MAX_SAMPLES, -(2**15), 2**15 - 1)
     ids = _whole_numbers(targets, MAX_TOKENS + 2, 0, len(tokenizer) - 1)

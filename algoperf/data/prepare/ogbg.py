@@ -86,7 +86,7 @@ def _labels(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values, nan=MISSING).astype(np.int8)
 
 
-_LABEL = delimited_text.Kind(
+_LABEL = delimited_text.ColumnType(
     "float32", "0, 1 or missing", lambda column: _labels(column.to_numpy(zero_copy_only=False))
 )
 
@@ -98,10 +98,12 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
                 return path
         raise UsageError(f"{place} lacks {name}.csv.gz. Restore it.")
 
-    def read(name: str, kinds: list[delimited_text.Kind], rows: int | None = None) -> np.ndarray:
+    def read(
+        name: str, kinds: list[delimited_text.ColumnType], rows: int | None = None
+    ) -> np.ndarray:
         with (path := file(name)).open("rb") as opened:
             blocks = delimited_text.read_columns(
-                opened, path, delimited_text.Layout(",", kinds, ("", "nan", "NaN"))
+                opened, path, delimited_text.TextFormat(",", kinds, ("", "nan", "NaN"))
             )
             table = np.concatenate([np.empty((0, len(kinds)), np.int8), *map(np.transpose, blocks)])
         if len(table) != rows if rows is not None else not len(table):

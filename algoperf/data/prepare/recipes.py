@@ -36,7 +36,7 @@ _LINKS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class PrepareRequest:
     datasets: Sequence[str]
     optional: Sequence[str]  # Those of them to pass over if their raw files are nowhere.
     raw_dir: Path | None
@@ -56,7 +56,7 @@ class Request:
 
 
 class Preparation:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PrepareRequest) -> None:
         self._request = request
         self._imagenet = ImageNet(request.imagenet_dir, request.as_records, request.threads)
         self._published = common.published()

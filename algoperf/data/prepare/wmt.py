@@ -66,7 +66,7 @@ def _unit(
     files = [*files, *given]
 
     def convert(advance: Advance) -> Iterator[NewPart]:
-        tokenizer = pieces.Pieces(given[0].read_bytes(), given[0]) if given else None
+        tokenizer = pieces.Tokenizer(given[0].read_bytes(), given[0]) if given else None
         texts = {split: read(split) for split in SPLITS}
         if tokenizer is None:
             tokenizer = pieces.train(_tokenizer_text(texts["train"]), wmt.VOCAB_SIZE)

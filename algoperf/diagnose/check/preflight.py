@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from algoperf.compat.source_scan import survey
+from algoperf.compat.source_scan import scan_sources
 from algoperf.diagnose.check import memory, reading, verdicts
 from algoperf.diagnose.check.findings import Finding, merged
 from algoperf.diagnose.check.runs import Run, carry_out
@@ -28,7 +28,7 @@ _GIVEN = ("framework", "submission_path", "tuning_ruleset", "tuning_search_space
 
 def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
     """Of `settings`, only what says which submission, which points and which rules is used."""
-    found = survey(find_submission(settings))
+    found = scan_sources(find_submission(settings))
     findings = list(reading.private_members(found))
     try:
         values = read_search(replace(settings, num_tuning_trials=_POINTS)).values

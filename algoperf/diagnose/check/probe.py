@@ -20,7 +20,7 @@ from absl import flags, logging
 from algoperf.diagnose.check import reading
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.distributed.env import read_launch
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.runner.settings import Settings
@@ -41,10 +41,10 @@ class _Observer(python_logging.Handler):
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        job, self._readings = trial.job, Readings()
+        context, self._readings = trial.context, Readings()
         if self._purpose == "watch":
-            found = [*reading.signatures(job.submission)]
-            found += reading.batch_sizes(job.submission, job.settings.rules)
+            found = [*reading.signatures(context.submission)]
+            found += reading.batch_sizes(context.submission, context.settings.rules)
             self.report["findings"] += map(dataclasses.asdict, found)
         watcher = self._tools.Watcher(self._readings) if self._purpose == "watch" else None
 
@@ -56,13 +56,13 @@ class _Observer(python_logging.Handler):
                 if watcher is not None:
                     params, batch = arguments["current_param_container"], arguments["batch"]
                     stack.enter_context(watcher.watching(params, batch))
-                result = job.submission.update_params(**arguments)
+                result = context.submission.update_params(**arguments)
             if self._tools.compiles() > before:
                 self._readings.compiling_steps.add(arguments["global_step"])
             return result
 
-        watched = dataclasses.replace(job.submission, update_params=update_params)
-        trial.job = dataclasses.replace(job, submission=watched)
+        watched = dataclasses.replace(context.submission, update_params=update_params)
+        trial.context = dataclasses.replace(context, submission=watched)
         yield
 
     def evaluated(self, row: dict[str, float]) -> None:
@@ -84,18 +84,20 @@ def main(plan: Path, report: Path) -> None:
     runs = json.loads(plan.read_text())
     tools = importlib.import_module(f"{__package__}.{runs[0]['flags']['framework']}")
     tools.prepare_process()
-    with contextlib.closing(Team(launch)) as team:
-        team.last_words.append(lambda failure: print(f"Rank {failure.rank}: {failure.headline}"))
+    with contextlib.closing(ControlGroup(launch)) as group:
+        group.failure_hooks.append(
+            lambda failure: print(f"Rank {failure.rank}: {failure.headline}")
+        )
         for run in runs:
             space = run["flags"].pop("tuning_search_space")
             settings = Settings(**run["flags"], tuning_search_space=space and Path(space))
             logging.get_absl_logger().addHandler(observer := _Observer(tools, run["purpose"]))
             try:
-                Study(settings, team).run(observer)
+                Study(settings, group).run(observer)
             except UsageError as error:
                 observer.report["refusal"] = str(error)
             logging.get_absl_logger().removeHandler(observer)
-            if team.leads:
+            if group.is_rank_zero:
                 with report.open("a") as file:
                     print(json.dumps(observer.report), file=file)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from algoperf import algorithms, rules, spec
-from algoperf.compat.source_scan import Survey, survey
+from algoperf.compat.source_scan import SourceScan, scan_sources
 from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.loading.submission import Submission, ask_batch_size
@@ -19,7 +19,7 @@ _DEVICES = 8
 
 def framework_of(submission: Path) -> str | None:
     """None unless it is plainly for JAX. A PyTorch submission may borrow a schedule from optax."""
-    found = survey(submission)
+    found = scan_sources(submission)
     is_jax = any(word in name for name in found.all_of("imports") for word in ("jax", "optax"))
     return "jax" if is_jax and not found.uses("torch") else None
 
@@ -29,7 +29,7 @@ def search_space_of(submission: Path) -> Path | None:
     return next(filter(os.path.isfile, beside), None)
 
 
-def private_members(found: Survey) -> Iterator[Finding]:
+def private_members(found: SourceScan) -> Iterator[Finding]:
     for source in found.sources:
         for node in ast.walk(source.tree):
             match node:
@@ -51,7 +51,7 @@ def private_members(found: Survey) -> Iterator[Finding]:
                     )
 
 
-def absent_hyperparameters(found: Survey, given: Collection[str]) -> Iterator[Finding]:
+def absent_hyperparameters(found: SourceScan, given: Collection[str]) -> Iterator[Finding]:
     """Also those that only a late step would read. A name in quotes is taken for a `hasattr`."""
     dotted = (name.partition(".") for name in sorted(found.all_of("dotted")))
     for name in (name for owner, _, name in dotted if owner == "hyperparameters"):

@@ -7,7 +7,7 @@ from typing import Self
 from algoperf import rules
 from algoperf.data.options import GIB
 from algoperf.diagnose.estimate import gpu_compiler, tracing
-from algoperf.diagnose.estimate.tracing import Request, Trace
+from algoperf.diagnose.estimate.tracing import Trace, TraceRequest
 from algoperf.diagnose.worker import ON_THE_CPU, CallError, Worker
 from algoperf.errors import UsageError
 from algoperf.rules.hardware import Devices
@@ -97,7 +97,7 @@ class Forecaster:
     def trace(self, settings: Settings, *, state_only: bool = False) -> Trace:
         """Returns what the job takes. Raises UsageError, CallError or TimeoutError."""
         quiet = replace(settings, fake_data=True, device="cpu", input_workers=0)
-        request = Request(settings=quiet, devices=self._devices, state_only=state_only)
+        request = TraceRequest(settings=quiet, devices=self._devices, state_only=state_only)
         failure = None
         if self._uses_gpu_compiler and settings.framework == "jax" and not state_only:
             try:
@@ -108,7 +108,7 @@ class Forecaster:
         trace.usage.caveats.extend(filter(None, [failure]))
         return trace
 
-    def _call(self, request: Request) -> Trace:
+    def _call(self, request: TraceRequest) -> Trace:
         return self._worker.call(tracing.trace, request, timeout_sec=self.patience_sec)
 
     def _usable_bytes(self, settings: Settings, trace: Trace) -> float:

@@ -16,11 +16,11 @@ from algoperf.backends.jax import JaxBackend, sharding
 from algoperf.compat import patching
 from algoperf.diagnose.estimate.gpu_compiler import jax as gpu_compiler
 from algoperf.diagnose.estimate.program.jax import Program, arrays_in, is_array, shapes_of
-from algoperf.diagnose.estimate.tracing import Request, Tracer, Usage
-from algoperf.distributed.group import Team
+from algoperf.diagnose.estimate.tracing import Tracer, TraceRequest, Usage
+from algoperf.distributed.group import ControlGroup
 from algoperf.rules.hardware import Devices
 from algoperf.runner.loading import user_code
-from algoperf.runner.loading.context import Job
+from algoperf.runner.loading.context import RunContext
 from algoperf.runner.state import TrialState
 
 # No code is run, so none is optimised. The other two have a CPU order and fuse the operations as
@@ -44,28 +44,28 @@ _GUESSES: dict[str, Callable[..., Any]] = {
 
 
 class JaxTracer(Tracer):
-    def __init__(self, job: Job, request: Request) -> None:
-        super().__init__(job, request)
+    def __init__(self, context: RunContext, request: TraceRequest) -> None:
+        super().__init__(context, request)
         self._state_layouts: dict[Any, jax.sharding.Sharding] = {}
 
     @classmethod
     def start_backend(cls, options: BackendOptions, devices: Devices) -> Backend:
         if jax.config.values["jax_num_cpu_devices"] != devices.count:
             jax.config.update("jax_num_cpu_devices", devices.count)
-        JaxBackend.configure_process(options, team := Team())
-        return JaxBackend(options, team)
+        JaxBackend.configure_process(options, group := ControlGroup())
+        return JaxBackend(options, group)
 
     def measure(self) -> Usage:
         usage, step = self.usage, self.traced_step()
         state, params, _ = held = self._laid_out(step.result)
         usage.parameters = usage.gradients = _bytes_on_a_device(params)
         usage.optimizer_state = _bytes_on_a_device(state)
-        is_stacked = self.job.adaptation.convention == "pmap"
+        is_stacked = self.context.shims.convention == "pmap"
         whole = sum(array.size * array.dtype.itemsize for array in arrays_in(held))
         usage.checkpoint = _bytes_on_a_device(held) if is_stacked else whole
         usage.flops = step.flops
         usage.method = f"XLA's {'GPU' if self.request.use_gpu_compiler else 'CPU'} compiler"
-        if self.job.settings.precision == "bfloat16":
+        if self.context.settings.precision == "bfloat16":
             self.note("Attention was traced without cuDNN's fused kernel, which needs less.")
         if not self.request.state_only:
             usage.step_peak = self._step_peak(step)
@@ -100,7 +100,7 @@ class JaxTracer(Tracer):
     def traced_eval(self, held: Any) -> Program:
         def evaluate(held: Any, batch: Any, rng: Any) -> Any:
             self.prepare_for_eval(state := _trial_state(held, 2), rng)
-            model = self.job.backend.plain((state.params, state.model_state))
+            model = self.context.backend.unreplicate((state.params, state.model_state))
             return self.workload._heaviest_eval_work(*model, batch, rng)
 
         batch = self._batch("validation")
@@ -130,7 +130,7 @@ class JaxTracer(Tracer):
     def _share(self, array: Any) -> int:
         """Returns the bytes that a device has of a value in the step, going by its shape."""
         shape, count = getattr(array, "shape", ()), self.request.devices.count
-        rows = self.job.batch_size if self.job.adaptation.convention == "jit" else count
+        rows = self.context.batch_size if self.context.shims.convention == "jit" else count
         is_split = shape[:1] == (rows,) or any(shape == known for _, known in self._state_layouts)
         return math.prod(shape) * array.dtype.itemsize // (count if is_split else 1) if shape else 0
 
@@ -146,7 +146,7 @@ class JaxTracer(Tracer):
 
     def _laid_out(self, tree: Any) -> Any:
         """Gives each array of the model and the state the sharding that it has in a run."""
-        stacked = (jax.device_count(),) if self.job.adaptation.convention == "pmap" else None
+        stacked = (jax.device_count(),) if self.context.shims.convention == "pmap" else None
 
         def with_layout(path: Any, leaf: Any) -> Any:
             if not is_array(leaf):
@@ -183,10 +183,10 @@ class JaxTracer(Tracer):
 
         with contextlib.ExitStack() as undo:
             for name in (*_GUESSES, "__bool__"):
-                patching.put(jax.core.Tracer, name, answering(name), undo)
-            patching.put(jax, "device_put", _device_put_in_a_trace, undo)
+                patching.patch(jax.core.Tracer, name, answering(name), undo)
+            patching.patch(jax, "device_put", _device_put_in_a_trace, undo)
             if not self.request.use_gpu_compiler:
-                patching.put(jax.random, "bernoulli", _fusable_mask, undo)
+                patching.patch(jax.random, "bernoulli", _fusable_mask, undo)
             yield
 
 

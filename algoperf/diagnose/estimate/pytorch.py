@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from algoperf import spec
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.backends.pytorch import PyTorchBackend, bare_module
+from algoperf.backends.pytorch import PyTorchBackend, unwrap_module
 from algoperf.compat import patching
 from algoperf.diagnose.estimate.meter.pytorch import Meter, tensors_in
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
@@ -26,7 +26,7 @@ class _Backend(PyTorchBackend):
         return self.replicated(module)
 
     def replicated(self, module: nn.Module) -> nn.Module:
-        is_wanted = self.uses_ddp and module is bare_module(module)
+        is_wanted = self.uses_ddp and module is unwrap_module(module)
         return stand_ins.Replica(module) if is_wanted else module
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
@@ -62,13 +62,13 @@ class PyTorchTracer(Tracer):
         usage.method = "fake tensors"
         if getattr(state.params, "has_a_hook", False):
             self.note("The hook for DDP's gradients was not run, so its memory is not counted.")
-        if self.job.settings.precision == "bfloat16" and self.request.devices.model == "V100":
+        if self.context.settings.precision == "bfloat16" and self.request.devices.model == "V100":
             self.note("A V100 has no fused attention in bfloat16, so it needs more than this.")
         return usage
 
     @contextlib.contextmanager
     def on_fake_tensors(self) -> Iterator[None]:
-        backend = self.job.backend
+        backend = self.context.backend
         assert isinstance(backend, PyTorchBackend)
         self.meter = meter = Meter(backend.device, self)
 
@@ -83,7 +83,7 @@ class PyTorchTracer(Tracer):
         }
         with contextlib.ExitStack() as stack:
             for name, read in reads.items():
-                patching.put(FakeTensor, name, read, stack)
+                patching.patch(FakeTensor, name, read, stack)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             if backend.device.type == "cpu":
                 stack.enter_context(stand_ins.CudaIsTheCpu(self.note))
@@ -93,7 +93,7 @@ class PyTorchTracer(Tracer):
     def set_up(self) -> Iterator[spec.Batch]:
         """Builds the model and the optimizer's state, and returns the training queue."""
         state, model = self.state, self.workload.init_model_fn(self.keys.one("model"))
-        state.params, state.model_state = self.job.backend.prepare_model(model)
+        state.params, state.model_state = self.context.backend.prepare_model(model)
         self.init_optimizer_state(state, self.keys.one("optimizer"))
         return self._training_batches()
 

@@ -17,10 +17,10 @@ from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.rules.hardware import Devices
 from algoperf.runner.loading import user_code
-from algoperf.runner.loading.context import Job, backend_options, load_job
+from algoperf.runner.loading.context import RunContext, backend_options, load_context
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice
-from algoperf.runner.rng import Keys
+from algoperf.runner.rng import TrialKeys
 from algoperf.runner.settings import Settings
 from algoperf.runner.state import TrainStateView, TrialState
 from algoperf.runner.telemetry import disk_space
@@ -31,7 +31,7 @@ _GUESSES_IN_A_ROW = {False: 1000, True: 25}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class TraceRequest:
     settings: Settings
     devices: Devices
     state_only: bool = False  # If so, a tracer may leave out the peaks.
@@ -82,14 +82,16 @@ class _NoLog:
 class Tracer(abc.ABC):
     """Takes a trial's first steps and an eval batch, with the submission's first point."""
 
-    def __init__(self, job: Job, request: Request) -> None:
-        if not isinstance(job.workload, Workload):
-            raise UsageError(f"{job.workload_name} has no task, so its batches cannot be made up.")
-        self.job, self.request, self.workload = job, request, job.workload
-        self.state, self.usage, self.keys = TrialState(), Usage(), Keys(0, job.backend)
-        values = read_search(job.settings).values[0]
+    def __init__(self, context: RunContext, request: TraceRequest) -> None:
+        if not isinstance(context.workload, Workload):
+            raise UsageError(
+                f"{context.workload_name} has no task, so its batches cannot be made up."
+            )
+        self.context, self.request, self.workload = context, request, context.workload
+        self.state, self.usage, self.keys = TrialState(), Usage(), TrialKeys(0, context.backend)
+        values = read_search(context.settings).values[0]
         self.hyperparameters = None if values is None else make_hyperparameters(values)
-        job.adaptation.begin_trial(self.hyperparameters)
+        context.shims.begin_trial(self.hyperparameters)
         self.has_guessed_a_value, self.guessed_branches, self._is_in_step = False, 0, False
 
     @classmethod
@@ -101,33 +103,33 @@ class Tracer(abc.ABC):
     def measure(self) -> Usage: ...
 
     def open_queue(self, split: str) -> Any:
-        size = self.job.batch_size if split == "train" else self.job.eval_batch_size
+        size = self.context.batch_size if split == "train" else self.context.eval_batch_size
         return self.workload._build_input_queue(self.keys.one("data"), split, "", size)
 
     def init_optimizer_state(self, state: TrialState, rng: spec.RandomState) -> None:
-        state.optimizer_state = self.job.submission.init_optimizer_state(
+        state.optimizer_state = self.context.submission.init_optimizer_state(
             self.workload, state.params, state.model_state, self.hyperparameters, rng
         )
         self.workload.attach_metrics_logger(_NoLog())
 
     def take_step(self, state: TrialState, queue: Iterator[spec.Batch], rng: Any) -> None:
-        job, point = self.job, self.hyperparameters
+        context, point = self.context, self.hyperparameters
         held = state.optimizer_state, state.params, state.model_state
-        batch = job.submission.data_selection(
+        batch = context.submission.data_selection(
             self.workload, queue, *held, point, state.global_step, rng
         )
         del held
         arguments = {"batch": batch, "rng": rng}
-        if job.submission.takes_train_state:
-            arguments["train_state"] = TrainStateView(state, job.budget_sec)
+        if context.submission.takes_train_state:
+            arguments["train_state"] = TrainStateView(state, context.budget_sec)
         self._is_in_step = True
-        job.call(job.submission.update_params, state, point, arguments)
+        context.call(context.submission.update_params, state, point, arguments)
         self._is_in_step = False
         state.global_step += 1
 
     def prepare_for_eval(self, state: TrialState, rng: spec.RandomState) -> None:
-        if prepare := self.job.submission.prepare_for_eval:
-            self.job.call(prepare, state, self.hyperparameters, {"rng": rng})
+        if prepare := self.context.submission.prepare_for_eval:
+            self.context.call(prepare, state, self.hyperparameters, {"rng": rng})
 
     def note_guess(self, what: str = "reads a value that had to be made up") -> bool:
         """Notes a made-up answer if the submission is what asked, and returns whether it is."""
@@ -159,7 +161,7 @@ class Tracer(abc.ABC):
 
 
 @contextlib.contextmanager
-def loaded(request: Request, tracer_class: type[Tracer]) -> Iterator[Tracer]:
+def loaded(request: TraceRequest, tracer_class: type[Tracer]) -> Iterator[Tracer]:
     """Yields a tracer for the request's job. A process serves one framework and set of devices."""
     settings = request.settings
     choice = WorkloadChoice(settings, eval_examples=None)
@@ -167,8 +169,8 @@ def loaded(request: Request, tracer_class: type[Tracer]) -> Iterator[Tracer]:
     backends.make_current(backend)
     with contextlib.ExitStack() as undo:
         undo.callback(_forget_users_modules, set(sys.modules))
-        job = load_job(settings, backend, choice, find_submission(settings), undo)
-        tracer = tracer_class(job, request)
+        context = load_context(settings, backend, choice, find_submission(settings), undo)
+        tracer = tracer_class(context, request)
         undo.callback(tracer.workload.close)
         yield tracer
 
@@ -180,7 +182,7 @@ def _forget_users_modules(kept: set[str]) -> None:
             del sys.modules[name]
 
 
-def trace(request: Request) -> Trace:
+def trace(request: TraceRequest) -> Trace:
     """Measures the job. If it branches on an array, both ways are tried, and the larger counts."""
     tracer_class = importlib.import_module(f"{__package__}.{request.settings.framework}").TRACER
     traces, errors = [], []
@@ -198,8 +200,8 @@ def trace(request: Request) -> Trace:
 
 
 def _measured(tracer: Tracer) -> Trace:
-    job, workload = tracer.job, tracer.workload
-    passes = importlib.import_module(f"algoperf.training.{job.settings.framework}").Passes
+    context, workload = tracer.context, tracer.workload
+    passes = importlib.import_module(f"algoperf.training.{context.settings.framework}").Passes
     backward = passes.backward
 
     def noting_backward(*arguments: Any, **keywords: Any) -> Any:
@@ -207,14 +209,15 @@ def _measured(tracer: Tracer) -> Trace:
         return backward(*arguments, **keywords)
 
     with contextlib.ExitStack() as undo:
-        patching.put(passes, "backward", noting_backward, undo)
+        patching.patch(passes, "backward", noting_backward, undo)
         usage = tracer.measure()
     return Trace(
         usage=usage,
-        batch_size=job.batch_size,
-        divisible_rows=workload.rows_in_a_batch(job.batch_size, "") // job.backend.device_count,
-        eval_batch_size=job.eval_batch_size,
-        budget_sec=job.budget_sec,
-        checkpoints=disk_space.checkpoints_kept(job),
+        batch_size=context.batch_size,
+        divisible_rows=workload.rows_in_a_batch(context.batch_size, "")
+        // context.backend.device_count,
+        eval_batch_size=context.eval_batch_size,
+        budget_sec=context.budget_sec,
+        checkpoints=disk_space.checkpoints_kept(context),
         jax_memory_fraction=workload.task.jax_memory_fraction,
     )

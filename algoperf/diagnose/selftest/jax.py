@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.jax import JaxBackend, memory_figures, whole
+from algoperf.backends.jax import JaxBackend, gather_to_host, memory_stats
 
 _DEFAULT_POOL_SHARE = 0.75  # Of a GPU's memory, which JAX reports as its limit.
 
@@ -24,7 +24,7 @@ def product_and_convolution(backend: JaxBackend, *arrays: np.ndarray) -> list[Se
 
 
 def device_memory_gib(backend: JaxBackend) -> float | None:
-    limit = memory_figures(jax.local_devices()[0]).get("bytes_limit")
+    limit = memory_stats(jax.local_devices()[0]).get("bytes_limit")
     return limit and limit / 2**30 / (_DEFAULT_POOL_SHARE if backend.platform == "gpu" else 1)
 
 
@@ -56,12 +56,12 @@ class DeviceTimer:
 
 def on_the_cpu(workload: Any, *trees: Any) -> tuple[Any, ...]:
     """Returns copies of the model and the batch for a workload that is to run on the CPU."""
-    return jax.device_put(jax.tree.map(whole, trees), jax.devices("cpu")[0])
+    return jax.device_put(jax.tree.map(gather_to_host, trees), jax.devices("cpu")[0])
 
 
 def eval_outputs(workload: Any, params: Any, model_state: Any, batch: spec.Batch) -> np.ndarray:
     outputs = jax.jit(workload._eval_logits)(params, model_state, batch, None)
-    return whole(outputs[0] if isinstance(outputs, tuple) else outputs)
+    return gather_to_host(outputs[0] if isinstance(outputs, tuple) else outputs)
 
 
 def first_rows(batch: spec.Batch, count: int) -> spec.Batch:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from algoperf import spec
-from algoperf.backends.pytorch import PyTorchBackend, bare_module
+from algoperf.backends.pytorch import PyTorchBackend, unwrap_module
 
 # timm's ViT is set to the same layers as ours: no class token, mean pooling and the tanh GELU.
 TIMM_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -70,7 +70,7 @@ class DeviceTimer:
 def on_the_cpu(workload: Any, params: Any, model_state: Any, batch: spec.Batch) -> tuple[Any, ...]:
     """Returns copies of the model and the batch for a workload whose back end is the CPU's."""
     module, _ = workload.init_model_fn(np.zeros(2, np.int32))
-    module.load_state_dict({k: v.cpu() for k, v in bare_module(params).state_dict().items()})
+    module.load_state_dict({k: v.cpu() for k, v in unwrap_module(params).state_dict().items()})
     return module, model_state, tree_map_only(torch.Tensor, torch.Tensor.cpu, copy.copy(batch))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from algoperf.diagnose.selftest import photos
-from algoperf.diagnose.selftest.targets import FoundDevices, Target
+from algoperf.diagnose.selftest.targets import DeviceTarget, FoundDevices
 from algoperf.diagnose.worker import Worker
 
 T = TypeVar("T")
@@ -22,12 +22,12 @@ _POINT |= {"warmup_factor": 0, "dropout_rate": 0.1}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckOutcome:
     status: Literal["passed", "failed", "skipped"]
     detail: str
 
     @classmethod
-    def of(cls, has_passed: bool, detail: str) -> "Outcome":
+    def of(cls, has_passed: bool, detail: str) -> "CheckOutcome":
         return cls("passed" if has_passed else "failed", detail)
 
 
@@ -43,7 +43,7 @@ class Mode:
 class Rig:
     devices: FoundDevices  # Known once the first check has passed.
 
-    def __init__(self, target: Target, scratch: Path) -> None:
+    def __init__(self, target: DeviceTarget, scratch: Path) -> None:
         self.target, self.scratch = target, scratch
         self.worker = Worker(target.variables())
         self.deadline = 0.0  # Of the check that is under way.

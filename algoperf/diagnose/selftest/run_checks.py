@@ -13,7 +13,7 @@ from typing import Any
 
 from algoperf.diagnose import worker
 from algoperf.diagnose.selftest import photos
-from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
+from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
 from algoperf.diagnose.worker import CallError
 from algoperf.records.checkpoints import Checkpoints
 from algoperf.records.summary import Summary, read_summary
@@ -36,22 +36,22 @@ class RunChecks:
         self._unbroken: Path | None = None
         self._killed: dict[str, Any] | None = None
 
-    def learns(self) -> Outcome:
+    def learns(self) -> CheckOutcome:
         """Trains a small ResNet to tell the drawn JPEGs' classes apart."""
         if reason := self._rig.cannot_run(self._mode):
-            return Outcome("skipped", reason)
+            return CheckOutcome("skipped", reason)
         self._unbroken = self._run(self._deterministic_flags())
         first, *_, last = _evals(self._unbroken, "validation/accuracy")
-        return Outcome.of(
+        return CheckOutcome.of(
             last >= _LEAST_ACCURACY,
             f"In {_STEPS} steps on drawn JPEGs, a small ResNet's accuracy went from {first:.2f} to "
             f"{last:.2f} (at least {_LEAST_ACCURACY}).",
         )
 
-    def repeats(self) -> Outcome:
+    def repeats(self) -> CheckOutcome:
         """Runs that again in a new process, and kills it once it has written a checkpoint."""
         if self._unbroken is None:
-            return Outcome("skipped", "It needs the run that learns.")
+            return CheckOutcome("skipped", "It needs the run that learns.")
         flags = self._deterministic_flags()
         checkpoints = Checkpoints(_trial_folder(flags))
         self._run(flags, kill_when=lambda: bool(checkpoints.steps()))
@@ -60,27 +60,27 @@ class RunChecks:
             of_a_run.open(step).files["model.npz"]
             for of_a_run in (Checkpoints(self._unbroken), checkpoints)
         )
-        return Outcome.of(
+        return CheckOutcome.of(
             first == second,
             f"At step {step}, two runs under --deterministic have {_same(first, second)}.",
         )
 
-    def resumes(self) -> Outcome:
+    def resumes(self) -> CheckOutcome:
         """Resumes the run that was killed, and compares its end with the unbroken one's."""
         if self._unbroken is None or self._killed is None:
-            return Outcome("skipped", "It needs the run that repeats.")
+            return CheckOutcome("skipped", "It needs the run that repeats.")
         step = Checkpoints(_trial_folder(self._killed)).steps()[0]
         if step == _STEPS:
-            return Outcome("skipped", "The run had ended before it could be killed.")
+            return CheckOutcome("skipped", "The run had ended before it could be killed.")
         resumed = self._run(self._killed | {"resume_last_run": True})
         first, second = (_summary(folder).params_sha256 for folder in (self._unbroken, resumed))
-        return Outcome.of(
+        return CheckOutcome.of(
             first == second,
             f"Resumed from step {step} after SIGKILL, it and the unbroken run end with "
             f"{_same(first, second)}.",
         )
 
-    def scales(self) -> Outcome:
+    def scales(self) -> CheckOutcome:
         """Compares a small ViT on all devices with one on a single device.
 
         It has no batch norm, whose statistics would be each rank's own.
@@ -88,7 +88,7 @@ class RunChecks:
         rig = self._rig
         count = 2 if rig.is_on_the_cpu else rig.devices.count
         if count == 1:
-            return Outcome("skipped", "There is only one device.")
+            return CheckOutcome("skipped", "There is only one device.")
 
         def losses(devices: int) -> list[float]:
             flags = rig.flags("imagenet_vit", _SMALL, {"learning_rate": 0.01, "dropout_rate": 0})
@@ -103,7 +103,7 @@ class RunChecks:
         (start, one), (_, several) = losses(1), losses(count)
         # Against how far the loss has moved, or a run that did not train would agree too.
         difference = abs(several - one) / abs(one - start)
-        return Outcome.of(
+        return CheckOutcome.of(
             difference <= _SCALING_TOLERANCE * (1 if rig.is_on_the_cpu else 5),
             f"In {_FEW_STEPS} steps the loss went from {start:.5f} to {one:.5f} on one device, and "
             f"to {several:.5f} on {count} under {method}.",

@@ -11,9 +11,9 @@ from pathlib import Path
 from algoperf import rules
 from algoperf.diagnose import worker
 from algoperf.diagnose.selftest import targets
-from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
+from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
 from algoperf.diagnose.selftest.run_checks import RunChecks
-from algoperf.diagnose.selftest.targets import Target
+from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.diagnose.selftest.workload_checks import WorkloadChecks
 from algoperf.errors import UsageError
 from algoperf.records import accelerators
@@ -31,7 +31,7 @@ _TINY_SEC, _WHOLE_SEC, _COMPILING_SEC, _CPU_FACTOR = 100, 200, 900, 3
 class Check:
     name: str
     rig: Rig
-    run: Callable[[], Outcome]
+    run: Callable[[], CheckOutcome]
     needs: str | None = None  # The name of an earlier check, whose run this one looks at.
 
     @property
@@ -44,14 +44,16 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckReport:
     name: str
     status: str
     detail: str
     seconds: float
 
 
-def run_checks(chosen: Sequence[Target], seconds: float, only: Sequence[str]) -> Iterator[Result]:
+def run_checks(
+    chosen: Sequence[DeviceTarget], seconds: float, only: Sequence[str]
+) -> Iterator[CheckReport]:
     """Yields a result for each check as it ends. `only` has words, of which a name needs one."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as scratch:
@@ -63,29 +65,31 @@ def run_checks(chosen: Sequence[Target], seconds: float, only: Sequence[str]) ->
                         rig.release_devices()
                 began = time.monotonic()
                 outcome = _outcome(check, deadline)
-                yield Result(check.name, outcome.status, outcome.detail, time.monotonic() - began)
+                yield CheckReport(
+                    check.name, outcome.status, outcome.detail, time.monotonic() - began
+                )
         finally:
             for rig in rigs:
                 rig.worker.close()
 
 
-def _outcome(check: Check, deadline: float) -> Outcome:
+def _outcome(check: Check, deadline: float) -> CheckOutcome:
     rig, now = check.rig, time.monotonic()
     if deadline - now < _SHORTEST_CHECK_SEC:
-        return Outcome("skipped", TIME_WAS_UP)
+        return CheckOutcome("skipped", TIME_WAS_UP)
     if not (hasattr(rig, "devices") or check.name.endswith("kernels")):
-        return Outcome("skipped", f"{rig.target.name} cannot run a kernel.")
+        return CheckOutcome("skipped", f"{rig.target.name} cannot run a kernel.")
     rig.deadline = min(deadline, now + check.patience_sec)
     try:
         return check.run()
     except TimeoutError:
         if rig.deadline < deadline:
-            return Outcome("failed", f"It did not end within {check.patience_sec:.0f} s.")
-        return Outcome("skipped", f"{CUT_OFF}, after {deadline - now:.0f} s.")
+            return CheckOutcome("failed", f"It did not end within {check.patience_sec:.0f} s.")
+        return CheckOutcome("skipped", f"{CUT_OFF}, after {deadline - now:.0f} s.")
     except (worker.CallError, UsageError) as error:
-        return Outcome("failed", str(error))
+        return CheckOutcome("failed", str(error))
     except Exception as error:  # One failure must not hide the rest.
-        return Outcome("failed", worker.describe(error))
+        return CheckOutcome("failed", worker.describe(error))
 
 
 def _selected(checks: list[Check], only: Sequence[str]) -> list[Check]:
@@ -112,7 +116,7 @@ def _stages(rig: Rig) -> list[list[Check]]:
     others = [name for name in rules.load().base_workloads if name not in _IMAGENET]
     is_plain_pytorch = rig.target.name == "pytorch"  # The others always compile.
 
-    def check(name: str, function: Callable[..., Outcome], *arguments: object) -> Check:
+    def check(name: str, function: Callable[..., CheckOutcome], *arguments: object) -> Check:
         return Check(f"{rig.target.name}: {name}", rig, functools.partial(function, *arguments))
 
     def after(earlier: Check, later: Check) -> Check:
@@ -124,7 +128,7 @@ def _stages(rig: Rig) -> list[list[Check]]:
         mode = Mode(precision, compiled)
         return [check(f"{name}, {mode}", workloads.steps_and_eval, name, mode) for name in names]
 
-    def of_the_run(name: str, function: Callable[[str], Outcome]) -> Check:
+    def of_the_run(name: str, function: Callable[[str], CheckOutcome]) -> Check:
         later = check(f"{name}, float32, {function.__name__}", function, name)
         return after(steps([name], "float32")[0], later)
 
@@ -160,15 +164,15 @@ def _stages(rig: Rig) -> list[list[Check]]:
     ]
 
 
-def _kernels(rig: Rig) -> Outcome:
+def _kernels(rig: Rig) -> CheckOutcome:
     target, present = rig.target, accelerators.find()
     try:
         rig.devices = rig.call(targets.launch_kernels, target)
     except worker.CallError as error:
         advice = f" {present.how_to_use(target.framework)}" if present else ""
-        return Outcome("failed", f"{target.versions} cannot run a kernel: {error}{advice}")
+        return CheckOutcome("failed", f"{target.versions} cannot run a kernel: {error}{advice}")
     detail = f"{target.versions} ran a matrix product and a convolution on {rig.devices}."
     if present and rig.is_on_the_cpu and target.could_use(present):
         advice = present.how_to_use(target.framework)
-        return Outcome("failed", f"{detail} It does not see the {present}. {advice}")
-    return Outcome("passed", detail)
+        return CheckOutcome("failed", f"{detail} It does not see the {present}. {advice}")
+    return CheckOutcome("passed", detail)

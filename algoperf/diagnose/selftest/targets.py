@@ -11,7 +11,7 @@ import numpy as np
 from algoperf import backends
 from algoperf.backends.base import BackendOptions
 from algoperf.diagnose.worker import CallError
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 from algoperf.records import accelerators, machine
 from algoperf.records.accelerators import Accelerators
 
@@ -19,7 +19,7 @@ _KERNEL_TOLERANCE = 0.02  # A TPU multiplies in bfloat16.
 
 
 @dataclass(frozen=True)
-class Target:
+class DeviceTarget:
     name: str  # pytorch, jax, or xla for PyTorch through torch_xla.
 
     @property
@@ -68,17 +68,19 @@ class FoundDevices:
         return f"{self.count} x {self.kind}"
 
 
-def installed() -> list[Target]:
+def installed() -> list[DeviceTarget]:
     names = [name for name in backends.FRAMEWORKS if not backends.missing_packages(name)]
-    return [Target(name) for name in names + ["xla"] * bool(importlib.util.find_spec("torch_xla"))]
+    return [
+        DeviceTarget(name) for name in names + ["xla"] * bool(importlib.util.find_spec("torch_xla"))
+    ]
 
 
-def launch_kernels(target: Target) -> FoundDevices:
+def launch_kernels(target: DeviceTarget) -> FoundDevices:
     """Runs a matrix product and a convolution on each device, and compares them with NumPy's.
 
     A build for another generation of GPU starts, and lists its devices, and fails only here.
     """
-    backend = backends.start(target.framework, BackendOptions(device=target.device), Team())
+    backend = backends.start(target.framework, BackendOptions(device=target.device), ControlGroup())
     generator = np.random.default_rng(0)
     matrix = generator.standard_normal((64, 64), np.float32)
     images_BCHW = generator.standard_normal((2, 8, 12, 12), np.float32)

@@ -12,7 +12,7 @@ import numpy as np
 
 from algoperf import backends
 from algoperf.data.pipeline.batches import holds_graphs
-from algoperf.diagnose.selftest.targets import Target, relative_error
+from algoperf.diagnose.selftest.targets import DeviceTarget, relative_error
 from algoperf.diagnose.worker import CallError
 from algoperf.records.summary import Summary
 from algoperf.runner.settings import Settings
@@ -40,52 +40,55 @@ class Measured:
 class _Observer:
     """A display that shows nothing, and puts a mark in the device's queue at each step."""
 
-    def __init__(self, target: Target, compares: bool, races_timm: bool) -> None:
+    def __init__(self, target: DeviceTarget, compares: bool, races_timm: bool) -> None:
         self._instruments = target.instruments()
         self._compares, self._races_timm = compares, races_timm
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        job = trial.job
-        self._timer = timer = self._instruments.DeviceTimer(job.backend)
+        context = trial.context
+        self._timer = timer = self._instruments.DeviceTimer(context.backend)
 
         def data_selection(*arguments: Any) -> Any:
             if trial.state.global_step == 1:  # The eval after step 1 has left the device idle.
                 timer.mark(trial.state.params)
             if trial.state.global_step == _SETTLING_STEPS:
-                job.backend.reset_peak_memory()  # cuDNN has tried kernels with any room it found.
-            return job.submission.data_selection(*arguments)
+                # cuDNN has tried its kernels with any memory that it found free.
+                context.backend.reset_peak_memory()
+            return context.submission.data_selection(*arguments)
 
         def update_params(**arguments: Any) -> Any:
-            result = job.submission.update_params(**arguments)
+            result = context.submission.update_params(**arguments)
             timer.mark(result[1])
             return result
 
         functions: Any = {"data_selection": data_selection, "update_params": update_params}
-        trial.job = replace(job, submission=replace(job.submission, **functions))
+        trial.context = replace(context, submission=replace(context.submission, **functions))
         yield
 
     def evaluated(self, row: dict[str, float]) -> None:
         """Does nothing, since the summary says whether an eval was finite."""
 
     def ended(self, trial: Trial, summary: Summary) -> None:
-        job = trial.job
+        context = trial.context
         if summary.error:
             raise CallError(f"The trial failed after {summary.global_step} steps. {summary.error}")
         _, *marks = self._timer.seconds()
         self.measured = Measured(
             summary=summary,
-            batch_size=job.batch_size,
-            compiled=job.backend.compiles,
+            batch_size=context.batch_size,
+            compiled=context.backend.compiles,
             step_sec=_median_step(marks),
             device_sec=marks[-1] - marks[0],
-            input_advice=input_bound.advice(job),
+            input_advice=input_bound.advice(context),
         )
         if self._compares:
             self.measured.output_error = self._error_against_the_cpu(trial)
         if self._races_timm:
-            step = self._instruments.timm_step(job.workload, job.workload_name, job.batch_size)
-            timer = self._instruments.DeviceTimer(job.backend)
+            step = self._instruments.timm_step(
+                context.workload, context.workload_name, context.batch_size
+            )
+            timer = self._instruments.DeviceTimer(context.backend)
             for _ in range(summary.global_step):
                 step()
                 timer.mark(None)
@@ -93,19 +96,19 @@ class _Observer:
 
     def _error_against_the_cpu(self, trial: Trial) -> float:
         """Compares the trained model's outputs, since some models start with all of them at 0."""
-        job, state, instruments = trial.job, trial.state, self._instruments
-        workload, model = job.workload, (state.params, state.model_state)
+        context, state, instruments = trial.context, trial.state, self._instruments
+        workload, model = context.workload, (state.params, state.model_state)
         assert isinstance(workload, Workload)
-        size = min(job.eval_batch_size, workload.task.num_validation_examples)
-        size += -size % job.backend.device_count  # As in an eval, so nothing is compiled again.
+        size = min(context.eval_batch_size, workload.task.num_validation_examples)
+        size += -size % context.backend.device_count  # As in an eval, so nothing is compiled again.
         with contextlib.closing(workload._build_input_queue(None, "validation", "", size)) as queue:
             batch = next(queue)
         on_device = instruments.eval_outputs(workload, *model, batch)
 
         plain = copy.copy(workload)
-        options = replace(job.backend.options, device="cpu", precision="float32")
-        backend_class = backends.backend_class(job.settings.framework)
-        plain._backend = backend_class(replace(options, torch_compile=False), job.backend.team)
+        options = replace(context.backend.options, device="cpu", precision="float32")
+        backend_class = backends.backend_class(context.settings.framework)
+        plain._backend = backend_class(replace(options, torch_compile=False), context.backend.group)
         *model, batch = instruments.on_the_cpu(plain, *model, batch)
         if not holds_graphs(batch):  # Graphs cannot be cut by rows, and are cheap.
             batch = instruments.first_rows(batch, _COMPARED_ROWS)
@@ -117,7 +120,7 @@ def _median_step(marks: list[float]) -> float:
     return float(statistics.median(np.diff(marks[_SETTLING_STEPS:])))
 
 
-def run(target: Target, settings: Settings, compares: bool, races_timm: bool) -> Measured:
+def run(target: DeviceTarget, settings: Settings, compares: bool, races_timm: bool) -> Measured:
     gc.collect()  # An earlier check's model must not share the device with this one.
     observer = _Observer(target, compares, races_timm)
     Study(settings).run(observer)

@@ -9,7 +9,7 @@ from algoperf.data.options import GIB
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.estimate.forecast import Forecaster
 from algoperf.diagnose.selftest import trials
-from algoperf.diagnose.selftest.rig import Mode, Outcome, Rig
+from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
 from algoperf.diagnose.selftest.trials import Measured
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings
@@ -32,45 +32,47 @@ class WorkloadChecks:
         self._rig = rig
         self._runs: dict[tuple[str, Mode], tuple[Settings, Measured]] = {}
 
-    def steps_and_eval(self, workload: str, mode: Mode) -> Outcome:
+    def steps_and_eval(self, workload: str, mode: Mode) -> CheckOutcome:
         """Trains and evaluates, and compares the trained model's outputs with the CPU's."""
         rig = self._rig
         if workload == "wmt" and not importlib.util.find_spec("sacrebleu"):
-            return Outcome("skipped", "Its eval needs sacrebleu: `pip install sacrebleu`.")
+            return CheckOutcome("skipped", "Its eval needs sacrebleu: `pip install sacrebleu`.")
         if reason := rig.cannot_run(mode):
-            return Outcome("skipped", reason)
+            return CheckOutcome("skipped", reason)
         settings = self._settings(workload, mode, self._size(workload), fake_data=True)
         measured = self._run(settings, compares=True)
         self._runs[workload, mode] = settings, measured
         error = measured.output_error
         tolerance = _TOLERANCE.get(mode.precision) or _TOLERANCE[rig.devices.platform]
         if (step := measured.summary.diverged_at_step) is not None:
-            return Outcome("failed", f"The parameters or an eval were not finite at step {step}.")
+            return CheckOutcome(
+                "failed", f"The parameters or an eval were not finite at step {step}."
+            )
         assert error is not None
         peak = measured.summary.peak_device_memory_gib
-        return Outcome.of(
+        return CheckOutcome.of(
             error <= tolerance,
             f"{'Tiny' if rig.is_on_the_cpu else 'Full'} size, batch {measured.batch_size}: "
             f"{_ms(measured.step_sec)} a step{f', a peak of {peak:.2f} GiB' if peak else ''}. The "
             f"outputs are {error:.1e} from the CPU's in float32 (limit {tolerance:g}).",
         )
 
-    def clock(self, workload: str) -> Outcome:
+    def clock(self, workload: str) -> CheckOutcome:
         """Compares what the clock billed for all steps but the first with the device's timer."""
         if (run := self._runs.get((workload, Mode()))) is None:
-            return Outcome("skipped", f"It needs the run of {workload}.")
+            return CheckOutcome("skipped", f"It needs the run of {workload}.")
         seconds, device_sec = run[1].summary.seconds, run[1].device_sec
         billed = seconds["input_wait"] + seconds["update"]
-        return Outcome.of(
+        return CheckOutcome.of(
             abs(billed - device_sec) <= _CLOCK_SHARE * device_sec + _CLOCK_SEC,
             f"The clock billed {_ms(billed)} for steps that the device timed at {_ms(device_sec)}.",
         )
 
-    def forecast(self, workload: str) -> Outcome:
+    def forecast(self, workload: str) -> CheckOutcome:
         """Puts the step time and the peak memory of a run beside what `estimate` says of it."""
         rig = self._rig
         if (run := self._runs.get((workload, Mode()))) is None:
-            return Outcome("skipped", f"It needs the run of {workload}.")
+            return CheckOutcome("skipped", f"It needs the run of {workload}.")
         settings, measured = run
         devices = Devices(
             model=rig.devices.kind,
@@ -87,15 +89,15 @@ class WorkloadChecks:
             f"took {_ms(measured.step_sec)}: {usage.flops / measured.step_sec / 1e12:.3g} TFLOP/s."
         )
         if (peak := measured.summary.peak_device_memory_gib) is None:
-            return Outcome("skipped", f"{detail} This device does not count its memory.")
-        return Outcome.of(
+            return CheckOutcome("skipped", f"{detail} This device does not count its memory.")
+        return CheckOutcome.of(
             (expected - _WORKSPACES_GIB) / _MOST_EXCESS
             <= peak
             <= _MOST_SHORTFALL * expected + _WORKSPACES_GIB,
             f"{detail} The peak was {peak:.3g} GiB, {peak / expected:.2f} times the forecast.",
         )
 
-    def input(self) -> Outcome:
+    def input(self) -> CheckOutcome:
         """Trains the ResNet on JPEGs, and sees how long the device waits for them."""
         rig, name = self._rig, "imagenet_resnet"
         size = self._size(name)
@@ -111,16 +113,16 @@ class WorkloadChecks:
         rate = measured.batch_size / measured.step_sec
         detail = f"At {rate:,.0f} JPEGs a second, the device waited for {share:.1%} of the time."
         is_busy = share <= MAX_WAIT_SHARE
-        return Outcome.of(is_busy, detail if is_busy else f"{detail} {measured.input_advice}")
+        return CheckOutcome.of(is_busy, detail if is_busy else f"{detail} {measured.input_advice}")
 
-    def against_timm(self, workload: str) -> Outcome:
+    def against_timm(self, workload: str) -> CheckOutcome:
         """Times the fast mode beside timm's model. Both have fused AdamW."""
         rig = self._rig
         if not importlib.util.find_spec("timm"):
-            return Outcome("skipped", "timm is not installed.")
+            return CheckOutcome("skipped", "timm is not installed.")
         mode, size = Mode("bfloat16", compiled=not rig.is_on_the_cpu), self._size(workload)
         if reason := rig.cannot_run(mode):
-            return Outcome("skipped", reason)
+            return CheckOutcome("skipped", reason)
         if rig.is_on_the_cpu:
             size["config"] |= {"tiny": False, "center_crop_size": 64, "resize_size": 72}
         point = {"dropout_rate": 0.0}
@@ -142,8 +144,8 @@ class WorkloadChecks:
             f"timm's {_ms(measured.timm_step_sec)}: {ratio:.2f} times as long."
         )
         if rig.is_on_the_cpu:
-            return Outcome("skipped", f"{detail} The goal of 1.00 is for a GPU.")
-        return Outcome.of(ratio <= 1 + _TIMM_NOISE, detail)
+            return CheckOutcome("skipped", f"{detail} The goal of 1.00 is for a GPU.")
+        return CheckOutcome.of(ratio <= 1 + _TIMM_NOISE, detail)
 
     def _size(self, workload: str) -> dict[str, Any]:
         """Returns batch sizes that give a device the rules' share, or less if it is smaller."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from algoperf import rules, spec
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.compat.shims import Adaptation
-from algoperf.compat.source_scan import survey
+from algoperf.compat.shims import LegacyShims
+from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
 from algoperf.runner.loading import user_code
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
@@ -23,13 +23,13 @@ from algoperf.workloads.base import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RunContext:
     settings: Settings
     backend: Backend
     workload_name: str
     workload: spec.Workload
     submission: Submission
-    adaptation: Adaptation
+    shims: LegacyShims
     sources: dict[str, bytes]  # Of the submission, a user's workload, and their helper modules.
     batch_size: int
     eval_batch_size: int
@@ -40,12 +40,12 @@ class Job:
 
     @property
     def hardware(self) -> str:
-        processes = f" in {self.backend.team.size} processes" * (self.backend.team.size > 1)
+        processes = f" in {self.backend.group.size} processes" * (self.backend.group.size > 1)
         return f"{self.backend.device_count} x {self.backend.device_kind}{processes}"
 
     def unofficial_now(self) -> list[str]:
         """For a trial that starts now: an earlier one may have warmed the cache."""
-        return [*self.unofficial, *filter(None, [self.backend.head_start()])]
+        return [*self.unofficial, *filter(None, [self.backend.warm_cache_reason()])]
 
     def call(
         self,
@@ -92,15 +92,15 @@ def backend_options(settings: Settings, choice: WorkloadChoice) -> BackendOption
     )
 
 
-def load_job(
+def load_context(
     settings: Settings,
     backend: Backend,
     choice: WorkloadChoice,
     submission_path: Path,
     undo: contextlib.ExitStack,
-) -> Job:
-    found = survey(submission_path)
-    adaptation = Adaptation(found, backend, settings.jax_convention, settings.rules, undo)
+) -> RunContext:
+    found = scan_sources(submission_path)
+    shims = LegacyShims(found, backend, settings.jax_convention, settings.rules, undo)
     already_imported = user_code.imported_user_files()
     submission = Submission.load(submission_path)
     chosen = choice.load()
@@ -142,7 +142,7 @@ def load_job(
         rows = workload.rows_in_a_batch(batch_size, str(settings.data_dir))
     unit = "examples" if rows == batch_size else "shards"
     _check_train_step_flags(settings, rows // backend.device_count, unit)
-    adaptation.adapt(workload)
+    shims.adapt(workload)
     backend.prepare_loss(workload)
     sources = user_code.read_sources(files)
     own = submission_path.read_bytes()
@@ -153,13 +153,13 @@ def load_job(
         "built_in_identities": code_identity.of_built_ins(files),
         "batch_size": batch_size,
         # Under pmap, the state has an entry for each device.
-        "layout": f"pmap on {backend.device_count}" if adaptation.convention == "pmap" else "plain",
+        "layout": f"pmap on {backend.device_count}" if shims.convention == "pmap" else "plain",
         "data": chosen.data_identity,
         "workload_settings": chosen.settings,
     }
-    return Job(
+    return RunContext(
         facts=facts,
-        adaptation=adaptation,
+        shims=shims,
         settings=settings,
         backend=backend,
         workload_name=choice.name,

@@ -51,13 +51,13 @@ def changes(
     return list(dict.fromkeys(found))
 
 
-def common_ground(settings: Settings, facts: Mapping[str, Any]) -> dict[str, Any]:
+def config_fingerprint(settings: Settings, facts: Mapping[str, Any]) -> dict[str, Any]:
     flags = {name: getattr(settings, name) for name in (*_DEFINING_FLAGS, *_COMMON_FLAGS)}
     return {"flags": flags, "facts": facts}
 
 
 def disagreements(leader: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
-    """Between the `common_ground` of rank 0 and that of another."""
+    """Between the `config_fingerprint` of rank 0 and that of another."""
     flags = _changed(other["flags"], leader["flags"])
     found = [f"--{name} is {theirs}, not {ours}" for name, theirs, ours in flags]
     return found + _changed_facts(other["facts"], leader["facts"], "is")

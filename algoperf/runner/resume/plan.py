@@ -11,21 +11,21 @@ from algoperf.distributed.env import Launch
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, DamagedError
 from algoperf.records.folders import HPARAMS_FILE
-from algoperf.records.local_store import Home
+from algoperf.records.local_store import LocalStore
 from algoperf.records.summary import Summary, read_summary
 from algoperf.runner.resume import fingerprint
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search, read_point
 
 
-class EarlierTrials:
+class ResumePlan:
     """Making one only looks, so that a launch which is then refused has changed nothing."""
 
     def __init__(
         self,
         settings: Settings,
         launch: Launch,
-        home: Home,
+        home: LocalStore,
         search: Search,
         facts: Mapping[str, Any],
     ) -> None:
@@ -53,7 +53,7 @@ class EarlierTrials:
         if self._launch.restarted and self._resumed:
             ignored = ", and --overwrite is ignored" if settings.overwrite else ""
             logging.info("The launcher has restarted this command, so it resumes%s.", ignored)
-            if self._launch.job and not all(its.get("job") for its in self._resumed.values()):
+            if self._launch.job_id and not all(its.get("job") for its in self._resumed.values()):
                 logging.warning(
                     "%s has trials that this job did not start. They are kept; if they were to be "
                     "replaced, submit the job again.",
@@ -104,9 +104,9 @@ class EarlierTrials:
         return None
 
     def _resumes(self, earlier: Mapping[str, Any]) -> bool:
-        settings, job = self._settings, self._launch.job
+        settings, job_id = self._settings, self._launch.job_id
         # Not another job's trial, which the first attempt died too early to overwrite.
-        if self._launch.restarted and (job is None or earlier.get("job") in (None, job)):
+        if self._launch.restarted and (job_id is None or earlier.get("job") in (None, job_id)):
             return True
         return bool(settings.resume_last_run) and not settings.overwrite
 

@@ -14,30 +14,32 @@ from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Status, Summary
 from algoperf.records.trial_writer import Writer
 from algoperf.runner import clock
-from algoperf.runner.loading.context import Job
+from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import CountedQueue
 from algoperf.runner.resume.state_saver import StateSaver
 from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import disk_space
-from algoperf.runner.telemetry.goodput import Ledger
+from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.tuning import Point
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class ResumeInfo:
     """Where a trial's records go, and what it starts from."""
 
     point: Point
     folder: WorkloadFolder
     writer: Writer
-    push: Callable[[], None]
+    sync: Callable[[], None]
     progress: Mapping[str, Any] | None  # From the checkpoint, if there is one.
     checkpoint: Checkpoint | None  # Only rank 0 has these two.
     earlier_summary: Summary | None
 
 
-class Keeper:
-    def __init__(self, job: Job, start: Start, timer: clock.Clock, ledger: Ledger) -> None:
+class TrialRecorder:
+    def __init__(
+        self, context: RunContext, start: ResumeInfo, timer: clock.Clock, ledger: GoodputTracker
+    ) -> None:
         self.point, self.writer, self.clock = start.point, start.writer, timer
         self.folder = start.folder.trial(start.point.number)
         self.traces: Path = start.folder.traces / f"of_{self.folder.name}"
@@ -48,11 +50,11 @@ class Keeper:
         self.hyperparameters = (
             None if values is None else hyperparameters.make_hyperparameters(values)
         )
-        self._job, self._start, self._ledger = job, start, ledger
+        self._context, self._start, self._ledger = context, start, ledger
         self._checkpoints = Checkpoints(self.folder)
         self._saver: StateSaver | None = None
         self._incomplete_step: int | None = None
-        self._unofficial = job.unofficial_now()
+        self._unofficial = context.unofficial_now()
         self._was_unread = list(values or ())
         if start.progress:
             self._pick_up(start.progress)
@@ -60,33 +62,35 @@ class Keeper:
 
     def begin(self, queue: InputQueue | CountedQueue, any_loss: Callable[[], spec.Tensor]) -> None:
         """For a fresh model and optimizer state. Fills them from any checkpoint."""
-        job, progress = self._job, self._start.progress
-        if not (progress or job.settings.save_checkpoints):
+        context, progress = self._context, self._start.progress
+        if not (progress or context.settings.save_checkpoints):
             return
         given = {
-            "the workload": job.workload,
+            "the workload": context.workload,
             "the hyperparameters": self.hyperparameters,
             "the input queue": queue,
             "the metrics logger": self.writer,
             "the eval results": self.state.eval_results,
         }
-        self._saver = StateSaver(job.backend, self.state, given)
-        if job.settings.save_checkpoints and job.backend.team.leads:
-            disk_space.warn_if_short(job, self.folder, self.point.number, self._saver.model_bytes())
+        self._saver = StateSaver(context.backend, self.state, given)
+        if context.settings.save_checkpoints and context.backend.group.is_rank_zero:
+            disk_space.warn_if_short(
+                context, self.folder, self.point.number, self._saver.model_bytes()
+            )
         if progress:
             self.clock.switch_to(clock.RESTORE)
             self._match_threads(progress["cpu_threads"])
-            job.backend.rehearse(any_loss, self.state.params)
+            context.backend.warm_up_ddp_buckets(any_loss, self.state.params)
             self._saver.restore(self._start.checkpoint, progress)
-            job.backend.wait()
+            context.backend.wait()
 
     def inspect(self) -> None:
-        if self._saver and self._job.settings.save_checkpoints:
+        if self._saver and self._context.settings.save_checkpoints:
             self.clock.switch_to(clock.CHECKPOINT)
             self._saver.inspect()
 
     def is_due(self, has_evaluated: bool) -> bool:
-        settings, state = self._job.settings, self.state
+        settings, state = self._context.settings, self.state
         if not settings.save_checkpoints or state.global_step == self._saved_step:
             return False
         if period := settings.checkpoint_every_steps:
@@ -97,24 +101,24 @@ class Keeper:
         )
 
     def save(self, position: int) -> None:
-        settings, state = self._job.settings, self.state
+        settings, state = self._context.settings, self.state
         # A step gets one checkpoint, so that none is ever written over.
         if not (self._saver and settings.save_checkpoints and state.global_step > self._saved_step):
             return
         self.clock.switch_to(clock.CHECKPOINT)
         is_whole = self._saver.save(self._checkpoints, lambda: self._progress(position))
         self._saved_step, self._saved_sec = state.global_step, state.submission_sec
-        if self._job.backend.team.leads and not settings.save_intermediate_checkpoints:
+        if self._context.backend.group.is_rank_zero and not settings.save_intermediate_checkpoints:
             # One that could be resumed is not given up for one that cannot.
             older = self._checkpoints.steps()[1:]
             for step in older if is_whole else set(older) & {self._incomplete_step}:
                 self._checkpoints.remove(step)
         self._incomplete_step = None if is_whole else state.global_step
         self.write_summary()
-        self.push()
+        self.sync()
 
-    def push(self) -> None:
-        self._start.push()
+    def sync(self) -> None:
+        self._start.sync()
 
     def write_launches(self) -> None:
         self.writer.write_launches(self._ledger.launches())
@@ -143,39 +147,39 @@ class Keeper:
         return [name for name in unread if name in self._was_unread]
 
     def _progress(self, position: int) -> dict[str, Any]:
-        backend = self._job.backend
+        backend = self._context.backend
         return {
             "trial": self.point.identity(),
             "state": self.state.plain_fields(),
-            "positions": backend.team.gather("the position in the data", position),
+            "positions": backend.group.gather("the position in the data", position),
             "seconds": self.clock.seconds(),
             "logs": self.writer.marks(),
-            "hardware": self._job.hardware,
+            "hardware": self._context.hardware,
             "cpu_threads": backend.match_cpu_threads(None),
             "unofficial": self._unofficial,
             "unread_hyperparameters": self.unread_hyperparameters(),
         }
 
     def _pick_up(self, progress: Mapping[str, Any]) -> None:
-        job, positions = self._job, progress["positions"]
+        context, positions = self._context, progress["positions"]
         self.state = state = TrialState(**progress["state"])
         state.eval_results += [(row["global_step"], dict(row)) for row in progress["logs"]["evals"]]
-        at_limit = state.global_step == job.settings.max_global_steps
+        at_limit = state.global_step == context.settings.max_global_steps
         state.training_complete = state.submission_stopped or at_limit
-        self.position = positions[job.backend.team.rank % len(positions)]
+        self.position = positions[context.backend.group.rank % len(positions)]
         self.clock.carry(progress["seconds"])
         self._was_unread = progress["unread_hyperparameters"]
-        self._unofficial = list(dict.fromkeys([*progress["unofficial"], *job.unofficial]))
+        self._unofficial = list(dict.fromkeys([*progress["unofficial"], *context.unofficial]))
         step, before = state.global_step, progress["hardware"]
         if progress["state"]["training_complete"] and not state.training_complete:
             self.note_unofficial(f"it was reopened after its closing eval at step {step}")
-        if before != job.hardware:
-            self.note_unofficial(f"it moved from {before} to {job.hardware} at step {step}")
+        if before != context.hardware:
+            self.note_unofficial(f"it moved from {before} to {context.hardware} at step {step}")
 
     def _match_threads(self, before: int | None) -> None:
-        job = self._job
-        if self._start.progress and self._start.progress["hardware"] == job.hardware:
-            now = job.backend.match_cpu_threads(before)
+        context = self._context
+        if self._start.progress and self._start.progress["hardware"] == context.hardware:
+            now = context.backend.match_cpu_threads(before)
             if before and now and now != before:
                 logging.warning(
                     "The trial began on %d CPU threads and goes on with %d, so its sums may round "
@@ -184,25 +188,25 @@ class Keeper:
                 )
 
     def _summary(self, status: Status, error: str | None) -> Summary:
-        job, state, seconds = self._job, self.state, self.clock.seconds()
-        peak_bytes = job.backend.peak_memory_bytes()
+        context, state, seconds = self._context, self.state, self.clock.seconds()
+        peak_bytes = context.backend.peak_memory_bytes()
         return Summary(
-            workload=job.workload_name,
-            framework=job.settings.framework,
-            rules=job.settings.rules,
-            tuning_ruleset=job.settings.tuning_ruleset,
+            workload=context.workload_name,
+            framework=context.settings.framework,
+            rules=context.settings.rules,
+            tuning_ruleset=context.settings.tuning_ruleset,
             trial=self.point.number,
             seed=self.point.seed,
             hyperparameters=self.point.values,
             status=status,
             global_step=state.global_step,
-            target_metric_name=job.workload.target_metric_name,
-            validation_target_value=job.workload.validation_target_value,
+            target_metric_name=context.workload.target_metric_name,
+            validation_target_value=context.workload.validation_target_value,
             higher_is_better=state.higher_is_better,
             best_validation_value=state.best_validation_value,
             time_to_target_sec=state.time_to_target_sec,
             steps_to_target=state.steps_to_target,
-            budget_sec=job.budget_sec,
+            budget_sec=context.budget_sec,
             submission_sec=max(self.clock.submission_sec(), state.submission_sec),
             seconds=seconds,
             wall_sec=sum(seconds.values()),
@@ -211,8 +215,8 @@ class Keeper:
             unread_hyperparameters=self.unread_hyperparameters() if state.global_step else [],
             error=error,
             unofficial=self._unofficial,
-            process_count=job.backend.team.size,
+            process_count=context.backend.group.size,
             goodput=self._ledger.goodput(),
             peak_device_memory_gib=peak_bytes and peak_bytes / 2**30,
-            **job.backend.counts(),
+            **context.backend.counts(),
         )

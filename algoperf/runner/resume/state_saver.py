@@ -12,10 +12,10 @@ from absl import logging
 
 from algoperf.backends.base import Backend
 from algoperf.backends.serialization import encode
-from algoperf.backends.serialization.decode import MisfitError, decode
+from algoperf.backends.serialization.decode import StateMismatchError, decode
 from algoperf.backends.serialization.encode import Snapshot
 from algoperf.backends.serialization.handlers import Parts
-from algoperf.backends.serialization.registry import Inventory
+from algoperf.backends.serialization.registry import ObjectRegistry
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, file_name, pack, sha256, unpack
@@ -31,11 +31,11 @@ class StateSaver:
     """Made right after `init_optimizer_state`, while the state is fresh."""
 
     def __init__(self, backend: Backend, state: TrialState, given: Mapping[str, Any]) -> None:
-        self._backend, self._team, self._state = backend, backend.team, state
+        self._backend, self._group, self._state = backend, backend.group, state
         self._model = backend.saver(state.params)
         given = {name: value for name, value in given.items() if value is not None}
-        self._inventory = Inventory(self._model, given, user_code.is_users)
-        encode.take_inventory(self._inventory, self._roots())
+        self._inventory = ObjectRegistry(self._model, given, user_code.is_users)
+        encode.register_objects(self._inventory, self._roots())
         self._workload = given["the workload"]
         self._globals = outside_state(self._workload)
         self._model_names = set(self._model.tensors(state.params, state.model_state))
@@ -56,13 +56,17 @@ class StateSaver:
         The ranks compare checksums on their devices. Only rank 0, and any rank whose state is its
         own, copies arrays to the host. They go to rank 0, so the hosts need share no disk.
         """
-        team, state = self._team, self._state
-        self._backend.align_model(state.params)
+        group, state = self._group, self._state
+        self._backend.broadcast_buffers(state.params)
         roots = self._roots()
         snapshot = encode.encode(self._inventory, roots)
         encode.forget_what_is_gone(self._inventory, roots)
         tensors = self._model.tensors(state.params, state.model_state)
-        writing = checkpoints.writing(state.global_step) if team.leads else contextlib.nullcontext()
+        writing = (
+            checkpoints.writing(state.global_step)
+            if group.is_rank_zero
+            else contextlib.nullcontext()
+        )
         with writing as draft:
 
             def add(part: str, fingerprint: Callable[[], str], fetch: Callable[[], Arrays]) -> bool:
@@ -71,11 +75,13 @@ class StateSaver:
                 if self._backend.is_spmd:  # Fetching a global array takes all the processes.
                     content()
                 ranks = [0]
-                if team.size > 1:
+                if group.size > 1:
                     own = content() if self._backend.is_spmd else fingerprint().encode()
-                    digests = team.gather(f"the checksum of {part}", sha256(own))
+                    digests = group.gather(f"the checksum of {part}", sha256(own))
                     ranks += [rank for rank, digest in enumerate(digests) if digest != digests[0]]
-                for rank, packed in team.to_leader(ranks, content() if team.rank in ranks else b""):
+                for rank, packed in group.send_to_rank_zero(
+                    ranks, content() if group.rank in ranks else b""
+                ):
                     assert draft is not None
                     draft.add(file_name(part, rank), packed, sha256(packed))
                 return len(ranks) > 1
@@ -90,7 +96,7 @@ class StateSaver:
             if add("model", model_fingerprint, fetch_model):
                 differs.append("the parameters")
             if add("state", snapshot.fingerprint, snapshot.fetch):
-                differs += _differences(team.gather("checksums", snapshot.checksums()))
+                differs += _differences(group.gather("checksums", snapshot.checksums()))
             generators = encode.encode(self._inventory, self._generators())
             add("generators", generators.fingerprint, generators.fetch)
             fields = progress() | {
@@ -111,9 +117,9 @@ class StateSaver:
                 return checkpoint.read(part, rank)
 
             try:
-                return unpack(self._team.from_leader(read))
+                return unpack(self._group.receive_from_rank_zero(read))
             except ValueError:
-                raise MisfitError(f"{part}.npz is not plain arrays") from None
+                raise StateMismatchError(f"{part}.npz is not plain arrays") from None
 
         def objects_of(part: str) -> Parts:
             arrays = arrays_of(part)
@@ -121,12 +127,12 @@ class StateSaver:
 
         state = self._state
         try:
-            if len(progress["positions"]) != self._team.size:
+            if len(progress["positions"]) != self._group.size:
                 self._require_same_fresh_state(progress)
             self._load_model(arrays_of("model"))
             roots = objects_of("state")
             self._model.set_surroundings(roots[_ON_THE_MODEL])
-        except MisfitError as error:
+        except StateMismatchError as error:
             raise UsageError(
                 f"The checkpoint of step {state.global_step} does not fit this run: {error}. "
                 "Repeat the command that wrote it, or pass --overwrite to start again."
@@ -161,17 +167,19 @@ class StateSaver:
         for name, tensor in tensors.items():
             if name not in arrays or arrays[name].shape != tuple(tensor.shape):
                 found = arrays[name].shape if name in arrays else "nothing"
-                raise MisfitError(f"it has {found} for {name}, which is {tuple(tensor.shape)}")
+                raise StateMismatchError(
+                    f"it has {found} for {name}, which is {tuple(tensor.shape)}"
+                )
         self._model.load(arrays)
 
     def _require_same_fresh_state(self, progress: Mapping[str, Any]) -> None:
         """Catches a state that holds the number of ranks, or that only several ranks divide up."""
         ours = {} if self._backend.is_spmd else self._inventory.outline
         names = _differences([progress["fresh_state"], ours]) if progress["fresh_state"] else []
-        if names := [n for its in self._team.gather("the fresh state", names[:1]) for n in its]:
-            raise MisfitError(
+        if names := [n for its in self._group.gather("the fresh state", names[:1]) for n in its]:
+            raise StateMismatchError(
                 f"it is from {len(progress['positions'])} process(es), and {names[0]} is not the "
-                f"same on {self._team.size}"
+                f"same on {self._group.size}"
             )
 
     def _report(self, snapshot: Snapshot) -> list[str]:
@@ -183,7 +191,7 @@ class StateSaver:
         if not self._model.takes_new_names:
             added = self._model.tensors(state.params, state.model_state).keys() - self._model_names
             lost = lost + [f"{name} (added to the model during training)" for name in added]
-        found = self._team.gather("what is unsaved", [lost, snapshot.renewed, changed])
+        found = self._group.gather("what is unsaved", [lost, snapshot.renewed, changed])
         lost, renewed, changed = (sorted(set().union(*its)) for its in zip(*found, strict=True))
         for names, message in (
             (

@@ -7,16 +7,16 @@ from pathlib import Path
 from absl import logging
 
 from algoperf.data.options import GIB
-from algoperf.runner.loading.context import Job
+from algoperf.runner.loading.context import RunContext
 
 # A checkpoint holds the model and, as with Adam, two moments. In PyTorch it has the gradients too.
 _MODELS_IN_A_CHECKPOINT = {"pytorch": 4, "jax": 3}
 
 
-def checkpoints_kept(job: Job) -> int:
+def checkpoints_kept(context: RunContext) -> int:
     """Returns about how many checkpoints are on the disk when a trial has spent its budget."""
-    settings, eval_period_sec = job.settings, job.workload.eval_period_time_sec
-    steps = settings.max_global_steps or getattr(job.workload, "step_hint", 1)
+    settings, eval_period_sec = context.settings, context.workload.eval_period_time_sec
+    steps = settings.max_global_steps or getattr(context.workload, "step_hint", 1)
     if not settings.save_intermediate_checkpoints:
         return 2  # An older one goes only once the newer is whole.
     if period := settings.checkpoint_every_steps:
@@ -24,20 +24,20 @@ def checkpoints_kept(job: Job) -> int:
     if period := settings.eval_every_steps:
         return steps // period + 2
     if settings.skip_evals:
-        eval_period_sec = job.budget_sec
+        eval_period_sec = context.budget_sec
     if not eval_period_sec:
         return steps
     for_each_eval = math.ceil(eval_period_sec / settings.checkpoint_period_sec)
-    return min(steps, math.ceil(job.budget_sec / eval_period_sec * for_each_eval) + 1)
+    return min(steps, math.ceil(context.budget_sec / eval_period_sec * for_each_eval) + 1)
 
 
-def warn_if_short(job: Job, folder: Path, trial: int, model_bytes: int) -> None:
+def warn_if_short(context: RunContext, folder: Path, trial: int, model_bytes: int) -> None:
     """Logs a warning if this trial and the launch's later ones could fill the folder's disk."""
-    settings = job.settings
+    settings = context.settings
     last = min(settings.hparam_end_index or math.inf, settings.num_tuning_trials)
     trials = 1 if settings.self_tuning else max(1, int(last) - trial + 1)
     size = _MODELS_IN_A_CHECKPOINT[settings.framework] * model_bytes
-    count, free = checkpoints_kept(job), shutil.disk_usage(folder).free
+    count, free = checkpoints_kept(context), shutil.disk_usage(folder).free
     if trials * count * size > free:
         logging.warning(
             "The disk of %s has %.0f GiB free, and checkpoints may need %.0f GiB: %d trial(s) with "

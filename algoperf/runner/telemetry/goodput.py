@@ -25,7 +25,7 @@ CATEGORIES = {
 _WASTED, _RECOVERY = "wasted_progress", "infrastructure_recovery"
 
 
-class Ledger:
+class GoodputTracker:
     def __init__(
         self, earlier: list[dict[str, Any]], clock: Clock, start_up: Mapping[str, float]
     ) -> None:

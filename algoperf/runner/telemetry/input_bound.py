@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 
 from algoperf.data.pipeline import resources
-from algoperf.runner.loading.context import Job
+from algoperf.runner.loading.context import RunContext
 
 MAX_WAIT_SHARE = 0.05
 _MIN_WAIT_SEC = 0.1  # Less is not worth anyone's attention, whatever its share.
 
 
-def complaint(job: Job, seconds: Mapping[str, float]) -> str | None:
+def input_bound_warning(context: RunContext, seconds: Mapping[str, float]) -> str | None:
     """Step 1 is left out, since its compilation would hide the waiting of a short run."""
     waited = seconds["input_wait"]
     stepping = waited + seconds["update"]
     if waited < _MIN_WAIT_SEC or waited <= MAX_WAIT_SHARE * stepping:
         return None
-    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {advice(job)}"
+    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {advice(context)}"
 
 
-def advice(job: Job) -> str:
-    facts, workers = job.input_facts, job.settings.input_workers or 0
+def advice(context: RunContext) -> str:
+    facts, workers = context.input_facts, context.settings.input_workers or 0
     if "folder" not in facts:
         return (
             "Check what data_selection does. For data in memory, a larger batch lowers the share."

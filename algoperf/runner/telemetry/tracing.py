@@ -6,18 +6,18 @@ from pathlib import Path
 from absl import logging
 
 from algoperf.runner import clock
-from algoperf.runner.loading.context import Job
+from algoperf.runner.loading.context import RunContext
 
 
 class StepTrace:
     """Starting the profiler and writing its file are off the submission's clock."""
 
     def __init__(
-        self, job: Job, folder: Path, timer: clock.Clock, cleanup: contextlib.ExitStack
+        self, context: RunContext, folder: Path, timer: clock.Clock, cleanup: contextlib.ExitStack
     ) -> None:
-        self._steps = job.settings.traced_steps
+        self._steps = context.settings.traced_steps
         self.edges = (self._steps.start, self._steps.stop) if self._steps else ()
-        self._backend, self._folder, self._clock = job.backend, folder, timer
+        self._backend, self._folder, self._clock = context.backend, folder, timer
         self._running = cleanup.enter_context(contextlib.ExitStack())
 
     def follow(self, next_step: int) -> None:

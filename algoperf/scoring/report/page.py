@@ -13,7 +13,7 @@ import algoperf
 from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes
 from algoperf.scoring.report import charts, views
-from algoperf.scoring.standings import Standings, Table, amount
+from algoperf.scoring.standings import Standings, TextTable, amount
 
 _FILES = resources.files(__package__)
 
@@ -59,14 +59,14 @@ def _path_of(series: charts.Series, chart: charts.Chart) -> str:
     return "".join(commands)
 
 
-def _trials_table(group: list[outcomes.Outcome]) -> Table:
+def _trials_table(group: list[outcomes.TrialOutcome]) -> TextTable:
     table, names = outcomes.trials_table(group), views.hyperparameter_names(group)
     points = (outcome.trial.facts.hyperparameters for outcome in group)
     rows = [
         [*row, *(_value(point[name]) if name in point else "" for name in names)]
         for row, point in zip(table.rows, points, strict=True)
     ]
-    return Table([*table.columns, *map(printable, names)], rows)
+    return TextTable([*table.columns, *map(printable, names)], rows)
 
 
 def _value(value: Any) -> str:

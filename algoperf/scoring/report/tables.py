@@ -2,7 +2,7 @@
 
 import re
 
-from algoperf.scoring.standings import Standings, Table
+from algoperf.scoring.standings import Standings, TextTable
 
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -30,7 +30,7 @@ def for_a_paper(standings: Standings) -> dict[str, str]:
     }
 
 
-def markdown(table: Table, caption: str) -> str:
+def markdown(table: TextTable, caption: str) -> str:
     def text(cell: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
 
@@ -42,7 +42,7 @@ def markdown(table: Table, caption: str) -> str:
     return "".join(map(line, [header, rule, *rows])) + f"\n{text(caption)}\n"
 
 
-def latex(table: Table, caption: str) -> str:
+def latex(table: TextTable, caption: str) -> str:
     def text(cell: str) -> str:
         return "".join(_LATEX.get(character, character) for character in cell)
 

@@ -11,7 +11,7 @@ from algoperf.records.discovery import printable
 from algoperf.records.evals import Curve
 from algoperf.scoring import profiles
 from algoperf.scoring.board import Board
-from algoperf.scoring.outcomes import Outcome, by_workload
+from algoperf.scoring.outcomes import TrialOutcome, by_workload
 from algoperf.scoring.report.charts import Axis, Chart, Dot, Series
 from algoperf.scoring.standings import amount, tally
 from algoperf.scoring.targets import Goal
@@ -88,9 +88,9 @@ def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
     return {entry: [shown(entry, workload) for workload in workloads] for entry in board.scores}
 
 
-def curves(board: Board, outcomes: dict[str, list[Outcome]], measure: str) -> list[Chart]:
+def curves(board: Board, outcomes: dict[str, list[TrialOutcome]], measure: str) -> list[Chart]:
     """For each workload, the best trial of each entry's median study, and faintly the others'."""
-    shown: dict[str, list[tuple[int, Outcome, bool]]] = collections.defaultdict(list)
+    shown: dict[str, list[tuple[int, TrialOutcome, bool]]] = collections.defaultdict(list)
     for entry, its in outcomes.items():
         for workload, group in by_workload(its).items():
             leaders = _study_leaders(group, board.cells[entry, workload])
@@ -104,22 +104,22 @@ def curves(board: Board, outcomes: dict[str, list[Outcome]], measure: str) -> li
     return [_curve_chart(name, shown[name], measure) for name in ordered if shown[name]]
 
 
-def _study_leaders(group: list[Outcome], cell: Cell) -> list[Outcome]:
+def _study_leaders(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
     """The trial that set each study's time, or else came closest. The best study is first."""
 
-    def badness(outcome: Outcome) -> tuple[float, float]:
+    def badness(outcome: TrialOutcome) -> tuple[float, float]:
         study, best = cell.studies[outcome.trial.place.study], outcome.validation.best
         shortfall = -best if outcome.goal.higher_is_better else best
         time = study.time if study.best_trial is outcome.trial else math.inf
         return time, math.inf if math.isnan(best) else shortfall
 
-    leaders: dict[str, Outcome] = {}
+    leaders: dict[str, TrialOutcome] = {}
     for outcome in sorted((o for o in group if len(o.curve.seconds)), key=badness):
         leaders.setdefault(outcome.trial.place.study, outcome)
     return list(leaders.values())
 
 
-def _curve_chart(workload: str, shown: list[tuple[int, Outcome, bool]], measure: str) -> Chart:
+def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], measure: str) -> Chart:
     goal, series, dots = shown[0][1].goal, [], []
     for number, outcome, faint in shown:
         curve, label = outcome.curve, _label(outcome)
@@ -155,17 +155,17 @@ def _near_the_target(goal: Goal, shown: list[Curve]) -> list[float]:
     return [goal.target, sign * float(floor), sign * float(max(map(np.max, merits)))]
 
 
-def _label(outcome: Outcome) -> str:
+def _label(outcome: TrialOutcome) -> str:
     place = outcome.trial.place
     return f"{place.submission}, {place.study}, trial {place.number}"
 
 
-def hyperparameter_names(group: list[Outcome]) -> list[str]:
+def hyperparameter_names(group: list[TrialOutcome]) -> list[str]:
     names = dict.fromkeys(name for o in group for name in o.trial.facts.hyperparameters)
     return list(names)[:_MAX_HYPERPARAMETERS]
 
 
-def sensitivities(entry: int, group: list[Outcome]) -> Iterator[Chart]:
+def sensitivities(entry: int, group: list[TrialOutcome]) -> Iterator[Chart]:
     """The best metric of each trial against each numeric hyperparameter that varies."""
     goal = group[0].goal
     for name in hyperparameter_names(group):
@@ -192,12 +192,12 @@ def sensitivities(entry: int, group: list[Outcome]) -> Iterator[Chart]:
             )
 
 
-def time_spent(group: list[Outcome]) -> dict[str, float]:
+def time_spent(group: list[TrialOutcome]) -> dict[str, float]:
     """Seconds by account, over the trials that record them."""
     return _totals((o.trial.facts.accounts or o.curve.accounts for o in group), ACCOUNTS)
 
 
-def goodput(group: list[Outcome]) -> dict[str, float]:
+def goodput(group: list[TrialOutcome]) -> dict[str, float]:
     return _totals((outcome.trial.facts.goodput for outcome in group), GOODPUT)
 
 

@@ -6,10 +6,10 @@ from algoperf.suites.executors.base import Executor
 from algoperf.suites.executors.local import Local
 from algoperf.suites.executors.slurm import Slurm
 from algoperf.suites.executors.xpk import Xpk
-from algoperf.suites.options import Options
+from algoperf.suites.options import SuiteOptions
 
 _BY_NAME: dict[str, type[Executor]] = {"local": Local, "slurm": Slurm, "xpk": Xpk}
 
 
-def make_executor(options: Options, logs: Path) -> Executor:
+def make_executor(options: SuiteOptions, logs: Path) -> Executor:
     return _BY_NAME[options.executor](options, logs)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from algoperf.errors import UsageError
-from algoperf.suites.options import Options
+from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
 Started = list[tuple[Job, str]]  # Each with its handle.
@@ -19,7 +19,7 @@ _PACKAGES = {"pytorch": "torch", "jax": "jax", "xla": "torch_xla"}
 _FIND = "import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))"
 
 
-class State(enum.StrEnum):
+class JobState(enum.StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     ENDED = "ended"
@@ -33,7 +33,7 @@ class Executor(abc.ABC):
     outlives_us = True
     sees_our_files = True
 
-    def __init__(self, options: Options, logs: Path) -> None:
+    def __init__(self, options: SuiteOptions, logs: Path) -> None:
         self.options, self.logs = options, logs
 
     @abc.abstractmethod
@@ -49,7 +49,7 @@ class Executor(abc.ABC):
         """Starts as many as there is room for, and yields each lot as soon as it is under way."""
 
     @abc.abstractmethod
-    def states(self, handles: Sequence[str]) -> dict[str, State]:
+    def states(self, handles: Sequence[str]) -> dict[str, JobState]:
         """Raises OSError if that cannot be found out now."""
 
     @abc.abstractmethod

@@ -17,8 +17,8 @@ from absl import logging
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.errors import BAD_USAGE, UsageError
 from algoperf.records import machine
-from algoperf.suites.executors.base import Executor, Started, State, with_variables
-from algoperf.suites.options import Options
+from algoperf.suites.executors.base import Executor, JobState, Started, with_variables
+from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
 _TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
@@ -36,7 +36,7 @@ class Local(Executor):
     poll_sec = 0.2
     outlives_us = False
 
-    def __init__(self, options: Options, logs: Path) -> None:
+    def __init__(self, options: SuiteOptions, logs: Path) -> None:
         super().__init__(options, logs)
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -70,12 +70,12 @@ class Local(Executor):
         for job, slot in zip(jobs, free, strict=False):
             yield [(job, self._start(job, slot))]
 
-    def states(self, handles: Sequence[str]) -> dict[str, State]:
-        def state(handle: str) -> State:
+    def states(self, handles: Sequence[str]) -> dict[str, JobState]:
+        def state(handle: str) -> JobState:
             if child := self._children.get(handle):
-                endings = {None: State.RUNNING, BAD_USAGE: State.REFUSED}
-                return endings.get(child.poll(), State.ENDED)
-            return State.RUNNING if _process(handle) else State.ENDED
+                endings = {None: JobState.RUNNING, BAD_USAGE: JobState.REFUSED}
+                return endings.get(child.poll(), JobState.ENDED)
+            return JobState.RUNNING if _process(handle) else JobState.ENDED
 
         return {handle: state(handle) for handle in handles}
 

@@ -13,8 +13,8 @@ from typing import Any
 from algoperf.errors import STOPPED, UsageError, require_packages
 from algoperf.suites.executors.base import (
     Executor,
+    JobState,
     Started,
-    State,
     output_of,
     require_program,
     with_variables,
@@ -58,7 +58,7 @@ class Slurm(Executor):
             for lot in (alike[at : at + _MAX_ARRAY] for at in range(0, len(alike), _MAX_ARRAY)):
                 array = submitit.SlurmExecutor(self.logs / "slurm")
                 array.update_parameters(**self._parameters(lot[0]))
-                tasks = [Task(self._command(job), *self._requeues(job)) for job in lot]
+                tasks = [SlurmCommand(self._command(job), *self._requeues(job)) for job in lot]
                 try:
                     submitted = array.submit_array(tasks)
                 except submitit.core.utils.FailedJobError as error:
@@ -66,15 +66,15 @@ class Slurm(Executor):
                 yield [(job, its.job_id) for job, its in zip(lot, submitted, strict=True)]
         self.poll_sec = 0.5
 
-    def states(self, handles: Sequence[str]) -> dict[str, State]:
+    def states(self, handles: Sequence[str]) -> dict[str, JobState]:
         """From squeue, since sacct needs accounting. It leaves out the jobs that have ended."""
         self.poll_sec = min(Slurm.poll_sec, 1.1 * self.poll_sec)  # Quick only after a submission.
         asked = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
         listed = dict(line.split() for line in output_of([*asked, "--format=%i %T"]).splitlines())
         states = {
-            k: State.RUNNING if its in _RUNNING else State.QUEUED for k, its in listed.items()
+            k: JobState.RUNNING if its in _RUNNING else JobState.QUEUED for k, its in listed.items()
         }
-        return {handle: states.get(handle, State.ENDED) for handle in handles}
+        return {handle: states.get(handle, JobState.ENDED) for handle in handles}
 
     def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
         if handles:  # Slurm sends SIGTERM, and SIGKILL when its own patience ends.
@@ -145,7 +145,7 @@ class Slurm(Executor):
         return shlex.join(words)
 
 
-class Task:
+class SlurmCommand:
     """What srun starts for each rank. The command is a list, so no shell ever reads it."""
 
     def __init__(self, command: list[str], max_restarts: int, max_renewals: int) -> None:

@@ -11,8 +11,8 @@ from algoperf.errors import UsageError
 from algoperf.storage import client
 from algoperf.suites.executors.base import (
     Executor,
+    JobState,
     Started,
-    State,
     output_of,
     require_program,
     with_variables,
@@ -84,18 +84,18 @@ class Xpk(Executor):
         listed = self._listed()
         for job in jobs[:room]:
             name = workload_name(job)
-            if listed.get(name) is State.ENDED:
+            if listed.get(name) is JobState.ENDED:
                 output_of(self._delete(name))
-            if listed.get(name, State.ENDED) is State.ENDED:  # One that is alive is taken up.
+            if listed.get(name, JobState.ENDED) is JobState.ENDED:  # One that is alive is taken up.
                 output_of(self._create(job))
             yield [(job, f"{name} {int(time.time())}")]
 
-    def states(self, handles: Sequence[str]) -> dict[str, State]:
+    def states(self, handles: Sequence[str]) -> dict[str, JobState]:
         listed, states = self._listed(), {}
         for handle in handles:
             name, created = handle.split()
             is_new = time.time() - int(created) < _UNLISTED_SEC
-            states[handle] = listed.get(name, State.QUEUED if is_new else State.ENDED)
+            states[handle] = listed.get(name, JobState.QUEUED if is_new else JobState.ENDED)
         return states
 
     def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
@@ -135,14 +135,17 @@ class Xpk(Executor):
     def _delete(self, name: str) -> list[str]:
         return self._xpk("delete", workload=name)
 
-    def _listed(self) -> dict[str, State]:
+    def _listed(self) -> dict[str, JobState]:
         output = output_of(self._xpk("list"))
         rows = [re.split(r"\s{2,}", line.strip()) for line in output.splitlines()]
         header = next((row for row in rows if "Status" in row), None)
         if header is None:
             raise OSError(f"`xpk workload list` printed no table:\n{output[-500:]}")
-        at, states = header.index("Status"), {"Finished": State.ENDED, "Admitted": State.RUNNING}
-        return {row[0]: states.get(row[at], State.QUEUED) for row in rows if len(row) > at}
+        at, states = (
+            header.index("Status"),
+            {"Finished": JobState.ENDED, "Admitted": JobState.RUNNING},
+        )
+        return {row[0]: states.get(row[at], JobState.QUEUED) for row in rows if len(row) > at}
 
     def _create(self, job: Job) -> list[str]:
         options, variables = self.options, self.environment(job, None)

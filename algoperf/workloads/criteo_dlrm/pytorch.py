@@ -12,10 +12,10 @@ from algoperf.data.datasets.criteo import CATEGORIES, NUMBERS
 from algoperf.workloads.criteo_dlrm.task import LAYER_NORM_EPS, TABLE_CHUNKS, DlrmConfig
 from algoperf.workloads.pytorch import (
     Dropout,
+    DropoutModule,
     DropoutRate,
-    Drops,
     PyTorchWorkload,
-    Steps,
+    SequentialWithDropout,
     masked_losses,
 )
 
@@ -39,16 +39,16 @@ def _linears(widths: tuple[int, ...], is_top: bool) -> list[nn.Linear]:
     return layers
 
 
-class Block(Drops):
+class Block(DropoutModule):
     def __init__(self, *layers: nn.Module, is_residual: bool) -> None:
         super().__init__()
-        self.module, self.is_residual = Steps(*layers), is_residual
+        self.module, self.is_residual = SequentialWithDropout(*layers), is_residual
 
     def forward(self, x_BD: Tensor, rate: DropoutRate = 0.0) -> Tensor:
         return x_BD + self.module(x_BD, rate) if self.is_residual else self.module(x_BD, rate)
 
 
-def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> Steps:
+def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> SequentialWithDropout:
     """The nesting and the places of the layers are what give the parameters their names."""
     blocks: list[list[nn.Module]] = []
     hidden = _linears(widths, is_top)
@@ -60,9 +60,9 @@ def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> Steps:
     if is_top:
         blocks[-1].append(Dropout())
     if not config.use_resnet:
-        return Steps(*itertools.chain(*blocks), *head)
+        return SequentialWithDropout(*itertools.chain(*blocks), *head)
     residual = (Block(*layers, is_residual=n > 0) for n, layers in enumerate(blocks))
-    return Steps(*residual, *(Block(layer, is_residual=False) for layer in head))
+    return SequentialWithDropout(*residual, *(Block(layer, is_residual=False) for layer in head))
 
 
 class Dlrm(nn.Module):

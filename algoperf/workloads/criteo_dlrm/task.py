@@ -9,7 +9,7 @@ from algoperf.data.datasets import criteo
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.samplers import Epochs, epoch_length
-from algoperf.data.pipeline.shuffling import EpochOrder, ShuffledFiles
+from algoperf.data.pipeline.shuffling import EpochSampler, ShuffledFiles
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Source, Splits
 from algoperf.workloads.task import Task, require_metric, require_positive, variants
@@ -63,19 +63,19 @@ class CriteoTask(Task):
         return criteo.open_criteo(data)
 
     def fake_splits(self) -> Splits:
-        return self.splits_from(criteo.fake_clicks)
+        return self.splits_from(criteo.fake_criteo)
 
     def eval_train(self, train: Source, count: int) -> Source:
-        assert isinstance(train, criteo.Clicks)
+        assert isinstance(train, criteo.CriteoSource)
         files = rng.permutation(rng.derive_seed("eval_train"), len(train.span_ends))
         return train.with_spans_in(files).at_most(count)
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Only files are shuffled. Shuffled rows would be another optimisation problem."""
-        assert isinstance(train, criteo.Clicks)
+        assert isinstance(train, criteo.CriteoSource)
         files = functools.partial(ShuffledFiles, train.span_ends)
         epochs = Epochs(files, epoch_length(len(train), batch_size), seed)
-        return Stream(source=train, order=EpochOrder(epochs, batch_size))
+        return Stream(source=train, order=EpochSampler(epochs, batch_size))
 
 
 _TINY = {"vocab_size": 1024, "embed_dim": 8, "mlp_bottom_dims": (8, 8), "mlp_top_dims": (16, 16, 1)}

@@ -11,10 +11,10 @@ from algoperf.workloads.fastmri_unet.ssim import WINDOW, ssim
 from algoperf.workloads.fastmri_unet.task import INSTANCE_NORM_EPS, LAYER_NORM_EPS, LEAK, UNetConfig
 from algoperf.workloads.pytorch import (
     Dropout,
+    DropoutModule,
     DropoutRate,
-    Drops,
     PyTorchWorkload,
-    Steps,
+    SequentialWithDropout,
     lecun_normal_,
     masked_losses,
 )
@@ -24,10 +24,10 @@ def _activation(config: UNetConfig) -> nn.Module:
     return nn.Tanh() if config.use_tanh else nn.LeakyReLU(LEAK)
 
 
-class ConvBlock(Drops):
+class ConvBlock(DropoutModule):
     def __init__(self, config: UNetConfig, inputs: int, width: int) -> None:
         super().__init__()
-        self.conv_layers = Steps()
+        self.conv_layers = SequentialWithDropout()
         for channels in (inputs, width):
             self.conv_layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
             if config.use_layer_norm:
@@ -61,7 +61,9 @@ class UNet(nn.Module):
         self.down_sample_layers = nn.ModuleList(down)
         self.conv = ConvBlock(config, widths[-1], 2 * widths[-1])
         *up, last = (ConvBlock(config, 2 * width, width) for width in deepest_first)
-        self.up_conv = nn.ModuleList([*up, Steps(last, head := nn.Conv2d(widths[0], 1, 1))])
+        self.up_conv = nn.ModuleList(
+            [*up, SequentialWithDropout(last, head := nn.Conv2d(widths[0], 1, 1))]
+        )
         self.up_transpose_conv = nn.ModuleList(TransposeConvBlock(config, w) for w in deepest_first)
         for layer in self.modules():
             # As in the benchmark, a transposed kernel takes its outputs for its fan-in.

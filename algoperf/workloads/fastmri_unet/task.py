@@ -11,7 +11,7 @@ from algoperf.data.datasets import fastmri, fastmri_kspace
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.samplers import Epochs
-from algoperf.data.pipeline.shuffling import EpochOrder, through_window
+from algoperf.data.pipeline.shuffling import EpochSampler, shuffle_buffer
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Source, Splits
 from algoperf.workloads.fastmri_unet.ssim import WINDOW
@@ -71,19 +71,19 @@ class FastMriTask(Task):
         return fastmri.open_fastmri(data, self.image_size, self.model.smallest_image)
 
     def fake_splits(self) -> Splits:
-        return self.splits_from(functools.partial(fastmri.fake_slices, image_size=self.image_size))
+        return self.splits_from(functools.partial(fastmri.fake_fastmri, image_size=self.image_size))
 
     def eval_train(self, train: Source, count: int) -> Source:
         seed = rng.derive_seed("eval_train")
-        head = through_window(np.arange(len(train)), _EVAL_TRAIN_WINDOW, seed)[:count]
+        head = shuffle_buffer(np.arange(len(train)), _EVAL_TRAIN_WINDOW, seed)[:count]
         return train.select(np.sort(head))
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Volumes come in one order, through a small window. A slice keeps its mask for a trial."""
         window = _BATCHES_IN_THE_WINDOW * batch_size
-        epoch = functools.partial(through_window, np.arange(len(train)), window)
+        epoch = functools.partial(shuffle_buffer, np.arange(len(train)), window)
         masks = rng.derive_seed(seed, "masks")
-        order = EpochOrder(Epochs(epoch, len(train), seed), batch_size, masks)
+        order = EpochSampler(Epochs(epoch, len(train), seed), batch_size, masks)
         return Stream(source=train, order=order)
 
 

@@ -32,9 +32,9 @@ class CausalAttn(nn.Module):
     @nn.compact
     def __call__(self, x_BLD: Array, this: Pass) -> Array:
         config, (_, length, width) = self.config, x_BLD.shape
-        cos_L1H, sin_L1H = config.rotations(length)
+        cos_L1H, sin_L1H = config.rope_table(length)
 
-        def turned_to_unit(x_BLNS: Array) -> Array:
+        def rope_then_qk_norm(x_BLNS: Array) -> Array:
             a, b = x_BLNS[..., 0::2], x_BLNS[..., 1::2]
             pairs = a * cos_L1H - b * sin_L1H, b * cos_L1H + a * sin_L1H
             y_BLNS = jnp.stack(pairs, axis=-1).reshape(x_BLNS.shape)
@@ -47,7 +47,7 @@ class CausalAttn(nn.Module):
         )
         first_scale = nn.initializers.constant(first_attention_scale(self.seq_len))
         scale = self.param("attn_scale", first_scale, (), jnp.float32)
-        q_BLNS, k_BLNS = turned_to_unit(q_BLNS), turned_to_unit(k_BLNS)
+        q_BLNS, k_BLNS = rope_then_qk_norm(q_BLNS), rope_then_qk_norm(k_BLNS)
         if can_fuse(this, q_BLNS, k_BLNS):
             q_BLNS = (scale * q_BLNS).astype(k_BLNS.dtype)
             y_BLNS = attend_fused(q_BLNS, k_BLNS, v_BLNS, causal=True, scale=1.0)

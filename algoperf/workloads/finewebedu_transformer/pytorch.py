@@ -32,7 +32,7 @@ class Attention(nn.Module):
         self.w_out = _linear(config.emb_dim, config.emb_dim, config.residual_stddev)
 
     def forward(self, x_BLD: Tensor, cos_L1H: Tensor, sin_L1H: Tensor) -> Tensor:
-        def turned_to_unit(x_BLD: Tensor) -> Tensor:
+        def rope_then_qk_norm(x_BLD: Tensor) -> Tensor:
             a, b = x_BLD.unflatten(-1, (self.heads, -1, 2)).unbind(-1)
             pairs = a * cos_L1H - b * sin_L1H, b * cos_L1H + a * sin_L1H
             x_BLNS = torch.stack(pairs, dim=-1).flatten(-2)
@@ -40,7 +40,7 @@ class Attention(nn.Module):
             return (x_BLNS * x_BLNS.square().sum(-1, keepdim=True).rsqrt() + EPS).flatten(2)
 
         q_BLD, k_BLD, v_BLD = self.w_qkv(x_BLD).chunk(3, dim=-1)
-        q_BLD, k_BLD = self.attn_scale * turned_to_unit(q_BLD), turned_to_unit(k_BLD)
+        q_BLD, k_BLD = self.attn_scale * rope_then_qk_norm(q_BLD), rope_then_qk_norm(k_BLD)
         q_BLD, k_BLD = q_BLD.to(v_BLD.dtype), k_BLD.to(v_BLD.dtype)
         return self.w_out(attend(q_BLD, k_BLD, v_BLD, self.heads, causal=True, scale=1.0))
 
@@ -80,7 +80,9 @@ class Transformer(nn.Module):
         self.out_norm = nn.RMSNorm(config.emb_dim, EPS)
         self.lm_head = nn.Linear(config.emb_dim, config.vocab_size, bias=False, device="meta")
         self.lm_head.weight = self.embed_tokens.weight
-        self.register_buffer("rotations", torch.tensor(config.rotations(seq_len)), persistent=False)
+        self.register_buffer(
+            "rotations", torch.tensor(config.rope_table(seq_len)), persistent=False
+        )
 
     def forward(self, ids_BL: Tensor) -> Tensor:
         # A copy, since DDP writes to a buffer in each pass, and an earlier pass may still need it.

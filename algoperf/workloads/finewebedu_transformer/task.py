@@ -11,7 +11,7 @@ from algoperf import rules, spec
 from algoperf.data.datasets import finewebedu
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline.samplers import Epochs
-from algoperf.data.pipeline.shuffling import EpochOrder, through_window
+from algoperf.data.pipeline.shuffling import EpochSampler, shuffle_buffer
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Source, Splits
 from algoperf.workloads.task import Task, require_metric, require_positive
@@ -45,7 +45,7 @@ class LmConfig:
         """Of the layers that write to the residual stream."""
         return INIT_STDDEV / math.sqrt(2 * self.num_layers)
 
-    def rotations(self, length: int) -> np.ndarray:
+    def rope_table(self, length: int) -> np.ndarray:
         """[2, length, 1, head size / 2]: the cosine and sine that turn each pair of features."""
         size = self.emb_dim // self.num_heads
         angles = np.arange(length)[:, None, None] * _ROTARY_BASE ** -(np.arange(0, size, 2) / size)
@@ -78,20 +78,20 @@ class LmTask(Task):
 
     def open_splits(self, data: DataOptions) -> Splits:
         sizes = self.seq_len, self.model.vocab_size, self.num_validation_examples
-        return finewebedu.open_blocks(data, *sizes)
+        return finewebedu.open_finewebedu(data, *sizes)
 
     def fake_splits(self) -> Splits:
         sizes = {"seq_len": self.seq_len, "vocab_size": self.model.vocab_size}
-        return self.splits_from(functools.partial(finewebedu.fake_blocks, **sizes))
+        return self.splits_from(functools.partial(finewebedu.fake_finewebedu, **sizes))
 
     def eval_train(self, train: Source, count: int) -> Source:
         return train.at_most(count)
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         def epoch(seed: int) -> np.ndarray:
-            return through_window(np.arange(len(train)), _WINDOW, seed)
+            return shuffle_buffer(np.arange(len(train)), _WINDOW, seed)
 
-        return Stream(source=train, order=EpochOrder(Epochs(epoch, len(train), seed), batch_size))
+        return Stream(source=train, order=EpochSampler(Epochs(epoch, len(train), seed), batch_size))
 
     def from_means(self, means: Mapping[str, float]) -> dict[str, float]:
         with np.errstate(over="ignore"):

@@ -12,7 +12,13 @@ from algoperf import spec
 from algoperf.data.datasets.ogbg import ATOM_FEATURES, BOND_FEATURES, MISSING, TASKS
 from algoperf.data.pipeline.batches import GraphsTuple
 from algoperf.workloads.ogbg_gnn.task import LAYER_NORM_EPS, GnnConfig, require_label_shapes
-from algoperf.workloads.pytorch import Dropout, DropoutRate, PyTorchWorkload, Steps, lecun_normal_
+from algoperf.workloads.pytorch import (
+    Dropout,
+    DropoutRate,
+    PyTorchWorkload,
+    SequentialWithDropout,
+    lecun_normal_,
+)
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -28,8 +34,8 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def _mlp(config: GnnConfig, inputs: int) -> Steps:
-    mlp = Steps()
+def _mlp(config: GnnConfig, inputs: int) -> SequentialWithDropout:
+    mlp = SequentialWithDropout()
     for number, widths in enumerate(itertools.pairwise([inputs, *config.hidden_dims])):
         mlp.add_module(f"dense_{number}", _linear(*widths))
         mlp.add_module(f"norm_{number}", nn.LayerNorm(widths[1], LAYER_NORM_EPS))

@@ -9,13 +9,13 @@ import numpy as np
 
 from algoperf import rules, spec
 from algoperf.data.datasets import ogbg
-from algoperf.data.datasets.ogbg import Graphs, Shard
+from algoperf.data.datasets.ogbg import OgbgSource, Shard
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.batches import ArrayOps, Finish
-from algoperf.data.pipeline.packing import PackOrder, greedy_packs
+from algoperf.data.pipeline.batches import ArrayOps, DevicePreprocess
+from algoperf.data.pipeline.packing import PackSampler, greedy_packs
 from algoperf.data.pipeline.samplers import Epochs
-from algoperf.data.pipeline.shuffling import interleaved, through_window
+from algoperf.data.pipeline.shuffling import interleaved, shuffle_buffer
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.errors import UsageError
@@ -67,14 +67,14 @@ class OgbgTask(Task):
             raise ValueError("scored_batch_size must be at least num_scored_shards")
 
     def open_splits(self, data: DataOptions) -> Splits:
-        return ogbg.open_graphs(data)
+        return ogbg.open_ogbg(data)
 
     def fake_splits(self) -> Splits:
-        return self.splits_from(ogbg.fake_graphs)
+        return self.splits_from(ogbg.fake_ogbg)
 
     def scored(self, held_out: Source) -> Source:
         """The published results count only the graphs that filled the first batch."""
-        assert isinstance(held_out, Graphs)
+        assert isinstance(held_out, OgbgSource)
         if self.score_whole_splits:
             return held_out
         shard, sizes = self._scored_shard, held_out.sizes()
@@ -83,33 +83,33 @@ class OgbgTask(Task):
         return held_out.at_most(sum(map(len, itertools.islice(packs, self.num_scored_shards))))
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
-        assert isinstance(train, Graphs)
+        assert isinstance(train, OgbgSource)
         self._require_whole_shards(batch_size, devices)
         shard, sizes = Shard.of(batch_size // self.num_shards), train.sizes()
         _require_room(sizes, shard, self.num_shards, "batch size")
 
         def epoch(seed: int) -> np.ndarray:
             stored = interleaved(len(sizes), _FILES, _BLOCK, rng.derive_seed(seed, "files"))
-            return through_window(stored, _WINDOW, seed)
+            return shuffle_buffer(stored, _WINDOW, seed)
 
         epochs = Epochs(epoch, len(sizes), seed)
 
         def packs(first: int) -> Iterator[np.ndarray]:
             return itertools.islice(_packs(epochs, sizes, shard), first, None)
 
-        order = PackOrder(packs, self.num_shards, shard.graphs)
+        order = PackSampler(packs, self.num_shards, shard.graphs)
         return Stream(source=train.in_shards(shard), order=order)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """A shard to a device, no larger than the rules'. How graphs are batched does not show."""
-        assert isinstance(source, Graphs)
+        assert isinstance(source, OgbgSource)
         # Graphs may be larger than a shard allows for, and a batch that is for all should hold all.
         wanted = batch_size // devices * (2 if batch_size >= len(source) else 1)
         sizes = source.sizes()
         shard = Shard.of(max(min(wanted, self._scored_shard.graphs), _smallest_shard(sizes)))
         packs = list(_packs(np.arange(len(sizes)), sizes, shard))
         packs += [np.arange(0)] * (-len(packs) % devices)
-        order = PackOrder(
+        order = PackSampler(
             lambda first: itertools.islice(itertools.cycle(packs), first, None),
             devices,
             shard.graphs,
@@ -120,7 +120,7 @@ class OgbgTask(Task):
         return {"mean_average_precision": mean_average_precision(rows["scores"], rows["labels"])}
 
     @property
-    def finish(self) -> Finish:
+    def finish(self) -> DevicePreprocess:
         return _finish
 
     @property

@@ -36,7 +36,7 @@ class Context(NamedTuple):
     first_slot: Array | int = 0  # Of the tokens, in the cache.
 
 
-class Kept(NamedTuple):
+class AttentionCache(NamedTuple):
     """What a decoder layer keeps between steps."""
 
     memory: KeysAndValues | None = None  # Of the source,
@@ -45,7 +45,7 @@ class Kept(NamedTuple):
 
 class Decoding(NamedTuple):
     source_B1M: Array
-    layers: list[Kept]
+    layers: list[AttentionCache]
 
 
 class MultiHeadDotProductAttention(nn.Module):
@@ -100,7 +100,9 @@ class Layer(nn.Module):
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, context: Context, kept: Kept) -> tuple[Array, Kept]:
+    def __call__(
+        self, x_BLD: Array, context: Context, kept: AttentionCache
+    ) -> tuple[Array, AttentionCache]:
         config, this, memory = self.config, context.this, None
 
         def add(x_BLD: Array, f: Callable[..., Any], *arguments: Any) -> tuple[Array, Any]:
@@ -113,7 +115,7 @@ class Layer(nn.Module):
         x_BLD, cache = add(x_BLD, attention(crosses=False), context, kept.cache)
         if context.source_BLM is not None:
             x_BLD, memory = add(x_BLD, attention(crosses=True), context, kept.memory)
-        return add(x_BLD, MlpBlock(config), this)[0], Kept(memory, cache)
+        return add(x_BLD, MlpBlock(config), this)[0], AttentionCache(memory, cache)
 
 
 class Stack(nn.Module):
@@ -122,11 +124,11 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BLD: Array, context: Context, kept: list[Kept] | None = None
-    ) -> tuple[Array, list[Kept]]:
+        self, x_BLD: Array, context: Context, kept: list[AttentionCache] | None = None
+    ) -> tuple[Array, list[AttentionCache]]:
         config, this = self.config, context.this
         x_BLD = dropout(self, x_BLD, this.dropout_rate)
-        kept = list(kept or [Kept()] * config.num_layers)
+        kept = list(kept or [AttentionCache()] * config.num_layers)
         for n in range(config.num_layers):
             x_BLD, kept[n] = Layer(config, name=f"{self.prefix}block_{n}")(x_BLD, context, kept[n])
         if config.pre_ln:
@@ -146,7 +148,7 @@ class Transformer(nn.Module):
     def __call__(self, batch: spec.Batch, this: Pass) -> Array:
         return self.teacher_forced(batch, this)[0]
 
-    def teacher_forced(self, batch: spec.Batch, this: Pass) -> tuple[Array, list[Kept]]:
+    def teacher_forced(self, batch: spec.Batch, this: Pass) -> tuple[Array, list[AttentionCache]]:
         context = Context(this, visible(batch, "inputs", "inputs"))
         x_BMD = self._embed(batch["inputs"], batch.get("inputs_position"))
         context = context._replace(
@@ -159,8 +161,12 @@ class Transformer(nn.Module):
         return self.decode(shifted_BL, batch.get("targets_position"), context, None)
 
     def decode(
-        self, ids_BL: Array, positions_BL: Array | None, context: Context, kept: list[Kept] | None
-    ) -> tuple[Array, list[Kept]]:
+        self,
+        ids_BL: Array,
+        positions_BL: Array | None,
+        context: Context,
+        kept: list[AttentionCache] | None,
+    ) -> tuple[Array, list[AttentionCache]]:
         x_BLD, kept = self.decoder(self._embed(ids_BL, positions_BL), context, kept)
         table_VD = self.shared_embedding.embedding.astype(x_BLD.dtype)
         return (x_BLD * self.config.emb_dim**-0.5) @ table_VD.T, kept
@@ -203,7 +209,9 @@ class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is no
         # One token is decoded for the sake of the memories. No beam is shown its slot.
         batch = {"inputs": inputs_BM, "targets": inputs_BM[:, :1]}
         _, layers = self._apply(params, "teacher_forced", batch, self._eval_pass)
-        empty = [Kept(its.memory, jax.tree.map(jnp.zeros_like, its.cache)) for its in layers]
+        empty = [
+            AttentionCache(its.memory, jax.tree.map(jnp.zeros_like, its.cache)) for its in layers
+        ]
         layers = [its._replace(cache=_with_slots(its.cache, slots)) for its in empty]
         return _by_rows(Decoding((inputs_BM > 0)[:, None], layers))
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.pytorch import bare_module
+from algoperf.backends.pytorch import unwrap_module
 from algoperf.workloads.common.attention.positions import sinusoids
 from algoperf.workloads.common.attention.pytorch import attend
 from algoperf.workloads.pytorch import DropoutRate, PyTorchWorkload, dropout, token_losses
@@ -172,7 +172,7 @@ def _in_eval(step: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: "Workload", params: nn.Module, *arguments: Any) -> Any:
         is_narrow = self._backend.options.precision == "bfloat16"
         with torch.no_grad(), torch.autocast(self._backend.device.type, torch.bfloat16, is_narrow):
-            return step(self, bare_module(params), *arguments)
+            return step(self, unwrap_module(params), *arguments)
 
     return run
 
@@ -199,7 +199,7 @@ class Workload(Translator, PyTorchWorkload):
         return [rate, attention_rate]
 
     def token_metrics(self, params: nn.Module, batch: spec.Batch) -> dict[str, Tensor]:
-        logits_BLV = self._eval_logits(bare_module(params), None, batch, None)
+        logits_BLV = self._eval_logits(unwrap_module(params), None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]
         is_right_BL = (logits_BLV.argmax(-1) == batch["targets"]).float()
         return {"accuracy": is_right_BL.where(loss_BL.isfinite(), torch.nan), "loss": loss_BL}

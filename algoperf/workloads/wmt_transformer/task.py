@@ -9,13 +9,13 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.data.datasets import wmt
-from algoperf.data.datasets.wmt import Pairs
+from algoperf.data.datasets.wmt import WmtSource
 from algoperf.data.formats.tokenizer import END
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.packing import PackOrder, windowed_packs
+from algoperf.data.pipeline.packing import PackSampler, windowed_packs
 from algoperf.data.pipeline.samplers import Epochs
-from algoperf.data.pipeline.shuffling import through_window
+from algoperf.data.pipeline.shuffling import shuffle_buffer
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.workloads.task import Task, require_metric, require_positive, variants
@@ -77,38 +77,38 @@ class WmtTask(Task):
             raise ValueError("max_length must be at least 2")
 
     def open_splits(self, data: DataOptions) -> Splits:
-        return wmt.open_pairs(data, self.max_length, self.model.vocab_size)
+        return wmt.open_wmt(data, self.max_length, self.model.vocab_size)
 
     def fake_splits(self) -> Splits:
         sizes = {"max_length": self.max_length, "vocab_size": self.model.vocab_size}
-        return self.splits_from(functools.partial(wmt.fake_pairs, **sizes))
+        return self.splits_from(functools.partial(wmt.fake_wmt, **sizes))
 
     def scored(self, held_out: Source) -> Source:
-        assert isinstance(held_out, Pairs)
+        assert isinstance(held_out, WmtSource)
         return held_out.select(held_out.fitting())
 
     def eval_train(self, train: Source, count: int) -> Source:
-        assert isinstance(train, Pairs)
+        assert isinstance(train, WmtSource)
         head = train.fitting()[: count + _WINDOW]
-        return train.select(through_window(head, _WINDOW, rng.derive_seed("eval_train"))[:count])
+        return train.select(shuffle_buffer(head, _WINDOW, rng.derive_seed("eval_train"))[:count])
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """A tighter packer would put more tokens in a step, and so change the benchmark."""
-        assert isinstance(train, Pairs)
+        assert isinstance(train, WmtSource)
         fitting, room = train.fitting(), self.max_length
-        epochs = Epochs(functools.partial(through_window, fitting, _WINDOW), len(fitting), seed)
+        epochs = Epochs(functools.partial(shuffle_buffer, fitting, _WINDOW), len(fitting), seed)
         at_once = min(_WINDOWS_AT_ONCE, len(fitting) // room + 1)
         packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), room, at_once)
-        return Stream(source=train.packed(), order=PackOrder(packs, batch_size, room))
+        return Stream(source=train.packed(), order=PackSampler(packs, batch_size, room))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """By length, so that an eval can crop most of a batch's padding."""
-        assert isinstance(source, Pairs)
+        assert isinstance(source, WmtSource)
         by_length = source.select(np.argsort(source.longest_sides(), kind="stable"))
         return super().eval_stream(by_length, batch_size, devices)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
-        assert isinstance(source, Pairs)
+        assert isinstance(source, WmtSource)
         if (rows["translations"] == NOT_FINITE).any():
             return {"bleu": math.nan}
 

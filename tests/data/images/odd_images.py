@@ -7,13 +7,13 @@ import subprocess
 import numpy as np
 
 from algoperf.data.images import encoded
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.pipeline import rng as draws
 from tests.support import photo
 
 
 def transform(size=224, randaugment=True, scale=(0.08, 1.0)):
-    return PhotoTransform(
+    return ImageTransform(
         crop_size=size,
         resize_size=size * 8 // 7,
         scale_range=scale,
@@ -43,11 +43,11 @@ def samplings():
 
 
 def in_memory(content, label=0):
-    return encoded.Encoded(b"example", content, 0, len(content), label)
+    return encoded.EncodedImage(b"example", content, 0, len(content), label)
 
 
 def uniforms(count, seed=0):
-    return draws.uniforms(draws.hashes(seed, np.arange(count)), PhotoTransform.DRAWS)
+    return draws.uniforms(draws.hashes(seed, np.arange(count)), ImageTransform.DRAWS)
 
 
 def with_kernel(kernel, examples, its, draws):

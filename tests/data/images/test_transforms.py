@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from algoperf.data.images import randaugment
-from algoperf.data.images.source import PhotoSource, choose_kernel
-from algoperf.data.images.stores import Files
-from algoperf.data.images.transforms import PhotoTransform, shift_and_flip
+from algoperf.data.images.source import ImageSource, choose_kernel
+from algoperf.data.images.stores import FileStore
+from algoperf.data.images.transforms import ImageTransform, shift_and_flip
 from algoperf.data.pipeline import rng
 from algoperf.errors import UsageError
 from tests.support import examples, photo
 
-TRANSFORM = PhotoTransform(
+TRANSFORM = ImageTransform(
     crop_size=224,
     resize_size=256,
     scale_range=(0.08, 1.0),
@@ -193,10 +193,10 @@ def test_cifar_shifts_by_up_to_four_pixels_each_way_and_flips():
 
 
 def load(path):
-    files = Files(
+    files = FileStore(
         path.parents[1], {path.parent.name: {"files": [path.name]}}, {path.parent.name: 0}
     )
-    return examples(PhotoSource(files, TRANSFORM, 1, choose_kernel("auto")))["inputs"][0]
+    return examples(ImageSource(files, TRANSFORM, 1, choose_kernel("auto")))["inputs"][0]
 
 
 def rotated_by_exif():

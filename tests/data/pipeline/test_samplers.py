@@ -10,8 +10,8 @@ from algoperf.data.datasets import fastmri_kspace
 from algoperf.data.datasets.criteo import TRAIN_ROWS
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.shuffling import interleaved, through_window
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.shuffling import interleaved, shuffle_buffer
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset
@@ -32,7 +32,7 @@ def test_the_window_is_a_shuffle_buffer(count, window):
         expected.append(buffer[slot])
         buffer[slot] = following
     expected += [buffer[n] for n in rng.permutation(rng.derive_seed(7, "drain"), len(buffer))]
-    assert through_window(np.arange(count), window, 7).tolist() == expected
+    assert shuffle_buffer(np.arange(count), window, 7).tolist() == expected
 
 
 def test_interleaving_takes_a_block_from_each_file_in_turn():
@@ -142,7 +142,7 @@ def test_batches_are_the_same_from_any_start_with_workers_and_in_shares(name, pr
         stream = replace(
             stream, start=9, stop=12, process_index=index, process_count=2, is_spmd=True
         )
-        shares.append(list(stream.blocks(loaders := Loaders(3))))
+        shares.append(list(stream.blocks(loaders := WorkerPool(3))))
         loaders.close()
     pairs = zip(*shares, strict=True)
     joined = [{k: np.concatenate([a[k][0], b[k][0]]) for k in a} for a, b in pairs]

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.samplers import EvalOrder, TrainOrder
+from algoperf.data.pipeline.samplers import EvalSampler, TrainSampler
 from algoperf.data.pipeline.stream import Stream
-from algoperf.data.pipeline.worker_pool import Loaders
+from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import ArraySource
 from algoperf.errors import UsageError
 from tests import support
@@ -51,14 +51,14 @@ def test_mixup_weights_follow_the_beta_distribution():
 
 
 def test_each_epoch_is_a_new_permutation_with_the_remainder_dropped():
-    epochs = TrainOrder(examples=50, batch_size=8, seed=1).rows(0, 18).indices.reshape(3, 48)
+    epochs = TrainSampler(examples=50, batch_size=8, seed=1).rows(0, 18).indices.reshape(3, 48)
     assert [len(set(epoch)) for epoch in epochs] == [48, 48, 48]
     assert len({tuple(epoch) for epoch in epochs}) == 3
-    assert TrainOrder(50, 8, seed=2).rows(0, 6).indices.ravel().tolist() != epochs[0].tolist()
+    assert TrainSampler(50, 8, seed=2).rows(0, 6).indices.ravel().tolist() != epochs[0].tolist()
 
 
 def test_a_batch_larger_than_the_data_takes_whole_epochs_with_new_draws():
-    rows = TrainOrder(examples=5, batch_size=15, seed=1).rows(0, 2)
+    rows = TrainSampler(examples=5, batch_size=15, seed=1).rows(0, 2)
     assert np.sort(rows.indices.reshape(6, 5)).tolist() == [[0, 1, 2, 3, 4]] * 6
     assert len(np.unique(rows.seeds)) == 30
 
@@ -66,7 +66,7 @@ def test_a_batch_larger_than_the_data_takes_whole_epochs_with_new_draws():
 def test_an_epoch_of_shards_has_each_example_once_and_a_batch_mixes_a_shard_from_each_lane():
     lengths = np.resize([40, 39, 0, 41], 128)
     ends, count = np.cumsum(lengths), lengths.sum()
-    epochs = TrainOrder(count, 64, 1, shard_ends=ends).rows(0, 120).indices.reshape(2, 60, 64)
+    epochs = TrainSampler(count, 64, 1, shard_ends=ends).rows(0, 120).indices.reshape(2, 60, 64)
     np.testing.assert_equal(np.sort(epochs.reshape(2, -1)), [np.arange(count)] * 2)
     shards = np.searchsorted(ends, epochs, "right")
     assert all(len(set(batch)) >= 32 for batch in shards[0])
@@ -75,14 +75,14 @@ def test_an_epoch_of_shards_has_each_example_once_and_a_batch_mixes_a_shard_from
     assert len(halves[0]) <= 50
     assert halves[0] != halves[1]
     np.testing.assert_equal(
-        TrainOrder(count, 64, 1, shard_ends=ends).rows(77, 1).indices[0], epochs[1, 17]
+        TrainSampler(count, 64, 1, shard_ends=ends).rows(77, 1).indices[0], epochs[1, 17]
     )
 
 
 def test_batches_keep_their_order_whichever_transfer_ends_first(imagenet):
     delays = itertools.cycle([0.05, 0, 0.02, 0])
-    stream = Stream(source=photos(imagenet), order=TrainOrder(21, 4, seed=0))
-    with contextlib.closing(Loaders(2, transfer_threads=4)) as loaders:
+    stream = Stream(source=photos(imagenet), order=TrainSampler(21, 4, seed=0))
+    with contextlib.closing(WorkerPool(2, transfer_threads=4)) as loaders:
         sent = stream.blocks(loaders, 6, send=lambda block: time.sleep(next(delays)) or block)
         np.testing.assert_equal(take(sent, 12), take(stream.blocks(), 12))
 
@@ -91,14 +91,16 @@ def test_blocks_hold_the_same_batches_whatever_their_size_and_start():
     source = ArraySource({"x": np.arange(50)})
 
     def batches(**extent):
-        blocks = Stream(source=source, order=TrainOrder(50, 8, seed=1), **extent).blocks()
+        blocks = Stream(source=source, order=TrainSampler(50, 8, seed=1), **extent).blocks()
         return take((batch.tolist() for block in blocks for batch in block["x"]), 20)
 
     assert batches(block_batches=7) == batches()
     assert batches(block_batches=7, start=5)[:15] == batches()[5:]
 
 
-@pytest.mark.parametrize("order", [TrainOrder(21, 6, seed=1, mixup_alpha=0.2), EvalOrder(21, 12)])
+@pytest.mark.parametrize(
+    "order", [TrainSampler(21, 6, seed=1, mixup_alpha=0.2), EvalSampler(21, 12)]
+)
 def test_the_shares_of_several_processes_make_up_the_global_batch(imagenet, order):
     def blocks(**share):
         return take(Stream(source=photos(imagenet), order=order, **share).blocks(), 4)
@@ -168,16 +170,16 @@ def test_a_queue_continues_from_the_position_of_another(imagenet, name, stop):
 @pytest.mark.parametrize("decoder", ["auto", "pillow"])
 def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path, decoder):
     (support.write_imagenet(tmp_path) / "train/n01443537/3.JPEG").write_bytes(b"")
-    stream = Stream(source=photos(tmp_path, decoder), order=EvalOrder(21, 4))
-    with contextlib.closing(Loaders(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
+    stream = Stream(source=photos(tmp_path, decoder), order=EvalSampler(21, 4))
+    with contextlib.closing(WorkerPool(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
         take(stream.blocks(pool), 6)
 
 
 def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet):
     me = psutil.Process()
     children, threads, files = set(me.children()), set(threading.enumerate()), me.num_fds()
-    with contextlib.closing(Loaders(2)) as pool:
-        stream = Stream(source=photos(imagenet, "pillow"), order=TrainOrder(21, 8, seed=0))
+    with contextlib.closing(WorkerPool(2)) as pool:
+        stream = Stream(source=photos(imagenet, "pillow"), order=TrainSampler(21, 8, seed=0))
         half_read, doomed = stream.blocks(pool), stream.blocks(pool)
         next(half_read)
         workers = set(me.children()) - children

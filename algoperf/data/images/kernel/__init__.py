@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from algoperf.data.images import encoded, randaugment, transforms
-from algoperf.data.images.encoded import Encoded
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.encoded import EncodedImage
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.pipeline import rng
 
 ABI_VERSION = 1
@@ -51,8 +51,8 @@ class Kernel:
 
     def load(
         self,
-        examples: Sequence[Encoded],
-        transform: PhotoTransform,
+        examples: Sequence[EncodedImage],
+        transform: ImageTransform,
         uniforms: np.ndarray | None,
         images: np.ndarray,
     ) -> np.ndarray:
@@ -76,7 +76,7 @@ class Kernel:
 
 
 @functools.cache
-def _as_struct(transform: PhotoTransform) -> tuple[_Transform, object]:
+def _as_struct(transform: ImageTransform) -> tuple[_Transform, object]:
     """With the arrays that it points to, which must outlive it."""
     size = transform.crop_size
     ops, arrays = _ops(size) if transform.use_randaugment else (None, None)
@@ -121,7 +121,7 @@ def find() -> Kernel | str:
 
 def _agrees_with_pillow(kernel: Kernel) -> bool:
     """They link two builds of libjpeg, and a compiler may round either one's floats its own way."""
-    transform = PhotoTransform(
+    transform = ImageTransform(
         crop_size=32,
         resize_size=36,
         scale_range=(0.3, 1),
@@ -134,7 +134,7 @@ def _agrees_with_pillow(kernel: Kernel) -> bool:
     uniforms = rng.uniforms(np.arange(count), transform.DRAWS)
     uniforms[:, -4] = np.arange(count) / count  # Each op in turn.
     images = np.empty((count, 32, 32, 3), np.uint8)
-    example = Encoded(b"", file.getvalue(), 0, len(file.getvalue()), 0)
+    example = EncodedImage(b"", file.getvalue(), 0, len(file.getvalue()), 0)
     kernel.load([example] * count, transform, uniforms, images)
     expected = [np.asarray(transform.for_training(image, u)) for u in uniforms.tolist()]
     return np.array_equal(images, expected)

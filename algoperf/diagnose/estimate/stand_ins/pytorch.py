@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from algoperf.distributed.env import Launch
-from algoperf.distributed.group import Team
+from algoperf.distributed.group import ControlGroup
 
 # What a read of a fake tensor should give, by its storage, where that is known.
 LIKELY_VALUES = WeakIdKeyDictionary()
@@ -29,7 +29,7 @@ _CUDA_CALLS = "synchronize", "current_device", "set_device", "empty_cache", "mem
 _LARGE = 1 << 20  # Elements. A smaller tensor that goes to the host is there to be logged.
 
 
-class FirstRank(Team):
+class FirstRank(ControlGroup):
     """Rank 0 of ranks that are not there, and that would all say what it says."""
 
     def __init__(self, size: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from algoperf.data.datasets.imagenet import open_imagenet
-from algoperf.data.images.transforms import PhotoTransform
+from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.options import DataOptions
 from algoperf.data.source import Splits
 from algoperf.workloads.common.classification.task import ImageTask
@@ -47,7 +47,7 @@ class ImageNetTask(ImageTask):
         return self.mixup_alpha
 
     def open_splits(self, data: DataOptions) -> Splits:
-        transform = PhotoTransform(
+        transform = ImageTransform(
             crop_size=self.center_crop_size,
             resize_size=self.resize_size,
             scale_range=self.scale_ratio_range,

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from algoperf import spec
-from algoperf.backends.pytorch import bare_module
+from algoperf.backends.pytorch import unwrap_module
 from algoperf.workloads.common.speech.base import SpeechWorkload
 from algoperf.workloads.common.speech.layers.pytorch import Pair, recur
 from algoperf.workloads.common.speech.wer import BLANK
@@ -79,7 +79,7 @@ class Recogniser(SpeechWorkload, PyTorchWorkload):
         rng: spec.RandomState,
     ) -> dict[str, Tensor]:
         # Uncompiled: an eval's many lengths would use up the recompilations that training needs.
-        outputs = self._eval_logits(bare_module(params), model_state, batch, rng)
+        outputs = self._eval_logits(unwrap_module(params), model_state, batch, rng)
         best_BT = torch.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
         ids_BL, id_paddings_BL = batch["targets"]
         return {

@@ -8,10 +8,15 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.data.datasets import librispeech
-from algoperf.data.datasets.librispeech import SAMPLES_PER_OUTPUT, CroppedOrder, Limits, Utterances
+from algoperf.data.datasets.librispeech import (
+    SAMPLES_PER_OUTPUT,
+    CroppedSampler,
+    LibriSpeechSource,
+    Limits,
+)
 from algoperf.data.formats import tokenizer
 from algoperf.data.options import DataOptions
-from algoperf.data.pipeline.batches import Finish
+from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.workloads.common.speech import wer
@@ -81,16 +86,16 @@ class SpeechTask(Task):
 
         Valid frames have the same outputs as long as one whole output frame of padding is left.
         """
-        assert isinstance(source, Utterances)
+        assert isinstance(source, LibriSpeechSource)
         source = source.select(np.argsort(-source.lengths(), kind="stable"))
         step = math.ceil(self.max_outputs / self.eval_length_buckets) * SAMPLES_PER_OUTPUT
         needed = source.lengths()[::batch_size] + SAMPLES_PER_OUTPUT
         widths = np.minimum(-(-needed // step) * step, self.max_samples)
-        order = CroppedOrder(len(source), batch_size, widths)
+        order = CroppedSampler(len(source), batch_size, widths)
         return Stream(source=source, order=order, stop=order.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
-        assert isinstance(source, Utterances)
+        assert isinstance(source, LibriSpeechSource)
         loss = math.fsum(rows["loss"].tolist()) / int(rows["tokens"].sum())
         decode, targets = source.vocabulary.decode, zip(rows["ids"], rows["tokens"], strict=True)
         heard = [decode(wer.collapsed(best)) for best in rows["best"]]
@@ -102,7 +107,7 @@ class SpeechTask(Task):
         return {"ctc_loss": loss, **rates}
 
     @property
-    def finish(self) -> Finish:
+    def finish(self) -> DevicePreprocess:
         return librispeech.with_paddings
 
     @property
