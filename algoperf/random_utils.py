@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from algoperf import backends, spec
+from algoperf import spec
+from algoperf.backends import active
 
 _MODULUS = 2**31 - 1
 
@@ -34,7 +35,7 @@ def _generator(seed: Any) -> np.random.RandomState:
 
 
 def _jax_random(key: Any) -> ModuleType | None:
-    if backend := backends.running():
+    if backend := active.get_backend():
         use_jax = backend.framework == "jax"
     elif (jax := sys.modules.get("jax")) is not None:  # Outside a run, go by what is in use.
         use_jax = isinstance(key, jax.Array) or "torch" not in sys.modules

@@ -1,18 +1,14 @@
 """All that differs by framework or device. A framework is imported when it is first asked for."""
 
-import importlib
 import importlib.util
 import os
 
+from algoperf.backends import active
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError, require_packages
 
 FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
-
-# Submissions call helpers such as `pytorch_setup()` with no arguments, so the process has to
-# remember its back end.
-_running: Backend | None = None
 
 
 def missing_packages(framework: str) -> list[str]:
@@ -31,36 +27,36 @@ def start(framework: str, options: BackendOptions, group: ControlGroup) -> Backe
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     chosen = backend_class("xla" if options.device == "xla" else framework)
     chosen.configure_process(options, group)
-    return make_current(chosen(options, group))
-
-
-def make_current(backend: Backend) -> Backend:
-    """Makes this the back end that workloads and the submissions' helpers use, and returns it."""
-    global _running
-    _running = backend
+    active.set_backend(backend := chosen(options, group))
     return backend
 
 
 def stop(*, is_orderly: bool = True) -> None:
-    """After an error the other processes may never come, so they are not waited for."""
-    global _running
-    if _running is not None and (is_orderly or _running.group.size == 1):
-        _running.close()
-    _running = None
-
-
-def running() -> Backend | None:
-    return _running
+    """Closes the run's back end. After an error it does not wait for the other processes."""
+    backend = active.get_backend()
+    if backend is not None and (is_orderly or backend.group.size == 1):
+        backend.close()
+    active.set_backend(None)
 
 
 def current(framework: str) -> Backend:
-    """The run's back end. Outside a run, one with default options that changes no setting."""
-    if _running is not None and _running.framework == framework:
-        return _running
+    """Returns the run's back end, or outside a run one that changes no process-wide setting."""
+    backend = active.get_backend()
+    if backend is not None and backend.framework == framework:
+        return backend
     return backend_class(framework)(BackendOptions(), ControlGroup())
 
 
 def backend_class(name: str) -> type[Backend]:
     """Imports and returns the class of the back end pytorch, jax or xla."""
-    chosen: type[Backend] = importlib.import_module(f"{__name__}.{name}").BACKEND
-    return chosen
+    if name == "jax":
+        from algoperf.backends.jax import JaxBackend
+
+        return JaxBackend
+    if name == "xla":
+        from algoperf.backends.xla import XlaBackend
+
+        return XlaBackend
+    from algoperf.backends.pytorch import PyTorchBackend
+
+    return PyTorchBackend

@@ -1,12 +1,10 @@
 """JAX on the devices of all hosts: state is replicated, and each batch is split among them."""
 
 import collections
-import contextlib
 import functools
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,8 +22,9 @@ from algoperf.backends.base import (
     DeviceTransfer,
     StepEnd,
     cut_into_batches,
+    require_process_count,
 )
-from algoperf.backends.serialization.model import ModelSaver
+from algoperf.backends.monitors.jax import JaxMonitor
 from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
 from algoperf.distributed.group import ControlGroup
@@ -62,14 +61,6 @@ def _replicated(array: Array) -> Array:
 
 def _same(array: Array) -> Array:
     return array
-
-
-def memory_stats(device: Any) -> dict[str, int]:
-    """Returns what the device says of its memory. A CPU or a Pathways device says nothing."""
-    try:
-        return device.memory_stats() or {}
-    except jax.errors.JaxRuntimeError:
-        return {}
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Array]]:
@@ -165,6 +156,7 @@ class JaxBackend(Backend):
             capability = getattr(jax.local_devices()[0], "compute_capability", "")
             self.fuses_attention = is_fast_mode and capability.startswith(("8.", "9.", "10."))
         self.layout = ArrayLayout()
+        self.monitor = JaxMonitor(group)
         self._step_ends: collections.deque[Any] = collections.deque()
 
     @classmethod
@@ -186,7 +178,7 @@ class JaxBackend(Backend):
         if "proxy" in (jax.config.values["jax_platforms"] or ""):
             _join_pathways()
         else:
-            cls.require_process_count("JAX", jax.process_count(), group)
+            require_process_count("JAX", jax.process_count(), group)
         owners = [device.process_index for device in jax.devices()]
         if group.size > 1 and owners != sorted(owners):
             logging.warning(
@@ -253,13 +245,6 @@ class JaxBackend(Backend):
             self._step_ends.popleft().block_until_ready()
         return self._step_ends[-1] if self._step_ends else None
 
-    def peak_memory_bytes(self) -> int | None:
-        """JAX cannot reset its count, so this is the peak since the process began."""
-        # A TPU counts a program's temporaries apart from the arrays, as reserved.
-        keys = "peak_bytes_in_use", "peak_bytes_reserved"
-        figures = map(memory_stats, jax.local_devices())
-        return max(sum(figure.get(key, 0) for key in keys) for figure in figures) or None
-
     def wait(self) -> None:
         # Not only what a step returns: a submission can keep results in a global or a closure.
         jax.block_until_ready([array for array in jax.live_arrays() if not array.is_deleted()])
@@ -275,20 +260,10 @@ class JaxBackend(Backend):
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, gather_to_host(leaf)) for name, leaf in named_leaves(params))
 
-    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
-        from algoperf.backends.serialization.jax import JaxSaver
-
-        return JaxSaver(self.layout)
-
     def match_cpu_threads(self, count: int | None) -> int | None:
         """XLA takes one for each core that the process may use, and cannot be told otherwise."""
         can_tell = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
         return len(os.sched_getaffinity(0)) if can_tell else None
-
-    def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
-        return jax.profiler.trace(
-            folder / f"rank_{self.group.rank}" if self.group.size > 1 else folder
-        )
 
 
 class _Ops:
@@ -314,6 +289,3 @@ class _Ops:
 
     def positions(self, array: Array) -> Array:
         return jnp.arange(array.shape[-1])
-
-
-BACKEND = JaxBackend

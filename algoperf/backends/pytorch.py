@@ -6,8 +6,7 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +15,8 @@ import torch.distributed as dist
 from absl import logging
 from torch import Tensor, nn
 
-from algoperf import backends, spec
+from algoperf import spec
+from algoperf.backends import active, compile_cache
 from algoperf.backends.base import (
     STEPS_AHEAD,
     Backend,
@@ -25,7 +25,7 @@ from algoperf.backends.base import (
     StepEnd,
     cut_into_batches,
 )
-from algoperf.backends.serialization.model import ModelSaver
+from algoperf.backends.monitors.pytorch import PyTorchMonitor
 from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
 from algoperf.distributed.env import Launch, read_launch
@@ -122,6 +122,7 @@ class PyTorchBackend(Backend):
         self._cuda = self.device.type == "cuda"
         self.device_kind = torch.cuda.get_device_name(self.device) if self._cuda else "cpu"
         self.compiles = self._choose_to_compile()
+        self.monitor = PyTorchMonitor(self.device, group.rank, compiles=self.compiles)
         if self._cuda:
             self.platform = "gpu"
             if not options.deterministic:
@@ -142,7 +143,7 @@ class PyTorchBackend(Backend):
         if options.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        if cls.users_compile_cache() is None:
+        if compile_cache.users_cache_folder(cls.compile_cache_variable) is None:
             # Inductor's default cache would bill compilation to a machine's first trial only.
             torch.compiler.config.force_disable_caches = True
             warnings.filterwarnings("ignore", message=".*dynamo_pgo force disabled")
@@ -178,15 +179,9 @@ class PyTorchBackend(Backend):
             self._compiler_started = True
         if "torch._dynamo" in sys.modules:  # A submission may compile functions of its own.
             torch.compiler.reset()
-        self.reset_peak_memory()
+        self.monitor.reset_peak_memory()
         self.constant_attention_rate = None
         torch.manual_seed(seed)
-
-    @classmethod
-    def users_compile_cache(cls) -> str | None:
-        folder = super().users_compile_cache()
-        # Inductor puts its own default in that variable, when it is first used.
-        return None if os.path.basename(folder or "").startswith("torchinductor_") else folder
 
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
         return list((words % 2**31).astype(np.int32))
@@ -244,29 +239,10 @@ class PyTorchBackend(Backend):
             for buffer in unwrap_module(params).buffers():
                 dist.broadcast(buffer, 0)
 
-    def warm_up_ddp_buckets(
-        self, loss: Callable[[], Tensor], params: spec.ParameterContainer
-    ) -> None:
-        # DDP regroups its gradients after its first backward pass, which changes how they round.
-        if self.group.size > 2:
-            loss().backward()
-
-    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
-        from algoperf.backends.serialization.pytorch import PyTorchSaver
-
-        return PyTorchSaver(params, self.device)
-
     def match_cpu_threads(self, count: int | None) -> int | None:
         if count and count != torch.get_num_threads():
             torch.set_num_threads(count)
         return torch.get_num_threads() if self.device.type == "cpu" else None
-
-    @contextlib.contextmanager
-    def trace(self, folder: Path) -> Iterator[None]:
-        with torch.profiler.profile() as profiler:
-            yield
-        folder.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(folder / f"rank_{self.group.rank}.pt.trace.json"))
 
     def are_params(self, value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -278,13 +254,6 @@ class PyTorchBackend(Backend):
         if len(self._step_ends) > STEPS_AHEAD:
             self._step_ends.popleft().block_until_ready()
         return self._step_ends[-1]
-
-    def reset_peak_memory(self) -> None:
-        if self._cuda:
-            torch.cuda.reset_peak_memory_stats(self.device)
-
-    def peak_memory_bytes(self) -> int | None:
-        return torch.cuda.max_memory_allocated(self.device) if self._cuda else None
 
     def wait(self) -> None:
         if self._cuda:
@@ -307,18 +276,6 @@ class PyTorchBackend(Backend):
 
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
         return torch.random.fork_rng(devices=[self.device] if self._cuda else [])
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, torch.OutOfMemoryError) or super().is_out_of_memory(error)
-
-    def advice_on(self, error: Exception, in_eval: bool) -> str | None:
-        if advice := super().advice_on(error, in_eval):
-            return advice
-        from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
-        signs = ("double backward", "donated buffer", "torch.compile")
-        if self.compiles and (from_compiler or any(sign in str(error) for sign in signs)):
-            return "This comes from torch.compile; --torch_compile=false turns it off."
-        return None
 
     def _choose_device(self) -> torch.device:
         return choose_device(self.options.device, read_launch())
@@ -373,9 +330,8 @@ class Ops:
 
 
 def current() -> PyTorchBackend:
-    backend = backends.current("pytorch")
-    assert isinstance(backend, PyTorchBackend)
-    return backend
-
-
-BACKEND = PyTorchBackend
+    """Returns the run's back end, or outside a PyTorch run one with the default options."""
+    backend = active.get_backend()
+    if isinstance(backend, PyTorchBackend):
+        return backend
+    return PyTorchBackend(BackendOptions(), ControlGroup())

@@ -1,9 +1,6 @@
 """torch_xla under SPMD: a process drives all the devices of its host, on the global batch."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,25 +8,25 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
-import torch_xla.debug.profiler as xp
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from absl import logging
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.base import STEPS_AHEAD, BackendOptions, DeviceTransfer
+from algoperf.backends.base import (
+    STEPS_AHEAD,
+    BackendOptions,
+    DeviceTransfer,
+    require_process_count,
+)
+from algoperf.backends.monitors.xla import RecompileWatch, XlaMonitor
 from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend, keep_jax_on_the_cpu
-from algoperf.backends.serialization.model import ModelSaver
-from algoperf.backends.serialization.xla import XlaSaver
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.data.source import Arrays
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
-_SETTLING_STEPS = 3  # A state is created, and a rate leaves 0, which XLA treats as a constant.
-_COMPILES_IN_A_ROW, _COMPILES_IN_ALL = 3, 10  # So many later steps that compile get a warning.
 _BHWC, _BCHW = ("batch", "rows", "columns", None), ("batch", None, "rows", "columns")
 
 
@@ -44,10 +41,6 @@ def mesh_shape(sharding: frozenset[str], devices: int) -> tuple[int, int, int]:
             f"and there are {devices}. Use --spmd_sharding=batch."
         )
     return (2, 2, devices // 4) if "batch" in sharding else (1, devices // 2, 2)
-
-
-def _compiles() -> int:
-    return met.counter_value("UncachedCompile") or 0
 
 
 class XlaBackend(PyTorchBackend):
@@ -66,8 +59,8 @@ class XlaBackend(PyTorchBackend):
         self._image_mesh = xs.Mesh(np.arange(count), shape, ("batch", "rows", "columns"))
         self._row_mesh = xs.Mesh(np.arange(count), (count,), ("batch",))
         self._seed: int | None = None
-        self._steps = self._compiles_before_step = 0
-        self._steps_that_compiled: list[int] = []
+        self.monitor = XlaMonitor(self.device, group.rank, compiles=True)
+        self._recompiles = RecompileWatch()
 
     @classmethod
     def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
@@ -77,7 +70,7 @@ class XlaBackend(PyTorchBackend):
         xr.use_spmd()
         # The first use of the runtime, which has to come before any backward pass.
         xr.global_runtime_device_count()
-        cls.require_process_count("torch_xla", xr.process_count(), group)
+        require_process_count("torch_xla", xr.process_count(), group)
         if group.size > 1 and "spatial" in options.spmd_sharding:
             raise UsageError("Spatial sharding works on one host only. Use --spmd_sharding=batch.")
         torch.compiler.set_stance("force_eager")  # A submission's own compiled parts join the step.
@@ -96,7 +89,7 @@ class XlaBackend(PyTorchBackend):
         torch.manual_seed(seed)
         torch_xla.manual_seed(seed)
         met.clear_all()
-        self._seed, self._steps, self._steps_that_compiled = seed, 0, []
+        self._seed, self._recompiles = seed, RecompileWatch()
 
     def device_transfer(
         self, finish: DevicePreprocess | None, *, for_training: bool = False
@@ -154,68 +147,21 @@ class XlaBackend(PyTorchBackend):
     def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
         """There is only one."""
 
-    def warm_up_ddp_buckets(
-        self, loss: Callable[[], Tensor], params: spec.ParameterContainer
-    ) -> None:
-        """A first step leaves nothing behind."""
-
-    def saver(self, params: spec.ParameterContainer) -> ModelSaver:
-        return XlaSaver(params, self.device)
-
     def begin_step(self, step: int) -> None:
         # Left alone, the generator would move on at each sync, those of evals included.
         torch_xla.manual_seed(rng.derive_seed(self._seed or 0, "xla", step) % 2**31)
-        self._compiles_before_step = _compiles()
+        self._recompiles.begin_step()
 
     def flush(self) -> None:
         torch_xla.sync()
 
     def end_step(self, params: spec.ParameterContainer) -> None:
         torch_xla.sync()
-        self._steps += 1
-        if self._steps > _SETTLING_STEPS and _compiles() > self._compiles_before_step:
-            self._note_compile()
+        self._recompiles.end_step()
 
     def wait(self) -> None:
         torch_xla.sync(wait=True)
         xm.wait_device_ops()
 
-    def counts(self) -> dict[str, Any]:
-        fallbacks = (name for name in met.counter_names() if name.startswith("aten::"))
-        return {
-            "compiles": _compiles(),
-            "host_fallbacks": {name: met.counter_value(name) for name in fallbacks},
-        }
-
-    def metrics_report(self) -> str | None:
-        return met.metrics_report()
-
-    @contextlib.contextmanager
-    def trace(self, folder: Path) -> Iterator[None]:
-        xp.start_trace(folder)
-        try:
-            yield
-        finally:
-            xp.stop_trace()
-
     def _choose_device(self) -> torch.device:
         return torch_xla.device()
-
-    def _note_compile(self) -> None:
-        def is_too_often(steps: list[int]) -> bool:
-            streaks = zip(steps, steps[_COMPILES_IN_A_ROW - 1 :], strict=False)
-            in_a_row = any(last - first < _COMPILES_IN_A_ROW for first, last in streaks)
-            return in_a_row or len(steps) >= _COMPILES_IN_ALL
-
-        steps = self._steps_that_compiled
-        if not is_too_often(steps) and is_too_often(steps := [*steps, self._steps]):
-            logging.warning(
-                "The submission keeps recompiling, on its own clock: XLA has compiled %d programs "
-                "in %d steps. Look for a Python number that changes and is used as an exponent, "
-                "an index or a shape, and hold it in a tensor on the device.",
-                *(_compiles(), self._steps),
-            )
-        self._steps_that_compiled = steps
-
-
-BACKEND = XlaBackend

@@ -81,7 +81,7 @@ class Evaluator:
             except _AnotherRankIsFullError:
                 pass
             except Exception as error:
-                if not (smaller and backend.is_out_of_memory(error)):
+                if not (smaller and backend.monitor.is_out_of_memory(error)):
                     raise
                 backend.group.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
             gc.collect()  # The error's frames have held the arrays of the attempt.

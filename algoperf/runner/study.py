@@ -158,7 +158,7 @@ class Study:
                 self._desk.opened(context, point, meta_data)
             )
             if context.settings.capture_jax_trace and context.settings.framework == "jax":
-                stack.enter_context(context.backend.trace(start.folder.traces))
+                stack.enter_context(context.backend.monitor.trace(start.folder.traces))
             start_up = self._start_up | {"restore": restore_sec}
             start_up["setup"] = max(0.0, self._now() - self._began - sum(start_up.values()))
             on_span = self._profile.add if self._profile else None

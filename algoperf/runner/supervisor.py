@@ -1,10 +1,14 @@
 """Runs one trial, and sees to it that its records say how it ended, however it ends."""
 
 import contextlib
+import hashlib
 from typing import Protocol
 
+import numpy as np
 from absl import logging
 
+from algoperf import spec
+from algoperf.backends.base import Backend
 from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import STOPPED, UsageError
 from algoperf.records.summary import Status, Summary
@@ -42,7 +46,7 @@ def supervise(trial: Trial, display: Display) -> Summary:
             watchdog.watching(activity, settings.watchdog_sec, recorder.write_launches),
         ):
             summary = _run(trial, display)
-    if settings.xla_metrics_report and (report := backend.metrics_report()):
+    if settings.xla_metrics_report and (report := backend.monitor.metrics_report()):
         logging.info("XLA's metrics on rank %d:\n%s", backend.group.rank, report)
     display.ended(trial, summary)
     return summary
@@ -56,7 +60,7 @@ def _run(trial: Trial, display: Display) -> Summary:
         status = trial.run(display.evaluated)
         trial.evaluator.warn_if_starved()
         params, _ = backend.unreplicate((state.params, state.model_state))
-        recorder.params_sha256, finite = backend.fingerprint(params)
+        recorder.params_sha256, finite = hash_params(backend, params)
         if len(set(backend.group.gather("the parameters' hash", recorder.params_sha256))) > 1:
             recorder.note_unofficial(
                 "the ranks' parameters differ, so the evals are of no one model"
@@ -70,11 +74,21 @@ def _run(trial: Trial, display: Display) -> Summary:
     return recorder.write_summary(status)
 
 
+def hash_params(backend: Backend, params: spec.ParameterContainer) -> tuple[str, bool]:
+    """Returns the SHA-256 of the parameters, and whether all of them are finite."""
+    digest, finite = hashlib.sha256(), True
+    for name, array in backend.named_arrays(params):
+        digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
+        digest.update(array.tobytes())
+        finite = finite and bool(np.isfinite(array).all())
+    return digest.hexdigest(), finite
+
+
 def _after_error(trial: Trial, error: BaseException) -> Summary:
     backend, step = trial.context.backend, trial.state.global_step
     in_eval = trial.clock.phase == clock.EVALUATE
     is_refusal = trial.clock.phase == clock.RESTORE and isinstance(error, UsageError)
-    advice = backend.advice_on(error, in_eval) if isinstance(error, Exception) else None
+    advice = backend.monitor.advice_on(error, in_eval) if isinstance(error, Exception) else None
     advice = advice or (None if step else trial.context.shims.advice)
     failure = failures.describe(error, backend.group.rank, step, advice)
     trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from algoperf import backends, spec
+from algoperf import spec
+from algoperf.backends import active
 from algoperf.backends.base import BackendOptions
 from algoperf.hyperparameters import make_hyperparameters
 
@@ -31,7 +32,7 @@ BATCH_SIZES = {
 
 def options() -> BackendOptions:
     """The run's, which has --micro_batches and --log_norms."""
-    return backend.options if (backend := backends.running()) else BackendOptions()
+    return backend.options if (backend := active.get_backend()) else BackendOptions()
 
 
 def get_batch_size(workload_name: str) -> int:

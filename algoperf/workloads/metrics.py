@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import math
 from collections.abc import Mapping
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from algoperf import spec
 from algoperf.backends.base import Backend
-from algoperf.data.source import Source
+from algoperf.data.source import Arrays, Source
 from algoperf.workloads.task import Task
 
 _COUNT = "the count of weights"
@@ -36,12 +37,31 @@ class MetricAccumulator:
 
     def metrics(self) -> dict[str, float]:
         """Of all processes, each of which has to ask."""
-        totals = self._backend.sum_over_processes(self._totals)
+        totals = self._totals_of_all_processes()
         count = totals.pop(_COUNT) or math.nan
         means = {name: total / count for name, total in totals.items()}
         means |= self._task.from_means(means)
         if not self._rows:
             return means
-        rows = {name: np.concatenate(batches) for name, batches in self._rows.items()}
+        return means | self._metrics_of_all_rows()
+
+    def _totals_of_all_processes(self) -> dict[str, float]:
+        shares = [self._totals]
+        if not self._backend.is_spmd:  # Under SPMD, `to_host` has given every process all rows.
+            shares = self._backend.group.gather("the sums of an eval", self._totals)
+        return {name: sum(share[name] for share in shares) for name in self._totals}
+
+    def _metrics_of_all_rows(self) -> dict[str, float]:
+        """Has rank 0 compute the metrics that are no mean, from the rows of all processes."""
+        group = self._backend.group
+        rows: Arrays = {name: np.concatenate(batches) for name, batches in self._rows.items()}
         measure = functools.partial(self._task.split_metrics, source=self._source)
-        return means | self._backend.over_all_rows(rows, measure)
+        if self._backend.is_spmd or group.size == 1:
+            return measure(rows)
+        np.savez(packed := io.BytesIO(), allow_pickle=False, **rows)
+        arrived = group.send_to_rank_zero(range(group.size), packed.getvalue())
+        shares = [np.load(io.BytesIO(content)) for _, content in arrived]
+        return group.run_on_rank_zero(
+            "the metrics of a whole split",
+            lambda: measure({name: np.concatenate([s[name] for s in shares]) for name in rows}),
+        )

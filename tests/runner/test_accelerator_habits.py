@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from algoperf.backends.checksum import pytorch as checksums
+from algoperf.backends.monitors.pytorch import PyTorchMonitor
 from algoperf.backends.pytorch import PyTorchBackend
 from algoperf.errors import UsageError
 from algoperf.records import accelerators
@@ -86,7 +87,7 @@ def test_a_devices_own_arithmetic_is_marked(run, monkeypatch, request, platform,
 
 def test_the_summary_has_the_devices_peak_memory(run, monkeypatch):
     assert run(experiment_name="cpu").json()["peak_device_memory_gib"] is None
-    monkeypatch.setattr(PyTorchBackend, "peak_memory_bytes", lambda _: 3 << 29)
+    monkeypatch.setattr(PyTorchMonitor, "peak_memory_bytes", lambda _: 3 << 29)
     assert run().json()["peak_device_memory_gib"] == 1.5
 
 

@@ -1,7 +1,7 @@
 """What saving a state needs from a framework."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class ModelSaver(abc.ABC):
     @abc.abstractmethod
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Takes the saved values of `tensors`."""
+
+    def warm_up_ddp_buckets(self, compute_loss: Callable[[], spec.Tensor]) -> None:
+        """Before a restore, brings the framework to where a first step would have left it."""
+        return
 
     def checksum(self, tensor: spec.Tensor) -> int:
         """Returns a number that differs between replicas whose tensors differ."""

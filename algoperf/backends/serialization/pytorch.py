@@ -1,6 +1,6 @@
 """Saves tensors as views of their storages, so that layouts and shared memory come back too."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -135,6 +135,11 @@ class PyTorchSaver(ModelSaver):
                 else:  # `set_surroundings` will put it back in its place, if that is where it was.
                     is_parameter = isinstance(tensor, nn.Parameter)
                     tensor.data = saved.to(tensor.device) if is_parameter else tensor.copy_(saved)
+
+    def warm_up_ddp_buckets(self, compute_loss: Callable[[], Tensor]) -> None:
+        # DDP regroups its gradients after its first backward pass, which changes how they round.
+        if (backend := current()).group.size > 2 and not backend.is_spmd:
+            compute_loss().backward()
 
     def checksum(self, tensor: Tensor) -> int:
         return checksum_on_device(torch.as_tensor(tensor))

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from algoperf import backends, spec
+from algoperf import spec
+from algoperf.backends import active
 from algoperf.compat.jax import PmapLayout
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.runner.state import TrialState
@@ -52,7 +53,7 @@ class Watcher:
 
 
 def _under_pmap() -> bool:
-    return isinstance(getattr(backends.running(), "layout", None), PmapLayout)
+    return isinstance(getattr(active.get_backend(), "layout", None), PmapLayout)
 
 
 def replicas_differ(state: TrialState) -> bool:

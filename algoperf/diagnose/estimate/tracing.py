@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
-from algoperf import backends, spec
+from algoperf import spec
+from algoperf.backends import active
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.compat import patching
 from algoperf.errors import UsageError
@@ -166,7 +167,7 @@ def loaded(request: TraceRequest, tracer_class: type[Tracer]) -> Iterator[Tracer
     settings = request.settings
     choice = WorkloadChoice(settings, eval_examples=None)
     backend = tracer_class.start_backend(backend_options(settings, choice), request.devices)
-    backends.make_current(backend)
+    active.set_backend(backend)
     with contextlib.ExitStack() as undo:
         undo.callback(_forget_users_modules, set(sys.modules))
         context = load_context(settings, backend, choice, find_submission(settings), undo)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from algoperf import spec
-from algoperf.backends.jax import JaxBackend, gather_to_host, memory_stats
+from algoperf.backends.jax import JaxBackend, gather_to_host
+from algoperf.backends.monitors.jax import memory_stats
 
 _DEFAULT_POOL_SHARE = 0.75  # Of a GPU's memory, which JAX reports as its limit.
 

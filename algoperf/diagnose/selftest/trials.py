@@ -54,7 +54,7 @@ class _Observer:
                 timer.mark(trial.state.params)
             if trial.state.global_step == _SETTLING_STEPS:
                 # cuDNN has tried its kernels with any memory that it found free.
-                context.backend.reset_peak_memory()
+                context.backend.monitor.reset_peak_memory()
             return context.submission.data_selection(*arguments)
 
         def update_params(**arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from algoperf import rules, spec
 from algoperf.backends.base import Backend, BackendOptions
+from algoperf.backends.compile_cache import warm_cache_reason
 from algoperf.compat.shims import LegacyShims
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
@@ -45,7 +46,7 @@ class RunContext:
 
     def unofficial_now(self) -> list[str]:
         """For a trial that starts now: an earlier one may have warmed the cache."""
-        return [*self.unofficial, *filter(None, [self.backend.warm_cache_reason()])]
+        return [*self.unofficial, *filter(None, [warm_cache_reason(self.backend)])]
 
     def call(
         self,

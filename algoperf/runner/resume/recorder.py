@@ -80,8 +80,7 @@ class TrialRecorder:
         if progress:
             self.clock.switch_to(clock.RESTORE)
             self._match_threads(progress["cpu_threads"])
-            context.backend.warm_up_ddp_buckets(any_loss, self.state.params)
-            self._saver.restore(self._start.checkpoint, progress)
+            self._saver.restore(self._start.checkpoint, progress, any_loss)
             context.backend.wait()
 
     def inspect(self) -> None:
@@ -189,7 +188,7 @@ class TrialRecorder:
 
     def _summary(self, status: Status, error: str | None) -> Summary:
         context, state, seconds = self._context, self.state, self.clock.seconds()
-        peak_bytes = context.backend.peak_memory_bytes()
+        peak_bytes = context.backend.monitor.peak_memory_bytes()
         return Summary(
             workload=context.workload_name,
             framework=context.settings.framework,
@@ -218,5 +217,5 @@ class TrialRecorder:
             process_count=context.backend.group.size,
             goodput=self._ledger.goodput(),
             peak_device_memory_gib=peak_bytes and peak_bytes / 2**30,
-            **context.backend.counts(),
+            **context.backend.monitor.compile_counts(),
         )

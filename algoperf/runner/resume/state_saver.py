@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.backends.serialization import encode
 from algoperf.backends.serialization.decode import StateMismatchError, decode
 from algoperf.backends.serialization.encode import Snapshot
 from algoperf.backends.serialization.handlers import Parts
 from algoperf.backends.serialization.registry import ObjectRegistry
+from algoperf.backends.serialization.savers import saver_for
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, Checkpoints, file_name, pack, sha256, unpack
@@ -32,7 +34,7 @@ class StateSaver:
 
     def __init__(self, backend: Backend, state: TrialState, given: Mapping[str, Any]) -> None:
         self._backend, self._group, self._state = backend, backend.group, state
-        self._model = backend.saver(state.params)
+        self._model = saver_for(backend, state.params)
         given = {name: value for name, value in given.items() if value is not None}
         self._inventory = ObjectRegistry(self._model, given, user_code.is_users)
         encode.register_objects(self._inventory, self._roots())
@@ -108,8 +110,14 @@ class StateSaver:
                 draft.progress = fields
         return not fields["lost"]
 
-    def restore(self, checkpoint: Checkpoint | None, progress: Mapping[str, Any]) -> None:
-        """`checkpoint` is None on all ranks but 0."""
+    def restore(
+        self,
+        checkpoint: Checkpoint | None,
+        progress: Mapping[str, Any],
+        compute_loss: Callable[[], spec.Tensor],
+    ) -> None:
+        """Fills the fresh state from `checkpoint`, which is None on all ranks but 0."""
+        self._model.warm_up_ddp_buckets(compute_loss)
 
         def arrays_of(part: str) -> dict[str, np.ndarray]:
             def read(rank: int) -> bytes:

@@ -24,6 +24,6 @@ class StepTrace:
         self._clock.switch_to(clock.LOG)
         if next_step == self._steps.start:
             self._running.callback(logging.info, "The trace is in %s.", self._folder)
-            self._running.enter_context(self._backend.trace(self._folder))
+            self._running.enter_context(self._backend.monitor.trace(self._folder))
         else:
             self._running.close()

@@ -8,6 +8,7 @@ import pytest
 
 from algoperf.data.images import source
 from algoperf.records import csv_writer
+from algoperf.runner.supervisor import hash_params
 from tests import support
 from tests.runner.resume.common import as_if_killed, checkpoint_steps, outcome
 from tests.support import POINT, submission, write
@@ -213,7 +214,7 @@ def test_the_documented_lines_load_the_weights(run, framework, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     exec(code, names)
     params = names["model" if framework == "pytorch" else "params"]
-    assert workload._backend.fingerprint(params)[0] == result.json()["params_sha256"]
+    assert hash_params(workload._backend, params)[0] == result.json()["params_sha256"]
 
 
 @slow

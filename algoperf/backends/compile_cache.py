@@ -1,0 +1,27 @@
+"""Tells whether a trial would be spared some of its compilation, which the rules bill to it."""
+
+import os
+
+from algoperf.backends.base import Backend
+
+
+def users_cache_folder(variable: str) -> str | None:
+    """Returns the folder in this environment variable, if it was the user who put it there."""
+    folder = os.environ.get(variable)
+    if not folder:
+        return None
+    # Inductor puts its own default in its variable, when it is first used.
+    is_inductors = variable.startswith("TORCHINDUCTOR_")
+    return (
+        None if is_inductors and os.path.basename(folder).startswith("torchinductor_") else folder
+    )
+
+
+def warm_cache_reason(backend: Backend) -> str | None:
+    """Returns why a trial that starts now would not pay for its compilation in full, or None."""
+    folder = users_cache_folder(backend.compile_cache_variable)
+    if backend.compiles and folder and os.path.isdir(folder) and os.listdir(folder):
+        return f"{backend.compile_cache_variable} is a warm compile cache"
+    if backend.has_begun_a_trial and backend.kept_between_trials:
+        return f"{backend.kept_between_trials} for an earlier trial of the launch"
+    return None

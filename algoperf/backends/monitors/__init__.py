@@ -1,0 +1,1 @@
+"""Observes a back end's devices: their memory, their compilations and the framework's profiler."""
