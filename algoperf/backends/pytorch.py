@@ -6,8 +6,8 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from algoperf.data.source import Arrays
 from algoperf.distributed.env import Launch, read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
+from algoperf.mixins import add_mixin
 
 _Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
 
@@ -108,6 +109,15 @@ class _CudaStepEnd:
     def block_until_ready(self) -> None:
         with torch.cuda.device(self._device):  # Or a new thread would open GPU 0.
             self._event.synchronize()
+
+
+class CompiledLoss:
+    """A mixin that sends a workload's `loss_fn` through torch.compile, as the reference does."""
+
+    _compiled_loss_fn: Callable[..., dict[str, Tensor]]
+
+    def loss_fn(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        return self._compiled_loss_fn(*arguments, **keywords)
 
 
 class PyTorchBackend(Backend):
@@ -232,7 +242,8 @@ class PyTorchBackend(Backend):
 
     def prepare_loss(self, workload: spec.Workload) -> None:
         if self.compiles and callable(workload.loss_fn):
-            vars(workload)["loss_fn"] = torch.compile(workload.loss_fn)
+            cast(CompiledLoss, workload)._compiled_loss_fn = torch.compile(workload.loss_fn)
+            add_mixin(workload, CompiledLoss)
 
     def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
         if self.group.size > 1:

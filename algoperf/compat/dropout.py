@@ -1,50 +1,59 @@
-"""In v0.5 the harness, and not the submission, gave the model its tuned dropout rate."""
+"""Restores the dropout of rules 0.5, where the harness gave the model its tuned rate.
 
-import functools
+In later versions the submission passes the rate to `model_fn` itself.
+"""
+
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from absl import logging
 
 from algoperf import spec
+from algoperf.mixins import add_mixin
 
 
-class TunedDropout:
-    """Makes that rate the default of `model_fn`, and lets `init_model_fn` set another."""
+class TunedDropout(spec.Workload):
+    """A mixin that makes the tuned rate the default of `model_fn`. `init_model_fn` can set it."""
 
-    def __init__(self, workload: spec.Workload) -> None:
-        self._workload = workload
-        self._rate: float | None = None
-        model_fn, init_model_fn = workload.model_fn, workload.init_model_fn
-        names = list(inspect.signature(model_fn).parameters) if callable(model_fn) else []
-        self._takes_rate = "dropout_rate" in names
-        if not self._takes_rate:
-            return
+    _tuned_dropout_rate: float | None = None
+    _dropout_rate_position: int  # Where `dropout_rate` stands among the arguments of `model_fn`.
 
-        @functools.wraps(model_fn)
-        def with_rate(*arguments: Any, **keywords: Any) -> Any:
-            if self._rate is not None and len(arguments) <= names.index("dropout_rate"):
-                keywords.setdefault("dropout_rate", self._rate)
-            return model_fn(*arguments, **keywords)
+    def model_fn(self, *arguments: Any, **keywords: Any) -> Any:
+        is_passed_by_position = len(arguments) > self._dropout_rate_position
+        if self._tuned_dropout_rate is not None and not is_passed_by_position:
+            keywords.setdefault("dropout_rate", self._tuned_dropout_rate)
+        return super().model_fn(*arguments, **keywords)  # type: ignore[safe-super]
 
-        def init_with_rate(
-            rng: spec.RandomState, dropout_rate: float | None = None, aux_dropout_rate: Any = None
-        ) -> spec.ModelInitState:
-            self._rate = self._rate if dropout_rate is None else dropout_rate
-            if aux_dropout_rate is not None:
-                self._set_aux_rate(aux_dropout_rate)
-            return init_model_fn(rng)
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
+        if dropout_rate is not None:
+            self._tuned_dropout_rate = dropout_rate
+        if aux_dropout_rate is not None:
+            self._set_aux_dropout_rate(aux_dropout_rate)
+        return super().init_model_fn(rng)  # type: ignore[safe-super]
 
-        vars(workload).update(model_fn=with_rate, init_model_fn=init_with_rate)
-
-    def begin_trial(self, hyperparameters: spec.Hyperparameters) -> None:
-        if self._takes_rate:
-            self._rate = getattr(hyperparameters, "dropout_rate", None)
-            self._set_aux_rate(getattr(hyperparameters, "aux_dropout_rate", None))
-        if self._rate is not None:
-            logging.info("As in v0.5, the model's dropout rate is the tuned one, %g.", self._rate)
-
-    def _set_aux_rate(self, rate: float | None) -> None:
-        task = getattr(self._workload, "task", None)
+    def _set_aux_dropout_rate(self, rate: float | None) -> None:
+        task = getattr(self, "task", None)
         if (default := getattr(task, "default_aux_dropout_rate", None)) is not None:
-            vars(self._workload)["aux_dropout_rate"] = default if rate is None else rate
+            self.aux_dropout_rate = default if rate is None else rate
+
+
+def add_tuned_dropout(workload: spec.Workload) -> None:
+    """Adds the mixin to the workload, if its `model_fn` takes a dropout rate."""
+    model_fn = workload.model_fn
+    names = list(inspect.signature(model_fn).parameters) if callable(model_fn) else []
+    if "dropout_rate" in names:
+        cast(TunedDropout, workload)._dropout_rate_position = names.index("dropout_rate")
+        add_mixin(workload, TunedDropout)
+
+
+def use_tuned_rates(workload: TunedDropout, hyperparameters: spec.Hyperparameters) -> None:
+    """Gives the workload the dropout rates of the trial that is about to begin."""
+    workload._tuned_dropout_rate = rate = getattr(hyperparameters, "dropout_rate", None)
+    workload._set_aux_dropout_rate(getattr(hyperparameters, "aux_dropout_rate", None))
+    if rate is not None:
+        logging.info("As in v0.5, the model's dropout rate is the tuned one, %g.", rate)

@@ -59,13 +59,12 @@ def use_pmap(backend: Backend) -> None:
     backend.layout = PmapLayout()
 
 
-def replicate_fresh_models(workload: spec.Workload) -> None:
-    init_model_fn = workload.init_model_fn
+class ReplicatedModels(spec.Workload):
+    """A mixin that gives each fresh model the leading device axis that pmap expects."""
 
-    def init_replicated(*arguments: Any, **keywords: Any) -> spec.ModelInitState:
-        return _replicated(init_model_fn(*arguments, **keywords), jax.devices())
-
-    vars(workload)["init_model_fn"] = init_replicated
+    def init_model_fn(self, *arguments: Any, **keywords: Any) -> spec.ModelInitState:
+        model = super().init_model_fn(*arguments, **keywords)  # type: ignore[safe-super]
+        return _replicated(model, jax.devices())
 
 
 _TREE_FUNCTIONS = ("map", "leaves", "flatten", "unflatten", "structure", "transpose", "reduce")
@@ -121,7 +120,7 @@ def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[...
     return old_function
 
 
-def prepare(found: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
+def prepare(found: SourceScan, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
     if is_old or found.all_of("dotted") & _SIGNS:
         patching.restore_removed_names(_GONE_FROM_JAX | _also_gone() | patching.NUMPY, undo)

@@ -11,9 +11,9 @@ from absl import logging
 
 from algoperf import spec
 from algoperf.backends.base import Backend
-from algoperf.compat import old_names
-from algoperf.compat.dropout import TunedDropout
+from algoperf.compat import dropout, old_names
 from algoperf.compat.source_scan import SourceScan
+from algoperf.mixins import add_mixin
 
 _SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_sharding")
 
@@ -42,7 +42,6 @@ class LegacyShims:
         self.convention = None
         self._backend = backend
         self._uses_jraph = found.uses("jraph")
-        self._dropout: TunedDropout | None = None
         if found.uses(old_names.OLD_PACKAGE):
             old_names.install()
         if found.packages:
@@ -58,26 +57,34 @@ class LegacyShims:
             )
         self._is_old = found.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
         self._has_old_dropout = self._is_old or rules == "0.5"
-        self._framework = importlib.import_module(f"{__package__}.{backend.framework}")
-        self._framework.prepare(found, backend, self._is_old, undo)
+        if backend.framework == "pytorch":
+            from algoperf.compat import pytorch
+
+            pytorch.prepare(found, backend, self._is_old, undo)
+            return
+        from algoperf.compat import jax
+
+        jax.prepare(found, self._is_old, undo)
         if self.convention == "pmap":
             logging.info(
                 "The submission runs under pmap; --jax_convention=jit would say otherwise."
             )
-            self._framework.use_pmap(backend)
+            jax.use_pmap(backend)
 
     def adapt(self, workload: spec.Workload) -> None:
         if self._has_old_dropout:
-            self._dropout = TunedDropout(workload)
+            dropout.add_tuned_dropout(workload)
         if self._uses_jraph and importlib.util.find_spec("jraph"):
             # Graphs come in its tuple once it is loaded, which a step may be the first to do.
             importlib.import_module("jraph")
         if self.convention == "pmap":
-            self._framework.replicate_fresh_models(workload)
+            from algoperf.compat.jax import ReplicatedModels
 
-    def begin_trial(self, hyperparameters: spec.Hyperparameters) -> None:
-        if self._dropout is not None:
-            self._dropout.begin_trial(hyperparameters)
+            add_mixin(workload, ReplicatedModels)
+
+    def begin_trial(self, workload: spec.Workload, hyperparameters: spec.Hyperparameters) -> None:
+        if isinstance(workload, dropout.TunedDropout):
+            dropout.use_tuned_rates(workload, hyperparameters)
 
 
 class _Packages:

@@ -12,6 +12,7 @@ from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.rng import TrialKeys, global_generators_untouched
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.telemetry import input_bound
+from algoperf.workloads.base import Workload
 
 _SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
 _GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
@@ -93,7 +94,7 @@ class Evaluator:
 
     def _evaluate_splits(self) -> dict[str, float]:
         context, state, settings = self._context, self._state, self._context.settings
-        vars(context.workload)["_between_eval_batches"] = self._between_batches
+        self._set_observer(self)
         context.backend.broadcast_buffers(state.params)
         try:
             with context.backend.isolated_randomness(), global_generators_untouched():
@@ -107,9 +108,14 @@ class Evaluator:
                     **({"validation_only": True} if settings.validation_only else {}),
                 )
         finally:
-            del vars(context.workload)["_between_eval_batches"]
+            self._set_observer(None)
 
-    def _between_batches(self) -> None:
+    def _set_observer(self, observer: "Evaluator | None") -> None:
+        if isinstance(self._context.workload, Workload):  # Others have eval loops of their own.
+            self._context.workload.eval_observer = observer
+
+    def between_batches(self) -> None:
+        """Ends the eval on all ranks, if one has run out of memory or was told to stop."""
         self.batches += 1
         is_late = self._stop.age_sec() > _GRACE_SEC
         news = self._context.backend.group.gather(_BATCH_TOPIC, _SIGNALLED if is_late else None)

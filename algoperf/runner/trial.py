@@ -59,7 +59,7 @@ class Trial:
         seed_global_generators(self.point.seed)
         context.backend.begin_trial(self.point.seed)
         context.backend.has_begun_a_trial = True
-        context.shims.begin_trial(recorder.hyperparameters)
+        context.shims.begin_trial(context.workload, recorder.hyperparameters)
         workload._eval_iters = {}
 
         rng, data_dir = self._keys.one("data"), str(context.settings.data_dir)

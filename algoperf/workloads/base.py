@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -22,6 +22,13 @@ from algoperf.workloads.metrics import MetricAccumulator
 from algoperf.workloads.task import Task
 
 
+class EvalObserver(Protocol):
+    """Follows an eval, and can end it early by raising an error."""
+
+    def between_batches(self) -> None:
+        """Is called before each batch of a split, and after its last."""
+
+
 class Workload(spec.Workload):
     """A subclass gives a `task`, a model, a loss, and any other metrics of each example."""
 
@@ -29,6 +36,7 @@ class Workload(spec.Workload):
     task: Task
     # The second rate of v0.5, which `compat/` sets before a model is built. None: as since v0.6.
     aux_dropout_rate: float | None = None
+    eval_observer: EvalObserver | None = None  # The runner sets it for the length of an eval.
 
     def __init__(self, task: Task | None = None, inputs: InputOptions | None = None) -> None:
         super().__init__()
@@ -181,7 +189,8 @@ class Workload(spec.Workload):
         return {"loss": self.loss_fn(batch["targets"], outputs)["per_example"]}
 
     def _between_eval_batches(self) -> None:
-        """The runner puts its own here, to follow an eval and to end one early."""
+        if self.eval_observer is not None:
+            self.eval_observer.between_batches()
 
     def _adopt(self, task: Task) -> None:
         self.task = task

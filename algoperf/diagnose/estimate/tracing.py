@@ -92,7 +92,7 @@ class Tracer(abc.ABC):
         self.state, self.usage, self.keys = TrialState(), Usage(), TrialKeys(0, context.backend)
         values = read_search(context.settings).values[0]
         self.hyperparameters = None if values is None else make_hyperparameters(values)
-        context.shims.begin_trial(self.hyperparameters)
+        context.shims.begin_trial(self.workload, self.hyperparameters)
         self.has_guessed_a_value, self.guessed_branches, self._is_in_step = False, 0, False
 
     @classmethod
