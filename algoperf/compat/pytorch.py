@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from absl import logging
 from torch.optim import lr_scheduler
 
 from algoperf.backends.base import Backend
@@ -24,8 +23,6 @@ def prepare(found: SourceScan, backend: Backend, is_old: bool, undo: contextlib.
     assert isinstance(backend, PyTorchBackend)
     if is_old:
         _put_back_what_torch_removed(undo)
-    if "new_subgroups" in found.all_of("names"):
-        _fit_subgroups(undo)
     if not (backend.group.launch.launcher or backend.is_spmd):
         _stand_in_for_torchrun(found, backend, undo)
 
@@ -42,21 +39,6 @@ def _put_back_what_torch_removed(undo: contextlib.ExitStack) -> None:
         cls = getattr(lr_scheduler, name)
         most = 3 if cls is lr_scheduler.LRScheduler else None  # Subclasses passed it by position.
         patching.patch(cls, "__init__", without_verbose(cls.__init__, most), undo)
-
-
-def _fit_subgroups(undo: contextlib.ExitStack) -> None:
-    """Distributed Shampoo asks for groups of 8 ranks. Their size changes only who does what."""
-    new_subgroups = dist.new_subgroups
-
-    def fitted(group_size: int | None = None, *arguments: Any, **keywords: Any) -> Any:
-        if group_size and group_size > (ranks := dist.get_world_size()):
-            logging.warning(
-                "The submission asks for groups of %d ranks, and gets %d.", group_size, ranks
-            )
-            group_size = ranks
-        return new_subgroups(group_size, *arguments, **keywords)
-
-    patching.patch(dist, "new_subgroups", fitted, undo)
 
 
 def _stand_in_for_torchrun(

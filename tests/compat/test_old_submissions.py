@@ -222,7 +222,7 @@ assert not {"jax", "torch"} & sys.modules.keys()
     [
         ("torch.distributed.new_group([torch.distributed.get_rank()])", False),
         ("torch.distributed.all_reduce(torch.ones(1))", False),
-        ("assert torch.distributed.new_subgroups(group_size=8)[0].size() == 1", False),
+        ("assert torch.distributed.new_subgroups(group_size=1)[0].size() == 1", False),
         ("assert int(os.getenv('WORLD_SIZE')) == 1", False),
         ("assert os.environ['RANK'] + os.environ['WORLD_SIZE'] == '01'", False),
         ("params.register_comm_hook(None, default_hooks.allreduce_hook)", True),
