@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from algoperf import spec
+from algoperf.rules.target import Target
 from algoperf.runner.state import TrialState
 
 
@@ -14,17 +15,19 @@ def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) 
         raise KeyError(f"The eval gave no {name}, only {', '.join(k for k in row if '/' in k)}.")
     # Any workload can be asked which way is up, so none has to declare it.
     state.higher_is_better = bool(workload.has_reached_validation_target({**row, name: math.inf}))
+    target = Target(
+        metric=workload.target_metric_name,
+        value=workload.validation_target_value,
+        higher_is_better=state.higher_is_better,
+    )
 
-    if math.isfinite(row[name]):  # As in a score, no other metric has a say.
-        value, best = row[name], state.best_validation_value
-        better = max if state.higher_is_better else min
-        state.best_validation_value = value if best is None else better(best, value)
-        beaten = bool(workload.has_reached_validation_target(row))
-        state.validation_goal_reached |= beaten
+    if math.isfinite(measured := row[name]):  # As in a score, no other metric has a say.
+        best = state.best_validation_value
+        state.best_validation_value = measured if best is None else target.best([best, measured])
+        is_beaten = bool(workload.has_reached_validation_target(row))
+        state.validation_goal_reached |= is_beaten
         # Equalling the target counts for the score, as published, but does not end the trial.
-        if state.time_to_target_sec is None and (
-            beaten or value == workload.validation_target_value
-        ):
+        if state.time_to_target_sec is None and target.is_hit(measured, is_beaten=is_beaten):
             state.time_to_target_sec, state.steps_to_target = row["score"], state.global_step
 
     if not any(key.startswith("test/") for key in row):

@@ -1,6 +1,5 @@
 """The target of each workload: from the rules, from a targets file, or from the trials' records."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from algoperf.errors import UsageError
 from algoperf.rules import Rules
+from algoperf.rules.target import Target
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.user_files import as_number, read_json
@@ -28,8 +28,8 @@ class Goal:
         """The first row that equals or beats the target. NaN and infinity never do."""
         if target is None:
             return None
-        (rows,) = (values >= target if self.higher_is_better else values <= target).nonzero()
-        return next((int(row) for row in rows if math.isfinite(values[row])), None)
+        wanted = Target(metric=self.metric, value=target, higher_is_better=self.higher_is_better)
+        return wanted.first_hit(values.tolist())
 
     def best_row(self, values: np.ndarray) -> int | None:
         rows = np.flatnonzero(np.isfinite(values))

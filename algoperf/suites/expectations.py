@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
+from algoperf.rules.target import Target
 from algoperf.storage.files import write_json
 from algoperf.suites import overrides
 from algoperf.suites.driver import over_the_limit
@@ -113,9 +114,10 @@ def _final_value(metric: str, bound: float, results: Sequence[JobResult]) -> tup
     ]
     if not finals:
         return "failed", f"no trial ended with a finite {metric} as its target metric"
-    higher = finals[0][1].higher_is_better
-    best = (max if higher else min)(value for value, _ in finals)
-    return _if(best >= bound if higher else best <= bound), (
+    higher = bool(finals[0][1].higher_is_better)
+    target = Target(metric=metric, value=bound, higher_is_better=higher)
+    best = target.best(value for value, _ in finals)
+    return _if(target.is_hit(best)), (
         f"the last validation {metric} is {best:.6g}, and at {'least' if higher else 'most'} "
         f"{bound:g} is expected"
     )

@@ -14,6 +14,7 @@ from algoperf.data.pipeline.samplers import EvalSampler, TrainSampler, shuffled
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.source import Arrays, Source, Splits
 from algoperf.errors import UsageError
+from algoperf.rules.target import Target
 
 DEFAULT_DATA_DIR = "~/data"
 
@@ -120,8 +121,9 @@ class Task(abc.ABC):
         return {name: value for name, value in found.items() if name not in ("model", "tiny")}
 
     def beats(self, measured: float, target: float) -> bool:
-        # Both comparisons are false for NaN.
-        return measured > target if self.higher_is_better else measured < target
+        """Returns whether a measured value of the target metric is good enough to end a trial."""
+        metric, direction = self.target_metric_name, self.higher_is_better
+        return Target(metric=metric, value=target, higher_is_better=direction).is_beaten(measured)
 
 
 def variants(
