@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from algoperf.backends.serialization import handlers
+from algoperf.backends.serialization import handlers, stored_names
 from algoperf.backends.serialization.handlers import TypeHandler
 from algoperf.backends.serialization.model import ModelSaver
 
@@ -109,13 +109,14 @@ class ObjectRegistry:
 
     def name_of(self, value: Any) -> list[str]:
         fields = ",".join(getattr(value, "_fields", ())) if isinstance(value, type) else ""
-        return [str(getattr(value, name, "")) for name in ("__module__", "__qualname__")] + [fields]
+        module, name = (str(getattr(value, key, "")) for key in ("__module__", "__qualname__"))
+        return [*stored_names.to_stored(module, name), fields]
 
     def find(self, name: list[str]) -> Any:
         """A class or a function that is loaded already, and is safe for a file to ask for."""
         if found := self._classes.get(_short(name)):
             return found
-        for found in self._candidates(*name[:2]):
+        for found in self._candidates(*stored_names.from_stored(*name[:2])):
             if self._is_users_own(found) or (isinstance(found, type) and self._holds_data(found)):
                 return found
         return None
