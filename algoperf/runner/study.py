@@ -15,11 +15,12 @@ from algoperf.errors import UsageError, require_packages
 from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock
+from algoperf.runner.loading import code_identity
 from algoperf.runner.loading.context import RunContext, backend_options, load_context
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.user_code import sha256_of
 from algoperf.runner.loading.workload import WorkloadChoice
-from algoperf.runner.resume import code_identity, fingerprint
+from algoperf.runner.resume import fingerprint
 from algoperf.runner.resume.experiment_dir import ExperimentDir
 from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.settings import Settings

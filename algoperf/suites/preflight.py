@@ -13,10 +13,10 @@ from absl import logging
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
-from algoperf.runner.loading import user_code
+from algoperf.runner.loading import code_identity, user_code
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WORKLOAD_FILE, WorkloadChoice
-from algoperf.runner.resume import code_identity, fingerprint
+from algoperf.runner.resume import fingerprint
 from algoperf.runner.tuning import Search
 from algoperf.storage.files import to_json
 from algoperf.suites import overrides

@@ -14,10 +14,9 @@ from algoperf.backends.compile_cache import warm_cache_reason
 from algoperf.compat.shims import LegacyShims
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
-from algoperf.runner.loading import user_code
+from algoperf.runner.loading import code_identity, user_code
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.loading.workload import WorkloadChoice
-from algoperf.runner.resume import code_identity
 from algoperf.runner.settings import Settings
 from algoperf.runner.state import TrialState
 from algoperf.workloads.base import Workload

@@ -6,7 +6,7 @@ from os.path import basename
 from typing import Any
 
 from algoperf.records.summary import Summary
-from algoperf.runner.resume import code_identity
+from algoperf.runner.loading import code_identity
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from algoperf import algorithms
-from algoperf.runner.resume import code_identity
+from algoperf.runner.loading import code_identity
 from algoperf.training import pytorch
 from tests import support
 
