@@ -1,7 +1,8 @@
 # Each target first builds the environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+TEST_VENVS := .venv/installed .venv-xla/installed .venv-xpk/installed .venv-cuda/installed
 
 # pip compiles nothing here, so the first import must. Without bytecode a launch takes thrice as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,13 +15,13 @@ study = OMP_NUM_THREADS=1 $(BIN)/algoperf run --framework=pytorch --workload=dig
 	--rng_seed=$(firstword $(shell echo $1 | cksum)) --eval_every_steps=10 --max_global_steps=2000 \
 	--overwrite --save_checkpoints=false --experiment_dir=$(DEMO) --experiment_name=$1
 
-.PHONY: install demo lint test-quick test test-full bench
+.PHONY: install demo lint test-quick test test-only test-full bench
 
 install: .venv/installed
 
 # Three studies of five trials for each algorithm: one on screen, and the rest two at a time.
 # Each has its own seed, from its name. A trial lasts under a second, so they are scored by steps.
-demo: .venv/installed
+demo: .venv/for-demo
 	$(call study,nadamw/study_0)
 	@$(MAKE) --no-print-directory -j2 $(OTHER_STUDIES:%=study/%)
 	$(BIN)/algoperf report $(DEMO) --by=steps --output_dir=$(DEMO)_report
@@ -39,10 +40,12 @@ lint: .venv/installed
 test-quick: .venv/installed
 	$(PYTEST) -m 'not slow and not full'
 
-test: lint .venv-xla/installed .venv-xpk/installed .venv-cuda/installed
+test: lint test-only
+
+test-only: $(TEST_VENVS)
 	$(PYTEST) -m 'not full'
 
-test-full: lint .venv-xla/installed .venv-xpk/installed .venv-cuda/installed .venv-peers/installed
+test-full: lint $(TEST_VENVS) .venv-peers/installed
 	$(PYTEST)
 
 BENCHMARKS := harness_cost ranks_cost resume_cost xla_feed logged_row optimizer_speed scoring_cost \
@@ -56,10 +59,13 @@ bench: .venv/installed .venv-xla/installed .venv-peers/installed
 bench/%:
 	$(call venv_of,$*)/bin/python -m benchmarks.$*
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard algoperf/data/images/kernel/*.[ch])
+# The demo needs only PyTorch. `make install` later adds JAX and the tools to the same environment.
+.venv/for-demo .venv/installed: pyproject.toml constraints.txt setup.py \
+		$(wildcard algoperf/data/images/kernel/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt \
+		-e '.[$(if $(filter %demo,$@),pytorch,dev)]'
+	touch .venv/for-demo $@
 
 # torch_xla pins its own torch, which can come while .venv is made. The pins of all else are the same.
 XLA_INSTALL := .venv-xla/bin/python -m pip install --quiet --no-compile -c .venv-xla/constraints.txt
