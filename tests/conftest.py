@@ -26,7 +26,12 @@ import pytest
 from algoperf.cli.main import main
 from tests import support
 
-pytest_plugins = ["tests.fixtures.speech", "tests.fixtures.tables", "tests.fixtures.text"]
+pytest_plugins = [
+    "tests.fixtures.speech",
+    "tests.fixtures.tables",
+    "tests.fixtures.text",
+    "tests.real_data",
+]
 pytest.register_assert_rewrite("tests.workloads.promises")
 
 

@@ -31,9 +31,9 @@ from algoperf.data.source import allocate
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset
 from algoperf.workloads.overrides import with_overrides
+from tests import fork_server
 
 ROOT = Path(__file__).parents[1]
-REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
 GOLDEN = ROOT / "tests" / "golden"
 BASELINES = ROOT / "algorithms" / "baselines"
 V2 = "imagenetv2-matched-frequency-format-val"
@@ -76,12 +76,6 @@ def rebuild(name, shape, recipe):
     if "low" in recipe:
         return generator.randint(recipe["low"], recipe["high"], shape)
     return (recipe["offset"] + recipe["scale"] * generator.standard_normal(shape)).astype("float32")
-
-
-def real_sample(name):
-    if not (folder := REAL_DATA / name).is_dir():
-        pytest.skip(f"the real sample is not at {folder}; see docs/development.md")
-    return folder
 
 
 def code_blocks(page):
@@ -252,12 +246,15 @@ def rank_variables(count, env=()):
 class Processes(list):
     """Commands that run side by side and share one console. None outlives the `with`."""
 
-    def __init__(self, commands, variables=None):
+    def __init__(self, commands, variables=None, *, cwd=ROOT, may_fork=True):
         self._out, self._err = (tempfile.TemporaryFile("a+") for _ in "oe")  # noqa: SIM115
-        for command, its in zip(commands, variables or [{}] * len(commands), strict=True):
-            env = os.environ | {name: str(value) for name, value in its.items()}
-            streams = {"stdin": subprocess.DEVNULL, "stdout": self._out, "stderr": self._err}
-            self.append(subprocess.Popen(command, env=env, cwd=ROOT, **streams))
+        for command, changes in zip(commands, variables or [{}] * len(commands), strict=True):
+            env = os.environ | {name: str(value) for name, value in changes.items()}
+            options = {"env": env, "cwd": cwd, "stdout": self._out, "stderr": self._err}
+            if may_fork and fork_server.can_fork(command, env):
+                self.append(fork_server.ForkedProcess(command, **options))
+            else:
+                self.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, **options))
 
     def __enter__(self):
         return self
@@ -281,7 +278,7 @@ class Processes(list):
         wait_until(lambda: condition() or self.have_ended(), 300)
         assert condition(), self.finish()[2]
 
-    def finish(self, timeout_sec=600):
+    def finish(self, timeout_sec=900):
         statuses = [process.wait(timeout_sec) for process in self]
         self._out.seek(0)
         self._err.seek(0)
@@ -314,22 +311,15 @@ class Runner:
         status = main(["run", *self.arguments(**flags), *more])
         return self._result(status, *self._capsys.readouterr(), expect, flags)
 
-    def in_new_process(self, *more, expect=0, env=(), cwd=ROOT, **flags):
-        done = subprocess.run(
-            self.command(*more, **flags),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            env=os.environ | dict(env),
-            cwd=cwd,
-            timeout=900,
-        )
-        return self._result(done.returncode, done.stdout, done.stderr, expect, flags)
+    def in_new_process(self, *more, expect=0, env=(), cwd=ROOT, may_fork=True, **flags):
+        """Runs in a process of its own. `may_fork=False` insists on a new interpreter too."""
+        command = self.command(*more, **flags)
+        with Processes([command], [dict(env)], cwd=cwd, may_fork=may_fork) as process:
+            return self.result_of(process, expect, **flags)
 
     def command(self, *more, launcher=(), **flags):
-        script = ROOT / "submission_runner.py"
         python = xla_python() if flags.get("device") == "xla" else sys.executable
-        return [python, *launcher, str(script), *self.arguments(**flags), *more]
+        return [python, *launcher, str(fork_server.SCRIPT), *self.arguments(**flags), *more]
 
     def as_ranks(self, count, *more, expect=0, env=(), **flags):
         """Without torchrun, which costs seconds and ends the other ranks by itself."""
@@ -384,3 +374,6 @@ def wait_until(condition, timeout_sec=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+from tests.real_data import ROOT as REAL_DATA, real_sample  # TEMP
