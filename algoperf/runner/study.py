@@ -15,10 +15,9 @@ from algoperf.errors import UsageError, require_packages
 from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock
-from algoperf.runner.loading import code_identity
 from algoperf.runner.loading.context import RunContext, backend_options, load_context
+from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
-from algoperf.runner.loading.user_code import sha256_of
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume import fingerprint
 from algoperf.runner.resume.experiment_dir import ExperimentDir
@@ -62,9 +61,10 @@ class Study:
             prefetch_batches=choice.inputs.prefetch_batches,
             transfer_threads=choice.inputs.transfer_threads,
         )
+        sources = SourceFiles(self._submission_path)
         self._facts: dict[str, Any] = {
-            "submission_sha256": sha256_of(self._submission_path),
-            "built_in_identities": code_identity.of_built_ins([self._submission_path]),
+            "submission_sha256": sources.submission_sha256,
+            "built_in_identities": sources.built_in_identities,
         }
         self._require_one_command()
         self._desk = ExperimentDir(self._settings, self._group, search, choice, self._facts)

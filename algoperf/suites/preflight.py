@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,9 @@ from typing import Any
 
 from absl import logging
 
-from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
-from algoperf.runner.loading import code_identity, user_code
+from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WORKLOAD_FILE, WorkloadChoice
 from algoperf.runner.resume import fingerprint
@@ -114,21 +112,11 @@ def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
 
 
 def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict[str, Any]:
-    """`recorded` has a trial's helpers, by their paths from some folder above the submission."""
     match = WORKLOAD_FILE.fullmatch(workload)
-    starts = [submission, Path(match[1]).expanduser()] if match else [submission]
-    files = {source.path for start in starts for source in scan_sources(start).sources}
-    # A survey does not follow imports to other folders on Python's path, as the trial has.
-    folders, names = Path(os.path.abspath(submission)).parents, {file.name for file in files}
-    again = ([folder / p for p in recorded if os.path.isfile(folder / p)] for folder in folders)
-    files |= {file for file in max(again, key=len) if file.name not in names}
-    own = user_code.sha256_of(submission)
-    digests = {
-        str(f): user_code.sha256_of(f) for f in sorted(files) if user_code.is_users_file(str(f))
-    }
-    helpers = {path: digest for path, digest in digests.items() if digest != own}
-    built_ins = code_identity.of_built_ins(files | {submission})
-    return {"submission_sha256": own, "helpers_sha256": helpers, "built_in_identities": built_ins}
+    workload_file = Path(match[1]).expanduser() if match else None
+    sources = SourceFiles.without_import(submission, workload_file, recorded)
+    names = "submission_sha256", "helpers_sha256", "built_in_identities"
+    return {name: getattr(sources, name) for name in names}
 
 
 def _changes(job: Job, result: JobResult, facts: Mapping[str, Any]) -> list[str]:

@@ -10,11 +10,10 @@ import ast
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from algoperf import algorithms
-from algoperf.runner.loading.user_code import sha256_of
 
 TABLE = algorithms.ROOT / "identities.json"
 _DIGITS = 16
@@ -30,16 +29,18 @@ def code_hash(path: Path) -> str:
     return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:_DIGITS]
 
 
-def of_built_ins(files: Iterable[Path]) -> dict[str, str]:
-    """Returns the code hash of each built-in among the files, under the SHA-256 of its bytes."""
-    root = algorithms.ROOT.resolve()
-    return {sha256_of(f): code_hash(f) for f in files if f.resolve().is_relative_to(root)}
+def is_built_in(path: Path) -> bool:
+    return path.resolve().is_relative_to(algorithms.ROOT.resolve())
 
 
-def of_digest(sha256: str, code_hashes: Mapping[str, str]) -> str:
-    """Returns the identity of a file, given its SHA-256 and what `of_built_ins` has recorded."""
-    own = code_hashes.get(sha256, sha256)
-    return _first_revisions().get(sha256[:_DIGITS]) or _first_revisions().get(own, own)
+def file_identity(sha256: str, code_hashes: Mapping[str, str]) -> str:
+    """Returns the identity of the file that has this SHA-256.
+
+    `code_hashes` has the `code_hash` of each built-in file, under the SHA-256 of its bytes. Any
+    other file's identity is its SHA-256.
+    """
+    revision = code_hashes.get(sha256, sha256)
+    return _first_revisions().get(sha256[:_DIGITS]) or _first_revisions().get(revision, revision)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Loads and checks all that the trials of one launch share."""
 
 import contextlib
-import hashlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from algoperf.backends.compile_cache import warm_cache_reason
 from algoperf.compat.shims import LegacyShims
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
-from algoperf.runner.loading import code_identity, user_code
+from algoperf.runner.loading import user_code
+from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.settings import Settings
@@ -30,7 +30,7 @@ class RunContext:
     workload: spec.Workload
     submission: Submission
     shims: LegacyShims
-    sources: dict[str, bytes]  # Of the submission, a user's workload, and their helper modules.
+    sources: SourceFiles
     batch_size: int
     eval_batch_size: int
     budget_sec: float
@@ -104,9 +104,7 @@ def load_context(
     already_imported = user_code.imported_user_files()
     submission = Submission.load(submission_path)
     chosen = choice.load()
-    # The survey also has the helpers that only a step will import.
-    files = {submission_path, *user_code.imported_user_files() - already_imported}
-    files |= {source.path for source in found.sources if user_code.is_users_file(str(source.path))}
+    imported = user_code.imported_user_files() - already_imported
     workload, names = chosen.workload, chosen.batch_size_names
 
     batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
@@ -144,13 +142,10 @@ def load_context(
     _check_train_step_flags(settings, rows // backend.device_count, unit)
     shims.adapt(workload)
     backend.prepare_loss(workload)
-    sources = user_code.read_sources(files)
-    own = submission_path.read_bytes()
+    sources = SourceFiles.after_import(submission_path, found, imported)
     facts = {
-        "helpers_sha256": {
-            k: hashlib.sha256(v).hexdigest() for k, v in sources.items() if v != own
-        },
-        "built_in_identities": code_identity.of_built_ins(files),
+        "helpers_sha256": sources.helpers_sha256,
+        "built_in_identities": sources.built_in_identities,
         "batch_size": batch_size,
         # Under pmap, the state has an entry for each device.
         "layout": f"pmap on {backend.device_count}" if shims.convention == "pmap" else "plain",

@@ -2,13 +2,12 @@
 
 import ast
 import contextlib
-import hashlib
 import importlib.util
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -100,17 +99,6 @@ def imported_user_files() -> set[Path]:
 
 def is_users(module: ModuleType | None) -> bool:
     return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
-
-
-def sha256_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def read_sources(files: Iterable[Path]) -> dict[str, bytes]:
-    """Their contents, by path below the folder that they have in common."""
-    paths = sorted({Path(os.path.abspath(file)) for file in files})
-    root = os.path.commonpath([path.parent for path in paths])
-    return {os.path.relpath(path, root): path.read_bytes() for path in paths}
 
 
 _NOT_USERS = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))

@@ -146,7 +146,10 @@ class ExperimentDir:
             **machine.describe_machine(),
         }
         provenance = Provenance(
-            flags=flags, meta_data=meta_data, hyperparameters=point.values, sources=context.sources
+            flags=flags,
+            meta_data=meta_data,
+            hyperparameters=point.values,
+            sources=context.sources.contents,
         )
         writer = TrialWriter(
             folder, provenance, checkpoint.progress["logs"] if checkpoint else None

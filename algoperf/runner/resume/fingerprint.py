@@ -87,10 +87,11 @@ def _by_identity(facts: Mapping[str, Any], code_hashes: Mapping[str, str]) -> di
     """Returns the facts with the identity of each file in place of its SHA-256."""
     facts = dict(facts)
     if digest := facts.get("submission_sha256"):
-        facts["submission_sha256"] = code_identity.of_digest(digest, code_hashes)
+        facts["submission_sha256"] = code_identity.file_identity(digest, code_hashes)
     if helpers := facts.get("helpers_sha256"):
         facts["helpers_sha256"] = {
-            path: code_identity.of_digest(digest, code_hashes) for path, digest in helpers.items()
+            path: code_identity.file_identity(digest, code_hashes)
+            for path, digest in helpers.items()
         }
     return facts
 
