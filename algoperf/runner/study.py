@@ -5,7 +5,6 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from absl import logging
 
@@ -19,8 +18,8 @@ from algoperf.runner.loading.context import RunContext, backend_options, load_co
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice
-from algoperf.runner.resume import fingerprint
 from algoperf.runner.resume.experiment_dir import ExperimentDir
+from algoperf.runner.resume.fingerprint import Fingerprint
 from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
@@ -62,12 +61,9 @@ class Study:
             transfer_threads=choice.inputs.transfer_threads,
         )
         sources = SourceFiles(self._submission_path)
-        self._facts: dict[str, Any] = {
-            "submission_sha256": sources.submission_sha256,
-            "built_in_identities": sources.built_in_identities,
-        }
+        self._fingerprint = Fingerprint.from_settings(self._settings, sources)
         self._require_one_command()
-        self._desk = ExperimentDir(self._settings, self._group, search, choice, self._facts)
+        self._desk = ExperimentDir(self._settings, self._group, search, choice, self._fingerprint)
         self._start_up = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
@@ -75,9 +71,9 @@ class Study:
         summaries: list[Summary] = []
         self._stop.is_patient = True
         with self._stop.listening(), contextlib.closing(self._desk), self._loaded_job() as context:
-            self._facts |= context.facts
+            self._fingerprint = self._fingerprint.with_context(context)
             self._require_one_command()
-            rng_seed, points, finished = self._desk.plan(self._facts)
+            rng_seed, points, finished = self._desk.plan(self._fingerprint)
             context = replace(context, settings=replace(context.settings, rng_seed=rng_seed))
             self._announce(context, len(points) - len(finished))
             for point in points:
@@ -97,13 +93,13 @@ class Study:
         return StudyResult(place=self._desk.place, summaries=summaries, interrupted=unfinished)
 
     def _require_one_command(self) -> None:
-        ours = fingerprint.config_fingerprint(self._settings, self._facts)
-        leader, *others = self._group.gather("the settings", ours)
+        all_fields = self._group.gather("the settings", vars(self._fingerprint))
+        rank_zero, *others = (Fingerprint(**fields) for fields in all_fields)
         for rank, other in enumerate(others, 1):
-            if found := fingerprint.disagreements(leader, other):
+            if differences := rank_zero.disagreements_with(other):
                 raise UsageError(
                     f"The ranks of a launch must run the same thing, but on rank {rank} "
-                    f"{', and '.join(found)}. For tasks that are independent, set WORLD_SIZE=1."
+                    f"{', and '.join(differences)}. For tasks that are independent, set WORLD_SIZE=1."
                 )
 
     @contextlib.contextmanager
@@ -154,7 +150,9 @@ class Study:
             self._group.gather("the edge of submission time")
 
         with contextlib.ExitStack() as stack:
-            meta_data = self._facts | {"submission_file": str(self._submission_path.absolute())}
+            meta_data = self._fingerprint.as_meta_data() | {
+                "submission_file": str(self._submission_path.absolute())
+            }
             start, launches, restore_sec = stack.enter_context(
                 self._desk.opened(context, point, meta_data)
             )

@@ -27,9 +27,6 @@ class Point:
     values: dict[str, Any] | None  # None under self-tuning.
     drawn: dict[str, Any] | None  # The same, unless an hparams.json has overridden them.
 
-    def identity(self) -> dict[str, Any]:
-        return {"seed": self.seed, "hyperparameters": json.dumps(self.values, sort_keys=True)}
-
 
 @dataclass(frozen=True)
 class Search:

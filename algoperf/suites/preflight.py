@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from algoperf.records.summary import Status
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WORKLOAD_FILE, WorkloadChoice
-from algoperf.runner.resume import fingerprint
-from algoperf.runner.tuning import Search
+from algoperf.runner.resume.fingerprint import SPEED_FLAGS, Fingerprint
+from algoperf.runner.tuning import Point
 from algoperf.storage.files import to_json
 from algoperf.suites import overrides
 from algoperf.suites.options import DEVICES
@@ -72,16 +72,23 @@ def require_same_trials(
     jobs: Sequence[Job], results: Mapping[str, JobResult], data: Mapping[str, Mapping[str, str]]
 ) -> None:
     """A finished job is never launched again, so no runner would see that it is out of date."""
-    sources = functools.cache(_sources)
-    for job in (job for job in jobs if results[job.name].launch):
-        recorded = tuple(results[job.name].launch.get("helpers_sha256", ()))
-        facts = sources(find_submission(job.settings), job.flags["workload"], recorded)
-        facts = facts | {"data": data.get(job.name, {})}
-        if changes := _changes(job, results[job.name], facts):
+    read_sources = functools.cache(SourceFiles.without_import)
+    for job in jobs:
+        result = results[job.name]
+        if not result.launch:
+            continue
+        match = WORKLOAD_FILE.fullmatch(job.flags["workload"])
+        workload_file = Path(match[1]).expanduser() if match else None
+        recorded_helpers = tuple(result.launch.get("helpers_sha256", ()))
+        sources = read_sources(find_submission(job.settings), workload_file, recorded_helpers)
+        fingerprint = Fingerprint.from_settings(job.settings, sources).with_point(_point(job))
+        fingerprint = replace(fingerprint, data=data.get(job.name, {}))
+        if changes := _changes(job, result, fingerprint):
             raise _refusal(job, changes)
-        folder, now = results[job.name].launch.get("data_dir"), job.settings.data_dir
-        if not facts["data"] and "data_dir" in job.flags and folder != str(now):
-            logging.warning("Some trials of %s read %s, and not %s.", job.workload, folder, now)
+        stored_dir, data_dir = result.launch.get("data_dir"), job.settings.data_dir
+        if not fingerprint.data and "data_dir" in job.flags and stored_dir != str(data_dir):
+            message = "Some trials of %s read %s, and not %s."
+            logging.warning(message, job.workload, stored_dir, data_dir)
 
 
 def require_same_setup(job: Job, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -111,32 +118,26 @@ def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
     )
 
 
-def _sources(submission: Path, workload: str, recorded: Collection[str]) -> dict[str, Any]:
-    match = WORKLOAD_FILE.fullmatch(workload)
-    workload_file = Path(match[1]).expanduser() if match else None
-    sources = SourceFiles.without_import(submission, workload_file, recorded)
-    names = "submission_sha256", "helpers_sha256", "built_in_identities"
-    return {name: getattr(sources, name) for name in names}
-
-
-def _changes(job: Job, result: JobResult, facts: Mapping[str, Any]) -> list[str]:
-    settings, summary = job.settings, result.summary
+def _point(job: Job) -> Point:
+    """Returns the job's hyperparameters as a point of a search. Its seed means nothing."""
     values = None if job.point is None else dict(job.point)
-    (point,) = Search([values] * job.trial, range(job.trial, job.trial + 1)).points(0)
-    # With no workload loaded, --workload_config has to speak for its settings.
-    earlier = {name: value for name, value in result.launch.items() if name != "workload_settings"}
-    changes = fingerprint.changes(earlier, settings, facts, point, summary)
-    before = earlier.get("workload", settings.workload)
-    if (before in registry.TASKS) != (settings.workload in registry.TASKS):
-        changes.append(f"the workload was {before}, not {settings.workload}")
-    if summary and summary.status.is_result:
-        changes += [
-            f"--{name} was {earlier[name]}, not {value}"
-            for name in ("deterministic", "torch_compile")
-            if (value := getattr(settings, name)) not in (None, earlier.get(name, value))
-        ]
+    return Point(number=job.trial, of=job.trial, seed=0, values=values, drawn=values)
+
+
+def _changes(job: Job, result: JobResult, fingerprint: Fingerprint) -> list[str]:
+    """Returns, in words, each way in which the trial in the job's folder is not the job's."""
+    settings, summary = job.settings, result.summary
+    # No workload is loaded here, so --workload_config is compared in place of its settings.
+    stored = replace(Fingerprint.from_records(result.launch, summary), workload_settings=None)
+    is_finished = summary is not None and summary.status.is_result
+    changes = fingerprint.changes_since(stored, SPEED_FLAGS if is_finished else ())
+    stored_workload = result.launch.get("workload", settings.workload)
+    if (stored_workload in registry.TASKS) != (settings.workload in registry.TASKS):
+        changes.append(f"the workload was {stored_workload}, not {settings.workload}")
+    if summary and is_finished:
         limit, steps = settings.max_global_steps, summary.global_step
-        is_short = summary.status is Status.STEP_LIMIT and limit != steps
-        if (limit and limit < steps) or (is_short and not earlier.get("save_checkpoints")):
+        is_too_long = limit and limit < steps
+        is_too_short = summary.status is Status.STEP_LIMIT and limit != steps
+        if is_too_long or (is_too_short and not result.launch.get("save_checkpoints")):
             changes.append(f"it ended at step {steps}, and max_global_steps is {limit}")
     return changes

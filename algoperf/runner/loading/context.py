@@ -35,7 +35,8 @@ class RunContext:
     eval_batch_size: int
     budget_sec: float
     input_facts: Mapping[str, str]
-    facts: Mapping[str, Any]  # What it measures, beyond the flags. `sameness.py` compares them.
+    data_identity: Mapping[str, str]  # What identifies each split of the data.
+    workload_settings: Mapping[str, Any]  # The workload's settings that a resume must repeat.
     unofficial: list[str]
 
     @property
@@ -143,17 +144,9 @@ def load_context(
     shims.adapt(workload)
     backend.prepare_loss(workload)
     sources = SourceFiles.after_import(submission_path, found, imported)
-    facts = {
-        "helpers_sha256": sources.helpers_sha256,
-        "built_in_identities": sources.built_in_identities,
-        "batch_size": batch_size,
-        # Under pmap, the state has an entry for each device.
-        "layout": f"pmap on {backend.device_count}" if shims.convention == "pmap" else "plain",
-        "data": chosen.data_identity,
-        "workload_settings": chosen.settings,
-    }
     return RunContext(
-        facts=facts,
+        data_identity=chosen.data_identity,
+        workload_settings=chosen.settings,
         shims=shims,
         settings=settings,
         backend=backend,

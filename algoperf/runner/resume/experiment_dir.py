@@ -20,6 +20,7 @@ from algoperf.records.wandb_log import WandbLog
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.loading.legacy_workload import plain_settings
 from algoperf.runner.loading.workload import WorkloadChoice
+from algoperf.runner.resume.fingerprint import Fingerprint
 from algoperf.runner.resume.plan import ResumePlan
 from algoperf.runner.resume.recorder import ResumeInfo
 from algoperf.runner.settings import Settings
@@ -36,7 +37,7 @@ class ExperimentDir:
         group: ControlGroup,
         search: Search,
         choice: WorkloadChoice,
-        facts: Mapping[str, Any],
+        fingerprint: Fingerprint,
     ) -> None:
         self._settings, self._group, self._search = settings, group, search
         self._workload_folder = f"{choice.name}_{settings.framework}"
@@ -48,7 +49,7 @@ class ExperimentDir:
                 self._home = self._open(self._experiment)
                 on_refusal.callback(self._home.close)
                 self._home.validate()
-                ResumePlan(settings, group.launch, self._home, search, facts)
+                ResumePlan(settings, group.launch, self._home, search, fingerprint)
                 on_refusal.pop_all()
             return [self._home.place, str(self._home.folder.path)]
 
@@ -59,14 +60,16 @@ class ExperimentDir:
         if self._group.is_rank_zero:
             self._home.close()
 
-    def plan(self, facts: Mapping[str, Any]) -> tuple[int, list[Point], dict[int, Summary]]:
+    def plan(self, fingerprint: Fingerprint) -> tuple[int, list[Point], dict[int, Summary]]:
         """Claims the trials. Returns the seed, the points, and the trials that have finished."""
 
         def claim() -> list[Any]:
             home, launch = self._home, self._group.launch
             home.lock()
             # Again, since another launch may have come and gone while the framework loaded.
-            self._earlier = earlier = ResumePlan(self._settings, launch, home, self._search, facts)
+            self._earlier = earlier = ResumePlan(
+                self._settings, launch, home, self._search, fingerprint
+            )
             earlier.make_room()
             home.sync(must=True)
             finished = earlier.finished.values()

@@ -1,115 +1,196 @@
-"""What has to stay the same for a trial to go on, and for ranks to work on one trial."""
+"""Answers the question "is this the same trial?".
+
+A resume asks it of a stored trial, a suite of the trials that its jobs have left, and the ranks of
+a launch of each other. All three build two fingerprints and compare them.
+"""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from os.path import basename
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from algoperf.records.summary import Summary
-from algoperf.runner.loading import code_identity
+from algoperf.runner.loading.code_identity import file_identity
+from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point
 
-# The flags that say what a trial measures.
+if TYPE_CHECKING:
+    from algoperf.runner.loading.context import RunContext
+
+# These flags say what a trial measures, so a resume must repeat them.
 _DEFINING_FLAGS = (
     *("rng_seed", "rules", "tuning_ruleset", "fake_data", "precision", "global_batch_size"),
     *("eval_every_steps", "skip_evals", "validation_only", "micro_batches", "stop_at_target"),
 )
-# Those that also decide what ranks do together.
-_COMMON_FLAGS = (
+# The ranks of a launch must agree on these too, because they decide what the ranks do together.
+_COLLECTIVE_FLAGS = (
     *("framework", "device", "spmd_sharding", "experiment_name", "max_global_steps"),
     *("eval_batch_size", "stop_on_divergence", "save_checkpoints", "checkpoint_every_steps"),
     *("checkpoint_period_sec", "num_tuning_trials", "hparam_start_index", "hparam_end_index"),
     *("hparams", "workload_config", "torch_compile", "trace_steps", "log_norms"),
 )
+# A resume may change these, but a finished trial has taken all of its time under them.
+SPEED_FLAGS = ("deterministic", "torch_compile")
+_ALL_FLAGS = (*_DEFINING_FLAGS, *_COLLECTIVE_FLAGS, *SPEED_FLAGS)
+# If one of these is unset, any stored value is accepted.
+_OPTIONAL_FLAGS = ("rng_seed", "torch_compile")
+# These fields of a fingerprint are stored in meta_data_<n>.json, under the same names.
+_META_DATA_KEYS = (
+    *("submission_sha256", "built_in_identities", "helpers_sha256"),
+    *("batch_size", "layout", "data", "workload_settings"),
+)
 
 
-def changes(
-    earlier: Mapping[str, Any],
-    settings: Settings,
-    facts: Mapping[str, Any],
-    point: Point,
-    summary: Summary | None,
+@dataclass(frozen=True, kw_only=True)
+class Fingerprint:
+    """Holds all that makes a trial the trial that it is: flags, code, data and hyperparameters.
+
+    Only what both fingerprints know is compared. A field is None or empty where it is unknown:
+    before the workload is loaded, or in a stored trial that did not record it.
+    """
+
+    flags: Mapping[str, Any]
+    submission_sha256: str | None = None
+    built_in_identities: Mapping[str, str] = field(default_factory=dict)
+    helpers_sha256: Mapping[str, str] = field(default_factory=dict)  # By path.
+    batch_size: int | None = None
+    layout: str | None = None  # How the training state is laid out on the devices.
+    data: Mapping[str, str] = field(default_factory=dict)  # What identifies each split.
+    workload_settings: Mapping[str, Any] | None = None
+    drawn_point: Mapping[str, Any] | None = None  # The hyperparameters that the search gave.
+    hyperparameters: Mapping[str, Any] | None = None  # Those in use, after any hparams.json.
+
+    @classmethod
+    def from_settings(cls, settings: Settings, sources: SourceFiles) -> "Fingerprint":
+        """Returns what is known of a launch before it has loaded a framework or a workload."""
+        return cls(
+            flags={name: getattr(settings, name) for name in _ALL_FLAGS},
+            submission_sha256=sources.submission_sha256,
+            built_in_identities=sources.built_in_identities,
+            helpers_sha256=sources.helpers_sha256,
+        )
+
+    @classmethod
+    def from_records(cls, launch: Mapping[str, Any], summary: Summary | None) -> "Fingerprint":
+        """Returns a stored trial's fingerprint, given its first launch's flags and meta data."""
+        return cls(
+            flags={name: launch[name] for name in _ALL_FLAGS if name in launch},
+            drawn_point=(launch["drawn_point"] or {}) if "drawn_point" in launch else None,
+            hyperparameters=(summary.hyperparameters or {}) if summary else None,
+            **{key: launch[key] for key in _META_DATA_KEYS if key in launch},
+        )
+
+    def with_context(self, context: "RunContext") -> "Fingerprint":
+        """Returns a copy that also has what loading the submission and the workload has shown."""
+        # Under pmap, the state has an entry for each device.
+        uses_pmap = context.shims.convention == "pmap"
+        return replace(
+            self,
+            built_in_identities=context.sources.built_in_identities,
+            helpers_sha256=context.sources.helpers_sha256,
+            batch_size=context.batch_size,
+            layout=f"pmap on {context.backend.device_count}" if uses_pmap else "plain",
+            data=context.data_identity,
+            workload_settings=context.workload_settings,
+        )
+
+    def with_point(self, point: Point) -> "Fingerprint":
+        """Returns a copy that also has the hyperparameters of one trial."""
+        return replace(self, drawn_point=point.drawn or {}, hyperparameters=point.values or {})
+
+    def as_meta_data(self) -> dict[str, Any]:
+        """Returns the entries of meta_data_<n>.json that `from_records` reads back."""
+        return {key: getattr(self, key) for key in _META_DATA_KEYS}
+
+    def changes_since(self, stored: "Fingerprint", more_flags: Iterable[str] = ()) -> list[str]:
+        """Returns, in words, each way in which a stored trial is not this one."""
+        names = list(_DEFINING_FLAGS)
+        if stored.workload_settings is None:  # The flag has to stand in for the settings.
+            names.append("workload_config")
+        names += more_flags
+        unset = {name for name in _OPTIONAL_FLAGS if self.flags[name] is None}
+        return _compare(stored, self, [name for name in names if name not in unset], "was")
+
+    def disagreements_with(self, other_rank: "Fingerprint") -> list[str]:
+        """Returns, in words, each way in which another rank is not running what this one is."""
+        return _compare(other_rank, self, (*_DEFINING_FLAGS, *_COLLECTIVE_FLAGS), "is")
+
+
+def checkpoint_stamp(point: Point) -> dict[str, Any]:
+    """Returns the seed and hyperparameters by which a checkpoint says which trial wrote it."""
+    return {"seed": point.seed, "hyperparameters": json.dumps(point.values, sort_keys=True)}
+
+
+def _compare(
+    actual: Fingerprint, expected: Fingerprint, flag_names: Iterable[str], verb: str
 ) -> list[str]:
-    """In words. What the earlier launch did not record cannot be compared."""
-    given = {name: getattr(settings, name) for name in _DEFINING_FLAGS}
-    if given["rng_seed"] is None:
-        del given["rng_seed"]
-    if "workload_settings" not in earlier:
-        given["workload_config"] = settings.workload_config
-    found = [f"--{name} was {old}, not {new}" for name, old, new in _changed(earlier, given)]
-    found += _changed_facts(earlier, facts, "was")
-    pairs = [(earlier.get("drawn_point", point.drawn), point.drawn)]
-    if summary is not None:
-        pairs.append((summary.hyperparameters, point.values))
-    for before, now in ((before or {}, now or {}) for before, now in pairs):
-        found += [
-            f"the hyperparameter {name} was {before.get(name)}, not {now.get(name)}"
-            for name in before | now
-            if _as_stored(before.get(name)) != _as_stored(now.get(name))
+    """Returns a clause for each difference, such as "--rng_seed was 1, not 2"."""
+
+    def clauses(subject: str, values: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{subject.format(name)} {verb} {values[name]}, not {other}"
+            for name, other in others.items()
+            if name in values and _as_stored(values[name]) != _as_stored(other)
         ]
-    return list(dict.fromkeys(found))
+
+    differences = clauses("--{}", actual.flags, {name: expected.flags[name] for name in flag_names})
+    differences += [f"{file} {verb} different" for file in _changed_files(actual, expected)]
+    differences += clauses("the {}", _batch_and_layout(actual), _batch_and_layout(expected))
+    differences += clauses("the data set's {} split", actual.data, expected.data)
+    differences += clauses(
+        "the workload's {}", actual.workload_settings or {}, expected.workload_settings or {}
+    )
+    for point, expected_point in (
+        (actual.drawn_point, expected.drawn_point),
+        (actual.hyperparameters, expected.hyperparameters),
+    ):
+        if point is not None and expected_point is not None:
+            # A hyperparameter that only one side has is a difference too.
+            absent = dict.fromkeys([*point, *expected_point])
+            differences += clauses(
+                "the hyperparameter {}", {**absent, **point}, {**absent, **expected_point}
+            )
+    return list(dict.fromkeys(differences))
 
 
-def config_fingerprint(settings: Settings, facts: Mapping[str, Any]) -> dict[str, Any]:
-    flags = {name: getattr(settings, name) for name in (*_DEFINING_FLAGS, *_COMMON_FLAGS)}
-    return {"flags": flags, "facts": facts}
+def _batch_and_layout(fingerprint: Fingerprint) -> dict[str, Any]:
+    values = {"batch size": fingerprint.batch_size, "layout": fingerprint.layout}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def disagreements(leader: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
-    """Between the `config_fingerprint` of rank 0 and that of another."""
-    flags = _changed(other["flags"], leader["flags"])
-    found = [f"--{name} is {theirs}, not {ours}" for name, theirs, ours in flags]
-    return found + _changed_facts(other["facts"], leader["facts"], "is")
+def _changed_files(actual: Fingerprint, expected: Fingerprint) -> Iterator[str]:
+    """Yields a description of each source file that is not the same in the two fingerprints."""
+    code_hashes = {**actual.built_in_identities, **expected.built_in_identities}
+
+    def is_same(sha256: str, other_sha256: str) -> bool:
+        return file_identity(sha256, code_hashes) == file_identity(other_sha256, code_hashes)
+
+    submission, expected_submission = actual.submission_sha256, expected.submission_sha256
+    if submission and expected_submission and not is_same(submission, expected_submission):
+        yield "the submission's file"
+    for path, sha256 in expected.helpers_sha256.items():
+        counterparts = _counterparts(path, actual.helpers_sha256, expected.helpers_sha256)
+        if counterparts and not any(is_same(sha256, other) for other in counterparts):
+            yield f"the file {path}"
 
 
-def _changed_facts(earlier: Mapping[str, Any], facts: Mapping[str, Any], was: str) -> list[str]:
-    code_hashes = earlier.get("built_in_identities", {}) | facts.get("built_in_identities", {})
-    found = []
-    for key, old, new in _changed(*(_by_identity(f, code_hashes) for f in (earlier, facts))):
-        if key == "submission_sha256":
-            found.append(f"the submission's file {was} different")
-        elif key == "helpers_sha256":
-            found += [f"the file {name} {was} different" for name in _changed_files(old, new)]
-        elif key in ("batch_size", "layout"):
-            found.append(f"the {key.replace('_', ' ')} {was} {old}, not {new}")
-        elif key == "data":
-            found += [
-                f"the data set's {split} split {was} {a}, not {b}"
-                for split, a, b in _changed(old, new)
-            ]
-        elif key == "workload_settings":
-            found += [f"the workload's {n} {was} {a}, not {b}" for n, a, b in _changed(old, new)]
-    return found
+def _counterparts(path: str, actual: Mapping[str, str], expected: Mapping[str, str]) -> list[str]:
+    """Returns the hashes of the actual helpers that may be the expected helper at `path`.
 
-
-def _by_identity(facts: Mapping[str, Any], code_hashes: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the facts with the identity of each file in place of its SHA-256."""
-    facts = dict(facts)
-    if digest := facts.get("submission_sha256"):
-        facts["submission_sha256"] = code_identity.file_identity(digest, code_hashes)
-    if helpers := facts.get("helpers_sha256"):
-        facts["helpers_sha256"] = {
-            path: code_identity.file_identity(digest, code_hashes)
-            for path, digest in helpers.items()
-        }
-    return facts
-
-
-def _changed_files(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
-    """Paths start from the folder that the files share, so after a move only the names are left."""
-    moved = {path: digest for path, digest in earlier.items() if path not in now}
-    for path, digest in now.items():
-        namesakes = [its for p, its in moved.items() if basename(p) == basename(path)]
-        if digest not in ([earlier[path]] if path in earlier else namesakes or [digest]):
-            yield path
-
-
-def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    shared = ((name, earlier[name], value) for name, value in now.items() if name in earlier)
-    return [(name, old, new) for name, old, new in shared if _as_stored(old) != _as_stored(new)]
+    Paths start from the folder that the files share, so moving one file can change them all. A
+    helper whose path has no match is therefore matched by its file name.
+    """
+    if path in actual:
+        return [actual[path]]
+    return [
+        sha256
+        for other_path, sha256 in actual.items()
+        if other_path not in expected and basename(other_path) == basename(path)
+    ]
 
 
 def _as_stored(value: Any) -> Any:
-    """JSON has no tuples, and ours has null for infinity."""
+    """Returns a value as our JSON files give it back: a tuple as a list, and infinity as None."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)

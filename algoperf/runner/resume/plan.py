@@ -13,7 +13,7 @@ from algoperf.records.checkpoints import Checkpoint, Checkpoints, DamagedError
 from algoperf.records.folders import HPARAMS_FILE
 from algoperf.records.local_store import LocalStore
 from algoperf.records.summary import Summary, read_summary
-from algoperf.runner.resume import fingerprint
+from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search, read_point
 
@@ -27,9 +27,8 @@ class ResumePlan:
         launch: Launch,
         home: LocalStore,
         search: Search,
-        facts: Mapping[str, Any],
+        fingerprint: Fingerprint,
     ) -> None:
-        """`facts` are the keys of the meta data that are known so far."""
         self._settings, self._launch, self._home = settings, launch, home
         self._folder = folder = home.folder
         self._numbers = search.numbers
@@ -43,7 +42,7 @@ class ResumePlan:
         self.points: list[Point] = []
         for point in search.points(self.rng_seed):
             if point.number in self._resumed:
-                point = self._take_up(point, facts)
+                point = self._take_up(point, fingerprint)
             elif not settings.overwrite:
                 point = self._with_stored_values(point)
             self.points.append(point)
@@ -124,7 +123,7 @@ class ResumePlan:
                     "Move it away, or choose another --experiment_name."
                 )
 
-    def _take_up(self, point: Point, facts: Mapping[str, Any]) -> Point:
+    def _take_up(self, point: Point, fingerprint: Fingerprint) -> Point:
         folder, earlier = self._folder.trial(point.number), self._resumed[point.number]
         summary = read_summary(folder)
         if summary is None and "version.algoperf" not in earlier and any(folder.glob("*.csv")):
@@ -132,7 +131,8 @@ class ResumePlan:
         point = self._with_stored_values(point)
         if summary is not None:  # Slices that drew their seeds each have their own.
             point = replace(point, seed=summary.seed)
-        if changes := fingerprint.changes(earlier, self._settings, facts, point, summary):
+        stored = Fingerprint.from_records(earlier, summary)
+        if changes := fingerprint.with_point(point).changes_since(stored):
             raise self._refusal(point, ", and ".join(changes))
 
         checkpoints, newest = Checkpoints(folder), None
@@ -153,7 +153,7 @@ class ResumePlan:
     def _require_fit(self, point: Point, checkpoint: Checkpoint) -> None:
         progress, limit = checkpoint.progress, self._settings.max_global_steps
         name, step = checkpoint.folder.name, progress["state"]["global_step"]
-        if progress["trial"] != point.identity():
+        if progress["trial"] != checkpoint_stamp(point):
             raise self._refusal(point, f"{name} is from another seed or point")
         if limit and limit < step:
             raise self._refusal(point, f"--max_global_steps={limit} is before its {name}")

@@ -16,6 +16,7 @@ from algoperf.records.trial_writer import Writer
 from algoperf.runner import clock
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import CountedQueue
+from algoperf.runner.resume.fingerprint import checkpoint_stamp
 from algoperf.runner.resume.state_saver import StateSaver
 from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import disk_space
@@ -148,7 +149,7 @@ class TrialRecorder:
     def _progress(self, position: int) -> dict[str, Any]:
         backend = self._context.backend
         return {
-            "trial": self.point.identity(),
+            "trial": checkpoint_stamp(self.point),
             "state": self.state.plain_fields(),
             "positions": backend.group.gather("the position in the data", position),
             "seconds": self.clock.seconds(),
