@@ -16,7 +16,7 @@ from algoperf.errors import UsageError
 from algoperf.runner.loading import user_code
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
-from algoperf.runner.loading.workload import WorkloadChoice
+from algoperf.runner.loading.workload import LoadedWorkload, WorkloadChoice
 from algoperf.runner.settings import Settings
 from algoperf.runner.state import TrialState
 from algoperf.workloads.base import Workload
@@ -100,22 +100,64 @@ def load_context(
     submission_path: Path,
     undo: contextlib.ExitStack,
 ) -> RunContext:
-    found = scan_sources(submission_path)
-    shims = LegacyShims(found, backend, settings.jax_convention, settings.rules, undo)
+    """Imports the submission and the workload, and checks that they can run together.
+
+    Whatever it patches for an older submission is taken back when `undo` closes.
+    """
+    scan = scan_sources(submission_path)
+    shims = LegacyShims(scan, backend, settings.jax_convention, settings.rules, undo)
     already_imported = user_code.imported_user_files()
     submission = Submission.load(submission_path)
-    chosen = choice.load()
+    loaded = choice.load()
     imported = user_code.imported_user_files() - already_imported
-    workload, names = chosen.workload, chosen.batch_size_names
+    workload = loaded.workload
 
+    batch_size, eval_batch_size = _batch_sizes(settings, submission, loaded, backend.device_count)
+    unofficial = _departures_from_rules(settings, backend, workload, batch_size, eval_batch_size)
+    _check_train_step_flags(settings, workload, batch_size, backend.device_count)
+    shims.adapt(workload)
+    backend.prepare_loss(workload)
+    budget_factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
+    return RunContext(
+        settings=settings,
+        backend=backend,
+        workload_name=choice.name,
+        workload=workload,
+        submission=submission,
+        shims=shims,
+        sources=SourceFiles.after_import(submission_path, scan, imported),
+        batch_size=batch_size,
+        eval_batch_size=eval_batch_size,
+        budget_sec=budget_factor * workload.max_allowed_runtime_sec,
+        input_facts=loaded.input_facts,
+        data_identity=loaded.data_identity,
+        workload_settings=loaded.settings,
+        unofficial=unofficial + loaded.unofficial,
+    )
+
+
+def _batch_sizes(
+    settings: Settings, submission: Submission, loaded: LoadedWorkload, device_count: int
+) -> tuple[int, int]:
+    """Returns the global batch sizes of training and of evals. A flag beats the submission."""
+    names = loaded.batch_size_names
     batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
-    eval_batch_size = settings.eval_batch_size or workload.eval_batch_size
+    eval_batch_size = settings.eval_batch_size or loaded.workload.eval_batch_size
     if submission.get_eval_batch_size and not settings.eval_batch_size:
         eval_batch_size = ask_batch_size(submission.get_eval_batch_size, names)
-    check_divisible("Batch size", batch_size, backend.device_count)
-    check_divisible("Eval batch size", eval_batch_size, backend.device_count)
+    check_divisible("Batch size", batch_size, device_count)
+    check_divisible("Eval batch size", eval_batch_size, device_count)
+    return batch_size, eval_batch_size
 
-    factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
+
+def _departures_from_rules(
+    settings: Settings,
+    backend: Backend,
+    workload: spec.Workload,
+    batch_size: int,
+    eval_batch_size: int,
+) -> list[str]:
+    """Returns each reason for which the flags or the device make a run unofficial."""
     departures = {
         "the data is fake": settings.fake_data,
         f"--global_batch_size={batch_size} overrides the submission's": settings.global_batch_size,
@@ -136,44 +178,25 @@ def load_context(
             and workload.loss_type is spec.LossType.CTC_LOSS
         ),
     }
+    return [reason for reason, applies in departures.items() if applies]
+
+
+def _check_train_step_flags(
+    settings: Settings, workload: spec.Workload, batch_size: int, device_count: int
+) -> None:
+    """Refuses --micro_batches and --log_norms where the train step could not follow them."""
     rows = batch_size
     if isinstance(workload, Workload):
         rows = workload.rows_in_a_batch(batch_size, str(settings.data_dir))
-    unit = "examples" if rows == batch_size else "shards"
-    _check_train_step_flags(settings, rows // backend.device_count, unit)
-    shims.adapt(workload)
-    backend.prepare_loss(workload)
-    sources = SourceFiles.after_import(submission_path, found, imported)
-    return RunContext(
-        data_identity=chosen.data_identity,
-        workload_settings=chosen.settings,
-        shims=shims,
-        settings=settings,
-        backend=backend,
-        workload_name=choice.name,
-        workload=workload,
-        submission=submission,
-        sources=sources,
-        batch_size=batch_size,
-        eval_batch_size=eval_batch_size,
-        input_facts=chosen.input_facts,
-        budget_sec=factor * workload.max_allowed_runtime_sec,
-        unofficial=[reason for reason, applies in departures.items() if applies]
-        + chosen.unofficial,
-    )
-
-
-def _check_train_step_flags(settings: Settings, rows_per_device: int, unit: str) -> None:
-    parts = settings.micro_batches
-    if (
-        parts > 1 or settings.log_norms
-    ) and f"algoperf.training.{settings.framework}" not in sys.modules:
+    rows_per_device, unit = rows // device_count, "examples" if rows == batch_size else "shards"
+    uses_our_train_step = f"algoperf.training.{settings.framework}" in sys.modules
+    if (settings.micro_batches > 1 or settings.log_norms) and not uses_our_train_step:
         raise UsageError(
             "--micro_batches and --log_norms are for the train step of algoperf.training, and this "
             "submission has its own. Drop them."
         )
-    if rows_per_device % parts:
+    if rows_per_device % settings.micro_batches:
         raise UsageError(
-            f"--micro_batches={parts} does not divide the {rows_per_device} {unit} that a "
-            "device has of each batch."
+            f"--micro_batches={settings.micro_batches} does not divide the {rows_per_device} "
+            f"{unit} that a device has of each batch. Choose a number that does."
         )

@@ -46,7 +46,7 @@ def name_of(workload: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChosenWorkload:
+class LoadedWorkload:
     workload: spec.Workload
     batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
     unofficial: list[str]
@@ -88,7 +88,7 @@ class WorkloadChoice:
     def expands_cuda_segments(self) -> bool:
         return self._dataset is not None and self._dataset.task.expands_cuda_segments
 
-    def load(self) -> ChosenWorkload:
+    def load(self) -> LoadedWorkload:
         unofficial = []
         if self._overrides:
             changes = (k if k == "tiny" and v else f"{k}={v}" for k, v in self._overrides.items())
@@ -107,7 +107,7 @@ class WorkloadChoice:
                 workload = legacy_workload.build(kind, self._settings, self._overrides)
         base = rules.load(self._settings.rules).base_of(self.name)
         names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
-        return ChosenWorkload(
+        return LoadedWorkload(
             workload=workload,
             batch_size_names=list(names),
             unofficial=unofficial,
