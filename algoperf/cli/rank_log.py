@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from absl import logging
 
 from algoperf.distributed.failure_monitor import Failure
-from algoperf.records.folders import LOGS_FOLDER
+from algoperf.records.folders import open_rank_log
 
 
 class RankLog:
@@ -46,16 +46,14 @@ class RankLog:
             yield
 
     def move_to(self, trial_folder: Path) -> None:
-        path = trial_folder / LOGS_FOLDER / f"rank_{self._rank}.log"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+            file = open_rank_log(trial_folder, self._rank)
         except OSError as error:
             logging.error("Its log cannot be written: %s", error)
             return
         early = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
         self._close()
-        self._file, self._path = file, path
+        self._file, self._path = file, Path(file.name)
         self.write(early)
 
     def write(self, text: str) -> None:

@@ -8,7 +8,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 HPARAMS_FILE = "hparams.json"
 FIRST_FILE = "flags_0.json"
@@ -35,6 +35,16 @@ class WorkloadFolder:
     @property
     def traces(self) -> Path:
         return self.path / "traces"
+
+    def step_traces(self, number: int) -> Path:
+        """Returns the folder for the profiler's traces of one trial's steps."""
+        return self.traces / f"of_{self.trial(number).name}"
+
+    def hparams_file(self, number: int) -> Path:
+        return self.trial(number) / HPARAMS_FILE
+
+    def has_csv_files(self, number: int) -> bool:
+        return any(self.trial(number).glob("*.csv"))
 
     def trial_numbers(self) -> list[int]:
         names = os.listdir(self.path) if self.path.is_dir() else []
@@ -96,3 +106,10 @@ class WorkloadFolder:
             key=lambda n: (n == FIRST_FILE, not n.startswith("checkpoint_"), n != "summary.json"),
         )
         return [self.trial(number) / name for name in names]
+
+
+def open_rank_log(trial_folder: Path, rank: int) -> TextIO:
+    """Opens a rank's log file in a trial's folder, to be appended to a line at a time."""
+    path = trial_folder / LOGS_FOLDER / f"rank_{rank}.log"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")

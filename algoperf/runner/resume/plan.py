@@ -67,7 +67,7 @@ class ResumePlan:
                 path = f"{self._home.name_of(point.number)}/{HPARAMS_FILE}"
                 logging.warning("%s overrides point %d of the search.", path, point.number)
         is_slice = (settings.hparam_start_index, settings.hparam_end_index) != (None, None)
-        others = [f"trial_{n}" for n in folder.trial_numbers() if n not in self._numbers]
+        others = [folder.trial(n).name for n in folder.trial_numbers() if n not in self._numbers]
         if settings.overwrite and others and not is_slice:
             logging.warning(
                 "%s also has %s, which this launch does not replace. Remove them, or they will be "
@@ -126,7 +126,8 @@ class ResumePlan:
     def _take_up(self, point: Point, fingerprint: Fingerprint) -> Point:
         folder, earlier = self._folder.trial(point.number), self._resumed[point.number]
         summary = read_summary(folder)
-        if summary is None and "version.algoperf" not in earlier and any(folder.glob("*.csv")):
+        is_from_this_harness = summary is not None or "version.algoperf" in earlier
+        if not is_from_this_harness and self._folder.has_csv_files(point.number):
             raise self._refusal(point, "it has results but no summary.json")
         point = self._with_stored_values(point)
         if summary is not None:  # Slices that drew their seeds each have their own.
@@ -175,7 +176,7 @@ class ResumePlan:
         )
 
     def _with_stored_values(self, point: Point) -> Point:
-        path = self._folder.trial(point.number) / HPARAMS_FILE
+        path = self._folder.hparams_file(point.number)
         if point.values is None or not path.exists():
             return point
         return replace(point, values=read_point(path))

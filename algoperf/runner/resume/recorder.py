@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from absl import logging
@@ -43,7 +42,7 @@ class TrialRecorder:
     ) -> None:
         self.point, self.writer, self.clock = start.point, start.writer, timer
         self.folder = start.folder.trial(start.point.number)
-        self.traces: Path = start.folder.traces / f"of_{self.folder.name}"
+        self.traces = start.folder.step_traces(start.point.number)
         self.state = TrialState()
         self.position = 0
         self.params_sha256: str | None = None
