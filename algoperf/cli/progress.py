@@ -47,7 +47,7 @@ class PlainDisplay:
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        self.log.move_to(trial.recorder.folder)
+        self.log.move_to(trial.files.folder)
         logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
         logging.info("Hyperparameters: %s", trial.point.values)
         over = threading.Event()
@@ -82,7 +82,7 @@ class LiveDisplay:
         from rich.console import Console
         from rich.live import Live
 
-        self.log.move_to(trial.recorder.folder)
+        self.log.move_to(trial.files.folder)
         with Live(
             get_renderable=lambda: _panel(trial),
             console=Console(stderr=True),

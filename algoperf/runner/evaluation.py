@@ -11,6 +11,7 @@ from algoperf.runner.loading.context import RunContext
 from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.rng import TrialKeys, global_generators_untouched
 from algoperf.runner.signals import StopRequest
+from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import input_bound
 from algoperf.workloads.base import Workload
 
@@ -30,10 +31,16 @@ class _AnotherRankIsFullError(Exception):
 
 class Evaluator:
     def __init__(
-        self, context: RunContext, recorder: TrialRecorder, keys: TrialKeys, stop: StopRequest
+        self,
+        context: RunContext,
+        state: TrialState,
+        trial_clock: clock.Clock,
+        recorder: TrialRecorder,
+        keys: TrialKeys,
+        stop: StopRequest,
     ) -> None:
         self._context, self._recorder, self._keys, self._stop = context, recorder, keys, stop
-        self._state, self._clock = recorder.state, recorder.clock
+        self._state, self._clock = state, trial_clock
         self._starved = False
         self._batch_size = context.eval_batch_size
         self.batches = 0

@@ -36,6 +36,17 @@ class TrialState:
     steps_to_target: int | None = None
     diverged_at_step: int | None = None
 
+    @classmethod
+    def from_progress(cls, progress: Mapping[str, Any], step_limit: int | None) -> "TrialState":
+        """Returns a checkpoint's state, but for the arrays, which are restored into it later.
+
+        A trial that ended at its step limit is open again if `step_limit` is higher.
+        """
+        state = cls(**progress["state"])
+        state.eval_results += [(row["global_step"], dict(row)) for row in progress["logs"]["evals"]]
+        state.training_complete = state.submission_stopped or state.global_step == step_limit
+        return state
+
     def plain_fields(self) -> dict[str, Any]:
         """Those that a checkpoint's JSON holds as they are."""
         apart = ("params", "model_state", "optimizer_state", "eval_results")

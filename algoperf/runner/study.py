@@ -20,7 +20,6 @@ from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume.experiment_dir import ExperimentDir
 from algoperf.runner.resume.fingerprint import Fingerprint
-from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.supervisor import Display, supervise
@@ -153,19 +152,15 @@ class Study:
             meta_data = self._fingerprint.as_meta_data() | {
                 "submission_file": str(self._submission_path.absolute())
             }
-            start, launches, restore_sec = stack.enter_context(
-                self._desk.opened(context, point, meta_data)
-            )
+            files = stack.enter_context(self._desk.opened(context, point, meta_data))
             if context.settings.capture_jax_trace and context.settings.framework == "jax":
-                stack.enter_context(context.backend.monitor.trace(start.folder.traces))
-            start_up = self._start_up | {"restore": restore_sec}
+                stack.enter_context(context.backend.monitor.trace(files.traces))
+            start_up = self._start_up | {"restore": files.resume.search_sec}
             start_up["setup"] = max(0.0, self._now() - self._began - sum(start_up.values()))
             on_span = self._profile.add if self._profile else None
             timer = clock.Clock(wait_for_all, self._now, on_span)
-            recorder = TrialRecorder(
-                context, start, timer, GoodputTracker(launches, timer, start_up)
-            )
-            summary = supervise(Trial(context, recorder, self._stop), display)
+            goodput = GoodputTracker(files.resume.launches, timer, start_up)
+            summary = supervise(Trial(context, point, files, timer, goodput, self._stop), display)
         self._began, self._start_up = self._now(), {}
         if self._profile is not None:
             self._profile.add(profile.WHOLE, summary.wall_sec - sum(timer.carried.values()))

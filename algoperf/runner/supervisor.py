@@ -36,7 +36,7 @@ def supervise(trial: Trial, display: Display) -> Summary:
 
     def failure_hooks(failure: Failure) -> None:
         recorder.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
-        recorder.sync()
+        trial.files.sync()
 
     with contextlib.ExitStack() as stack:
         backend.group.failure_hooks.append(failure_hooks)
@@ -56,7 +56,7 @@ def _run(trial: Trial, display: Display) -> Summary:
     recorder, state, backend = trial.recorder, trial.state, trial.context.backend
     try:
         recorder.write_summary()
-        recorder.sync()
+        trial.files.sync()
         status = trial.run(display.evaluated)
         trial.evaluator.warn_if_starved()
         params, _ = backend.unreplicate((state.params, state.model_state))
@@ -102,7 +102,7 @@ def _after_error(trial: Trial, error: BaseException) -> Summary:
     if not failures.ends_the_launch(error):
         return trial.recorder.write_summary(status, reason)
     with contextlib.suppress(OSError):
-        if not (is_refusal and trial.recorder.put_back_earlier_summary()):
+        if not (is_refusal and trial.recorder.restore_earlier_summary()):
             trial.recorder.write_summary(status, reason)
     raise error
 

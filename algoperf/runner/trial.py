@@ -4,28 +4,51 @@ import contextlib
 from collections.abc import Callable
 
 from algoperf import spec
+from algoperf.hyperparameters import make_hyperparameters
 from algoperf.records.summary import Status
 from algoperf.runner import clock
 from algoperf.runner.clock_sync import ClockSync
 from algoperf.runner.evaluation import AbandonedError, Evaluator
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import open_queue
+from algoperf.runner.resume.checkpoint_manager import CheckpointManager
 from algoperf.runner.resume.recorder import TrialRecorder
+from algoperf.runner.resume.trial_files import TrialFiles
 from algoperf.runner.rng import TrialKeys, seed_global_generators
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrainStateView
+from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.telemetry.step_watch import StepWatch
 from algoperf.runner.telemetry.tracing import StepTrace
+from algoperf.runner.tuning import Point
 
 
 class Trial:
-    def __init__(self, context: RunContext, recorder: TrialRecorder, stop: StopRequest) -> None:
-        self.context, self.recorder = context, recorder
-        self.point, self.clock, self.state = recorder.point, recorder.clock, recorder.state
+    def __init__(
+        self,
+        context: RunContext,
+        point: Point,
+        files: TrialFiles,
+        trial_clock: clock.Clock,
+        goodput: GoodputTracker,
+        stop: StopRequest,
+    ) -> None:
+        self.context, self.point, self.files, self.clock = context, point, files, trial_clock
+        self.state = TrialState()
+        if progress := files.resume.progress:
+            self.state = TrialState.from_progress(progress, context.settings.max_global_steps)
+            self.clock.carry(progress["seconds"])
+        self._hyperparameters = None if point.values is None else make_hyperparameters(point.values)
+        self.recorder = TrialRecorder(
+            context, point, self._hyperparameters, self.state, self.clock, files, goodput
+        )
+        self._checkpoints = CheckpointManager(
+            context, point, self.state, self.clock, files, self.recorder
+        )
         self._stop = stop
-        self._keys = TrialKeys(self.point.seed, context.backend)
+        self._keys = TrialKeys(point.seed, context.backend)
         self._clock_sync = ClockSync(context.backend.group)
-        self.evaluator = Evaluator(context, recorder, self._keys, stop)
+        self.evaluator = Evaluator(context, self.state, self.clock, self.recorder, self._keys, stop)
         self._watch = StepWatch(self.clock.now)
         self._optional_arguments: dict[str, object] = {}
         if context.submission.takes_train_state:
@@ -38,7 +61,7 @@ class Trial:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._watch.close)
             self._set_up(cleanup)
-            trace = StepTrace(self.context, self.recorder.traces, self.clock, cleanup)
+            trace = StepTrace(self.context, self.files.step_traces, self.clock, cleanup)
             self._agree_now()
             self.state.last_step_unix_time = self._clock_sync.unix_time
             while not (status := self._between_steps(on_eval)):
@@ -50,20 +73,16 @@ class Trial:
         return status
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
-        context, recorder, state, workload = (
-            self.context,
-            self.recorder,
-            self.state,
-            self.context.workload,
-        )
+        context, state, workload = self.context, self.state, self.context.workload
         seed_global_generators(self.point.seed)
         context.backend.begin_trial(self.point.seed)
         context.backend.has_begun_a_trial = True
-        context.shims.begin_trial(context.workload, recorder.hyperparameters)
+        context.shims.begin_trial(context.workload, self._hyperparameters)
         workload._eval_iters = {}
 
         rng, data_dir = self._keys.one("data"), str(context.settings.data_dir)
-        self._queue = open_queue(workload, rng, data_dir, context.batch_size, recorder.position)
+        position = self._checkpoints.start_position()
+        self._queue = open_queue(workload, rng, data_dir, context.batch_size, position)
         if close := getattr(self._queue, "close", None):
             cleanup.callback(close)
         self._keys.for_step(state.global_step)  # Whatever this compiles is the harness's cost.
@@ -75,21 +94,21 @@ class Trial:
         self.clock.switch_to(clock.INIT_OPTIMIZER)
         rng = self._keys.one("optimizer")
         fresh = context.submission.init_optimizer_state(
-            workload, state.params, state.model_state, recorder.hyperparameters, rng
+            workload, state.params, state.model_state, self._hyperparameters, rng
         )
         state.optimizer_state = context.backend.prepare_optimizer_state(fresh)
         del model, fresh
         # Under SPMD every process has to run the same operations, those for logging included.
         has_logger = context.backend.group.is_rank_zero or context.backend.is_spmd
-        workload.attach_metrics_logger(recorder.writer if has_logger else None)
+        workload.attach_metrics_logger(self.files.writer if has_logger else None)
         cleanup.callback(workload.attach_metrics_logger, None)
-        recorder.begin(self._queue, self._any_loss)
+        self._checkpoints.begin(self._queue, self._hyperparameters, self._any_loss)
 
     def _between_steps(self, on_eval: Callable[[dict[str, float]], None]) -> Status | None:
         """All that it decides follows from the state, so that a restored trial can enter here."""
         state, has_evaluated = self.state, False
         if state.global_step == 1:
-            self.recorder.inspect()
+            self._checkpoints.warn_of_unsaved_state()
         if self._eval_is_due():
             self._prepare_for_eval()
             if self._eval_is_due() and (state.training_complete or not self._clock_sync.stop):
@@ -98,10 +117,10 @@ class Trial:
                     has_evaluated = True
                 self._agree_now()
         status = self._ending()
-        if status or self.recorder.is_due(has_evaluated):
-            self.recorder.save(self._queue.position)
+        if status or self._checkpoints.is_due(has_evaluated):
+            self._checkpoints.save(self._queue.position)
         elif has_evaluated:
-            self.recorder.sync()
+            self.files.sync()
         return status
 
     def _ending(self) -> Status | None:
@@ -131,7 +150,7 @@ class Trial:
                 state.optimizer_state,
                 state.params,
                 state.model_state,
-                self.recorder.hyperparameters,
+                self._hyperparameters,
                 state.global_step,
                 selection_rng,
             )
@@ -140,9 +159,7 @@ class Trial:
             elif update is not select:
                 self.clock.switch_to(update)
             arguments = {"batch": batch, "rng": update_rng, **self._optional_arguments}
-            context.call(
-                context.submission.update_params, state, self.recorder.hyperparameters, arguments
-            )
+            context.call(context.submission.update_params, state, self._hyperparameters, arguments)
         except spec.TrainingCompleteError:
             state.submission_stopped = True
         self._watch.follow(backend.end_step(state.params))
@@ -183,7 +200,7 @@ class Trial:
             self.context.backend.wait()  # So that the last steps are not put down to this function.
             self.clock.switch_to(clock.PREPARE)
             self.context.backend.begin_step(-state.global_step)
-            self.context.call(prepare, state, self.recorder.hyperparameters, {"rng": rng})
+            self.context.call(prepare, state, self._hyperparameters, {"rng": rng})
             state.prepared_at_step = state.global_step
         self.clock.switch_to(clock.EVALUATE)
         self._agree_now()

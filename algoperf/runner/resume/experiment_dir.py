@@ -11,7 +11,7 @@ from absl import logging
 
 from algoperf.distributed.group import ControlGroup
 from algoperf.records import bucket_store, discovery, machine
-from algoperf.records.checkpoints import Checkpoint
+from algoperf.records.checkpoints import Checkpoint, Checkpoints
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.local_store import LocalStore
 from algoperf.records.summary import Summary, read_summary
@@ -22,7 +22,7 @@ from algoperf.runner.loading.legacy_workload import plain_settings
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume.fingerprint import Fingerprint
 from algoperf.runner.resume.plan import ResumePlan
-from algoperf.runner.resume.recorder import ResumeInfo
+from algoperf.runner.resume.trial_files import ResumeInfo, TrialFiles
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search
 
@@ -83,7 +83,7 @@ class ExperimentDir:
     @contextlib.contextmanager
     def opened(
         self, context: RunContext, point: Point, meta_data: Mapping[str, Any]
-    ) -> Iterator[tuple[ResumeInfo, list[dict[str, Any]], float]]:
+    ) -> Iterator[TrialFiles]:
         """A trial's start, its earlier launches, and the seconds that finding a checkpoint took."""
         writer, checkpoint, summary, is_rank_zero = Writer(), None, None, self._group.is_rank_zero
 
@@ -98,18 +98,24 @@ class ExperimentDir:
             return [checkpoint and checkpoint.progress, launches, seconds]
 
         progress, launches, seconds = self._group.run_on_rank_zero("the start of a trial", prepare)
-        start = ResumeInfo(
-            point=point,
-            folder=self._folder,
+        start = TrialFiles(
+            folder=self._folder.trial(point.number),
+            traces=self._folder.traces,
+            step_traces=self._folder.step_traces(point.number),
+            checkpoints=Checkpoints(self._folder.trial(point.number)),
             writer=writer,
             sync=self._home.sync if is_rank_zero else lambda: None,
-            progress=progress,
-            checkpoint=checkpoint,
-            earlier_summary=summary,
+            resume=ResumeInfo(
+                progress=progress,
+                launches=launches,
+                search_sec=seconds,
+                checkpoint=checkpoint,
+                summary=summary,
+            ),
         )
         try:
             with contextlib.closing(writer):
-                yield start, launches, seconds
+                yield start
         except BaseException:
             with contextlib.suppress(Exception):
                 start.sync()

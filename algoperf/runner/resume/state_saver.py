@@ -47,7 +47,7 @@ class StateSaver:
         tensors = self._model.tensors(self._state.params, self._state.model_state)
         return sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
 
-    def inspect(self) -> None:
+    def warn_of_unsaved_state(self) -> None:
         """Says what a checkpoint would lack."""
         self._report(encode.encode(self._inventory, roots := self._roots()))
         encode.forget_what_is_gone(self._inventory, roots)
