@@ -56,6 +56,20 @@ class Checkpoint:
         name = file_name(part, rank)
         return (self.folder / (name if name in self.files else file_name(part, 0))).read_bytes()
 
+    def verify(self, fetch: Callable[[Path], None]) -> None:
+        """Raises `DamagedError` unless every file is there, and has its checksum.
+
+        `fetch` is called on each file first, to download it if it is in a bucket.
+        """
+        for name, checksum in self.files.items():
+            path = self.folder / Path(name).name
+            fetch(path)
+            if not path.is_file():
+                raise DamagedError(f"{name} is missing")
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                    raise DamagedError(f"{name} has the wrong checksum")
+
 
 class Draft:
     def __init__(self, folder: Path) -> None:
@@ -69,9 +83,8 @@ class Draft:
 
 
 class Checkpoints:
-    def __init__(self, trial_folder: Path, fetch: Callable[[Path], None] = lambda _: None) -> None:
+    def __init__(self, trial_folder: Path) -> None:
         self._trial = trial_folder
-        self._fetch = fetch  # Brings a file from the bucket, if that is where it is.
 
     def steps(self) -> list[int]:
         """The newest first."""
@@ -114,16 +127,6 @@ class Checkpoints:
             raise DamagedError(f"{MANIFEST} is missing") from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
-
-    def verify(self, checkpoint: Checkpoint) -> None:
-        for name, checksum in checkpoint.files.items():
-            path = checkpoint.folder / Path(name).name
-            self._fetch(path)
-            if not path.is_file():
-                raise DamagedError(f"{name} is missing")
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
-                    raise DamagedError(f"{name} has the wrong checksum")
 
     def remove(self, step: int) -> None:
         """Renamed first, so that a kill leaves no half of one."""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from algoperf.records.checkpoints import Checkpoints
+
 HPARAMS_FILE = "hparams.json"
 FIRST_FILE = "flags_0.json"
 LAUNCHES_FILE = "launches.json"
@@ -40,6 +42,9 @@ class WorkloadFolder:
         """Returns the folder for the profiler's traces of one trial's steps."""
         return self.traces / f"of_{self.trial(number).name}"
 
+    def checkpoints(self, number: int) -> Checkpoints:
+        return Checkpoints(self.trial(number))
+
     def hparams_file(self, number: int) -> Path:
         return self.trial(number) / HPARAMS_FILE
 
@@ -54,7 +59,7 @@ class WorkloadFolder:
         """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
         return any(_MARKS.fullmatch(name) for name in self._names(number))
 
-    def strangers(self, number: int) -> list[str]:
+    def foreign_files(self, number: int) -> list[str]:
         """What lies in a trial's folder, but is not known to be of a harness's writing."""
         names = [name for name in self._names(number) if name[0] != "." and name != HPARAMS_FILE]
         if self.has_records(number) or LAUNCHES_FILE in names:

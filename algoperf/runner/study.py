@@ -62,17 +62,23 @@ class Study:
         sources = SourceFiles(self._submission_path)
         self._fingerprint = Fingerprint.from_settings(self._settings, sources)
         self._require_one_command()
-        self._desk = ExperimentDir(self._settings, self._group, search, choice, self._fingerprint)
+        self._experiment_dir = ExperimentDir(
+            self._settings, self._group, search, choice, self._fingerprint
+        )
         self._start_up = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
     def run(self, display: Display) -> StudyResult:
         summaries: list[Summary] = []
         self._stop.is_patient = True
-        with self._stop.listening(), contextlib.closing(self._desk), self._loaded_job() as context:
+        with (
+            self._stop.listening(),
+            contextlib.closing(self._experiment_dir),
+            self._loaded_job() as context,
+        ):
             self._fingerprint = self._fingerprint.with_context(context)
             self._require_one_command()
-            rng_seed, points, finished = self._desk.plan(self._fingerprint)
+            rng_seed, points, finished = self._experiment_dir.claim_trials(self._fingerprint)
             context = replace(context, settings=replace(context.settings, rng_seed=rng_seed))
             self._announce(context, len(points) - len(finished))
             for point in points:
@@ -89,7 +95,9 @@ class Study:
         unfinished = len(summaries) < len(points) or any(
             summary.status is Status.INTERRUPTED for summary in summaries
         )
-        return StudyResult(place=self._desk.place, summaries=summaries, interrupted=unfinished)
+        return StudyResult(
+            place=self._experiment_dir.place, summaries=summaries, interrupted=unfinished
+        )
 
     def _require_one_command(self) -> None:
         all_fields = self._group.gather("the settings", vars(self._fingerprint))
@@ -149,10 +157,8 @@ class Study:
             self._group.gather("the edge of submission time")
 
         with contextlib.ExitStack() as stack:
-            meta_data = self._fingerprint.as_meta_data() | {
-                "submission_file": str(self._submission_path.absolute())
-            }
-            files = stack.enter_context(self._desk.opened(context, point, meta_data))
+            opening = self._experiment_dir.open_trial(context, point, self._fingerprint)
+            files = stack.enter_context(opening)
             if context.settings.capture_jax_trace and context.settings.framework == "jax":
                 stack.enter_context(context.backend.monitor.trace(files.traces))
             start_up = self._start_up | {"restore": files.resume.search_sec}

@@ -16,7 +16,7 @@ from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.resume.trial_files import TrialFiles
 from algoperf.runner.rng import TrialKeys, seed_global_generators
 from algoperf.runner.signals import StopRequest
-from algoperf.runner.state import TrainStateView
+from algoperf.runner.state import TrainStateView, TrialState
 from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.telemetry.step_watch import StepWatch
 from algoperf.runner.telemetry.tracing import StepTrace

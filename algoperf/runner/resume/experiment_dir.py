@@ -1,35 +1,45 @@
-"""Rank 0's dealings with the experiment's folder. The other ranks get its answers."""
+"""Opens the experiment folder for a launch. The rest of the runner is handed what it needs."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from absl import logging
 
 from algoperf.distributed.group import ControlGroup
-from algoperf.records import bucket_store, discovery, machine
-from algoperf.records.checkpoints import Checkpoint, Checkpoints
+from algoperf.records import bucket_store, discovery
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.local_store import LocalStore
 from algoperf.records.summary import Summary, read_summary
-from algoperf.records.trial_writer import Provenance, TrialWriter, Writer, read_launches
+from algoperf.records.trial_writer import Provenance, TrialWriter, read_launches
 from algoperf.records.wandb_log import WandbLog
 from algoperf.runner.loading.context import RunContext
-from algoperf.runner.loading.legacy_workload import plain_settings
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume.fingerprint import Fingerprint
 from algoperf.runner.resume.plan import ResumePlan
-from algoperf.runner.resume.trial_files import ResumeInfo, TrialFiles
+from algoperf.runner.resume.provenance import describe_trial
+from algoperf.runner.resume.trial_files import TrialFiles
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search
 
 
 class ExperimentDir:
-    _home: LocalStore
-    _earlier: ResumePlan
+    """Stands for the folder, on a disk or in a bucket, that holds the trials of one launch.
+
+    A launch uses it in three stages. Making it checks the folder and changes nothing.
+    `claim_trials` locks the trials and makes room for them. `open_trial` gives each its files.
+
+    Every rank makes the same calls, but only rank 0 touches the folder. Its part of each stage is
+    a method whose name ends in `_on_rank_zero`, and whose result reaches the other ranks as JSON.
+    """
+
+    # Only rank 0 has these three.
+    _experiment_name: PurePosixPath
+    _store: LocalStore
+    _plan: ResumePlan
 
     def __init__(
         self,
@@ -40,148 +50,121 @@ class ExperimentDir:
         fingerprint: Fingerprint,
     ) -> None:
         self._settings, self._group, self._search = settings, group, search
-        self._workload_folder = f"{choice.name}_{settings.framework}"
+        self._workload_name = choice.name
+        self._folder_name = f"{choice.name}_{settings.framework}"
         self._cache_dir = choice.inputs.cache_dir
+        self.place, local_path = group.run_on_rank_zero(
+            "the experiment's folder", lambda: self._check_on_rank_zero(fingerprint)
+        )
+        self._folder = WorkloadFolder(Path(local_path))
 
-        def look() -> list[str]:
-            self._experiment = self._choose_experiment()
-            with contextlib.ExitStack() as on_refusal:
-                self._home = self._open(self._experiment)
-                on_refusal.callback(self._home.close)
-                self._home.validate()
-                ResumePlan(settings, group.launch, self._home, search, fingerprint)
-                on_refusal.pop_all()
-            return [self._home.place, str(self._home.folder.path)]
+    def claim_trials(self, fingerprint: Fingerprint) -> tuple[int, list[Point], dict[int, Summary]]:
+        """Locks the launch's trials, and deletes those that --overwrite replaces.
 
-        self.place, path = group.run_on_rank_zero("the experiment's folder", look)
-        self._folder = WorkloadFolder(Path(path))
-
-    def close(self) -> None:
-        if self._group.is_rank_zero:
-            self._home.close()
-
-    def plan(self, fingerprint: Fingerprint) -> tuple[int, list[Point], dict[int, Summary]]:
-        """Claims the trials. Returns the seed, the points, and the trials that have finished."""
-
-        def claim() -> list[Any]:
-            home, launch = self._home, self._group.launch
-            home.lock()
-            # Again, since another launch may have come and gone while the framework loaded.
-            self._earlier = earlier = ResumePlan(
-                self._settings, launch, home, self._search, fingerprint
-            )
-            earlier.make_room()
-            home.sync(must=True)
-            finished = earlier.finished.values()
-            as_json = dataclasses.asdict
-            return [earlier.rng_seed, [*map(as_json, earlier.points)], [*map(as_json, finished)]]
-
-        seed, points, finished = self._group.run_on_rank_zero("the plan", claim)
+        Returns the launch's seed, the points of its trials, and by their numbers the summaries of
+        those that have finished already.
+        """
+        seed, points, finished = self._group.run_on_rank_zero(
+            "the plan", lambda: self._claim_on_rank_zero(fingerprint)
+        )
         summaries = {fields["trial"]: Summary.from_json(fields) for fields in finished}
         return seed, [Point(**fields) for fields in points], summaries
 
     @contextlib.contextmanager
-    def opened(
-        self, context: RunContext, point: Point, meta_data: Mapping[str, Any]
+    def open_trial(
+        self, context: RunContext, point: Point, fingerprint: Fingerprint
     ) -> Iterator[TrialFiles]:
-        """A trial's start, its earlier launches, and the seconds that finding a checkpoint took."""
-        writer, checkpoint, summary, is_rank_zero = Writer(), None, None, self._group.is_rank_zero
-
-        def prepare() -> list[Any]:
-            nonlocal writer, checkpoint, summary
-            began = time.monotonic()
-            checkpoint = self._earlier.checkpoint_for(point)
-            seconds = time.monotonic() - began if checkpoint else 0.0
-            summary = read_summary(self._folder.trial(point.number))
-            writer = self._writer(context, point, meta_data, checkpoint)
-            launches = read_launches(self._folder.trial(point.number))
-            return [checkpoint and checkpoint.progress, launches, seconds]
-
-        progress, launches, seconds = self._group.run_on_rank_zero("the start of a trial", prepare)
-        start = TrialFiles(
+        """Yields a trial's files. Afterwards it closes them, and uploads them to any bucket."""
+        files = TrialFiles(
             folder=self._folder.trial(point.number),
             traces=self._folder.traces,
             step_traces=self._folder.step_traces(point.number),
-            checkpoints=Checkpoints(self._folder.trial(point.number)),
-            writer=writer,
-            sync=self._home.sync if is_rank_zero else lambda: None,
-            resume=ResumeInfo(
-                progress=progress,
-                launches=launches,
-                search_sec=seconds,
-                checkpoint=checkpoint,
-                summary=summary,
-            ),
+            checkpoints=self._folder.checkpoints(point.number),
+        )
+        resume = files.resume
+        resume.progress, resume.launches, resume.search_sec = self._group.run_on_rank_zero(
+            "the start of a trial",
+            lambda: self._open_trial_on_rank_zero(files, context, point, fingerprint),
         )
         try:
-            with contextlib.closing(writer):
-                yield start
+            with contextlib.closing(files.writer):
+                yield files
         except BaseException:
-            with contextlib.suppress(Exception):
-                start.sync()
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                files.sync()
             raise
-        self._group.run_on_rank_zero("the end of a trial", lambda: self._home.sync(must=True))
+        self._group.run_on_rank_zero("the end of a trial", lambda: self._store.sync(must=True))
 
-    def _writer(
-        self,
-        context: RunContext,
-        point: Point,
-        meta_data: Mapping[str, Any],
-        checkpoint: Checkpoint | None,
-    ) -> TrialWriter:
-        settings, backend, folder = (
-            context.settings,
-            context.backend,
-            self._folder.trial(point.number),
-        )
-        flags = dataclasses.asdict(settings)
-        if settings.framework == "pytorch" and settings.device != "xla":
-            flags["torch_compile"] = backend.compiles
-        meta_data = {
-            **{
-                f"workload.{name}": value
-                for name, value in plain_settings(context.workload).items()
-            },
-            **{f"input.{name}": value for name, value in context.input_facts.items()},
-            "rng_seed": settings.rng_seed,
-            "rules": settings.rules,
-            "global_batch_size": context.batch_size,
-            "device_kind": backend.device_kind,
-            "device_count": backend.device_count,
-            "process_count": self._group.size,
-            "job": self._group.launch.job_id,
-            "drawn_point": point.drawn,
-            **meta_data,
-            **machine.describe_machine(),
-        }
-        provenance = Provenance(
-            flags=flags,
-            meta_data=meta_data,
-            hyperparameters=point.values,
-            sources=context.sources.contents,
-        )
-        writer = TrialWriter(
-            folder, provenance, checkpoint.progress["logs"] if checkpoint else None
-        )
-        if settings.use_wandb:
-            name = f"{self._experiment}/{self._workload_folder}/{folder.name}"
-            tags = [context.workload_name, settings.framework]
-            writer.mirrors.append(WandbLog(folder, name, tags, flags | (point.values or {})))
-        return writer
+    def close(self) -> None:
+        """Releases the trials for other launches."""
+        if self._group.is_rank_zero:
+            self._store.close()
 
-    def _open(self, experiment: PurePosixPath) -> LocalStore:
-        root, below = self._settings.experiment_dir, str(experiment / self._workload_folder)
-        return bucket_store.open_store(root, below, self._search.numbers, self._cache_dir)
+    def _check_on_rank_zero(self, fingerprint: Fingerprint) -> list[str]:
+        """Refuses a folder that cannot be used. Returns the user's name for it, and its path."""
+        self._experiment_name = self._choose_experiment_name()
+        with contextlib.ExitStack() as on_refusal:
+            self._store = self._open_store(self._experiment_name)
+            on_refusal.callback(self._store.close)
+            self._store.validate()
+            self._make_plan(fingerprint)  # This refuses now what `claim_trials` would refuse later.
+            on_refusal.pop_all()
+        return [self._store.place, str(self._store.folder.path)]
 
-    def _choose_experiment(self) -> PurePosixPath:
-        name, launch = PurePosixPath(self._settings.experiment_name), self._group.launch
+    def _claim_on_rank_zero(self, fingerprint: Fingerprint) -> list[Any]:
+        self._store.lock()
+        # The plan is made again, since another launch may have run while the framework loaded.
+        self._plan = plan = self._make_plan(fingerprint)
+        plan.make_room()
+        self._store.sync(must=True)
+        points = [dataclasses.asdict(point) for point in plan.points]
+        finished = [dataclasses.asdict(summary) for summary in plan.finished.values()]
+        return [plan.rng_seed, points, finished]
+
+    def _open_trial_on_rank_zero(
+        self, files: TrialFiles, context: RunContext, point: Point, fingerprint: Fingerprint
+    ) -> list[Any]:
+        """Fills in the fields of `files` that only rank 0 has, and returns those that all need."""
+        began = time.monotonic()
+        files.resume.checkpoint = checkpoint = self._plan.checkpoint_for(point)
+        search_sec = time.monotonic() - began if checkpoint else 0.0
+        progress = checkpoint.progress if checkpoint else None
+        files.resume.summary = read_summary(files.folder)
+        provenance = describe_trial(context, point, fingerprint)
+        writer = TrialWriter(files.folder, provenance, progress["logs"] if progress else None)
+        if self._settings.use_wandb:
+            writer.mirrors.append(self._start_wandb(files.folder, provenance))
+        files.writer, files.sync = writer, self._store.sync
+        return [progress, read_launches(files.folder), search_sec]
+
+    def _make_plan(self, fingerprint: Fingerprint) -> ResumePlan:
+        launch = self._group.launch
+        return ResumePlan(self._settings, launch, self._store, self._search, fingerprint)
+
+    def _start_wandb(self, trial_folder: Path, provenance: Provenance) -> WandbLog:
+        name = f"{self._experiment_name}/{self._folder_name}/{trial_folder.name}"
+        tags = [self._workload_name, self._settings.framework]
+        config = {**provenance.flags, **(provenance.hyperparameters or {})}
+        return WandbLog(trial_folder, name, tags, config)
+
+    def _open_store(self, experiment_name: PurePosixPath) -> LocalStore:
+        root, subfolder = self._settings.experiment_dir, str(experiment_name / self._folder_name)
+        return bucket_store.open_store(root, subfolder, self._search.numbers, self._cache_dir)
+
+    def _choose_experiment_name(self) -> PurePosixPath:
+        """Returns --experiment_name, with the timestamp that --append_timestamp asks for.
+
+        A job that its launcher has restarted goes back to the folder that it stamped before.
+        """
+        name = PurePosixPath(self._settings.experiment_name)
         if not self._settings.append_timestamp:
             return name
-        if launch.restarted:  # It has probably stamped a folder already.
-            names = bucket_store.names_in(self._settings.experiment_dir, str(name.parent))
-            for stamped in (name.parent / n for n in sorted(names, reverse=True) if n != name.name):
-                if discovery.unstamped(stamped.name) == name.name and self._is_this_jobs(stamped):
-                    return stamped
+        if self._group.launch.restarted:
+            siblings = bucket_store.names_in(self._settings.experiment_dir, str(name.parent))
+            for sibling in sorted(siblings, reverse=True):
+                is_stamped = sibling != name.name and discovery.unstamped(sibling) == name.name
+                if is_stamped and self._was_started_by_this_job(name.parent / sibling):
+                    return name.parent / sibling
         elif self._settings.resume_last_run:
             logging.warning(
                 "--append_timestamp starts a new folder, so there is nothing to resume. To go on "
@@ -189,12 +172,12 @@ class ExperimentDir:
             )
         return PurePosixPath(f"{name}{time.strftime('-%Y-%m-%d-%H-%M-%S')}")
 
-    def _is_this_jobs(self, experiment: PurePosixPath) -> bool:
-        with contextlib.closing(self._open(experiment)) as home:
-            home.validate()
+    def _was_started_by_this_job(self, experiment_name: PurePosixPath) -> bool:
+        with contextlib.closing(self._open_store(experiment_name)) as store:
+            store.validate()
             numbers, job_id = self._search.numbers, self._group.launch.job_id
-            if home.folder.launch_of(numbers[0]).get("job", "unknown") != job_id:
+            if store.folder.launch_of(numbers[0]).get("job", "unknown") != job_id:
                 return False
-            # Where the launcher gives no name to a job, one that finished is taken for another's.
-            last = read_summary(home.folder.trial(numbers[-1]))
-            return job_id is not None or not (last and last.status.is_result)
+            # If the launcher gives its jobs no id, a finished experiment is taken as another job's.
+            last_summary = read_summary(store.folder.trial(numbers[-1]))
+            return job_id is not None or not (last_summary and last_summary.status.is_result)
