@@ -30,12 +30,15 @@ def _eval_line(row: dict[str, float]) -> str:
     return f"Time since start: {row['total_duration']:.2f}s, \tStep: {row['global_step']}, \t{row}"
 
 
-def _standing(trial: Trial) -> str:
+def _progress_text(trial: Trial) -> str:
     context, state = trial.context, trial.state
-    spent = trial.clock.submission_sec()
-    text = f"step {state.global_step:,}, {duration(spent)} of {duration(context.budget_sec)}"
-    if state.global_step > 1 and (steady := spent - trial.clock.seconds()["first_step"]) > 0:
-        text += f", {(state.global_step - 1) / steady:,.1f} steps/s"
+    spent_sec = trial.clock.submission_sec()
+    text = f"step {state.global_step:,}, {duration(spent_sec)} of {duration(context.budget_sec)}"
+    if (
+        state.global_step > 1
+        and (steady_sec := spent_sec - trial.clock.seconds()["first_step"]) > 0
+    ):
+        text += f", {(state.global_step - 1) / steady_sec:,.1f} steps/s"
     return text
 
 
@@ -50,18 +53,18 @@ class PlainDisplay:
         self.log.move_to(trial.files.folder)
         logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
         logging.info("Hyperparameters: %s", trial.point.values)
-        over = threading.Event()
+        finished = threading.Event()
 
         def report() -> None:
-            while not over.wait(_PLAIN_PERIOD_SEC):
-                logging.info("%s: %s", trial.clock.phase.title, _standing(trial))
+            while not finished.wait(_PLAIN_PERIOD_SEC):
+                logging.info("%s: %s", trial.clock.phase.title, _progress_text(trial))
 
         reporter = threading.Thread(target=report, daemon=True)
         reporter.start()
         try:
             yield
         finally:
-            over.set()
+            finished.set()
             reporter.join()
 
     def evaluated(self, row: dict[str, float]) -> None:
@@ -99,7 +102,7 @@ class LiveDisplay:
     def ended(self, trial: Trial, summary: Summary) -> None:
         point = trial.point
         logging.info(
-            "Trial %d/%d: %s, %s", point.number, point.of, summary.status, _standing(trial)
+            "Trial %d/%d: %s, %s", point.number, point.of, summary.status, _progress_text(trial)
         )
 
 
@@ -109,9 +112,9 @@ def _panel(trial: Trial) -> "RenderableType":
     from rich.text import Text
 
     context, state, point = trial.context, trial.state, trial.point
-    done = trial.clock.submission_sec() / context.budget_sec
+    fraction_done = trial.clock.submission_sec() / context.budget_sec
     if limit := context.settings.max_global_steps:
-        done = max(done, state.global_step / limit)
+        fraction_done = max(fraction_done, state.global_step / limit)
     name = f"validation/{context.workload.target_metric_name}"
     metric = f"{name}: target {context.workload.validation_target_value:g}"
     if state.eval_results and state.best_validation_value is not None:
@@ -122,8 +125,8 @@ def _panel(trial: Trial) -> "RenderableType":
     title = f"Trial {point.number}/{point.of}: {activity.get(phase.account, phase.title)}"
     return Group(
         Text(title, style="bold"),
-        ProgressBar(1, done, width=60),
+        ProgressBar(1, fraction_done, width=60),
         Text(""),
-        Text(_standing(trial)),
+        Text(_progress_text(trial)),
         Text(metric),
     )

@@ -30,15 +30,15 @@ class RankLog:
             stack.callback(self._close)
             handler: python_logging.Handler
             if self._has_live_display:  # Which must not get into the file.
-                handler = python_logging.StreamHandler(_Stream(self, sys.stderr, shows=False))
+                handler = python_logging.StreamHandler(_Tee(self, sys.stderr, echoes=False))
                 handler.setFormatter(logging.PythonFormatter())
             else:
                 handler = python_logging.StreamHandler(self._console)
                 handler.setLevel(python_logging.ERROR)
                 handler.format = self._first_line  # type: ignore[method-assign]
-                stderr = _Stream(self, sys.stderr, shows=self._rank == 0)
+                stderr = _Tee(self, sys.stderr, echoes=self._rank == 0)
                 stack.enter_context(contextlib.redirect_stderr(stderr))
-            stdout = _Stream(self, sys.stdout, shows=self._rank == 0)
+            stdout = _Tee(self, sys.stdout, echoes=self._rank == 0)
             stack.enter_context(contextlib.redirect_stdout(stdout))
             if self._rank or self._has_live_display:
                 logging.get_absl_logger().addHandler(handler)
@@ -51,10 +51,10 @@ class RankLog:
         except OSError as error:
             logging.error("Its log cannot be written: %s", error)
             return
-        early = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
+        early_text = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
         self._close()
         self._file, self._path = file, Path(file.name)
-        self.write(early)
+        self.write(early_text)
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # A full disk is for the records to report.
@@ -62,34 +62,34 @@ class RankLog:
 
     def announce(self, failure: Failure) -> None:
         """Rank 0 tells it in full, unless it is the one that has gone."""
-        is_ours = self._rank in (0, failure.rank) or (failure.rank == 0 and not failure.place)
+        is_reporter = self._rank in (0, failure.rank) or (failure.rank == 0 and not failure.place)
         message = f"Rank {failure.rank} failed, so all ranks stop. {failure.headline}"
-        level = logging.ERROR if is_ours else logging.INFO
+        level = logging.ERROR if is_reporter else logging.INFO
         logging.log(level, "%s", f"{message}\n{failure.details}".rstrip())
 
     def _first_line(self, record: python_logging.LogRecord) -> str:
-        more = f" See {self._path}." if self._path else ""
-        return f"[rank {self._rank}] {record.getMessage().partition(chr(10))[0]}{more}"
+        pointer = f" See {self._path}." if self._path else ""
+        return f"[rank {self._rank}] {record.getMessage().partition(chr(10))[0]}{pointer}"
 
     def _close(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
 
 
-class _Stream(io.TextIOBase):
-    def __init__(self, log: RankLog, console: TextIO, shows: bool) -> None:
-        self._log, self._console, self._shows = log, console, shows
+class _Tee(io.TextIOBase):
+    def __init__(self, log: RankLog, console: TextIO, echoes: bool) -> None:
+        self._log, self._console, self._echoes = log, console, echoes
 
     def write(self, text: str) -> int:
         self._log.write(text)
-        return self._console.write(text) if self._shows else len(text)
+        return self._console.write(text) if self._echoes else len(text)
 
     def flush(self) -> None:
-        if self._shows and not self._console.closed:
+        if self._echoes and not self._console.closed:
             self._console.flush()
 
     def isatty(self) -> bool:
-        return self._shows and self._console.isatty()
+        return self._echoes and self._console.isatty()
 
     def fileno(self) -> int:
         return self._console.fileno()

@@ -25,10 +25,10 @@ __all__ = ["Settings", "main"]
 def main(settings: Settings) -> int:
     launch = read_launch()
     launch.export()
-    terminal = sys.stderr.isatty() and launch.rank == 0
-    console.set_up_logging(may_be_terminal=terminal)
-    log, stop = RankLog(launch.rank, terminal), StopRequest()
-    display = (progress.LiveDisplay if terminal else progress.PlainDisplay)(log)
+    is_terminal = sys.stderr.isatty() and launch.rank == 0
+    console.set_up_logging(may_be_terminal=is_terminal)
+    log, stop = RankLog(launch.rank, is_terminal), StopRequest()
+    display = (progress.LiveDisplay if is_terminal else progress.PlainDisplay)(log)
     with stop.listening(), contextlib.closing(ControlGroup(launch)) as group:
         group.failure_hooks.append(log.announce)
         # Under --json, what a submission prints must not get into the JSON.
@@ -37,21 +37,21 @@ def main(settings: Settings) -> int:
             log.capturing(),
         ):
             try:
-                outcome = Study(settings, group, stop).run(display)
+                result = Study(settings, group, stop).run(display)
             except BaseException as error:
-                return _give_up(error, group)
-            _log_ending(outcome, settings)
+                return _report_failure(error, group)
+            _log_ending(result, settings)
         if group.is_rank_zero and settings.json:
-            print(to_json(outcome.summaries))
-        elif group.is_rank_zero and outcome.summaries:
-            _print_closing_tables(outcome)
+            print(to_json(result.summaries))
+        elif group.is_rank_zero and result.summaries:
+            _print_closing_tables(result)
         sys.stdout.flush()
-    if outcome.interrupted:
+    if result.interrupted:
         return STOPPED
-    return FAILED if any(s.status is Status.FAILED for s in outcome.summaries) else DONE
+    return FAILED if any(summary.status is Status.FAILED for summary in result.summaries) else DONE
 
 
-def _give_up(error: BaseException, group: ControlGroup) -> int:
+def _report_failure(error: BaseException, group: ControlGroup) -> int:
     """Rank 0 says why before the others exit, at which a launcher would kill it."""
     failure = failures.describe(error, group.rank)
     group.report(failure)
@@ -62,17 +62,17 @@ def _give_up(error: BaseException, group: ControlGroup) -> int:
     return failure.exit_status
 
 
-def _log_ending(outcome: StudyResult, settings: Settings) -> None:
-    if summaries := outcome.summaries:
+def _log_ending(result: StudyResult, settings: Settings) -> None:
+    if summaries := result.summaries:
         score = min(map(progress.time_or_inf, summaries))
         logging.info("Final %s score: %s", summaries[0].workload, score)
-    if outcome.interrupted:
+    if result.interrupted:
         instead = " in place of --overwrite" if settings.overwrite else ""
         logging.warning("Stopped by a signal. To go on, add --resume_last_run%s.", instead)
 
 
-def _print_closing_tables(outcome: StudyResult) -> None:
-    summaries, first = outcome.summaries, outcome.summaries[0]
+def _print_closing_tables(result: StudyResult) -> None:
+    summaries, first = result.summaries, result.summaries[0]
     metric = first.target_metric_name
     print()
     console.print_table(
@@ -82,19 +82,30 @@ def _print_closing_tables(outcome: StudyResult) -> None:
         map(_result_row, summaries),
     )
     if first.hyperparameters:
-        points = ([str(s.trial), _point(s.hyperparameters or {})] for s in summaries)
+        points = (
+            [str(summary.trial), _point_text(summary.hyperparameters or {})]
+            for summary in summaries
+        )
         console.print_table("Points", ["Trial", "Hyperparameters"], points, ["Hyperparameters"])
-    accounts = list(dict.fromkeys(name for s in summaries for name, t in s.seconds.items() if t))
+    accounts = list(
+        dict.fromkeys(
+            name for summary in summaries for name, seconds in summary.seconds.items() if seconds
+        )
+    )
     console.print_table(
         "Where the time went, in seconds (* is on the submission's clock)",
         ["Trial", *map(_account_title, accounts), "wall"],
         (
-            [str(s.trial), *(_seconds(s.seconds.get(a, 0)) for a in accounts), _seconds(s.wall_sec)]
-            for s in summaries
+            [
+                str(summary.trial),
+                *(_seconds_text(summary.seconds.get(account, 0)) for account in accounts),
+                _seconds_text(summary.wall_sec),
+            ]
+            for summary in summaries
         ),
     )
     console.print_text(*_remarks(summaries))
-    print(f"Results are in {outcome.place}")
+    print(f"Results are in {result.place}")
 
 
 def _result_row(summary: Summary) -> list[str]:
@@ -109,7 +120,7 @@ def _result_row(summary: Summary) -> list[str]:
     ]
 
 
-def _point(values: dict[str, Any]) -> str:
+def _point_text(values: dict[str, Any]) -> str:
     return " ".join(
         f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
     )
@@ -120,30 +131,36 @@ def _account_title(account: str) -> str:
     return (titles | {"update": "update*"}).get(account, account)
 
 
-def _seconds(seconds: float) -> str:
+def _seconds_text(seconds: float) -> str:
     return f"{seconds:.2f}" if seconds < 100 else f"{seconds:.0f}"
 
 
 def _remarks(summaries: Sequence[Summary]) -> list[str]:
     lines = []
-    for s in summaries:
-        if s.error:
-            lines.append(f"Trial {s.trial} failed: {s.error.splitlines()[0]}")
-        if s.diverged_at_step is not None:
-            lines.append(f"Trial {s.trial} had diverged by step {s.diverged_at_step:,}.")
-        if s.goodput and (restarts := s.goodput["restarts"]):
-            share, wall = s.goodput["fraction"], console.duration(s.goodput["wall_sec"])
+    for summary in summaries:
+        if summary.error:
+            lines.append(f"Trial {summary.trial} failed: {summary.error.splitlines()[0]}")
+        if summary.diverged_at_step is not None:
             lines.append(
-                f"Trial {s.trial} had {restarts} restart(s): goodput {share:.1%} of {wall}."
+                f"Trial {summary.trial} had diverged by step {summary.diverged_at_step:,}."
             )
-        if s.compiles is not None:
-            fallbacks = ", ".join(f"{n} x {name}" for name, n in (s.host_fallbacks or {}).items())
+        if summary.goodput and (restarts := summary.goodput["restarts"]):
+            share, wall = summary.goodput["fraction"], console.duration(summary.goodput["wall_sec"])
             lines.append(
-                f"Trial {s.trial} compiled {s.compiles} XLA programs; run on the host: "
+                f"Trial {summary.trial} had {restarts} restart(s): goodput {share:.1%} of {wall}."
+            )
+        if summary.compiles is not None:
+            fallbacks = ", ".join(
+                f"{n} x {name}" for name, n in (summary.host_fallbacks or {}).items()
+            )
+            lines.append(
+                f"Trial {summary.trial} compiled {summary.compiles} XLA programs; run on the host: "
                 f"{fallbacks or 'nothing'}."
             )
-        if s.unread_hyperparameters:
-            lines.append(f"Trial {s.trial} never read {', '.join(s.unread_hyperparameters)}.")
-    if reasons := dict.fromkeys(reason for s in summaries for reason in s.unofficial):
+        if summary.unread_hyperparameters:
+            lines.append(
+                f"Trial {summary.trial} never read {', '.join(summary.unread_hyperparameters)}."
+            )
+    if reasons := dict.fromkeys(reason for summary in summaries for reason in summary.unofficial):
         lines.append(f"Unofficial: {'; '.join(reasons)}.")
     return lines

@@ -36,8 +36,8 @@ class SourceScan:
     def uses(self, module: str) -> bool:
         return any(source.uses(module) for source in self.sources)
 
-    def all_of(self, kind: str) -> set[str]:
-        return set().union(*(getattr(source, kind) for source in self.sources))
+    def all_of(self, field_name: str) -> set[str]:
+        return set().union(*(getattr(source, field_name) for source in self.sources))
 
     def reached_from(self, *starts: str) -> set[str]:
         """The names and keywords that these functions use, and those that they use, and so on."""
@@ -45,34 +45,38 @@ class SourceScan:
         for node in (node for source in self.sources for node in ast.walk(source.tree)):
             match node:
                 case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                    uses[name] |= _words(node)
+                    uses[name] |= _names_in(node)
                 case ast.Assign(targets=targets, value=value):
-                    for name in set().union(*map(_words, targets)):
-                        uses[name] |= _words(value)
+                    for name in set().union(*map(_names_in, targets)):
+                        uses[name] |= _names_in(value)
                 case ast.alias(name=name, asname=str(alias)):
                     uses[alias].add(name)
-        reached, news = set[str](), set(starts)
-        while news:
-            reached |= news
-            news = set().union(*(uses[name] for name in news)) - reached
-        return reached
+        reached_names, new_names = set[str](), set(starts)
+        while new_names:
+            reached_names |= new_names
+            new_names = set().union(*(uses[name] for name in new_names)) - reached_names
+        return reached_names
 
 
-def _words(tree: ast.AST) -> set[str]:
-    kinds = {ast.Name: "id", ast.Attribute: "attr", ast.keyword: "arg"}
-    return {getattr(node, kinds[type(node)]) for node in ast.walk(tree) if type(node) in kinds}
+def _names_in(tree: ast.AST) -> set[str]:
+    name_fields = {ast.Name: "id", ast.Attribute: "attr", ast.keyword: "arg"}
+    return {
+        getattr(node, name_fields[type(node)])
+        for node in ast.walk(tree)
+        if type(node) in name_fields
+    }
 
 
 def scan_sources(submission: Path) -> SourceScan:
-    found, waiting = SourceScan(), [submission := Path(os.path.abspath(submission))]
-    seen = set(waiting)
-    while waiting and len(found.sources) < MAX_FILES:
-        if source := _read(waiting.pop(0)):
-            found.sources.append(source)
-            helpers = sorted(set(_helpers(source, submission.parent, found.packages)) - seen)
-            seen.update(helpers)
-            waiting += helpers
-    return found
+    scan, queue = SourceScan(), [submission := Path(os.path.abspath(submission))]
+    seen_paths = set(queue)
+    while queue and len(scan.sources) < MAX_FILES:
+        if source := _read(queue.pop(0)):
+            scan.sources.append(source)
+            helpers = sorted(set(_helpers(source, submission.parent, scan.packages)) - seen_paths)
+            seen_paths.update(helpers)
+            queue += helpers
+    return scan
 
 
 def _read(path: Path) -> SourceFile | None:
@@ -118,32 +122,37 @@ def _read(path: Path) -> SourceFile | None:
     return source
 
 
-def _helpers(source: SourceFile, home: Path, packages: dict[str, list[str]]) -> Iterator[Path]:
-    above = [home, *home.parents][:_LEVELS_UP]
+def _helpers(
+    source: SourceFile, submission_folder: Path, packages: dict[str, list[str]]
+) -> Iterator[Path]:
+    ancestors = [submission_folder, *submission_folder.parents][:_LEVELS_UP]
     for name in source.imports:
         parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
         if level:
-            yield from _files(source.path.parents[min(level, len(source.path.parents)) - 1], parts)
+            package_folder = source.path.parents[min(level, len(source.path.parents)) - 1]
+            yield from _module_files(package_folder, parts)
         elif parts[0] in ("algoperf", OLD_PACKAGE):
             continue
-        elif files := _files(home, parts) or _files(Path.cwd(), parts, whole=True):
+        elif files := (
+            _module_files(submission_folder, parts) or _module_files(Path.cwd(), parts, whole=True)
+        ):
             yield from files
-        elif parts[0].startswith("submission") or {f.name for f in above} & set(parts[:-1]):
-            yield from _rooted_elsewhere(parts, above, packages)
+        elif parts[0].startswith("submission") or {f.name for f in ancestors} & set(parts[:-1]):
+            yield from _rooted_elsewhere(parts, ancestors, packages)
 
 
 def _rooted_elsewhere(
-    parts: list[str], above: list[Path], packages: dict[str, list[str]]
+    parts: list[str], ancestors: list[Path], packages: dict[str, list[str]]
 ) -> list[Path]:
     """For a path from the root of a repository, which may since have been moved or renamed.
 
     It is resolved by the longest ending that leads to a file from the submission's folder or one
-    above it. What comes before that ending then stands for the folder.
+    ancestors it. What comes before that ending then stands for the folder.
     """
     for cut in range(1, len(parts)):
-        for folder in above:
+        for folder in ancestors:
             is_plausible = parts[0].startswith("submission") or parts[cut - 1] == folder.name
-            if is_plausible and (files := _files(folder, parts[cut:], whole=True)):
+            if is_plausible and (files := _module_files(folder, parts[cut:], whole=True)):
                 for end in range(1, cut + 1):
                     packages.setdefault(".".join(parts[:end]), [])
                 if str(folder) not in (folders := packages[".".join(parts[:cut])]):
@@ -152,15 +161,15 @@ def _rooted_elsewhere(
     return []
 
 
-def _files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:
+def _module_files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:
     """Those on the way to a dotted name. If `whole`, all but its last part must lead somewhere."""
-    found = []
+    files = []
     for depth, part in enumerate(parts, 1):
         folder /= part
         if os.path.isfile(initialiser := folder / "__init__.py"):
-            found.append(initialiser)
+            files.append(initialiser)
         elif os.path.isfile(f"{folder}.py"):
-            return [*found, Path(f"{folder}.py")] if not whole or depth >= len(parts) - 1 else []
+            return [*files, Path(f"{folder}.py")] if not whole or depth >= len(parts) - 1 else []
         elif not os.path.isdir(folder):
-            return found if not whole or depth == len(parts) else []
-    return found
+            return files if not whole or depth == len(parts) else []
+    return files

@@ -37,7 +37,7 @@ class Comparison:
     verdict: str
 
 
-class _Watcher:
+class _Observer:
     """A display that shows nothing, and notes how long each phase of each step took."""
 
     def __init__(self) -> None:
@@ -59,48 +59,48 @@ class _Watcher:
 
 def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
     # What was prefetched while the model compiled would flatter the first steps.
-    warm_up, watcher = max(input_options(settings).prefetch_batches, STEPS_AHEAD) + 2, _Watcher()
+    warm_up, observer = max(input_options(settings).prefetch_batches, STEPS_AHEAD) + 2, _Observer()
     # One more is not timed, since the last waits for all the steps that the device has queued.
-    outcome = Study(replace(settings, max_global_steps=warm_up + steps + 1)).run(watcher)
-    if outcome.interrupted:
+    result = Study(replace(settings, max_global_steps=warm_up + steps + 1)).run(observer)
+    if result.interrupted:
         raise KeyboardInterrupt
-    waits, updates = (spans[warm_up:-1] for spans in watcher.spans.values())
+    waits, updates = (spans[warm_up:-1] for spans in observer.spans.values())
     if not updates:
         raise UsageError(
             "The trial ended while warming up. Give it a larger max_allowed_runtime_sec."
         )
     wait, update = statistics.fmean(waits), statistics.fmean(updates)
     speed = StepSpeed(
-        batch_size=watcher.batch_size,
+        batch_size=observer.batch_size,
         step_ms=1000 * (wait + update),
         input_wait_ms=1000 * wait,
-        images_per_sec=watcher.batch_size / (wait + update),
+        images_per_sec=observer.batch_size / (wait + update),
     )
-    return speed, watcher.advice
+    return speed, observer.advice
 
 
 def compare(settings: Settings, steps: int) -> Comparison:
     real, advice = _measure(replace(settings, experiment_name="real"), steps)
     fake, _ = _measure(replace(settings, experiment_name="fake", fake_data=True), steps)
 
-    lost = 1 - fake.step_ms / real.step_ms
-    waited = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
-    if waited <= input_bound.MAX_WAIT_SHARE and client.is_url(settings.data_dir):
+    lost_share = 1 - fake.step_ms / real.step_ms
+    wait_share = (real.input_wait_ms - fake.input_wait_ms) / real.step_ms
+    if wait_share <= input_bound.MAX_WAIT_SHARE and client.is_url(settings.data_dir):
         # These few steps were fed from what had been read ahead, and so say nothing of the bucket.
         choice = WorkloadChoice(settings)
         supply = input_speed.measure(choice.dataset(), choice.inputs, real.batch_size, seconds=0)
-        waited = 1 - supply.images_per_sec / fake.images_per_sec
-        lost = max(lost, waited)
-    bottleneck, verdict = _judge(lost, waited, advice)
+        wait_share = 1 - supply.images_per_sec / fake.images_per_sec
+        lost_share = max(lost_share, wait_share)
+    bottleneck, verdict = _judge(lost_share, wait_share, advice)
     return Comparison(fake=fake, real=real, bottleneck=bottleneck, verdict=verdict)
 
 
-def _judge(lost: float, waited: float, advice: str) -> tuple[str, str]:
-    if min(lost, waited) > input_bound.MAX_WAIT_SHARE:
-        return "input", f"Input is the bottleneck, and costs {lost:.0%}. {advice}"
-    if lost < _NOISE:
+def _judge(lost_share: float, wait_share: float, advice: str) -> tuple[str, str]:
+    if min(lost_share, wait_share) > input_bound.MAX_WAIT_SHARE:
+        return "input", f"Input is the bottleneck, and costs {lost_share:.0%}. {advice}"
+    if lost_share < _NOISE:
         return "model", "The model is the bottleneck: faster input would gain little."
     return "cpu", (
-        f"Batches come in time, but making them takes cores from the step, which costs {lost:.0%}. "
-        "Try fewer --input_workers, or more cores."
+        "Batches come in time, but making them takes cores from the step, which costs "
+        f"{lost_share:.0%}. Try fewer --input_workers, or more cores."
     )

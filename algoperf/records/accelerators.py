@@ -45,11 +45,11 @@ class Accelerators:
     def how_to_use(self, framework: str) -> str:
         """Returns what to do about a framework that does not see them."""
         variable = "JAX_PLATFORMS" if framework == "jax" else "PJRT_DEVICE"
-        hiding = {"CUDA_VISIBLE_DEVICES": ("", "-1"), variable: ("cpu", "CPU")}
-        names = [name for name, values in hiding.items() if os.environ.get(name) in values]
-        unset = f"Unset {' and '.join(names)}, which can hide them. " if names else ""
+        hiding_values = {"CUDA_VISIBLE_DEVICES": ("", "-1"), variable: ("cpu", "CPU")}
+        names = [name for name, values in hiding_values.items() if os.environ.get(name) in values]
+        first_step = f"Unset {' and '.join(names)}, which can hide them. " if names else ""
         flag = ", and pass --device=xla" if self.driver is None and framework != "jax" else ""
-        return f"{unset}In a new environment, run `{self.install_line(framework)}`{flag}."
+        return f"{first_step}In a new environment, run `{self.install_line(framework)}`{flag}."
 
 
 def find() -> Accelerators | None:
@@ -57,17 +57,19 @@ def find() -> Accelerators | None:
     gpus = machine.describe_gpus()
     if gpus["gpu_count"]:
         return Accelerators(gpus["gpu_count"], gpus["gpu_model_name"], gpus.get("gpu_driver", ""))
-    googles = (v for v in _PCI_DEVICES.glob("*/vendor") if v.read_text().strip() == _GOOGLE)
-    models = (vendor.with_name("device").read_text().strip() for vendor in googles)
+    google_vendor_files = (
+        file for file in _PCI_DEVICES.glob("*/vendor") if file.read_text().strip() == _GOOGLE
+    )
+    models = (vendor.with_name("device").read_text().strip() for vendor in google_vendor_files)
     chips = [_TPUS[model] for model in models if model in _TPUS]
     return Accelerators(len(chips), f"TPU {chips[0]}") if chips else None
 
 
 def warn_if_unused(framework: str) -> None:
     """Logs a warning if a run that has ended up on the CPU could have had an accelerator."""
-    if unused := find():
+    if accelerators := find():
         logging.warning(
             "THIS RUN IS ON THE CPU, although the machine has %s. %s To stay on the CPU without "
             "this warning, pass --device=cpu.",
-            *(unused, unused.how_to_use(framework)),
+            *(accelerators, accelerators.how_to_use(framework)),
         )

@@ -84,22 +84,24 @@ class Draft:
 
 class Checkpoints:
     def __init__(self, trial_folder: Path) -> None:
-        self._trial = trial_folder
+        self._trial_folder = trial_folder
 
     def steps(self) -> list[int]:
         """The newest first."""
-        names = os.listdir(self._trial) if self._trial.is_dir() else []
-        found = (re.fullmatch(r"checkpoint_([1-9]\d{0,17})", name) for name in names)
-        return sorted((int(match[1]) for match in found if match), reverse=True)
+        names = os.listdir(self._trial_folder) if self._trial_folder.is_dir() else []
+        matches = (re.fullmatch(r"checkpoint_([1-9]\d{0,17})", name) for name in names)
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def folder(self, step: int) -> Path:
-        return self._trial / f"checkpoint_{step}"
+        return self._trial_folder / f"checkpoint_{step}"
 
     @contextlib.contextmanager
     def writing(self, step: int) -> Iterator[Draft]:
         """The folder gets its name only when all of it is on the disk."""
-        for litter in self._trial.glob(draft_of(self._trial / "checkpoint_*").name):
-            shutil.rmtree(litter)
+        for stale_draft in self._trial_folder.glob(
+            draft_of(self._trial_folder / "checkpoint_*").name
+        ):
+            shutil.rmtree(stale_draft)
         folder = draft_of(self.folder(step))
         folder.mkdir()
         try:
@@ -109,7 +111,7 @@ class Checkpoints:
             _write(folder / MANIFEST, json.dumps(manifest).encode())
             sync(folder)
             folder.rename(self.folder(step))
-            sync(self._trial)
+            sync(self._trial_folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -133,8 +135,10 @@ class Checkpoints:
         shutil.rmtree(self.folder(step).rename(draft_of(self.folder(step))))
 
     def set_aside(self, step: int) -> None:
-        shutil.rmtree(aside := self._trial / f"unusable_checkpoint_{step}", ignore_errors=True)
-        self.folder(step).rename(aside)
+        shutil.rmtree(
+            new_path := self._trial_folder / f"unusable_checkpoint_{step}", ignore_errors=True
+        )
+        self.folder(step).rename(new_path)
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:

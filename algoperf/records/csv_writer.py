@@ -55,15 +55,15 @@ class CsvLog:
         width, self._rows = len(mark.columns), mark.rows
         with self._path.open(encoding="utf-8", newline="", errors="replace") as file:
             rows = csv.reader(file)
-            is_as_it_was = next(rows, None) == list(map(as_text, mark.columns))
-            if is_as_it_was and self._path.stat().st_size >= mark.size:
+            has_same_columns = next(rows, None) == list(map(as_text, mark.columns))
+            if has_same_columns and self._path.stat().st_size >= mark.size:
                 os.truncate(self._path, mark.size)
             else:
-                kept = [row[:width] for row in itertools.islice(rows, mark.rows)]
-                self._rows = len(kept)
+                kept_rows = [row[:width] for row in itertools.islice(rows, mark.rows)]
+                self._rows = len(kept_rows)
                 with replacing(self._path) as draft:
                     header = map(as_text, mark.columns)
-                    csv.writer(draft, lineterminator="\n").writerows([header, *kept])
+                    csv.writer(draft, lineterminator="\n").writerows([header, *kept_rows])
         self._columns = dict.fromkeys(mark.columns)
         self._file = self._path.open("a", encoding="utf-8", newline="")
 
@@ -93,8 +93,8 @@ class CsvLog:
             writer = csv.writer(draft, lineterminator="\n")
             writer.writerow(map(as_text, [*self._columns, *names]))
             if self._file is not None:
-                with self._path.open(encoding="utf-8", newline="") as old:
-                    rows = csv.reader(old)
+                with self._path.open(encoding="utf-8", newline="") as old_file:
+                    rows = csv.reader(old_file)
                     next(rows)
                     writer.writerows(row + [""] * len(names) for row in rows)
         self.close()

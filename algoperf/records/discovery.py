@@ -18,7 +18,7 @@ _STAMP = re.compile(r"(?<=.)-\d{4}(-\d\d){5}$")
 _STUDY = re.compile(rf"(?i)(study|seed)([-_ ]?\d+)?({_STAMP.pattern})?")
 _WORKLOAD = re.compile(r"(?s)(.+?)(?:_(jax|pytorch))?")
 _RULESET_FOLDERS = {"external_tuning": "external", "self_tuning": "self"}
-_LITTER = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found")
+_IGNORED_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -33,7 +33,7 @@ class Place:
 
 
 @dataclass
-class Found:
+class Discovery:
     trials: list[tuple[Place, str]] = field(default_factory=list)  # Each with its real path.
     passed_over: list[str] = field(default_factory=list)
 
@@ -59,29 +59,31 @@ def is_study_name(name: str) -> bool:
     return _STUDY.fullmatch(name) is not None
 
 
-def find_trials(top: Path) -> Found:
+def find_trials(top: Path) -> Discovery:
     """`top` may be at any level, from one trial's folder up to a folder of teams."""
     require_folder(top, "The folder of results")
     start = _Folder(Path(os.path.abspath(top)).parts, os.path.realpath(top))
-    found, depth = Found(), len(start.parts)
+    discovery, depth = Discovery(), len(start.parts)
     is_trial = _TRIAL.fullmatch(start.parts[-1]) and depth > 2
-    folders = [start] if is_trial else list(_Walk(depth, found).trials_below(start, ()))
+    folders = [start] if is_trial else list(_Walk(depth, discovery).trials_below(start, ()))
 
     owners = [_owner(folder.parts[:-2], depth) for folder in folders]
     teams = collections.defaultdict(set)
-    for group, name, _ in owners:
-        teams[name].add(group)
-    seen = set()
-    for folder, (group, name, study) in zip(folders, owners, strict=True):
-        submission = "/".join((*group, name)) if len(teams[name]) > 1 else name
-        if folder.real not in seen:  # A link such as `latest` is no second study or submission.
-            seen.add(folder.real)
-            found.trials.append((_place(folder, submission, study, depth), folder.real))
-    return found
+    for team, name, _ in owners:
+        teams[name].add(team)
+    real_paths = set()
+    for folder, (team, name, study) in zip(folders, owners, strict=True):
+        submission = "/".join((*team, name)) if len(teams[name]) > 1 else name
+        if (
+            folder.real not in real_paths
+        ):  # A link such as `latest` is no second study or submission.
+            real_paths.add(folder.real)
+            discovery.trials.append((_place(folder, submission, study, depth), folder.real))
+    return discovery
 
 
 def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
-    *above, workload_folder, trial = folder.parts
+    *ancestors, workload_folder, trial = folder.parts
     match = _WORKLOAD.fullmatch(workload_folder)
     assert match
     return Place(
@@ -91,7 +93,9 @@ def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
         framework=match[2],
         number=int(trial.removeprefix("trial_")),
         folder=printable("/".join(folder.parts[depth:]) or trial),
-        ruleset=next((_RULESET_FOLDERS[p] for p in above[:-5:-1] if p in _RULESET_FOLDERS), None),
+        ruleset=next(
+            (_RULESET_FOLDERS[p] for p in ancestors[:-5:-1] if p in _RULESET_FOLDERS), None
+        ),
     )
 
 
@@ -104,15 +108,15 @@ def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, st
 
 
 class _Walk:
-    def __init__(self, depth: int, found: Found) -> None:
+    def __init__(self, depth: int, discovery: Discovery) -> None:
         self._depth = depth
-        self._found = found
+        self._discovery = discovery
         self._visits = 0
 
     def trials_below(self, folder: _Folder, ancestors: tuple[str, ...]) -> Iterator[_Folder]:
         children = self._children(folder)
         trials = [child for child in children if _TRIAL.fullmatch(child.parts[-1])]
-        below: list[_Folder] = []
+        deeper_trials: list[_Folder] = []
         for child in children:
             if _TRIAL.fullmatch(child.parts[-1]):
                 continue
@@ -121,16 +125,16 @@ class _Walk:
             elif len(ancestors) == MAX_DEPTH:
                 self._pass_over(child, f"is more than {MAX_DEPTH} folders deep")
             elif child.real not in (*ancestors, folder.real):
-                below += self.trials_below(child, (*ancestors, folder.real))
+                deeper_trials += self.trials_below(child, (*ancestors, folder.real))
         name = folder.parts[-1]
         has_suffix = name.endswith(("_jax", "_pytorch"))
-        if has_suffix and not trials and not below:
+        if has_suffix and not trials and not deeper_trials:
             self._pass_over(folder, "has no trials")
-        elif trials and not has_suffix and (below or is_study_name(name)):
+        elif trials and not has_suffix and (deeper_trials or is_study_name(name)):
             self._pass_over(folder, "has trials that are in no workload's folder")
         else:
             yield from trials
-        yield from below
+        yield from deeper_trials
 
     def _children(self, folder: _Folder) -> list[_Folder]:
         self._visits += 1
@@ -139,7 +143,7 @@ class _Walk:
                 f"There are over {MAX_FOLDERS:,} folders; name one closer to the logs."
             )
         with os.scandir(folder.real) as listing:
-            entries = [e for e in listing if not e.name.startswith(_LITTER)]
+            entries = [e for e in listing if not e.name.startswith(_IGNORED_PREFIXES)]
         children = []
         for entry in sorted(entries, key=lambda e: (e.is_symlink(), len(e.name), e.name)):
             real = os.path.realpath(entry) if entry.is_symlink() else entry.path
@@ -152,4 +156,4 @@ class _Walk:
 
     def _pass_over(self, folder: _Folder, reason: str) -> None:
         name = "/".join(folder.parts[self._depth :]) or folder.parts[-1]
-        self._found.passed_over.append(f"{printable(name)} {reason}")
+        self._discovery.passed_over.append(f"{printable(name)} {reason}")

@@ -30,16 +30,18 @@ class Curve:
 
 def read_curve(folder: str, metric: str) -> Curve:
     path = os.path.join(folder, FILE_NAME)
-    needed = ("score", "global_step", f"validation/{metric}")
+    required_columns = ("score", "global_step", f"validation/{metric}")
     text = read_text(path, "The log", MAX_BYTES, newlines=False)
-    sheet = read_sheet(text, printable(path), needed)
-    seconds, steps, validation, test = sheet.numbers([*needed, f"test/{metric}"])
+    sheet = read_sheet(text, printable(path), required_columns)
+    seconds, steps, validation, test = sheet.numbers([*required_columns, f"test/{metric}"])
     flaws = list(sheet.flaws)
 
-    timed = (seconds >= 0) & (steps >= 0) & np.isfinite(seconds + steps)
-    if not timed.all():
-        flaws.append(f"has {np.count_nonzero(~timed)} row(s) with no time or step, left out")
-        seconds, steps, validation, test = (a[timed] for a in (seconds, steps, validation, test))
+    is_timed = (seconds >= 0) & (steps >= 0) & np.isfinite(seconds + steps)
+    if not is_timed.all():
+        flaws.append(f"has {np.count_nonzero(~is_timed)} row(s) with no time or step, left out")
+        seconds, steps, validation, test = (
+            column[is_timed] for column in (seconds, steps, validation, test)
+        )
     if ((seconds[1:] < seconds[:-1]) | (steps[1:] <= steps[:-1])).any():
         flaws.append("repeats steps or goes back in time; its first hit in file order counts")
     if not len(seconds):
@@ -49,10 +51,14 @@ def read_curve(folder: str, metric: str) -> Curve:
 
     accounts = {}
     if len(seconds) and all(name in sheet.header for name in _TOTALS):
-        total, in_eval, logging = sheet.numbers(_TOTALS, last_row_only=True)[:, 0].tolist()
-        spent = {"submission": float(seconds[-1]), "eval": in_eval, "logging": logging}
-        if np.isfinite(rest := total - sum(spent.values())):
-            accounts = spent | {"other": max(rest, 0.0)}
+        total_sec, eval_sec, logging_sec = sheet.numbers(_TOTALS, last_row_only=True)[:, 0].tolist()
+        known_accounts = {
+            "submission": float(seconds[-1]),
+            "eval": eval_sec,
+            "logging": logging_sec,
+        }
+        if np.isfinite(other_sec := total_sec - sum(known_accounts.values())):
+            accounts = known_accounts | {"other": max(other_sec, 0.0)}
     return Curve(
         metric=metric,
         seconds=seconds,

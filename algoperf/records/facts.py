@@ -44,7 +44,7 @@ def read_facts(folder: str) -> TrialFacts:
         return TrialFacts(has_evals=True)
     flaws = []
 
-    def first(prefix: str) -> dict[str, Any]:
+    def read_first(prefix: str) -> dict[str, Any]:
         name = next((n for n in names if n.startswith(prefix) and n.endswith(".json")), None)
         try:
             return _read_object(os.path.join(folder, name)) if name else {}
@@ -52,34 +52,47 @@ def read_facts(folder: str) -> TrialFacts:
             flaws.append(f"has a file that is not used: {printable(str(error))}")
             return {}
 
-    ours, meta, flags = first(summary.FILE_NAME), first("meta_data_"), first("flags_")
-    version = as_number(ours.get("format_version")) or 0
+    stored_summary, meta_data, flags = (
+        read_first(summary.FILE_NAME),
+        read_first("meta_data_"),
+        read_first("flags_"),
+    )
+    version = as_number(stored_summary.get("format_version")) or 0
     require_format(printable(folder), version, summary.FORMAT_VERSION)
 
     def setting(name: str) -> Any:
-        return meta.get(f"workload.{name}") if ours.get(name) is None else ours[name]
+        return (
+            meta_data.get(f"workload.{name}")
+            if stored_summary.get(name) is None
+            else stored_summary[name]
+        )
 
-    goodput = _as(dict, ours.get("goodput"))
-    is_ours = ours or "version.algoperf" in meta
+    goodput = _or_empty(dict, stored_summary.get("goodput"))
+    is_from_this_harness = stored_summary or "version.algoperf" in meta_data
     direction = setting("higher_is_better")
     return TrialFacts(
         has_evals=evals.FILE_NAME in names,
-        harness=("algoperf" if is_ours else "reference") if ours or meta else None,
-        hardware=_hardware(meta),
-        rules=_text(ours.get("rules") or meta.get("rules")),
-        ruleset=_text(ours.get("tuning_ruleset") or flags.get("tuning_ruleset")),
-        status=_text(ours.get("status")),
+        harness=("algoperf" if is_from_this_harness else "reference")
+        if stored_summary or meta_data
+        else None,
+        hardware=_hardware(meta_data),
+        rules=_text(stored_summary.get("rules") or meta_data.get("rules")),
+        ruleset=_text(stored_summary.get("tuning_ruleset") or flags.get("tuning_ruleset")),
+        status=_text(stored_summary.get("status")),
         metric=_text(setting("target_metric_name")),
         higher_is_better=direction if isinstance(direction, bool) else None,
         target=as_number(setting("validation_target_value")),
         test_target=as_number(setting("test_target_value")),
         budget_sec=as_number(setting("max_allowed_runtime_sec")),
         step_hint=as_number(setting("step_hint")),
-        hyperparameters=first(HPARAMS_FILE) or _as(dict, ours.get("hyperparameters")),
-        accounts=_seconds(ours.get("seconds")),
+        hyperparameters=read_first(HPARAMS_FILE)
+        or _or_empty(dict, stored_summary.get("hyperparameters")),
+        accounts=_seconds(stored_summary.get("seconds")),
         goodput=_seconds(goodput.get("seconds")),
-        restarts=_as(int, goodput.get("restarts")),
-        unofficial=[printable(str(reason)) for reason in _as(list, ours.get("unofficial"))],
+        restarts=_or_empty(int, goodput.get("restarts")),
+        unofficial=[
+            printable(str(reason)) for reason in _or_empty(list, stored_summary.get("unofficial"))
+        ],
         flaws=flaws,
     )
 
@@ -97,24 +110,24 @@ def _read_object(path: str) -> dict[str, Any]:
     return value
 
 
-def _as(kind: type, value: Any) -> Any:
-    return value if isinstance(value, kind) else kind()
+def _or_empty(value_type: type, value: Any) -> Any:
+    return value if isinstance(value, value_type) else value_type()
 
 
 def _seconds(value: Any) -> dict[str, float]:
-    found = {printable(name): as_number(sec) for name, sec in _as(dict, value).items()}
-    return {name: sec for name, sec in found.items() if sec is not None and sec >= 0}
+    seconds = {printable(name): as_number(sec) for name, sec in _or_empty(dict, value).items()}
+    return {name: sec for name, sec in seconds.items() if sec is not None and sec >= 0}
 
 
 def _text(value: Any) -> str | None:
     return printable(value) if isinstance(value, str) and value else None
 
 
-def _hardware(meta: dict[str, Any]) -> str | None:
-    kind, count = meta.get("gpu_model_name"), meta.get("gpu_count")
-    if "device_kind" in meta:  # What the run used, which may be less than the machine had.
-        kind, count = meta["device_kind"], meta.get("device_count")
-    if kind and kind != "cpu":
-        return printable(f"{count} x {kind}")
-    cpu = _text(meta.get("cpu_model_name"))
+def _hardware(meta_data: dict[str, Any]) -> str | None:
+    device, count = meta_data.get("gpu_model_name"), meta_data.get("gpu_count")
+    if "device_kind" in meta_data:  # What the run used, which may be less than the machine had.
+        device, count = meta_data["device_kind"], meta_data.get("device_count")
+    if device and device != "cpu":
+        return printable(f"{count} x {device}")
+    cpu = _text(meta_data.get("cpu_model_name"))
     return cpu and f"CPU ({cpu})"

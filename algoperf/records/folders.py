@@ -17,10 +17,10 @@ FIRST_FILE = "flags_0.json"
 LAUNCHES_FILE = "launches.json"
 LOGS_FOLDER = "logs"
 
-_MARKS = re.compile(r"(flags|meta_data)_\d+\.json|(eval_)?measurements\.csv")
-_BEFOREHAND = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
-_OURS = re.compile(
-    rf"{_MARKS.pattern}|{_BEFOREHAND.pattern}|summary\.json|source|wandb|(unusable_)?checkpoint_\d+"
+_SIGNS_OF_A_TRIAL = re.compile(r"(flags|meta_data)_\d+\.json|(eval_)?measurements\.csv")
+_KEPT_ACROSS_ATTEMPTS = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
+_HARNESS_FILES = re.compile(
+    rf"{_SIGNS_OF_A_TRIAL.pattern}|{_KEPT_ACROSS_ATTEMPTS.pattern}|summary\.json|source|wandb|(unusable_)?checkpoint_\d+"
     r"|events\.out\.tfevents\..*|\..*\.draft"
 )
 
@@ -57,13 +57,13 @@ class WorkloadFolder:
 
     def has_records(self, number: int) -> bool:
         """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
-        return any(_MARKS.fullmatch(name) for name in self._names(number))
+        return any(_SIGNS_OF_A_TRIAL.fullmatch(name) for name in self._names(number))
 
     def foreign_files(self, number: int) -> list[str]:
         """What lies in a trial's folder, but is not known to be of a harness's writing."""
         names = [name for name in self._names(number) if name[0] != "." and name != HPARAMS_FILE]
         if self.has_records(number) or LAUNCHES_FILE in names:
-            return [name for name in names if not _OURS.fullmatch(name)]
+            return [name for name in names if not _HARNESS_FILES.fullmatch(name)]
         return names
 
     def launch_of(self, number: int) -> dict[str, Any]:
@@ -85,9 +85,9 @@ class WorkloadFolder:
                     log.unlink()
             else:
                 shutil.rmtree(entry)
-        for emptied in (folder / LOGS_FOLDER, folder):
+        for empty_folder in (folder / LOGS_FOLDER, folder):
             with contextlib.suppress(OSError):
-                emptied.rmdir()
+                empty_folder.rmdir()
 
     def set_aside(self, number: int) -> Path:
         """Moves the records of an unfinished trial into a subfolder, so that it can start again."""
@@ -97,7 +97,7 @@ class WorkloadFolder:
         )
         attempt.mkdir()
         for entry in self._records(number):
-            if not _BEFOREHAND.fullmatch(entry.name):
+            if not _KEPT_ACROSS_ATTEMPTS.fullmatch(entry.name):
                 entry.rename(attempt / entry.name)
         return attempt
 
@@ -107,7 +107,7 @@ class WorkloadFolder:
     def _records(self, number: int) -> list[Path]:
         """In such an order that a kill, as they go, leaves a trial that just starts again."""
         names = sorted(
-            filter(_OURS.fullmatch, self._names(number)),
+            filter(_HARNESS_FILES.fullmatch, self._names(number)),
             key=lambda n: (n == FIRST_FILE, not n.startswith("checkpoint_"), n != "summary.json"),
         )
         return [self.trial(number) / name for name in names]

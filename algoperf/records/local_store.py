@@ -12,7 +12,7 @@ from algoperf.errors import UsageError, require_writable
 from algoperf.records.folders import WorkloadFolder
 
 _LOCK_FILE = ".lock"
-_DYING_SEC = 2  # A process that has just been killed may hold its locks a moment longer.
+_LOCK_WAIT_SEC = 2  # A process that has just been killed may hold its locks a moment longer.
 
 
 class LocalStore:
@@ -38,7 +38,7 @@ class LocalStore:
         """Until `close`, or the death of this process."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.folder.path / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + _DYING_SEC
+        deadline = time.monotonic() + _LOCK_WAIT_SEC
         while not self._try_lock(self._lock):
             if time.monotonic() > deadline:
                 self.close()

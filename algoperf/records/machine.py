@@ -41,8 +41,8 @@ def describe_machine() -> dict[str, Any]:
         "python_version": platform.python_version(),
         "python_compiler": platform.python_compiler(),
         "version.algoperf": algoperf.__version__,
-        **{f"version.{name}": found for name in LIBRARIES if (found := version_of(name))},
-        **_checkout(Path(algoperf.__file__).parents[1]),
+        **{f"version.{name}": version for name in LIBRARIES if (version := version_of(name))},
+        **_git_revision(Path(algoperf.__file__).parents[1]),
         "cpu_model_name": cpu_model_name(),
         "cpu_count": psutil.cpu_count(),
         **_utilisation(),
@@ -91,13 +91,13 @@ def _gpu_reading(cells: list[str]) -> dict[str, float]:
     return reading
 
 
-def _checkout(root: Path) -> dict[str, str]:
+def _git_revision(root: Path) -> dict[str, str]:
     """The harness's own commit; "unknown" without a checkout, or one that git will not read."""
 
     def rev_parse(*arguments: str) -> str:
         is_checkout = (root / ".git").exists()
-        found = is_checkout and _output_of("git", "-C", str(root), "rev-parse", *arguments)
-        return found or "unknown"
+        output = is_checkout and _output_of("git", "-C", str(root), "rev-parse", *arguments)
+        return output or "unknown"
 
     return {"git_branch": rev_parse("--abbrev-ref", "HEAD"), "git_commit_hash": rev_parse("HEAD")}
 
@@ -111,7 +111,7 @@ def _utilisation() -> dict[str, float]:
         "mem.used": memory.used,
         "mem.percent_used": memory.percent,
     }
-    for key, read, name in (
+    for key, function, attribute in (
         ("cpu.freq.current", "cpu_freq", "current"),
         ("mem.read_bytes_since_boot", "disk_io_counters", "read_bytes"),
         ("mem.write_bytes_since_boot", "disk_io_counters", "write_bytes"),
@@ -120,15 +120,15 @@ def _utilisation() -> dict[str, float]:
     ):
         # Containers and some platforms hide these counters.
         with contextlib.suppress(OSError, AttributeError, NotImplementedError, RuntimeError):
-            facts[key] = getattr(getattr(psutil, read)(), name)
+            facts[key] = getattr(getattr(psutil, function)(), attribute)
     return facts
 
 
 def _output_of(*command: str) -> str | None:
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.decode(errors="replace").strip()
+    return process.stdout.decode(errors="replace").strip()

@@ -69,9 +69,13 @@ class Summary:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Summary":
-        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
-        known["status"] = Status(fields["status"])
-        return cls(**known)
+        arguments = {
+            field.name: fields[field.name]
+            for field in dataclasses.fields(cls)
+            if field.name in fields
+        }
+        arguments["status"] = Status(fields["status"])
+        return cls(**arguments)
 
     def is_complete(self, step_limit: int | None) -> bool:
         """Whether it ran its course, and this limit would let it go no further."""

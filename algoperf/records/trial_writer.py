@@ -115,8 +115,8 @@ class TrialWriter(Writer):
             self.mirrors.append(tensorboard.EventLog(folder))
         else:
             logging.warning("No TensorBoard file is written: `pip install google-crc32c` for one.")
-        self._one_at_a_time = threading.Lock()
-        self._is_sealed = False
+        self._lock = threading.Lock()
+        self._has_last_summary = False
 
     def append_eval(self, row: Row, global_step: int) -> None:
         self._evals.append(row)
@@ -125,15 +125,15 @@ class TrialWriter(Writer):
 
     def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
         """Any thread may call it."""
-        with self._one_at_a_time:
-            if not self._is_sealed:
+        with self._lock:
+            if not self._has_last_summary:
                 if is_last:
                     self._evals.mark()  # A result must not reach the disk before its evals.
                 summary.write(self.folder)
-                self._is_sealed = is_last
+                self._has_last_summary = is_last
 
     def write_launches(self, launches: Sequence[Mapping[str, Any]]) -> None:
-        with self._one_at_a_time:
+        with self._lock:
             write_json(self.folder / LAUNCHES_FILE, {"format_version": 1, "launches": launches})
 
     def marks(self) -> dict[str, Any]:

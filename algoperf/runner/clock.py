@@ -46,7 +46,7 @@ class Clock:
         self.phase = INIT_DATA
         self.carried: Mapping[str, float] = {}  # The accounts as a checkpoint had them.
 
-    def carry(self, seconds: Mapping[str, float]) -> None:
+    def resume_from(self, seconds: Mapping[str, float]) -> None:
         self.carried = seconds
         self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP.account: 0.0, **seconds}
         self._submission_sec = sum(seconds[account] for account in SUBMISSION_ACCOUNTS)
@@ -55,9 +55,9 @@ class Clock:
         self._wait_for_device()
         self._unbilled.append(self.now() - self._since)
         self.switch_to(LOG)
-        self.settle(steps)
+        self.bill_warm_up(steps)
 
-    def settle(self, steps: int) -> None:
+    def bill_warm_up(self, steps: int) -> None:
         """Bills the steps of warm-up at most the mean of the usual ones, if there are any."""
         seconds, usual_steps = self._seconds, steps - 1 - len(self._unbilled)
         if self._unbilled and usual_steps > 0:

@@ -29,16 +29,16 @@ class ClockSync:
             return
         group.all_gather_async("the end of a step", [seconds, stop, time.time()])
         while group.uncollected > (LAG_STEPS if self._step_sec < _SLOW_STEP_SEC else 0):
-            earlier = self.seconds
+            previous_sec = self.seconds
             self._adopt(group.collect())
-            self._step_sec = self.seconds - earlier
+            self._step_sec = self.seconds - previous_sec
 
-    def now(self, seconds: float, stop: bool) -> None:
+    def synchronize(self, seconds: float, stop: bool) -> None:
         """Waits for all ranks."""
-        votes = self._group.gather("a reading of the clock", [seconds, stop, time.time()])
+        readings = self._group.gather("a reading of the clock", [seconds, stop, time.time()])
         while self._group.uncollected:
             self._group.collect()
-        self._adopt(votes)
+        self._adopt(readings)
 
     def confirm_completion(self, step: int) -> None:
         """A rank that went on would wait in its next backward pass for ever."""
@@ -51,6 +51,6 @@ class ClockSync:
                 "ranks did. Decide it on a value that they share."
             ) from None
 
-    def _adopt(self, votes: list[list[float]]) -> None:
-        self.seconds, stop, self.unix_time = map(max, zip(*votes, strict=True))
+    def _adopt(self, readings: list[list[float]]) -> None:
+        self.seconds, stop, self.unix_time = map(max, zip(*readings, strict=True))
         self.stop = self.stop or bool(stop)

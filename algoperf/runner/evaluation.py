@@ -15,17 +15,17 @@ from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import input_bound
 from algoperf.workloads.base import Workload
 
-_SETTLED_SEC = 60  # From then on, a long trial is not left to starve until it ends.
+_INPUT_WARNING_AFTER_SEC = 60  # From then on, a long trial is not left to starve until it ends.
 _GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
 # Before each batch of an eval, and after the last, each rank can tell the others one of these.
 _BATCH_TOPIC, _SIGNALLED, _OUT_OF_MEMORY = "an eval batch", "signalled", "out of memory"
 
 
-class AbandonedError(Exception):
+class EvalAbandonedError(Exception):
     """The eval gave way to a checkpoint. A resume will do it again."""
 
 
-class _AnotherRankIsFullError(Exception):
+class _AnotherRankOutOfMemoryError(Exception):
     """Another rank has run out of memory, so all begin the eval again."""
 
 
@@ -41,13 +41,16 @@ class Evaluator:
     ) -> None:
         self._context, self._recorder, self._keys, self._stop = context, recorder, keys, stop
         self._state, self._clock = state, trial_clock
-        self._starved = False
+        self._has_warned_of_input = False
         self._batch_size = context.eval_batch_size
         self.batches = 0
 
     def evaluate(self) -> dict[str, float]:
         state = self._state
-        row = {name: v if type(v) is int else float(v) for name, v in self._metrics().items()}
+        row = {
+            name: value if type(value) is int else float(value)
+            for name, value in self._metrics().items()
+        }
         self._clock.switch_to(clock.LOG)
         seconds = self._clock.seconds()
         row |= {
@@ -60,19 +63,21 @@ class Evaluator:
             "preemption_count": self._recorder.writer.preemption_count,
         }
         # Rank 0's, so that the harness and the submission decide alike on every rank.
-        shared = self._context.backend.group.gather("the end of an eval", [row, time.time()])
-        row, state.last_eval_unix_time = shared[0]
+        rows_and_times = self._context.backend.group.gather(
+            "the end of an eval", [row, time.time()]
+        )
+        row, state.last_eval_unix_time = rows_and_times[0]
         state.eval_sec = row["accumulated_eval_time"]
         state.logging_sec = row["accumulated_logging_time"]
         self._record(row)
         return row
 
-    def warn_if_starved(self) -> None:
-        if not self._starved and (
-            text := input_bound.input_bound_warning(self._context, self._clock.seconds())
-        ):
-            self._starved = True
-            logging.warning("%s", text)
+    def warn_if_input_bound(self) -> None:
+        if self._has_warned_of_input:
+            return
+        if warning := input_bound.input_bound_warning(self._context, self._clock.seconds()):
+            self._has_warned_of_input = True
+            logging.warning("%s", warning)
 
     def note_divergence(self, subject: str) -> None:
         if self._state.diverged_at_step is None:
@@ -83,19 +88,19 @@ class Evaluator:
         """Evaluates, and begins again with half the batch size whenever memory runs out."""
         backend = self._context.backend
         while True:
-            smaller = self._batch_size // 2 // backend.device_count * backend.device_count
+            half_size = self._batch_size // 2 // backend.device_count * backend.device_count
             try:
                 return self._evaluate_splits()
-            except _AnotherRankIsFullError:
+            except _AnotherRankOutOfMemoryError:
                 pass
             except Exception as error:
-                if not (smaller and backend.monitor.is_out_of_memory(error)):
+                if not (half_size and backend.monitor.is_out_of_memory(error)):
                     raise
                 backend.group.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
             gc.collect()  # The error's frames have held the arrays of the attempt.
-            self._batch_size = smaller
+            self._batch_size = half_size
             self._recorder.note_unofficial(
-                f"an eval ran out of memory, so the eval batch size is {smaller}, "
+                f"an eval ran out of memory, so the eval batch size is {half_size}, "
                 f"not {self._context.eval_batch_size}"
             )
 
@@ -124,17 +129,19 @@ class Evaluator:
     def between_batches(self) -> None:
         """Ends the eval on all ranks, if one has run out of memory or was told to stop."""
         self.batches += 1
-        is_late = self._stop.age_sec() > _GRACE_SEC
-        news = self._context.backend.group.gather(_BATCH_TOPIC, _SIGNALLED if is_late else None)
-        if _OUT_OF_MEMORY in news:
-            raise _AnotherRankIsFullError
-        if _SIGNALLED in news:
-            raise AbandonedError
+        is_past_grace = self._stop.age_sec() > _GRACE_SEC
+        reports = self._context.backend.group.gather(
+            _BATCH_TOPIC, _SIGNALLED if is_past_grace else None
+        )
+        if _OUT_OF_MEMORY in reports:
+            raise _AnotherRankOutOfMemoryError
+        if _SIGNALLED in reports:
+            raise EvalAbandonedError
 
     def _record(self, row: dict[str, float]) -> None:
         state, recorder = self._state, self._recorder
         recorder.writer.append_eval(row, state.global_step)
-        targets.judge(row, self._context.workload, state)
+        targets.check_targets(row, self._context.workload, state)
         if not all(map(math.isfinite, row.values())):
             self.note_divergence("The eval is")
         if state.last_eval_sec is None and (unread := recorder.unread_hyperparameters()):
@@ -146,5 +153,5 @@ class Evaluator:
         state.eval_results.append((state.global_step, dict(row)))
         state.last_eval_sec, state.last_eval_step = state.submission_sec, state.global_step
         recorder.write_summary()
-        if state.submission_sec > _SETTLED_SEC:
-            self.warn_if_starved()
+        if state.submission_sec > _INPUT_WARNING_AFTER_SEC:
+            self.warn_if_input_bound()

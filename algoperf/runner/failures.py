@@ -9,35 +9,37 @@ from algoperf.errors import BAD_USAGE, STOPPED, UsageError
 from algoperf.storage.objects import BucketError
 
 
-def is_out_of_room(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def ends_the_launch(error: BaseException) -> bool:
     """Bad data or a full disk would fail every trial alike."""
-    return isinstance(error, UsageError | BucketError) or is_out_of_room(error)
+    return isinstance(error, UsageError | BucketError) or is_disk_full(error)
 
 
 def describe(error: BaseException, rank: int, step: int = 0, advice: str | None = None) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return Failure(rank, "It was interrupted.", place="a signal", exit_status=STOPPED)
-    lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
-    place = f"{type(error).__name__} in step {step} at {lines}"
+    line_numbers = [line for _, line in traceback.walk_tb(error.__traceback__)]
+    place = f"{type(error).__name__} in step {step} at {line_numbers}"
     if isinstance(error, UsageError):
         return Failure(rank, str(error), place=str(error), exit_status=BAD_USAGE)
     if isinstance(error, OSError) and ends_the_launch(error):
-        return Failure(rank, str(out_of_room(error)), place=place)
+        return Failure(rank, str(_with_disk_advice(error)), place=place)
     # The traceback starts with the first frame outside the runner.
-    runner, frames = str(Path(__file__).parent), error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(runner):
+    runner_folder, frames = str(Path(__file__).parent), error.__traceback__
+    while (
+        frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(runner_folder)
+    ):
         frames = frames.tb_next
     details = "".join(traceback.format_exception(type(error), error, frames)) + (advice or "")
     headline = f"{type(error).__name__}: {error} {advice or ''}"
     return Failure(rank, headline.rstrip(), details.rstrip(), place)
 
 
-def out_of_room(error: OSError) -> OSError:
-    if not is_out_of_room(error):
+def _with_disk_advice(error: OSError) -> OSError:
+    if not is_disk_full(error):
         return error
     return OSError(
         f"The disk is full ({error}). The last checkpoint, if there was one, is whole: free some "

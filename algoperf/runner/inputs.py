@@ -11,8 +11,12 @@ from algoperf.runner.settings import PlaceSettings
 from algoperf.user_files import as_number, read_json
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
-TUNABLE = {"input_workers": 0, "prefetch_batches": 1, "transfer_threads": 1}  # Each one's minimum.
-_REMARKS = ("description", "source")
+_MINIMUMS = {
+    "input_workers": 0,
+    "prefetch_batches": 1,
+    "transfer_threads": 1,
+}  # Each one's minimum.
+_COMMENT_KEYS = ("description", "source")
 
 
 def read_preset(name: str) -> dict[str, Any]:
@@ -23,34 +27,37 @@ def read_preset(name: str) -> dict[str, Any]:
     if not isinstance(preset, dict):
         raise UsageError(f'--preset {name} must hold an object, such as {{"input_workers": 8}}.')
     for key, value in preset.items():
-        if key in TUNABLE:
+        if key in _MINIMUMS:
             number = as_number(value)
-            if number is None or number != int(number) or number < TUNABLE[key]:
+            if number is None or number != int(number) or number < _MINIMUMS[key]:
                 raise UsageError(
                     f"--preset {name}: {key} is {value!r}, but must be a whole number of at least "
-                    f"{TUNABLE[key]}."
+                    f"{_MINIMUMS[key]}."
                 )
             preset[key] = int(number)
-        elif key not in _REMARKS:
-            hint = did_you_mean(key, TUNABLE) or f" It may set {', '.join(TUNABLE)}."
+        elif key not in _COMMENT_KEYS:
+            hint = did_you_mean(key, _MINIMUMS) or f" It may set {', '.join(_MINIMUMS)}."
             raise UsageError(f"--preset {name} cannot set {key!r}.{hint}")
     return preset
 
 
 def input_options(settings: PlaceSettings) -> InputOptions:
     preset = read_preset(settings.preset) if settings.preset else {}
-    tuned = {
-        n: preset.get(n) if getattr(settings, n) is None else getattr(settings, n) for n in TUNABLE
+    tunable = {
+        name: preset.get(name) if getattr(settings, name) is None else getattr(settings, name)
+        for name in _MINIMUMS
     }
-    given: dict[str, Any] = {
-        "workers": tuned.pop("input_workers"),
-        **tuned,
+    arguments: dict[str, Any] = {
+        "workers": tunable.pop("input_workers"),
+        **tunable,
         "decoder": settings.decoder,
         "cache_dir": settings.cache_dir,
         "eval_cache_bytes": settings.eval_cache_gib and GIB * settings.eval_cache_gib,
         "bucket_timeout_sec": settings.bucket_timeout_sec,
     }
-    options = InputOptions(**{name: value for name, value in given.items() if value is not None})
+    options = InputOptions(
+        **{name: value for name, value in arguments.items() if value is not None}
+    )
     if settings.cache_dir:
         require_writable(settings.cache_dir, "--cache_dir")
     return replace(options, disk_cache_bytes=_disk_cache_bytes(settings))

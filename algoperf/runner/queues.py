@@ -19,7 +19,9 @@ class CountedQueue(Iterator[spec.Batch]):
         self.position = start
         if start:
             logging.warning("This workload has a queue of its own: replaying %d batches.", start)
-        self._latest: Any = next(itertools.islice(queue, start - 1, None)) if start else None
+        self._replayed_batch: Any = (
+            next(itertools.islice(queue, start - 1, None)) if start else None
+        )
 
     def __next__(self) -> spec.Batch:
         self.position += 1
@@ -30,7 +32,7 @@ class CountedQueue(Iterator[spec.Batch]):
 
     def peek(self) -> spec.Batch:
         """Any batch will do for those who ask."""
-        return self._latest
+        return self._replayed_batch
 
 
 def open_queue(

@@ -47,7 +47,7 @@ class Study:
         now: Callable[[], float] = time.monotonic,
     ) -> None:
         self._group, self._stop, self._now = group or ControlGroup(), stop or StopRequest(), now
-        self._began = now()
+        self._start_up_began = now()
         self._submission_path = find_submission(settings)
         search = read_search(settings)
         self._choice = choice = WorkloadChoice(settings)
@@ -61,11 +61,11 @@ class Study:
         )
         sources = SourceFiles(self._submission_path)
         self._fingerprint = Fingerprint.from_settings(self._settings, sources)
-        self._require_one_command()
+        self._require_ranks_to_agree()
         self._experiment_dir = ExperimentDir(
             self._settings, self._group, search, choice, self._fingerprint
         )
-        self._start_up = {"device_start": 0.0}
+        self._start_up_sec = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
     def run(self, display: Display) -> StudyResult:
@@ -74,15 +74,15 @@ class Study:
         with (
             self._stop.listening(),
             contextlib.closing(self._experiment_dir),
-            self._loaded_job() as context,
+            self._loaded_context() as context,
         ):
             self._fingerprint = self._fingerprint.with_context(context)
-            self._require_one_command()
+            self._require_ranks_to_agree()
             rng_seed, points, finished = self._experiment_dir.claim_trials(self._fingerprint)
             context = replace(context, settings=replace(context.settings, rng_seed=rng_seed))
-            self._announce(context, len(points) - len(finished))
+            self._log_start(context, len(points) - len(finished))
             for point in points:
-                was_interrupted = any(s.status is Status.INTERRUPTED for s in summaries)
+                was_interrupted = any(summary.status is Status.INTERRUPTED for summary in summaries)
                 if any(self._group.gather("the next trial", self._stop.made or was_interrupted)):
                     break
                 if summaries:
@@ -92,38 +92,39 @@ class Study:
                 )
             if self._profile is not None:
                 logging.info("Profile:\n%s", self._profile.table())
-        unfinished = len(summaries) < len(points) or any(
+        is_unfinished = len(summaries) < len(points) or any(
             summary.status is Status.INTERRUPTED for summary in summaries
         )
         return StudyResult(
-            place=self._experiment_dir.place, summaries=summaries, interrupted=unfinished
+            place=self._experiment_dir.place, summaries=summaries, interrupted=is_unfinished
         )
 
-    def _require_one_command(self) -> None:
+    def _require_ranks_to_agree(self) -> None:
         all_fields = self._group.gather("the settings", vars(self._fingerprint))
         rank_zero, *others = (Fingerprint(**fields) for fields in all_fields)
         for rank, other in enumerate(others, 1):
             if differences := rank_zero.disagreements_with(other):
                 raise UsageError(
                     f"The ranks of a launch must run the same thing, but on rank {rank} "
-                    f"{', and '.join(differences)}. For tasks that are independent, set WORLD_SIZE=1."
+                    f"{', and '.join(differences)}. For tasks that are independent, set "
+                    "WORLD_SIZE=1."
                 )
 
     @contextlib.contextmanager
-    def _loaded_job(self) -> Iterator[RunContext]:
+    def _loaded_context(self) -> Iterator[RunContext]:
         settings = self._settings
         options = backend_options(settings, self._choice)
         with contextlib.ExitStack() as stack:
             started = self._now()
             backend = backends.start(settings.framework, options, self._group)
-            self._start_up["device_start"] = self._now() - started
-            stack.push(lambda kind, *_: backends.stop(is_orderly=kind is None))
+            self._start_up_sec["device_start"] = self._now() - started
+            stack.push(lambda error_type, *_: backends.stop(is_orderly=error_type is None))
             context = load_context(settings, backend, self._choice, self._submission_path, stack)
             if close := getattr(context.workload, "close", None):
                 stack.callback(close)
             yield context
 
-    def _announce(self, context: RunContext, trials: int) -> None:
+    def _log_start(self, context: RunContext, trial_count: int) -> None:
         settings = context.settings
         logging.info(
             "Timing %s on %s: %s on %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
@@ -141,7 +142,7 @@ class Study:
             logging.info(message, facts["layout"], facts["folder"], settings.input_workers, decoder)
         if reasons := context.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
-        if trials > 1 and context.backend.kept_between_trials:
+        if trial_count > 1 and context.backend.kept_between_trials:
             logging.warning(
                 "%s, so the trials after this launch's first start sooner, and are unofficial. "
                 "`algoperf suite run` gives each trial a process of its own, and so do "
@@ -161,13 +162,17 @@ class Study:
             files = stack.enter_context(opening)
             if context.settings.capture_jax_trace and context.settings.framework == "jax":
                 stack.enter_context(context.backend.monitor.trace(files.traces))
-            start_up = self._start_up | {"restore": files.resume.search_sec}
-            start_up["setup"] = max(0.0, self._now() - self._began - sum(start_up.values()))
+            start_up_sec = self._start_up_sec | {"restore": files.resume.search_sec}
+            start_up_sec["setup"] = max(
+                0.0, self._now() - self._start_up_began - sum(start_up_sec.values())
+            )
             on_span = self._profile.add if self._profile else None
-            timer = clock.Clock(wait_for_all, self._now, on_span)
-            goodput = GoodputTracker(files.resume.launches, timer, start_up)
-            summary = supervise(Trial(context, point, files, timer, goodput, self._stop), display)
-        self._began, self._start_up = self._now(), {}
+            trial_clock = clock.Clock(wait_for_all, self._now, on_span)
+            goodput = GoodputTracker(files.resume.launches, trial_clock, start_up_sec)
+            summary = supervise(
+                Trial(context, point, files, trial_clock, goodput, self._stop), display
+            )
+        self._start_up_began, self._start_up_sec = self._now(), {}
         if self._profile is not None:
-            self._profile.add(profile.WHOLE, summary.wall_sec - sum(timer.carried.values()))
+            self._profile.add(profile.WHOLE, summary.wall_sec - sum(trial_clock.carried.values()))
         return summary

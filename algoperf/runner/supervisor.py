@@ -34,13 +34,13 @@ def supervise(trial: Trial, display: Display) -> Summary:
         batch = f", eval batch {trial.evaluator.batches}" if phase is clock.EVALUATE else ""
         return f"'{phase.title}' at step {trial.state.global_step}{batch}"
 
-    def failure_hooks(failure: Failure) -> None:
+    def record_failure(failure: Failure) -> None:
         recorder.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
         trial.files.sync()
 
     with contextlib.ExitStack() as stack:
-        backend.group.failure_hooks.append(failure_hooks)
-        stack.callback(backend.group.failure_hooks.remove, failure_hooks)
+        backend.group.failure_hooks.append(record_failure)
+        stack.callback(backend.group.failure_hooks.remove, record_failure)
         with (
             display.showing(trial),
             watchdog.watching(activity, settings.watchdog_sec, recorder.write_launches),
@@ -58,14 +58,14 @@ def _run(trial: Trial, display: Display) -> Summary:
         recorder.write_summary()
         trial.files.sync()
         status = trial.run(display.evaluated)
-        trial.evaluator.warn_if_starved()
+        trial.evaluator.warn_if_input_bound()
         params, _ = backend.unreplicate((state.params, state.model_state))
-        recorder.params_sha256, finite = hash_params(backend, params)
+        recorder.params_sha256, is_finite = hash_params(backend, params)
         if len(set(backend.group.gather("the parameters' hash", recorder.params_sha256))) > 1:
             recorder.note_unofficial(
                 "the ranks' parameters differ, so the evals are of no one model"
             )
-        if not finite:
+        if not is_finite:
             trial.evaluator.note_divergence("The parameters are")
         row, count = {"score": state.submission_sec}, recorder.writer.preemption_count
         recorder.writer.append_scalar_metrics(row, state.global_step, preemption_count=count)
@@ -76,12 +76,12 @@ def _run(trial: Trial, display: Display) -> Summary:
 
 def hash_params(backend: Backend, params: spec.ParameterContainer) -> tuple[str, bool]:
     """Returns the SHA-256 of the parameters, and whether all of them are finite."""
-    digest, finite = hashlib.sha256(), True
+    digest, is_finite = hashlib.sha256(), True
     for name, array in backend.named_arrays(params):
         digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
         digest.update(array.tobytes())
-        finite = finite and bool(np.isfinite(array).all())
-    return digest.hexdigest(), finite
+        is_finite = is_finite and bool(np.isfinite(array).all())
+    return digest.hexdigest(), is_finite
 
 
 def _after_error(trial: Trial, error: BaseException) -> Summary:
@@ -94,7 +94,7 @@ def _after_error(trial: Trial, error: BaseException) -> Summary:
     trial.clock.switch_to(clock.LOG, wait=False)  # A broken device would only raise again.
     backend.group.report(failure)
     if failure.details:
-        ranks = f" on rank {failure.rank}, as on all" * (backend.group.size > 1)
+        ranks = f" on rank {failure.rank}, as on all" if backend.group.size > 1 else ""
         message = "Trial %d failed after %d steps%s.\n%s"
         logging.error(message, trial.point.number, step, ranks, failure.details)
     status = _status_after(failure)

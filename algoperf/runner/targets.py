@@ -8,26 +8,28 @@ from algoperf.rules.target import Target
 from algoperf.runner.state import TrialState
 
 
-def judge(row: Mapping[str, float], workload: spec.Workload, state: TrialState) -> None:
+def check_targets(row: Mapping[str, float], workload: spec.Workload, state: TrialState) -> None:
     """Notes in `state` what this row of eval_measurements.csv achieves."""
-    name = f"validation/{workload.target_metric_name}"
-    if name not in row:
-        raise KeyError(f"The eval gave no {name}, only {', '.join(k for k in row if '/' in k)}.")
+    column = f"validation/{workload.target_metric_name}"
+    if column not in row:
+        raise KeyError(
+            f"The eval gave no {column}, only {', '.join(key for key in row if '/' in key)}."
+        )
     # Any workload can be asked which way is up, so none has to declare it.
-    state.higher_is_better = bool(workload.has_reached_validation_target({**row, name: math.inf}))
+    state.higher_is_better = bool(workload.has_reached_validation_target({**row, column: math.inf}))
     target = Target(
         metric=workload.target_metric_name,
         value=workload.validation_target_value,
         higher_is_better=state.higher_is_better,
     )
 
-    if math.isfinite(measured := row[name]):  # As in a score, no other metric has a say.
+    if math.isfinite(value := row[column]):  # As in a score, no other metric has a say.
         best = state.best_validation_value
-        state.best_validation_value = measured if best is None else target.best([best, measured])
+        state.best_validation_value = value if best is None else target.best([best, value])
         is_beaten = bool(workload.has_reached_validation_target(row))
         state.validation_goal_reached |= is_beaten
         # Equalling the target counts for the score, as published, but does not end the trial.
-        if state.time_to_target_sec is None and target.is_hit(measured, is_beaten=is_beaten):
+        if state.time_to_target_sec is None and target.is_hit(value, is_beaten=is_beaten):
             state.time_to_target_sec, state.steps_to_target = row["score"], state.global_step
 
     if not any(key.startswith("test/") for key in row):

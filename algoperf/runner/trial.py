@@ -8,7 +8,7 @@ from algoperf.hyperparameters import make_hyperparameters
 from algoperf.records.summary import Status
 from algoperf.runner import clock
 from algoperf.runner.clock_sync import ClockSync
-from algoperf.runner.evaluation import AbandonedError, Evaluator
+from algoperf.runner.evaluation import EvalAbandonedError, Evaluator
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import open_queue
 from algoperf.runner.resume.checkpoint_manager import CheckpointManager
@@ -37,7 +37,7 @@ class Trial:
         self.state = TrialState()
         if progress := files.resume.progress:
             self.state = TrialState.from_progress(progress, context.settings.max_global_steps)
-            self.clock.carry(progress["seconds"])
+            self.clock.resume_from(progress["seconds"])
         self._hyperparameters = None if point.values is None else make_hyperparameters(point.values)
         self.recorder = TrialRecorder(
             context, point, self._hyperparameters, self.state, self.clock, files, goodput
@@ -49,7 +49,7 @@ class Trial:
         self._keys = TrialKeys(point.seed, context.backend)
         self._clock_sync = ClockSync(context.backend.group)
         self.evaluator = Evaluator(context, self.state, self.clock, self.recorder, self._keys, stop)
-        self._watch = StepWatch(self.clock.now)
+        self._step_watch = StepWatch(self.clock.now)
         self._optional_arguments: dict[str, object] = {}
         if context.submission.takes_train_state:
             view = TrainStateView(self.state, context.budget_sec)
@@ -59,17 +59,17 @@ class Trial:
 
     def run(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._watch.close)
+            cleanup.callback(self._step_watch.close)
             self._set_up(cleanup)
             trace = StepTrace(self.context, self.files.step_traces, self.clock, cleanup)
-            self._agree_now()
+            self._synchronize_clocks()
             self.state.last_step_unix_time = self._clock_sync.unix_time
             while not (status := self._between_steps(on_eval)):
-                if self.state.global_step in trace.edges:
-                    trace.follow(self.state.global_step)
+                if self.state.global_step in trace.boundaries:
+                    trace.start_or_stop(self.state.global_step)
                 self._step()
             self.clock.switch_to(clock.LOG)
-            self._agree_now()
+            self._synchronize_clocks()
         return status
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
@@ -93,16 +93,16 @@ class Trial:
 
         self.clock.switch_to(clock.INIT_OPTIMIZER)
         rng = self._keys.one("optimizer")
-        fresh = context.submission.init_optimizer_state(
+        optimizer_state = context.submission.init_optimizer_state(
             workload, state.params, state.model_state, self._hyperparameters, rng
         )
-        state.optimizer_state = context.backend.prepare_optimizer_state(fresh)
-        del model, fresh
+        state.optimizer_state = context.backend.prepare_optimizer_state(optimizer_state)
+        del model, optimizer_state
         # Under SPMD every process has to run the same operations, those for logging included.
         has_logger = context.backend.group.is_rank_zero or context.backend.is_spmd
         workload.attach_metrics_logger(self.files.writer if has_logger else None)
         cleanup.callback(workload.attach_metrics_logger, None)
-        self._checkpoints.begin(self._queue, self._hyperparameters, self._any_loss)
+        self._checkpoints.begin(self._queue, self._hyperparameters, self._loss_on_any_batch)
 
     def _between_steps(self, on_eval: Callable[[dict[str, float]], None]) -> Status | None:
         """All that it decides follows from the state, so that a restored trial can enter here."""
@@ -112,18 +112,18 @@ class Trial:
         if self._eval_is_due():
             self._prepare_for_eval()
             if self._eval_is_due() and (state.training_complete or not self._clock_sync.stop):
-                with contextlib.suppress(AbandonedError):
+                with contextlib.suppress(EvalAbandonedError):
                     on_eval(self.evaluator.evaluate())
                     has_evaluated = True
-                self._agree_now()
-        status = self._ending()
+                self._synchronize_clocks()
+        status = self._final_status()
         if status or self._checkpoints.is_due(has_evaluated):
             self._checkpoints.save(self._queue.position)
         elif has_evaluated:
             self.files.sync()
         return status
 
-    def _ending(self) -> Status | None:
+    def _final_status(self) -> Status | None:
         state, settings = self.state, self.context.settings
         if state.submission_sec >= self.context.budget_sec:
             return Status.BUDGET_SPENT
@@ -155,14 +155,14 @@ class Trial:
                 selection_rng,
             )
             if select is clock.SELECT:
-                self.clock.end_selection(self._watch.busy_until())
+                self.clock.end_selection(self._step_watch.busy_until())
             elif update is not select:
                 self.clock.switch_to(update)
             arguments = {"batch": batch, "rng": update_rng, **self._optional_arguments}
             context.call(context.submission.update_params, state, self._hyperparameters, arguments)
         except spec.TrainingCompleteError:
             state.submission_stopped = True
-        self._watch.follow(backend.end_step(state.params))
+        self._step_watch.follow(backend.end_step(state.params))
         if state.submission_stopped:
             self._clock_sync.confirm_completion(state.global_step)
         if self._warm_up_steps:
@@ -175,9 +175,9 @@ class Trial:
         state.submission_sec = self._clock_sync.seconds
         state.last_step_unix_time = self._clock_sync.unix_time
 
-    def _agree_now(self) -> None:
-        self.clock.settle(self.state.global_step)
-        self._clock_sync.now(self.clock.submission_sec(), self._stop.made)
+    def _synchronize_clocks(self) -> None:
+        self.clock.bill_warm_up(self.state.global_step)
+        self._clock_sync.synchronize(self.clock.submission_sec(), self._stop.made)
         self.state.submission_sec = self._clock_sync.seconds
 
     def _eval_is_due(self) -> bool:
@@ -203,9 +203,9 @@ class Trial:
             self.context.call(prepare, state, self._hyperparameters, {"rng": rng})
             state.prepared_at_step = state.global_step
         self.clock.switch_to(clock.EVALUATE)
-        self._agree_now()
+        self._synchronize_clocks()
 
-    def _any_loss(self) -> spec.Tensor:
+    def _loss_on_any_batch(self) -> spec.Tensor:
         state, workload, batch = self.state, self.context.workload, self._queue.peek()
         rng, mode = self._keys.one("rehearsal"), spec.ForwardPassMode.TRAIN
         logits, _ = workload.model_fn(state.params, batch, state.model_state, mode, rng, True)

@@ -50,7 +50,7 @@ class Search:
 def read_search(settings: Settings) -> Search:
     if settings.self_tuning:
         return Search([None], range(1, 2))
-    values = _search(settings)
+    values = _draw_points(settings)
     start, end = settings.hparam_start_index, settings.hparam_end_index
     if not values[start:end]:
         raise UsageError(
@@ -65,22 +65,22 @@ def read_point(path: Path) -> dict[str, Any]:
     return _check_point(read_json(path, "The file"), str(path))
 
 
-def _search(settings: Settings) -> list[dict[str, Any]]:
-    wanted = settings.num_tuning_trials
-    if wanted > MAX_TRIALS:
-        raise UsageError(f"--num_tuning_trials={wanted} is over the limit of {MAX_TRIALS}.")
+def _draw_points(settings: Settings) -> list[dict[str, Any]]:
+    count = settings.num_tuning_trials
+    if count > MAX_TRIALS:
+        raise UsageError(f"--num_tuning_trials={count} is over the limit of {MAX_TRIALS}.")
     space, origin = _read_space(settings)
     if isinstance(space, list):
         space = _check_list(space, origin)
-        if wanted > len(space):
+        if count > len(space):
             message = "--num_tuning_trials is %d, but %s has only %d point(s), so that many run."
-            logging.warning(message, wanted, origin, len(space))
+            logging.warning(message, count, origin, len(space))
     elif isinstance(space, dict):
         space = _check_point(space, origin)
     else:
         raise UsageError(f"{origin} must hold a list of points, or an object of ranges.")
     try:
-        return [hyperparameters.as_dict(point) for point in halton.generate_search(space, wanted)]
+        return [hyperparameters.as_dict(point) for point in halton.generate_search(space, count)]
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
 
@@ -102,19 +102,21 @@ def _read_space(settings: Settings) -> tuple[Any, str]:
 def _check_list(points: list[Any], origin: str) -> list[dict[str, Any]]:
     if not points:
         raise UsageError(f"{origin} lists no point.")
-    checked = [_check_point(point, f"{origin}, point {n}") for n, point in enumerate(points, 1)]
-    for number, point in enumerate(checked, 1):
-        if differing := sorted(point.keys() ^ checked[0].keys()):
+    valid_points = [
+        _check_point(point, f"{origin}, point {n}") for n, point in enumerate(points, 1)
+    ]
+    for number, point in enumerate(valid_points, 1):
+        if unshared_names := sorted(point.keys() ^ valid_points[0].keys()):
             raise UsageError(
                 f"{origin}: points 1 and {number} must have the same names, but only one of them "
-                f"has {' or '.join(differing)}."
+                f"has {' or '.join(unshared_names)}."
             )
         if ranges := [k for k, v in point.items() if isinstance(v, dict) and _is_range(v)]:
             raise UsageError(
                 f"{origin}: a point gives {ranges[0]} one value, not a range. Ranges go in a "
                 "--tuning_search_space that is one object, with no list around it."
             )
-    return checked
+    return valid_points
 
 
 def _is_range(value: dict[str, Any]) -> bool:
@@ -134,15 +136,17 @@ def _check_point(point: Any, origin: str) -> dict[str, Any]:
             json.dumps(value, allow_nan=False)
         except ValueError:
             raise UsageError(f"{origin}: {name} is {value}, but numbers must be finite.") from None
-    return {name: _unquoted(value, f"{origin}: {name}") for name, value in point.items()}
+    return {name: _unquote_numbers(value, f"{origin}: {name}") for name, value in point.items()}
 
 
-def _unquoted(value: Any, origin: str) -> Any:
+def _unquote_numbers(value: Any, origin: str) -> Any:
     """Text is a valid value, so a number in quotes is always named, and never passed over."""
     if isinstance(value, list):
-        return [_unquoted(item, origin) for item in value]
+        return [_unquote_numbers(item, origin) for item in value]
     if isinstance(value, dict):  # The ends of a range can only be numbers, and are read as such.
-        return {k: v if k in ("min", "max") else _unquoted(v, origin) for k, v in value.items()}
+        return {
+            k: v if k in ("min", "max") else _unquote_numbers(v, origin) for k, v in value.items()
+        }
     if not isinstance(value, str):
         return value
     if isinstance(number := as_number(value), float):

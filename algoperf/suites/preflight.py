@@ -31,20 +31,20 @@ _DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir"
 def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
     """Returns, by job, what identifies each split of its data, where that is known."""
     identities: dict[object, dict[str, str]] = {}
-    found = {}
+    identities_by_job = {}
     for job in jobs:
         key = tuple(map(job.flags.get, (*_DATA_FLAGS, "validation_only", "preset")))
         try:
             if key not in identities:
-                identities[key] = _open(job, data_is_here)
+                identities[key] = _open_workload(job, data_is_here)
             _check_expectations(job)
         except UsageError as error:
             raise UsageError(f"{job.workload}: {error}") from None
-        found[job.name] = identities[key]
-    return found
+        identities_by_job[job.name] = identities[key]
+    return identities_by_job
 
 
-def _open(job: Job, data_is_here: bool) -> dict[str, str]:
+def _open_workload(job: Job, data_is_here: bool) -> dict[str, str]:
     settings = job.settings
     if not data_is_here:  # Noise stands in for it, so that the other settings are checked.
         WorkloadChoice(replace(settings, fake_data=True, cache_dir=None))
@@ -61,7 +61,8 @@ def _check_expectations(job: Job) -> None:
     metric = task.target_metric_name
     if "target_metric_name" in job.flags.get("workload_config", ""):
         return
-    for name in job.expect.keys() - {metric, *overrides.SWITCHES, *overrides.SHARES}:
+    if other_metrics := job.expect.keys() - {metric, *overrides.SWITCHES, *overrides.SHARES}:
+        name = min(other_metrics)
         raise UsageError(
             f"it is judged by {metric}, so {name} cannot be expected of it. Put that expectation "
             "in the entry of the workload that it is for."
@@ -91,19 +92,27 @@ def require_same_trials(
             logging.warning(message, job.workload, stored_dir, data_dir)
 
 
-def require_same_setup(job: Job, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def require_same_setup(job: Job, stored_setup: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
     """For a job that has finished. Times from different devices must not share a leaderboard."""
-    changes = {k: f"{k} was {before.get(k)}, not {v}" for k, v in now.items() if before.get(k) != v}
-    if refused := [change for name, change in changes.items() if name in DEVICES]:
-        raise _refusal(job, refused)
+    changes = {
+        name: f"{name} was {stored_setup.get(name)}, not {value}"
+        for name, value in setup.items()
+        if stored_setup.get(name) != value
+    }
+    if device_changes := [change for name, change in changes.items() if name in DEVICES]:
+        raise _refusal(job, device_changes)
     for change in changes.values():
         logging.warning("For some finished jobs %s, so their times may not compare.", change)
 
 
-def require_same_launch(job: Job, before: JobRecord, now: JobRecord) -> None:
+def require_same_launch(job: Job, running_record: JobRecord, new_record: JobRecord) -> None:
     """For a job that is queued or running, and so cannot be given anything else."""
-    old, new = ({**json.loads(to_json(note.flags)), **note.setup} for note in (before, now))
-    for name in (name for name in old | new if old.get(name) != new.get(name)):
+    old, new = (
+        {**json.loads(to_json(record.flags)), **record.setup}
+        for record in (running_record, new_record)
+    )
+    if changed_names := [name for name in old | new if old.get(name) != new.get(name)]:
+        name = changed_names[0]
         raise UsageError(
             f"{job.name} is under way with {name} as {old.get(name)}, not {new.get(name)}. Undo "
             "the change, or run `algoperf suite cancel` first."

@@ -30,17 +30,20 @@ class CudaBackend(PyTorchBackend):
 
     def move(self, module):
         """Moves what Module.to would, which cannot swap fake parameters."""
-        moved = {p: torch.nn.Parameter(p.detach().to(GPU)) for p in module.parameters()}
+        gpu_parameters = {
+            parameter: torch.nn.Parameter(parameter.detach().to(GPU))
+            for parameter in module.parameters()
+        }
         for layer in module.modules():
-            for name, p in list(layer.named_parameters(recurse=False)):
-                setattr(layer, name, moved[p])
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, gpu_parameters[parameter])
             for name, buffer in list(layer.named_buffers(recurse=False)):
                 setattr(layer, name, buffer.to(GPU))
         return self.replicated(module)
 
     def replicated(self, module):
-        is_wanted = self.uses_ddp and not isinstance(module, stand_ins.Replica)
-        return stand_ins.Replica(module) if is_wanted else module
+        needs_wrapping = self.uses_ddp and not isinstance(module, stand_ins.Replica)
+        return stand_ins.Replica(module) if needs_wrapping else module
 
 
 class Crossings(TorchDispatchMode):
@@ -98,16 +101,16 @@ class CudaTracer(TRACER):
 def measure(request):
     """Returns the usage, and the functions that cross to the host in the second step."""
     with tracing.loaded(request, CudaTracer) as tracer:
-        submission, seen = tracer.context.submission, []
+        submission, crossings_by_step = tracer.context.submission, []
 
         def update_params(**arguments):
             with tracer.watching() as crossings:
-                seen.append(crossings)
+                crossings_by_step.append(crossings)
                 return submission.update_params(**arguments)
 
-        watched = dataclasses.replace(submission, update_params=update_params)
-        tracer.context = dataclasses.replace(tracer.context, submission=watched)
-        return tracer.measure(), seen[1].functions
+        watched_submission = dataclasses.replace(submission, update_params=update_params)
+        tracer.context = dataclasses.replace(tracer.context, submission=watched_submission)
+        return tracer.measure(), crossings_by_step[1].functions
 
 
 def translate(request):
@@ -156,13 +159,15 @@ def checkpoint(request):
 
         queue, saver = fresh()
         tracer.take_step(state, queue, tracer.keys.one("step"))
-        with tracer.watching() as comparing:
-            encode.encode(saver._inventory, saver._roots()).fingerprint()
+        with tracer.watching() as crossings:
+            encode.encode(saver._registry, saver._roots()).fingerprint()
         assert saver.save(checkpoints, lambda: {"positions": [1]})
 
         queue, saver = fresh()
-        saver.restore(saved := checkpoints.open(1), saved.progress)
-        restored = tree_leaves(list(state.optimizer_state["optimizer"].state.values()))
-        devices = [str(t.device) for t in (*restored, *(p.grad for p in state.params.parameters()))]
+        saver.restore(stored_checkpoint := checkpoints.open(1), stored_checkpoint.progress)
+        restored_tensors = tree_leaves(list(state.optimizer_state["optimizer"].state.values()))
+        devices = [
+            str(t.device) for t in (*restored_tensors, *(p.grad for p in state.params.parameters()))
+        ]
         tracer.take_step(state, queue, tracer.keys.one("step"))
-        return comparing.largest, devices
+        return crossings.largest, devices

@@ -52,9 +52,9 @@ def test_tpus_are_found_on_the_pci_bus_and_googles_network_card_is_none(tmp_path
         assert (accelerators.find() is None) == (slot < 2)
         write(tmp_path / str(slot) / "vendor", "0x1ae0\n")
         write(tmp_path / str(slot) / "device", f"{model}\n")
-    assert str(found := accelerators.find()) == "2 x TPU v4"
-    assert found.install_line("jax") == "pip install '.[tpu]'"
-    assert "--device=xla" in found.how_to_use("pytorch")
+    assert str(tpus := accelerators.find()) == "2 x TPU v4"
+    assert tpus.install_line("jax") == "pip install '.[tpu]'"
+    assert "--device=xla" in tpus.how_to_use("pytorch")
 
 
 def test_a_pytorch_run_keeps_jax_off_the_devices(run, tmp_path, monkeypatch):
@@ -96,13 +96,13 @@ def test_the_summary_has_the_devices_peak_memory(run, monkeypatch):
 )
 def test_only_the_time_in_which_the_device_was_idle_is_a_wait_for_input(busy_until, waited):
     now = [0.0]
-    timer = clock.Clock(lambda: None, lambda: now[0])
-    timer.switch_to(clock.SELECT)
+    trial_clock = clock.Clock(lambda: None, lambda: now[0])
+    trial_clock.switch_to(clock.SELECT)
     now[0] = 10
-    timer.end_selection(busy_until)
-    seconds = timer.seconds()
+    trial_clock.end_selection(busy_until)
+    seconds = trial_clock.seconds()
     assert (seconds["input_wait"], seconds["update"]) == (waited, 10 - waited)
-    assert timer.submission_sec() == sum(seconds.values()) == 10
+    assert trial_clock.submission_sec() == sum(seconds.values()) == 10
 
 
 class StepEnd(threading.Event):
@@ -202,11 +202,11 @@ def test_a_rank_whose_state_is_rank_0s_packs_nothing(run, tmp_path):
         """
         import os
         from algoperf.algorithms.baselines.self_tuning.pytorch_nadamw_full_budget import *
-        from algoperf.runner import checkpointing
-        def pack(arrays, usual=checkpointing.pack):
+        from algoperf.runner.resume import state_saver
+        def pack(arrays, usual=state_saver.pack):
             print("Packing on rank", os.environ["RANK"])
             return usual(arrays)
-        checkpointing.pack = pack
+        state_saver.pack = pack
         """,
     )
     trial = run.as_ranks(2, submission_path=path, **SELF).trial()

@@ -1,4 +1,4 @@
-"""Worker counts, presets, the two benchmarks, and the warning of a starved run."""
+"""Worker counts, presets, the two benchmarks, and the warning of an input-bound run."""
 
 import json
 import os
@@ -60,12 +60,14 @@ def test_bench_input_measures_and_its_tuned_preset_runs(imagenet, tmp_path, caps
     assert speed["images"] == 24
     assert min(speed["images_per_sec"], speed["cpu_ms_per_image"]) > 0
 
-    mine = write(tmp_path / "mine.json", "{}")
-    assert "not from --tune" in command(capsys, *flags, "--tune", "--output", mine, expect=2).err
+    users_file = write(tmp_path / "mine.json", "{}")
+    assert (
+        "not from --tune" in command(capsys, *flags, "--tune", "--output", users_file, expect=2).err
+    )
     preset = tmp_path / "new" / "preset.json"
     assert "chosen" in command(capsys, *flags, "--tune", "--output", preset).out
-    used = run(preset=preset, input_workers=None).json("flags_0.json")["input_workers"]
-    assert used == json.loads(preset.read_text())["input_workers"]
+    workers = run(preset=preset, input_workers=None).json("flags_0.json")["input_workers"]
+    assert workers == json.loads(preset.read_text())["input_workers"]
 
 
 def sleepy(tmp_path, on_real_input, in_update):
@@ -87,9 +89,9 @@ def test_bench_step_names_the_bottleneck(imagenet, tmp_path, capsys, seconds, bo
     assert result["real"]["step_ms"] >= 1000 * sum(seconds)
 
 
-@pytest.mark.parametrize("is_starved", [True, False])
-def test_a_starved_run_says_so_and_what_to_try(run, imagenet, tmp_path, is_starved):
-    path = sleepy(tmp_path, 0.1 * is_starved, 0.05)
+@pytest.mark.parametrize("is_input_bound", [True, False])
+def test_an_input_bound_run_says_so_and_what_to_try(run, imagenet, tmp_path, is_input_bound):
+    path = sleepy(tmp_path, 0.1 * is_input_bound, 0.05)
     log = run(
         *TINY,
         submission_path=path,
@@ -98,4 +100,7 @@ def test_a_starved_run_says_so_and_what_to_try(run, imagenet, tmp_path, is_starv
         decoder="pillow",
         skip_evals=True,
     ).err
-    assert ("Waiting for input took" in log, "Try the C kernel" in log) == (is_starved, is_starved)
+    assert ("Waiting for input took" in log, "Try the C kernel" in log) == (
+        is_input_bound,
+        is_input_bound,
+    )

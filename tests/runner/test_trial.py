@@ -12,9 +12,9 @@ import torch
 from algoperf import spec
 from algoperf.cli import run as run_command
 from algoperf.runner import clock
-from algoperf.runner import rng as keys
-from algoperf.runner.evaluation import AbandonedError
+from algoperf.runner.evaluation import EvalAbandonedError
 from algoperf.runner.loading import user_code
+from algoperf.runner.rng import global_generators_untouched
 from algoperf.runner.study import Study
 from algoperf.runner.telemetry import goodput
 from tests import support
@@ -25,7 +25,9 @@ SCRIPTED = Path(__file__).with_name("scripted.py")
 @pytest.fixture
 def script(monkeypatch):
     script = user_code.import_file(SCRIPTED).script
-    monkeypatch.setattr(run_command, "Study", lambda *given: Study(*given, lambda: script.now))
+    monkeypatch.setattr(
+        run_command, "Study", lambda *arguments: Study(*arguments, lambda: script.now)
+    )
     return script
 
 
@@ -69,22 +71,22 @@ def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
     play, script, monkeypatch
 ):
     monkeypatch.setattr(goodput, "time", types.SimpleNamespace(time=lambda: script.now))
-    seen = []
+    observations = []
 
     def step(global_step, train_state, batch, eval_results, **_):
-        seen.append(
+        observations.append(
             (train_state["accumulated_submission_time"], batch["inputs"], len(eval_results))
         )
-        if len(seen) == 9:
+        if len(observations) == 9:
             raise RuntimeError("preempted")
-        script.now += 30 * (len(seen) == 10)  # Compiling again.
+        script.now += 30 * (len(observations) == 10)  # Compiling again.
 
     script.on_update, script.validation, script.test = step, {11: 0.1}, {1: 0.1}
     started = script.now
     play(expect=1)
     script.now += 100
     result = play(overwrite=False, resume_last_run=True)
-    assert seen[9:] == [(step, step, 2) for step in range(6, 11)]
+    assert observations[9:] == [(step, step, 2) for step in range(6, 11)]
     assert (ending(result), result.json()["time_to_target_sec"]) == (("target_reached", 11), 11)
     assert column(result, "score") == [1, 6, 11]
     figures = result.json()["goodput"]
@@ -221,12 +223,12 @@ def test_the_target_metric_alone_decides_a_hit_here_as_in_a_score(play, script):
 
 def test_an_eval_that_is_abandoned_leaves_the_global_generators_as_they_were():
     def abandoned_eval():
-        with keys.global_generators_untouched():
-            raise AbandonedError(random.random(), np.random.rand())  # noqa: NPY002
+        with global_generators_untouched():
+            raise EvalAbandonedError(random.random(), np.random.rand())  # noqa: NPY002
 
     draws = []
     for _ in range(2):
-        with pytest.raises(AbandonedError) as error:
+        with pytest.raises(EvalAbandonedError) as error:
             abandoned_eval()
         draws.append(error.value.args)
     assert draws[0] == draws[1]
@@ -241,17 +243,19 @@ def test_what_prepare_for_eval_returns_is_evaluated_and_then_trained_on(play, sc
 
 
 def test_a_submission_sees_the_live_clock_and_the_evals_so_far(play, script):
-    seen = []
+    observations = []
 
     def look(train_state, eval_results, **_):
-        seen.append((dict(train_state), [(step, row["test/error"]) for step, row in eval_results]))
+        observations.append(
+            (dict(train_state), [(step, row["test/error"]) for step, row in eval_results])
+        )
         with pytest.raises(TypeError):
             train_state["accumulated_submission_time"] = 0
 
     script.on_update, script.validation = look, {6: 0.1}
     play(max_global_steps=8)
-    assert [state["accumulated_submission_time"] for state, _ in seen] == list(range(8))
-    (first, no_evals), (last, evals) = seen[0], seen[-1]
+    assert [state["accumulated_submission_time"] for state, _ in observations] == list(range(8))
+    (first, no_evals), (last, evals) = observations[0], observations[-1]
     assert (no_evals, evals) == ([], [(1, 0.9), (6, 0.9)])
     assert (first["last_eval_time"], first["validation_goal_reached"]) == (0, False)
     assert (last["accumulated_eval_time"], last["validation_goal_reached"]) == (6, True)
@@ -260,12 +264,12 @@ def test_a_submission_sees_the_live_clock_and_the_evals_so_far(play, script):
 
 def test_keys_differ_by_step_and_evals_use_up_no_training_randomness(play, script):
     def draws(**flags):
-        seen = []
-        script.on_update = lambda rng, **_: seen.append(
+        observations = []
+        script.on_update = lambda rng, **_: observations.append(
             (*rng.tolist(), torch.rand(()).item(), np.random.rand(), random.random())  # noqa: NPY002
         )
         play(max_global_steps=70, workload_config={"max_allowed_runtime_sec": 99}, **flags)
-        return seen
+        return observations
 
     script.on_eval = lambda step: (torch.rand(3), np.random.rand(), random.random())  # noqa: NPY002
     expected = draws(skip_evals=True)

@@ -31,9 +31,9 @@ from algoperf.runner.trial import Trial
 class _Observer(python_logging.Handler):
     """A display that shows nothing. It stands between the loop and the submission's two calls."""
 
-    def __init__(self, tools: ModuleType, purpose: str) -> None:
+    def __init__(self, instruments: ModuleType, purpose: str) -> None:
         super().__init__(python_logging.WARNING)
-        self._tools, self._purpose = tools, purpose
+        self._instruments, self._purpose = instruments, purpose
         self.report: dict[str, Any] = {"log": [], "trials": [], "findings": []}
 
     def emit(self, record: python_logging.LogRecord) -> None:
@@ -43,47 +43,47 @@ class _Observer(python_logging.Handler):
     def showing(self, trial: Trial) -> Iterator[None]:
         context, self._readings = trial.context, Readings()
         if self._purpose == "watch":
-            found = [*reading.signatures(context.submission)]
-            found += reading.batch_sizes(context.submission, context.settings.rules)
-            self.report["findings"] += map(dataclasses.asdict, found)
-        watcher = self._tools.Watcher(self._readings) if self._purpose == "watch" else None
+            findings = [*reading.signatures(context.submission)]
+            findings += reading.batch_sizes(context.submission, context.settings.rules)
+            self.report["findings"] += map(dataclasses.asdict, findings)
+        watcher = self._instruments.Watcher(self._readings) if self._purpose == "watch" else None
 
         def update_params(**arguments: Any) -> Any:
             self._readings.step = arguments["global_step"]
-            before = self._tools.compiles()
+            compiles_before = self._instruments.compiles()
             with contextlib.ExitStack() as stack:
                 stack.callback(setattr, self._readings, "step", -1)
                 if watcher is not None:
                     params, batch = arguments["current_param_container"], arguments["batch"]
                     stack.enter_context(watcher.watching(params, batch))
                 result = context.submission.update_params(**arguments)
-            if self._tools.compiles() > before:
+            if self._instruments.compiles() > compiles_before:
                 self._readings.compiling_steps.add(arguments["global_step"])
             return result
 
-        watched = dataclasses.replace(context.submission, update_params=update_params)
-        trial.context = dataclasses.replace(context, submission=watched)
+        submission = dataclasses.replace(context.submission, update_params=update_params)
+        trial.context = dataclasses.replace(context, submission=submission)
         yield
 
     def evaluated(self, row: dict[str, float]) -> None:
         """The summary says enough."""
 
     def ended(self, trial: Trial, summary: Summary) -> None:
-        seen = dataclasses.asdict(summary) | {
+        trial_report = dataclasses.asdict(summary) | {
             "compiling_steps": sorted(self._readings.compiling_steps),
             "syncs": {place: sorted(steps) for place, steps in self._readings.syncs.items()},
         }
         if not summary.error:
-            seen["replicas_differ"] = self._tools.replicas_differ(trial.state)
-        self.report["trials"].append(seen)
+            trial_report["replicas_differ"] = self._instruments.replicas_differ(trial.state)
+        self.report["trials"].append(trial_report)
 
 
 def main(plan: Path, report: Path) -> None:
     flags.FLAGS.mark_as_parsed()
     (launch := read_launch()).export()
     runs = json.loads(plan.read_text())
-    tools = importlib.import_module(f"{__package__}.{runs[0]['flags']['framework']}")
-    tools.prepare_process()
+    instruments = importlib.import_module(f"{__package__}.{runs[0]['flags']['framework']}")
+    instruments.prepare_process()
     with contextlib.closing(ControlGroup(launch)) as group:
         group.failure_hooks.append(
             lambda failure: print(f"Rank {failure.rank}: {failure.headline}")
@@ -91,7 +91,7 @@ def main(plan: Path, report: Path) -> None:
         for run in runs:
             space = run["flags"].pop("tuning_search_space")
             settings = Settings(**run["flags"], tuning_search_space=space and Path(space))
-            logging.get_absl_logger().addHandler(observer := _Observer(tools, run["purpose"]))
+            logging.get_absl_logger().addHandler(observer := _Observer(instruments, run["purpose"]))
             try:
                 Study(settings, group).run(observer)
             except UsageError as error:

@@ -103,17 +103,19 @@ class _Observer:
         size += -size % context.backend.device_count  # As in an eval, so nothing is compiled again.
         with contextlib.closing(workload._build_input_queue(None, "validation", "", size)) as queue:
             batch = next(queue)
-        on_device = instruments.eval_outputs(workload, *model, batch)
+        device_outputs = instruments.eval_outputs(workload, *model, batch)
 
-        plain = copy.copy(workload)
+        cpu_workload = copy.copy(workload)
         options = replace(context.backend.options, device="cpu", precision="float32")
         backend_class = backends.backend_class(context.settings.framework)
-        plain._backend = backend_class(replace(options, torch_compile=False), context.backend.group)
-        *model, batch = instruments.on_the_cpu(plain, *model, batch)
+        cpu_workload._backend = backend_class(
+            replace(options, torch_compile=False), context.backend.group
+        )
+        *model, batch = instruments.on_the_cpu(cpu_workload, *model, batch)
         if not holds_graphs(batch):  # Graphs cannot be cut by rows, and are cheap.
             batch = instruments.first_rows(batch, _COMPARED_ROWS)
-        on_cpu = instruments.eval_outputs(plain, *model, batch)
-        return relative_error(on_device[: len(on_cpu)], on_cpu)
+        cpu_outputs = instruments.eval_outputs(cpu_workload, *model, batch)
+        return relative_error(device_outputs[: len(cpu_outputs)], cpu_outputs)
 
 
 def _median_step(marks: list[float]) -> float:

@@ -41,12 +41,15 @@ class RunContext:
 
     @property
     def hardware(self) -> str:
-        processes = f" in {self.backend.group.size} processes" * (self.backend.group.size > 1)
+        processes = (
+            f" in {self.backend.group.size} processes" if self.backend.group.size > 1 else ""
+        )
         return f"{self.backend.device_count} x {self.backend.device_kind}{processes}"
 
     def unofficial_now(self) -> list[str]:
         """For a trial that starts now: an earlier one may have warmed the cache."""
-        return [*self.unofficial, *filter(None, [warm_cache_reason(self.backend)])]
+        reason = warm_cache_reason(self.backend)
+        return [*self.unofficial, reason] if reason else list(self.unofficial)
 
     def call(
         self,

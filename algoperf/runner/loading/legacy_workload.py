@@ -25,44 +25,48 @@ NEEDED_SETTINGS = (
 
 
 def build(
-    kind: type[spec.Workload], settings: Settings, changes: Mapping[str, Any]
+    workload_class: type[spec.Workload], settings: Settings, changes: Mapping[str, Any]
 ) -> spec.Workload:
     if settings.fake_data:
-        raise UsageError(f"--fake_data needs a workload with a task, which {kind.__name__} lacks.")
+        raise UsageError(
+            f"--fake_data needs a workload with a task, which {workload_class.__name__} lacks."
+        )
     if settings.precision != "float32":
-        logging.warning("%s has no task, so --precision does nothing to it.", kind.__name__)
+        logging.warning(
+            "%s has no task, so --precision does nothing to it.", workload_class.__name__
+        )
     arguments: dict[str, Any] = {}
     vocabulary = settings.librispeech_tokenizer_vocab_path
-    if vocabulary and "tokenizer_vocab_path" in inspect.signature(kind).parameters:
+    if vocabulary and "tokenizer_vocab_path" in inspect.signature(workload_class).parameters:
         arguments["tokenizer_vocab_path"] = vocabulary
-    workload = kind(**arguments)
-    if absent := [name for name in NEEDED_SETTINGS if not hasattr(workload, name)]:
-        raise UsageError(f"{kind.__name__} must also define {', '.join(absent)}.")
+    workload = workload_class(**arguments)
+    if missing_names := [name for name in NEEDED_SETTINGS if not hasattr(workload, name)]:
+        raise UsageError(f"{workload_class.__name__} must also define {', '.join(missing_names)}.")
     if changes:
-        known = plain_settings(workload)
-        overrides.require_known(changes, list(known))
+        current_settings = plain_settings(workload)
+        overrides.require_known(changes, list(current_settings))
         values = {
-            name: overrides.convert(name, value, _kind_of(name, known[name]))
+            name: overrides.convert(name, value, _setting_type(name, current_settings[name]))
             for name, value in changes.items()
         }
         # As properties of a subclass, they win over both properties and instance attributes.
         members = {k: property(lambda _, v=v: v, lambda *_: None) for k, v in values.items()}  # type: ignore[misc]
-        workload = type(kind.__name__, (kind,), members)(**arguments)
+        workload = type(workload_class.__name__, (workload_class,), members)(**arguments)
     return workload
 
 
-def _kind_of(name: str, value: Any) -> type:
+def _setting_type(name: str, value: Any) -> type:
     return float if name.endswith(("_sec", "_value")) else type(value)
 
 
 def plain_settings(workload: spec.Workload) -> dict[str, int | float | str | bool]:
     """Each public attribute or property that is a number or text."""
-    found = {}
+    settings = {}
     for name in dir(workload):
         try:
             value = None if name.startswith("_") else getattr(workload, name)
         except (AttributeError, ValueError, NotImplementedError):  # Such as `param_shapes`.
             continue
         if isinstance(value, int | float | str):
-            found[name] = value
-    return found
+            settings[name] = value
+    return settings

@@ -42,21 +42,21 @@ def frameworks_of(path: Path) -> list[str]:
 
 def find_submission(settings: Settings) -> Path:
     """Checks all that can be checked before the framework is imported."""
-    given = settings.submission_path
-    if algorithm := algorithms.BUILT_IN.get(given):
+    name_or_path = settings.submission_path
+    if algorithm := algorithms.BUILT_IN.get(name_or_path):
         return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
-    path = in_folder(or_built_in(Path(given).expanduser()))
-    if given.isidentifier() and not os.path.exists(path):
-        hint = did_you_mean(given, algorithms.BUILT_IN) or " `algoperf list` shows those."
+    path = in_folder(or_built_in(Path(name_or_path).expanduser()))
+    if name_or_path.isidentifier() and not os.path.exists(path):
+        hint = did_you_mean(name_or_path, algorithms.BUILT_IN) or " `algoperf list` shows those."
         raise UsageError(
-            f"--submission_path={given} is neither a file nor a built-in algorithm.{hint}"
+            f"--submission_path={name_or_path} is neither a file nor a built-in algorithm.{hint}"
         )
-    written_for = frameworks_of(path)
-    if written_for and settings.framework not in written_for:
+    frameworks = frameworks_of(path)
+    if frameworks and settings.framework not in frameworks:
         # A PyTorch submission may borrow a schedule from optax, but then it imports torch too.
         raise UsageError(
-            f"{path} is written for {written_for[0]}, but --framework is {settings.framework}. "
-            f"Pass --framework={written_for[0]}, or another submission."
+            f"{path} is written for {frameworks[0]}, but --framework is {settings.framework}. "
+            f"Pass --framework={frameworks[0]}, or another submission."
         )
     return path
 
@@ -72,7 +72,7 @@ class Submission:
 
     @classmethod
     def load(cls, path: Path) -> "Submission":
-        with user_code.blamed_on_user(f"Importing {path}"):
+        with user_code.as_usage_error(f"Importing {path}"):
             module = user_code.import_file(path)
         wrapped = getattr(module, "submission", None)
         functions = (vars(wrapped) if isinstance(wrapped, Wrapped) else {}) | vars(module)
@@ -85,28 +85,32 @@ class Submission:
 
 
 def _check_functions(members: dict[str, Any], path: Path) -> None:
-    defined = [name for name, value in members.items() if callable(value)]
-    wrapped = [name for name, value in members.items() if isinstance(value, Wrapped)]
-    if wrapped and "submission" not in wrapped:
-        raise UsageError(f"{path} calls the result of wrap() {wrapped[0]}. Name it submission.")
-    others = set(defined) - {*_REQUIRED, *_OPTIONAL}
+    function_names = [name for name, value in members.items() if callable(value)]
+    wrapped_names = [name for name, value in members.items() if isinstance(value, Wrapped)]
+    if wrapped_names and "submission" not in wrapped_names:
+        raise UsageError(
+            f"{path} calls the result of wrap() {wrapped_names[0]}. Name it submission."
+        )
+    other_names = set(function_names) - {*_REQUIRED, *_OPTIONAL}
     for name in _REQUIRED:
-        if name not in defined:
-            hint = did_you_mean(name, others).replace("mean", "mean to give that name to")
+        if name not in function_names:
+            hint = did_you_mean(name, other_names).replace("mean", "mean to give that name to")
             raise UsageError(
                 f"{path} does not define {name}().{hint} "
                 "algorithms/template/submission.py shows the functions of a submission."
             )
-    for name in (name for name in _OPTIONAL if name not in defined):
-        for near in difflib.get_close_matches(name, others, n=1, cutoff=0.8):
-            logging.warning("%s defines %s(), but the harness looks for %s().", path, near, name)
+    for name in (name for name in _OPTIONAL if name not in function_names):
+        for similar_name in difflib.get_close_matches(name, other_names, n=1, cutoff=0.8):
+            logging.warning(
+                "%s defines %s(), but the harness looks for %s().", path, similar_name, name
+            )
 
 
 def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
     """Asks under each name in turn, until the submission knows one."""
-    title = getattr(function, "__name__", "get_batch_size")
+    function_name = getattr(function, "__name__", "get_batch_size")
     for name in names:
-        with user_code.blamed_on_user(f"{title}({name!r})"):
+        with user_code.as_usage_error(f"{function_name}({name!r})"):
             try:
                 size = function(name)
             except (ValueError, KeyError):
@@ -115,19 +119,21 @@ def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
             continue
         if name != names[0]:
             logging.info(
-                "%s does not know %s, so its answer for %s is used.", title, names[0], name
+                "%s does not know %s, so its answer for %s is used.", function_name, names[0], name
             )
         if isinstance(size, bool) or not hasattr(size, "__index__") or operator.index(size) < 1:
-            raise UsageError(f"{title}({name!r}) gave {size!r}, not a whole number above 0.")
+            raise UsageError(
+                f"{function_name}({name!r}) gave {size!r}, not a whole number above 0."
+            )
         return operator.index(size)
     raise UsageError(
-        f"The submission's {title} has no answer for {' or '.join(map(repr, names))}. "
+        f"The submission's {function_name} has no answer for {' or '.join(map(repr, names))}. "
         "Add one there, or pass --global_batch_size or --eval_batch_size."
     )
 
 
-def check_divisible(what: str, size: int, devices: int) -> None:
+def check_divisible(label: str, size: int, devices: int) -> None:
     if size % devices:
-        below = size // devices * devices
-        choices = f"{below} or {below + devices}" if below else str(devices)
-        raise UsageError(f"{what} {size} does not divide among {devices} devices; use {choices}.")
+        lower_size = size // devices * devices
+        choices = f"{lower_size} or {lower_size + devices}" if lower_size else str(devices)
+        raise UsageError(f"{label} {size} does not divide among {devices} devices; use {choices}.")

@@ -21,15 +21,15 @@ _MAX_BYTES = 8 << 20
 _HARNESS = Path(algoperf.__file__).parent
 
 
-def imported_packages(path: Path, what: str) -> set[str]:
+def imported_packages(path: Path, flag: str) -> set[str]:
     """The top-level names that a file imports. Reads the file and runs none of it."""
-    require_file(path, what)
+    require_file(path, flag)
     if path.suffix != ".py" or path.stat().st_size > _MAX_BYTES:
-        raise UsageError(f"{what} {path} must be a .py file of at most 8 MiB.")
+        raise UsageError(f"{flag} {path} must be a .py file of at most 8 MiB.")
     try:
         tree = ast.parse(path.read_bytes(), path)
     except (SyntaxError, ValueError, OSError, RecursionError) as error:
-        raise UsageError(f"{what} {path} is not valid Python: {error}.") from None
+        raise UsageError(f"{flag} {path} is not valid Python: {error}.") from None
     names: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -47,7 +47,7 @@ def import_file(path: Path) -> ModuleType:
     # Each folder above the file becomes a package, so that relative imports can climb.
     name = _ROOT_PACKAGE
     for folder in reversed(path.parents):
-        name = f"{name}.{_as_name(folder.name)}" if folder.name else name
+        name = f"{name}.{_module_name(folder.name)}" if folder.name else name
         if name not in sys.modules:
             initialiser = folder / "__init__.py"
             if folder == path.parent and initialiser.is_file():
@@ -57,21 +57,21 @@ def import_file(path: Path) -> ModuleType:
                     ModuleSpec(name, None, is_package=True)
                 )
                 sys.modules[name].__path__ = [str(folder)]
-    name = f"{name}.{_as_name(path.stem)}"
+    name = f"{name}.{_module_name(path.stem)}"
     return sys.modules.get(name) or _execute(name, path)
 
 
-def _as_name(part: str) -> str:
+def _module_name(part: str) -> str:
     return part.replace(".", "%2E")
 
 
 def _execute(name: str, path: Path) -> ModuleType:
-    found = importlib.util.spec_from_file_location(name, path)
-    if found is None or found.loader is None:
+    module_spec = importlib.util.spec_from_file_location(name, path)
+    if module_spec is None or module_spec.loader is None:
         raise ImportError(f"{path} is not a Python file.")
-    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
     try:
-        found.loader.exec_module(module)
+        module_spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
@@ -79,7 +79,7 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 
 @contextlib.contextmanager
-def blamed_on_user(action: str) -> Iterator[None]:
+def as_usage_error(action: str) -> Iterator[None]:
     """Turns an error in the user's code into a message with its file and line."""
     try:
         yield
@@ -101,11 +101,11 @@ def is_users(module: ModuleType | None) -> bool:
     return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
 
 
-_NOT_USERS = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
+_HARNESS_AND_STDLIB = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
 
 
 def is_users_file(file: str) -> bool:
     if file.startswith(str(algorithms.ROOT)):
         return True
     is_library = "site-packages" in file or "dist-packages" in file
-    return file.endswith(".py") and not is_library and not file.startswith(_NOT_USERS)
+    return file.endswith(".py") and not is_library and not file.startswith(_HARNESS_AND_STDLIB)

@@ -29,7 +29,10 @@ _FAKE_EVAL_EXAMPLES = 64  # Noise has few distinct examples, so more would only 
 
 
 def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
-    return {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return {
+        entry_point.name: entry_point
+        for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    }
 
 
 def without_framework(name: str) -> str:
@@ -41,8 +44,8 @@ def name_of(workload: str) -> str:
     if not (match := WORKLOAD_FILE.fullmatch(workload)):
         return workload
     path = Path(match[1]).expanduser()
-    generic = path.stem in ("workload", "pytorch", "jax")
-    return without_framework(path.absolute().parent.name if generic else path.stem)
+    is_generic_name = path.stem in ("workload", "pytorch", "jax")
+    return without_framework(path.absolute().parent.name if is_generic_name else path.stem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +76,7 @@ class WorkloadChoice:
         self.file: Path | None = None
         self.name = settings.workload
         if self.name in registry.TASKS:
-            self._dataset = self._open(registry.task_for(self.name, settings.rules))
+            self._dataset = self._open_dataset(registry.task_for(self.name, settings.rules))
             self._load_class = lambda: workloads.named_class(self.name, settings.framework)
         elif match := WORKLOAD_FILE.fullmatch(self.name):
             self._use_file(Path(match[1]).expanduser(), match[2])
@@ -96,15 +99,15 @@ class WorkloadChoice:
         if self.file and self.name in registry.TASKS:
             unofficial.append(f"the workload is {self.file}, not the built-in {self.name}")
         workload: spec.Workload
-        with user_code.blamed_on_user(f"Loading the workload {self._settings.workload}"):
-            kind = self._load_class()
-            if issubclass(kind, Workload):
+        with user_code.as_usage_error(f"Loading the workload {self._settings.workload}"):
+            workload_class = self._load_class()
+            if issubclass(workload_class, Workload):
                 dataset = self.dataset()
-                workload = kind(dataset.task, self.inputs)
+                workload = workload_class(dataset.task, self.inputs)
                 workload.use_dataset(dataset)
                 unofficial += dataset.unofficial
             else:
-                workload = legacy_workload.build(kind, self._settings, self._overrides)
+                workload = legacy_workload.build(workload_class, self._settings, self._overrides)
         base = rules.load(self._settings.rules).base_of(self.name)
         names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
         return LoadedWorkload(
@@ -119,65 +122,75 @@ class WorkloadChoice:
     def dataset(self) -> Dataset:
         """The data alone. Only a workload of the user's has to be imported for that."""
         if self._dataset is None:
-            with user_code.blamed_on_user(f"Loading the workload {self._settings.workload}"):
-                if not issubclass(kind := self._load_class(), Workload):
-                    raise UsageError(f"{kind.__name__} has no task, and so reads its data itself.")
-                self._dataset = self._open(kind.task)
+            with user_code.as_usage_error(f"Loading the workload {self._settings.workload}"):
+                if not issubclass(workload_class := self._load_class(), Workload):
+                    raise UsageError(
+                        f"{workload_class.__name__} has no task, and so reads its data itself."
+                    )
+                self._dataset = self._open_dataset(workload_class.task)
         return self._dataset
 
     def _use_file(self, path: Path, class_name: str | None) -> None:
         user_code.imported_packages(path, "--workload")
         self.name = name_of(self._settings.workload)
         self.file = path
-        self._load_class = lambda: self._class_in(user_code.import_file(path), class_name)
+        self._load_class = lambda: self._workload_class_in(user_code.import_file(path), class_name)
 
     def _use_entry_point(self) -> None:
         installed = installed_workloads()
-        point = installed.get(f"{self.name}.{self._settings.framework}") or installed.get(self.name)
-        if point is None:
-            known = [*registry.TASKS, *map(without_framework, installed)]
-            if self.name in known:
+        entry_point = installed.get(f"{self.name}.{self._settings.framework}") or installed.get(
+            self.name
+        )
+        if entry_point is None:
+            known_names = [*registry.TASKS, *map(without_framework, installed)]
+            if self.name in known_names:
                 raise UsageError(f"{self.name} is not installed for {self._settings.framework}.")
-            hint = did_you_mean(self.name.lower(), known)
+            hint = did_you_mean(self.name.lower(), known_names)
             raise UsageError(
                 f"There is no workload {self.name!r}.{hint} `algoperf list` shows all of them; "
                 "one of your own is given as path/to/file.py."
             )
-        self._load_class = lambda: self._class_in(importlib.import_module(point.module), point.attr)
+        self._load_class = lambda: self._workload_class_in(
+            importlib.import_module(entry_point.module), entry_point.attr
+        )
 
-    def _class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
+    def _workload_class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
         framework = self._settings.framework
-        found = {
-            name: kind
-            for name, kind in vars(module).items()
-            if inspect.isclass(kind)
-            and issubclass(kind, spec.Workload)
-            and (name == class_name if class_name else kind.__module__ == module.__name__)
-            and getattr(kind, "framework", framework) == framework
+        candidates = {
+            name: workload_class
+            for name, workload_class in vars(module).items()
+            if inspect.isclass(workload_class)
+            and issubclass(workload_class, spec.Workload)
+            and (name == class_name if class_name else workload_class.__module__ == module.__name__)
+            and getattr(workload_class, "framework", framework) == framework
         }
         # A base class for the others is not a candidate. One left incomplete says why when built.
-        concrete = {name: kind for name, kind in found.items() if not inspect.isabstract(kind)}
-        found = concrete or found
-        if len(set(found.values())) == 1:
-            return next(iter(found.values()))
-        if found:
+        concrete = {
+            name: workload_class
+            for name, workload_class in candidates.items()
+            if not inspect.isabstract(workload_class)
+        }
+        candidates = concrete or candidates
+        if len(set(candidates.values())) == 1:
+            return next(iter(candidates.values()))
+        if candidates:
             raise UsageError(
-                f"{module.__file__} defines several workloads ({', '.join(found)}). "
-                f"Name one, as in --workload={module.__file__}:{next(iter(found))}."
+                f"{module.__file__} defines several workloads ({', '.join(candidates)}). "
+                f"Name one, as in --workload={module.__file__}:{next(iter(candidates))}."
             )
         raise UsageError(
             f"{module.__file__} defines no {framework} workload {class_name or 'class'}. "
             "See docs/writing-a-workload.md."
         )
 
-    def _open(self, task: Task) -> Dataset:
+    def _open_dataset(self, task: Task) -> Dataset:
         settings = self._settings
-        if settings.fake_data and (few := self._eval_examples):
+        if settings.fake_data and (eval_examples := self._eval_examples):
             task = replace(
                 task,
-                num_validation_examples=few,
-                num_eval_train_examples=few,
-                num_test_examples=task.num_test_examples and few,
+                num_validation_examples=eval_examples,
+                num_eval_train_examples=eval_examples,
+                num_test_examples=task.num_test_examples and eval_examples,
             )
         options = data_options(settings, self.inputs)
         options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)
@@ -187,7 +200,7 @@ class WorkloadChoice:
 
 def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
     if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
-        found = legacy_workload.plain_settings(workload)
-        return {k: v for k, v in found.items() if k in legacy_workload.NEEDED_SETTINGS}
+        attributes = legacy_workload.plain_settings(workload)
+        return {k: v for k, v in attributes.items() if k in legacy_workload.NEEDED_SETTINGS}
     settings = json.loads(json.dumps(workload.task.settings(), default=lambda _: None))
     return {name: value for name, value in settings.items() if name != "eval_batch_size"}

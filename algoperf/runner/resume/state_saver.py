@@ -20,37 +20,45 @@ from algoperf.backends.serialization.registry import ObjectRegistry
 from algoperf.backends.serialization.savers import saver_for
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
-from algoperf.records.checkpoints import Checkpoint, Checkpoints, file_name, pack, sha256, unpack
+from algoperf.records.checkpoints import (
+    Checkpoint,
+    Checkpoints,
+    Draft,
+    file_name,
+    pack,
+    sha256,
+    unpack,
+)
 from algoperf.runner.loading import user_code
-from algoperf.runner.resume.unsaved_state import outside_state
+from algoperf.runner.resume.unsaved_state import snapshot_globals
 from algoperf.runner.state import TrialState
 
 _NAMES_SHOWN = 5
-_ON_THE_MODEL = "parameters"
+_EXTRA_STATE_KEY = "parameters"
 
 
 class StateSaver:
     """Made right after `init_optimizer_state`, while the state is fresh."""
 
-    def __init__(self, backend: Backend, state: TrialState, given: Mapping[str, Any]) -> None:
+    def __init__(self, backend: Backend, state: TrialState, externals: Mapping[str, Any]) -> None:
         self._backend, self._group, self._state = backend, backend.group, state
-        self._model = saver_for(backend, state.params)
-        given = {name: value for name, value in given.items() if value is not None}
-        self._inventory = ObjectRegistry(self._model, given, user_code.is_users)
-        encode.register_objects(self._inventory, self._roots())
-        self._workload = given["the workload"]
-        self._globals = outside_state(self._workload)
-        self._model_names = set(self._model.tensors(state.params, state.model_state))
-        self._reported: set[str] = set()
+        self._model_saver = saver_for(backend, state.params)
+        externals = {name: value for name, value in externals.items() if value is not None}
+        self._registry = ObjectRegistry(self._model_saver, externals, user_code.is_users)
+        encode.register_objects(self._registry, self._roots())
+        self._workload = externals["the workload"]
+        self._globals = snapshot_globals(self._workload)
+        self._model_names = set(self._model_saver.tensors(state.params, state.model_state))
+        self._reported_names: set[str] = set()
 
     def model_bytes(self) -> int:
-        tensors = self._model.tensors(self._state.params, self._state.model_state)
+        tensors = self._model_saver.tensors(self._state.params, self._state.model_state)
         return sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
 
     def warn_of_unsaved_state(self) -> None:
         """Says what a checkpoint would lack."""
-        self._report(encode.encode(self._inventory, roots := self._roots()))
-        encode.forget_what_is_gone(self._inventory, roots)
+        self._warn_of_gaps(encode.encode(self._registry, roots := self._roots()))
+        encode.forget_what_is_gone(self._registry, roots)
 
     def save(self, checkpoints: Checkpoints, progress: Callable[[], dict[str, Any]]) -> bool:
         """Writes a checkpoint, and returns whether a trial could go on from it.
@@ -61,50 +69,33 @@ class StateSaver:
         group, state = self._group, self._state
         self._backend.broadcast_buffers(state.params)
         roots = self._roots()
-        snapshot = encode.encode(self._inventory, roots)
-        encode.forget_what_is_gone(self._inventory, roots)
-        tensors = self._model.tensors(state.params, state.model_state)
+        snapshot = encode.encode(self._registry, roots)
+        encode.forget_what_is_gone(self._registry, roots)
+        tensors = self._model_saver.tensors(state.params, state.model_state)
         writing = (
             checkpoints.writing(state.global_step)
             if group.is_rank_zero
             else contextlib.nullcontext()
         )
+
+        def model_checksum() -> str:
+            return str({name: self._model_saver.checksum(t) for name, t in tensors.items()})
+
+        def fetch_model() -> Arrays:
+            return {name: self._backend.to_host(tensor) for name, tensor in tensors.items()}
+
         with writing as draft:
-
-            def add(part: str, fingerprint: Callable[[], str], fetch: Callable[[], Arrays]) -> bool:
-                """Writes the part, and returns whether any rank's differs from rank 0's."""
-                content = functools.cache(lambda: pack(fetch()))
-                if self._backend.is_spmd:  # Fetching a global array takes all the processes.
-                    content()
-                ranks = [0]
-                if group.size > 1:
-                    own = content() if self._backend.is_spmd else fingerprint().encode()
-                    digests = group.gather(f"the checksum of {part}", sha256(own))
-                    ranks += [rank for rank, digest in enumerate(digests) if digest != digests[0]]
-                for rank, packed in group.send_to_rank_zero(
-                    ranks, content() if group.rank in ranks else b""
-                ):
-                    assert draft is not None
-                    draft.add(file_name(part, rank), packed, sha256(packed))
-                return len(ranks) > 1
-
-            def model_fingerprint() -> str:
-                return str({name: self._model.checksum(t) for name, t in tensors.items()})
-
-            def fetch_model() -> Arrays:
-                return {name: self._backend.to_host(t) for name, t in tensors.items()}
-
-            differs = []
-            if add("model", model_fingerprint, fetch_model):
-                differs.append("the parameters")
-            if add("state", snapshot.fingerprint, snapshot.fetch):
-                differs += _differences(group.gather("checksums", snapshot.checksums()))
-            generators = encode.encode(self._inventory, self._generators())
-            add("generators", generators.fingerprint, generators.fetch)
+            per_rank_state = []
+            if self._save_part(draft, "model", model_checksum, fetch_model):
+                per_rank_state.append("the parameters")
+            if self._save_part(draft, "state", snapshot.fingerprint, snapshot.fetch):
+                per_rank_state += _differing_names(group.gather("checksums", snapshot.checksums()))
+            generators = encode.encode(self._registry, self._generators())
+            self._save_part(draft, "generators", generators.fingerprint, generators.fetch)
             fields = progress() | {
-                "lost": self._report(snapshot),
-                "differs_by_rank": differs[:_NAMES_SHOWN],
-                "fresh_state": {} if self._backend.is_spmd else self._inventory.outline,
+                "lost": self._warn_of_gaps(snapshot),
+                "differs_by_rank": per_rank_state[:_NAMES_SHOWN],
+                "fresh_state": {} if self._backend.is_spmd else self._registry.outline,
             }
             if draft is not None:
                 draft.progress = fields
@@ -117,29 +108,15 @@ class StateSaver:
         compute_loss: Callable[[], spec.Tensor],
     ) -> None:
         """Fills the fresh state from `checkpoint`, which is None on all ranks but 0."""
-        self._model.warm_up_ddp_buckets(compute_loss)
-
-        def arrays_of(part: str) -> dict[str, np.ndarray]:
-            def read(rank: int) -> bytes:
-                assert checkpoint is not None
-                return checkpoint.read(part, rank)
-
-            try:
-                return unpack(self._group.receive_from_rank_zero(read))
-            except ValueError:
-                raise StateMismatchError(f"{part}.npz is not plain arrays") from None
-
-        def objects_of(part: str) -> Parts:
-            arrays = arrays_of(part)
-            return decode(self._inventory, json.loads(arrays.pop("tree").tobytes()), arrays)
+        self._model_saver.warm_up_ddp_buckets(compute_loss)
 
         state = self._state
         try:
             if len(progress["positions"]) != self._group.size:
                 self._require_same_fresh_state(progress)
-            self._load_model(arrays_of("model"))
-            roots = objects_of("state")
-            self._model.set_surroundings(roots[_ON_THE_MODEL])
+            self._load_model(self._read_arrays(checkpoint, "model"))
+            roots = self._read_objects(checkpoint, "state")
+            self._model_saver.set_surroundings(roots[_EXTRA_STATE_KEY])
         except StateMismatchError as error:
             raise UsageError(
                 f"The checkpoint of step {state.global_step} does not fit this run: {error}. "
@@ -147,60 +124,113 @@ class StateSaver:
             ) from None
         state.optimizer_state, state.params = roots["optimizer_state"], roots["params"]
         state.model_state = roots["model_state"]
-        generators = objects_of("generators")
+        generators = self._read_objects(checkpoint, "generators")
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])  # noqa: NPY002
-        self._model.set_generators(generators["framework"])
-        encode.forget_what_is_gone(self._inventory, self._roots())
+        self._model_saver.set_generators(generators["framework"])
+        encode.forget_what_is_gone(self._registry, self._roots())
+
+    def _save_part(
+        self,
+        draft: Draft | None,
+        part: str,
+        checksum: Callable[[], str],
+        fetch: Callable[[], Arrays],
+    ) -> bool:
+        """Writes one part of a checkpoint, and returns whether any rank's differs from rank 0's.
+
+        Rank 0's copy is always written. Another rank's is written only if its checksum differs.
+        """
+        group, content = self._group, functools.cache(lambda: pack(fetch()))
+        if self._backend.is_spmd:  # All the processes must take part in fetching a global array.
+            content()
+        ranks = [0]
+        if group.size > 1:
+            evidence = content() if self._backend.is_spmd else checksum().encode()
+            digests = group.gather(f"the checksum of {part}", sha256(evidence))
+            ranks += [rank for rank, digest in enumerate(digests) if digest != digests[0]]
+        own_content = content() if group.rank in ranks else b""
+        for rank, packed in group.send_to_rank_zero(ranks, own_content):
+            assert draft is not None
+            draft.add(file_name(part, rank), packed, sha256(packed))
+        return len(ranks) > 1
+
+    def _read_arrays(self, checkpoint: Checkpoint | None, part: str) -> dict[str, np.ndarray]:
+        """Returns this rank's arrays of one part. Rank 0 reads the files, and sends them."""
+
+        def read(rank: int) -> bytes:
+            assert checkpoint is not None
+            return checkpoint.read(part, rank)
+
+        try:
+            return unpack(self._group.receive_from_rank_zero(read))
+        except ValueError:
+            raise StateMismatchError(f"{part}.npz is not plain arrays") from None
+
+    def _read_objects(self, checkpoint: Checkpoint | None, part: str) -> Parts:
+        """Returns the Python objects that one part encodes."""
+        arrays = self._read_arrays(checkpoint, part)
+        return decode(self._registry, json.loads(arrays.pop("tree").tobytes()), arrays)
 
     def _roots(self) -> Parts:
         state = self._state
-        self._model.tensors(state.params, state.model_state)
+        self._model_saver.tensors(state.params, state.model_state)
         return {
             "optimizer_state": state.optimizer_state,
             "params": state.params,
             "model_state": state.model_state,
-            _ON_THE_MODEL: self._model.surroundings(),
+            _EXTRA_STATE_KEY: self._model_saver.surroundings(),
         }
 
     def _generators(self) -> Parts:
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(),  # noqa: NPY002
-            "framework": self._model.generators(),
+            "framework": self._model_saver.generators(),
         }
 
     def _load_model(self, arrays: dict[str, np.ndarray]) -> None:
-        tensors = self._model.tensors(self._state.params, self._state.model_state)
+        tensors = self._model_saver.tensors(self._state.params, self._state.model_state)
         for name, tensor in tensors.items():
             if name not in arrays or arrays[name].shape != tuple(tensor.shape):
-                found = arrays[name].shape if name in arrays else "nothing"
+                saved_shape = arrays[name].shape if name in arrays else "nothing"
                 raise StateMismatchError(
-                    f"it has {found} for {name}, which is {tuple(tensor.shape)}"
+                    f"it has {saved_shape} for {name}, which is {tuple(tensor.shape)}"
                 )
-        self._model.load(arrays)
+        self._model_saver.load(arrays)
 
     def _require_same_fresh_state(self, progress: Mapping[str, Any]) -> None:
         """Catches a state that holds the number of ranks, or that only several ranks divide up."""
-        ours = {} if self._backend.is_spmd else self._inventory.outline
-        names = _differences([progress["fresh_state"], ours]) if progress["fresh_state"] else []
-        if names := [n for its in self._group.gather("the fresh state", names[:1]) for n in its]:
+        outline = {} if self._backend.is_spmd else self._registry.outline
+        saved_outline = progress["fresh_state"]
+        own_names = _differing_names([saved_outline, outline]) if saved_outline else []
+        names_by_rank = self._group.gather("the fresh state", own_names[:1])
+        if names := [name for rank_names in names_by_rank for name in rank_names]:
             raise StateMismatchError(
                 f"it is from {len(progress['positions'])} process(es), and {names[0]} is not the "
                 f"same on {self._group.size}"
             )
 
-    def _report(self, snapshot: Snapshot) -> list[str]:
+    def _warn_of_gaps(self, snapshot: Snapshot) -> list[str]:
         """Warns once of each name. Returns what keeps the state from being restored."""
-        now, state = outside_state(self._workload), self._state
-        changed = [name for name, value in now.items() if self._globals.get(name, value) != value]
-        self._globals = now
+        current_globals, state = snapshot_globals(self._workload), self._state
+        changed = [
+            name
+            for name, value in current_globals.items()
+            if self._globals.get(name, value) != value
+        ]
+        self._globals = current_globals
         lost = snapshot.lost
-        if not self._model.takes_new_names:
-            added = self._model.tensors(state.params, state.model_state).keys() - self._model_names
+        if not self._model_saver.takes_new_names:
+            added = (
+                self._model_saver.tensors(state.params, state.model_state).keys()
+                - self._model_names
+            )
             lost = lost + [f"{name} (added to the model during training)" for name in added]
-        found = self._group.gather("what is unsaved", [lost, snapshot.renewed, changed])
-        lost, renewed, changed = (sorted(set().union(*its)) for its in zip(*found, strict=True))
+        lists_by_rank = self._group.gather("what is unsaved", [lost, snapshot.renewed, changed])
+        lost, renewed, changed = (
+            sorted(set().union(*lists)) for lists in zip(*lists_by_rank, strict=True)
+        )
         for names, message in (
             (
                 lost,
@@ -214,13 +244,15 @@ class StateSaver:
                 "depends on it, move it into the optimizer state.",
             ),
         ):
-            if news := [name for name in names if name not in self._reported]:
-                more = f" and {len(news) - _NAMES_SHOWN} more" * (len(news) > _NAMES_SHOWN)
-                logging.warning(message, ", ".join(news[:_NAMES_SHOWN]) + more)
-                self._reported.update(news)
+            if new_names := [name for name in names if name not in self._reported_names]:
+                text = ", ".join(new_names[:_NAMES_SHOWN])
+                if len(new_names) > _NAMES_SHOWN:
+                    text += f" and {len(new_names) - _NAMES_SHOWN} more"
+                logging.warning(message, text)
+                self._reported_names.update(new_names)
         return lost[:_NAMES_SHOWN]
 
 
-def _differences(tables: list[Mapping[str, Any]]) -> list[str]:
+def _differing_names(tables: list[Mapping[str, Any]]) -> list[str]:
     names = dict.fromkeys(name for table in tables for name in table)
     return [name for name in names if len({table.get(name) for table in tables}) > 1]

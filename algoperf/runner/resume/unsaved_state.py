@@ -9,28 +9,28 @@ from algoperf.runner.loading import user_code
 _MAX_ITEMS, _MAX_DEPTH = 100, 3
 
 
-def outside_state(workload: object) -> dict[str, Any]:
+def snapshot_globals(workload: object) -> dict[str, Any]:
     """By name in words, something that changes when the value does."""
-    places = [("the workload's attribute ", workload)]
+    owners = [("the workload's attribute ", workload)]
     for module in filter(user_code.is_users, list(sys.modules.values())):
-        places.append(("its global ", module))
+        owners.append(("its global ", module))
         for name, value in list(vars(module).items()):
             if isinstance(value, type) and value.__module__ == module.__name__:
-                places.append((f"its class attribute {name}.", value))
+                owners.append((f"its class attribute {name}.", value))
     return {
-        f"{words}{name}": _mark(value, 0)
-        for words, place in places
-        for name, value in list(vars(place).items())
-        if not name.startswith("_" if place is workload else "__")
+        f"{description}{name}": _version_of(value, 0)
+        for description, owner in owners
+        for name, value in list(vars(owner).items())
+        if not name.startswith("_" if owner is workload else "__")
     }
 
 
-def _mark(value: Any, depth: int) -> Any:
+def _version_of(value: Any, depth: int) -> Any:
     if isinstance(value, int | float):
         return repr(value)
     if hasattr(type(value), "__array__"):
         return id(value), getattr(value, "_version", None)  # PyTorch counts changes in place.
     if isinstance(value, list | dict | set) and depth < _MAX_DEPTH:
         items = itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS)
-        return len(value), [_mark(item, depth + 1) for item in items]
+        return len(value), [_version_of(item, depth + 1) for item in items]
     return None

@@ -27,21 +27,22 @@ def checkpoints_kept(context: RunContext) -> int:
         eval_period_sec = context.budget_sec
     if not eval_period_sec:
         return steps
-    for_each_eval = math.ceil(eval_period_sec / settings.checkpoint_period_sec)
-    return min(steps, math.ceil(context.budget_sec / eval_period_sec * for_each_eval) + 1)
+    per_eval = math.ceil(eval_period_sec / settings.checkpoint_period_sec)
+    return min(steps, math.ceil(context.budget_sec / eval_period_sec * per_eval) + 1)
 
 
 def warn_if_short(context: RunContext, folder: Path, trial: int, model_bytes: int) -> None:
     """Logs a warning if this trial and the launch's later ones could fill the folder's disk."""
     settings = context.settings
-    last = min(settings.hparam_end_index or math.inf, settings.num_tuning_trials)
-    trials = 1 if settings.self_tuning else max(1, int(last) - trial + 1)
-    size = _MODELS_IN_A_CHECKPOINT[settings.framework] * model_bytes
-    count, free = checkpoints_kept(context), shutil.disk_usage(folder).free
-    if trials * count * size > free:
+    last_trial = min(settings.hparam_end_index or math.inf, settings.num_tuning_trials)
+    trials = 1 if settings.self_tuning else max(1, int(last_trial) - trial + 1)
+    checkpoint_bytes = _MODELS_IN_A_CHECKPOINT[settings.framework] * model_bytes
+    count, free_bytes = checkpoints_kept(context), shutil.disk_usage(folder).free
+    needed_bytes = trials * count * checkpoint_bytes
+    if needed_bytes > free_bytes:
         logging.warning(
             "The disk of %s has %.0f GiB free, and checkpoints may need %.0f GiB: %d trial(s) with "
             "up to %d of about %.2f GiB each. --save_intermediate_checkpoints=false keeps only the "
             "newest of each trial.",
-            *(folder, free / GIB, trials * count * size / GIB, trials, count, size / GIB),
+            *(folder, free_bytes / GIB, needed_bytes / GIB, trials, count, checkpoint_bytes / GIB),
         )

@@ -27,37 +27,40 @@ _WASTED, _RECOVERY = "wasted_progress", "infrastructure_recovery"
 
 class GoodputTracker:
     def __init__(
-        self, earlier: list[dict[str, Any]], clock: Clock, start_up: Mapping[str, float]
+        self,
+        earlier_launches: list[dict[str, Any]],
+        clock: Clock,
+        start_up_sec: Mapping[str, float],
     ) -> None:
-        """`start_up` has the seconds that this launch took before the clock was made."""
-        self._earlier = earlier
+        """`start_up_sec` has the seconds that this launch took before the clock was made."""
+        self._earlier_launches = earlier_launches
         self._clock = clock
-        self._start_up = start_up
-        self._began = time.time() - sum(start_up.values())
+        self._start_up_sec = start_up_sec
+        self._began = time.time() - sum(start_up_sec.values())
 
     def launches(self) -> list[dict[str, Any]]:
-        seconds = collections.Counter(self._start_up)
+        seconds = collections.Counter(self._start_up_sec)
         seconds.update(self._clock.seconds())
         seconds.subtract(self._clock.carried)
-        return [*self._earlier, {"began": self._began, "seconds": dict(seconds)}]
+        return [*self._earlier_launches, {"began": self._began, "seconds": dict(seconds)}]
 
     def goodput(self) -> dict[str, Any]:
-        launches, kept = self.launches(), self._clock.seconds()
+        launches, clock_sec = self.launches(), self._clock.seconds()
         seconds = dict.fromkeys([*CATEGORIES.values(), _WASTED, _RECOVERY], 0.0)
         for account in {account for launch in launches for account in launch["seconds"]}:
-            spent = sum(launch["seconds"].get(account, 0.0) for launch in launches)
+            spent_sec = sum(launch["seconds"].get(account, 0.0) for launch in launches)
             # The clock holds the steps that led to the present state. All others were done again.
             is_redone = account in SUBMISSION_ACCOUNTS and len(launches) > 1
-            redone = max(0.0, spent - kept[account]) if is_redone else 0.0
-            seconds[CATEGORIES.get(account, "other")] += spent - redone
-            seconds[_WASTED] += redone
-        for earlier, later in itertools.pairwise(launches):
-            last_seen = earlier["began"] + sum(earlier["seconds"].values())
-            seconds[_RECOVERY] += max(0.0, later["began"] - last_seen)
+            redone_sec = max(0.0, spent_sec - clock_sec[account]) if is_redone else 0.0
+            seconds[CATEGORIES.get(account, "other")] += spent_sec - redone_sec
+            seconds[_WASTED] += redone_sec
+        for launch_before, launch_after in itertools.pairwise(launches):
+            last_seen = launch_before["began"] + sum(launch_before["seconds"].values())
+            seconds[_RECOVERY] += max(0.0, launch_after["began"] - last_seen)
         wall_sec = sum(seconds.values())
         return {
             "fraction": seconds["productive"] / wall_sec if wall_sec else 0.0,
-            "restarts": len(self._earlier),
+            "restarts": len(self._earlier_launches),
             "wall_sec": wall_sec,
             "seconds": seconds,
         }

@@ -11,11 +11,12 @@ _MIN_WAIT_SEC = 0.1  # Less is not worth anyone's attention, whatever its share.
 
 def input_bound_warning(context: RunContext, seconds: Mapping[str, float]) -> str | None:
     """Step 1 is left out, since its compilation would hide the waiting of a short run."""
-    waited = seconds["input_wait"]
-    stepping = waited + seconds["update"]
-    if waited < _MIN_WAIT_SEC or waited <= MAX_WAIT_SHARE * stepping:
+    wait_sec = seconds["input_wait"]
+    steps_sec = wait_sec + seconds["update"]
+    if wait_sec < _MIN_WAIT_SEC or wait_sec <= MAX_WAIT_SHARE * steps_sec:
         return None
-    return f"Waiting for input took {waited / stepping:.0%} of the steps' time. {advice(context)}"
+    share = wait_sec / steps_sec
+    return f"Waiting for input took {share:.0%} of the steps' time. {advice(context)}"
 
 
 def advice(context: RunContext) -> str:

@@ -25,8 +25,8 @@ class StepWatch:
         self._end, self._ended_at = end, None
         if end is None:
             return
-        before, self._queued_at = self._queued_at, self._now()
-        self._mean_step_sec += (self._queued_at - before - self._mean_step_sec) / 8
+        previous_at, self._queued_at = self._queued_at, self._now()
+        self._mean_step_sec += (self._queued_at - previous_at - self._mean_step_sec) / 8
         if self._mean_step_sec > _SHORTEST_WATCHED_STEP_SEC:
             self._ended_at = self._thread.submit(self._time_of, end)
 

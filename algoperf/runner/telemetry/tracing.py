@@ -13,17 +13,21 @@ class StepTrace:
     """Starting the profiler and writing its file are off the submission's clock."""
 
     def __init__(
-        self, context: RunContext, folder: Path, timer: clock.Clock, cleanup: contextlib.ExitStack
+        self,
+        context: RunContext,
+        folder: Path,
+        trial_clock: clock.Clock,
+        cleanup: contextlib.ExitStack,
     ) -> None:
         self._steps = context.settings.traced_steps
-        self.edges = (self._steps.start, self._steps.stop) if self._steps else ()
-        self._backend, self._folder, self._clock = context.backend, folder, timer
-        self._running = cleanup.enter_context(contextlib.ExitStack())
+        self.boundaries = (self._steps.start, self._steps.stop) if self._steps else ()
+        self._backend, self._folder, self._clock = context.backend, folder, trial_clock
+        self._profiler = cleanup.enter_context(contextlib.ExitStack())
 
-    def follow(self, next_step: int) -> None:
+    def start_or_stop(self, next_step: int) -> None:
         self._clock.switch_to(clock.LOG)
         if next_step == self._steps.start:
-            self._running.callback(logging.info, "The trace is in %s.", self._folder)
-            self._running.enter_context(self._backend.monitor.trace(self._folder))
+            self._profiler.callback(logging.info, "The trace is in %s.", self._folder)
+            self._profiler.enter_context(self._backend.monitor.trace(self._folder))
         else:
-            self._running.close()
+            self._profiler.close()

@@ -19,30 +19,30 @@ def watching(
     activity: Callable[[], str], patience_sec: float, on_beat: Callable[[], None]
 ) -> Iterator[None]:
     """`activity` says what the trial is doing, in words that change whenever it gets further."""
-    over = threading.Event()
+    finished = threading.Event()
 
     def watch() -> None:
-        last, since, limit = activity(), time.monotonic(), patience_sec
-        while not over.wait(min(_BEAT_SEC, patience_sec / 4 or _BEAT_SEC)):
+        last_activity, since, limit_sec = activity(), time.monotonic(), patience_sec
+        while not finished.wait(min(_BEAT_SEC, patience_sec / 4 or _BEAT_SEC)):
             with contextlib.suppress(OSError):
                 on_beat()
             if not patience_sec:
                 continue
             # For native code that hangs with the GIL, when this thread cannot run either.
             faulthandler.dump_traceback_later(patience_sec + 5 * _BEAT_SEC, file=_STDERR)
-            if (now := activity()) != last:
-                last, since, limit = now, time.monotonic(), patience_sec
-            elif (stalled := time.monotonic() - since) >= limit:
-                limit *= 4
+            if (current_activity := activity()) != last_activity:
+                last_activity, since, limit_sec = current_activity, time.monotonic(), patience_sec
+            elif (stalled_sec := time.monotonic() - since) >= limit_sec:
+                limit_sec *= 4
                 message = "No progress for %.0f s in %s. It may be hung; the run goes on.\n%s"
-                logging.error(message, stalled, last, _stacks())
+                logging.error(message, stalled_sec, last_activity, _stacks())
 
     thread = threading.Thread(target=watch, name="algoperf-watchdog", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        over.set()
+        finished.set()
         thread.join()
         faulthandler.cancel_dump_traceback_later()
 

@@ -26,8 +26,8 @@ def test_a_file_trains_to_its_own_target_and_is_recorded(run, sine, framework):
     assert result.trial().parent.name == f"sine_{framework}"
     assert (summary["status"], summary["higher_is_better"]) == ("target_reached", False)
     assert result.rows()[-1]["validation/loss"] < 0.01 < result.rows()[-2]["validation/loss"]
-    copied = {file.name for file in (result.trial() / "source").rglob("*.py")}
-    assert {"sine_task.py", path.name} <= copied
+    copied_names = {file.name for file in (result.trial() / "source").rglob("*.py")}
+    assert {"sine_task.py", path.name} <= copied_names
 
 
 def test_its_settings_and_tiny_size_can_be_overridden(run, sine):

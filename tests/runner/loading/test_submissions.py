@@ -98,9 +98,9 @@ def test_forgetting_to_return_the_triple_is_named(run, tmp_path):
 
 def test_train_state_goes_only_to_a_function_that_names_it(run, tmp_path):
     body = """
-        def update_params(**given):
-            assert "train_state" not in given
-            return given["optimizer_state"], given["current_param_container"], None
+        def update_params(**arguments):
+            assert "train_state" not in arguments
+            return arguments["optimizer_state"], arguments["current_param_container"], None
         def get_eval_batch_size(name):
             return 7
     """
@@ -264,7 +264,7 @@ def test_ordinary_habits_do_no_harm_and_a_misspelt_function_is_named(run, tmp_pa
         select="return next(input_queue), next(input_queue)",
         update="""
         model = current_param_container
-        sum(model(each["inputs"].mul_(2)).sum() for each in batch).backward()
+        sum(model(part["inputs"].mul_(2)).sum() for part in batch).backward()
         """,
     )
     result = run(submission_path=path, hparams={"rate": 1}, json=True)

@@ -45,10 +45,10 @@ def is_writing(root):
     return False
 
 
-def kill_at_a_random_moment(processes, root, chance):
+def kill_at_a_random_moment(processes, root, rng):
     """Says what it hit, or None if the run had finished."""
-    aim = chance.choices(["start-up", "checkpoint", "training"], [1, 3, 4])[0]
-    step = max(checkpoint_steps(root), default=0) + chance.randrange(STEPS_PER_KILL)
+    aim = rng.choices(["start-up", "checkpoint", "training"], [1, 3, 4])[0]
+    step = max(checkpoint_steps(root), default=0) + rng.randrange(STEPS_PER_KILL)
     launches = len(list(root.glob("*/trial_1/flags_*")))
 
     def is_time():
@@ -59,8 +59,8 @@ def kill_at_a_random_moment(processes, root, chance):
 
     while not (is_time() or processes.have_ended()):
         time.sleep(0.001 if root.exists() else 0.05)
-    time.sleep(chance.expovariate({"start-up": 3, "checkpoint": 1000, "training": 30}[aim]))
-    victim = chance.choice(processes)
+    time.sleep(rng.expovariate({"start-up": 3, "checkpoint": 1000, "training": 30}[aim]))
+    victim = rng.choice(processes)
     victim.kill()
     statuses, _, err = processes.finish()  # The other ranks have to end by themselves.
     assert set(statuses) <= ({0, 1, -9} if len(statuses) > 1 else {0, -9}), err
@@ -68,13 +68,9 @@ def kill_at_a_random_moment(processes, root, chance):
     assert "heckpoints cannot hold" not in err
     if victim.returncode == 0:
         return None
-    return (
-        "a checkpoint's write"
-        if is_writing(root)
-        else "start-up"
-        if aim == "start-up"
-        else "training"
-    )
+    if is_writing(root):
+        return "a checkpoint's write"
+    return "start-up" if aim == "start-up" else "training"
 
 
 def survive(run, back_end, data, kills, seed):
@@ -83,14 +79,14 @@ def survive(run, back_end, data, kills, seed):
     flags |= {"max_global_steps": min(STEPS_PER_KILL * (kills + 1), MAX_STEPS)}
     flags |= {"eval_every_steps": 5, "checkpoint_every_steps": 3, "validation_only": True}
     unbroken = run.as_ranks(ranks, env=DEVICES, save_checkpoints=False, **flags)
-    chance, hits = random.Random(seed), collections.Counter()
+    rng, hits = random.Random(seed), collections.Counter()
     for name in (f"chaos_{count}" for count in itertools.count()):
         flags |= {"experiment_name": name, "resume_last_run": True}
-        flags["save_intermediate_checkpoints"] = chance.random() < 0.5
+        flags["save_intermediate_checkpoints"] = rng.random() < 0.5
         while hits.total() < kills:
             commands = [run.command(**flags)] * ranks
             with Processes(commands, support.rank_variables(ranks, DEVICES)) as processes:
-                if not (hit := kill_at_a_random_moment(processes, run.root / name, chance)):
+                if not (hit := kill_at_a_random_moment(processes, run.root / name, rng)):
                     break
             hits[hit] += 1
             if '"step_limit"' in "".join(

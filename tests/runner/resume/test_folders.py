@@ -17,8 +17,8 @@ slow = pytest.mark.slow
 def test_earlier_results_stop_a_launch_without_a_question(run):
     first = run()
     before = first.json()
-    refused = run.in_new_process(expect=2)
-    assert all(flag in refused.err for flag in ("--overwrite", "--resume_last_run"))
+    refusal = run.in_new_process(expect=2)
+    assert all(flag in refusal.err for flag in ("--overwrite", "--resume_last_run"))
     assert first.json() == before
     run(append_timestamp=True)
     assert len(list(run.root.glob("study-20??-??-??-??-??-??/digits_pytorch/trial_1"))) == 1
@@ -95,12 +95,12 @@ def test_a_full_disk_ends_the_launch_with_the_last_checkpoint_whole(run, tmp_pat
     def limit_files():  # To the writer it is as a quota is, and it needs no mount.
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    done = subprocess.run(
+    process = subprocess.run(
         run.command(**flags), preexec_fn=limit_files, capture_output=True, text=True
     )
-    assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith("error: The disk is full")
-    assert "Traceback" not in done.stderr
+    assert process.returncode == 1
+    assert process.stderr.splitlines()[-1].startswith("error: The disk is full")
+    assert "Traceback" not in process.stderr
     assert checkpoint_steps(run.root) == [4]
     assert not [*run.root.rglob("*.draft"), *run.root.rglob("trial_2")]
     resumed = run(**flags)

@@ -20,11 +20,11 @@ STEPPED = {"max_global_steps": 10, "eval_every_steps": 3, "checkpoint_every_step
 def test_one_command_starts_a_study_and_continues_it_with_the_seed_that_it_drew(run):
     flags = {"resume_last_run": True, "rng_seed": None, **STEPPED}
     first = run(num_tuning_trials=2, **flags)
-    kept, expected = support.contents(first.trial(1)), outcome(first, 2)
+    first_trial_files, expected = support.contents(first.trial(1)), outcome(first, 2)
     early_rows = first.rows(number=2)[:2]
     as_if_killed(first, 4, number=2)
     resumed = run(num_tuning_trials=3, **flags)
-    assert support.contents(resumed.trial(1)) == kept
+    assert support.contents(resumed.trial(1)) == first_trial_files
     assert outcome(resumed, 2) == expected
     assert resumed.rows(number=2)[:2] == early_rows
     assert [row["preemption_count"] for row in resumed.rows(number=2)] == [0, 0, 1, 1, 1]
@@ -191,14 +191,14 @@ def test_the_first_batch_is_the_next_unseen_one_and_no_earlier_example_is_decode
     as_if_killed(unbroken, 30)
     load, decoded = source.ImageSource._load, []
 
-    def counted(self, fetch, seeds, out, loaders):
+    def counted(self, fetch, seeds, out, pool):
         decoded.extend(seeds)
-        load(self, fetch, seeds, out, loaders)
+        load(self, fetch, seeds, out, pool)
 
     monkeypatch.setattr(source.ImageSource, "_load", counted)
     resumed = run(resume_last_run=True, **flags)
-    drawn = [[ln for ln in r.out.splitlines() if ln[:4] == "drew"] for r in (unbroken, resumed)]
-    assert (len(drawn[0]), drawn[1]) == (33, drawn[0][30:])
+    draws = [[ln for ln in r.out.splitlines() if ln[:4] == "drew"] for r in (unbroken, resumed)]
+    assert (len(draws[0]), draws[1]) == (33, draws[0][30:])
     assert len(decoded) == 3 * 2
 
 
@@ -322,6 +322,6 @@ def test_a_stored_trial_of_format_1_resumes(run, framework):
     flags = {"submission_path": stored / "submission.py", "framework": framework, **AS_STORED}
     resumed, unbroken = run(resume_last_run=True, **flags), run(experiment_name="new", **flags)
     assert "resumes from step 2" in resumed.err
-    ours, expected = (np.load(r.trial() / "checkpoint_4/model.npz") for r in (resumed, unbroken))
+    weights, expected = (np.load(r.trial() / "checkpoint_4/model.npz") for r in (resumed, unbroken))
     for name, values in expected.items():
-        np.testing.assert_allclose(ours[name], values, atol=1e-6)
+        np.testing.assert_allclose(weights[name], values, atol=1e-6)

@@ -56,7 +56,7 @@ def test_a_signal_saves_at_the_next_step_and_the_resume_is_exact(
 
 def test_a_long_eval_gives_way_to_the_checkpoint_and_is_done_again(run, flags, monkeypatch):
     expected = outcome(run(experiment_name="unbroken", eval_batch_size=100, **flags))
-    between = evaluation.Evaluator._between_batches
+    between = evaluation.Evaluator.between_batches
 
     def signalling(self):
         if self.batches == 13:
@@ -65,7 +65,7 @@ def test_a_long_eval_gives_way_to_the_checkpoint_and_is_done_again(run, flags, m
 
     with monkeypatch.context() as patch:
         patch.setattr(evaluation, "_GRACE_SEC", 0)
-        patch.setattr(evaluation.Evaluator, "_between_batches", signalling)
+        patch.setattr(evaluation.Evaluator, "between_batches", signalling)
         stopped = run(expect=143, eval_batch_size=100, **flags)
     assert ([r["global_step"] for r in stopped.rows()], checkpoint_steps(stopped.root)) == (
         [1],
