@@ -23,14 +23,17 @@ _LIVE_REFRESHES_PER_SEC = 2  # Drawing holds the GIL, and so takes time from the
 
 
 def time_or_inf(summary: Summary) -> float:
+    """Returns a trial's time to target, or infinity if it has not reached the target."""
     return math.inf if summary.time_to_target_sec is None else summary.time_to_target_sec
 
 
 def _eval_line(row: dict[str, float]) -> str:
+    """Formats an eval as the reference's logs do."""
     return f"Time since start: {row['total_duration']:.2f}s, \tStep: {row['global_step']}, \t{row}"
 
 
 def _progress_text(trial: Trial) -> str:
+    """Describes how far a trial is: its step, its share of the budget and its speed."""
     context, state = trial.context, trial.state
     spent_sec = trial.clock.submission_sec()
     text = f"step {state.global_step:,}, {duration(spent_sec)} of {duration(context.budget_sec)}"
@@ -44,7 +47,7 @@ def _progress_text(trial: Trial) -> str:
 
 @dataclass
 class PlainDisplay:
-    """The lines that people and older scoring tools search the reference's logs for."""
+    """Logs a trial as plain lines, including those that tools look for in the reference's logs."""
 
     log: RankLog
 
@@ -78,6 +81,8 @@ class PlainDisplay:
 
 @dataclass
 class LiveDisplay:
+    """Shows a trial on a terminal, as a panel that redraws itself."""
+
     log: RankLog
 
     @contextlib.contextmanager
@@ -96,7 +101,7 @@ class LiveDisplay:
             yield
 
     def evaluated(self, row: dict[str, float]) -> None:
-        """The panel shows the latest eval at its next refresh."""
+        """Writes the eval to the log file only. The panel shows it at its next refresh."""
         self.log.write(f"{_eval_line(row)}\n")
 
     def ended(self, trial: Trial, summary: Summary) -> None:
@@ -107,6 +112,7 @@ class LiveDisplay:
 
 
 def _panel(trial: Trial) -> "RenderableType":
+    """Draws the trial's activity, a progress bar, and its latest and best validation metric."""
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.text import Text

@@ -1,4 +1,4 @@
-"""Gives each rank a log file in the trial's folder. Only rank 0 also has the console."""
+"""Gives each rank a log file in the trial's folder. Only rank 0 also writes to the console."""
 
 import contextlib
 import io
@@ -15,7 +15,10 @@ from algoperf.records.folders import open_rank_log
 
 
 class RankLog:
-    """What comes before the first trial is kept, and goes in that trial's file."""
+    """Copies what a rank prints and logs into its file in the present trial's folder.
+
+    What comes before the first trial is kept in memory, and goes into that trial's file.
+    """
 
     def __init__(self, rank: int, has_live_display: bool) -> None:
         self._rank = rank
@@ -26,10 +29,14 @@ class RankLog:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
+        """Sends the process's output to the log file within the block.
+
+        Ranks other than 0 show only the first line of each error on the console.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             handler: python_logging.Handler
-            if self._has_live_display:  # Which must not get into the file.
+            if self._has_live_display:  # It draws on stderr, which must stay out of the file.
                 handler = python_logging.StreamHandler(_Tee(self, sys.stderr, echoes=False))
                 handler.setFormatter(logging.PythonFormatter())
             else:
@@ -46,10 +53,11 @@ class RankLog:
             yield
 
     def move_to(self, trial_folder: Path) -> None:
+        """Closes the present log file, and goes on in the one of another trial."""
         try:
             file = open_rank_log(trial_folder, self._rank)
         except OSError as error:
-            logging.error("Its log cannot be written: %s", error)
+            logging.error("The log file of rank %d cannot be written: %s", self._rank, error)
             return
         early_text = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
         self._close()
@@ -57,17 +65,22 @@ class RankLog:
         self.write(early_text)
 
     def write(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # A full disk is for the records to report.
+        with contextlib.suppress(OSError, ValueError):  # The trial's records report a full disk.
             self._file.write(text)
 
     def announce(self, failure: Failure) -> None:
-        """Rank 0 tells it in full, unless it is the one that has gone."""
+        """Logs a failure that ends all ranks.
+
+        It is an error on rank 0 and on the rank that failed, and on every rank if rank 0 has
+        vanished.
+        """
         is_reporter = self._rank in (0, failure.rank) or (failure.rank == 0 and not failure.place)
         message = f"Rank {failure.rank} failed, so all ranks stop. {failure.headline}"
         level = logging.ERROR if is_reporter else logging.INFO
         logging.log(level, "%s", f"{message}\n{failure.details}".rstrip())
 
     def _first_line(self, record: python_logging.LogRecord) -> str:
+        """Formats a record for the console as its first line, and points to the log file."""
         pointer = f" See {self._path}." if self._path else ""
         return f"[rank {self._rank}] {record.getMessage().partition(chr(10))[0]}{pointer}"
 
@@ -77,6 +90,8 @@ class RankLog:
 
 
 class _Tee(io.TextIOBase):
+    """Stands in for stdout or stderr, and writes to the log and perhaps to the console too."""
+
     def __init__(self, log: RankLog, console: TextIO, echoes: bool) -> None:
         self._log, self._console, self._echoes = log, console, echoes
 

@@ -1,4 +1,4 @@
-"""`algoperf run`."""
+"""Implements `algoperf run`, which times a submission on one workload."""
 
 import contextlib
 import sys
@@ -23,6 +23,7 @@ __all__ = ["Settings", "main"]
 
 
 def main(settings: Settings) -> int:
+    """Runs the launch on this rank, prints its results, and returns the exit status."""
     launch = read_launch()
     launch.export()
     is_terminal = sys.stderr.isatty() and launch.rank == 0
@@ -52,7 +53,10 @@ def main(settings: Settings) -> int:
 
 
 def _report_failure(error: BaseException, group: ControlGroup) -> int:
-    """Rank 0 says why before the others exit, at which a launcher would kill it."""
+    """Tells the other ranks and the user of an error, and returns the exit status.
+
+    The ranks meet first, because a launcher kills rank 0 as soon as another rank exits.
+    """
     failure = failures.describe(error, group.rank)
     group.report(failure)
     if group.size == 1 and failure.details:
@@ -63,6 +67,7 @@ def _report_failure(error: BaseException, group: ControlGroup) -> int:
 
 
 def _log_ending(result: StudyResult, settings: Settings) -> None:
+    """Logs the best time to target, and how to go on if a signal has stopped the launch."""
     if summaries := result.summaries:
         score = min(map(progress.time_or_inf, summaries))
         logging.info("Final %s score: %s", summaries[0].workload, score)
@@ -72,6 +77,7 @@ def _log_ending(result: StudyResult, settings: Settings) -> None:
 
 
 def _print_closing_tables(result: StudyResult) -> None:
+    """Prints each trial's result, its hyperparameters, and where its time went."""
     summaries, first = result.summaries, result.summaries[0]
     metric = first.target_metric_name
     print()
@@ -127,6 +133,7 @@ def _point_text(values: dict[str, Any]) -> str:
 
 
 def _account_title(account: str) -> str:
+    """Returns the heading of an account's column, with a star if it is submission time."""
     titles = {"first_step": "step 1*", "input_wait": "input*", "prepare_for_eval": "prepare*"}
     return (titles | {"update": "update*"}).get(account, account)
 
@@ -136,6 +143,7 @@ def _seconds_text(seconds: float) -> str:
 
 
 def _remarks(summaries: Sequence[Summary]) -> list[str]:
+    """Returns a sentence for each thing about the trials that the tables do not show."""
     lines = []
     for summary in summaries:
         if summary.error:

@@ -1,4 +1,7 @@
-"""Finds a submission's files by its imports, and notes what they use. It runs none of them."""
+"""Finds a submission's files by following its imports, and notes what they use.
+
+It parses the files and runs none of them, so it can be used before a framework is imported.
+"""
 
 import ast
 import collections
@@ -10,37 +13,44 @@ from pathlib import Path
 from algoperf.compat.old_names import OLD_PACKAGE
 
 MAX_FILES, MAX_BYTES = 500, 8 << 20
-_LEVELS_UP = 6
+_LEVELS_UP = 6  # So many folders, from the submission's upwards, may be a repository's root.
 
 
 @dataclass
 class SourceFile:
+    """Holds one parsed file, with the modules, names and strings that appear in it."""
+
     path: Path
     tree: ast.Module
-    imports: set[str] = field(default_factory=set)  # Dotted, with what `from` takes from each.
+    imports: set[str] = field(default_factory=set)  # `from a import b` gives "a.b".
     names: set[str] = field(default_factory=set)  # Variables and attributes.
-    dotted: set[str] = field(default_factory=set)  # The last two parts of each, as in jax.pmap.
-    variables: set[str] = field(default_factory=set)  # Of the environment, read with no default.
-    texts: set[str] = field(default_factory=set)
+    dotted: set[str] = field(default_factory=set)  # Pairs of names, such as "jax.pmap".
+    variables: set[str] = field(default_factory=set)  # Environment variables that it requires.
+    texts: set[str] = field(default_factory=set)  # String literals.
 
     def uses(self, module: str) -> bool:
+        """Returns whether the file imports a module of this name, or anything from one."""
         return any(f".{module}." in f".{name}." for name in self.imports)
 
 
 @dataclass
 class SourceScan:
+    """Holds the parsed files of a submission and of the helpers that it imports."""
+
     sources: list[SourceFile] = field(default_factory=list)  # The submission's own is the first.
     # Packages that its imports name, with the folder that each has to stand for, if any.
     packages: dict[str, list[str]] = field(default_factory=dict)
 
     def uses(self, module: str) -> bool:
+        """Returns whether any of the files imports a module of this name, or anything from one."""
         return any(source.uses(module) for source in self.sources)
 
     def all_of(self, field_name: str) -> set[str]:
+        """Returns the union over all files of one set of `SourceFile`, such as "names"."""
         return set().union(*(getattr(source, field_name) for source in self.sources))
 
     def reached_from(self, *starts: str) -> set[str]:
-        """The names and keywords that these functions use, and those that they use, and so on."""
+        """Returns the names and keywords that these functions use, directly or through others."""
         uses: dict[str, set[str]] = collections.defaultdict(set)
         for node in (node for source in self.sources for node in ast.walk(source.tree)):
             match node:
@@ -59,6 +69,7 @@ class SourceScan:
 
 
 def _names_in(tree: ast.AST) -> set[str]:
+    """Returns the variables, attributes and keywords that appear in a piece of code."""
     name_fields = {ast.Name: "id", ast.Attribute: "attr", ast.keyword: "arg"}
     return {
         getattr(node, name_fields[type(node)])
@@ -68,6 +79,7 @@ def _names_in(tree: ast.AST) -> set[str]:
 
 
 def scan_sources(submission: Path) -> SourceScan:
+    """Parses a submission and the helpers that its imports lead to, up to `MAX_FILES` of them."""
     scan, queue = SourceScan(), [submission := Path(os.path.abspath(submission))]
     seen_paths = set(queue)
     while queue and len(scan.sources) < MAX_FILES:
@@ -80,6 +92,7 @@ def scan_sources(submission: Path) -> SourceScan:
 
 
 def _read(path: Path) -> SourceFile | None:
+    """Parses one file and notes what it uses. Returns None if it is too large or not valid."""
     try:
         if path.stat().st_size > MAX_BYTES:
             return None
@@ -125,6 +138,7 @@ def _read(path: Path) -> SourceFile | None:
 def _helpers(
     source: SourceFile, submission_folder: Path, packages: dict[str, list[str]]
 ) -> Iterator[Path]:
+    """Yields the user's files that one file imports."""
     ancestors = [submission_folder, *submission_folder.parents][:_LEVELS_UP]
     for name in source.imports:
         parts, level = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
@@ -144,10 +158,11 @@ def _helpers(
 def _rooted_elsewhere(
     parts: list[str], ancestors: list[Path], packages: dict[str, list[str]]
 ) -> list[Path]:
-    """For a path from the root of a repository, which may since have been moved or renamed.
+    """Returns the files of an import that starts at the root of a moved or renamed repository.
 
-    It is resolved by the longest ending that leads to a file from the submission's folder or one
-    ancestors it. What comes before that ending then stands for the folder.
+    It takes the longest ending of the dotted name that leads to a file, from the submission's
+    folder or from one above it. The part before that ending is added to `packages`, to stand for
+    the folder.
     """
     for cut in range(1, len(parts)):
         for folder in ancestors:
@@ -162,7 +177,10 @@ def _rooted_elsewhere(
 
 
 def _module_files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:
-    """Those on the way to a dotted name. If `whole`, all but its last part must lead somewhere."""
+    """Returns the files that importing a dotted name from a folder would run.
+
+    With `whole`, it returns none unless all but the last part of the name lead somewhere.
+    """
     files = []
     for depth, part in enumerate(parts, 1):
         folder /= part

@@ -23,6 +23,8 @@ _NOISE = 0.15  # Two short runs can differ by this share of a step for no reason
 
 @dataclass(frozen=True, kw_only=True)
 class StepSpeed:
+    """Holds the mean time of a training step, and how much of it was a wait for input."""
+
     batch_size: int
     step_ms: float
     input_wait_ms: float
@@ -31,6 +33,8 @@ class StepSpeed:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """Holds the speeds on fake and on real data, and what limits the speed on real data."""
+
     fake: StepSpeed
     real: StepSpeed
     bottleneck: str  # "input", "cpu" or "model".
@@ -38,7 +42,7 @@ class Comparison:
 
 
 class _Observer:
-    """A display that shows nothing, and notes how long each phase of each step took."""
+    """Watches a trial in place of a display, and notes how long each phase of each step took."""
 
     def __init__(self) -> None:
         self.spans: dict[str, list[float]] = {clock.SELECT.title: [], clock.UPDATE.title: []}
@@ -50,7 +54,7 @@ class _Observer:
         yield
 
     def evaluated(self, row: dict[str, float]) -> None:
-        """There are no evals."""
+        """Does nothing, since these trials have no evals."""
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         if summary.error:
@@ -58,6 +62,7 @@ class _Observer:
 
 
 def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
+    """Times so many steps after a warm-up. Returns their speed, and advice on faster input."""
     # What was prefetched while the model compiled would flatter the first steps.
     warm_up, observer = max(input_options(settings).prefetch_batches, STEPS_AHEAD) + 2, _Observer()
     # One more is not timed, since the last waits for all the steps that the device has queued.
@@ -80,6 +85,7 @@ def _measure(settings: Settings, steps: int) -> tuple[StepSpeed, str]:
 
 
 def compare(settings: Settings, steps: int) -> Comparison:
+    """Times so many steps on real data and on fake data, and names the bottleneck."""
     real, advice = _measure(replace(settings, experiment_name="real"), steps)
     fake, _ = _measure(replace(settings, experiment_name="fake", fake_data=True), steps)
 
@@ -96,6 +102,11 @@ def compare(settings: Settings, steps: int) -> Comparison:
 
 
 def _judge(lost_share: float, wait_share: float, advice: str) -> tuple[str, str]:
+    """Returns the bottleneck, and a sentence about it.
+
+    `lost_share` is the share of a step that fake data saves, and `wait_share` is the share that
+    real data adds as a wait for input.
+    """
     if min(lost_share, wait_share) > input_bound.MAX_WAIT_SHARE:
         return "input", f"Input is the bottleneck, and costs {lost_share:.0%}. {advice}"
     if lost_share < _NOISE:

@@ -1,1 +1,1 @@
-"""The experiment folder: the one place that reads and writes it. See docs/results.md."""
+"""Reads and writes the experiment folder. docs/results.md describes its files."""

@@ -10,7 +10,7 @@ from absl import logging
 from algoperf.records import machine
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_GOOGLE = "0x1ae0"
+_GOOGLE = "0x1ae0"  # Google's PCI vendor id. The keys below are its device ids.
 _TPUS = {
     "0x0027": "v3",
     "0x005e": "v4",
@@ -25,6 +25,8 @@ _FIRST_CUDA_13_DRIVER = 580
 
 @dataclass(frozen=True)
 class Accelerators:
+    """Describes the GPUs or the TPU chips of this machine."""
+
     count: int
     name: str
     driver: str | None = None  # A TPU has none.

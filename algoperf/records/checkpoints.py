@@ -1,4 +1,4 @@
-"""The checkpoint_<step> folders of a trial. docs/resume.md describes the format."""
+"""Reads and writes a trial's checkpoint_<step> folders. docs/resume.md describes the format."""
 
 import contextlib
 import hashlib
@@ -22,17 +22,20 @@ MANIFEST = "checkpoint.json"
 
 
 class DamagedError(Exception):
+    """Says that a checkpoint is incomplete or corrupt, so that an older one has to be used."""
+
     pass
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
-    """As a .npz file. The same arrays give the same bytes."""
+    """Returns the content of a .npz file of the arrays. The same arrays give the same bytes."""
     file = io.BytesIO()
     np.savez(file, **arrays)  # type: ignore[arg-type]
     return file.getvalue()
 
 
 def unpack(content: bytes) -> dict[str, np.ndarray]:
+    """Returns the arrays of a .npz file. It refuses pickles, which could run code."""
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         return dict(arrays)
 
@@ -42,17 +45,23 @@ def sha256(content: bytes) -> str:
 
 
 def file_name(part: str, rank: int) -> str:
-    """A rank has a file of its own only where its content is not rank 0's."""
+    """Returns the name of a rank's file of one part, such as "model" or "state".
+
+    A rank has a file of its own only if its content differs from rank 0's.
+    """
     return f"{part}.rank_{rank}.npz" if rank else f"{part}.npz"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Describes a stored checkpoint, as its manifest does."""
+
     folder: Path
-    files: dict[str, str]  # The SHA-256 of each.
-    progress: dict[str, Any]
+    files: dict[str, str]  # The SHA-256 of each file, by its name.
+    progress: dict[str, Any]  # The plain data, such as the step and the clock's accounts.
 
     def read(self, part: str, rank: int) -> bytes:
+        """Returns a rank's file of one part, or rank 0's if the rank has none of its own."""
         name = file_name(part, rank)
         return (self.folder / (name if name in self.files else file_name(part, 0))).read_bytes()
 
@@ -72,6 +81,8 @@ class Checkpoint:
 
 
 class Draft:
+    """Collects the files and the progress of a checkpoint that is being written."""
+
     def __init__(self, folder: Path) -> None:
         self.progress: dict[str, Any] = {}
         self.files: dict[str, str] = {}
@@ -83,11 +94,13 @@ class Draft:
 
 
 class Checkpoints:
+    """Lists, writes, opens and removes the checkpoints in one trial's folder."""
+
     def __init__(self, trial_folder: Path) -> None:
         self._trial_folder = trial_folder
 
     def steps(self) -> list[int]:
-        """The newest first."""
+        """Returns the steps that have a checkpoint, the newest first."""
         names = os.listdir(self._trial_folder) if self._trial_folder.is_dir() else []
         matches = (re.fullmatch(r"checkpoint_([1-9]\d{0,17})", name) for name in names)
         return sorted((int(match[1]) for match in matches if match), reverse=True)
@@ -97,7 +110,11 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def writing(self, step: int) -> Iterator[Draft]:
-        """The folder gets its name only when all of it is on the disk."""
+        """Yields a draft, which becomes the step's checkpoint if the block ends without an error.
+
+        The folder gets its name only when all of it is on the disk, so a kill leaves no half of
+        one.
+        """
         for stale_draft in self._trial_folder.glob(
             draft_of(self._trial_folder / "checkpoint_*").name
         ):
@@ -116,7 +133,7 @@ class Checkpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def open(self, step: int) -> Checkpoint:
-        """Reads only the manifest."""
+        """Reads a checkpoint's manifest, and none of its arrays. It may raise `DamagedError`."""
         path = self.folder(step) / MANIFEST
         try:
             manifest = json.loads(path.read_bytes())
@@ -131,10 +148,11 @@ class Checkpoints:
             raise DamagedError(f"{MANIFEST} cannot be read: {error}") from None
 
     def remove(self, step: int) -> None:
-        """Renamed first, so that a kill leaves no half of one."""
+        """Deletes a checkpoint. It is renamed first, so that a kill leaves no half of one."""
         shutil.rmtree(self.folder(step).rename(draft_of(self.folder(step))))
 
     def set_aside(self, step: int) -> None:
+        """Renames a damaged checkpoint, so that it is kept but never resumed from."""
         shutil.rmtree(
             new_path := self._trial_folder / f"unusable_checkpoint_{step}", ignore_errors=True
         )
@@ -146,5 +164,6 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
+    """Writes a file, and waits until it is on the disk."""
     path.write_bytes(content)
     sync(path)

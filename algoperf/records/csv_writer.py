@@ -1,4 +1,4 @@
-"""Writes CSV files: whole, or by a row at a constant cost."""
+"""Writes CSV files, either whole or a row at a time."""
 
 import contextlib
 import csv
@@ -15,24 +15,27 @@ Row: TypeAlias = Mapping[str, Cell]
 
 
 class Mark(NamedTuple):
+    """Records where a log ended at some moment, so that a resume can cut it back to there."""
+
     columns: list[str]
     rows: int
     size: int
 
 
 def as_text(cell: Cell) -> Cell:
-    """Keeps a spreadsheet from running text as a formula."""
+    """Returns a cell with a quote before any text that a spreadsheet would run as a formula."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Cell]]) -> None:
+    """Writes a whole file, which replaces any older one in a single step."""
     with replacing(path) as file:
         csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
 
 
 class CsvLog:
-    """Appends each row as it comes. Only a row with a new column has the file written anew."""
+    """Appends rows to a CSV file. Only a row with a new column makes it rewrite the file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -41,14 +44,17 @@ class CsvLog:
         self._rows = 0
 
     def mark(self) -> Mark:
-        """Where the file ends now, all of it being on the disk."""
+        """Waits until all rows are on the disk, and returns where the file ends now."""
         if self._file is None:
             return Mark([], 0, 0)
         os.fsync(self._file.fileno())
         return Mark(list(self._columns), self._rows, os.fstat(self._file.fileno()).st_size)
 
     def rewind(self, mark: Mark) -> None:
-        """Drops all that came after the mark. Only if a column did are the rows read."""
+        """Drops the rows and columns that came after the mark.
+
+        The file is simply truncated, unless it has gained a column or is shorter than it was.
+        """
         if not mark.rows or not self._path.exists():
             self._path.unlink(missing_ok=True)
             return
@@ -68,6 +74,7 @@ class CsvLog:
         self._file = self._path.open("a", encoding="utf-8", newline="")
 
     def replace_rows(self, rows: Sequence[Row]) -> None:
+        """Rewrites the file with just these rows, and goes on appending after them."""
         if not rows:
             self._path.unlink(missing_ok=True)
             return
@@ -85,10 +92,11 @@ class CsvLog:
 
     def close(self) -> None:
         if self._file is not None:
-            with contextlib.suppress(OSError):  # A row that a full disk has refused once already.
+            with contextlib.suppress(OSError):  # A full disk was reported by the write.
                 self._file.close()
 
     def _add_columns(self, names: list[str]) -> TextIO:
+        """Rewrites the file with more columns on the right, and returns it open for appending."""
         with replacing(self._path) as draft:
             writer = csv.writer(draft, lineterminator="\n")
             writer.writerow(map(as_text, [*self._columns, *names]))

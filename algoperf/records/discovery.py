@@ -1,4 +1,7 @@
-"""Finds the trials below a folder, ours or the reference's, and says whose each one is."""
+"""Finds the trials below a folder, and the submission, study and workload of each.
+
+It reads the names of folders only, and takes both our layout and the reference's.
+"""
 
 import collections
 import os
@@ -23,44 +26,51 @@ _IGNORED_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Place:
+    """Says where a trial belongs, as far as the names of the folders above it tell."""
+
     submission: str
     study: str
     workload: str
     framework: str | None
     number: int
-    folder: str  # Below the top folder, and fit to print.
-    ruleset: str | None  # Where a folder above is named after one.
+    folder: str  # The printable path below the top folder.
+    ruleset: str | None  # It is known if a folder above is named after a ruleset.
 
 
 @dataclass
 class Discovery:
+    """Lists the trials below a folder, and the folders that were passed over, with the reasons."""
+
     trials: list[tuple[Place, str]] = field(default_factory=list)  # Each with its real path.
     passed_over: list[str] = field(default_factory=list)
 
 
 class _Folder(NamedTuple):
-    parts: tuple[str, ...]  # From the root of the file system, as the user would name it.
+    """Holds a folder's path twice: as the user would name it, and with its links resolved."""
+
+    parts: tuple[str, ...]  # They start at the root of the file system.
     real: str
 
 
 def printable(text: str) -> str:
-    """With control characters and undecodable bytes written out, so that they stay text."""
+    """Returns text with its control characters and undecodable bytes written as escapes."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def unstamped(name: str) -> str:
-    """Without what --append_timestamp adds."""
+    """Returns a folder's name without the timestamp that --append_timestamp adds."""
     return _STAMP.sub("", name)
 
 
 def is_study_name(name: str) -> bool:
+    """Returns whether a folder is named like a study, such as study_0 or seed-1."""
     return _STUDY.fullmatch(name) is not None
 
 
 def find_trials(top: Path) -> Discovery:
-    """`top` may be at any level, from one trial's folder up to a folder of teams."""
+    """Returns the trials below `top`, which may be anything from one trial to a folder of teams."""
     require_folder(top, "The folder of results")
     start = _Folder(Path(os.path.abspath(top)).parts, os.path.realpath(top))
     discovery, depth = Discovery(), len(start.parts)
@@ -83,6 +93,7 @@ def find_trials(top: Path) -> Discovery:
 
 
 def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
+    """Returns a trial's place. `depth` is the number of parts in the top folder's path."""
     *ancestors, workload_folder, trial = folder.parts
     match = _WORKLOAD.fullmatch(workload_folder)
     assert match
@@ -100,7 +111,7 @@ def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
 
 
 def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, str]:
-    """The team, submission and study of the folder that holds a workload's folder."""
+    """Returns the team, submission and study of the folder that holds a workload's folder."""
     has_study = len(parts) - depth >= 2 or is_study_name(parts[-1])
     submission = parts[:-1] if has_study else parts
     # With no study level, the experiment is the study. So each stamped launch is one.
@@ -108,12 +119,15 @@ def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, st
 
 
 class _Walk:
+    """Searches a tree of folders for trials, and notes each folder that it has to pass over."""
+
     def __init__(self, depth: int, discovery: Discovery) -> None:
         self._depth = depth
         self._discovery = discovery
         self._visits = 0
 
     def trials_below(self, folder: _Folder, ancestors: tuple[str, ...]) -> Iterator[_Folder]:
+        """Yields the trials below a folder. `ancestors`, the real paths above, reveal loops."""
         children = self._children(folder)
         trials = [child for child in children if _TRIAL.fullmatch(child.parts[-1])]
         deeper_trials: list[_Folder] = []
@@ -137,6 +151,7 @@ class _Walk:
         yield from deeper_trials
 
     def _children(self, folder: _Folder) -> list[_Folder]:
+        """Returns the subfolders in natural order, with links last, so that real names win."""
         self._visits += 1
         if self._visits > MAX_FOLDERS:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Reads eval_measurements.csv."""
+"""Reads a trial's eval_measurements.csv, for scoring."""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TOTALS = ("total_duration", "accumulated_eval_time", "accumulated_logging_time"
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Curve:
-    """A trial's evals in file order. An empty cell is NaN."""
+    """Holds a trial's evals of one metric, in the order of the file. An empty cell is NaN."""
 
     metric: str
     seconds: np.ndarray  # Submission time.
@@ -25,10 +25,11 @@ class Curve:
     validation: np.ndarray
     test: np.ndarray
     accounts: dict[str, float]  # Where the time had gone by the last row, if the file says.
-    flaws: list[str]
+    flaws: list[str]  # Each completes a sentence about the trial, such as "has no eval".
 
 
 def read_curve(folder: str, metric: str) -> Curve:
+    """Returns the evals in a trial's folder, and notes whatever is wrong with the file."""
     path = os.path.join(folder, FILE_NAME)
     required_columns = ("score", "global_step", f"validation/{metric}")
     text = read_text(path, "The log", MAX_BYTES, newlines=False)

@@ -1,4 +1,4 @@
-"""What the JSON files of a trial, ours or the reference's, say about how it was run."""
+"""Reads how a trial was run from its JSON files, whether we or the reference wrote them."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from algoperf.user_files import as_number, parse_json, read_text
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TrialFacts:
-    """Any of them may be unknown: the published logs have only the CSV."""
+    """Says how a trial was run. Any fact may be unknown, since published logs have only the CSV."""
 
     has_evals: bool
     harness: str | None = None
@@ -26,7 +26,7 @@ class TrialFacts:
     higher_is_better: bool | None = None
     target: float | None = None
     test_target: float | None = None
-    budget_sec: float | None = None  # Of external tuning, under either ruleset.
+    budget_sec: float | None = None  # It is external tuning's, under either ruleset.
     step_hint: float | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     accounts: dict[str, float] = field(default_factory=dict)
@@ -37,6 +37,7 @@ class TrialFacts:
 
 
 def read_facts(folder: str) -> TrialFacts:
+    """Returns the facts in a trial's folder. A file that cannot be read becomes a flaw."""
     with os.scandir(folder) as entries:
         # A link to nothing is kept so that it gets reported. Opening a pipe would hang.
         names = sorted(e.name for e in entries if e.is_file() or not os.path.exists(e))
@@ -45,6 +46,7 @@ def read_facts(folder: str) -> TrialFacts:
     flaws = []
 
     def read_first(prefix: str) -> dict[str, Any]:
+        """Returns the object in the first JSON file whose name starts so, or an empty one."""
         name = next((n for n in names if n.startswith(prefix) and n.endswith(".json")), None)
         try:
             return _read_object(os.path.join(folder, name)) if name else {}
@@ -61,6 +63,7 @@ def read_facts(folder: str) -> TrialFacts:
     require_format(printable(folder), version, summary.FORMAT_VERSION)
 
     def setting(name: str) -> Any:
+        """Returns a workload's setting from the summary, or else from the meta data."""
         return (
             meta_data.get(f"workload.{name}")
             if stored_summary.get(name) is None
@@ -98,6 +101,7 @@ def read_facts(folder: str) -> TrialFacts:
 
 
 def _read_object(path: str) -> dict[str, Any]:
+    """Returns the JSON object in a file, which a person may have edited."""
     text = read_text(path, "The file")
     try:
         # The forgiving parser is slow, and only a file that was edited or is deep needs it.
@@ -111,21 +115,25 @@ def _read_object(path: str) -> dict[str, Any]:
 
 
 def _or_empty(value_type: type, value: Any) -> Any:
+    """Returns the value if it has this type, and otherwise the type's empty value."""
     return value if isinstance(value, value_type) else value_type()
 
 
 def _seconds(value: Any) -> dict[str, float]:
+    """Returns those entries of a JSON object that are valid numbers of seconds."""
     seconds = {printable(name): as_number(sec) for name, sec in _or_empty(dict, value).items()}
     return {name: sec for name, sec in seconds.items() if sec is not None and sec >= 0}
 
 
 def _text(value: Any) -> str | None:
+    """Returns the value in printable form if it is text that is not empty, and otherwise None."""
     return printable(value) if isinstance(value, str) and value else None
 
 
 def _hardware(meta_data: dict[str, Any]) -> str | None:
+    """Describes in words the devices that a trial ran on, if its meta data names them."""
     device, count = meta_data.get("gpu_model_name"), meta_data.get("gpu_count")
-    if "device_kind" in meta_data:  # What the run used, which may be less than the machine had.
+    if "device_kind" in meta_data:  # The run may have used less than the machine had.
         device, count = meta_data["device_kind"], meta_data.get("device_count")
     if device and device != "cpu":
         return printable(f"{count} x {device}")

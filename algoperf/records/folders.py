@@ -1,4 +1,7 @@
-"""Where trials lie: <experiment_dir>/<experiment_name>/<workload>_<framework>/trial_<n>."""
+"""Knows the layout of an experiment folder, and which files in it are the harness's.
+
+A trial lies in <experiment_dir>/<experiment_name>/<workload>_<framework>/trial_<n>.
+"""
 
 import contextlib
 import itertools
@@ -13,7 +16,7 @@ from typing import Any, TextIO
 from algoperf.records.checkpoints import Checkpoints
 
 HPARAMS_FILE = "hparams.json"
-FIRST_FILE = "flags_0.json"
+FIRST_FILE = "flags_0.json"  # A new trial writes this file before any other.
 LAUNCHES_FILE = "launches.json"
 LOGS_FOLDER = "logs"
 
@@ -27,7 +30,7 @@ _HARNESS_FILES = re.compile(
 
 @dataclass(frozen=True)
 class WorkloadFolder:
-    """The trials of one workload in one experiment. Trials count from 1."""
+    """Stands for the folder of one workload's trials in one experiment. Trials count from 1."""
 
     path: Path
 
@@ -56,18 +59,18 @@ class WorkloadFolder:
         return sorted(int(m[1]) for name in names if (m := re.fullmatch(r"trial_(\d+)", name)))
 
     def has_records(self, number: int) -> bool:
-        """A folder that holds only hparams.json was prepared for a trial, and is not one yet."""
+        """Returns whether a trial has begun. A folder with only hparams.json is merely prepared."""
         return any(_SIGNS_OF_A_TRIAL.fullmatch(name) for name in self._names(number))
 
     def foreign_files(self, number: int) -> list[str]:
-        """What lies in a trial's folder, but is not known to be of a harness's writing."""
+        """Returns the names in a trial's folder that no harness is known to have written."""
         names = [name for name in self._names(number) if name[0] != "." and name != HPARAMS_FILE]
         if self.has_records(number) or LAUNCHES_FILE in names:
             return [name for name in names if not _HARNESS_FILES.fullmatch(name)]
         return names
 
     def launch_of(self, number: int) -> dict[str, Any]:
-        """A trial's flags and meta data, as far as a kill left them readable."""
+        """Returns the flags and meta data of a trial's first launch, as far as they can be read."""
         facts: dict[str, Any] = {}
         for name in ("meta_data_0.json", FIRST_FILE):
             with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
@@ -75,7 +78,10 @@ class WorkloadFolder:
         return facts
 
     def remove_trial(self, number: int) -> None:
-        """Leaves what someone else has put there. A link is removed, and never followed."""
+        """Deletes a trial's records, and leaves what someone else has put beside them.
+
+        A link is removed, and never followed.
+        """
         folder = self.trial(number)
         for entry in [folder] if folder.is_symlink() else self._records(number):
             if entry.is_symlink() or not entry.is_dir():
@@ -90,7 +96,10 @@ class WorkloadFolder:
                 empty_folder.rmdir()
 
     def set_aside(self, number: int) -> Path:
-        """Moves the records of an unfinished trial into a subfolder, so that it can start again."""
+        """Moves an unfinished trial's records into a new subfolder, so that it can start again.
+
+        Returns that subfolder.
+        """
         folder = self.trial(number)
         attempt = next(
             path for k in itertools.count(1) if not (path := folder / f"attempt_{k}").exists()
@@ -105,7 +114,10 @@ class WorkloadFolder:
         return sorted(os.listdir(folder)) if (folder := self.trial(number)).is_dir() else []
 
     def _records(self, number: int) -> list[Path]:
-        """In such an order that a kill, as they go, leaves a trial that just starts again."""
+        """Returns the harness's files in a trial's folder, in the order in which to remove them.
+
+        With this order, a kill half way through leaves a trial that simply starts again.
+        """
         names = sorted(
             filter(_HARNESS_FILES.fullmatch, self._names(number)),
             key=lambda n: (n == FIRST_FILE, not n.startswith("checkpoint_"), n != "summary.json"),

@@ -1,4 +1,4 @@
-"""Where a launch keeps its trials, and how it keeps other launches out of them."""
+"""Keeps a launch's trials in a folder on a disk, and keeps other launches out of them."""
 
 import errno
 import fcntl
@@ -16,26 +16,33 @@ _LOCK_WAIT_SEC = 2  # A process that has just been killed may hold its locks a m
 
 
 class LocalStore:
-    """A folder on a disk. `trials` are the numbers that the launch runs."""
+    """Locks and looks after a workload's folder on a disk. `BucketStore` does so for a bucket.
+
+    `trials` are the numbers of the trials that this launch runs.
+    """
 
     def __init__(self, path: Path, trials: range) -> None:
         self.folder = WorkloadFolder(path)
-        self.place = str(path)  # As the user knows it.
+        self.place = str(path)  # The path or URL that messages show.
         self._trials = trials
         self._lock: int | None = None
 
     def name_of(self, number: int) -> str:
+        """Returns the path or URL by which messages call a trial."""
         return f"{self.place}/trial_{number}"
 
     def validate(self) -> None:
-        """Makes `folder` fit to read, and changes nothing."""
+        """Refuses a folder that cannot be written, or whose trials another launch has locked.
+
+        Afterwards `folder` can be read. Nothing in it is changed.
+        """
         require_writable(self.folder.path, "--experiment_dir")
         if (self.folder.path / _LOCK_FILE).exists():
             self.lock()
             self.close()
 
     def lock(self) -> None:
-        """Until `close`, or the death of this process."""
+        """Locks this launch's trials until `close` is called or the process dies."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.folder.path / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + _LOCK_WAIT_SEC
@@ -46,17 +53,22 @@ class LocalStore:
             time.sleep(0.1)
 
     def fetch(self, path: Path) -> None:
-        """Makes a checkpoint's file fit to read."""
+        """Does nothing, since a checkpoint's file is on the disk already. A bucket downloads it."""
 
     def sync(self, *, must: bool = False) -> None:
-        """Makes what has been written outlast this machine, where that takes more."""
+        """Does nothing, since the files are where they belong already. A bucket uploads them.
+
+        With `must`, a failure to do so is an error, and otherwise only a warning.
+        """
 
     def close(self) -> None:
+        """Releases the lock, if it is held."""
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def _try_lock(self, file: int) -> bool:
+        """Returns whether the trials are ours now. Without file locks, it warns and says yes."""
         try:  # Byte i stands for trial i, so that slices of a search can run side by side.
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, len(self._trials), self._trials[0])
         except OSError as error:
@@ -69,6 +81,7 @@ class LocalStore:
         return True
 
     def _taken(self) -> UsageError:
+        """Returns the error for trials that another launch has locked."""
         return UsageError(
             f"Another launch is running some of the same trials in {self.place}. Let it end, or "
             "give this one its own --experiment_name, or its own --hparam_start_index and "

@@ -1,4 +1,4 @@
-"""Facts about the software and hardware of a run, under the keys of meta_data_0.json."""
+"""Describes the software and hardware of a run, under the keys of meta_data_0.json."""
 
 import contextlib
 import importlib.metadata
@@ -25,7 +25,7 @@ LIBRARIES = (
     "scikit-learn",
 )
 
-# nvidia-smi's name for a figure: our key, and the factor to our unit.
+# For each figure that nvidia-smi reports, this gives our key and the factor to our unit.
 _GPU_FIGURES = {
     "utilization.gpu": ("compute.util", 0.01),
     "memory.total": ("mem.total", 1),
@@ -36,6 +36,7 @@ _GPU_FIGURES = {
 
 
 def describe_machine() -> dict[str, Any]:
+    """Returns the versions, the commit, the processors and the present load of this machine."""
     return {
         "os_platform": platform.platform(),
         "python_version": platform.python_version(),
@@ -51,7 +52,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def version_of(distribution: str) -> str | None:
-    """Read from the package's metadata, so that nothing is imported."""
+    """Returns a package's version without importing it, or None if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -66,6 +67,7 @@ def cpu_model_name() -> str:
 
 
 def describe_gpus() -> dict[str, Any]:
+    """Returns what nvidia-smi says of each GPU, and the averages. Without it, the count is 0."""
     query = ",".join(["name", "driver_version", *_GPU_FIGURES])
     report = _output_of("nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader,nounits")
     gpus = [line.split(", ") for line in (report or "").splitlines()]
@@ -81,6 +83,7 @@ def describe_gpus() -> dict[str, Any]:
 
 
 def _gpu_reading(cells: list[str]) -> dict[str, float]:
+    """Returns one GPU's figures under our keys, given its cells in nvidia-smi's report."""
     reading = {
         key: factor * float(cell)
         for (key, factor), cell in zip(_GPU_FIGURES.values(), cells, strict=False)
@@ -92,7 +95,7 @@ def _gpu_reading(cells: list[str]) -> dict[str, float]:
 
 
 def _git_revision(root: Path) -> dict[str, str]:
-    """The harness's own commit; "unknown" without a checkout, or one that git will not read."""
+    """Returns the harness's branch and commit, which are "unknown" if git cannot tell them."""
 
     def rev_parse(*arguments: str) -> str:
         is_checkout = (root / ".git").exists()
@@ -103,6 +106,7 @@ def _git_revision(root: Path) -> dict[str, str]:
 
 
 def _utilisation() -> dict[str, float]:
+    """Returns how much of the CPU, the memory, the disks and the network is in use."""
     memory = psutil.virtual_memory()
     facts = {
         "cpu.util.avg_percent_since_last": psutil.cpu_percent(),
@@ -125,6 +129,7 @@ def _utilisation() -> dict[str, float]:
 
 
 def _output_of(*command: str) -> str | None:
+    """Returns what a command prints, or None if it is missing, fails or hangs."""
     try:
         process = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True

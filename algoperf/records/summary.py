@@ -1,4 +1,4 @@
-"""summary.json: how a trial stands, or why it ended."""
+"""Reads and writes summary.json, which says how a trial stands or why it ended."""
 
 import dataclasses
 import enum
@@ -16,6 +16,8 @@ FILE_NAME = "summary.json"
 
 
 class Status(enum.StrEnum):
+    """Says whether a trial is still running, or why it has ended."""
+
     RUNNING = "running"
     TARGET_REACHED = "target_reached"
     BUDGET_SPENT = "budget_spent"
@@ -27,13 +29,13 @@ class Status(enum.StrEnum):
 
     @property
     def is_result(self) -> bool:
-        """Whether the trial ran its course, hit or miss."""
+        """Tells whether the trial ran its course, no matter whether it hit its target."""
         return self not in (Status.RUNNING, Status.INTERRUPTED, Status.FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """docs/results.md describes each field."""
+    """Holds the content of summary.json. docs/results.md describes each field."""
 
     format_version: int = FORMAT_VERSION
     workload: str
@@ -60,7 +62,7 @@ class Summary:
     unread_hyperparameters: list[str]
     error: str | None
     unofficial: list[str]
-    # A summary may lack any of these.
+    # A stored summary may lack any of these.
     process_count: int = 1
     compiles: int | None = None
     host_fallbacks: dict[str, int] | None = None
@@ -69,6 +71,7 @@ class Summary:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Summary":
+        """Returns the summary that a parsed file holds. Unknown keys are ignored."""
         arguments = {
             field.name: fields[field.name]
             for field in dataclasses.fields(cls)
@@ -78,7 +81,7 @@ class Summary:
         return cls(**arguments)
 
     def is_complete(self, step_limit: int | None) -> bool:
-        """Whether it ran its course, and this limit would let it go no further."""
+        """Returns whether the trial ran its course, and this step limit lets it go no further."""
         at_a_limit = self.status is Status.STEP_LIMIT
         return self.global_step >= (step_limit or math.inf) if at_a_limit else self.status.is_result
 
@@ -87,7 +90,7 @@ class Summary:
 
 
 def read_summary(trial_folder: Path) -> Summary | None:
-    """None where there is no summary, as in the reference's folders."""
+    """Returns a trial's summary, or None if it has none, as the reference's trials do not."""
     path = trial_folder / FILE_NAME
     try:
         fields = json.loads(path.read_bytes())

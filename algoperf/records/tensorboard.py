@@ -19,18 +19,19 @@ _FLOAT32_MAX = 3.4028234e38
 
 
 def _scalar(tag: str, value: float) -> bytes:
-    """Summary.value, which is {1: tag, 2: simple_value}."""
+    """Encodes one `Summary.value` message, whose fields are {1: tag, 2: simple_value}."""
     if abs(value) > _FLOAT32_MAX:
         value = float("inf") if value > 0 else float("-inf")
     return wire.field(1, wire.field(1, tag.encode()) + struct.pack("<Bf", 2 << 3 | 5, value))
 
 
 def sizes(folder: Path) -> dict[str, int]:
+    """Returns the size of each event file in a folder, by its name."""
     return {path.name: path.stat().st_size for path in folder.glob("events.out.tfevents.*")}
 
 
 def rewind(folder: Path, marks: Mapping[str, int]) -> None:
-    """To what `sizes` gave."""
+    """Cuts a folder's event files back to the `sizes` that they had, and deletes any newer file."""
     for name, size in sizes(folder).items():
         if name not in marks:
             (folder / name).unlink()
@@ -39,6 +40,8 @@ def rewind(folder: Path, marks: Mapping[str, int]) -> None:
 
 
 class EventLog:
+    """Appends the numbers of each row to a new event file, and flushes it at once."""
+
     def __init__(self, folder: Path) -> None:
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
         self._file = (folder / name).open("ab")
@@ -49,11 +52,15 @@ class EventLog:
         self._write_event(step, wire.field(5, b"".join(scalars)))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # An event that a full disk has refused once already.
+        with contextlib.suppress(OSError):  # A full disk was reported by the write.
             self._file.close()
 
     def _write_event(self, step: int, content: bytes) -> None:
-        """Event is {1: wall_time, 2: step} and either {3: file_version} or {5: summary}."""
+        """Writes one `Event` message.
+
+        Its fields are {1: wall_time, 2: step}, and `content`: either {3: file_version} or {5:
+        summary}.
+        """
         event = struct.pack("<BdB", 1 << 3 | 1, time.time(), 2 << 3) + wire.varint(step) + content
         self._file.write(wire.record(event))
         self._file.flush()

@@ -19,7 +19,7 @@ from algoperf.storage.files import write_json
 
 
 class Mirror(Protocol):
-    """A second home for the rows of measurements.csv."""
+    """Receives a copy of each row of measurements.csv, as TensorBoard and Weights & Biases do."""
 
     def append(self, row: Row, step: int) -> None: ...
 
@@ -28,16 +28,16 @@ class Mirror(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """What a trial was run with."""
+    """Says what a trial is run with: its flags, machine, hyperparameters and source files."""
 
     flags: Mapping[str, Any]
     meta_data: Mapping[str, Any]
     hyperparameters: Mapping[str, Any] | None
-    sources: Mapping[str, bytes]  # By relative path.
+    sources: Mapping[str, bytes]  # The content of each file, by its relative path.
 
 
 def as_cell(value: Any) -> Cell:
-    """A plain value for a number of any framework. What is not a scalar becomes text."""
+    """Returns a scalar of any framework as a Python number. What is not a scalar becomes text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     while isinstance(value, list) and len(value) == 1:
@@ -46,9 +46,12 @@ def as_cell(value: Any) -> Cell:
 
 
 class Writer:
-    """Also the `metrics_logger` that submissions see. This one is for ranks that write nothing."""
+    """Takes a trial's records and writes nothing, which suits every rank but 0.
 
-    preemption_count = 0
+    `TrialWriter` is the one that writes. Either can be the `metrics_logger` that a submission sees.
+    """
+
+    preemption_count = 0  # How often the trial has been resumed.
 
     def append_scalar_metrics(
         self,
@@ -62,7 +65,7 @@ class Writer:
         `is_eval` changes nothing: eval_measurements.csv is what gets scored, so no row of a
         submission's goes there.
         """
-        # On every rank: under SPMD, reading a value can be a collective.
+        # Every rank reads the values, because under SPMD that can be a collective operation.
         row = {str(name): as_cell(value) for name, value in metrics.items()}
         row["global_step"] = step = int(global_step)
         if preemption_count is not None:
@@ -70,6 +73,7 @@ class Writer:
         self._append(row, step)
 
     def append_eval(self, row: Row, global_step: int) -> None:
+        """Adds an eval's row to both eval_measurements.csv and measurements.csv."""
         self.append_scalar_metrics(row, global_step)
 
     def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
@@ -79,7 +83,7 @@ class Writer:
         return
 
     def marks(self) -> dict[str, Any]:
-        """Where the logs end now, for a writer that resumes."""
+        """Returns where the logs end now. A checkpoint stores that, for a writer that resumes."""
         return {}
 
     def close(self) -> None:
@@ -90,10 +94,16 @@ class Writer:
 
 
 class TrialWriter(Writer):
+    """Writes the files in one trial's folder, other than its checkpoints and the ranks' logs."""
+
     def __init__(
         self, folder: Path, provenance: Provenance, marks: Mapping[str, Any] | None = None
     ) -> None:
-        """With `marks`, it goes on from there, and drops the rows that came after."""
+        """Claims the folder, and writes this launch's flags and meta data.
+
+        A resume passes the `marks` of its checkpoint, and the rows that came after those are
+        dropped.
+        """
         self.folder = folder
         while marks and (folder / f"flags_{self.preemption_count}.json").exists():
             self.preemption_count += 1
@@ -124,7 +134,7 @@ class TrialWriter(Writer):
         super().append_eval(row, global_step)
 
     def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
-        """Any thread may call it."""
+        """Writes summary.json, unless the last one has been written. Any thread may call it."""
         with self._lock:
             if not self._has_last_summary:
                 if is_last:
@@ -155,6 +165,7 @@ class TrialWriter(Writer):
             mirror.append(row, step)
 
     def _write_inputs(self, provenance: Provenance) -> None:
+        """Writes hparams.json, and copies the user's source files."""
         if provenance.hyperparameters is not None:
             write_json(self.folder / HPARAMS_FILE, provenance.hyperparameters)
         for name, content in provenance.sources.items():
@@ -163,6 +174,7 @@ class TrialWriter(Writer):
             copy.write_bytes(content)
 
     def _claim_folder(self) -> None:
+        """Creates this launch's flags file, and refuses the folder if another launch just has."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             (self.folder / f"flags_{self.preemption_count}.json").touch(exist_ok=False)
@@ -174,7 +186,10 @@ class TrialWriter(Writer):
 
 
 def read_launches(folder: Path) -> list[dict[str, Any]]:
-    """Those that have worked on a trial. They bear only on goodput, so damage stops nothing."""
+    """Returns the times of the launches that have worked on a trial so far.
+
+    They bear only on goodput, so a damaged file gets a warning and stops nothing.
+    """
     try:
         launches = json.loads((folder / LAUNCHES_FILE).read_bytes())["launches"]
         return [

@@ -11,6 +11,8 @@ from algoperf.records.csv_writer import Row
 
 
 class WandbLog:
+    """Starts a Weights & Biases run for one trial, and sends it each row."""
+
     def __init__(
         self, folder: Path, name: str, tags: Sequence[str], config: Mapping[str, Any]
     ) -> None:

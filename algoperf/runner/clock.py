@@ -1,4 +1,8 @@
-"""The one clock of a trial. Every second goes to exactly one account."""
+"""Keeps the one clock of a trial, which puts every second into exactly one account.
+
+Submission time is the sum of `SUBMISSION_ACCOUNTS`. Only that time counts against the budget and
+towards a time to target.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -8,8 +12,10 @@ ACCOUNTS = ("setup", *SUBMISSION_ACCOUNTS, "eval", "logging", "checkpoint")
 
 
 class Phase(NamedTuple):
+    """Names something that a trial does, and the account that its time goes to."""
+
     account: str
-    title: str  # Its row in the table of --profile.
+    title: str  # It names the phase's row in the table of --profile.
 
 
 INIT_DATA = Phase("setup", "Initializing dataset")
@@ -29,6 +35,12 @@ WARM_UP = Phase("warm_up", "Warm-up after a restore")
 
 
 class Clock:
+    """Splits the wall time of a trial among the accounts. It is always in exactly one phase.
+
+    `wait_for_device` blocks until the device has done all queued work, and `now` returns a time in
+    seconds. `on_span`, if there is one, is given the title and the length of each phase that ends.
+    """
+
     def __init__(
         self,
         wait_for_device: Callable[[], None],
@@ -42,23 +54,32 @@ class Clock:
         self._submission_sec = 0.0
         self._on_submission_time = False
         self._since = now()
-        self._unbilled: list[float] = []
+        self._unbilled: list[float] = []  # The lengths of warm-up steps not yet charged for.
         self.phase = INIT_DATA
         self.carried: Mapping[str, float] = {}  # The accounts as a checkpoint had them.
 
     def resume_from(self, seconds: Mapping[str, float]) -> None:
+        """Continues from the accounts that a checkpoint has stored."""
         self.carried = seconds
         self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP.account: 0.0, **seconds}
         self._submission_sec = sum(seconds[account] for account in SUBMISSION_ACCOUNTS)
 
     def end_warm_up_step(self, steps: int) -> None:
+        """Ends one of the first steps after a restore, which is step number `steps` from 1.
+
+        Such a step compiles again what the trial has already paid for. So it runs off the
+        submission's clock, and `bill_warm_up` charges for it afterwards.
+        """
         self._wait_for_device()
         self._unbilled.append(self.now() - self._since)
         self.switch_to(LOG)
         self.bill_warm_up(steps)
 
     def bill_warm_up(self, steps: int) -> None:
-        """Bills the steps of warm-up at most the mean of the usual ones, if there are any."""
+        """Charges each warm-up step to the submission, but no more than a usual step's mean time.
+
+        Until the trial has taken a usual step, there is no mean, and the charge waits.
+        """
         seconds, usual_steps = self._seconds, steps - 1 - len(self._unbilled)
         if self._unbilled and usual_steps > 0:
             mean = (seconds["input_wait"] + seconds["update"]) / usual_steps
@@ -69,6 +90,11 @@ class Clock:
             self._unbilled.clear()
 
     def switch_to(self, phase: Phase, *, wait: bool = True) -> None:
+        """Ends the present phase and begins another.
+
+        Where submission time starts or stops, it first waits for the device, unless `wait` is
+        false.
+        """
         on_submission_time = phase.account in SUBMISSION_ACCOUNTS
         if wait and on_submission_time != self._on_submission_time:
             # Devices run behind Python: queued work belongs to the side that queued it.
@@ -83,10 +109,10 @@ class Clock:
         self.phase, self._on_submission_time = phase, on_submission_time
 
     def end_selection(self, device_busy_until: float) -> None:
-        """Switches from SELECT to UPDATE. Only time in which the device was idle was a wait.
+        """Switches from SELECT to UPDATE. Only the device's idle time counts as a wait for input.
 
-        The host runs ahead of the device, so it often selects a batch while earlier steps are
-        still being computed. That time belongs to those steps.
+        The host runs ahead of the device, so it often selects a batch while earlier steps are still
+        being computed. That time belongs to those steps.
         """
         began = self._since
         self.switch_to(UPDATE)
@@ -96,10 +122,11 @@ class Clock:
             self._seconds[UPDATE.account] += overlap
 
     def submission_sec(self) -> float:
+        """Returns the submission time up to this instant, as this rank has measured it."""
         running = self.now() - self._since if self._on_submission_time else 0.0
         return self._submission_sec + running
 
     def seconds(self) -> dict[str, float]:
-        """The accounts up to this instant. They sum to the wall time."""
+        """Returns the accounts up to this instant. They sum to the wall time."""
         account = self.phase.account
         return self._seconds | {account: self._seconds[account] + self.now() - self._since}

@@ -1,4 +1,4 @@
-"""Evaluates a trial's model, and records what that shows."""
+"""Evaluates a trial's model, and records the result."""
 
 import gc
 import math
@@ -15,21 +15,25 @@ from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import input_bound
 from algoperf.workloads.base import Workload
 
-_INPUT_WARNING_AFTER_SEC = 60  # From then on, a long trial is not left to starve until it ends.
-_GRACE_SEC = 5  # For an eval to finish in after a signal. torchrun allows 30 s in all.
+# After so much submission time, the warning about slow input does not wait for the trial's end.
+_INPUT_WARNING_AFTER_SEC = 60
+# After a signal, an eval has so long to finish. torchrun kills its ranks 30 s after the signal.
+_GRACE_SEC = 5
 # Before each batch of an eval, and after the last, each rank can tell the others one of these.
 _BATCH_TOPIC, _SIGNALLED, _OUT_OF_MEMORY = "an eval batch", "signalled", "out of memory"
 
 
 class EvalAbandonedError(Exception):
-    """The eval gave way to a checkpoint. A resume will do it again."""
+    """Ends an eval early after a signal, to leave time for a checkpoint. A resume repeats it."""
 
 
 class _AnotherRankOutOfMemoryError(Exception):
-    """Another rank has run out of memory, so all begin the eval again."""
+    """Says that another rank has run out of memory, so that all ranks begin the eval again."""
 
 
 class Evaluator:
+    """Runs the evals of one trial, logs their rows, and notes in the state what they achieve."""
+
     def __init__(
         self,
         context: RunContext,
@@ -43,9 +47,10 @@ class Evaluator:
         self._state, self._clock = state, trial_clock
         self._has_warned_of_input = False
         self._batch_size = context.eval_batch_size
-        self.batches = 0
+        self.batches = 0  # The watchdog reads this count to see that an eval is moving.
 
     def evaluate(self) -> dict[str, float]:
+        """Evaluates the present parameters, and returns the new row of eval_measurements.csv."""
         state = self._state
         row = {
             name: value if type(value) is int else float(value)
@@ -62,7 +67,7 @@ class Evaluator:
             "global_step": state.global_step,
             "preemption_count": self._recorder.writer.preemption_count,
         }
-        # Rank 0's, so that the harness and the submission decide alike on every rank.
+        # All ranks take rank 0's row, so that the harness and the submission decide alike on each.
         rows_and_times = self._context.backend.group.gather(
             "the end of an eval", [row, time.time()]
         )
@@ -73,6 +78,7 @@ class Evaluator:
         return row
 
     def warn_if_input_bound(self) -> None:
+        """Warns, at most once, if the steps spend much of their time waiting for input."""
         if self._has_warned_of_input:
             return
         if warning := input_bound.input_bound_warning(self._context, self._clock.seconds()):
@@ -80,6 +86,10 @@ class Evaluator:
             logging.warning("%s", warning)
 
     def note_divergence(self, subject: str) -> None:
+        """Records and logs the first step at which something was NaN or infinite.
+
+        `subject` begins the warning, as in "The eval is".
+        """
         if self._state.diverged_at_step is None:
             self._state.diverged_at_step = step = self._state.global_step
             logging.warning("%s NaN or infinite at step %d: the trial has diverged.", subject, step)
@@ -97,7 +107,7 @@ class Evaluator:
                 if not (half_size and backend.monitor.is_out_of_memory(error)):
                     raise
                 backend.group.gather(_BATCH_TOPIC, _OUT_OF_MEMORY)
-            gc.collect()  # The error's frames have held the arrays of the attempt.
+            gc.collect()  # The error's frames have kept the failed attempt's arrays alive.
             self._batch_size = half_size
             self._recorder.note_unofficial(
                 f"an eval ran out of memory, so the eval batch size is {half_size}, "
@@ -123,7 +133,8 @@ class Evaluator:
             self._set_observer(None)
 
     def _set_observer(self, observer: "Evaluator | None") -> None:
-        if isinstance(self._context.workload, Workload):  # Others have eval loops of their own.
+        """Has the workload's eval loop call `between_batches` on the observer, or on no one."""
+        if isinstance(self._context.workload, Workload):  # Any other has its own eval loop.
             self._context.workload.eval_observer = observer
 
     def between_batches(self) -> None:
@@ -139,6 +150,7 @@ class Evaluator:
             raise EvalAbandonedError
 
     def _record(self, row: dict[str, float]) -> None:
+        """Logs an eval's row, checks it against the targets, and updates the state and summary."""
         state, recorder = self._state, self._recorder
         recorder.writer.append_eval(row, state.global_step)
         targets.check_targets(row, self._context.workload, state)

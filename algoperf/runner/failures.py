@@ -1,4 +1,4 @@
-"""Words an error for the user, and for the other ranks."""
+"""Turns an exception into a message for the user and for the other ranks."""
 
 import errno
 import traceback
@@ -10,15 +10,21 @@ from algoperf.storage.objects import BucketError
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Returns whether the error comes from a full disk, a quota or a limit on a file's size."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def ends_the_launch(error: BaseException) -> bool:
-    """Bad data or a full disk would fail every trial alike."""
+    """Returns whether the error would fail every trial alike, as bad data or a full disk would."""
     return isinstance(error, UsageError | BucketError) or is_disk_full(error)
 
 
 def describe(error: BaseException, rank: int, step: int = 0, advice: str | None = None) -> Failure:
+    """Returns the failure that this rank reports for an exception.
+
+    Its `place` says where the exception arose, so that the ranks can tell whether all of them have
+    failed in the same way. Only an unexpected error gets a traceback, followed by any `advice`.
+    """
     if isinstance(error, KeyboardInterrupt):
         return Failure(rank, "It was interrupted.", place="a signal", exit_status=STOPPED)
     line_numbers = [line for _, line in traceback.walk_tb(error.__traceback__)]
@@ -39,6 +45,7 @@ def describe(error: BaseException, rank: int, step: int = 0, advice: str | None 
 
 
 def _with_disk_advice(error: OSError) -> OSError:
+    """Returns an error that says what to do about a full disk. Any other is returned as it is."""
     if not is_disk_full(error):
         return error
     return OSError(

@@ -1,4 +1,4 @@
-"""Resolves the input settings. A flag beats the preset, which beats the default."""
+"""Turns the flags about input into options. A flag beats the preset, which beats the default."""
 
 import shutil
 from dataclasses import replace
@@ -11,17 +11,15 @@ from algoperf.runner.settings import PlaceSettings
 from algoperf.user_files import as_number, read_json
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
-_MINIMUMS = {
-    "input_workers": 0,
-    "prefetch_batches": 1,
-    "transfer_threads": 1,
-}  # Each one's minimum.
+# These are the flags that a preset may set, each with its smallest value.
+_MINIMUMS = {"input_workers": 0, "prefetch_batches": 1, "transfer_threads": 1}
 _COMMENT_KEYS = ("description", "source")
 
 
 def read_preset(name: str) -> dict[str, Any]:
+    """Returns the checked values of a preset, given its built-in name or the path of its file."""
     if name not in PRESETS and name.isidentifier() and not Path(name).exists():
-        hint = did_you_mean(name, PRESETS) or f" Those are: {', '.join(PRESETS)}."
+        hint = did_you_mean(name, PRESETS) or f" The presets are: {', '.join(PRESETS)}."
         raise UsageError(f"--preset={name} is neither a file nor a built-in preset.{hint}")
     preset = read_json(PRESETS.get(name) or Path(name).expanduser(), "--preset")
     if not isinstance(preset, dict):
@@ -42,6 +40,7 @@ def read_preset(name: str) -> dict[str, Any]:
 
 
 def input_options(settings: PlaceSettings) -> InputOptions:
+    """Returns how to read data: the workers, the prefetching, the decoder and the caches."""
     preset = read_preset(settings.preset) if settings.preset else {}
     tunable = {
         name: preset.get(name) if getattr(settings, name) is None else getattr(settings, name)
@@ -64,6 +63,7 @@ def input_options(settings: PlaceSettings) -> InputOptions:
 
 
 def _disk_cache_bytes(settings: PlaceSettings) -> int:
+    """Returns the size of the cache of buckets' objects: by default, half of --cache_dir's disk."""
     if settings.disk_cache_gib is not None or settings.cache_dir is None:
         return GIB * (settings.disk_cache_gib or 0)
     folder = settings.cache_dir.absolute()
@@ -71,6 +71,7 @@ def _disk_cache_bytes(settings: PlaceSettings) -> int:
 
 
 def data_options(settings: PlaceSettings, inputs: InputOptions) -> DataOptions:
+    """Returns where the data is, together with how to read it."""
     test_dir = settings.imagenet_v2_data_dir
     return DataOptions(
         data_dir=inputs.locate(settings.data_dir),

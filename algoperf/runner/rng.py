@@ -1,4 +1,4 @@
-"""The randomness of a trial: its keys, and the global generators that submissions also use."""
+"""Makes a trial's random keys, and looks after the global generators that submissions use too."""
 
 import contextlib
 import random
@@ -14,22 +14,27 @@ _STEPS_PER_BLOCK = 32
 
 
 def seed_global_generators(seed: int) -> None:
+    """Seeds Python's and NumPy's global generators."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
 
 
 @contextlib.contextmanager
 def global_generators_untouched() -> Iterator[None]:
+    """Puts Python's and NumPy's global generators back afterwards, even if an error is raised."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         yield
-    finally:  # An eval that a signal ends is followed by a checkpoint.
+    finally:  # When a signal ends an eval, the checkpoint that follows saves these generators.
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 class TrialKeys:
-    """Each key is a function of the seed, a purpose and the step."""
+    """Makes the random keys of a trial, each as a function of the seed, a purpose and the step.
+
+    No key depends on which others were made before it, so a resumed trial gets the same keys.
+    """
 
     def __init__(self, seed: int, backend: Backend) -> None:
         self._seed = seed
@@ -38,10 +43,14 @@ class TrialKeys:
         self._block: Sequence[spec.RandomState] = ()
 
     def one(self, purpose: str, step: int = 0) -> spec.RandomState:
+        """Returns the key for one purpose, such as "model" or "eval", at a step."""
         return self._make(purpose, step, 1)[0]
 
     def for_step(self, step: int) -> Sequence[spec.RandomState]:
-        """For `data_selection` and `update_params`. They are on the clock, so are made in bulk."""
+        """Returns a step's two keys, for `data_selection` and for `update_params`.
+
+        Making keys takes submission time, so those of many steps are made at once.
+        """
         number, offset = divmod(step, _STEPS_PER_BLOCK)
         if number != self._block_number:
             count = 2 * _STEPS_PER_BLOCK

@@ -1,4 +1,4 @@
-"""Lets a trial end tidily when the process is told to stop."""
+"""Lets a trial save a checkpoint and end tidily when the process is told to stop."""
 
 import contextlib
 import signal
@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
-_ECHO_SEC = 1  # Both a scheduler and the launcher that it started may pass on one signal.
+# Signals this close together count as one: a scheduler and its launcher may both pass one on.
+_ECHO_SEC = 1
 
 
 class StopRequest:
-    """The first signal asks for a checkpoint and a stop. A second Ctrl-C does not wait."""
+    """Records that a signal has asked the process to stop.
+
+    While `is_patient` is true, the first signal only sets `made`, and the trial stops between two
+    steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`.
+    """
 
     def __init__(self) -> None:
         self.made = False
@@ -20,10 +25,12 @@ class StopRequest:
         self._made_at = 0.0
 
     def age_sec(self) -> float:
+        """Returns the seconds since the first signal, or 0 if there has been none."""
         return time.monotonic() - self._made_at if self.made else 0.0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Handles SIGINT, SIGTERM and SIGUSR2 within the block, if this is the main thread."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -1,4 +1,4 @@
-"""All that changes in the course of a trial, and the view of it that submissions get."""
+"""Holds all that changes in the course of a trial, and the view of it that submissions get."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,26 +9,28 @@ from algoperf import spec
 
 @dataclass(kw_only=True)
 class TrialState:
+    """Holds a trial's model, optimizer state and progress. The names of its fields are stored."""
+
     params: spec.ParameterContainer = None
     model_state: spec.ModelAuxiliaryState = None
     optimizer_state: spec.OptimizerState = None
 
     global_step: int = 0
-    submission_sec: float = 0.0  # As agreed among the processes, after the latest step or eval.
+    submission_sec: float = 0.0  # The ranks agree on it after each step and eval.
     eval_results: spec.EvalResults = field(default_factory=list)
-    last_eval_sec: float | None = None  # In submission time.
+    last_eval_sec: float | None = None  # The submission time of the latest eval.
     last_eval_step: int = 0
-    prepared_at_step: int = 0  # So that a resume does not call `prepare_for_eval` twice.
-    eval_sec: float = 0.0  # These three are rank 0's, at the latest eval.
+    prepared_at_step: int = 0  # It keeps a resume from calling `prepare_for_eval` twice.
+    eval_sec: float = 0.0  # These three are what rank 0 had at the latest eval.
     logging_sec: float = 0.0
     last_eval_unix_time: float = 0
     last_step_unix_time: float = 0
 
-    # These two latch: each stays true from the first eval that beat its target.
+    # Each of these two stays true from the first eval that beat its target.
     validation_goal_reached: bool = False
     test_goal_reached: bool = False
-    training_complete: bool = False
-    submission_stopped: bool = False
+    training_complete: bool = False  # The step limit is reached, or the submission has stopped.
+    submission_stopped: bool = False  # The submission has raised `TrainingCompleteError`.
 
     higher_is_better: bool | None = None
     best_validation_value: float | None = None
@@ -48,13 +50,13 @@ class TrialState:
         return state
 
     def plain_fields(self) -> dict[str, Any]:
-        """Those that a checkpoint's JSON holds as they are."""
-        apart = ("params", "model_state", "optimizer_state", "eval_results")
-        return {name: value for name, value in vars(self).items() if name not in apart}
+        """Returns the fields that a checkpoint's JSON holds as they are."""
+        saved_apart = ("params", "model_state", "optimizer_state", "eval_results")
+        return {name: value for name, value in vars(self).items() if name not in saved_apart}
 
 
 class TrainStateView(Mapping[str, Any]):
-    """`train_state`: live, read-only and the same on all ranks."""
+    """Is the `train_state` that `update_params` gets: live, read-only and the same on all ranks."""
 
     def __init__(self, state: TrialState, budget_sec: float) -> None:
         self._readers: dict[str, Callable[[], Any]] = {

@@ -1,4 +1,4 @@
-"""One launch: check the inputs, load the job, and run its trials one after another."""
+"""Runs one launch: checks its flags, loads the submission and workload, and runs each trial."""
 
 import contextlib
 import gc
@@ -31,13 +31,19 @@ from algoperf.runner.tuning import Point, read_search
 
 @dataclass(frozen=True, kw_only=True)
 class StudyResult:
-    place: str
+    """Says how a launch has ended: where its results are, and how each of its trials stands."""
+
+    place: str  # The folder or URL of the trials.
     summaries: list[Summary]
-    interrupted: bool
+    interrupted: bool  # Whether a signal has left any trial unfinished.
 
 
 class Study:
-    """Making one checks all that needs no framework. Nothing is written or deleted before `run`."""
+    """Runs the trials of one submission on one workload, one after another.
+
+    Making a study checks all that needs no framework, so that a mistake is refused quickly. Nothing
+    is written or deleted before `run`.
+    """
 
     def __init__(
         self,
@@ -65,10 +71,12 @@ class Study:
         self._experiment_dir = ExperimentDir(
             self._settings, self._group, search, choice, self._fingerprint
         )
+        # Goodput also counts the time before a trial's clock is made.
         self._start_up_sec = {"device_start": 0.0}
         self._profile = profile.Profile() if settings.profile else None
 
     def run(self, display: Display) -> StudyResult:
+        """Starts the framework, and runs each trial that has not finished, until a signal comes."""
         summaries: list[Summary] = []
         self._stop.is_patient = True
         with (
@@ -100,6 +108,7 @@ class Study:
         )
 
     def _require_ranks_to_agree(self) -> None:
+        """Refuses the launch unless all ranks have the same flags, code and data."""
         all_fields = self._group.gather("the settings", vars(self._fingerprint))
         rank_zero, *others = (Fingerprint(**fields) for fields in all_fields)
         for rank, other in enumerate(others, 1):
@@ -112,6 +121,7 @@ class Study:
 
     @contextlib.contextmanager
     def _loaded_context(self) -> Iterator[RunContext]:
+        """Starts the back end and loads the user's code, and undoes both afterwards."""
         settings = self._settings
         options = backend_options(settings, self._choice)
         with contextlib.ExitStack() as stack:
@@ -125,15 +135,12 @@ class Study:
             yield context
 
     def _log_start(self, context: RunContext, trial_count: int) -> None:
+        """Logs what is about to be timed, and warns of whatever would spoil the timing."""
         settings = context.settings
         logging.info(
             "Timing %s on %s: %s on %s, batch size %d, budget %g s, rules %s, rng_seed %d.",
-            *(
-                settings.submission_path,
-                context.workload_name,
-                settings.framework,
-                context.hardware,
-            ),
+            *(settings.submission_path, context.workload_name),
+            *(settings.framework, context.hardware),
             *(context.batch_size, context.budget_sec, settings.rules, settings.rng_seed),
         )
         if facts := context.input_facts:
@@ -153,6 +160,8 @@ class Study:
             accelerators.warn_if_unused(settings.framework)
 
     def _run_trial(self, context: RunContext, point: Point, display: Display) -> Summary:
+        """Opens a trial's files, makes its clock, and runs it to its end."""
+
         def wait_for_all() -> None:
             context.backend.wait()
             self._group.gather("the edge of submission time")

@@ -1,4 +1,4 @@
-"""Runs one trial, and sees to it that its records say how it ended, however it ends."""
+"""Runs one trial, and makes sure that its summary says how it ended, however it ends."""
 
 import contextlib
 import hashlib
@@ -18,15 +18,23 @@ from algoperf.runner.trial import Trial
 
 
 class Display(Protocol):
+    """Follows the trials of a launch, to show them to the user or to measure them."""
+
     def showing(self, trial: Trial) -> contextlib.AbstractContextManager[None]:
-        """Follows a trial. It reads the trial from a thread, so that a step pays nothing for it."""
+        """Returns a context within which the trial runs.
 
-    def evaluated(self, row: dict[str, float]) -> None: ...
+        A display reads the trial from a thread of its own, so that a step pays nothing for it.
+        """
 
-    def ended(self, trial: Trial, summary: Summary) -> None: ...
+    def evaluated(self, row: dict[str, float]) -> None:
+        """Takes each new row of eval_measurements.csv."""
+
+    def ended(self, trial: Trial, summary: Summary) -> None:
+        """Takes a trial's last summary, once that has been written."""
 
 
 def supervise(trial: Trial, display: Display) -> Summary:
+    """Runs a trial under the display and the watchdog, and returns its last summary."""
     recorder, backend, settings = trial.recorder, trial.context.backend, trial.context.settings
 
     def activity() -> str:
@@ -35,6 +43,7 @@ def supervise(trial: Trial, display: Display) -> Summary:
         return f"'{phase.title}' at step {trial.state.global_step}{batch}"
 
     def record_failure(failure: Failure) -> None:
+        """Writes the last summary when a failure among the ranks is about to end this process."""
         recorder.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
         trial.files.sync()
 
@@ -53,6 +62,7 @@ def supervise(trial: Trial, display: Display) -> Summary:
 
 
 def _run(trial: Trial, display: Display) -> Summary:
+    """Runs the training loop, checks the parameters that it ends with, and writes the summary."""
     recorder, state, backend = trial.recorder, trial.state, trial.context.backend
     try:
         recorder.write_summary()
@@ -85,6 +95,10 @@ def hash_params(backend: Backend, params: spec.ParameterContainer) -> tuple[str,
 
 
 def _after_error(trial: Trial, error: BaseException) -> Summary:
+    """Reports and records an error, and returns the summary, so that the next trial can run.
+
+    An error that would fail every trial alike is raised again.
+    """
     backend, step = trial.context.backend, trial.state.global_step
     in_eval = trial.clock.phase == clock.EVALUATE
     is_refusal = trial.clock.phase == clock.RESTORE and isinstance(error, UsageError)

@@ -1,4 +1,4 @@
-"""Judges an eval against the workload's targets."""
+"""Checks an eval against the workload's targets."""
 
 import math
 from collections.abc import Mapping
@@ -9,13 +9,16 @@ from algoperf.runner.state import TrialState
 
 
 def check_targets(row: Mapping[str, float], workload: spec.Workload, state: TrialState) -> None:
-    """Notes in `state` what this row of eval_measurements.csv achieves."""
+    """Notes in `state` what a row of eval_measurements.csv achieves.
+
+    That is the best validation value so far, the time to target, and which targets are beaten.
+    """
     column = f"validation/{workload.target_metric_name}"
     if column not in row:
         raise KeyError(
             f"The eval gave no {column}, only {', '.join(key for key in row if '/' in key)}."
         )
-    # Any workload can be asked which way is up, so none has to declare it.
+    # Higher is better if infinity would reach the target, so no workload has to declare it.
     state.higher_is_better = bool(workload.has_reached_validation_target({**row, column: math.inf}))
     target = Target(
         metric=workload.target_metric_name,
@@ -23,7 +26,7 @@ def check_targets(row: Mapping[str, float], workload: spec.Workload, state: Tria
         higher_is_better=state.higher_is_better,
     )
 
-    if math.isfinite(value := row[column]):  # As in a score, no other metric has a say.
+    if math.isfinite(value := row[column]):  # As in a score, only this metric counts.
         best = state.best_validation_value
         state.best_validation_value = value if best is None else target.best([best, value])
         is_beaten = bool(workload.has_reached_validation_target(row))

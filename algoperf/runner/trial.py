@@ -1,4 +1,4 @@
-"""One trial: the loop that steps a submission and evaluates it. It knows no framework."""
+"""Holds the loop that steps a submission and evaluates it. The loop knows no framework."""
 
 import contextlib
 from collections.abc import Callable
@@ -24,6 +24,12 @@ from algoperf.runner.tuning import Point
 
 
 class Trial:
+    """Trains with one point of hyperparameters, until a target, the budget or a limit is reached.
+
+    The trial owns its state. Its evaluator, recorder and checkpoint manager are handed that state,
+    which starts from the checkpoint in `files` if there is one.
+    """
+
     def __init__(
         self,
         context: RunContext,
@@ -54,10 +60,11 @@ class Trial:
         if context.submission.takes_train_state:
             view = TrainStateView(self.state, context.budget_sec)
             self._optional_arguments["train_state"] = view
-        # Steps after a restore that have to compile what the trial has paid for once already.
+        # The first steps after a restore compile again what the trial has already paid for.
         self._warm_up_steps = 2 if self.state.global_step else 0
 
     def run(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
+        """Trains until the trial ends, and returns why it did. `on_eval` gets each eval's row."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._step_watch.close)
             self._set_up(cleanup)
@@ -73,6 +80,7 @@ class Trial:
         return status
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
+        """Opens the input queue, makes the model and optimizer, and restores any checkpoint."""
         context, state, workload = self.context, self.state, self.context.workload
         seed_global_generators(self.point.seed)
         context.backend.begin_trial(self.point.seed)
@@ -105,7 +113,10 @@ class Trial:
         self._checkpoints.begin(self._queue, self._hyperparameters, self._loss_on_any_batch)
 
     def _between_steps(self, on_eval: Callable[[dict[str, float]], None]) -> Status | None:
-        """All that it decides follows from the state, so that a restored trial can enter here."""
+        """Evaluates and saves a checkpoint when due, and returns a status if the trial ends.
+
+        All that it decides follows from the state, so a restored trial can enter the loop here.
+        """
         state, has_evaluated = self.state, False
         if state.global_step == 1:
             self._checkpoints.warn_of_unsaved_state()
@@ -124,6 +135,7 @@ class Trial:
         return status
 
     def _final_status(self) -> Status | None:
+        """Returns why the trial ends now, or None if it goes on."""
         state, settings = self.state, self.context.settings
         if state.submission_sec >= self.context.budget_sec:
             return Status.BUDGET_SPENT
@@ -136,6 +148,7 @@ class Trial:
         return Status.INTERRUPTED if self._clock_sync.stop else None
 
     def _step(self) -> None:
+        """Takes one step on the submission's clock: `data_selection`, then `update_params`."""
         context, state, backend = self.context, self.state, self.context.backend
         select, update = clock.STEP if state.global_step else clock.FIRST_STEP
         if self._warm_up_steps:
@@ -176,11 +189,16 @@ class Trial:
         state.last_step_unix_time = self._clock_sync.unix_time
 
     def _synchronize_clocks(self) -> None:
+        """Waits for all ranks, and sets the state's submission time to the one they agree on."""
         self.clock.bill_warm_up(self.state.global_step)
         self._clock_sync.synchronize(self.clock.submission_sec(), self._stop.made)
         self.state.submission_sec = self._clock_sync.seconds
 
     def _eval_is_due(self) -> bool:
+        """Returns whether to evaluate now: after step 1, after each period, and at the end.
+
+        No eval comes once the budget is spent.
+        """
         context, state = self.context, self.state
         if context.settings.skip_evals or state.global_step == state.last_eval_step:
             return False
@@ -193,11 +211,11 @@ class Trial:
         return state.submission_sec - state.last_eval_sec >= context.workload.eval_period_time_sec
 
     def _prepare_for_eval(self) -> None:
-        """Ends with the submission's clock stopped, and all of its work billed."""
+        """Calls any `prepare_for_eval` on the submission's clock, and then stops that clock."""
         state, prepare = self.state, self.context.submission.prepare_for_eval
         if prepare and state.prepared_at_step != state.global_step:
             rng = self._keys.one("prepare_for_eval", state.global_step)
-            self.context.backend.wait()  # So that the last steps are not put down to this function.
+            self.context.backend.wait()  # Or the queued steps would be billed to this function.
             self.clock.switch_to(clock.PREPARE)
             self.context.backend.begin_step(-state.global_step)
             self.context.call(prepare, state, self._hyperparameters, {"rng": rng})
@@ -206,6 +224,10 @@ class Trial:
         self._synchronize_clocks()
 
     def _loss_on_any_batch(self) -> spec.Tensor:
+        """Returns a training loss whose value is of no interest, and draws no batch for it.
+
+        A restore runs one backward pass on it, so that DDP arranges its buckets as it had them.
+        """
         state, workload, batch = self.state, self.context.workload, self._queue.peek()
         rng, mode = self._keys.one("rehearsal"), spec.ForwardPassMode.TRAIN
         logits, _ = workload.model_fn(state.params, batch, state.model_state, mode, rng, True)

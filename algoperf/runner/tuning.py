@@ -1,4 +1,4 @@
-"""Which trials a launch runs, with which hyperparameters and seeds."""
+"""Decides which trials a launch runs, and with which hyperparameters and seeds."""
 
 import json
 import re
@@ -21,20 +21,28 @@ MAX_TRIALS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    number: int  # From 1.
+    """Gives one trial its number, its seed and its hyperparameters."""
+
+    number: int  # Trials count from 1.
     of: int  # The size of the whole search, whatever slice of it this launch runs.
     seed: int
-    values: dict[str, Any] | None  # None under self-tuning.
-    drawn: dict[str, Any] | None  # The same, unless an hparams.json has overridden them.
+    values: dict[str, Any] | None  # The hyperparameters in use. Self-tuning has none.
+    drawn: dict[str, Any] | None  # What the search gave, which an hparams.json may override.
 
 
 @dataclass(frozen=True)
 class Search:
+    """Holds the hyperparameters of every trial of a search, and the slice that this launch runs."""
+
     values: Sequence[dict[str, Any] | None]
-    numbers: range  # Of the trials that this launch runs.
+    numbers: range  # The numbers of the trials that this launch runs.
 
     def points(self, rng_seed: int) -> list[Point]:
-        """Trial i has point i and a seed of its own, however the search is split among launches."""
+        """Returns the points of the trials that this launch runs.
+
+        Trial i always has point i and a seed of its own, however the search is split among
+        launches.
+        """
         return [
             Point(
                 number=number,
@@ -48,6 +56,7 @@ class Search:
 
 
 def read_search(settings: Settings) -> Search:
+    """Returns the search that the flags describe. Under self-tuning, it is a single trial."""
     if settings.self_tuning:
         return Search([None], range(1, 2))
     values = _draw_points(settings)
@@ -62,10 +71,12 @@ def read_search(settings: Settings) -> Search:
 
 
 def read_point(path: Path) -> dict[str, Any]:
+    """Returns the checked hyperparameters in a file such as hparams.json."""
     return _check_point(read_json(path, "The file"), str(path))
 
 
 def _draw_points(settings: Settings) -> list[dict[str, Any]]:
+    """Returns --num_tuning_trials points: the first of a list, or quasi-random ones from ranges."""
     count = settings.num_tuning_trials
     if count > MAX_TRIALS:
         raise UsageError(f"--num_tuning_trials={count} is over the limit of {MAX_TRIALS}.")
@@ -86,6 +97,7 @@ def _draw_points(settings: Settings) -> list[dict[str, Any]]:
 
 
 def _read_space(settings: Settings) -> tuple[Any, str]:
+    """Returns the search space as it was parsed, and the name by which messages call it."""
     if settings.hparams:
         return [read_json_or_file(settings.hparams, "--hparams")], "--hparams"
     path = settings.tuning_search_space
@@ -100,6 +112,7 @@ def _read_space(settings: Settings) -> tuple[Any, str]:
 
 
 def _check_list(points: list[Any], origin: str) -> list[dict[str, Any]]:
+    """Returns a list's checked points, which must have the same names and hold no ranges."""
     if not points:
         raise UsageError(f"{origin} lists no point.")
     valid_points = [
@@ -124,6 +137,7 @@ def _is_range(value: dict[str, Any]) -> bool:
 
 
 def _check_point(point: Any, origin: str) -> dict[str, Any]:
+    """Returns a point or an object of ranges, once its names and values have been checked."""
     if not isinstance(point, dict):
         raise UsageError(f'{origin} must be an object such as {{"learning_rate": 0.001}}.')
     for name, value in point.items():
@@ -140,7 +154,11 @@ def _check_point(point: Any, origin: str) -> dict[str, Any]:
 
 
 def _unquote_numbers(value: Any, origin: str) -> Any:
-    """Text is a valid value, so a number in quotes is always named, and never passed over."""
+    """Returns a value with each quoted decimal, such as "1e-3", turned into a number.
+
+    Text is a valid value too, so it warns of each change, and of any other text that looks like a
+    number or a boolean.
+    """
     if isinstance(value, list):
         return [_unquote_numbers(item, origin) for item in value]
     if isinstance(value, dict):  # The ends of a range can only be numbers, and are read as such.

@@ -1,4 +1,4 @@
-"""Refuses a suite before its first job, where a job would refuse hours later."""
+"""Refuses a suite before its first job starts, if a job would be refused hours later."""
 
 import functools
 import json
@@ -29,7 +29,10 @@ _DATA_FLAGS = ("workload", "workload_config", "data_dir", "imagenet_v2_data_dir"
 
 
 def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dict[str, str]]:
-    """Returns, by job, what identifies each split of its data, where that is known."""
+    """Checks each job's workload, data and expectations.
+
+    Returns, by the job's name, what identifies each split of its data, where that is known.
+    """
     identities: dict[object, dict[str, str]] = {}
     identities_by_job = {}
     for job in jobs:
@@ -45,8 +48,9 @@ def check_workloads(jobs: Sequence[Job], *, data_is_here: bool) -> dict[str, dic
 
 
 def _open_workload(job: Job, data_is_here: bool) -> dict[str, str]:
+    """Checks a job's workload as a run would, and returns what identifies its data's splits."""
     settings = job.settings
-    if not data_is_here:  # Noise stands in for it, so that the other settings are checked.
+    if not data_is_here:  # Fake data stands in for it, so that the other settings are checked.
         WorkloadChoice(replace(settings, fake_data=True, cache_dir=None))
         return {}
     choice = WorkloadChoice(settings)
@@ -54,6 +58,7 @@ def _open_workload(job: Job, data_is_here: bool) -> dict[str, str]:
 
 
 def _check_expectations(job: Job) -> None:
+    """Refuses an expectation that the job's evals could never be checked against."""
     if job.flags.get("skip_evals") and job.expect.keys() - {"finite", *overrides.SHARES}:
         raise UsageError("with skip_evals, neither a metric nor the target can be expected.")
     if not (task := registry.TASKS.get(job.flags["workload"])):
@@ -72,7 +77,10 @@ def _check_expectations(job: Job) -> None:
 def require_same_trials(
     jobs: Sequence[Job], results: Mapping[str, JobResult], data: Mapping[str, Mapping[str, str]]
 ) -> None:
-    """A finished job is never launched again, so no runner would see that it is out of date."""
+    """Refuses the suite if a job's folder holds a trial of other flags, code or data.
+
+    A finished job is never launched again, so no run would notice that it is out of date.
+    """
     read_sources = functools.cache(SourceFiles.without_import)
     for job in jobs:
         result = results[job.name]
@@ -93,7 +101,10 @@ def require_same_trials(
 
 
 def require_same_setup(job: Job, stored_setup: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
-    """For a job that has finished. Times from different devices must not share a leaderboard."""
+    """Refuses a finished job that ran on other devices, and warns of other changes to its setup.
+
+    Times from different devices must not share a leaderboard.
+    """
     changes = {
         name: f"{name} was {stored_setup.get(name)}, not {value}"
         for name, value in setup.items()
@@ -106,7 +117,7 @@ def require_same_setup(job: Job, stored_setup: Mapping[str, Any], setup: Mapping
 
 
 def require_same_launch(job: Job, running_record: JobRecord, new_record: JobRecord) -> None:
-    """For a job that is queued or running, and so cannot be given anything else."""
+    """Refuses to change the flags or the setup of a job that is already queued or running."""
     old, new = (
         {**json.loads(to_json(record.flags)), **record.setup}
         for record in (running_record, new_record)

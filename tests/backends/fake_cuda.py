@@ -25,6 +25,8 @@ GPU = torch.device("cuda", 0)
 
 
 class CudaBackend(PyTorchBackend):
+    """Puts everything on a fake GPU, and stands in for DDP."""
+
     def _choose_device(self):
         return GPU
 
@@ -72,6 +74,8 @@ class Crossings(TorchDispatchMode):
 
 
 class CudaTracer(TRACER):
+    """Traces a job on fake CUDA tensors, and can watch it for crossings to the host."""
+
     crossings = None
 
     @classmethod

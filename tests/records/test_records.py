@@ -1,4 +1,4 @@
-"""The files of a trial."""
+"""Tests the files of a trial."""
 
 import csv
 import getpass

@@ -1,4 +1,4 @@
-"""A workload and a submission, which spend the time and get the scores that a test sets."""
+"""Defines a workload and a submission that spend the time and get the scores that a test sets."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from algoperf import spec
 
 @dataclass
 class Script:
+    """Says how long each call takes on the fake clock, and what each eval returns."""
+
     now: float = 1000.0
     setup_sec: float = 7
     select_sec: float = 0.25
@@ -28,6 +30,8 @@ script = Script()
 
 
 class Scripted(spec.Workload):
+    """Is a workload without a task, whose evals follow the script."""
+
     target_metric_name = "error"
     validation_target_value = test_target_value = 0.5
     loss_type = spec.LossType.MEAN_SQUARED_ERROR

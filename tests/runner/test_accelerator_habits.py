@@ -1,4 +1,4 @@
-"""What a run does about an accelerator's habits, as far as a CPU can show it."""
+"""Tests what a run does about an accelerator's habits, as far as a CPU can show it."""
 
 import collections
 import json
@@ -106,6 +106,8 @@ def test_only_the_time_in_which_the_device_was_idle_is_a_wait_for_input(busy_unt
 
 
 class StepEnd(threading.Event):
+    """Stands in for the end of a step on a device, which the test sets by hand."""
+
     is_ready, block_until_ready = threading.Event.is_set, threading.Event.wait
 
 

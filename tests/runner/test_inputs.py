@@ -1,4 +1,4 @@
-"""Worker counts, presets, the two benchmarks, and the warning of an input-bound run."""
+"""Tests worker counts, presets, the two benchmarks, and the warning of an input-bound run."""
 
 import json
 import os

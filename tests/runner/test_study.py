@@ -1,4 +1,4 @@
-"""Whole launches: seeds, failures, and each workload from end to end."""
+"""Tests whole launches: their seeds, their failures, and each workload from end to end."""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""The loop and its clock. A scripted step takes 1 s, evals are 5 s apart, the budget is 20 s."""
+"""Tests the trial loop and its clock.
+
+A scripted step takes 1 s, evals are 5 s apart, and the budget is 20 s.
+"""
 
 import math
 import random

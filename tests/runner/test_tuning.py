@@ -1,4 +1,4 @@
-"""Search spaces: the reference's points, and files as people type them."""
+"""Tests that searches give the reference's points, and read files as people type them."""
 
 import codecs
 import copy

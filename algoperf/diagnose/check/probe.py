@@ -29,7 +29,11 @@ from algoperf.runner.trial import Trial
 
 
 class _Observer(python_logging.Handler):
-    """A display that shows nothing. It stands between the loop and the submission's two calls."""
+    """Watches a trial in place of a display, and collects what `algoperf check` reports.
+
+    It wraps `update_params`, to see which steps compile or wait for the device. As a logging
+    handler, it also keeps the run's warnings.
+    """
 
     def __init__(self, instruments: ModuleType, purpose: str) -> None:
         super().__init__(python_logging.WARNING)
@@ -66,7 +70,7 @@ class _Observer(python_logging.Handler):
         yield
 
     def evaluated(self, row: dict[str, float]) -> None:
-        """The summary says enough."""
+        """Does nothing, since the summary has all that a check needs of the evals."""
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         trial_report = dataclasses.asdict(summary) | {
@@ -79,6 +83,7 @@ class _Observer(python_logging.Handler):
 
 
 def main(plan: Path, report: Path) -> None:
+    """Carries out each run of the plan, and adds a line of JSON about it to the report."""
     flags.FLAGS.mark_as_parsed()
     (launch := read_launch()).export()
     runs = json.loads(plan.read_text())

@@ -22,23 +22,25 @@ from algoperf.runner.trial import Trial
 from algoperf.workloads.base import Workload
 
 _COMPARED_ROWS = 2
-_SETTLING_STEPS = 2  # They compile, tune and create the optimizer's state.
+_SETTLING_STEPS = 2  # The first steps compile, tune kernels and create the optimizer's state.
 
 
 @dataclass(kw_only=True)
 class Measured:
+    """Holds what a short trial has shown, by its own clock and by the device's timer."""
+
     summary: Summary
     batch_size: int
     compiled: bool
-    step_sec: float  # The median, by the device's timer.
-    device_sec: float  # Of all steps but the first, by the device's timer.
+    step_sec: float  # The median step, by the device's timer.
+    device_sec: float  # The time of all steps but the first, by the device's timer.
     input_advice: str
     output_error: float | None = None  # Relative to the CPU's in float32.
     timm_step_sec: float | None = None
 
 
 class _Observer:
-    """A display that shows nothing, and puts a mark in the device's queue at each step."""
+    """Watches a trial in place of a display, and puts a mark in the device's queue at each step."""
 
     def __init__(self, target: DeviceTarget, compares: bool, races_timm: bool) -> None:
         self._instruments = target.instruments()
@@ -95,7 +97,10 @@ class _Observer:
             self.measured.timm_step_sec = _median_step(timer.seconds())
 
     def _error_against_the_cpu(self, trial: Trial) -> float:
-        """Compares the trained model's outputs, since some models start with all of them at 0."""
+        """Returns the relative error of the device's outputs, against the CPU's in float32.
+
+        It uses the trained model, since some models start with all of their outputs at 0.
+        """
         context, state, instruments = trial.context, trial.state, self._instruments
         workload, model = context.workload, (state.params, state.model_state)
         assert isinstance(workload, Workload)
@@ -119,10 +124,16 @@ class _Observer:
 
 
 def _median_step(marks: list[float]) -> float:
+    """Returns the median time between marks, once the steps have settled."""
     return float(statistics.median(np.diff(marks[_SETTLING_STEPS:])))
 
 
 def run(target: DeviceTarget, settings: Settings, compares: bool, races_timm: bool) -> Measured:
+    """Runs one trial, and returns its measurements.
+
+    With `compares`, it also checks the model's outputs against the CPU's. With `races_timm`, it
+    also times the same model from the timm library.
+    """
     gc.collect()  # An earlier check's model must not share the device with this one.
     observer = _Observer(target, compares, races_timm)
     Study(settings).run(observer)

@@ -2,8 +2,8 @@
 
 A trial resumes only with the files that began it. For a user's file, that means the same bytes.
 An upgrade may reword or speed up a built-in algorithm, so algorithms/identities.json lists for each
-file the hashes of all its revisions that compute the same: of their bytes as released, and of the
-present code. The first in a list is the identity of them all.
+file the hashes of all its revisions that compute the same: the SHA-256 of a released file's bytes,
+or the `code_hash` of its code. The first in a list is the identity of them all.
 """
 
 import ast
@@ -45,5 +45,6 @@ def file_identity(sha256: str, code_hashes: Mapping[str, str]) -> str:
 
 @functools.cache
 def _first_revisions() -> dict[str, str]:
+    """Returns, for the hash of each listed revision, the hash of the first in its list."""
     lists = json.loads(TABLE.read_bytes()).values()
     return {revision: revisions[0] for revisions in lists for revision in revisions}

@@ -24,6 +24,8 @@ from algoperf.workloads.base import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class RunContext:
+    """Holds what the trials of a launch share: the settings, back end, workload and submission."""
+
     settings: Settings
     backend: Backend
     workload_name: str
@@ -34,20 +36,24 @@ class RunContext:
     batch_size: int
     eval_batch_size: int
     budget_sec: float
-    input_facts: Mapping[str, str]
+    input_facts: Mapping[str, str]  # Where the data is, its layout and its decoder.
     data_identity: Mapping[str, str]  # What identifies each split of the data.
     workload_settings: Mapping[str, Any]  # The workload's settings that a resume must repeat.
-    unofficial: list[str]
+    unofficial: list[str]  # Each way in which the launch departs from the rules.
 
     @property
     def hardware(self) -> str:
+        """Describes the devices in words that checkpoints store, such as "1 x cpu"."""
         processes = (
             f" in {self.backend.group.size} processes" if self.backend.group.size > 1 else ""
         )
         return f"{self.backend.device_count} x {self.backend.device_kind}{processes}"
 
     def unofficial_now(self) -> list[str]:
-        """For a trial that starts now: an earlier one may have warmed the cache."""
+        """Returns the reasons why a trial that starts now is unofficial.
+
+        They can grow within a launch, since an earlier trial may have warmed a compile cache.
+        """
         reason = warm_cache_reason(self.backend)
         return [*self.unofficial, reason] if reason else list(self.unofficial)
 
@@ -81,6 +87,7 @@ class RunContext:
 
 
 def backend_options(settings: Settings, choice: WorkloadChoice) -> BackendOptions:
+    """Returns what the back end needs to know of the flags, the rules and the workload."""
     return BackendOptions(
         device=settings.device,
         precision=settings.precision,

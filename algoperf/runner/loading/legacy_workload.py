@@ -1,4 +1,7 @@
-"""Builds a workload that implements `spec.Workload` itself, with no task."""
+"""Builds a workload that implements `spec.Workload` by itself, as the reference's do.
+
+Such a workload has no `Task`, and brings its own input queue and eval loop.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -27,6 +30,7 @@ NEEDED_SETTINGS = (
 def build(
     workload_class: type[spec.Workload], settings: Settings, changes: Mapping[str, Any]
 ) -> spec.Workload:
+    """Returns an instance of the class, with the `changes` of --workload_config applied."""
     if settings.fake_data:
         raise UsageError(
             f"--fake_data needs a workload with a task, which {workload_class.__name__} lacks."
@@ -56,16 +60,17 @@ def build(
 
 
 def _setting_type(name: str, value: Any) -> type:
+    """Returns the type that a setting may be overridden with. Times and targets take any float."""
     return float if name.endswith(("_sec", "_value")) else type(value)
 
 
 def plain_settings(workload: spec.Workload) -> dict[str, int | float | str | bool]:
-    """Each public attribute or property that is a number or text."""
+    """Returns each public attribute or property of a workload that is a number or text."""
     settings = {}
     for name in dir(workload):
         try:
             value = None if name.startswith("_") else getattr(workload, name)
-        except (AttributeError, ValueError, NotImplementedError):  # Such as `param_shapes`.
+        except (AttributeError, ValueError, NotImplementedError):  # `param_shapes` is one.
             continue
         if isinstance(value, int | float | str):
             settings[name] = value

@@ -23,7 +23,10 @@ _OPTIONAL = ("get_eval_batch_size", "prepare_for_eval")
 
 
 def or_built_in(path: Path) -> Path:
-    """Outside a checkout, `algorithms/...` means the installed copy."""
+    """Returns the path, or the installed copy if it is a missing path under `algorithms/`.
+
+    So the paths of the built-in algorithms also work outside a checkout.
+    """
     if not os.path.exists(path) and path.parts[:1] == ("algorithms",):
         installed = algorithms.ROOT.joinpath(*path.parts[1:])
         return installed if os.path.exists(installed) else path
@@ -31,23 +34,27 @@ def or_built_in(path: Path) -> Path:
 
 
 def in_folder(path: Path) -> Path:
-    """A folder stands for its submission.py."""
+    """Returns the submission.py in a folder that has one, and any other path as it is."""
     return path / "submission.py" if os.path.isfile(path / "submission.py") else path
 
 
 def frameworks_of(path: Path) -> list[str]:
+    """Returns the frameworks whose packages a submission's file imports."""
     imported = user_code.imported_packages(path, "--submission_path")
     return [name for name, packages in FRAMEWORKS.items() if imported & set(packages)]
 
 
 def find_submission(settings: Settings) -> Path:
-    """Checks all that can be checked before the framework is imported."""
+    """Returns the file that --submission_path names, after the checks that need no framework."""
     name_or_path = settings.submission_path
     if algorithm := algorithms.BUILT_IN.get(name_or_path):
         return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
     path = in_folder(or_built_in(Path(name_or_path).expanduser()))
     if name_or_path.isidentifier() and not os.path.exists(path):
-        hint = did_you_mean(name_or_path, algorithms.BUILT_IN) or " `algoperf list` shows those."
+        hint = (
+            did_you_mean(name_or_path, algorithms.BUILT_IN)
+            or " `algoperf list` shows the built-in ones."
+        )
         raise UsageError(
             f"--submission_path={name_or_path} is neither a file nor a built-in algorithm.{hint}"
         )
@@ -63,6 +70,8 @@ def find_submission(settings: Settings) -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
+    """Holds the functions that a submission defines. The two optional ones may be None."""
+
     get_batch_size: Callable[[str], Any]
     get_eval_batch_size: Callable[[str], Any] | None
     init_optimizer_state: spec.InitOptimizerFn
@@ -72,6 +81,7 @@ class Submission:
 
     @classmethod
     def load(cls, path: Path) -> "Submission":
+        """Imports a submission's file, which defines the functions or calls `wrap` to make them."""
         with user_code.as_usage_error(f"Importing {path}"):
             module = user_code.import_file(path)
         wrapped = getattr(module, "submission", None)
@@ -85,6 +95,7 @@ class Submission:
 
 
 def _check_functions(members: dict[str, Any], path: Path) -> None:
+    """Refuses a submission that lacks a function, and warns of a misspelt optional one."""
     function_names = [name for name, value in members.items() if callable(value)]
     wrapped_names = [name for name, value in members.items() if isinstance(value, Wrapped)]
     if wrapped_names and "submission" not in wrapped_names:
@@ -107,7 +118,7 @@ def _check_functions(members: dict[str, Any], path: Path) -> None:
 
 
 def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
-    """Asks under each name in turn, until the submission knows one."""
+    """Returns the submission's batch size for the first of the workload's names that it knows."""
     function_name = getattr(function, "__name__", "get_batch_size")
     for name in names:
         with user_code.as_usage_error(f"{function_name}({name!r})"):
@@ -133,6 +144,7 @@ def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
 
 
 def check_divisible(label: str, size: int, devices: int) -> None:
+    """Refuses a batch size that the devices cannot share equally, and suggests the nearest."""
     if size % devices:
         lower_size = size // devices * devices
         choices = f"{lower_size} or {lower_size + devices}" if lower_size else str(devices)

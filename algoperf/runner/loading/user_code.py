@@ -1,4 +1,4 @@
-"""Imports a user's Python file from any path."""
+"""Imports a user's Python file from any path, and tells the user's code from ours."""
 
 import ast
 import contextlib
@@ -22,7 +22,10 @@ _HARNESS = Path(algoperf.__file__).parent
 
 
 def imported_packages(path: Path, flag: str) -> set[str]:
-    """The top-level names that a file imports. Reads the file and runs none of it."""
+    """Returns the top-level packages that a file imports, without running any of it.
+
+    A file that is not valid Python is refused, with the `flag` that named it.
+    """
     require_file(path, flag)
     if path.suffix != ".py" or path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{flag} {path} must be a .py file of at most 8 MiB.")
@@ -40,9 +43,12 @@ def imported_packages(path: Path, flag: str) -> set[str]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """It may import its helpers relatively, by their bare names, or from the working folder."""
+    """Imports a file, and returns its module.
+
+    The file may import its helpers relatively, by their bare names, or from the working folder.
+    """
     path = Path(os.path.abspath(path))
-    # Last on the path, so that a submission named muon.py can still import the library muon.
+    # They go last, so that a submission named muon.py can still import the library muon.
     sys.path += [folder for folder in (str(path.parent), os.getcwd()) if folder not in sys.path]
     # Each folder above the file becomes a package, so that relative imports can climb.
     name = _ROOT_PACKAGE
@@ -62,10 +68,12 @@ def import_file(path: Path) -> ModuleType:
 
 
 def _module_name(part: str) -> str:
+    """Escapes the dots in the name of a file or folder, which would split a module's name."""
     return part.replace(".", "%2E")
 
 
 def _execute(name: str, path: Path) -> ModuleType:
+    """Runs a file as the module of this name, and forgets the module again if that fails."""
     module_spec = importlib.util.spec_from_file_location(name, path)
     if module_spec is None or module_spec.loader is None:
         raise ImportError(f"{path} is not a Python file.")
@@ -80,7 +88,7 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def as_usage_error(action: str) -> Iterator[None]:
-    """Turns an error in the user's code into a message with its file and line."""
+    """Turns an error in the user's code into a `UsageError` that gives its file and line."""
     try:
         yield
     except UsageError:
@@ -92,12 +100,13 @@ def as_usage_error(action: str) -> Iterator[None]:
 
 
 def imported_user_files() -> set[Path]:
-    """The files of the modules imported so far, without Python's, the libraries' and ours."""
+    """Returns the files of all the user's modules that have been imported so far."""
     files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
     return {Path(file) for file in files if file and is_users_file(file) and os.path.isfile(file)}
 
 
 def is_users(module: ModuleType | None) -> bool:
+    """Returns whether a module is the user's own, as `is_users_file` decides."""
     return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
 
 
@@ -105,6 +114,10 @@ _HARNESS_AND_STDLIB = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
 
 
 def is_users_file(file: str) -> bool:
+    """Returns whether a file is the user's own, and not Python's, a library's or the harness's.
+
+    The built-in algorithms count as the user's, because they are submissions.
+    """
     if file.startswith(str(algorithms.ROOT)):
         return True
     is_library = "site-packages" in file or "dist-packages" in file

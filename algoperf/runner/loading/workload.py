@@ -1,4 +1,4 @@
-"""Turns --workload into a workload: a built-in name, a user's file, or an entry point."""
+"""Turns --workload into a workload. It names a built-in one, a user's file or an entry point."""
 
 import importlib.metadata
 import inspect
@@ -22,13 +22,14 @@ from algoperf.workloads.dataset import Dataset, open_dataset
 from algoperf.workloads.task import Task
 
 ENTRY_POINT_GROUP = "algoperf.workloads"
-WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # With a class's name, perhaps.
+WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # A path, then perhaps :ClassName.
 
 _FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
 _FAKE_EVAL_EXAMPLES = 64  # Noise has few distinct examples, so more would only slow evals.
 
 
 def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
+    """Returns the workloads that installed packages offer as entry points, by name."""
     return {
         entry_point.name: entry_point
         for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
@@ -36,11 +37,12 @@ def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def without_framework(name: str) -> str:
+    """Returns a name without an ending such as `_jax` or `.pytorch`."""
     return _FRAMEWORK_SUFFIX.sub("", name)
 
 
 def name_of(workload: str) -> str:
-    """What the results of a --workload are filed under."""
+    """Returns the name under which the results of a --workload are filed."""
     if not (match := WORKLOAD_FILE.fullmatch(workload)):
         return workload
     path = Path(match[1]).expanduser()
@@ -50,8 +52,10 @@ def name_of(workload: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedWorkload:
+    """Holds a workload that is ready to train, with what the runner has to know about it."""
+
     workload: spec.Workload
-    batch_size_names: list[str]  # What to ask `get_batch_size`, in order.
+    batch_size_names: list[str]  # The names to try on `get_batch_size`, in order.
     unofficial: list[str]
     input_facts: Mapping[str, str]
     data_identity: Mapping[str, str]
@@ -59,7 +63,10 @@ class LoadedWorkload:
 
 
 class WorkloadChoice:
-    """Making one checks all that needs no framework, a built-in workload's data included."""
+    """Stands for the workload that the flags name, before any framework has been imported.
+
+    Making one checks all that needs no framework, including the data of a built-in workload.
+    """
 
     def __init__(
         self,
@@ -67,7 +74,10 @@ class WorkloadChoice:
         inputs: InputOptions | None = None,
         eval_examples: int | None = _FAKE_EVAL_EXAMPLES,
     ) -> None:
-        """`eval_examples` is the size of each fake eval split. None keeps the real sizes."""
+        """Finds the workload.
+
+        `eval_examples` is the size of each eval split under --fake_data. None keeps the real sizes.
+        """
         self._settings, self._eval_examples = settings, eval_examples
         self._overrides = overrides.read_overrides(settings.workload_config)
         self.inputs = inputs or input_options(settings)
@@ -92,6 +102,7 @@ class WorkloadChoice:
         return self._dataset is not None and self._dataset.task.expands_cuda_segments
 
     def load(self) -> LoadedWorkload:
+        """Imports the workload's class, and returns an instance with its data attached."""
         unofficial = []
         if self._overrides:
             changes = (k if k == "tiny" and v else f"{k}={v}" for k, v in self._overrides.items())
@@ -120,7 +131,7 @@ class WorkloadChoice:
         )
 
     def dataset(self) -> Dataset:
-        """The data alone. Only a workload of the user's has to be imported for that."""
+        """Returns the data without the model. Only a user's workload is imported for that."""
         if self._dataset is None:
             with user_code.as_usage_error(f"Loading the workload {self._settings.workload}"):
                 if not issubclass(workload_class := self._load_class(), Workload):
@@ -155,6 +166,7 @@ class WorkloadChoice:
         )
 
     def _workload_class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
+        """Returns the module's class of that name, or else its only workload for this framework."""
         framework = self._settings.framework
         candidates = {
             name: workload_class
@@ -164,7 +176,7 @@ class WorkloadChoice:
             and (name == class_name if class_name else workload_class.__module__ == module.__name__)
             and getattr(workload_class, "framework", framework) == framework
         }
-        # A base class for the others is not a candidate. One left incomplete says why when built.
+        # An abstract class counts only if there is no other. Building it then says what it lacks.
         concrete = {
             name: workload_class
             for name, workload_class in candidates.items()
@@ -184,6 +196,7 @@ class WorkloadChoice:
         )
 
     def _open_dataset(self, task: Task) -> Dataset:
+        """Opens a task's data, real or fake, after applying --workload_config to the task."""
         settings = self._settings
         if settings.fake_data and (eval_examples := self._eval_examples):
             task = replace(
@@ -199,6 +212,7 @@ class WorkloadChoice:
 
 
 def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
+    """Returns the workload's settings that must be the same for a trial to resume."""
     if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
         attributes = legacy_workload.plain_settings(workload)
         return {k: v for k, v in attributes.items() if k in legacy_workload.NEEDED_SETTINGS}

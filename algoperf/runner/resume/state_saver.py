@@ -34,11 +34,17 @@ from algoperf.runner.resume.unsaved_state import snapshot_globals
 from algoperf.runner.state import TrialState
 
 _NAMES_SHOWN = 5
+# Under this stored key goes what hangs on the model besides its tensors' values.
 _EXTRA_STATE_KEY = "parameters"
 
 
 class StateSaver:
-    """Made right after `init_optimizer_state`, while the state is fresh."""
+    """Saves and restores the parameters, the optimizer state and the random generators.
+
+    It must be made right after `init_optimizer_state`, while the state is fresh. It then notes the
+    objects of that state, so that a restore can fill the same objects in a new process. `externals`
+    are the harness's own objects, which a checkpoint refers to by name and does not hold.
+    """
 
     def __init__(self, backend: Backend, state: TrialState, externals: Mapping[str, Any]) -> None:
         self._backend, self._group, self._state = backend, backend.group, state
@@ -52,11 +58,12 @@ class StateSaver:
         self._reported_names: set[str] = set()
 
     def model_bytes(self) -> int:
+        """Returns the size of the model's parameters and buffers."""
         tensors = self._model_saver.tensors(self._state.params, self._state.model_state)
         return sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
 
     def warn_of_unsaved_state(self) -> None:
-        """Says what a checkpoint would lack."""
+        """Warns of whatever a checkpoint of the present state would lack."""
         self._warn_of_gaps(encode.encode(self._registry, roots := self._roots()))
         encode.forget_what_is_gone(self._registry, roots)
 
@@ -173,6 +180,7 @@ class StateSaver:
         return decode(self._registry, json.loads(arrays.pop("tree").tobytes()), arrays)
 
     def _roots(self) -> Parts:
+        """Returns the objects from which all that goes into state.npz can be reached."""
         state = self._state
         self._model_saver.tensors(state.params, state.model_state)
         return {
@@ -183,6 +191,7 @@ class StateSaver:
         }
 
     def _generators(self) -> Parts:
+        """Returns the states of the global random generators."""
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(),  # noqa: NPY002
@@ -190,6 +199,7 @@ class StateSaver:
         }
 
     def _load_model(self, arrays: dict[str, np.ndarray]) -> None:
+        """Copies saved arrays into the model, if each of its tensors has one of the right shape."""
         tensors = self._model_saver.tensors(self._state.params, self._state.model_state)
         for name, tensor in tensors.items():
             if name not in arrays or arrays[name].shape != tuple(tensor.shape):
@@ -200,7 +210,10 @@ class StateSaver:
         self._model_saver.load(arrays)
 
     def _require_same_fresh_state(self, progress: Mapping[str, Any]) -> None:
-        """Catches a state that holds the number of ranks, or that only several ranks divide up."""
+        """Refuses to resume on another number of ranks if that changes the fresh optimizer state.
+
+        It does if the state holds the number of ranks, or if the ranks divide it among themselves.
+        """
         outline = {} if self._backend.is_spmd else self._registry.outline
         saved_outline = progress["fresh_state"]
         own_names = _differing_names([saved_outline, outline]) if saved_outline else []
@@ -212,7 +225,10 @@ class StateSaver:
             )
 
     def _warn_of_gaps(self, snapshot: Snapshot) -> list[str]:
-        """Warns once of each name. Returns what keeps the state from being restored."""
+        """Warns once of each thing that checkpoints do not hold, on any rank.
+
+        Returns the names of the first few that keep a checkpoint from being restored at all.
+        """
         current_globals, state = snapshot_globals(self._workload), self._state
         changed = [
             name
@@ -254,5 +270,6 @@ class StateSaver:
 
 
 def _differing_names(tables: list[Mapping[str, Any]]) -> list[str]:
+    """Returns the keys whose values are not the same in all the tables."""
     names = dict.fromkeys(name for table in tables for name in table)
     return [name for name in names if len({table.get(name) for table in tables}) > 1]

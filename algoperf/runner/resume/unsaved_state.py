@@ -1,4 +1,4 @@
-"""Numbers that a submission keeps where no checkpoint looks, so that it can be told."""
+"""Watches the places that no checkpoint holds, so that a submission that changes one is warned."""
 
 import itertools
 import sys
@@ -10,7 +10,11 @@ _MAX_ITEMS, _MAX_DEPTH = 100, 3
 
 
 def snapshot_globals(workload: object) -> dict[str, Any]:
-    """By name in words, something that changes when the value does."""
+    """Returns a version of each of the user's globals, and of each attribute of the workload.
+
+    The attributes of the user's classes count as globals. The keys are descriptions for a warning,
+    and a version changes whenever the value does.
+    """
     owners = [("the workload's attribute ", workload)]
     for module in filter(user_code.is_users, list(sys.modules.values())):
         owners.append(("its global ", module))
@@ -26,6 +30,7 @@ def snapshot_globals(workload: object) -> dict[str, Any]:
 
 
 def _version_of(value: Any, depth: int) -> Any:
+    """Returns a token that changes when a number, an array or a container of those does."""
     if isinstance(value, int | float):
         return repr(value)
     if hasattr(type(value), "__array__"):

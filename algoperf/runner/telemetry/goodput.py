@@ -1,4 +1,7 @@
-"""Where a trial's wall time went over all its launches, from the first start to now."""
+"""Accounts for a trial's wall time over all of its launches, from the first start until now.
+
+Goodput is the share of that time which went into training steps that were kept.
+"""
 
 import collections
 import itertools
@@ -8,7 +11,7 @@ from typing import Any
 
 from algoperf.runner.clock import SUBMISSION_ACCOUNTS, Clock
 
-# The names are those of Google's ml-goodput-measurement, where it has one.
+# This gives each account its category, named as in Google's ml-goodput-measurement where possible.
 CATEGORIES = {
     "update": "productive",
     "device_start": "device_initialization",
@@ -26,25 +29,29 @@ _WASTED, _RECOVERY = "wasted_progress", "infrastructure_recovery"
 
 
 class GoodputTracker:
+    """Adds this launch's clock to the times of a trial's earlier launches."""
+
     def __init__(
         self,
         earlier_launches: list[dict[str, Any]],
         clock: Clock,
         start_up_sec: Mapping[str, float],
     ) -> None:
-        """`start_up_sec` has the seconds that this launch took before the clock was made."""
+        """Starts the count. `start_up_sec` has the time that passed before the clock was made."""
         self._earlier_launches = earlier_launches
         self._clock = clock
         self._start_up_sec = start_up_sec
         self._began = time.time() - sum(start_up_sec.values())
 
     def launches(self) -> list[dict[str, Any]]:
+        """Returns the entries of launches.json: when each launch began, and its own accounts."""
         seconds = collections.Counter(self._start_up_sec)
         seconds.update(self._clock.seconds())
         seconds.subtract(self._clock.carried)
         return [*self._earlier_launches, {"began": self._began, "seconds": dict(seconds)}]
 
     def goodput(self) -> dict[str, Any]:
+        """Returns the `goodput` entry of summary.json, with the seconds of each category."""
         launches, clock_sec = self.launches(), self._clock.seconds()
         seconds = dict.fromkeys([*CATEGORIES.values(), _WASTED, _RECOVERY], 0.0)
         for account in {account for launch in launches for account in launch["seconds"]}:

@@ -1,4 +1,4 @@
-"""Says when a trial waits for its input, and what to try."""
+"""Warns when a trial spends too long waiting for its input, and says what to try."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,10 @@ _MIN_WAIT_SEC = 0.1  # Less is not worth anyone's attention, whatever its share.
 
 
 def input_bound_warning(context: RunContext, seconds: Mapping[str, float]) -> str | None:
-    """Step 1 is left out, since its compilation would hide the waiting of a short run."""
+    """Returns a warning if the steps waited for input for too much of their time, or else None.
+
+    Step 1 is left out, since its compilation would hide the waiting of a short run.
+    """
     wait_sec = seconds["input_wait"]
     steps_sec = wait_sec + seconds["update"]
     if wait_sec < _MIN_WAIT_SEC or wait_sec <= MAX_WAIT_SHARE * steps_sec:
@@ -20,6 +23,7 @@ def input_bound_warning(context: RunContext, seconds: Mapping[str, float]) -> st
 
 
 def advice(context: RunContext) -> str:
+    """Returns a sentence that lists the ways to speed up this run's input."""
     facts, workers = context.input_facts, context.settings.input_workers or 0
     if "folder" not in facts:
         return (

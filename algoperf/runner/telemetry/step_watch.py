@@ -11,7 +11,7 @@ _SHORTEST_WATCHED_STEP_SEC = 0.002
 
 
 class StepWatch:
-    """A thread waits for the end of each step and notes the time, so the loop never has to."""
+    """Notes when each step ends on the device. A thread waits for that, so the loop need not."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -21,7 +21,7 @@ class StepWatch:
         self._queued_at, self._mean_step_sec = now(), 0.0
 
     def follow(self, end: StepEnd | None) -> None:
-        """Takes the end of the step that has just been queued."""
+        """Starts to watch for the end of the step that has just been queued."""
         self._end, self._ended_at = end, None
         if end is None:
             return
@@ -31,7 +31,7 @@ class StepWatch:
             self._ended_at = self._thread.submit(self._time_of, end)
 
     def busy_until(self) -> float:
-        """Returns when that step ended: infinity if it has not yet, and -infinity if unknown."""
+        """Returns when the latest step ended: infinity if not yet, and -infinity if unknown."""
         if self._ended_at is not None:
             return self._ended_at.result() if self._ended_at.done() else math.inf
         return -math.inf if self._end is None or self._end.is_ready() else math.inf
@@ -40,5 +40,6 @@ class StepWatch:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _time_of(self, end: StepEnd) -> float:
+        """Blocks until a step has ended, and returns the time."""
         end.block_until_ready()
         return self._now()

@@ -1,4 +1,4 @@
-"""--trace_steps: runs the framework's profiler over a range of steps."""
+"""Runs the framework's profiler over the steps that --trace_steps names."""
 
 import contextlib
 from pathlib import Path
@@ -10,7 +10,7 @@ from algoperf.runner.loading.context import RunContext
 
 
 class StepTrace:
-    """Starting the profiler and writing its file are off the submission's clock."""
+    """Starts and stops the profiler. Both happen off the submission's clock."""
 
     def __init__(
         self,
@@ -25,6 +25,7 @@ class StepTrace:
         self._profiler = cleanup.enter_context(contextlib.ExitStack())
 
     def start_or_stop(self, next_step: int) -> None:
+        """Starts the profiler or has it write its file, given that `next_step` is a boundary."""
         self._clock.switch_to(clock.LOG)
         if next_step == self._steps.start:
             self._profiler.callback(logging.info, "The trace is in %s.", self._folder)

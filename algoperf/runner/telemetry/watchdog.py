@@ -18,7 +18,11 @@ _STDERR = 2
 def watching(
     activity: Callable[[], str], patience_sec: float, on_beat: Callable[[], None]
 ) -> Iterator[None]:
-    """`activity` says what the trial is doing, in words that change whenever it gets further."""
+    """Logs every thread's stack if the trial makes no progress for `patience_sec`, unless it is 0.
+
+    `activity` says what the trial is doing, in words that change whenever it gets further. The same
+    thread also calls `on_beat` every two seconds or so.
+    """
     finished = threading.Event()
 
     def watch() -> None:
@@ -28,7 +32,7 @@ def watching(
                 on_beat()
             if not patience_sec:
                 continue
-            # For native code that hangs with the GIL, when this thread cannot run either.
+            # If native code hangs while it holds the GIL, only faulthandler can still report it.
             faulthandler.dump_traceback_later(patience_sec + 5 * _BEAT_SEC, file=_STDERR)
             if (current_activity := activity()) != last_activity:
                 last_activity, since, limit_sec = current_activity, time.monotonic(), patience_sec
@@ -48,6 +52,7 @@ def watching(
 
 
 def _stacks() -> str:
+    """Returns the stack of each thread but this one, as text."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]

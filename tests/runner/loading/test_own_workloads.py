@@ -1,4 +1,4 @@
-"""A user's workload, by file and by entry point. The sine wave is the manual's example."""
+"""Tests a user's workload, by file and by entry point. The sine wave is the manual's example."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Submissions as people write them and lay them out."""
+"""Tests submissions as people write them and lay them out."""
 
 import json
 

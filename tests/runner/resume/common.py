@@ -1,3 +1,5 @@
+"""Holds what the tests of resuming share."""
+
 import json
 import shutil
 from pathlib import Path
@@ -16,7 +18,7 @@ def untimed(rows):
 
 
 def outcome(result, number=1):
-    """All that has to be the same, bit for bit, however often a trial was stopped."""
+    """Returns all that has to be the same, bit for bit, however often a trial was stopped."""
     summary = result.json(number=number)
     assert summary["params_sha256"]
     assert summary["diverged_at_step"] is None

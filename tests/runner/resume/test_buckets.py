@@ -1,4 +1,4 @@
-"""An experiment in the GCS emulator and in moto."""
+"""Tests experiments that are kept in a bucket, using the GCS emulator and moto."""
 
 import signal
 import threading
@@ -24,6 +24,8 @@ def store(request, tmp_path_factory):
 
 
 class Bucket:
+    """Gives a test its own prefix in an emulated bucket, and reads back what a run wrote there."""
+
     def __init__(self, scheme, client, folder):
         self.key, self.client, self._folder = f"data/{folder.name}", client, folder
         self.url = f"{scheme}://{self.key}"

@@ -46,7 +46,7 @@ def is_writing(root):
 
 
 def kill_at_a_random_moment(processes, root, rng):
-    """Says what it hit, or None if the run had finished."""
+    """Kills one process, and returns what it was doing, or None if the run had finished."""
     aim = rng.choices(["start-up", "checkpoint", "training"], [1, 3, 4])[0]
     step = max(checkpoint_steps(root), default=0) + rng.randrange(STEPS_PER_KILL)
     launches = len(list(root.glob("*/trial_1/flags_*")))

@@ -1,4 +1,4 @@
-"""Launches that meet in a folder, folders that are not ours, and a disk that fills."""
+"""Tests launches that meet in one folder, folders that are not ours, and a disk that fills."""
 
 import json
 import resource

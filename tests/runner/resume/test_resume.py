@@ -1,4 +1,4 @@
-"""--resume_last_run: what it keeps, what it replaces and what it refuses."""
+"""Tests what --resume_last_run keeps, what it replaces and what it refuses."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Signals, restarts by torchrun, and the watchdog."""
+"""Tests signals, restarts by torchrun, and the watchdog."""
 
 import os
 import signal
