@@ -54,7 +54,7 @@ class PlainDisplay:
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
         self.log.move_to(trial.files.folder)
-        logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.of)
+        logging.info("--- Tuning run %d/%d ---", trial.point.number, trial.point.search_size)
         logging.info("Hyperparameters: %s", trial.point.values)
         finished = threading.Event()
 
@@ -107,7 +107,11 @@ class LiveDisplay:
     def ended(self, trial: Trial, summary: Summary) -> None:
         point = trial.point
         logging.info(
-            "Trial %d/%d: %s, %s", point.number, point.of, summary.status, _progress_text(trial)
+            "Trial %d/%d: %s, %s",
+            point.number,
+            point.search_size,
+            summary.status,
+            _progress_text(trial),
         )
 
 
@@ -127,8 +131,9 @@ def _panel(trial: Trial) -> "RenderableType":
         latest = state.eval_results[-1][1][name]
         metric += f", latest {latest:.4f}, best {state.best_validation_value:.4f}"
     phase = trial.clock.phase
-    activity = {"input_wait": "Training", "update": "Training", "first_step": "First step"}
-    title = f"Trial {point.number}/{point.of}: {activity.get(phase.account, phase.title)}"
+    activities = {"input_wait": "Training", "update": "Training", "first_step": "First step"}
+    activity = activities.get(phase.account, phase.title)
+    title = f"Trial {point.number}/{point.search_size}: {activity}"
     return Group(
         Text(title, style="bold"),
         ProgressBar(1, fraction_done, width=60),

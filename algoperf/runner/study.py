@@ -167,20 +167,19 @@ class Study:
             self._group.gather("the edge of submission time")
 
         with contextlib.ExitStack() as stack:
-            opening = self._experiment_dir.open_trial(context, point, self._fingerprint)
-            files = stack.enter_context(opening)
+            files = stack.enter_context(
+                self._experiment_dir.open_trial(context, point, self._fingerprint)
+            )
             if context.settings.capture_jax_trace and context.settings.framework == "jax":
                 stack.enter_context(context.backend.monitor.trace(files.traces))
             start_up_sec = self._start_up_sec | {"restore": files.resume.search_sec}
-            start_up_sec["setup"] = max(
-                0.0, self._now() - self._start_up_began - sum(start_up_sec.values())
-            )
+            elapsed_sec = self._now() - self._start_up_began
+            start_up_sec["setup"] = max(0.0, elapsed_sec - sum(start_up_sec.values()))
             on_span = self._profile.add if self._profile else None
             trial_clock = clock.Clock(wait_for_all, self._now, on_span)
             goodput = GoodputTracker(files.resume.launches, trial_clock, start_up_sec)
-            summary = supervise(
-                Trial(context, point, files, trial_clock, goodput, self._stop), display
-            )
+            trial = Trial(context, point, files, trial_clock, goodput, self._stop)
+            summary = supervise(trial, display)
         self._start_up_began, self._start_up_sec = self._now(), {}
         if self._profile is not None:
             self._profile.add(profile.WHOLE, summary.wall_sec - sum(trial_clock.carried.values()))

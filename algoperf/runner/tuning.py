@@ -24,7 +24,7 @@ class Point:
     """Gives one trial its number, its seed and its hyperparameters."""
 
     number: int  # Trials count from 1.
-    of: int  # The size of the whole search, whatever slice of it this launch runs.
+    search_size: int  # It counts the whole search, whatever slice of it this launch runs.
     seed: int
     values: dict[str, Any] | None  # The hyperparameters in use. Self-tuning has none.
     drawn: dict[str, Any] | None  # What the search gave, which an hparams.json may override.
@@ -46,7 +46,7 @@ class Search:
         return [
             Point(
                 number=number,
-                of=len(self.values),
+                search_size=len(self.values),
                 seed=derive_seed(rng_seed, number) % 2**32,
                 values=self.values[number - 1],
                 drawn=self.values[number - 1],

@@ -141,7 +141,7 @@ def _refusal(job: Job, changes: Sequence[str]) -> UsageError:
 def _point(job: Job) -> Point:
     """Returns the job's hyperparameters as a point of a search. Its seed means nothing."""
     values = None if job.point is None else dict(job.point)
-    return Point(number=job.trial, of=job.trial, seed=0, values=values, drawn=values)
+    return Point(number=job.trial, search_size=job.trial, seed=0, values=values, drawn=values)
 
 
 def _changes(job: Job, result: JobResult, fingerprint: Fingerprint) -> list[str]:
