@@ -168,7 +168,9 @@ def checkpoint(request):
         assert saver.save(checkpoints, lambda: {"positions": [1]})
 
         queue, saver = fresh()
-        saver.restore(stored_checkpoint := checkpoints.open(1), stored_checkpoint.progress)
+        stored_checkpoint = checkpoints.open(1)
+        # Only DDP on more than two ranks would ask for a loss.
+        saver.restore(stored_checkpoint, stored_checkpoint.progress, compute_loss=None)
         restored_tensors = tree_leaves(list(state.optimizer_state["optimizer"].state.values()))
         devices = [
             str(t.device) for t in (*restored_tensors, *(p.grad for p in state.params.parameters()))
