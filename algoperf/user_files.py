@@ -1,6 +1,5 @@
 """Reads the small text and JSON files that people type, however their editor saved them."""
 
-import codecs
 import json
 import math
 import os
@@ -12,6 +11,8 @@ from algoperf.errors import UsageError, require_file
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 # Strings are matched first, so that nothing inside one is taken for syntax. The closing marks are
 # optional, so that an unclosed string or comment is still scanned only once.
@@ -39,11 +40,18 @@ def read_text(
         raise UsageError(
             f"{what} {path} is larger than the limit of {max_bytes >> 20} MiB. Is it the right one?"
         )
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    import charset_normalizer
+
+    # With no sample to judge (chunk_size=0), a byte order mark decides, and then the first encoding
+    # that fits. Judging by how natural the text looks would misread short files.
+    decoded = charset_normalizer.from_bytes(
+        raw, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if decoded is None:
+        raise UsageError(
+            f"{what} {path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        )
+    text = str(decoded)
     return re.sub(r"\r\n?", "\n", text) if newlines else text
 
 
