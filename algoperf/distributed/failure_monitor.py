@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, NoReturn
 
 _GRACE_SEC = 3  # For the other ranks to meet the same error.
@@ -37,8 +37,7 @@ class FailureMonitor:
         self._to_judge = links[0]
         watch = self._await_verdicts
         if rank == 0:
-            reader, writer = os.pipe()
-            self._own, self._to_judge = Connection(reader), Connection(writer)
+            self._own, self._to_judge = Pipe(duplex=False)
             watch = self._judge
         self._thread = threading.Thread(target=watch, name="algoperf-lifeline", daemon=True)
         self._thread.start()

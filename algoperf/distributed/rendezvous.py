@@ -12,6 +12,9 @@ from algoperf.errors import UsageError
 
 PATIENCE_SEC = 600
 _GREETING_SEC = 5
+_WELCOME_SEC = 30
+_WELCOME = b"welcome"
+_MAX_GREETING_BYTES = 64
 _LINKS = ("work", "lifeline")
 
 
@@ -47,17 +50,32 @@ def listener(launch: Launch, port: int = 0) -> socket.socket:
 
 
 def _greeting(launch: Launch, rank: int, link: str) -> bytes:
-    return f"algoperf rank {rank} of {launch.size}, {link}".ljust(64).encode()
+    return f"algoperf rank {rank} of {launch.size}, {link}".encode()
 
 
 def _as_link(connected: socket.socket) -> Connection:
-    connected.settimeout(None)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):  # A host that vanishes is then missed within two minutes.
         for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10)):
             connected.setsockopt(socket.IPPROTO_TCP, option, value)
+    connected.settimeout(None)
     return Connection(connected.detach())
+
+
+def _read_first_message(link: Connection, timeout_sec: float) -> bytes:
+    """Returns a link's first message, or b"" if no short, whole message comes in time.
+
+    The other end may be another program, such as a port scanner, so this never blocks on it.
+    """
+    os.set_blocking(link.fileno(), False)
+    try:
+        return link.recv_bytes(_MAX_GREETING_BYTES) if link.poll(timeout_sec) else b""
+    except (EOFError, OSError):
+        return b""
+    finally:
+        if not link.closed:
+            os.set_blocking(link.fileno(), True)
 
 
 def _answer(
@@ -74,11 +92,13 @@ def _answer(
                 f"Of {launch.size} ranks, these did not join in {PATIENCE_SEC} s: {absent}. Check "
                 f"that they started, and that they can reach {launch.host}."
             )
-        with contextlib.suppress(OSError), server.accept()[0] as caller:
-            caller.settimeout(_GREETING_SEC)
-            if (greeting := caller.recv(64)) in awaited:
-                caller.sendall(b"!")
-                links[awaited.pop(greeting)] = _as_link(caller)
+        with contextlib.suppress(OSError):
+            caller = _as_link(server.accept()[0])
+            if (greeting := _read_first_message(caller, _GREETING_SEC)) in awaited:
+                caller.send_bytes(_WELCOME)
+                links[awaited.pop(greeting)] = caller
+            else:
+                caller.close()
     return links
 
 
@@ -86,10 +106,12 @@ def _call(launch: Launch, link: str, look_up: Callable[[], int], deadline: float
     while time.monotonic() < deadline:
         # Looked up each time: after a restart, the port of the last attempt is there at first.
         address = launch.host, look_up()
-        with contextlib.suppress(OSError), socket.create_connection(address, 30) as hub:
-            hub.sendall(_greeting(launch, launch.rank, link))
-            if hub.recv(1) == b"!":
-                return _as_link(hub)
+        with contextlib.suppress(OSError):
+            hub = _as_link(socket.create_connection(address, _WELCOME_SEC))
+            hub.send_bytes(_greeting(launch, launch.rank, link))
+            if _read_first_message(hub, _WELCOME_SEC) == _WELCOME:
+                return hub
+            hub.close()
         time.sleep(0.05)
     raise UsageError(
         f"Rank {launch.rank} could not reach rank 0 at {launch.host} in {PATIENCE_SEC} s. Check "
