@@ -39,8 +39,8 @@ def passed_on(settings: type, refused: Mapping[str, str] | None = None) -> Any:
     return dataclasses.field(default_factory=dict, metadata={"of": settings, "refused": refused})
 
 
-def as_names(given: str | Sequence[str] | None) -> list[str]:
-    names = given.split(",") if isinstance(given, str) else given or []
+def as_names(listed: str | Sequence[str] | None) -> list[str]:
+    names = listed.split(",") if isinstance(listed, str) else listed or []
     return list(dict.fromkeys(filter(None, (name.strip() for name in names))))
 
 
@@ -50,33 +50,33 @@ def types_of(settings: type) -> dict[str, type]:
     return {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
 
 
-def from_text(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
-    typed = f"--{field.name}={given}"
-    if kind is Path:
-        if "://" in given and field.metadata.get("url"):
-            return given
-        if "://" in given:
-            raise UsageError(f"{typed} is a URL, but must be a local path.")
-        return Path(os.path.expanduser(given))
-    if kind in _PARSERS:
-        parser, expected = _PARSERS[kind]
+def from_text(field: dataclasses.Field[Any], field_type: type, value: Any) -> Any:
+    argument = f"--{field.name}={value}"
+    if field_type is Path:
+        if "://" in value and field.metadata.get("url"):
+            return value
+        if "://" in value:
+            raise UsageError(f"{argument} is a URL, but must be a local path.")
+        return Path(os.path.expanduser(value))
+    if field_type in _PARSERS:
+        parser, expected = _PARSERS[field_type]
         try:
-            given = parser.parse(given)
+            value = parser.parse(value)
         except ValueError:
-            raise UsageError(f"{typed} must be {expected}.") from None
-    check_field(field, given)
-    return given
+            raise UsageError(f"{argument} must be {expected}.") from None
+    check_field(field, value)
+    return value
 
 
 def check_field(field: dataclasses.Field[Any], value: Any) -> None:
-    typed = f"--{field.name}={value}"
+    argument = f"--{field.name}={value}"
     if (choices := field.metadata.get("choices")) and value not in choices:
         if str(value) in choices:
             raise UsageError(f"{field.name} must be the text {str(value)!r}, not a number.")
         hint = did_you_mean(str(value).lower(), choices)
-        raise UsageError(f"{typed} must be one of {', '.join(choices)}.{hint}")
+        raise UsageError(f"{argument} must be one of {', '.join(choices)}.{hint}")
     if "minimum" in field.metadata and value < field.metadata["minimum"]:
-        raise UsageError(f"{typed} must be at least {field.metadata['minimum']}.")
+        raise UsageError(f"{argument} must be at least {field.metadata['minimum']}.")
 
 
 def check_fields(settings: Any) -> None:

@@ -24,7 +24,7 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
     names = tuple(values)
     unread = set(names)
 
-    def field(index: int) -> property:
+    def tracked_property(index: int) -> property:
         def read(self: tuple[Any, ...]) -> Any:
             unread.discard(names[index])
             return tuple.__getitem__(self, index)
@@ -32,12 +32,12 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
         return property(read)
 
     @functools.cache
-    def complaint(name: str) -> str:
+    def missing_message(name: str) -> str:
         hint = did_you_mean(name, names) or f" It has: {', '.join(names)}."
         return f"The search space has no hyperparameter {name!r}.{hint}"
 
-    def missing(self: tuple[Any, ...], name: str) -> Any:
-        raise AttributeError(complaint(name))
+    def raise_missing(self: tuple[Any, ...], name: str) -> Any:
+        raise AttributeError(missing_message(name))
 
     def read_all(self: tuple[Any, ...]) -> Iterator[Any]:
         unread.clear()
@@ -45,13 +45,13 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
 
     members = {
         "__slots__": (),
-        "__getattr__": missing,
+        "__getattr__": raise_missing,
         "__iter__": read_all,  # Which `_asdict` and `_replace` go through.
         "__reduce__": lambda self: (make_hyperparameters, (as_dict(self),)),
         "__copy__": lambda self: self,
         "__deepcopy__": lambda self, memo: type(self)(*copy.deepcopy(self[:], memo)),
         "_unread": unread,
-        **{name: field(index) for index, name in enumerate(names)},
+        **{name: tracked_property(index) for index, name in enumerate(names)},
     }
     base = collections.namedtuple("Hyperparameters", names)  # type: ignore[misc]
     return type("Hyperparameters", (base,), members)(*values.values())

@@ -69,26 +69,26 @@ def read_json_or_file(text: str, what: str) -> Any:
 def parse_json(text: str, origin: str) -> Any:
     """JSON that may have comments and trailing commas, but no key twice."""
 
-    def blank(match: re.Match[str]) -> str:
+    def blank_out(match: re.Match[str]) -> str:
         if match[1] or match.lastgroup == "unclosed":
             return match[0]
         # Spaces of the same length keep the line and column numbers of errors true.
         return re.sub(r"[^\n]", " ", match[0])
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
         for key, value in pairs:
-            if key in result:
+            if key in mapping:
                 raise UsageError(f"{origin} has the key {key!r} twice; remove one.")
-            result[key] = value
-        return result
+            mapping[key] = value
+        return mapping
 
-    text = _TRAILING_COMMA.sub(blank, _COMMENT_OR_ODD_SPACE.sub(blank, text))
+    text = _TRAILING_COMMA.sub(blank_out, _COMMENT_OR_ODD_SPACE.sub(blank_out, text))
     if not text.strip():
         raise UsageError(f"{origin} is empty; it must hold JSON.")
     _check_depth(text, origin)
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=without_duplicates)
     except ValueError as error:
         raise UsageError(
             f"{origin} is not valid JSON: {error}. Names and text take straight double quotes, "

@@ -32,9 +32,9 @@ class Launch:
         """Sets what torchrun would have set, which submissions read."""
         if self.launcher is None:
             return
-        ours = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
-        ours["LOCAL_WORLD_SIZE"] = self.local_size
-        os.environ.update({name: str(value) for name, value in ours.items()})
+        variables = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        variables["LOCAL_WORLD_SIZE"] = self.local_size
+        os.environ.update({name: str(value) for name, value in variables.items()})
         os.environ.setdefault("MASTER_ADDR", self.host)
         os.environ.setdefault("MASTER_PORT", str(self.port))
         if self.local_size > 1:
@@ -42,14 +42,14 @@ class Launch:
 
 
 def read_launch() -> Launch:
-    tasks, tpus = _number("SLURM_STEP_NUM_TASKS", 1), _tpu_hosts()
-    size = _number("WORLD_SIZE", 0)
+    tasks, tpu_hosts = _int_variable("SLURM_STEP_NUM_TASKS", 1), _tpu_host_count()
+    size = _int_variable("WORLD_SIZE", 0)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launch = _from_variables("torchrun")
     elif tasks > 1 and size in (0, tasks):
         launch = _from_srun(tasks)
-    elif tpus > 1 and not size:
-        launch = _from_tpu_pod(tpus)
+    elif tpu_hosts > 1 and not size:
+        launch = _from_tpu_pod(tpu_hosts)
     elif size > 1 or "LOCAL_RANK" in os.environ:
         launch = _from_variables("variables")
     else:
@@ -61,13 +61,15 @@ def read_launch() -> Launch:
     return replace(
         launch,
         host=LOOPBACK if launch.local_size == launch.size or host == "localhost" else host,
-        port=_number("MASTER_PORT", launch.port),
+        port=_int_variable("MASTER_PORT", launch.port),
         job_id=os.environ.get("SLURM_JOB_ID") or (None if run_id == "none" else run_id),
-        restarted=_number("TORCHELASTIC_RESTART_COUNT", 0) + _number("SLURM_RESTART_COUNT", 0) > 0,
+        restarted=_int_variable("TORCHELASTIC_RESTART_COUNT", 0)
+        + _int_variable("SLURM_RESTART_COUNT", 0)
+        > 0,
     )
 
 
-def _number(name: str, default: int) -> int:
+def _int_variable(name: str, default: int) -> int:
     text = os.environ.get(name) or str(default)
     if not text.strip().isdecimal():
         raise UsageError(f"The environment variable {name} is {text!r}, not a whole number.")
@@ -75,19 +77,19 @@ def _number(name: str, default: int) -> int:
 
 
 def _from_variables(launcher: str) -> Launch:
-    size = _number("WORLD_SIZE", 1)
-    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
-    if size > 1 and (unset := [name for name in needed if not os.environ.get(name)]):
+    size = _int_variable("WORLD_SIZE", 1)
+    required_names = ("RANK", "MASTER_ADDR", "MASTER_PORT")
+    if size > 1 and (unset_names := [name for name in required_names if not os.environ.get(name)]):
         raise UsageError(
-            f"WORLD_SIZE is {size}, so {', '.join(unset)} must be set too. Start the ranks with "
-            "torchrun or srun, or unset WORLD_SIZE to run one process."
+            f"WORLD_SIZE is {size}, so {', '.join(unset_names)} must be set too. Start the ranks "
+            "with torchrun or srun, or unset WORLD_SIZE to run one process."
         )
     return Launch(
         launcher=launcher,
-        rank=_number("RANK", 0),
+        rank=_int_variable("RANK", 0),
         size=size,
-        local_rank=_number("LOCAL_RANK", 0),
-        local_size=_number("LOCAL_WORLD_SIZE", 1),
+        local_rank=_int_variable("LOCAL_RANK", 0),
+        local_size=_int_variable("LOCAL_WORLD_SIZE", 1),
     )
 
 
@@ -96,35 +98,36 @@ def _from_srun(tasks: int) -> Launch:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     per_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [tasks]
     # Such as gpu[007-009,012],login1.
-    first = re.split(r",(?![^\[]*\])", os.environ.get("SLURM_STEP_NODELIST", LOOPBACK))[0]
+    first_nodes = re.split(r",(?![^\[]*\])", os.environ.get("SLURM_STEP_NODELIST", LOOPBACK))[0]
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     return Launch(
         launcher="srun",
-        rank=_number("SLURM_PROCID", 0),
+        rank=_int_variable("SLURM_PROCID", 0),
         size=tasks,
-        local_rank=_number("SLURM_LOCALID", 0),
-        local_size=per_node[_number("SLURM_NODEID", 0) % len(per_node)],
-        host=re.sub(r"\[(\d+)[^\]]*\]", r"\1", first),
+        local_rank=_int_variable("SLURM_LOCALID", 0),
+        local_size=per_node[_int_variable("SLURM_NODEID", 0) % len(per_node)],
+        host=re.sub(r"\[(\d+)[^\]]*\]", r"\1", first_nodes),
         port=20000 + zlib.crc32(step.encode()) % 10000,  # Below the ports that the system lends.
     )
 
 
-def _tpu_hosts() -> int:
+def _tpu_host_count() -> int:
     """Under Pathways, one process drives all the hosts."""
     if "proxy" in os.environ.get("JAX_PLATFORMS", ""):
         return 1
     per_slice = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
-    return per_slice * _number("MEGASCALE_NUM_SLICES", 1)
+    return per_slice * _int_variable("MEGASCALE_NUM_SLICES", 1)
 
 
 def _from_tpu_pod(hosts: int) -> Launch:
     """As GKE, and so XPK, describes one."""
     names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
-    first = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or names[0]
+    coordinator = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or names[0]
     return Launch(
         launcher="TPU",
-        rank=_number("MEGASCALE_SLICE_ID", 0) * len(names) + _number("TPU_WORKER_ID", 0),
+        rank=_int_variable("MEGASCALE_SLICE_ID", 0) * len(names)
+        + _int_variable("TPU_WORKER_ID", 0),
         size=hosts,
-        host=first.partition(":")[0],
+        host=coordinator.partition(":")[0],
         port=_TPU_PORT,
     )

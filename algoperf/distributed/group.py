@@ -29,16 +29,16 @@ class ControlGroup:
             Callable[[Failure], None]
         ] = []  # Called if a failure ends the run.
         self._links: Sequence[Connection] = ()
-        self._lifeline: FailureMonitor | None = None
-        self._open: collections.deque[bytes] = collections.deque()  # Our offers in open rounds.
+        self._failure_monitor: FailureMonitor | None = None
+        self._pending: collections.deque[bytes] = collections.deque()  # Our offers in open rounds.
         self._results: collections.deque[bytes] = collections.deque()
         if self.size > 1:
-            self._links, lifelines = rendezvous.connect_ranks(launch)
-            self._lifeline = FailureMonitor(self.rank, lifelines, self.failure_hooks)
+            self._links, monitor_links = rendezvous.connect_ranks(launch)
+            self._failure_monitor = FailureMonitor(self.rank, monitor_links, self.failure_hooks)
 
     @property
     def uncollected(self) -> int:
-        return len(self._open) + len(self._results)
+        return len(self._pending) + len(self._results)
 
     def all_gather_async(self, topic: str, value: Any) -> None:
         """Starts a round, and does not wait for it."""
@@ -47,7 +47,7 @@ class ControlGroup:
             self._finish_rounds()  # The one before, so that its result is there when it is wanted.
         else:
             self._links[0].send_bytes(message)
-        self._open.append(message)
+        self._pending.append(message)
 
     def collect(self) -> list[Any]:
         """The result of the oldest round."""
@@ -104,23 +104,23 @@ class ControlGroup:
 
     def report(self, failure: Failure) -> None:
         """Returns if every rank has failed in the same place. If not, all of them end here."""
-        if self._lifeline is not None:
-            self._lifeline.report(failure)
+        if self._failure_monitor is not None:
+            self._failure_monitor.report(failure)
 
     def close(self) -> None:
-        if self._lifeline is not None:
-            self._lifeline.close()
+        if self._failure_monitor is not None:
+            self._failure_monitor.close()
 
     def _finish_rounds(self, patience_sec: float | None = None) -> None:
-        while self._open:
+        while self._pending:
             self._finish_round(patience_sec)
 
     def _finish_round(self, patience_sec: float | None = None) -> None:
         if patience_sec is not None and not all(link.poll(patience_sec) for link in self._links):
             raise TimeoutError
-        ours, messages = self._open.popleft(), [link.recv_bytes() for link in self._links]
+        own_message, messages = self._pending.popleft(), [link.recv_bytes() for link in self._links]
         if self.is_rank_zero:
-            messages = [b"[%b]" % b",".join([ours, *messages])]
+            messages = [b"[%b]" % b",".join([own_message, *messages])]
             for link in self._links:
                 link.send_bytes(messages[0])
         self._results.append(messages[0])
@@ -133,9 +133,9 @@ class OutOfStepError(RuntimeError):
 def _values(result: bytes) -> list[Any]:
     topics, values = zip(*json.loads(result), strict=True)
     if len(set(topics)) > 1:
-        other = next(rank for rank, topic in enumerate(topics) if topic != topics[0])
+        stray_rank = next(rank for rank, topic in enumerate(topics) if topic != topics[0])
         raise OutOfStepError(
-            f"Rank 0 has come to {topics[0]}, but rank {other} to {topics[other]}. All ranks must "
-            "take the same path through a trial."
+            f"Rank 0 has come to {topics[0]}, but rank {stray_rank} to {topics[stray_rank]}. All "
+            "ranks must take the same path through a trial."
         )
     return list(values)

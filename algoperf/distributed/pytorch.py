@@ -11,10 +11,10 @@ from algoperf.distributed.env import Launch
 _KEY = "algoperf/port"
 
 
-def port_notice(
-    launch: Launch, patience_sec: float
+def port_exchange(
+    launch: Launch, timeout_sec: float
 ) -> tuple[Callable[[int], None], Callable[[], int]]:
     """A function that publishes it, and one that waits for it."""
-    patience = datetime.timedelta(seconds=patience_sec)
-    store = TCPStore(os.environ["MASTER_ADDR"], launch.port, timeout=patience)
+    timeout = datetime.timedelta(seconds=timeout_sec)
+    store = TCPStore(os.environ["MASTER_ADDR"], launch.port, timeout=timeout)
     return lambda port: store.set(_KEY, str(port)), lambda: int(store.get(_KEY))

@@ -12,13 +12,15 @@ from algoperf.user_files import MAX_DEPTH, read_text
 
 MAX_VALUES = 20_000
 
+_TOML_ASSIGNMENT = re.compile(r"(?m)^\s*\w+\s*=")
+
 
 class _Loader(yaml.SafeLoader):
     """YAML's guesses would make 010 eight, 1:30 ninety and `no` false, so scalars stay text."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in its if tag.endswith((":null", ":merge"))]
-        for first, its in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
     _depth = 0
 
@@ -29,11 +31,11 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(node, yaml.MappingNode):
-            seen = set()
+            keys = set()
             for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
+                if key.value in keys:
                     raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-                seen.add(key.value)
+                keys.add(key.value)
         return node
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
@@ -53,38 +55,38 @@ for _tag, _pattern in (
 
 def read_document(path: Path, what: str) -> dict[str, Any]:
     text = read_text(path, what).replace("\xa0", " ").rstrip("\x1a")
-    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower())
+    syntax = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower())
     origin = f"{what} {path}"
+    is_toml = syntax == "TOML" if syntax else bool(_TOML_ASSIGNMENT.search(text))
     try:
-        content = _parse(text, kind or ("TOML" if re.search(r"(?m)^\s*\w+\s*=", text) else "YAML"))
+        content = tomllib.loads(text) if is_toml else yaml.load(text, _Loader)
     except RecursionError:
         raise UsageError(f"{origin} nests deeper than the limit of {MAX_DEPTH} levels.") from None
     except (ValueError, yaml.YAMLError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise UsageError(f"{origin} is not valid {kind or 'TOML or YAML'}: {reason}.") from None
+        raise UsageError(f"{origin} is not valid {syntax or 'TOML or YAML'}: {reason}.") from None
     if not isinstance(content, dict) or not content:
         raise UsageError(f"{origin} must hold keys and values; see docs/suites.md.")
-    _check_size(content, origin)
+    _check_values(content, origin)
     return content
 
 
-def _parse(text: str, kind: str) -> Any:
-    return tomllib.loads(text) if kind == "TOML" else yaml.load(text, _Loader)
-
-
-def _check_size(content: Any, origin: str) -> None:
+def _check_values(content: Any, origin: str) -> None:
     """With YAML's aliases written out."""
-    waiting = [(content, 1)]
+    stack = [(content, 1)]
     for _ in range(MAX_VALUES):
-        if not waiting:
+        if not stack:
             return
-        value, depth = waiting.pop()
+        value, depth = stack.pop()
         if depth > MAX_DEPTH:
             raise UsageError(f"{origin} nests deeper than the limit of {MAX_DEPTH} levels.")
         if isinstance(value, dict | list):
-            waiting += [(v, depth + 1) for v in (value.values() if type(value) is dict else value)]
+            children = value.values() if isinstance(value, dict) else value
+            stack += [(child, depth + 1) for child in children]
         elif not isinstance(value, str | int | float | None):
             raise UsageError(f"{origin} has the value {value}; if it is text, put it in quotes.")
-        if isinstance(value, dict) and (odd := [k for k in value if not isinstance(k, str)]):
-            raise UsageError(f"{origin} has the key {odd[0]!r}; put it in quotes.")
+        if isinstance(value, dict):
+            for key in value:
+                if not isinstance(key, str):
+                    raise UsageError(f"{origin} has the key {key!r}; put it in quotes.")
     raise UsageError(f"{origin} has more than the limit of {MAX_VALUES:,} values.")

@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import soundfile
 
-from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats.tokenizer import train
 from algoperf.data.prepare.librispeech import SUBSETS
 from tests import support
 
@@ -56,13 +56,13 @@ def write_folders(folder):
 
 def archives(folder):
     """The files are in reverse order, so each transcript comes before its audio."""
-    found = {}
+    contents = {}
     for subset in SUBSETS:
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
             for path in sorted((folder / "LibriSpeech" / subset).rglob("*"), reverse=True):
                 archive.add(path, path.relative_to(folder), recursive=False)
-        found[f"{subset}.tar.gz"] = packed.getvalue()
-    return found
+        contents[f"{subset}.tar.gz"] = packed.getvalue()
+    return contents
 
 
 def write_references_layout(folder, tokenizer):
@@ -84,5 +84,5 @@ def write_real(folder, speaker="*"):
         for clips in (sample / "LibriSpeech" / "dev-clean").glob(speaker):
             shutil.copytree(clips, folder / subset / clips.name)
     lines = (sample / "transcripts.txt").read_text().splitlines()
-    (folder / "spm_model.vocab").write_bytes(pieces.train(lines, 1024).model)
+    (folder / "spm_model.vocab").write_bytes(train(lines, 1024).model)
     return folder

@@ -94,7 +94,7 @@ def tar_xz(folder):
 def molecules(count=100, tasks=128):
     """Chains of atoms. The first feature of each atom is the number of its graph."""
     generator = np.random.default_rng(0)
-    found = []
+    graphs = []
     for number, atoms in enumerate(generator.integers(1, 45, count).tolist()):
         features = generator.integers(0, 5, (atoms, 9))
         features[:, 0] = number
@@ -105,8 +105,8 @@ def molecules(count=100, tasks=128):
             "edge_feat": generator.integers(0, 4, (atoms - 1, 3)).tolist(),
             "labels": [None if label == 2 else label for label in labels],
         }
-        found.append(graph)
-    return found
+        graphs.append(graph)
+    return graphs
 
 
 def write_ogbg(folder, graphs=None, splits=None):
@@ -119,7 +119,7 @@ def write_ogbg(folder, graphs=None, splits=None):
         "raw/edge-feat": [row for g in graphs for row in g["edge_feat"]],
         "raw/edge": [row for g in graphs for row in g["edge_index"]],
         "raw/graph-label": [["" if y is None else float(y) for y in g["labels"]] for g in graphs],
-        **{f"split/scaffold/{name}": [[n] for n in its] for name, its in splits.items()},
+        **{f"split/scaffold/{name}": [[n] for n in indices] for name, indices in splits.items()},
     }
     for name, rows in tables.items():
         (path := folder / f"{name}.csv.gz").parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ def pair(number):
 
 def subsets():
     """The pairs of each published subset, by its name."""
-    names = [its.name for in_archive in ARCHIVES.values() for its in in_archive]
+    names = [subset.name for in_archive in ARCHIVES.values() for subset in in_archive]
     counts = (150, 100, 30, 20, 11, 9)
     return {
         name: [pair((7 + 6 * line + n) ** 2 // (1 + line % 3 * 5) * 6 + n) for line in range(count)]
@@ -35,25 +35,27 @@ def subsets():
 
 def members():
     """The files in the archives, by their paths there."""
-    found, pairs = {}, subsets()
-    for its in (its for in_archive in ARCHIVES.values() for its in in_archive):
-        for member, lines in zip(its.members, zip(*pairs[its.name], strict=True), strict=True):
+    contents, pairs = {}, subsets()
+    for subset in (subset for in_archive in ARCHIVES.values() for subset in in_archive):
+        for member, lines in zip(
+            subset.members, zip(*pairs[subset.name], strict=True), strict=True
+        ):
             if member.endswith(".sgm"):
                 segments = (f'<seg id="{n}">{line}</seg>' for n, line in enumerate(lines, 1))
                 lines = ['<doc docid="1">', "<p>", *segments, "</p>", "</doc>"]
-            found[member] = "".join(f"{line}\n" for line in lines).encode()
-    return found
+            contents[member] = "".join(f"{line}\n" for line in lines).encode()
+    return contents
 
 
 def archives():
-    found, files = {}, members()
+    contents, files = {}, members()
     for name, in_archive in ARCHIVES.items():
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-            for member in (member for its in in_archive for member in its.members):
+            for member in (member for subset in in_archive for member in subset.members):
                 (entry := tarfile.TarInfo(member)).size = len(files[member])
                 archive.addfile(entry, io.BytesIO(files[member]))
-        found[name] = packed.getvalue()
-    return found
+        contents[name] = packed.getvalue()
+    return contents
 
 
 def write_files(folder, files):
@@ -112,7 +114,11 @@ def published():
     """By their paths on a mirror."""
     groups = {"wmt": archives(), "finewebedu": parquet_files()}
     groups["gpt2"] = {"tokenizer.json": tokenizer()}
-    return {f"/{g}/{name}": content for g, its in groups.items() for name, content in its.items()}
+    return {
+        f"/{group}/{name}": content
+        for group, files in groups.items()
+        for name, content in files.items()
+    }
 
 
 def write_miniatures(folder):

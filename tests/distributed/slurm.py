@@ -42,9 +42,9 @@ PartitionName=debug Nodes=localhost Default=YES MaxTime=INFINITE State=UP
 
 
 def _program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
-    support.need(found, "Debian's slurm-wlm and munge")
-    return found
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    support.need(path, "Debian's slurm-wlm and munge")
+    return path
 
 
 @contextlib.contextmanager
@@ -66,8 +66,8 @@ def cluster():
         daemons = [[_program("slurmctld"), "-D", "-c"], [_program("slurmd"), "-D", "-Nlocalhost"]]
 
         def is_idle():
-            asked = subprocess.run(["sinfo", "-ho%T"], env=os.environ | env, capture_output=True)
-            return asked.stdout.strip() == b"idle"
+            sinfo = subprocess.run(["sinfo", "-ho%T"], env=os.environ | env, capture_output=True)
+            return sinfo.stdout.strip() == b"idle"
 
         with support.Processes([munge]) as authenticator:
             authenticator.wait_until((folder / "munge.sock").exists)

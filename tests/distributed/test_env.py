@@ -49,8 +49,9 @@ def launch_with(monkeypatch):
     ],
 )
 def test_a_process_knows_its_place(launch_with, variables, expected):
-    its = launch_with(variables)
-    assert (its.launcher, its.rank, its.size, its.local_rank, its.local_size, its.host) == expected
+    launch = launch_with(variables)
+    ranks = launch.rank, launch.size, launch.local_rank, launch.local_size
+    assert (launch.launcher, *ranks, launch.host) == expected
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def connect_when_listening(port):
 @pytest.mark.parametrize("noise", [b"", b"\0\0", b"\0\0\0\x09half", b"GET / HTTP/1.0\r\n\r\n"])
 def test_another_programs_connection_does_not_keep_the_ranks_apart(noise, monkeypatch):
     monkeypatch.setattr(rendezvous, "_GREETING_SEC", 0.1)
-    monkeypatch.setattr(rendezvous, "PATIENCE_SEC", 20)
+    monkeypatch.setattr(rendezvous, "TIMEOUT_SEC", 20)
     port = support.free_port()
     with ThreadPoolExecutor(2) as pool:
         rank_zero = pool.submit(rendezvous.connect_ranks, Launch(rank=0, size=2, port=port))
@@ -40,6 +40,6 @@ def test_another_programs_connection_does_not_keep_the_ranks_apart(noise, monkey
 
 @pytest.mark.parametrize(("rank", "complaint"), [(0, "did not join"), (1, "could not reach")])
 def test_a_rank_that_stays_alone_gives_up(rank, complaint, monkeypatch):
-    monkeypatch.setattr(rendezvous, "PATIENCE_SEC", 0.1)
+    monkeypatch.setattr(rendezvous, "TIMEOUT_SEC", 0.1)
     with pytest.raises(UsageError, match=complaint):
         rendezvous.connect_ranks(Launch(rank=rank, size=2, port=support.free_port()))

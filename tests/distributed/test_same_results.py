@@ -37,7 +37,9 @@ def four_ranks(run, env, **flags):
 def two_nodes(run, env, **flags):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={support.free_port()}"]
     launchers = ([*support.TORCHRUN, *meeting, f"--node-rank={node}"] for node in (0, 1))
-    with Processes([run.command(launcher=its, **flags) for its in launchers], [env] * 2) as nodes:
+    with Processes(
+        [run.command(launcher=launcher, **flags) for launcher in launchers], [env] * 2
+    ) as nodes:
         return run.result_of(nodes, **flags)
 
 

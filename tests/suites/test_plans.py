@@ -79,7 +79,7 @@ def test_seeds_differ_by_study_and_workload_and_stay_when_the_suite_grows(bench)
 def test_a_file_runs_only_in_its_framework_and_xla_has_its_own_folder(bench):
     flags = bench.flags("--trials=1", "--frameworks=jax,pytorch,xla_spatial")
     assert [name.split("/")[0] for name in flags] == ["sgd", "sgd_xla_spatial"]
-    assert [its.get("spmd_sharding") for its in flags.values()] == [None, "spatial"]
+    assert [job_flags.get("spmd_sharding") for job_flags in flags.values()] == [None, "spatial"]
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,10 @@ def test_a_job_has_the_gpus_of_its_slot_and_a_rank_for_each(bench, monkeypatch):
 def test_a_users_text_stays_text_in_a_printed_command(bench):
     text = "a b'c\"$(touch x);`touch x`\n"
     command = bench.commands(f"--data_dir={text}", "--python=echo")[TRIALS[0]]
-    done = subprocess.run(["bash", "-c", command], cwd=bench.folder, capture_output=True, text=True)
-    assert f"--data_dir={text}" in done.stdout
+    process = subprocess.run(
+        ["bash", "-c", command], cwd=bench.folder, capture_output=True, text=True
+    )
+    assert f"--data_dir={text}" in process.stdout
     assert not (bench.folder / "x").exists()
 
 

@@ -14,17 +14,17 @@ from algoperf.errors import UsageError
 
 
 def stream(
-    path: Path, wanted: re.Pattern[str], max_bytes: int, advance: Advance
+    path: Path, name_pattern: re.Pattern[str], max_bytes: int, advance: Advance
 ) -> Iterator[tuple[str, bytes, str]]:
     """In one pass, the last name, the content and the origin of each file with such a name."""
-    seen: dict[str, None] = {}
+    names_read: dict[str, None] = {}
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:*") as tar:
-            done = 0
+            bytes_read = 0
             for entry in tar:
                 name = entry.name.rpartition("/")[2]
-                if entry.isreg() and wanted.fullmatch(name):
-                    if name in seen or entry.size > max_bytes:
+                if entry.isreg() and name_pattern.fullmatch(name):
+                    if name in names_read or entry.size > max_bytes:
                         raise UsageError(
                             f"{path} has {name} twice, or at over {max_bytes >> 20:,} MiB. It is "
                             "not the published archive; get that."
@@ -32,17 +32,17 @@ def stream(
                     content = tar.extractfile(entry)
                     assert content is not None
                     yield name, content.read(), f"{name} in {path}"
-                    seen[name] = None
-                advance(file.tell() - done)
-                done = file.tell()
+                    names_read[name] = None
+                advance(file.tell() - bytes_read)
+                bytes_read = file.tell()
             _require_end(tar)
     except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
-        place = f"after {next(reversed(seen))}" if seen else "before its first file"
+        place = f"after {next(reversed(names_read))}" if names_read else "before its first file"
         reason = str(error).splitlines()[0].rstrip(":")
         raise UsageError(
             f"{path} is cut off or damaged {place}: {reason}. Delete it, and get it again."
         ) from None
-    if not seen:
+    if not names_read:
         raise UsageError(f"{path} holds none of the data set's files. Is it the right archive?")
 
 

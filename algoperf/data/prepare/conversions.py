@@ -25,9 +25,11 @@ from algoperf.data.prepare.tables import Entries, Unit
 class Conversion:
     package: str  # That reads the raw format.
     find: Callable[..., list[Unit]]  # What a folder has of the raw files.
-    of_archives: Callable[..., list[Unit]] | None = None  # Those of files.toml.
-    tool: str = ""  # A group of files.toml. Those two are also given the paths of its files.
-    then: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
+    from_archives: Callable[..., list[Unit]] | None = None  # Those of files.toml.
+    tokenizer_group: str = (
+        ""  # A group of files.toml. Those two are also given the paths of its files.
+    )
+    second_stage: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
     rows: Mapping[str, int] = field(default_factory=dict)  # The published count of each split.
     check: Callable[[Entries], None] = lambda splits: None
     unofficial: Callable[[Sequence[Path]], list[str]] = lambda files: []  # Beyond their counts.
@@ -35,10 +37,10 @@ class Conversion:
 
     def inspect(self, splits: Entries) -> None:
         self.check(splits)
-        for split, published in self.rows.items():
-            if (rows := sum(part["rows"] for part in splits[split])) != published:
+        for split, published_rows in self.rows.items():
+            if (rows := sum(part["rows"] for part in splits[split])) != published_rows:
                 message = "The %s split has %s rows, not the published %s. Runs will be unofficial."
-                logging.warning(message, split, f"{rows:,}", f"{published:,}")
+                logging.warning(message, split, f"{rows:,}", f"{published_rows:,}")
 
 
 CONVERSIONS = {
@@ -51,7 +53,7 @@ CONVERSIONS = {
     "fastmri": Conversion(
         package="h5py",
         find=fastmri.find,
-        of_archives=lambda paths: list(map(fastmri.of_archive, fastmri.ARCHIVES, paths)),
+        from_archives=lambda paths: list(map(fastmri.from_archive, fastmri.ARCHIVES, paths)),
         rows=fastmri.ROWS,
         check=fastmri.check,
         advice=(
@@ -62,23 +64,23 @@ CONVERSIONS = {
     "librispeech": Conversion(
         package="soundfile",
         find=librispeech.find,
-        of_archives=librispeech.of_archives,
+        from_archives=librispeech.from_archives,
         rows=UTTERANCES,
         check=librispeech.check,
     ),
     "ogbg": Conversion(
-        package="pyarrow", find=ogbg.find, of_archives=lambda paths: [ogbg.of_archive(*paths)]
+        package="pyarrow", find=ogbg.find, from_archives=lambda paths: [ogbg.from_archive(*paths)]
     ),
     "wmt": Conversion(
-        package="sentencepiece", find=wmt.find, of_archives=wmt.of_archives, rows=wmt.ROWS
+        package="sentencepiece", find=wmt.find, from_archives=wmt.from_archives, rows=wmt.ROWS
     ),
     "finewebedu": Conversion(
         package="pyarrow",
         find=finewebedu_documents.find,
-        of_archives=finewebedu_documents.of_texts,
-        tool="gpt2",
-        then=finewebedu.into_blocks,
+        from_archives=finewebedu_documents.from_texts,
+        tokenizer_group="gpt2",
+        second_stage=finewebedu.into_blocks,
         rows={"train": TRAIN_BLOCKS},
-        unofficial=finewebedu_documents.departures,
+        unofficial=finewebedu_documents.unofficial_reasons,
     ),
 }

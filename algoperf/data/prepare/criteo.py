@@ -41,29 +41,29 @@ def fingerprint(first: np.ndarray, suffix: bytes) -> np.ndarray:
     return mixed((d ^ mixed((c ^ d) * m)) * m) * m
 
 
-def _number(column: Any) -> np.ndarray:
+def _log_count(column: Any) -> np.ndarray:
     return np.log1p(np.maximum(column.fill_null(0).to_numpy(), 0))
 
 
-def _category(number: int, column: Any) -> np.ndarray:
+def _hash_category(number: int, column: Any) -> np.ndarray:
     import pyarrow
 
-    fixed = column.fill_null(b"00000000").cast(pyarrow.binary(8))
-    digits = np.frombuffer(fixed.buffers()[1], np.uint8, 8 * len(fixed), 8 * fixed.offset)
+    padded = column.fill_null(b"00000000").cast(pyarrow.binary(8))
+    digits = np.frombuffer(padded.buffers()[1], np.uint8, 8 * len(padded), 8 * padded.offset)
     # Other spellings would hash to other ids, with nothing to show for it.
     if not ((digits - ord("0") < 10) | (digits - ord("a") < 6)).all():
         raise ValueError("a category is not in lower-case hexadecimal")
     return fingerprint(digits.view("<u8"), b"%d" % number) % np.uint64(criteo.ID_COUNTS[number])
 
 
-LAYOUT = delimited_text.TextFormat(
+_TEXT_FORMAT = delimited_text.TextFormat(
     "\t",
     [
         delimited_text.whole_numbers(0, 1),
-        *[delimited_text.ColumnType("int64", "a whole number", _number)] * criteo.NUMBERS,
+        *[delimited_text.ColumnType("int64", "a whole number", _log_count)] * criteo.NUMBERS,
         *(
             delimited_text.ColumnType(
-                "binary", "8 lower-case hexadecimal digits", functools.partial(_category, n)
+                "binary", "8 lower-case hexadecimal digits", functools.partial(_hash_category, n)
             )
             for n in range(criteo.CATEGORIES)
         ),
@@ -81,9 +81,9 @@ def find(folder: Path) -> list[Unit]:
             f"{folder} has only day {', '.join(map(str, days))}. It needs day_{_LAST_DAY}, which "
             "is test and validation, and an earlier one to train on."
         )
-    if days and (absent := [day for day in range(_LAST_DAY) if day not in days]):
+    if days and (absent_days := [day for day in range(_LAST_DAY) if day not in days]):
         message = "%s lacks day %s. If those are still to come, stop now: none can be added later."
-        logging.warning(message, folder, ", ".join(map(str, absent)))
+        logging.warning(message, folder, ", ".join(map(str, absent_days)))
     units = []
     for day in days:
         files = _files_of([match for match in matches if int(match[1]) == day], folder)
@@ -98,31 +98,32 @@ def _files_of(matches: Sequence[re.Match[str]], folder: Path) -> list[Path]:
     pieces = {match[2] and int(match[2]): folder / match[0] for match in matches}
     if None in pieces:
         return [pieces[None]]
-    for number in (n for n in range(len(pieces)) if n not in pieces):
-        raise UsageError(f"{folder} lacks day_{matches[0][1]}_{number:02}. Restore it.")
+    for number in range(len(pieces)):
+        if number not in pieces:
+            raise UsageError(f"{folder} lacks day_{matches[0][1]}_{number:02}. Restore it.")
     return [pieces[number] for number in range(len(pieces))]
 
 
 def _parts(day: int, files: Sequence[Path], advance: Advance) -> Iterator[NewPart]:
     split = "last_day" if day == _LAST_DAY else "train"
-    numbered = _numbered(rows for path in files for rows in _rows(path, advance))
+    numbered = _with_part_numbers(rows for path in files for rows in _rows(path, advance))
     for number, chunks in itertools.groupby(numbered, lambda pair: pair[0]):
         yield NewPart(split, f"{day:02}-{number:04}", (("rows", rows) for _, rows in chunks))
 
 
 def _rows(path: Path, advance: Advance) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
-        done = 0
-        for columns in delimited_text.read_columns(file, path, LAYOUT):
+        bytes_read = 0
+        for columns in delimited_text.read_columns(file, path, _TEXT_FORMAT):
             # Ids above 2^24 lose their low bits here, as the benchmark's do.
             yield np.array(columns, np.float32).T
-            advance(file.tell() - done)
-            done = file.tell()
-    if not done:
+            advance(file.tell() - bytes_read)
+            bytes_read = file.tell()
+    if not bytes_read:
         raise UsageError(f"{path} has no rows. Get it again.")
 
 
-def _numbered(blocks: Iterator[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+def _with_part_numbers(blocks: Iterator[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
     """Cuts blocks where a part ends, and gives each the number of its part."""
     count = 0
     for rows in blocks:

@@ -1,5 +1,6 @@
 """Reads delimited text with no header, a block at a time, and names any line that is wrong."""
 
+import codecs
 import contextlib
 import gzip
 import io
@@ -37,83 +38,95 @@ def whole_numbers(low: int, high: int) -> ColumnType:
 
 class TextFormat(NamedTuple):
     delimiter: str
-    kinds: Sequence[ColumnType]
+    column_types: Sequence[ColumnType]
     missing: Sequence[str] = ("",)
 
 
-def read_columns(file: IO[bytes], origin: object, layout: TextFormat) -> Iterator[list[np.ndarray]]:
+def read_columns(
+    file: IO[bytes], origin: object, text_format: TextFormat
+) -> Iterator[list[np.ndarray]]:
     """For each block of lines, an array for each column. Blank lines are passed over."""
     line = 1
     for block in blocks(file, origin):
         if block.strip(b"\r\n"):
             try:
-                yield _parse(block, layout)
+                yield _parse(block, text_format)
             except ValueError:  # Arrow's own error is one too.
-                place = _first_mistake(block, line, layout)
+                place = _first_mistake(block, line, text_format)
                 raise UsageError(f"{origin}, {place}. Mend the file, or get it again.") from None
         line += block.count(b"\n")
 
 
 def blocks(file: IO[bytes], origin: object) -> Iterator[bytes]:
     """Whole lines, without any byte order mark. Content decides whether the file is gzipped."""
-    rest, lines = b"", 0
+    partial_line, line_count = b"", 0
     try:
         is_zipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         with gzip.open(file) if is_zipped else contextlib.nullcontext(file) as text:
-            rest = text.read(3).removeprefix(b"\xef\xbb\xbf")
-            while more := text.read(_BLOCK_BYTES):
-                whole, newline, rest = (rest + more).rpartition(b"\n")
-                if len(rest) > MAX_LINE_BYTES:
+            partial_line = text.read(3).removeprefix(codecs.BOM_UTF8)
+            while chunk := text.read(_BLOCK_BYTES):
+                whole_lines, newline, partial_line = (partial_line + chunk).rpartition(b"\n")
+                if len(partial_line) > MAX_LINE_BYTES:
                     raise UsageError(f"{origin} has a line of over 64 KiB. Is it the right file?")
-                lines += whole.count(b"\n") + len(newline)
-                yield whole + newline
+                line_count += whole_lines.count(b"\n") + len(newline)
+                yield whole_lines + newline
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise UsageError(
-            f"{origin} is cut off or damaged at byte {file.tell():,}, after line {lines:,}: "
+            f"{origin} is cut off or damaged at byte {file.tell():,}, after line {line_count:,}: "
             f"{error}. Get it again."
         ) from None
-    yield rest + b"\n" * bool(rest)
+    yield partial_line + b"\n" * bool(partial_line)
 
 
-def _parse(block: bytes, layout: TextFormat) -> list[np.ndarray]:
+def _parse(block: bytes, text_format: TextFormat) -> list[np.ndarray]:
     from pyarrow import csv
 
-    types = {str(number): kind.arrow_type for number, kind in enumerate(layout.kinds)}
+    types = {
+        str(number): column_type.arrow_type
+        for number, column_type in enumerate(text_format.column_types)
+    }
     table = csv.read_csv(
         io.BytesIO(block),
         csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(block) + 1),
-        csv.ParseOptions(delimiter=layout.delimiter, quote_char=False),
+        csv.ParseOptions(delimiter=text_format.delimiter, quote_char=False),
         csv.ConvertOptions(
-            column_types=types, null_values=list(layout.missing), strings_can_be_null=True
+            column_types=types, null_values=list(text_format.missing), strings_can_be_null=True
         ),
     )
-    columns = zip(layout.kinds, table.columns, strict=True)
-    return [kind.convert(column.combine_chunks()) for kind, column in columns]
+    columns = zip(text_format.column_types, table.columns, strict=True)
+    return [column_type.convert(column.combine_chunks()) for column_type, column in columns]
 
 
-def _first_mistake(block: bytes, first_line: int, layout: TextFormat) -> str:
+def _first_mistake(block: bytes, first_line: int, text_format: TextFormat) -> str:
     """Found by halving, with the very parser that refused the block."""
     lines, good = block.splitlines(keepends=True), 0
     bad = len(lines)
     while bad - good > 1:
         middle = (good + bad) // 2
-        is_good = _parses(b"".join(lines[good:middle]), layout)
+        is_good = _parses(b"".join(lines[good:middle]), text_format)
         good, bad = (middle, bad) if is_good else (good, middle)
-    place, delimiter = f"line {first_line + good:,}", layout.delimiter.encode()
-    if len(fields := lines[good].rstrip(b"\r\n").split(delimiter)) != len(layout.kinds):
-        between = {"\t": "tabs", ",": "commas"}[layout.delimiter]
-        return f"{place}: it has {len(fields)} fields between {between}, not {len(layout.kinds)}"
-    for number, (field, kind) in enumerate(zip(fields, layout.kinds, strict=True), 1):
+    place, delimiter = f"line {first_line + good:,}", text_format.delimiter.encode()
+    fields = lines[good].rstrip(b"\r\n").split(delimiter)
+    if len(fields) != (expected_count := len(text_format.column_types)):
+        delimiter_name = {"\t": "tabs", ",": "commas"}[text_format.delimiter]
+        return (
+            f"{place}: it has {len(fields)} fields between {delimiter_name}, not {expected_count}"
+        )
+    for number, (field, column_type) in enumerate(
+        zip(fields, text_format.column_types, strict=True), 1
+    ):
         # Twice, since an empty field alone would be a blank line.
-        if not _parses(field + delimiter + field, layout._replace(kinds=[kind, kind])):
-            shown = field.decode(errors="replace")[:40]
-            return f"{place}: field {number} is {shown!r}, not {kind.description}"
+        if not _parses(
+            field + delimiter + field, text_format._replace(column_types=[column_type, column_type])
+        ):
+            excerpt = field.decode(errors="replace")[:40]
+            return f"{place}: field {number} is {excerpt!r}, not {column_type.description}"
     return f"{place}: it cannot be read"
 
 
-def _parses(lines: bytes, layout: TextFormat) -> bool:
+def _parses(lines: bytes, text_format: TextFormat) -> bool:
     try:
-        return not lines.strip(b"\r\n") or bool(_parse(lines.rstrip(b"\n") + b"\n", layout))
+        return not lines.strip(b"\r\n") or bool(_parse(lines.rstrip(b"\n") + b"\n", text_format))
     except ValueError:
         return False

@@ -18,7 +18,7 @@ from algoperf.errors import UsageError
 
 _BLOCK_BYTES = 1 << 20
 _TIMEOUT_SEC = 60
-_ATTEMPTS = 5  # In a row with no progress.
+_MAX_ATTEMPTS = 5  # In a row with no progress.
 _SURELY_REAL_BYTES = 10**9
 
 
@@ -45,9 +45,9 @@ class File:
             return self.path.stat().st_size
         with (
             contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-            self._ask("0-0") as r,
+            self._request_range("0-0") as reply,
         ):
-            return _extent(r)[1] or self.size or 0
+            return _extent(reply)[1] or self.size or 0
         return self.size or 0
 
     def bytes_on_disk(self) -> int:
@@ -55,13 +55,13 @@ class File:
 
     def get(self, meter: Meter) -> None:
         if self.path.exists():
-            return self._check(self.path, meter)
+            return self._verify_checksum(self.path, meter)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         advance = meter(f"Downloading {self.path.name}", self.full_size() or None, "bytes")
         advance(self.bytes_on_disk())
         self._download(advance)
         try:
-            self._check(self.partial, meter)
+            self._verify_checksum(self.partial, meter)
         except UsageError:
             self.partial.unlink()  # Or every later try would go on from the bad bytes.
             raise
@@ -69,41 +69,45 @@ class File:
         return None
 
     def _download(self, advance: Advance) -> None:
-        failures, most = 0, self.bytes_on_disk()
+        failures, most_bytes = 0, self.bytes_on_disk()
         while True:
             try:
-                return self._go_on(advance)
+                return self._resume(advance)
             except (OSError, http.client.HTTPException) as error:
-                failures = 1 if self.bytes_on_disk() > most else failures + 1
-                most = max(most, self.bytes_on_disk())
+                failures = 1 if self.bytes_on_disk() > most_bytes else failures + 1
+                most_bytes = max(most_bytes, self.bytes_on_disk())
                 code = error.code if isinstance(error, urllib.error.HTTPError) else 500
-                if failures == _ATTEMPTS or (code < 500 and code not in (408, 429)):
+                is_permanent = code < 500 and code not in (408, 429)
+                if failures == _MAX_ATTEMPTS or is_permanent:
                     raise UsageError(
                         f"{self.source} cannot be downloaded: {error}. Check the link, and run the "
                         "command again: it goes on where it stopped."
                     ) from None
                 time.sleep(0.1 * 2**failures)
 
-    def _go_on(self, advance: Advance) -> None:
-        have = self.bytes_on_disk()
+    def _resume(self, advance: Advance) -> None:
+        bytes_saved = self.bytes_on_disk()
         # One byte is asked for again, since a range that starts at the very end is an error.
-        with self._ask(f"{max(have - 1, 0)}-") as reply, self.partial.open("ab") as file:
+        with (
+            self._request_range(f"{max(bytes_saved - 1, 0)}-") as reply,
+            self.partial.open("ab") as file,
+        ):
             start, total = _extent(reply)
-            if start > have:
+            if start > bytes_saved:
                 raise OSError("the server sent another range than the one asked for")
             file.truncate(start)
-            advance(start - have)
+            advance(start - bytes_saved)
             while block := reply.read1(_BLOCK_BYTES):
                 file.write(block)
                 advance(len(block))
         if total is not None and self.bytes_on_disk() != total:
             raise OSError(f"it ended at {self.bytes_on_disk():,} of {total:,} bytes")
 
-    def _ask(self, extent: str) -> http.client.HTTPResponse:
-        request = urllib.request.Request(self.url or "", headers={"Range": f"bytes={extent}"})
+    def _request_range(self, byte_range: str) -> http.client.HTTPResponse:
+        request = urllib.request.Request(self.url or "", headers={"Range": f"bytes={byte_range}"})
         return urllib.request.urlopen(request, timeout=_TIMEOUT_SEC)
 
-    def _check(self, path: Path, meter: Meter) -> None:
+    def _verify_checksum(self, path: Path, meter: Meter) -> None:
         if not self.checksum:
             return
         size = path.stat().st_size

@@ -24,41 +24,48 @@ ROWS = {"train": fastmri.TRAIN_SLICES, "val": fastmri.VALIDATION_SLICES + fastmr
 _VOLUME_NAME = re.compile(r"[^._][^/]*\.h5")
 _SAFE_STEM = re.compile(r"\w[\w.-]{0,100}", re.ASCII)
 _MAX_VOLUME_BYTES = 2 << 30
-_MEND = "It must be a single-coil volume of the train or val set; get it again."
+_ADVICE = "It must be a single-coil volume of the train or val set; get it again."
 
 
 def find(folder: Path) -> list[Unit]:
-    found = {split: _find_split(folder, split) for split in ARCHIVES}
-    for split in (split for split, units in found.items() if any(found.values()) and not units):
-        raise UsageError(
-            f"{folder} has neither knee_singlecoil_{split}/ with .h5 files nor {ARCHIVES[split]}. "
-            f"Put one there, or give both of --fastmri_knee_singlecoil_{{train,val}}_url."
-        )
-    return [*found["train"], *found["val"]]
+    units = {split: _find_split(folder, split) for split in ARCHIVES}
+    for split in ARCHIVES:
+        if any(units.values()) and not units[split]:
+            raise UsageError(
+                f"{folder} has neither knee_singlecoil_{split}/ with .h5 files nor "
+                f"{ARCHIVES[split]}. Put one there, or give both of "
+                "--fastmri_knee_singlecoil_{train,val}_url."
+            )
+    return [*units["train"], *units["val"]]
 
 
-def of_archive(split: str, path: Path) -> Unit:
+def from_archive(split: str, path: Path) -> Unit:
     convert = functools.partial(_parts_of_archive, split, path)
     return Unit(name=split, files=[path], growth=0.8, convert=convert)
 
 
 def check(splits: Entries) -> None:
-    parts = [part for its in splits.values() for part in its]
+    parts = [part for split_parts in splits.values() for part in split_parts]
     shapes = {part["file"]: tuple(part["arrays"]["targets"]["shape"][1:]) for part in parts}
-    ((usual, _),) = collections.Counter(shapes.values()).most_common(1)
-    for file, shape in ((file, shape) for file, shape in shapes.items() if shape != usual):
-        split, _, stem = file.removesuffix(".bin").partition("-")
-        raise UsageError(f"The {split} volume {stem}.h5 has images of {shape}, and others {usual}.")
+    ((usual_shape, _),) = collections.Counter(shapes.values()).most_common(1)
+    for file, shape in shapes.items():
+        if shape != usual_shape:
+            split, _, stem = file.removesuffix(".bin").partition("-")
+            raise UsageError(
+                f"The {split} volume {stem}.h5 has images of {shape}, but most volumes have "
+                f"{usual_shape}. {_ADVICE}"
+            )
 
 
 def _find_split(folder: Path, split: str) -> list[Unit]:
-    for place in (folder / f"knee_singlecoil_{split}", folder / f"singlecoil_{split}"):
-        if names := list(filter(_VOLUME_NAME.fullmatch, names_in(place))):
-            return [_of_file(split, place / name) for name in names]
-    return [of_archive(split, path) for path in [folder / ARCHIVES[split]] if path.is_file()]
+    for candidate in (folder / f"knee_singlecoil_{split}", folder / f"singlecoil_{split}"):
+        if names := list(filter(_VOLUME_NAME.fullmatch, names_in(candidate))):
+            return [_from_file(split, candidate / name) for name in names]
+    archive = folder / ARCHIVES[split]
+    return [from_archive(split, archive)] if archive.is_file() else []
 
 
-def _of_file(split: str, path: Path) -> Unit:
+def _from_file(split: str, path: Path) -> Unit:
     def convert(advance: Advance) -> Iterator[NewPart]:
         with path.open("rb") as file:
             yield _part(split, path.name, file, path)
@@ -76,16 +83,20 @@ def _part(split: str, name: str, file: IO[bytes], origin: object) -> NewPart:
     if not _SAFE_STEM.fullmatch(stem := name.removesuffix(".h5")):
         raise UsageError(f"{origin} must be named with letters, digits, '.', '-' and '_' alone.")
     kspace_SHW, targets_SHW, peak = _read(file, origin)
-    columns = [fastmri_kspace.transformed_columns(its, targets_SHW.shape[1]) for its in kspace_SHW]
+    columns = [
+        fastmri_kspace.transformed_columns(kspace_HW, targets_SHW.shape[1])
+        for kspace_HW in kspace_SHW
+    ]
     arrays: Arrays
     if split == "train":
         arrays = {"columns": np.stack(columns), "targets": targets_SHW}
     else:
         uniforms = fastmri_kspace.eval_draws(kspace_SHW.shape[2])
         slices = [
-            fastmri_kspace.example(*its, uniforms) for its in zip(columns, targets_SHW, strict=True)
+            fastmri_kspace.example(slice_columns, target_HW, uniforms)
+            for slice_columns, target_HW in zip(columns, targets_SHW, strict=True)
         ]
-        arrays = {name: np.stack([its[name] for its in slices]) for name in slices[0]}
+        arrays = {name: np.stack([example[name] for example in slices]) for name in slices[0]}
     arrays["volume_max"] = np.full(len(columns), peak, np.float32)
     return NewPart(split, stem, arrays.items())
 
@@ -95,23 +106,27 @@ def _read(file: IO[bytes], origin: object) -> tuple[np.ndarray, np.ndarray, floa
 
     def array(volume: Any, key: str, dtype: type[np.generic]) -> np.ndarray:
         if not isinstance(volume.get(key, getlink=True), h5py.HardLink):
-            raise UsageError(f"{origin} has no dataset {key!r}, only {sorted(volume)}. {_MEND}")
-        found = volume[key]
-        fits = found.ndim == 3 and 0 < found.nbytes <= _MAX_VOLUME_BYTES
-        if not fits or found.dtype.kind != np.dtype(dtype).kind:
-            raise UsageError(f"{origin} has a {key!r} of {found.dtype} {found.shape}. {_MEND}")
-        return found[()].astype(dtype, copy=False)
+            raise UsageError(f"{origin} has no dataset {key!r}, only {sorted(volume)}. {_ADVICE}")
+        dataset = volume[key]
+        fits = dataset.ndim == 3 and 0 < dataset.nbytes <= _MAX_VOLUME_BYTES
+        if not fits or dataset.dtype.kind != np.dtype(dtype).kind:
+            raise UsageError(
+                f"{origin} has a {key!r} of {dataset.dtype} {dataset.shape}. {_ADVICE}"
+            )
+        return dataset[()].astype(dtype, copy=False)
 
     try:
         with h5py.File(file) as volume:
-            frequencies = array(volume, "kspace", np.complex64)
+            kspace = array(volume, "kspace", np.complex64)
             targets = array(volume, "reconstruction_esc", np.float32)
             peak = float(volume.attrs.get("max", 0))
     except (OSError, KeyError, AttributeError, TypeError, ValueError) as error:
-        raise UsageError(f"{origin} cannot be read as HDF5: {error}. {_MEND}") from None
-    if len(frequencies) != len(targets) or np.less(frequencies.shape, targets.shape).any():
-        raise UsageError(f"{origin} has k-space {frequencies.shape} for images {targets.shape}.")
-    is_sound = np.isfinite(frequencies).all((1, 2)) & np.isfinite(targets).all((1, 2))
-    for number in np.flatnonzero(~(is_sound & frequencies.any((1, 2)) & np.isfinite(peak))):
-        raise UsageError(f"{origin}, slice {number}: it is empty, or not finite. {_MEND}")
-    return frequencies, targets, peak
+        raise UsageError(f"{origin} cannot be read as HDF5: {error}. {_ADVICE}") from None
+    if len(kspace) != len(targets) or np.less(kspace.shape, targets.shape).any():
+        raise UsageError(f"{origin} has k-space {kspace.shape} for images {targets.shape}.")
+    is_finite = np.isfinite(kspace).all((1, 2)) & np.isfinite(targets).all((1, 2))
+    is_usable = is_finite & kspace.any((1, 2)) & np.isfinite(peak)
+    if not is_usable.all():
+        number = np.argmin(is_usable)
+        raise UsageError(f"{origin}, slice {number}: it is empty, or not finite. {_ADVICE}")
+    return kspace, targets, peak

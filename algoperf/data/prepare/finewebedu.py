@@ -35,37 +35,43 @@ def split_ranges(ends: np.ndarray) -> dict[str, range]:
     of blocks, so for the whole data set the cut is moved to where it gives the published one.
     """
     cut = int(ends[max(int(_TRAIN_SHARE * len(ends)), 1) - 1])
-    if abs(cut / (published := finewebedu.TRAIN_BLOCKS * BLOCK) - 1) < 0.01:
-        cut = published
-    held_out = int(ends[np.searchsorted(ends, cut)])
-    found = {
+    if abs(cut / (published_cut := finewebedu.TRAIN_BLOCKS * BLOCK) - 1) < 0.01:
+        cut = published_cut
+    validation_start = int(ends[np.searchsorted(ends, cut)])
+    ranges = {
         "train": range(0, cut - BLOCK + 1, BLOCK),
-        "validation": range(held_out, int(ends[-1]) - BLOCK + 1, BLOCK),
+        "validation": range(validation_start, int(ends[-1]) - BLOCK + 1, BLOCK),
     }
-    if not all(found.values()):
+    if not all(ranges.values()):
         raise UsageError(
             f"The raw files have {len(ends):,} documents of {ends[-1]:,} tokens. A tenth of the "
             f"documents is held out, and each split needs {BLOCK:,} tokens. Give more text, with "
             "a document on each line or row."
         )
-    return found
+    return ranges
 
 
 def _parts(documents: Sequence[dict[str, np.ndarray]], advance: Advance) -> Iterator[NewPart]:
     lengths = np.concatenate([part["lengths"] for part in documents])
     order = rng.permutation(rng.derive_seed("finewebedu"), len(lengths))
-    owners = np.arange(len(documents)).repeat([len(part["lengths"]) for part in documents])
-    firsts = np.concatenate([ragged.starts(part["lengths"]) for part in documents])
-    places = np.stack([owners, firsts, firsts + lengths], axis=1)[order]
+    part_numbers = np.arange(len(documents)).repeat([len(part["lengths"]) for part in documents])
+    offsets = np.concatenate([ragged.starts(part["lengths"]) for part in documents])
+    spans = np.stack([part_numbers, offsets, offsets + lengths], axis=1)[order]
     ends = np.cumsum(lengths[order], dtype=np.int64)
 
     def tokens(start: int, count: int) -> np.ndarray:
         first, last = np.searchsorted(ends, [start, start + count - 1], side="right")
-        whole = [documents[n]["ids"][a:b] for n, a, b in places[first : last + 1].tolist()]
-        return np.concatenate(whole)[start - (ends[first] - len(whole[0])) :][:count]
+        document_ids = [
+            documents[index]["ids"][begin:end]
+            for index, begin, end in spans[first : last + 1].tolist()
+        ]
+        return np.concatenate(document_ids)[start - (ends[first] - len(document_ids[0])) :][:count]
 
     for split, starts in split_ranges(ends).items():
-        for number, at in enumerate(range(0, len(starts), BLOCKS_PER_PART)):
-            ids = tokens(starts[at], BLOCK * len(starts[at : at + BLOCKS_PER_PART]))
+        for number, first_block in enumerate(range(0, len(starts), BLOCKS_PER_PART)):
+            ids = tokens(
+                starts[first_block],
+                BLOCK * len(starts[first_block : first_block + BLOCKS_PER_PART]),
+            )
             yield NewPart(split, f"{number:04}", [("blocks", ids.reshape(-1, BLOCK))])
             advance(ids.nbytes)

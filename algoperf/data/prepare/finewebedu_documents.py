@@ -12,7 +12,7 @@ import numpy as np
 
 from algoperf.data.datasets.finewebedu import END_OF_TEXT, VOCAB_SIZE
 from algoperf.data.formats import ragged
-from algoperf.data.prepare.common import Advance, published
+from algoperf.data.prepare.common import Advance, published_files
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.errors import UsageError, import_optional
 from algoperf.storage.paths import names_in
@@ -21,7 +21,7 @@ TOKENIZER_FILE = "tokenizer.json"
 
 _Chunk: TypeAlias = tuple[np.ndarray, np.ndarray]  # The lengths of some documents, and their ids.
 
-_PLACES = (".", "sample/10BT", "fwedu_10B_tokenized", "fineweb_edu_10B/fwedu_10B_tokenized")
+_SUBFOLDERS = (".", "sample/10BT", "fwedu_10B_tokenized", "fineweb_edu_10B/fwedu_10B_tokenized")
 _ARROW = re.compile(r"data-\d{5}-of-(\d{5})\.arrow")
 _TEXT = re.compile(r"\d{3}_\d{5}\.parquet|documents.*\.(parquet|txt)")
 _END = "<|endoftext|>"
@@ -30,62 +30,63 @@ _TOKENS_PER_PART = 1 << 26
 
 
 def find(folder: Path, tokenizer: Path) -> list[Unit]:
-    for place in (folder / name for name in _PLACES):
-        names = names_in(place)
-        if texts := [place / name for name in names if _TEXT.fullmatch(name)]:
-            return of_texts(texts, tokenizer)
+    for subfolder in (folder / name for name in _SUBFOLDERS):
+        names = names_in(subfolder)
+        if texts := [subfolder / name for name in names if _TEXT.fullmatch(name)]:
+            return from_texts(texts, tokenizer)
         # Any data set that was saved by `datasets` has such names, so the folder's must fit too.
         matches = list(filter(None, map(_ARROW.fullmatch, names)))
-        if matches and place.name == "fwedu_10B_tokenized":
+        if matches and subfolder.name == "fwedu_10B_tokenized":
             count = int(matches[0][1])
-            paths = [place / f"data-{n:05}-of-{count:05}.arrow" for n in range(count)]
-            for path in (path for path in paths if path.name not in names):
-                raise UsageError(f"{place} lacks {path.name}. Restore it.")
+            paths = [subfolder / f"data-{n:05}-of-{count:05}.arrow" for n in range(count)]
+            for path in paths:
+                if path.name not in names:
+                    raise UsageError(f"{subfolder} lacks {path.name}. Restore it.")
             return [_unit(n, [path], _read_ids) for n, path in enumerate(paths)]
     return []
 
 
-def of_texts(paths: Sequence[Path], tokenizer: Path) -> list[Unit]:
+def from_texts(paths: Sequence[Path], tokenizer: Path) -> list[Unit]:
     encoder = functools.cache(_encoder)
 
     def tokenised(path: Path, tokenizer: Path) -> Iterator[_Chunk]:
         encode = encoder(tokenizer)
         for texts in (_lines if path.suffix == ".txt" else _texts)(path):
-            rows = [[*its.ids, END_OF_TEXT] for its in encode(list(filter(None, texts)))]
+            rows = [[*encoding.ids, END_OF_TEXT] for encoding in encode(list(filter(None, texts)))]
             yield ragged.joined(rows, np.uint16)
 
     return [_unit(n, [path, tokenizer], tokenised) for n, path in enumerate(paths)]
 
 
-def departures(files: Sequence[Path]) -> list[str]:
+def unofficial_reasons(files: Sequence[Path]) -> list[str]:
     """Any text of ten billion tokens gives the published number of blocks, so that says little."""
     texts = {path.name for path in files if _TEXT.fullmatch(path.name)}
     if not texts:
         return []
-    reasons, ours = [], published()
-    if odd := sorted(texts - ours["finewebedu"]["files"].keys()):
-        reasons.append(f"the text in {odd[0]} is not FineWeb-Edu's")
-    elif absent := [name for name in ours["finewebedu"]["files"] if name not in texts]:
-        reasons.append(f"the text lacks {', '.join(absent)}")
+    reasons, published = [], published_files()
+    if foreign_names := sorted(texts - published["finewebedu"]["files"].keys()):
+        reasons.append(f"the text in {foreign_names[0]} is not FineWeb-Edu's")
+    elif absent_names := [name for name in published["finewebedu"]["files"] if name not in texts]:
+        reasons.append(f"the text lacks {', '.join(absent_names)}")
     checksum = hashlib.sha256(files[-1].read_bytes()).hexdigest()
-    if checksum != ours["gpt2"]["files"][TOKENIZER_FILE]["checksum"]:
+    if checksum != published["gpt2"]["files"][TOKENIZER_FILE]["checksum"]:
         reasons.append(f"the tokenizer is not GPT-2's published {TOKENIZER_FILE}")
     return reasons
 
 
 def _unit(number: int, files: Sequence[Path], read: Callable[..., Iterator[_Chunk]]) -> Unit:
     def convert(advance: Advance) -> Iterator[NewPart]:
-        chunks = _blamed_on(files[0], read(*files))
+        chunks = _with_named_errors(files[0], read(*files))
         for part in itertools.count():
-            held, tokens = [], 0
+            part_chunks, tokens = [], 0
             for lengths, ids in chunks:
                 advance(0)
-                held.append({"lengths": lengths, "ids": ids})
+                part_chunks.append({"lengths": lengths, "ids": ids})
                 if (tokens := tokens + len(ids)) >= _TOKENS_PER_PART:
                     break
             if not tokens:
                 break
-            arrays = [(name, chunk[name]) for name in ("lengths", "ids") for chunk in held]
+            arrays = [(name, chunk[name]) for name in ("lengths", "ids") for chunk in part_chunks]
             yield NewPart("documents", f"{number:05}-{part:04}", arrays)
         if not part:
             raise UsageError(f"{files[0]} holds no text. Get it again.")
@@ -95,7 +96,7 @@ def _unit(number: int, files: Sequence[Path], read: Callable[..., Iterator[_Chun
     return Unit(name=f"documents_{number}", files=files, growth=1.5, convert=convert)
 
 
-def _blamed_on(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
+def _with_named_errors(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
     count = 0
     try:
         for lengths, ids in chunks:
@@ -109,25 +110,29 @@ def _blamed_on(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
 
 
 def _encoder(path: Path) -> Callable[[list[str]], Any]:
-    tokenizers, fix = import_optional("Tokenising", "tokenizers"), f"Give GPT-2's {TOKENIZER_FILE}"
+    tokenizers, advice = (
+        import_optional("Tokenising", "tokenizers"),
+        f"Give GPT-2's {TOKENIZER_FILE}",
+    )
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
     except Exception as error:  # The library has no class of its own for them.
         raise UsageError(
-            f"{path} is no tokenizer: {error}. {fix} in --finewebedu_tokenizer_url."
+            f"{path} is no tokenizer: {error}. {advice} in --finewebedu_tokenizer_url."
         ) from None
     if tokenizer.get_vocab_size() != VOCAB_SIZE or tokenizer.id_to_token(END_OF_TEXT) != _END:
-        raise UsageError(f"{path} is another model's. {fix} in --finewebedu_tokenizer_url.")
-    plainly = {"add_special_tokens": False, "padding": None, "truncation": None}
-    return functools.partial(tokenizer.encode_batch, **plainly)
+        raise UsageError(f"{path} is another model's. {advice} in --finewebedu_tokenizer_url.")
+    options = {"add_special_tokens": False, "padding": None, "truncation": None}
+    return functools.partial(tokenizer.encode_batch, **options)
 
 
 def _lines(path: Path) -> Iterator[list[str]]:
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         numbered = enumerate(file, 1)
         while lines := list(itertools.islice(numbered, _DOCUMENTS_AT_ONCE)):
-            for number in (n for n, line in lines if re.search("[\udc80-\udcff]", line)):
-                raise UsageError(f"{path}, line {number:,}: it is not UTF-8. Save it as that.")
+            for number, line in lines:
+                if re.search("[\udc80-\udcff]", line):  # These stand for undecodable bytes.
+                    raise UsageError(f"{path}, line {number:,}: it is not UTF-8. Save it as that.")
             yield [line.removesuffix("\n") for _, line in lines]
 
 
@@ -136,9 +141,9 @@ def _texts(path: Path) -> Iterator[list[str]]:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:
-        kinds = {field.name: field.type for field in file.schema_arrow}
-        if kinds.get("text") not in (pyarrow.string(), pyarrow.large_string()):
-            raise ValueError(f"it has no column 'text' of strings, but {', '.join(kinds)}")
+        column_types = {field.name: field.type for field in file.schema_arrow}
+        if column_types.get("text") not in (pyarrow.string(), pyarrow.large_string()):
+            raise ValueError(f"it has no column 'text' of strings, but {', '.join(column_types)}")
         for batch in file.iter_batches(_DOCUMENTS_AT_ONCE, columns=["text"], use_threads=False):
             yield batch.column("text").to_pylist()
 
@@ -157,6 +162,6 @@ def _read_ids(path: Path) -> Iterator[_Chunk]:
             if ((ids < 0) | (ids >= VOCAB_SIZE)).any():
                 raise ValueError("an id is none of GPT-2's")
             ends = np.cumsum(lengths)
-            is_open = ids[ends - 1] != END_OF_TEXT
-            ids = np.insert(ids, ends[is_open], END_OF_TEXT)
-            yield (lengths + is_open).astype(np.int32), ids.astype(np.uint16)
+            lacks_end = ids[ends - 1] != END_OF_TEXT
+            ids = np.insert(ids, ends[lacks_end], END_OF_TEXT)
+            yield (lengths + lacks_end).astype(np.int32), ids.astype(np.uint16)

@@ -31,13 +31,13 @@ class ImageNet:
         return [self.root / folder for folder in folders]
 
     def is_done(self, name: str) -> bool:
-        last = tfds.INFO_FILE if self.as_records else "*/*"
-        for folder in [] if self.as_records else self.outputs(name):
-            if any(folder.glob("*")) and not any(folder.glob(last)):
+        marker = tfds.INFO_FILE if self.as_records else "*/*"
+        for folder in self.outputs(name):
+            if not self.as_records and any(folder.glob("*")) and not any(folder.glob(marker)):
                 raise UsageError(
                     f"{folder} has no class folders. Move it away, to have it made anew."
                 )
-        if is_done := all(any(folder.glob(last)) for folder in self.outputs(name)):
+        if is_done := all(any(folder.glob(marker)) for folder in self.outputs(name)):
             message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
             logging.info(message, name, self.root)
         return is_done
@@ -46,10 +46,10 @@ class ImageNet:
         validation = imagenet_tars.validation_members(val_tar, labels)
         train = imagenet_tars.train_members(train_tar, meter)
         classes = sorted({member.folder for member in train})
-        if unknown := sorted({member.folder for member in validation} - set(classes)):
+        if unknown_labels := sorted({member.folder for member in validation} - set(classes)):
             raise UsageError(
-                f"{labels} has the label {unknown[0]!r:.40}, which is no class of {train_tar}. "
-                "Give synsets such as n01440764 in --imagenet_val_labels."
+                f"{labels} has the label {unknown_labels[0]!r:.40}, which is no class of "
+                f"{train_tar}. Give synsets such as n01440764 in --imagenet_val_labels."
             )
         splits = {"train": (train_tar, train), "validation": (val_tar, validation)}
         self._write("imagenet", splits, classes, meter)
@@ -67,7 +67,10 @@ class ImageNet:
         meter: Meter,
     ) -> None:
         if self.as_records:
-            images = {split: _in_place(*its, classes) for split, its in splits.items()}
+            images = {
+                split: _images_in_tar(tar, members, classes)
+                for split, (tar, members) in splits.items()
+            }
             imagenet_shards.write(self.root, _RECORDS[name], images, classes, meter)
             return
         for (tar, members), folder in zip(splits.values(), self.outputs(name), strict=True):
@@ -75,13 +78,13 @@ class ImageNet:
                 imagenet_tars.extract(tar, members, folder, self.threads, meter)
 
 
-def _in_place(tar: Path, members: list[Member], classes: list[str]) -> imagenet_shards.Images:
+def _images_in_tar(tar: Path, members: list[Member], classes: list[str]) -> imagenet_shards.Images:
     """Shards are packed straight from the tar file, with no copy of the images in between."""
     path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
 
     def fetch(indices: np.ndarray) -> list[EncodedImage]:
-        chosen = (members[index] for index in indices)
-        return [EncodedImage(path, None, m.offset, m.size, labels[m.folder]) for m in chosen]
+        rows = (members[index] for index in indices)
+        return [EncodedImage(path, None, row.offset, row.size, labels[row.folder]) for row in rows]
 
     names = [f"{member.folder}/{member.name}".encode() for member in members]
     return imagenet_shards.Images(

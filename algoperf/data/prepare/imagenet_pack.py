@@ -26,12 +26,17 @@ def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) 
         remarks.append(
             f"{stores.test.folder} is not ImageNet-v2 in class folders, and so is not packed."
         )
-    total = sum(images.size for its in datasets.values() for images in its.values())
-    require_room(
-        {root: total - sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)}
+    total_bytes = sum(
+        images.size for dataset_splits in datasets.values() for images in dataset_splits.values()
     )
-    for name, its in datasets.items():
-        imagenet_shards.write(root, name, its, stores.classes, meter, train_shards)
+    require_room(
+        {
+            root: total_bytes
+            - sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)
+        }
+    )
+    for name, dataset_splits in datasets.items():
+        imagenet_shards.write(root, name, dataset_splits, stores.classes, meter, train_shards)
     return remarks
 
 

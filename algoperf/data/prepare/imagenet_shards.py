@@ -47,21 +47,24 @@ def write(
 ) -> None:
     """Whole shards from an earlier try are kept. dataset_info.json is written last."""
     folder, (name, *config) = folder_of(root, dataset), dataset.split("/")
-    counts = {s: math.ceil(len(images.names) / _EXAMPLES_PER_SHARD) for s, images in splits.items()}
-    if train_shards and "train" in counts:
-        counts["train"] = min(train_shards, len(splits["train"].names))
-    _claim(folder, splits, classes, counts)
-    described = []
+    shard_counts = {
+        split: math.ceil(len(images.names) / _EXAMPLES_PER_SHARD)
+        for split, images in splits.items()
+    }
+    if train_shards and "train" in shard_counts:
+        shard_counts["train"] = min(train_shards, len(splits["train"].names))
+    _prepare_folder(folder, splits, classes, shard_counts)
+    split_infos = []
     for split, images in splits.items():
         advance = meter(f"Packing {split}", len(images.names), "images")
         order = rng.permutation(rng.derive_seed("pack", split), len(images.names))
-        parts = np.array_split(order, counts[split])
-        paths = [folder / n for n in tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))]
+        parts = np.array_split(order, shard_counts[split])
+        paths = [folder / file for file in tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))]
         for path, indices in zip(paths, parts, strict=True):
             if not path.exists():
                 _write_shard(path, images, indices)
             advance(len(indices))
-        described.append(
+        split_infos.append(
             {
                 "name": split,
                 "filepathTemplate": tfds.TEMPLATE,
@@ -76,32 +79,40 @@ def write(
         "name": name,
         "version": VERSIONS[dataset],
         "fileFormat": "tfrecord",
-        "splits": described,
+        "splits": split_infos,
     }
     write_json(folder / tfds.INFO_FILE, info | ({"configName": config[0]} if config else {}))
 
 
-def _claim(
-    folder: Path, splits: Mapping[str, Images], classes: Sequence[str], counts: Mapping[str, int]
+def _prepare_folder(
+    folder: Path,
+    splits: Mapping[str, Images],
+    classes: Sequence[str],
+    shard_counts: Mapping[str, int],
 ) -> None:
     """Shards of two different sources must never end up in one split."""
-    plans = {}
+    fingerprints = {}
     for split, images in splits.items():
-        figures = json.dumps([list(classes), counts[split], images.size]).encode()
-        plans[split] = hashlib.sha256(b"\0".join([figures, *images.names])).hexdigest()
+        figures = json.dumps([list(classes), shard_counts[split], images.size]).encode()
+        fingerprints[split] = hashlib.sha256(b"\0".join([figures, *images.names])).hexdigest()
     path = folder / _PLAN_FILE
-    earlier = path.read_text().split() if path.is_file() else []
-    changed = [split for split, plan in plans.items() if plan not in earlier]
-    is_our_draft = earlier and not (folder / tfds.INFO_FILE).exists()
-    if changed and not is_our_draft and any(folder.glob("[!.]*")):
+    stored_fingerprints = path.read_text().split() if path.is_file() else []
+    changed_splits = [
+        split
+        for split, fingerprint in fingerprints.items()
+        if fingerprint not in stored_fingerprints
+    ]
+    is_unfinished_pack = stored_fingerprints and not (folder / tfds.INFO_FILE).exists()
+    if changed_splits and not is_unfinished_pack and any(folder.glob("[!.]*")):
         raise UsageError(
             f"{folder} already holds other records. Remove it, or choose another folder."
         )
-    for shard in (found for split in changed for found in folder.glob(f"*-{split}.tfrecord-*")):
-        shard.unlink()
+    for split in changed_splits:
+        for shard in folder.glob(f"*-{split}.tfrecord-*"):
+            shard.unlink()
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write("\n".join(plans.values()))
+        file.write("\n".join(fingerprints.values()))
 
 
 def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
@@ -118,8 +129,8 @@ def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
 
 
 def _features(classes: int) -> dict[str, object]:
-    def feature(kind: str, **content: object) -> dict[str, object]:
-        return {"pythonClassName": f"tensorflow_datasets.core.features.{kind}", **content}
+    def feature(class_name: str, **content: object) -> dict[str, object]:
+        return {"pythonClassName": f"tensorflow_datasets.core.features.{class_name}", **content}
 
     image = {"dtype": "uint8", "encodingFormat": "jpeg", "shape": {"dimensions": ["-1", "-1", "3"]}}
     features = {

@@ -92,7 +92,9 @@ def train_members(archive: Path, meter: Meter) -> list[Member]:
 def validation_members(archive: Path, labels_file: Path) -> list[Member]:
     """A flat tar. Each line of the labels is the next image's synset, or a name and a synset."""
     with archive.open("rb") as file:
-        members = sorted(_checked(list(_images(file, archive)), archive), key=lambda m: m.name)
+        members = sorted(
+            _checked(list(_images(file, archive)), archive), key=lambda member: member.name
+        )
     text = read_text(labels_file, "The labels file", _MAX_LABELS_BYTES)
     rows = [re.findall(r"[^\s,;\"']+", line) for line in text.splitlines() if line[:1] != "#"]
     rows = [row for row in rows if row]
@@ -104,13 +106,19 @@ def validation_members(archive: Path, labels_file: Path) -> list[Member]:
             f"{labels_file} has labels for {sum(map(bool, synsets)):,} images, but {archive} has "
             f"{len(members):,}. Give its own in --imagenet_val_labels."
         )
-    return sorted(m._replace(folder=str(s)) for m, s in zip(members, synsets, strict=True))
+    return sorted(
+        member._replace(folder=str(synset)) for member, synset in zip(members, synsets, strict=True)
+    )
 
 
 def v2_members(archive: Path) -> list[Member]:
     """Folders that are named by label."""
     with archive.open("rb") as file:
-        members = [m for m in _images(file, archive) if re.fullmatch(r"0|[1-9]\d{0,2}", m.folder)]
+        members = [
+            member
+            for member in _images(file, archive)
+            if re.fullmatch(r"0|[1-9]\d{0,2}", member.folder)
+        ]
     return _checked(members, archive)
 
 
@@ -122,24 +130,23 @@ def unzipped(archive: Path, scratch: Path) -> Iterator[Path]:
     if is_plain:
         yield archive
         return
-    plain, limit = (
-        scratch / f"{archive.name}.unzipped",
-        _MAX_EXPANSION * archive.stat().st_size + 2**24,
-    )
+    plain_tar = scratch / f"{archive.name}.unzipped"
+    limit = _MAX_EXPANSION * archive.stat().st_size + 2**24
     scratch.mkdir(parents=True, exist_ok=True)
     try:
         try:
-            with gzip.open(archive) as source, drafted(plain) as copy:
+            with gzip.open(archive) as source, drafted(plain_tar) as copy:
                 while block := source.read(1 << 20):
-                    if copy.write(block) and copy.tell() > limit:
+                    copy.write(block)
+                    if copy.tell() > limit:
                         raise gzip.BadGzipFile(f"it expands more than {_MAX_EXPANSION}-fold")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UsageError(
                 f"{archive} cannot be unzipped: {error}. Delete it, and get it again."
             ) from None
-        yield plain
+        yield plain_tar
     finally:
-        plain.unlink(missing_ok=True)
+        plain_tar.unlink(missing_ok=True)
 
 
 def extract(
@@ -157,7 +164,7 @@ def extract(
                 path.write_bytes(os.pread(file.fileno(), member.size, member.offset))
         return len(group)
 
-    groups = [list(group) for _, group in itertools.groupby(members, lambda m: m.folder)]
+    groups = [list(group) for _, group in itertools.groupby(members, lambda member: member.folder)]
     with archive.open("rb") as file, ThreadPoolExecutor(threads) as pool:
         for count in pool.map(unpack, groups):
             advance(count)

@@ -13,8 +13,8 @@ import numpy as np
 from absl import logging
 
 from algoperf.data.datasets import librispeech
-from algoperf.data.formats import tokenizer as pieces
-from algoperf.data.formats.tokenizer import Tokenizer
+from algoperf.data.formats.tokenizer import SPLIT as TOKENIZER_SPLIT
+from algoperf.data.formats.tokenizer import UNKNOWN, Tokenizer, train
 from algoperf.data.prepare import archives, librispeech_files
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.librispeech_files import Utterance
@@ -40,104 +40,121 @@ _UTTERANCES_PER_PART = 512  # About 200 MB.
 
 
 def find(folder: Path) -> list[Unit]:
-    found = {name: place for name in SUBSETS if (place := _find_subset(folder, name))}
-    for split in (s for s in librispeech.UTTERANCES if found and s not in map(SUBSETS.get, found)):
-        names = " or ".join(name for name in SUBSETS if SUBSETS[name] == split)
-        raise UsageError(
-            f"{folder} has {', '.join(found)}, but nothing for the {split} split. Put {names} "
-            "there, as a .tar.gz or unpacked."
-        )
-    return _units(found, folder / TOKENIZER_FILE) if found else []
+    sources = {name: source for name in SUBSETS if (source := _find_subset(folder, name))}
+    for split in librispeech.UTTERANCES:
+        names = [name for name in SUBSETS if SUBSETS[name] == split]
+        if sources and sources.keys().isdisjoint(names):
+            raise UsageError(
+                f"{folder} has {', '.join(sources)}, but nothing for the {split} split. Put "
+                f"{' or '.join(names)} there, as a .tar.gz or unpacked."
+            )
+    return _units(sources, folder / TOKENIZER_FILE) if sources else []
 
 
-def of_archives(paths: Sequence[Path]) -> list[Unit]:
+def from_archives(paths: Sequence[Path]) -> list[Unit]:
     return _units(dict(zip(SUBSETS, paths, strict=True)), paths[0].with_name(TOKENIZER_FILE))
 
 
 def check(splits: Entries) -> None:
-    for split in (split for split in librispeech.UTTERANCES if split not in splits):
-        raise UsageError(
-            f"The {split} split has no utterance of at most 20 s and {_MAX_CHARACTERS} "
-            "characters. Check the raw files."
-        )
+    for split in librispeech.UTTERANCES:
+        if split not in splits:
+            raise UsageError(
+                f"The {split} split has no utterance of at most 20 s and {_MAX_CHARACTERS} "
+                "characters. Check the raw files."
+            )
 
 
 def _find_subset(folder: Path, name: str) -> Path | None:
     """The reference's list, the unpacked folder or the archive."""
-    if (listed := folder / f"{name}.csv").is_file():
-        return listed
-    for place in (folder / "LibriSpeech" / name, folder / name):
-        if any(place.glob("*/*/*.flac")):
-            return place
-    return next((path for path in [folder / f"{name}.tar.gz"] if path.is_file()), None)
+    if (id_list := folder / f"{name}.csv").is_file():
+        return id_list
+    for source in (folder / "LibriSpeech" / name, folder / name):
+        if any(source.glob("*/*/*.flac")):
+            return source
+    archive = folder / f"{name}.tar.gz"
+    return archive if archive.is_file() else None
 
 
-def _units(found: dict[str, Path], own_tokenizer: Path) -> list[Unit]:
-    first = next(iter(found.values()))
-    if own_tokenizer.exists() or any(place.suffix == ".csv" for place in found.values()):
-        tokenizer = librispeech.read_tokenizer(own_tokenizer, "The tokenizer")
-        first = own_tokenizer
+def _units(sources: dict[str, Path], tokenizer_file: Path) -> list[Unit]:
+    tokenizer_source = next(iter(sources.values()))
+    if tokenizer_file.exists() or any(source.suffix == ".csv" for source in sources.values()):
+        tokenizer = librispeech.read_tokenizer(tokenizer_file, "The tokenizer")
+        tokenizer_source = tokenizer_file
     else:
-        tokenizer = _trained_on(first)
+        tokenizer = _train_tokenizer(tokenizer_source)
 
     def keep_tokenizer(advance: Advance) -> Iterator[NewPart]:
-        yield NewPart(pieces.SPLIT, "pieces", tokenizer.as_arrays())
-        advance(first.stat().st_size)
+        yield NewPart(TOKENIZER_SPLIT, "pieces", tokenizer.as_arrays())
+        advance(tokenizer_source.stat().st_size)
 
     # With this in their names, a second try takes no ids that another tokenizer has made.
-    mark = f"{zlib.crc32(tokenizer.model):08x}"
-    units = [Unit(name=f"tokenizer-{mark}", files=[first], growth=0, convert=keep_tokenizer)]
-    for subset, place in found.items():
-        for number, (files, growth, read) in enumerate(_portions(place, tokenizer)):
+    tokenizer_crc = f"{zlib.crc32(tokenizer.model):08x}"
+    units = [
+        Unit(
+            name=f"tokenizer-{tokenizer_crc}",
+            files=[tokenizer_source],
+            growth=0,
+            convert=keep_tokenizer,
+        )
+    ]
+    for subset, source in sources.items():
+        for number, (files, growth, read) in enumerate(_portions(source, tokenizer)):
             name = f"{subset}-{number:04}"
             convert = functools.partial(_parts, SUBSETS[subset], name, read)
-            units.append(Unit(name=f"{name}-{mark}", files=files, growth=growth, convert=convert))
+            units.append(
+                Unit(name=f"{name}-{tokenizer_crc}", files=files, growth=growth, convert=convert)
+            )
     return units
 
 
-def _trained_on(place: Path) -> Tokenizer:
-    logging.info("Training the tokenizer on the transcripts in %s.", place)
-    if place.is_dir():
-        files = _on_disk(path for its in _chapters(place) for path in its if path.suffix == ".txt")
+def _train_tokenizer(source: Path) -> Tokenizer:
+    logging.info("Training the tokenizer on the transcripts in %s.", source)
+    if source.is_dir():
+        files = _on_disk(
+            path for chapter in _chapters(source) for path in chapter if path.suffix == ".txt"
+        )
     else:
-        files = archives.stream(place, _TRANSCRIPT, _MAX_FILE_BYTES, lambda _: None)
+        files = archives.stream(source, _TRANSCRIPT, _MAX_FILE_BYTES, lambda _: None)
     chapters = (librispeech_files.read_transcript(content, origin) for _, content, origin in files)
-    lines = [text for _, text in sorted(pair for its in chapters for pair in its.items())]
+    lines = [text for _, text in sorted(pair for texts in chapters for pair in texts.items())]
     if not lines:
         raise UsageError(
-            f"{place} has no transcripts, in files like 19-198.trans.txt. Get it again."
+            f"{source} has no transcripts, in files like 19-198.trans.txt. Get it again."
         )
     count = np.searchsorted(
         np.cumsum([len(line) for line in lines]), _TOKENIZER_CHARACTERS, "right"
     )
-    return pieces.train(lines[:count], librispeech.VOCAB_SIZE)
+    return train(lines[:count], librispeech.VOCAB_SIZE)
 
 
 def _portions(
-    place: Path, tokenizer: Tokenizer
+    source: Path, tokenizer: Tokenizer
 ) -> Iterator[tuple[list[Path], float, Callable[[Advance], Iterator[Utterance]]]]:
     """For each unit of a subset, its files, their growth, and what reads them."""
-    if place.is_dir():
+    if source.is_dir():
         group: list[Path] = []
-        for chapter in [*_chapters(place), []]:
+        for chapter in [*_chapters(source), []]:
             group = group + chapter
             if group and (len(group) >= _UTTERANCES_PER_PART // 2 or not chapter):
                 yield (
                     group,
                     1.7,
-                    functools.partial(_paired, functools.partial(_on_disk, group), tokenizer),
+                    functools.partial(
+                        _pair_audio_with_text, functools.partial(_on_disk, group), tokenizer
+                    ),
                 )
                 group = []
-    elif place.suffix == ".csv":
-        folder = place.with_suffix("")
-        for names in _groups(librispeech_files.read_names(place)):
+    elif source.suffix == ".csv":
+        folder = source.with_suffix("")
+        for names in _groups(librispeech_files.read_names(source)):
             files = [path for name in names for path in librispeech_files.array_files(folder, name)]
-            for path in (path for path in files if not path.is_file()):
-                raise UsageError(f"{path} is missing, though {place} lists it. Restore it.")
-            yield files, 0.25, functools.partial(_of_arrays, folder, names, tokenizer)
+            for path in files:
+                if not path.is_file():
+                    raise UsageError(f"{path} is missing, though {source} lists it. Restore it.")
+            yield files, 0.25, functools.partial(_from_arrays, folder, names, tokenizer)
     else:
-        stream = functools.partial(archives.stream, place, _RAW_FILE, _MAX_FILE_BYTES)
-        yield [place], 1.7, functools.partial(_paired, stream, tokenizer)
+        stream = functools.partial(archives.stream, source, _RAW_FILE, _MAX_FILE_BYTES)
+        yield [source], 1.7, functools.partial(_pair_audio_with_text, stream, tokenizer)
 
 
 def _chapters(subset: Path) -> Iterator[list[Path]]:
@@ -158,7 +175,7 @@ def _on_disk(paths: Iterable[Path], advance: Advance = lambda _: None) -> _Files
         advance(len(content))
 
 
-def _paired(
+def _pair_audio_with_text(
     files: Callable[[Advance], _Files], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
     """A transcript may come before or after its audio. The benchmark drops what is too long."""
@@ -168,32 +185,32 @@ def _paired(
         if file.endswith(".flac"):
             audio[file.removesuffix(".flac")] = content, origin
         else:
-            texts |= {
-                k: (v, origin)
-                for k, v in librispeech_files.read_transcript(content, origin).items()
-            }
+            transcript = librispeech_files.read_transcript(content, origin)
+            texts |= {name: (text, origin) for name, text in transcript.items()}
         for name in sorted(texts.keys() & audio.keys()):
             text, samples = texts.pop(name)[0], librispeech_files.read_flac(*audio.pop(name))
             if len(text) <= _MAX_CHARACTERS and len(samples) <= librispeech.MAX_SAMPLES:
                 yield Utterance(name, samples, np.array(tokenizer.encode([text])[0], np.int32))
         if sum(len(content) for content, _ in audio.values()) > _MAX_WAITING_BYTES:
             break
-    for _, origin in audio.values():
+    if audio:
+        _, origin = next(iter(audio.values()))
         raise UsageError(f"{origin} has no line in the .trans.txt beside it. Restore that.")
-    for name, (_, origin) in texts.items():
+    if texts:
+        name, (_, origin) = next(iter(texts.items()))
         raise UsageError(f"{origin} has a line for {name}.flac, which is missing. Restore that.")
 
 
-def _of_arrays(
+def _from_arrays(
     folder: Path, names: Sequence[str], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
-    strangers = 0
+    mismatches = 0
     for name in names:
         yield (utterance := librispeech_files.read_arrays(folder, name, tokenizer))
         ids = utterance.ids.tolist()
-        strangers += tokenizer.encode([tokenizer.decode(ids)]) != [ids]
+        mismatches += tokenizer.encode([tokenizer.decode(ids)]) != [ids]
         advance(sum(path.stat().st_size for path in librispeech_files.array_files(folder, name)))
-    if 2 * strangers > len(names):
+    if 2 * mismatches > len(names):
         raise UsageError(
             f"{folder.with_name(TOKENIZER_FILE)} did not make the ids in {folder}: it cuts their "
             "text into other pieces. Put the right one there, or prepare from the archives."
@@ -207,30 +224,32 @@ def _parts(
     advance: Advance,
 ) -> Iterator[NewPart]:
     for number, group in enumerate(_groups(read(advance))):
-        for its in [its for its in group if pieces.UNKNOWN in its.ids][:1]:
+        if misspelt_names := [clip.name for clip in group if UNKNOWN in clip.ids]:
             message = "The tokenizer lacks a character of %s, which CTC will take for a blank."
-            logging.warning(message, its.name)
-        for its in filter(_is_too_short, group):
-            raise UsageError(
-                f"The clip {its.name} has {len(its.samples):,} samples, too few to spell its text "
-                "in, so its CTC loss would be infinite. Restore the clip, or remove its line."
-            )
+            logging.warning(message, misspelt_names[0])
+        for clip in group:
+            if _is_too_short(clip):
+                raise UsageError(
+                    f"The clip {clip.name} has {len(clip.samples):,} samples, too few to spell its "
+                    "text in, so its CTC loss would be infinite. Restore the clip, or remove its "
+                    "line."
+                )
         arrays: list[tuple[str, np.ndarray]] = [
-            ("names", np.array([its.name.split("-") for its in group]).astype(np.int32)),
-            ("counts", np.array([(len(its.samples), len(its.ids)) for its in group], np.int32)),
-            *(("ids", its.ids.astype(np.uint16)) for its in group),
-            *(("samples", its.samples) for its in group),
+            ("names", np.array([clip.name.split("-") for clip in group]).astype(np.int32)),
+            ("counts", np.array([(len(clip.samples), len(clip.ids)) for clip in group], np.int32)),
+            *(("ids", clip.ids.astype(np.uint16)) for clip in group),
+            *(("samples", clip.samples) for clip in group),
         ]
         yield NewPart(split, f"{name}-{number:04}", arrays)
 
 
 def _is_too_short(utterance: Utterance) -> bool:
     """Each token takes an output, and a blank must part two that are the same."""
-    needed = len(utterance.ids) + int(np.count_nonzero(np.diff(utterance.ids) == 0))
-    return math.ceil(len(utterance.samples) / librispeech.SAMPLES_PER_OUTPUT) < needed
+    outputs_needed = len(utterance.ids) + int(np.count_nonzero(np.diff(utterance.ids) == 0))
+    return math.ceil(len(utterance.samples) / librispeech.SAMPLES_PER_OUTPUT) < outputs_needed
 
 
 def _groups(items: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, _UTTERANCES_PER_PART)):
+    iterator = iter(items)
+    while group := list(itertools.islice(iterator, _UTTERANCES_PER_PART)):
         yield group

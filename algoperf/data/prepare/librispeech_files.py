@@ -11,7 +11,7 @@ import numpy as np
 from absl import logging
 
 from algoperf.data.datasets.librispeech import MAX_SAMPLES, MAX_TOKENS, SAMPLE_RATE
-from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats.tokenizer import Tokenizer
 from algoperf.errors import UsageError, import_optional
 from algoperf.user_files import read_text
 
@@ -22,7 +22,7 @@ _ID = re.compile(rf"\b{NAME}\b", re.ASCII)
 _NO_ROW = re.compile(r"\W*|.*\bid\b.*", re.IGNORECASE)  # Only separators, or the header.
 _MAX_LIST_BYTES = 64 << 20
 # NumPy reads a header with `ast`, which in some Python 3.11s fails when two threads are in it.
-_PARSING = threading.Lock()
+_HEADER_LOCK = threading.Lock()
 
 
 class Utterance(NamedTuple):
@@ -59,13 +59,13 @@ def read_flac(content: bytes, origin: object) -> np.ndarray:
                     f"{origin} is {form[2]} at {form[0]} Hz in {form[1]} channel(s). Convert it "
                     f"to 16 bits at {SAMPLE_RATE} Hz in one."
                 )
-            samples = sound.read(wanted := min(sound.frames, MAX_SAMPLES + 1), dtype="int16")
+            samples = sound.read(sample_count := min(sound.frames, MAX_SAMPLES + 1), dtype="int16")
     except soundfile.LibsndfileError as error:
         problem = error.error_string.removeprefix("Error : ").rstrip(".")
     else:
-        if 0 < len(samples) == wanted:
+        if 0 < len(samples) == sample_count:
             return samples
-        problem = f"it has {len(samples):,} of its {wanted:,} samples"
+        problem = f"it has {len(samples):,} of its {sample_count:,} samples"
     raise UsageError(f"{origin} cannot be read as audio: {problem}. Get it again.")
 
 
@@ -73,12 +73,12 @@ def read_names(path: Path) -> list[str]:
     """From the reference's list, which has a row number and an id on each line."""
     names: dict[str, int] = {}
     for number, line in _lines(read_text(path, "The list", _MAX_LIST_BYTES)):
-        if not (found := _ID.findall(line)) and _NO_ROW.fullmatch(line):
+        if not (line_ids := _ID.findall(line)) and _NO_ROW.fullmatch(line):
             continue
-        if len(found) != 1:
+        if len(line_ids) != 1:
             raise UsageError(f"{path}, line {number}: write {line!r:.100} like '0,19-198-0001'.")
-        if names.setdefault(found[0], number) != number:
-            raise UsageError(f"{path}, line {number}: {found[0]} is there twice. Remove one.")
+        if names.setdefault(line_ids[0], number) != number:
+            raise UsageError(f"{path}, line {number}: {line_ids[0]} is there twice. Remove one.")
     if not names:
         raise UsageError(f"{path} lists no utterance. Restore it.")
     return list(names)
@@ -88,24 +88,24 @@ def array_files(folder: Path, name: str) -> list[Path]:
     return [folder / f"{name}_audio.npy", folder / f"{name}_targets.npy"]
 
 
-def read_arrays(folder: Path, name: str, tokenizer: pieces.Tokenizer) -> Utterance:
+def read_arrays(folder: Path, name: str, tokenizer: Tokenizer) -> Utterance:
     audio, targets = array_files(folder, name)
     samples = _whole_numbers(audio, MAX_SAMPLES, -(2**15), 2**15 - 1)
     ids = _whole_numbers(targets, MAX_TOKENS + 2, 0, len(tokenizer) - 1)
     return Utterance(name, samples.astype(np.int16), ids.astype(np.int32))
 
 
-def _whole_numbers(path: Path, most: int, low: int, high: int) -> np.ndarray:
+def _whole_numbers(path: Path, max_length: int, low: int, high: int) -> np.ndarray:
     try:  # Mapping takes plain numbers alone, and no more of them than the file holds.
-        with _PARSING:
+        with _HEADER_LOCK:
             array = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError, OverflowError) as error:
         raise UsageError(f"{path} is no array of numbers: {error}. Restore it.") from None
-    fits = array.dtype.kind in "iu" and array.ndim == 1 and 0 < len(array) <= most
+    fits = array.dtype.kind in "iu" and array.ndim == 1 and 0 < len(array) <= max_length
     if not (fits and low <= array.min() and array.max() <= high):
         raise UsageError(
-            f"{path} has {array.dtype} {array.shape}, but must have 1 to {most:,} whole numbers "
-            f"from {low:,} to {high:,}. Restore it."
+            f"{path} has {array.dtype} {array.shape}, but must have 1 to {max_length:,} whole "
+            f"numbers from {low:,} to {high:,}. Restore it."
         )
     return np.array(array)
 

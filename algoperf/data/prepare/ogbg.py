@@ -13,14 +13,14 @@ from algoperf.data.datasets import ogbg
 from algoperf.data.datasets.ogbg import ATOM_FEATURES, BOND_FEATURES, MISSING, SPLITS, TASKS
 from algoperf.data.formats import tfds, tfrecord
 from algoperf.data.prepare import delimited_text
-from algoperf.data.prepare.common import Advance, parsed, shard_files
+from algoperf.data.prepare.common import Advance, parse_shards, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 
 ARCHIVE = "pcba.zip"
 
-_Place: TypeAlias = Path | zipfile.Path
+_Folder: TypeAlias = Path | zipfile.Path
 
 _DTYPES = {
     "counts": np.int32,
@@ -34,26 +34,34 @@ _FEATURE, _INDEX = delimited_text.whole_numbers(0, 255), delimited_text.whole_nu
 
 
 def find(folder: Path) -> list[Unit]:
-    for place in (folder, folder / "pcba", folder / "ogbg_molpcba"):
-        if any(place.glob("raw/*-feat.csv*")):
-            files = sorted(path for path in place.glob("[rs]*/**/*.csv*") if path.is_file())
-            return [_unit(files, 25, functools.partial(_read_csv, place))]
+    for candidate in (folder, folder / "pcba", folder / "ogbg_molpcba"):
+        if any(candidate.glob("raw/*-feat.csv*")):
+            files = sorted(path for path in candidate.glob("[rs]*/**/*.csv*") if path.is_file())
+            return [_unit(files, 25, functools.partial(_read_csv, candidate))]
     if (folder / ARCHIVE).is_file():
-        return [of_archive(folder / ARCHIVE)]
-    if found := tfds.find(folder, "ogbg_molpcba"):
-        shards = {split: shard_files(found, split) for split in SPLITS}
-        files = [path for its in shards.values() for path in its]
-        return [_unit(files, 1, lambda: {s: _read_records(its) for s, its in shards.items()})]
+        return [from_archive(folder / ARCHIVE)]
+    if dataset := tfds.find(folder, "ogbg_molpcba"):
+        shards = {split: shard_files(dataset, split) for split in SPLITS}
+        files = [path for split_shards in shards.values() for path in split_shards]
+        return [
+            _unit(
+                files,
+                1,
+                lambda: {
+                    split: _read_records(split_shards) for split, split_shards in shards.items()
+                },
+            )
+        ]
     return []
 
 
-def of_archive(path: Path) -> Unit:
+def from_archive(path: Path) -> Unit:
     def read() -> dict[str, Arrays]:
         try:
             with zipfile.ZipFile(path) as archive:
                 top = zipfile.Path(archive)
-                places = (place for place in (top, *top.iterdir()) if (place / "raw/").exists())
-                return _read_csv(next(places, top))
+                folders = (folder for folder in (top, *top.iterdir()) if (folder / "raw/").exists())
+                return _read_csv(next(folders, top))
         except zipfile.BadZipFile as error:
             raise UsageError(
                 f"{path} is cut off or damaged: {error}. Delete it, and get it again."
@@ -74,7 +82,11 @@ def stored_order(split: str, indices: np.ndarray) -> np.ndarray:
 def _unit(files: Sequence[Path], growth: float, read: Callable[[], dict[str, Arrays]]) -> Unit:
     def convert(advance: Advance) -> Iterator[NewPart]:
         for split, arrays in read().items():
-            yield NewPart(split, "graphs", ((k, arrays[k].astype(t)) for k, t in _DTYPES.items()))
+            yield NewPart(
+                split,
+                "graphs",
+                ((name, arrays[name].astype(dtype)) for name, dtype in _DTYPES.items()),
+            )
         advance(sum(path.stat().st_size for path in files))
 
     return Unit(name="graphs", files=files, growth=growth, convert=convert)
@@ -91,28 +103,33 @@ _LABEL = delimited_text.ColumnType(
 )
 
 
-def _read_csv(place: _Place) -> dict[str, Arrays]:
-    def file(name: str) -> _Place:
-        for path in (place / f"{name}.csv.gz", place / f"{name}.csv"):
+def _read_csv(folder: _Folder) -> dict[str, Arrays]:
+    def file(name: str) -> _Folder:
+        for path in (folder / f"{name}.csv.gz", folder / f"{name}.csv"):
             if path.is_file():
                 return path
-        raise UsageError(f"{place} lacks {name}.csv.gz. Restore it.")
+        raise UsageError(f"{folder} lacks {name}.csv.gz. Restore it.")
 
     def read(
-        name: str, kinds: list[delimited_text.ColumnType], rows: int | None = None
+        name: str, column_types: list[delimited_text.ColumnType], rows: int | None = None
     ) -> np.ndarray:
-        with (path := file(name)).open("rb") as opened:
+        with (path := file(name)).open("rb") as stream:
             blocks = delimited_text.read_columns(
-                opened, path, delimited_text.TextFormat(",", kinds, ("", "nan", "NaN"))
+                stream, path, delimited_text.TextFormat(",", column_types, ("", "nan", "NaN"))
             )
-            table = np.concatenate([np.empty((0, len(kinds)), np.int8), *map(np.transpose, blocks)])
-        if len(table) != rows if rows is not None else not len(table):
-            wanted = "none may be empty" if rows is None else f"the other files call for {rows:,}"
-            raise UsageError(f"{path} has {len(table):,} lines, but {wanted}. Get it again.")
+            table = np.concatenate(
+                [np.empty((0, len(column_types)), np.int8), *map(np.transpose, blocks)]
+            )
+        has_right_length = len(table) > 0 if rows is None else len(table) == rows
+        if not has_right_length:
+            expectation = (
+                "none may be empty" if rows is None else f"the other files call for {rows:,}"
+            )
+            raise UsageError(f"{path} has {len(table):,} lines, but {expectation}. Get it again.")
         return table
 
-    with file("raw/graph-label").open("rb") as opened:
-        head = next(delimited_text.blocks(opened, file("raw/graph-label")))
+    with file("raw/graph-label").open("rb") as stream:
+        head = next(delimited_text.blocks(stream, file("raw/graph-label")))
         tasks = min(head.lstrip(b"\r\n").partition(b"\n")[0].count(b",") + 1, TASKS)
     atoms = read("raw/num-node-list", [_INDEX])
     bonds = read("raw/num-edge-list", [_INDEX], len(atoms))
@@ -123,22 +140,26 @@ def _read_csv(place: _Place) -> dict[str, Arrays]:
         "bonds": read("raw/edge-feat", [_FEATURE] * BOND_FEATURES, int(bonds.sum())),
         "bond_ends": read("raw/edge", [_INDEX] * 2, int(bonds.sum())),
     }
-    for line in np.flatnonzero(arrays["bond_ends"].max(axis=1) >= atoms.repeat(bonds.ravel())) + 1:
+    is_dangling = arrays["bond_ends"].max(axis=1) >= atoms.repeat(bonds.ravel())
+    if is_dangling.any():
+        line = np.argmax(is_dangling) + 1
         raise UsageError(f"{file('raw/edge')}, line {line:,}: its graph has no such atom.")
 
     splits, uses = {}, np.zeros(len(atoms), int)
-    for split, name in ((s, f"split/scaffold/{n}") for s, n in _SPLIT_FILES.items()):
+    for split, stem in _SPLIT_FILES.items():
+        name = f"split/scaffold/{stem}"
         indices = read(name, [delimited_text.whole_numbers(0, len(atoms) - 1)]).ravel()
         uses += np.bincount(indices, minlength=len(uses))
-        for line in np.flatnonzero(uses[indices] > 1)[-1:] + 1:
+        if (is_repeated := uses[indices] > 1).any():
+            line = np.flatnonzero(is_repeated)[-1] + 1
             raise UsageError(f"{file(name)}, line {line:,}: that graph is in the splits twice.")
         splits[split] = ogbg.reordered(arrays, stored_order(split, indices))
     return splits
 
 
 def _read_records(shards: dict[Path, int]) -> Arrays:
-    found = parsed(shards, _graph)
-    return {name: np.concatenate([graph[name] for graph in found]) for name in _DTYPES}
+    graphs = parse_shards(shards, _graph)
+    return {name: np.concatenate([graph[name] for graph in graphs]) for name in _DTYPES}
 
 
 def _graph(example: tfrecord.Example) -> Arrays:
@@ -148,8 +169,9 @@ def _graph(example: tfrecord.Example) -> Arrays:
         "atoms": example.floats("node_feat").reshape(atoms, ATOM_FEATURES),
         "bonds": example.floats("edge_feat").reshape(bonds, BOND_FEATURES),
     }
-    small = {name: values.astype(np.uint8) for name, values in features.items()}
-    if any((small[n] != features[n]).any() for n in small) or ((ends < 0) | (ends >= atoms)).any():
+    as_uint8 = {name: values.astype(np.uint8) for name, values in features.items()}
+    has_bad_feature = any((as_uint8[name] != features[name]).any() for name in features)
+    if has_bad_feature or ((ends < 0) | (ends >= atoms)).any():
         raise ValueError("a feature is no whole number up to 255, or a bond has no such atom")
     labels = _labels(example.floats("labels").reshape(1, TASKS))
-    return small | {"counts": np.array([[atoms, bonds]]), "labels": labels, "bond_ends": ends}
+    return as_uint8 | {"counts": np.array([[atoms, bonds]]), "labels": labels, "bond_ends": ends}

@@ -59,11 +59,11 @@ class Preparation:
     def __init__(self, request: PrepareRequest) -> None:
         self._request = request
         self._imagenet = ImageNet(request.imagenet_dir, request.as_records, request.threads)
-        self._published = common.published()
+        self._published = common.published_files()
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
         self._units: dict[str, list[tables.Unit]] = {}
-        self._tools: dict[str, list[Path]] = {}
-        self._absent: list[str] = []
+        self._tokenizer_files: dict[str, list[Path]] = {}
+        self._skipped_datasets: list[str] = []
         self._files = {
             name: self._files_to_convert(name) if name in CONVERSIONS else self._files_of(name)
             for name in request.datasets
@@ -90,37 +90,37 @@ class Preparation:
                     idx.read_examples(paths[0].parent, prefix)
         request = self._request
         return {
-            n: request.imagenet_dir if "imagenet" in n else request.data_dir
-            for n in request.datasets
-            if n not in self._absent
+            name: request.imagenet_dir if "imagenet" in name else request.data_dir
+            for name in request.datasets
+            if name not in self._skipped_datasets
         }
 
     def downloads(self) -> list[Path]:
         """The archives that a run does not need."""
         files = (
             file
-            for name, its in self._files.items()
+            for name, dataset_files in self._files.items()
             if "imagenet" in name or name in CONVERSIONS
-            for file in its
+            for file in dataset_files
         )
         return [
             file.path for file in files if file.url and file.path.parent == self._request.temp_dir
         ]
 
     def _is_done(self, name: str) -> bool:
-        if name in CONVERSIONS and tables.is_whole(folder := self._prepared(name)):
+        if name in CONVERSIONS and tables.is_whole(folder := self._prepared_folder(name)):
             message = "%s is already in %s, and is left as it is. Delete that to have it made anew."
             logging.info(message, name, folder)
-            if self._request.raw_dir or self._is_given(name):
+            if self._request.raw_dir or self._has_user_source(name):
                 logging.warning("So the raw files that you gave for %s are not read.", name)
             return True
         # The files of the small data sets are their output, and are checked again.
         return "imagenet" in name and self._imagenet.is_done(name)
 
-    def _prepared(self, name: str) -> Path:
+    def _prepared_folder(self, name: str) -> Path:
         return self._request.data_dir / name / FOLDER
 
-    def _is_given(self, name: str) -> bool:
+    def _has_user_source(self, name: str) -> bool:
         files = self._published.get(name, {"files": ()})["files"]
         return any(self._request.sources.get(file) for file in files)
 
@@ -132,15 +132,21 @@ class Preparation:
             require_folder(request.raw_dir, "--raw_dir")
             folders = [request.raw_dir / name, request.raw_dir]
         published = self._published.get(name, {"files": ()})
-        is_given = self._is_given(name)
-        tools = self._published[conversion.tool]["files"] if conversion.tool else ()
-        paths = self._tools[name] = [self._place(conversion.tool, file)[0] for file in tools]
-        found = (conversion.find(folder, *paths) for folder in folders)
-        units = [] if is_given else next(filter(None, found), [])
-        is_here = any((request.temp_dir / file).exists() for file in published["files"])
+        has_user_source = self._has_user_source(name)
+        tokenizer_files = (
+            self._published[conversion.tokenizer_group]["files"]
+            if conversion.tokenizer_group
+            else ()
+        )
+        paths = self._tokenizer_files[name] = [
+            self._locate(conversion.tokenizer_group, file)[0] for file in tokenizer_files
+        ]
+        units_by_folder = (conversion.find(folder, *paths) for folder in folders)
+        units = [] if has_user_source else next(filter(None, units_by_folder), [])
+        is_downloaded = any((request.temp_dir / file).exists() for file in published["files"])
         # With --all, --raw_dir is for the sets that have no public address.
-        must_be_here = conversion.advice or (request.raw_dir and name not in request.optional)
-        if not (units or is_given or is_here) and must_be_here:
+        must_be_local = conversion.advice or (request.raw_dir and name not in request.optional)
+        if not (units or has_user_source or is_downloaded) and must_be_local:
             advice = conversion.advice or "Put them there"
             problem = f"{folders[-1 if request.raw_dir else 0]} has no raw files of {name}."
             if name not in request.optional:
@@ -149,29 +155,37 @@ class Preparation:
                     "names and the forms that are read."
                 )
             logging.warning("%s It is passed over.", problem)
-            self._absent.append(name)
+            self._skipped_datasets.append(name)
             return []
         require_packages(f"Preparing {name}", conversion.package)
         self._units[name] = units
-        needs_tools = not units or any(path in unit.files for unit in units for path in paths)
-        raw = dict.fromkeys(path for unit in units for path in unit.files)
-        files = [self._file(name, p.name, p) for p in raw if p.name in published["files"]]
+        needs_tokenizer = not units or any(path in unit.files for unit in units for path in paths)
+        raw_paths = dict.fromkeys(path for unit in units for path in unit.files)
+        files = [
+            self._file(name, path.name, path)
+            for path in raw_paths
+            if path.name in published["files"]
+        ]
         files = files if units else self._files_of(name)
-        return files + [self._file(conversion.tool, file) for file in tools if needs_tools]
+        return files + [
+            self._file(conversion.tokenizer_group, file)
+            for file in tokenizer_files
+            if needs_tokenizer
+        ]
 
     def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
         conversion, threads = CONVERSIONS[name], self._request.threads
-        units, tools = self._units.get(name), self._tools.get(name, [])
-        archives = [path for path in archives if path not in tools]
-        if not units and archives and conversion.of_archives:
-            units = conversion.of_archives(archives, *tools)
+        units, tokenizer_files = self._units.get(name), self._tokenizer_files.get(name, [])
+        archives = [path for path in archives if path not in tokenizer_files]
+        if not units and archives and conversion.from_archives:
+            units = conversion.from_archives(archives, *tokenizer_files)
         if not units:
             return
         reasons = conversion.unofficial([path for unit in units for path in unit.files])
         for reason in reasons:
             logging.warning("Runs will be unofficial: %s.", reason)
-        folder, then = self._prepared(name), conversion.then
-        tables.write(folder, name, units, conversion.inspect, threads, meter, then, reasons)
+        folder, second_stage = self._prepared_folder(name), conversion.second_stage
+        tables.write(folder, name, units, conversion.inspect, threads, meter, second_stage, reasons)
 
     def _files_of(self, name: str) -> list[File]:
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
@@ -179,16 +193,16 @@ class Preparation:
             self._file(group, file) for group in groups for file in self._published[group]["files"]
         ]
 
-    def _place(self, group: str, name: str) -> tuple[Path, str | None]:
+    def _locate(self, group: str, name: str) -> tuple[Path, str | None]:
         """Where a file is or is to go, and where it can be downloaded."""
         request, published = self._request, self._published[group]
-        given = request.sources.get(name)
+        user_source = request.sources.get(name)
         site = published["files"][name].get("url") or published.get("url")
-        url = given or (site and site + name)
-        if request.mirror and not given:
+        url = user_source or (site and site + name)
+        if request.mirror and not user_source:
             url = f"{request.mirror.rstrip('/')}/{group}/{name}"
         if "folder" in published:
-            places = [request.data_dir / published["folder"] / name]
+            candidates = [request.data_dir / published["folder"] / name]
         else:
             folders = (
                 request.temp_dir,
@@ -196,27 +210,31 @@ class Preparation:
                 request.data_dir / "imagenet",
                 request.data_dir,
             )
-            places = [folder / name for folder in folders]
-        path = next((place for place in places if place.exists()), places[0])
-        if given and not is_link(given):
-            path, url = Path(given.removeprefix("file://")).expanduser(), None
+            candidates = [folder / name for folder in folders]
+        path = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+        if user_source and not is_link(user_source):
+            path, url = Path(user_source.removeprefix("file://")).expanduser(), None
             require_file(path, f"The file for {name},")
         return path, url
 
-    def _file(self, group: str, name: str, found: Path | None = None) -> File:
-        request, (path, url) = self._request, (found, None) if found else self._place(group, name)
-        given, figures = request.sources.get(name), self._published[group]["files"][name]
+    def _file(self, group: str, name: str, local_path: Path | None = None) -> File:
+        request, (path, url) = (
+            self._request,
+            (local_path, None) if local_path else self._locate(group, name),
+        )
+        user_source, figures = request.sources.get(name), self._published[group]["files"][name]
         if not path.exists() and (request.skip_download or not url):
-            how = "Drop --skip_download" if url else f"Give your link from {_LINKS[name]}"
-            how += ", name your copy in --finewebedu_tokenizer_url" * (group == "gpt2")
-            raise UsageError(f"{name} is needed. {how}, or put the file at {path}.")
-        own = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
+            advice = "Drop --skip_download" if url else f"Give your link from {_LINKS[name]}"
+            if group == "gpt2":
+                advice += ", name your copy in --finewebedu_tokenizer_url"
+            raise UsageError(f"{name} is needed. {advice}, or put the file at {path}.")
+        user_checksum = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
         return File(
             path=path,
             url=url,
-            checksum=own or figures["checksum"],
+            checksum=user_checksum or figures["checksum"],
             size=figures.get("size"),
-            must_match=bool(own) or not (path.exists() or given or request.mirror),
+            must_match=bool(user_checksum) or not (path.exists() or user_source or request.mirror),
         )
 
     def _check_room(self) -> None:
@@ -227,8 +245,8 @@ class Preparation:
                 needs[file.path.parent] += max(0, size - file.bytes_on_disk())
             if "imagenet" in name:
                 outputs = self._imagenet.outputs(name)
-                written = sum(map(size_of, [*outputs, *map(draft_of, outputs)]))
-                needs[self._request.imagenet_dir] += max(0, sum(sizes) - written)
+                written_bytes = sum(map(size_of, [*outputs, *map(draft_of, outputs)]))
+                needs[self._request.imagenet_dir] += max(0, sum(sizes) - written_bytes)
         require_room(needs)
 
 

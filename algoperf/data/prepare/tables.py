@@ -49,7 +49,7 @@ class Unit:
     @property
     def stamp(self) -> list[Any]:
         stats = ((path.name, path.stat()) for path in self.files)
-        return [FORMAT_VERSION, *([name, s.st_size, s.st_mtime_ns] for name, s in stats)]
+        return [FORMAT_VERSION, *([name, stat.st_size, stat.st_mtime_ns] for name, stat in stats)]
 
 
 def is_whole(folder: Path) -> bool:
@@ -63,7 +63,7 @@ def write(
     check: Callable[[Entries], None],
     threads: int,
     meter: Meter,
-    then: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
+    second_stage: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
     unofficial: Sequence[str] = (),
 ) -> None:
     """The index comes last, and only if `check` has passed it. So no run takes a part for all.
@@ -73,15 +73,17 @@ def write(
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
     (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
     with (folder / _PROGRESS / "lock").open("w") as lock:
-        _claim(lock, folder)
-        if then:
+        _lock(lock, folder)
+        if second_stage:
             scratch = folder / _PROGRESS / "scratch"
             (scratch / _PROGRESS).mkdir(parents=True, exist_ok=True)
-            show = meter(f"Reading {dataset}", sum(unit.size for unit in units), "bytes")
-            entries = itertools.chain(*_convert_all(scratch, units, threads, show).values())
-            units = then([FilePart(scratch, entry, None) for entry in entries])
-        show = meter(f"Preparing {dataset}", sum(unit.size for unit in units), "bytes")
-        splits = _convert_all(folder, units, threads, show)
+            show_progress = meter(f"Reading {dataset}", sum(unit.size for unit in units), "bytes")
+            entries = itertools.chain(
+                *_convert_all(scratch, units, threads, show_progress).values()
+            )
+            units = second_stage([FilePart(scratch, entry, None) for entry in entries])
+        show_progress = meter(f"Preparing {dataset}", sum(unit.size for unit in units), "bytes")
+        splits = _convert_all(folder, units, threads, show_progress)
         check(splits)
         sync(folder)
         index = {"format_version": FORMAT_VERSION, "dataset": dataset, "splits": splits}
@@ -89,7 +91,7 @@ def write(
     shutil.rmtree(folder / _PROGRESS)
 
 
-def _claim(lock: IO[str], folder: Path) -> None:
+def _lock(lock: IO[str], folder: Path) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -98,19 +100,21 @@ def _claim(lock: IO[str], folder: Path) -> None:
         pass  # Some network file systems have no locks.
 
 
-def _convert_all(folder: Path, units: Sequence[Unit], threads: int, show: Advance) -> Entries:
+def _convert_all(
+    folder: Path, units: Sequence[Unit], threads: int, show_progress: Advance
+) -> Entries:
     has_failed, lock = threading.Event(), threading.Lock()
 
     def advance(count: int) -> None:
         if has_failed.is_set():
             raise CancelledError
         with lock:
-            show(count)
+            show_progress(count)
 
     with ThreadPoolExecutor(threads) as pool:
         try:
-            started = [pool.submit(_convert, folder, unit, advance) for unit in units]
-            entries = [entry for future in as_completed(started) for entry in future.result()]
+            futures = [pool.submit(_convert, folder, unit, advance) for unit in units]
+            entries = [entry for future in as_completed(futures) for entry in future.result()]
         finally:
             has_failed.set()
     splits: Entries = {}
@@ -121,11 +125,11 @@ def _convert_all(folder: Path, units: Sequence[Unit], threads: int, show: Advanc
 
 def _convert(folder: Path, unit: Unit, advance: Advance) -> list[dict[str, Any]]:
     advance(0)
-    note, stamp = folder / _PROGRESS / f"{unit.name}.json", unit.stamp
-    if (entries := _finished(note, stamp)) is not None:
+    progress_file, stamp = folder / _PROGRESS / f"{unit.name}.json", unit.stamp
+    if (entries := _finished_parts(progress_file, stamp)) is not None:
         advance(unit.size)
         return entries
-    note.unlink(missing_ok=True)
+    progress_file.unlink(missing_ok=True)
     try:
         entries = [_write_part(folder, part) for part in unit.convert(advance)]
     except OSError as error:
@@ -133,18 +137,22 @@ def _convert(folder: Path, unit: Unit, advance: Advance) -> list[dict[str, Any]]
             f"{unit.files[0]} cannot be converted into {folder}: {error}. Mend that, and run the "
             "command again: it goes on where it stopped."
         ) from None
-    write_json(note, {"stamp": stamp, "parts": entries})
+    write_json(progress_file, {"stamp": stamp, "parts": entries})
     return entries
 
 
-def _finished(note: Path, stamp: list[Any]) -> list[dict[str, Any]] | None:
+def _finished_parts(progress_file: Path, stamp: list[Any]) -> list[dict[str, Any]] | None:
     try:
-        noted = json.loads(note.read_bytes())
-        parts = ((note.parents[1] / part["file"], part["bytes"]) for part in noted["parts"])
-        is_current = noted["stamp"] == stamp and all(p.stat().st_size == n for p, n in parts)
+        progress = json.loads(progress_file.read_bytes())
+        parts = (
+            (progress_file.parents[1] / part["file"], part["bytes"]) for part in progress["parts"]
+        )
+        is_current = progress["stamp"] == stamp and all(
+            path.stat().st_size == size for path, size in parts
+        )
     except (OSError, ValueError, KeyError):
         return None
-    return noted["parts"] if is_current else None
+    return progress["parts"] if is_current else None
 
 
 def _write_part(folder: Path, part: NewPart) -> dict[str, Any]:

@@ -8,8 +8,7 @@ from absl import logging
 
 from algoperf.data.datasets import wmt
 from algoperf.data.datasets.wmt import SPLITS
-from algoperf.data.formats import tfds
-from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats import tfds, tokenizer
 from algoperf.data.prepare import wmt_text
 from algoperf.data.prepare.common import Advance, shard_files
 from algoperf.data.prepare.tables import NewPart, Unit
@@ -21,7 +20,7 @@ ROWS = {"train": wmt.TRAIN_PAIRS, "validation": wmt.VALIDATION_PAIRS, "test": wm
 
 _TOKENIZER_TEXT_BYTES = 10**7
 _PAIRS_AT_ONCE = 50_000
-_OWN = [wmt_text.subset(split, split, split) for split in SPLITS]
+_PLAIN_SUBSETS = [wmt_text.make_subset(split, split, split) for split in SPLITS]
 _RECORDS = dict(zip(SPLITS, ("wmt17_translate", "wmt14_translate", "wmt14_translate"), strict=True))
 
 
@@ -34,61 +33,71 @@ def find(folder: Path) -> list[Unit]:
             if dataset is None:
                 raise UsageError(f"{folder} lacks {_RECORDS[split]}/de-en, which has {split}.")
             shards[split] = shard_files(dataset, split)
-        files = [path for its in shards.values() for path in its]
-        return [_unit(folder, files, 0.4, lambda split: wmt_text.of_records(shards[split]))]
+        files = [path for split_shards in shards.values() for path in split_shards]
+        return [_unit(folder, files, 0.4, lambda split: wmt_text.from_records(shards[split]))]
     if archives := _all_or_none(folder, list(ARCHIVES)):
-        return of_archives(archives)
-    for subsets in (PUBLISHED, _OWN):
-        if files := _all_or_none(folder, [name for its in subsets for name in its.members]):
+        return from_archives(archives)
+    for subsets in (PUBLISHED, _PLAIN_SUBSETS):
+        if files := _all_or_none(folder, [name for subset in subsets for name in subset.members]):
             read = functools.partial(
-                wmt_text.of_texts, subsets=subsets, read=wmt_text.in_folder(folder)
+                wmt_text.from_texts, subsets=subsets, read=wmt_text.in_folder(folder)
             )
             return [_unit(folder, files, 0.6, read)]
     return []
 
 
-def of_archives(paths: Sequence[Path]) -> list[Unit]:
-    read = functools.partial(wmt_text.of_texts, subsets=PUBLISHED, read=wmt_text.in_archives(paths))
+def from_archives(paths: Sequence[Path]) -> list[Unit]:
+    read = functools.partial(
+        wmt_text.from_texts, subsets=PUBLISHED, read=wmt_text.in_archives(paths)
+    )
     return [_unit(paths[0].parent, paths, 0.6, read)]
 
 
 def _all_or_none(folder: Path, names: Sequence[str]) -> list[Path]:
-    present = [name for name in names if (folder / name).is_file()]
-    if present and (absent := [name for name in names if name not in present]):
-        raise UsageError(f"{folder} has {present[0]}, but lacks {', '.join(absent)}. Add that.")
-    return [folder / name for name in present]
+    present_names = [name for name in names if (folder / name).is_file()]
+    if present_names and (absent_names := [name for name in names if name not in present_names]):
+        raise UsageError(
+            f"{folder} has {present_names[0]}, but lacks {', '.join(absent_names)}. Add that."
+        )
+    return [folder / name for name in present_names]
 
 
 def _unit(
     folder: Path, files: Sequence[Path], growth: float, read: Callable[[str], list[Pair]]
 ) -> Unit:
-    given = [path for path in [folder / TOKENIZER_FILE] if path.is_file()]
-    files = [*files, *given]
+    model_file = folder / TOKENIZER_FILE
+    has_model = model_file.is_file()
+    if has_model:
+        files = [*files, model_file]
 
     def convert(advance: Advance) -> Iterator[NewPart]:
-        tokenizer = pieces.Tokenizer(given[0].read_bytes(), given[0]) if given else None
+        vocabulary = tokenizer.Tokenizer(model_file.read_bytes(), model_file) if has_model else None
         texts = {split: read(split) for split in SPLITS}
-        if tokenizer is None:
-            tokenizer = pieces.train(_tokenizer_text(texts["train"]), wmt.VOCAB_SIZE)
+        if vocabulary is None:
+            vocabulary = tokenizer.train(_tokenizer_text(texts["train"]), wmt.VOCAB_SIZE)
         else:
-            logging.info("The tokenizer is %s.", given[0])
-        yield NewPart(pieces.SPLIT, "model", tokenizer.as_arrays())
+            logging.info("The tokenizer is %s.", model_file)
+        yield NewPart(tokenizer.SPLIT, "model", vocabulary.as_arrays())
         bytes_per_pair = sum(path.stat().st_size for path in files) / sum(map(len, texts.values()))
-        for split, its in texts.items():
+        for split, pairs in texts.items():
             chunks = []
-            for start in range(0, len(its), _PAIRS_AT_ONCE):
-                chunk = its[start : start + _PAIRS_AT_ONCE]
-                chunks.append(wmt.as_arrays(tokenizer.encode([s for p in chunk for s in p])))
+            for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+                chunk = pairs[start : start + _PAIRS_AT_ONCE]
+                chunks.append(
+                    wmt.as_arrays(vocabulary.encode([text for pair in chunk for text in pair]))
+                )
                 advance(int(bytes_per_pair * len(chunk)))
-            yield NewPart(split, "pairs", [(k, c[k]) for k in chunks[0] for c in chunks])
+            yield NewPart(
+                split, "pairs", [(key, arrays[key]) for key in chunks[0] for arrays in chunks]
+            )
 
     return Unit(name="pairs", files=files, growth=growth, convert=convert)
 
 
 def _tokenizer_text(train: Sequence[Pair]) -> Iterator[str]:
-    written = 0
+    byte_count = 0
     for pair in train:
-        if written >= _TOKENIZER_TEXT_BYTES:
+        if byte_count >= _TOKENIZER_TEXT_BYTES:
             return
         yield from pair
-        written += sum(len(line.encode()) + 1 for line in pair)
+        byte_count += sum(len(line.encode()) + 1 for line in pair)

@@ -13,7 +13,7 @@ import numpy as np
 
 from algoperf.data.formats import tfrecord
 from algoperf.data.pipeline import shuffling
-from algoperf.data.prepare.common import parsed
+from algoperf.data.prepare.common import parse_shards
 from algoperf.errors import UsageError
 
 Pair: TypeAlias = tuple[str, str]  # German and English.
@@ -30,21 +30,21 @@ class Subset(NamedTuple):
     members: tuple[str, str]
 
 
-def subset(split: str, name: str, stem: str) -> Subset:
+def make_subset(split: str, name: str, stem: str) -> Subset:
     return Subset(split, name, (f"{stem}.de", f"{stem}.en"))
 
 
 ARCHIVES = {
     "training-parallel-europarl-v7.tgz": [
-        subset("train", "europarl_v7", "training/europarl-v7.de-en")
+        make_subset("train", "europarl_v7", "training/europarl-v7.de-en")
     ],
-    "training-parallel-commoncrawl.tgz": [subset("train", "commoncrawl", "commoncrawl.de-en")],
+    "training-parallel-commoncrawl.tgz": [make_subset("train", "commoncrawl", "commoncrawl.de-en")],
     "training-parallel-nc-v12.tgz": [
-        subset("train", "newscommentary_v12", "training/news-commentary-v12.de-en")
+        make_subset("train", "newscommentary_v12", "training/news-commentary-v12.de-en")
     ],
-    "rapid2016.tgz": [subset("train", "rapid_2016", "rapid2016.de-en")],
+    "rapid2016.tgz": [make_subset("train", "rapid_2016", "rapid2016.de-en")],
     "dev.tgz": [
-        subset("validation", "newstest2013", "dev/newstest2013"),
+        make_subset("validation", "newstest2013", "dev/newstest2013"),
         Subset(
             "test",
             "newstest2014",
@@ -52,7 +52,7 @@ ARCHIVES = {
         ),
     ],
 }
-PUBLISHED = [its for subsets in ARCHIVES.values() for its in subsets]
+PUBLISHED = [subset for subsets in ARCHIVES.values() for subset in subsets]
 
 
 def in_folder(folder: Path) -> Read:
@@ -61,27 +61,27 @@ def in_folder(folder: Path) -> Read:
 
 def in_archives(archives: Sequence[Path]) -> Read:
     """They are in the order of ARCHIVES. Each is read once, and nothing is unpacked to disk."""
-    ready: dict[str, tuple[bytes, object]] = {}
+    unclaimed_members: dict[str, tuple[bytes, object]] = {}
 
     def read(member: str) -> tuple[bytes, object]:
         for archive, subsets in zip(archives, ARCHIVES.values(), strict=True):
-            members = [name for its in subsets for name in its.members]
-            if member in members and member not in ready:
-                ready.update(_members(archive, members))
-        return ready.pop(member)
+            members = [name for subset in subsets for name in subset.members]
+            if member in members and member not in unclaimed_members:
+                unclaimed_members.update(_members(archive, members))
+        return unclaimed_members.pop(member)
 
     return read
 
 
-def _members(archive: Path, wanted: Sequence[str]) -> dict[str, tuple[bytes, object]]:
-    found: dict[str, tuple[bytes, object]] = {}
+def _members(archive: Path, names: Sequence[str]) -> dict[str, tuple[bytes, object]]:
+    contents: dict[str, tuple[bytes, object]] = {}
     try:
         with tarfile.open(archive) as tar:
             for entry in tar:
                 name = entry.name.removeprefix("./")
-                is_wanted = name in wanted and entry.isreg() and entry.size <= _MAX_MEMBER_BYTES
+                is_wanted = name in names and entry.isreg() and entry.size <= _MAX_MEMBER_BYTES
                 if is_wanted and (file := tar.extractfile(entry)):
-                    found[name] = file.read(), f"{name} in {archive}"
+                    contents[name] = file.read(), f"{name} in {archive}"
             while tar.fileobj.read(1 << 20):  # Only at its end does gzip compare its checksum.
                 pass
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
@@ -89,18 +89,19 @@ def _members(archive: Path, wanted: Sequence[str]) -> dict[str, tuple[bytes, obj
         raise UsageError(
             f"{archive} is cut off or damaged: {reason}. Delete it, and get it again."
         ) from None
-    for name in (name for name in wanted if name not in found):
-        raise UsageError(f"{archive} lacks {name}. It is not the published archive; get that.")
-    return found
+    for name in names:
+        if name not in contents:
+            raise UsageError(f"{archive} lacks {name}. It is not the published archive; get that.")
+    return contents
 
 
-def of_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
+def from_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
     """A pair with an empty side is dropped."""
     pairs: list[Pair] = []
     hashes = bytearray()
-    for its in (its for its in subsets if its.split == split):
-        sides, origins, before = [], [], len(pairs)
-        for member in its.members:
+    for subset in (subset for subset in subsets if subset.split == split):
+        sides, origins, earlier_count = [], [], len(pairs)
+        for member in subset.members:
             content, origin = read(member)
             sides.append(_sentences(content, origin, member.endswith(".sgm")))
             origins.append(origin)
@@ -113,13 +114,13 @@ def of_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
         for line, pair in enumerate(zip(german, english, strict=False)):
             if all(pair):
                 pairs.append(pair)
-                key = f"{split}{its.name}/0/{line}".encode()
+                key = f"{split}{subset.name}/0/{line}".encode()
                 hashes += hashlib.md5(key, usedforsecurity=False).digest()
-        if len(pairs) == before or not all(any(map(str.strip, side)) for side in sides):
+        if len(pairs) == earlier_count or not all(any(map(str.strip, side)) for side in sides):
             raise UsageError(f"{origins[0]} and {origins[1]} hold no pair. Get them again.")
-    stored = np.argsort(np.frombuffer(hashes, "S16"))
+    stored_order = np.argsort(np.frombuffer(hashes, "S16"))
     shards = shuffling.equal_files(len(pairs), _TRAIN_SHARDS if split == "train" else 1)
-    return [pairs[n] for n in stored[shuffling.in_turns(shards, _BLOCK)].tolist()]
+    return [pairs[n] for n in stored_order[shuffling.in_turns(shards, _BLOCK)].tolist()]
 
 
 def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
@@ -129,16 +130,16 @@ def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{origin}, line {line:,}: it is not UTF-8. Save it as that.") from None
     # The published files have stray carriage returns, which end no line.
-    ends = text.count("\n")
-    newline = "\r" if not ends else "\r\n" if text.count("\r\n") == ends else "\n"
+    newline_count = text.count("\n")
+    newline = "\r" if not newline_count else "\r\n" if text.count("\r\n") == newline_count else "\n"
     lines = text.removesuffix(newline).split(newline) if text else []
     return [match[1] for match in map(_SEGMENT.search, lines) if match] if is_sgm else lines
 
 
-def of_records(shards: Mapping[Path, int]) -> list[Pair]:
-    pairs = parsed(shards, _pair)
+def from_records(shards: Mapping[Path, int]) -> list[Pair]:
+    pairs = parse_shards(shards, _pair)
     edges = itertools.pairwise(itertools.accumulate(shards.values(), initial=0))
-    order = shuffling.in_turns([np.arange(*its) for its in edges], _BLOCK)
+    order = shuffling.in_turns([np.arange(*bounds) for bounds in edges], _BLOCK)
     return [pairs[n] for n in order.tolist()]
 
 

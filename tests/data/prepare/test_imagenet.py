@@ -17,9 +17,7 @@ import pytest
 
 from algoperf.data.prepare import recipes
 from tests import support
-from tests.data import raw_speech as speech
-from tests.data import raw_tables
-from tests.data import raw_text as texts
+from tests.data import raw_speech, raw_tables, raw_text
 from tests.support import command, contents, labelled_crops, opened
 
 TRAIN, VAL = f"/imagenet/{recipes.TRAIN_TAR}", f"/imagenet/{recipes.VAL_TAR}"
@@ -44,9 +42,9 @@ def published(imagenet, tmp_path_factory):
         support.write_idx(small / name, prefix, 60)
     files = {f"/{name}": content for name, content in contents(small).items()}
     support.write_binary_cifar(small / "cifar" / "cifar-10-batches-bin")
-    files |= texts.published()
+    files |= raw_text.published()
     validation = list(contents(imagenet / "val").items())[::-1]
-    spoken = speech.archives(speech.write_folders(small / "spoken"))
+    spoken = raw_speech.archives(raw_speech.write_folders(small / "spoken"))
     return files | {
         "/cifar/cifar-10-binary.tar.gz": gzip.compress(tar(contents(small / "cifar"))),
         "/ogbg/pcba.zip": raw_tables.zipped(raw_tables.write_ogbg(small / "pcba")),
@@ -110,7 +108,7 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
     names = ("mnist", "fashion_mnist", "cifar", "imagenet_vit", "ogbg")
     assert [len(opened(name, site.data).whole["test"]) for name in names] == [60, 60, 8, 6, 20]
     assert len(opened("librispeech_conformer", site.data).whole["train"]) == 21
-    assert [len(opened(name, site.data).whole["validation"]) for name in texts.NAMES] == [11, 4]
+    assert [len(opened(name, site.data).whole["validation"]) for name in raw_text.NAMES] == [11, 4]
 
     before, site.quota = contents(site.data), -1
     site.prepare("--all", f"--framework={layout}")
@@ -227,5 +225,7 @@ def test_the_references_script_takes_tar_files_that_are_already_there(site, publ
     )
     script = [sys.executable, support.ROOT / "datasets" / "dataset_setup.py", *flags.split()]
     subprocess.run([*script, "--data_dir", site.data, "--imagenet_val_labels", labels], check=True)
-    ours, original = (opened("imagenet_resnet", f).whole["validation"] for f in (folder, imagenet))
-    np.testing.assert_equal(labelled_crops(ours), labelled_crops(original))
+    prepared, original = (
+        opened("imagenet_resnet", f).whole["validation"] for f in (folder, imagenet)
+    )
+    np.testing.assert_equal(labelled_crops(prepared), labelled_crops(original))

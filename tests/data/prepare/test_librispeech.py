@@ -37,7 +37,7 @@ def folders(corpus, tmp_path):
 
 
 @pytest.fixture
-def references(spoken, tmp_path):
+def reference_layout(spoken, tmp_path):
     return raw_speech.write_references_layout(tmp_path / "librispeech", tokenizer_in(spoken))
 
 
@@ -53,24 +53,28 @@ def everything(folder, **inputs):
 
 def test_each_utterance_has_its_samples_and_its_text(spoken):
     for split, source in opened(NAME, spoken, **raw_speech.WHOLE).whole.items():
-        subsets = (name for name, its in librispeech.SUBSETS.items() if its == split)
-        expected, found = (
+        subsets = (
+            name for name, subset_split in librispeech.SUBSETS.items() if subset_split == split
+        )
+        expected, arrays = (
             {k: v for s in subsets for k, v in raw_speech.texts(s).items()},
             examples(source),
         )
         assert len(source) == len(expected)
         for row, (name, text) in enumerate(expected.items()):
-            samples, tokens = found["counts"][row]
-            np.testing.assert_equal(found["samples"][row, :samples], raw_speech.samples_of(name))
-            assert not found["samples"][row, samples:].any()
-            assert source.vocabulary.decode(found["ids"][row, :tokens]) == text
-            assert found["ids"][row, tokens - 1 :].tolist() == [tokenizer.END] + [0] * (16 - tokens)
+            samples, tokens = arrays["counts"][row]
+            np.testing.assert_equal(arrays["samples"][row, :samples], raw_speech.samples_of(name))
+            assert not arrays["samples"][row, samples:].any()
+            assert source.vocabulary.decode(arrays["ids"][row, :tokens]) == text
+            assert arrays["ids"][row, tokens - 1 :].tolist() == [tokenizer.END] + [0] * (
+                16 - tokens
+            )
 
 
 def test_an_epoch_is_a_new_permutation_without_its_remainder(spoken):
     dataset = opened(NAME, spoken, **raw_speech.WHOLE)
-    found = batches(dataset.task.train_stream(dataset.sources["train"], 4, 0), 10)
-    first, second = np.reshape([batch["counts"][:, 0] for batch in found], (2, 20)).tolist()
+    two_epochs = batches(dataset.task.train_stream(dataset.sources["train"], 4, 0), 10)
+    first, second = np.reshape([batch["counts"][:, 0] for batch in two_epochs], (2, 20)).tolist()
     assert len(set(first)) == len(set(second)) == 20
     assert first != second
 
@@ -83,10 +87,10 @@ def test_archives_give_the_batches_of_folders(corpus, spoken, prepare, tmp_path,
     np.testing.assert_equal(everything(tmp_path), everything(spoken))
 
 
-def test_the_references_layout_gives_them_too(references, spoken, prepare, tmp_path):
-    listed = references / "dev-clean.csv"
-    listed.write_bytes(
-        (listed.read_text().upper() + ",").replace("\n", ",\r\n").encode("utf-8-sig")
+def test_the_references_layout_gives_them_too(reference_layout, spoken, prepare, tmp_path):
+    id_list = reference_layout / "dev-clean.csv"
+    id_list.write_bytes(
+        (id_list.read_text().upper() + ",").replace("\n", ",\r\n").encode("utf-8-sig")
     )
     prepare()
     np.testing.assert_equal(everything(tmp_path), everything(spoken))
@@ -160,8 +164,8 @@ def test_a_second_try_keeps_no_ids_of_another_tokenizer(folders, prepare, tmp_pa
     )
     prepare()
     source = opened(NAME, tmp_path, **raw_speech.WHOLE).whole["train"]
-    found = [source.vocabulary.decode(ids[ids > 0]) for ids in examples(source)["ids"][:7]]
-    assert found == list(raw_speech.texts("train-clean-100").values())
+    texts = [source.vocabulary.decode(ids[ids > 0]) for ids in examples(source)["ids"][:7]]
+    assert texts == list(raw_speech.texts("train-clean-100").values())
 
 
 class Trap:
@@ -181,14 +185,18 @@ class Trap:
         ("targets", lambda _: np.array([999]), "targets.npy has int64"),
     ],
 )
-def test_a_wrong_array_is_named_and_never_run(kind, array, words, references, prepare, tmp_path):
-    np.save(references / "dev-clean" / f"12-98-0001_{kind}.npy", array(Trap(tmp_path / "ran")))
+def test_a_wrong_array_is_named_and_never_run(
+    kind, array, words, reference_layout, prepare, tmp_path
+):
+    np.save(
+        reference_layout / "dev-clean" / f"12-98-0001_{kind}.npy", array(Trap(tmp_path / "ran"))
+    )
     assert words in prepare(expect=2)
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_references_layout_needs_the_tokenizer_that_made_it(references, prepare):
-    (path := references / "spm_model.vocab").unlink()
+def test_the_references_layout_needs_the_tokenizer_that_made_it(reference_layout, prepare):
+    (path := reference_layout / "spm_model.vocab").unlink()
     assert "spm_model.vocab does not exist" in prepare(expect=2)
     words = ["QUICK", "BROWN", "FOXES", "JUMP", "OVER", "LAZY", "DOGS"]
     path.write_bytes(tokenizer.train(map(" ".join, itertools.permutations(words, 3)), 99).model)

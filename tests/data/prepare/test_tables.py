@@ -160,9 +160,9 @@ def test_fastmris_archives_give_the_same_unless_cut_off(lost, prepare, raw_dir, 
         content = raw_tables.tar_xz(raw_dir / "fastmri" / f"knee_singlecoil_{split}")
         (path := tmp_path / f"{split}.tar.xz").write_bytes(content[: len(content) - lost])
         links.append(f"--fastmri_knee_singlecoil_{split}_url={path}")
-    said = prepare("fastmri", *links, expect=2 if lost else 0)
+    printed = prepare("fastmri", *links, expect=2 if lost else 0)
     assert is_same("fastmri", tmp_path, prepared) == (not lost)
-    assert ("train.tar.xz is cut off or damaged after file00" in said) == bool(lost)
+    assert ("train.tar.xz is cut off or damaged after file00" in printed) == bool(lost)
 
 
 def test_ogbgs_archive_gives_the_same_unless_cut_off(prepare, raw_dir, prepared, tmp_path):

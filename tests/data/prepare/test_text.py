@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow
 import pytest
 
-from algoperf.data.datasets import finewebedu as blocks
-from algoperf.data.datasets.finewebedu import END_OF_TEXT
+from algoperf.data.datasets.finewebedu import END_OF_TEXT, TRAIN_BLOCKS
 from algoperf.data.formats import tfds, tfrecord, tokenizer
 from algoperf.data.prepare import finewebedu, wmt
 from algoperf.errors import UsageError
 from tests import support
-from tests.data import raw_text as raw
+from tests.data import raw_text
 from tests.data.raw_tables import batches
 from tests.fixtures.text import prepare_both
 from tests.storage import servers
@@ -32,7 +31,7 @@ def prepare(tmp_path, capsys):
     """Its raw files go in the data set's own folder, where the reference keeps them."""
 
     def run(name, files, *more, expect=0):
-        raw.write_files(tmp_path / name, files)
+        raw_text.write_files(tmp_path / name, files)
         flags = f"--{name}", f"--data_dir={tmp_path}", "--skip_download"
         flags += ("--num_decompression_threads=1",)
         return command(capsys, "data", "prepare", *flags, *more, expect=expect).err
@@ -41,15 +40,15 @@ def prepare(tmp_path, capsys):
 
 
 @pytest.fixture
-def with_tokenizer(raw_text):
-    return f"--finewebedu_tokenizer_url={raw_text / 'tokenizer.json'}"
+def with_tokenizer(raw_text_dir):
+    return f"--finewebedu_tokenizer_url={raw_text_dir / 'tokenizer.json'}"
 
 
 def is_same(name, folder, other):
-    ours, theirs = (contents(its / name / "prepared") for its in (folder, other))
-    for files in (ours, theirs):
+    actual, expected = (contents(root / name / "prepared") for root in (folder, other))
+    for files in (actual, expected):
         files["index.json"] = json.loads(files["index.json"])["splits"]
-    return ours == theirs
+    return actual == expected
 
 
 def stored_pairs(folder, split):
@@ -62,9 +61,9 @@ def stored_pairs(folder, split):
 
 
 def stored_tokens(folder, split):
-    found = examples(opened("finewebedu_lm", folder, **WHOLE["finewebedu_lm"]).whole[split])
-    np.testing.assert_equal(found["inputs"][:, 1:], found["targets"][:, :-1])
-    return np.hstack([found["inputs"][:, :1], found["targets"]]).ravel()
+    arrays = examples(opened("finewebedu_lm", folder, **WHOLE["finewebedu_lm"]).whole[split])
+    np.testing.assert_equal(arrays["inputs"][:, 1:], arrays["targets"][:, :-1])
+    return np.hstack([arrays["inputs"][:, :1], arrays["targets"]]).ravel()
 
 
 def shards_of(split):
@@ -72,8 +71,8 @@ def shards_of(split):
     names = {"validation": ["newstest2013"], "test": ["newstest2014"]}
     keyed = sorted(
         (int(hashlib.md5(f"{split}{name}/0/{line}".encode()).hexdigest(), 16), pair)
-        for name in names.get(split, list(raw.subsets())[:4])
-        for line, pair in enumerate(raw.subsets()[name])
+        for name in names.get(split, list(raw_text.subsets())[:4])
+        for line, pair in enumerate(raw_text.subsets()[name])
     )
     count = 16 if split == "train" else 1
     edges = [round(len(keyed) * n / count) for n in range(count + 1)]
@@ -88,8 +87,8 @@ def records():
             info["splits"].append({"name": split, "shardLengths": list(map(len, shards))})
             names = tfds.shard_names(tfds.TEMPLATE, name, split, len(shards))
             for file, shard in zip(names, shards, strict=True):
-                each = (tfrecord.encode({"de": d.encode(), "en": e.encode()}) for d, e in shard)
-                files[f"{name}/de-en/1.0.0/{file}"] = b"".join(each)
+                encoded = (tfrecord.encode({"de": d.encode(), "en": e.encode()}) for d, e in shard)
+                files[f"{name}/de-en/1.0.0/{file}"] = b"".join(encoded)
         files[f"{name}/de-en/1.0.0/dataset_info.json"] = json.dumps(info).encode()
     return files
 
@@ -115,10 +114,14 @@ def test_pairs_are_in_the_order_in_which_tensorflow_datasets_reads_them(split, t
 @pytest.mark.parametrize(
     "files",
     [
-        raw.archives,
+        raw_text.archives,
         records,
-        lambda: {k: b"\xef\xbb\xbf" + v.replace(b"\n", b"\r\n") for k, v in raw.members().items()},
-        lambda: {k: v + b"\n\n" if "de" in k[-6:] else v[:-1] for k, v in raw.members().items()},
+        lambda: {
+            k: b"\xef\xbb\xbf" + v.replace(b"\n", b"\r\n") for k, v in raw_text.members().items()
+        },
+        lambda: {
+            k: v + b"\n\n" if "de" in k[-6:] else v[:-1] for k, v in raw_text.members().items()
+        },
     ],
     ids=["archives", "records", "from Windows", "other last lines"],
 )
@@ -129,23 +132,23 @@ def test_each_form_of_the_pairs_gives_the_same(files, prepare, texts, tmp_path):
 
 def test_only_a_newline_ends_a_sentence_and_a_pair_needs_both_sides(prepare, tmp_path):
     pairs = [("a\rb", "c d"), ("", "e"), ("f", ""), ("g\u2028h", "i")]
-    raw.write_pairs(tmp_path / "wmt", **dict.fromkeys(SPLITS, pairs))
+    raw_text.write_pairs(tmp_path / "wmt", **dict.fromkeys(SPLITS, pairs))
     prepare("wmt", {})
     assert sorted(stored_pairs(tmp_path, "test")) == [("a b", "c d"), ("g h", "i")]
 
 
 def test_the_references_tokenizer_is_used_if_it_is_there(prepare, tmp_path):
-    theirs = tokenizer.train(["null zero one"], 100)
-    prepare("wmt", raw.members() | {wmt.TOKENIZER_FILE: theirs.model})
+    reference = tokenizer.train(["null zero one"], 100)
+    prepare("wmt", raw_text.members() | {wmt.TOKENIZER_FILE: reference.model})
     dataset = opened("wmt", tmp_path, **WHOLE["wmt"])
-    assert dataset.sources["test"].vocabulary.model == theirs.model
-    assert f"the tokenizer has {len(theirs)} pieces, not 32,000" in dataset.unofficial
+    assert dataset.sources["test"].vocabulary.model == reference.model
+    assert f"the tokenizer has {len(reference)} pieces, not 32,000" in dataset.unofficial
     assert any("⁇" in english for _, english in stored_pairs(tmp_path, "test"))
 
 
 def test_the_tokenizer_learns_from_the_first_pairs_alone(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(wmt, "_TOKENIZER_TEXT_BYTES", 1)
-    prepare("wmt", raw.members())
+    prepare("wmt", raw_text.members())
     known = set("".join(shards_of("train")[0][0]))
     assert set("".join(sum(stored_pairs(tmp_path, "train"), ()))) == known | {"⁇"}
 
@@ -157,16 +160,26 @@ def changed(files, name, change):
 @pytest.mark.parametrize(
     ("files", "name", "change", "words"),
     [
-        (raw.members, f"{EUROPARL}.en", lambda b: b"more\n" + b, "has 150 sentences, but"),
-        (raw.members, f"{EUROPARL}.de", lambda b: b"\n\n\xfc" + b, "de, line 3: it is not UTF-8"),
-        (raw.members, "dev/newstest2013.en", lambda b: b"\n" * 11, "hold no pair"),
-        (raw.members, "dev/newstest2013.en", lambda b: b" \n" * 11, "hold no pair"),
-        (raw.members, "dev/newstest2013.de", lambda b: b"", "has 0 sentences"),
-        (raw.members, "rapid2016.de-en.en", lambda b: None, "lacks rapid2016.de-en.en"),
-        (raw.members, wmt.TOKENIZER_FILE, lambda b: b"text", "is no SentencePiece model"),
-        (raw.archives, "dev.tgz", lambda b: b[:-9], "dev.tgz is cut off or damaged"),
-        (raw.archives, "dev.tgz", lambda b: b"<html>", "dev.tgz is cut off or damaged"),
-        (raw.archives, "dev.tgz", lambda b: raw.archives()["rapid2016.tgz"], "lacks dev/news"),
+        (raw_text.members, f"{EUROPARL}.en", lambda b: b"more\n" + b, "has 150 sentences, but"),
+        (
+            raw_text.members,
+            f"{EUROPARL}.de",
+            lambda b: b"\n\n\xfc" + b,
+            "de, line 3: it is not UTF-8",
+        ),
+        (raw_text.members, "dev/newstest2013.en", lambda b: b"\n" * 11, "hold no pair"),
+        (raw_text.members, "dev/newstest2013.en", lambda b: b" \n" * 11, "hold no pair"),
+        (raw_text.members, "dev/newstest2013.de", lambda b: b"", "has 0 sentences"),
+        (raw_text.members, "rapid2016.de-en.en", lambda b: None, "lacks rapid2016.de-en.en"),
+        (raw_text.members, wmt.TOKENIZER_FILE, lambda b: b"text", "is no SentencePiece model"),
+        (raw_text.archives, "dev.tgz", lambda b: b[:-9], "dev.tgz is cut off or damaged"),
+        (raw_text.archives, "dev.tgz", lambda b: b"<html>", "dev.tgz is cut off or damaged"),
+        (
+            raw_text.archives,
+            "dev.tgz",
+            lambda b: raw_text.archives()["rapid2016.tgz"],
+            "lacks dev/news",
+        ),
         (
             records,
             "wmt14_translate/de-en/1.0.0/wmt14_translate-test.tfrecord-00000-of-00001",
@@ -182,7 +195,7 @@ def test_a_bad_file_of_pairs_is_named(files, name, change, words, prepare, tmp_p
 
 
 def test_documents_are_shuffled_whole_and_none_is_in_both_splits(texts):
-    documents = {ids[0]: [*ids, END_OF_TEXT] for ids in raw.documents()}
+    documents = {ids[0]: [*ids, END_OF_TEXT] for ids in raw_text.documents()}
     firsts = {}
     for split in ("train", "validation"):
         tokens = stored_tokens(texts, split)
@@ -202,7 +215,7 @@ def test_parts_follow_on_from_one_another(prepare, with_tokenizer, texts, tmp_pa
     monkeypatch.setattr(finewebedu, "BLOCKS_PER_PART", 3)
     monkeypatch.setattr("algoperf.data.prepare.finewebedu_documents._TOKENS_PER_PART", 900)
     monkeypatch.setattr("algoperf.data.prepare.finewebedu_documents._DOCUMENTS_AT_ONCE", 2)
-    prepare("finewebedu", raw.parquet_files(), with_tokenizer)
+    prepare("finewebedu", raw_text.parquet_files(), with_tokenizer)
     assert len(list(tmp_path.rglob("validation-*.bin"))) == 2
     for split in ("train", "validation"):
         np.testing.assert_equal(stored_tokens(tmp_path, split), stored_tokens(texts, split))
@@ -216,7 +229,7 @@ def test_the_whole_data_set_gives_the_published_number_of_blocks():
         assert train[-1] + finewebedu.BLOCK <= validation.start
         return len(train)
 
-    assert counts(9.954e9) == blocks.TRAIN_BLOCKS
+    assert counts(9.954e9) == TRAIN_BLOCKS
     assert counts(9.8e9) == 0.9 * 9.8e9 // finewebedu.BLOCK
 
 
@@ -230,14 +243,14 @@ def test_only_the_first_held_out_blocks_are_the_validation_split(texts):
 def test_the_references_tokenised_documents_give_the_same_with_no_tokenizer(
     prepare, texts, tmp_path
 ):
-    rows = [[*ids, END_OF_TEXT][: len(ids) + ids[0] % 2] for ids in raw.documents()]
-    raw.write_files(tmp_path / "fineweb_edu_10B", arrow_files([[], *rows]))
+    rows = [[*ids, END_OF_TEXT][: len(ids) + ids[0] % 2] for ids in raw_text.documents()]
+    raw_text.write_files(tmp_path / "fineweb_edu_10B", arrow_files([[], *rows]))
     prepare("finewebedu", {})
     assert is_same("finewebedu", tmp_path, texts)
 
 
 def test_a_document_on_each_line_gives_the_same(prepare, with_tokenizer, texts, tmp_path):
-    lines = "\r\n\r\n".join(map(raw.as_text, raw.documents())).encode("utf-8-sig")
+    lines = "\r\n\r\n".join(map(raw_text.as_text, raw_text.documents())).encode("utf-8-sig")
     prepare("finewebedu", {"documents.txt": lines}, with_tokenizer)
     assert is_same("finewebedu", tmp_path, texts)
 
@@ -248,9 +261,9 @@ def test_a_document_on_each_line_gives_the_same(prepare, with_tokenizer, texts, 
         ({"documents.txt": b"1 2\n3\n"}, "2 documents of 5 tokens"),
         ({"documents.txt": b"\n\n"}, "documents.txt holds no text"),
         ({"documents.txt": b"1\n\xff\n"}, "documents.txt, line 2: it is not UTF-8"),
-        ({"000_00000.parquet": raw.as_parquet(text=["1"])[:-5]}, "parquet cannot be read"),
+        ({"000_00000.parquet": raw_text.as_parquet(text=["1"])[:-5]}, "parquet cannot be read"),
         (
-            {"000_00000.parquet": raw.as_parquet(body=["1"])},
+            {"000_00000.parquet": raw_text.as_parquet(body=["1"])},
             "no column 'text' of strings, but body",
         ),
         (
@@ -274,7 +287,7 @@ def test_a_bad_file_of_documents_is_named(files, words, prepare, with_tokenizer)
 def test_other_text_or_another_tokenizer_makes_runs_unofficial(
     name, reason, prepare, with_tokenizer, tmp_path
 ):
-    files = {name: raw.as_parquet(text=list(map(raw.as_text, raw.documents())))}
+    files = {name: raw_text.as_parquet(text=list(map(raw_text.as_text, raw_text.documents())))}
     assert reason in prepare("finewebedu", files, with_tokenizer)
     reasons = "; ".join(opened("finewebedu_lm", tmp_path).unofficial)
     assert reason in reasons
@@ -283,7 +296,7 @@ def test_other_text_or_another_tokenizer_makes_runs_unofficial(
 
 def test_archives_that_are_there_already_are_checked_too(prepare, tmp_path):
     sums = support.write(tmp_path / "sums", f"{'0' * 64}  dev.tgz\n")
-    printed = prepare("wmt", raw.archives(), f"--checksums={sums}", expect=2)
+    printed = prepare("wmt", raw_text.archives(), f"--checksums={sums}", expect=2)
     assert "dev.tgz has the checksum" in printed
 
 
@@ -296,7 +309,7 @@ def test_a_run_refuses_a_changed_length_of_a_sentence(texts, tmp_path):
 
 def test_a_missing_or_wrong_tokenizer_is_named(prepare, tmp_path):
     assert "tokenizer.json is needed" in prepare("finewebedu", {"documents.txt": b"1"}, expect=2)
-    other = json.loads(raw.tokenizer()) | {"added_tokens": []}
+    other = json.loads(raw_text.tokenizer()) | {"added_tokens": []}
     other["model"]["vocab"] = {"0": 0}
     for content, words in (("<html>", "is no tokenizer"), (json.dumps(other), "another model's")):
         support.write(tmp_path / "downloads" / "tokenizer.json", content)
@@ -304,7 +317,7 @@ def test_a_missing_or_wrong_tokenizer_is_named(prepare, tmp_path):
 
 
 def test_a_second_try_tokenises_only_what_is_left(prepare, with_tokenizer, texts, tmp_path):
-    files = raw.parquet_files()
+    files = raw_text.parquet_files()
     prepare("finewebedu", files | {"013_00000.parquet": b""}, with_tokenizer, expect=2)
     # A file that was finished is not read again, so it may as well be garbage of that size and age.
     first = tmp_path / "finewebedu" / "000_00000.parquet"
@@ -325,13 +338,13 @@ def test_gpt2s_own_tokenizer_is_the_published_file_and_gives_its_ids(prepare, gp
     assert stored_tokens(tmp_path, "train")[:6].tolist() == [15496, 11, 995, 0, END_OF_TEXT, 15496]
 
 
-@pytest.mark.parametrize("name", raw.NAMES)
+@pytest.mark.parametrize("name", raw_text.NAMES)
 def test_verify_finds_a_changed_byte_and_bench_input_measures_it(name, texts, tmp_path, capsys):
     flags = f"--workload={name}", f"--data_dir={shutil.copytree(texts, tmp_path / 'copy')}"
     speed = json.loads(command(capsys, "bench", "input", *flags, "--seconds=0", "--json").out)
     assert (speed["layout"], speed["images"]) == ("prepared tables", 3 * 128)
     assert "found no problem" in command(capsys, "data", "verify", *flags).out
-    (part,) = tmp_path.glob(f"copy/{raw.NAMES[name]}/prepared/validation-*")
+    (part,) = tmp_path.glob(f"copy/{raw_text.NAMES[name]}/prepared/validation-*")
     part.write_bytes(part.read_bytes()[:-1] + b"\x7f")
     assert f"{part} has changed" in command(capsys, "data", "verify", *flags, expect=1).out
 
@@ -345,7 +358,7 @@ def test_a_run_refuses_a_changed_tokenizer(texts, tmp_path):
 
 def test_the_first_format_still_reads_as_its_raw_files_do(tmp_path):
     stored = support.ROOT / "tests" / "formats" / "tables_1"
-    prepare_both(raw.write_miniatures(tmp_path), tmp_path, tmp_path / "tokenizer.json")
+    prepare_both(raw_text.write_miniatures(tmp_path), tmp_path, tmp_path / "tokenizer.json")
     for split in SPLITS:
         assert stored_pairs(stored, split) == stored_pairs(tmp_path, split)
     for split in SPLITS[:2]:
@@ -361,7 +374,7 @@ def test_a_bucket_gives_the_batches_and_the_tokenizer_of_a_disk(texts, tmp_path,
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
         for key, content in contents(texts).items():
             client.pipe_file(f"data/sets/{key}", content)
-        for name in reversed(raw.NAMES):
+        for name in reversed(raw_text.NAMES):
             local, remote = opened(name, texts), opened(name, "gs://data/sets")
             assert remote.identity() == local.identity()
             np.testing.assert_equal(first_batches(remote), first_batches(local))
