@@ -1,4 +1,7 @@
-"""Dataclass fields that are also flags. `cli/flags.py` parses them."""
+"""Declares dataclass fields that are also command-line flags, and checks their values.
+
+A command's settings are a dataclass of such fields, which `cli/flags.py` fills from its arguments.
+"""
 
 import dataclasses
 import os
@@ -21,36 +24,43 @@ _PARSERS: dict[type, tuple[flags.ArgumentParser[Any], str]] = {
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
-    """`limits` may hold `choices`, a `minimum`, its name as a `positional`, or `url=True`."""
+    """Declares a field that is also a flag.
+
+    `limits` may hold `choices` (the allowed values), `minimum`, `positional` (the flag's name when
+    it is given as a positional argument), or `url=True` (a path that may also be a URL).
+    """
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
 def same_flag(settings: type, name: str, default: Any = None) -> Any:
-    """Another command's flag, perhaps with another `default`."""
+    """Declares a copy of a flag of another command's `settings`, optionally with a new default."""
     (field,) = (field for field in dataclasses.fields(settings) if field.name == name)
     return dataclasses.field(default=default or field.default, metadata=field.metadata)
 
 
 def passed_on(settings: type, refused: Mapping[str, str] | None = None) -> Any:
-    """A mapping of those flags of `settings` that were given, and so no default is in it.
+    """Declares a field that collects flags of `settings`, to be passed on to that other command.
 
-    `refused` says for each of its other flags what to do instead.
+    It maps names to values, and holds only the flags that the user gave, with no defaults.
+    `refused` maps each flag that must not be passed on to advice on what to do instead.
     """
     return dataclasses.field(default_factory=dict, metadata={"of": settings, "refused": refused})
 
 
 def as_names(listed: str | Sequence[str] | None) -> list[str]:
+    """Returns the names in a list or in comma-separated text, without blanks or repeats."""
     names = listed.split(",") if isinstance(listed, str) else listed or []
     return list(dict.fromkeys(filter(None, (name.strip() for name in names))))
 
 
 def types_of(settings: type) -> dict[str, type]:
-    """Each field's type, without its `| None`."""
+    """Returns each field's type by name, without any `| None`."""
     hints = typing.get_type_hints(settings)
     return {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
 
 
 def from_text(field: dataclasses.Field[Any], field_type: type, value: Any) -> Any:
+    """Converts a flag's text to the field's type, and checks it against the field's limits."""
     argument = f"--{field.name}={value}"
     if field_type is Path:
         if "://" in value and field.metadata.get("url"):
@@ -69,6 +79,7 @@ def from_text(field: dataclasses.Field[Any], field_type: type, value: Any) -> An
 
 
 def check_field(field: dataclasses.Field[Any], value: Any) -> None:
+    """Refuses a value that is not among the field's choices, or is below its minimum."""
     argument = f"--{field.name}={value}"
     if (choices := field.metadata.get("choices")) and value not in choices:
         if str(value) in choices:
@@ -80,6 +91,7 @@ def check_field(field: dataclasses.Field[Any], value: Any) -> None:
 
 
 def check_fields(settings: Any) -> None:
+    """Checks every field of a settings object that is not None against its limits."""
     for field in dataclasses.fields(settings):
         if (value := getattr(settings, field.name)) is not None:
             check_field(field, value)

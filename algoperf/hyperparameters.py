@@ -1,4 +1,4 @@
-"""The object that carries one point of a search to a submission."""
+"""Builds the `hyperparameters` object that carries one point of a search to a submission."""
 
 import collections
 import copy
@@ -12,14 +12,15 @@ from algoperf.errors import did_you_mean
 
 
 def is_valid_name(name: str) -> bool:
+    """Returns whether a name can be a field of a namedtuple, as a hyperparameter must be."""
     return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("_")
 
 
 def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
-    """A namedtuple that notes which of its fields get read.
+    """Returns a namedtuple of the values that also records which of its fields are read.
 
-    Optional hyperparameters are read with `getattr` and a default, so a misspelt one raises
-    nothing. That it is never read is the only sign of it.
+    Submissions read optional hyperparameters with `getattr` and a default, so a misspelt name in a
+    search space raises no error. The only sign of the mistake is that the field is never read.
     """
     names = tuple(values)
     unread = set(names)
@@ -46,7 +47,7 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
     members = {
         "__slots__": (),
         "__getattr__": raise_missing,
-        "__iter__": read_all,  # Which `_asdict` and `_replace` go through.
+        "__iter__": read_all,  # `_asdict` and `_replace` iterate, so they read every field.
         "__reduce__": lambda self: (make_hyperparameters, (as_dict(self),)),
         "__copy__": lambda self: self,
         "__deepcopy__": lambda self, memo: type(self)(*copy.deepcopy(self[:], memo)),
@@ -58,9 +59,10 @@ def make_hyperparameters(values: Mapping[str, Any]) -> spec.Hyperparameters:
 
 
 def as_dict(hyperparameters: spec.Hyperparameters) -> dict[str, Any]:
-    """The values, none of which counts as read by this."""
+    """Returns the values by name, without marking any of them as read."""
     return dict(zip(hyperparameters._fields, tuple.__iter__(hyperparameters), strict=True))
 
 
 def unread_names(hyperparameters: spec.Hyperparameters) -> list[str]:
+    """Returns the names of the hyperparameters that the submission has never read."""
     return [name for name in hyperparameters._fields if name in hyperparameters._unread]

@@ -1,4 +1,7 @@
-"""Reads the small text and JSON files that people type, however their editor saved them."""
+"""Reads the small text and JSON files that people type, however their editor saved them.
+
+In every function, `what` or `origin` names the input in error messages, as in "The search space".
+"""
 
 import json
 import math
@@ -14,8 +17,8 @@ MAX_DEPTH = 16
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
-# Strings are matched first, so that nothing inside one is taken for syntax. The closing marks are
-# optional, so that an unclosed string or comment is still scanned only once.
+# Each pattern matches strings first, so that nothing inside a string is taken for syntax. Closing
+# marks are optional, so that an unclosed string or comment is still scanned only once.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT_OR_ODD_SPACE = re.compile(
     rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?:[\s\S]*?\*/|(?P<unclosed>[\s\S]*))|[\xa0\u200b\ufeff\x1a]"
@@ -28,17 +31,22 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 def read_text(
     path: Path | str, what: str, max_bytes: int = MAX_BYTES, *, newlines: bool = True
 ) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file. `newlines` makes line endings plain."""
+    """Returns the text of a UTF-8, UTF-16 or Windows-1252 file.
+
+    With `newlines`, the line endings of Windows and of old Macs become plain newlines.
+    """
     require_file(path, what)
     try:
         with open(path, "rb") as file:
-            # A pipe has no size. For a file, asking for the limit would allocate all of it.
+            # `read` allocates as much as it is asked for, so a file is read by its size. A pipe has
+            # no size, and is read up to the limit.
             raw = file.read(min(os.fstat(file.fileno()).st_size or max_bytes, max_bytes) + 1)
     except OSError as error:
         raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
     if len(raw) > max_bytes:
         raise UsageError(
-            f"{what} {path} is larger than the limit of {max_bytes >> 20} MiB. Is it the right one?"
+            f"{what} {path} is larger than the limit of {max_bytes >> 20} MiB. Check that it is "
+            "the right file."
         )
     import charset_normalizer
 
@@ -60,17 +68,22 @@ def read_json(path: Path, what: str) -> Any:
 
 
 def read_json_or_file(text: str, what: str) -> Any:
-    """The value of a flag that takes either JSON text or the path of a JSON file."""
+    """Returns the value of a flag that takes either JSON text or the path of a JSON file."""
     if text.lstrip().startswith(("{", "[")):
         return parse_json(text, what)
     return read_json(Path(text).expanduser(), what)
 
 
 def parse_json(text: str, origin: str) -> Any:
-    """JSON that may have comments and trailing commas, but no key twice."""
+    """Parses JSON that may have comments and trailing commas, and refuses a repeated key.
+
+    Comments and trailing commas are blanked out, and the standard parser reads the rest. A JSON5
+    parser would refuse `#` comments, and Hjson would silently read `True` as text.
+    """
 
     def blank_out(match: re.Match[str]) -> str:
-        if match[1] or match.lastgroup == "unclosed":
+        is_string = bool(match[1])
+        if is_string or match.lastgroup == "unclosed":  # The parser reports an unclosed comment.
             return match[0]
         # Spaces of the same length keep the line and column numbers of errors true.
         return re.sub(r"[^\n]", " ", match[0])
@@ -97,6 +110,7 @@ def parse_json(text: str, origin: str) -> Any:
 
 
 def _check_depth(text: str, origin: str) -> None:
+    """Refuses JSON text that nests too deeply, before the parser can run out of stack on it."""
     depth = 0
     for bracket in filter(None, _BRACKET.findall(text)):
         depth += 1 if bracket in "[{" else -1
@@ -105,7 +119,7 @@ def _check_depth(text: str, origin: str) -> None:
 
 
 def as_number(value: Any) -> int | float | None:
-    """A finite number, whether or not it was typed in quotes; None for anything else."""
+    """Returns the value as a finite number, even if it was typed in quotes, or else None."""
     if isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip()):
         value = int(value) if value.strip().lstrip("+-").isdigit() else float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):

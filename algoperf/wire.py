@@ -1,4 +1,7 @@
-"""Writes the little of protobuf and of TFRecord's framing that events and examples need."""
+"""Encodes protocol buffer fields and TFRecord records.
+
+This is just enough to write TensorBoard's event files and TFDS's examples without TensorFlow.
+"""
 
 import functools
 import struct
@@ -8,6 +11,7 @@ from algoperf.errors import import_optional
 
 
 def varint(number: int) -> bytes:
+    """Encodes a 64-bit integer as a protocol buffer varint, seven bits to a byte."""
     number &= 2**64 - 1
     encoded = bytearray()
     while number > 0x7F:
@@ -18,22 +22,23 @@ def varint(number: int) -> bytes:
 
 
 def field(number: int, body: bytes) -> bytes:
-    """A field that has a length: text, or a nested message."""
+    """Encodes a length-delimited protocol buffer field, such as text or a nested message."""
     return bytes([number << 3 | 2]) + varint(len(body)) + body
 
 
 @functools.cache
 def _crc32c() -> Callable[[bytes], int]:
-    """Imported late, so that a bare checkout can train without it."""
+    """Returns the CRC32C function. The import is late, so that training does not need it."""
     return import_optional("The TFRecord format", "google_crc32c").value
 
 
 def checksum(data: bytes) -> bytes:
-    """TFRecord's masked CRC32C."""
+    """Returns the masked CRC32C that TFRecord stores after each length and each payload."""
     crc = _crc32c()(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def record(payload: bytes) -> bytes:
+    """Frames a payload as one TFRecord record: its length, then itself, each with a checksum."""
     length = struct.pack("<Q", len(payload))
     return b"".join((length, checksum(length), payload, checksum(payload)))

@@ -13,23 +13,28 @@ _TPU_PORT = 8479
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """This process's place among the ranks of a run. The defaults describe a single process."""
+
     launcher: str | None = None  # "torchrun", "srun", "TPU", or "variables" if set by hand.
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host: str = LOOPBACK  # Of rank 0.
+    host: str = LOOPBACK  # The host and port are rank 0's.
     port: int = 0
     job_id: str | None = None  # Stays the same when a launcher restarts the command.
     restarted: bool = False
 
     @property
     def bind_host(self) -> str:
-        """Where rank 0 listens. A host's own name often resolves to loopback, and so is no use."""
+        """Returns the address on which rank 0 listens: loopback, or "" for all interfaces.
+
+        A host's own name often resolves to loopback, so listening on it would shut out other hosts.
+        """
         return self.host if self.host.startswith("127.") else ""
 
     def export(self) -> None:
-        """Sets what torchrun would have set, which submissions read."""
+        """Sets the environment variables that torchrun would set, because submissions read them."""
         if self.launcher is None:
             return
         variables = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
@@ -42,6 +47,7 @@ class Launch:
 
 
 def read_launch() -> Launch:
+    """Returns the launch that the variables of torchrun, srun or a TPU pod describe, if any."""
     tasks, tpu_hosts = _int_variable("SLURM_STEP_NUM_TASKS", 1), _tpu_host_count()
     size = _int_variable("WORLD_SIZE", 0)
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -70,6 +76,7 @@ def read_launch() -> Launch:
 
 
 def _int_variable(name: str, default: int) -> int:
+    """Returns an environment variable as a whole number, or `default` if it is unset or empty."""
     text = os.environ.get(name) or str(default)
     if not text.strip().isdecimal():
         raise UsageError(f"The environment variable {name} is {text!r}, not a whole number.")
@@ -77,6 +84,7 @@ def _int_variable(name: str, default: int) -> int:
 
 
 def _from_variables(launcher: str) -> Launch:
+    """Reads RANK, WORLD_SIZE and the related variables, which torchrun or the user has set."""
     size = _int_variable("WORLD_SIZE", 1)
     required_names = ("RANK", "MASTER_ADDR", "MASTER_PORT")
     if size > 1 and (unset_names := [name for name in required_names if not os.environ.get(name)]):
@@ -94,10 +102,11 @@ def _from_variables(launcher: str) -> Launch:
 
 
 def _from_srun(tasks: int) -> Launch:
-    # Such as 4(x2),3 for three nodes.
+    """Reads Slurm's variables for a job step. Rank 0 is on the step's first node."""
+    # Slurm writes "4(x2),3" for two nodes with 4 tasks each and one node with 3.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     per_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [tasks]
-    # Such as gpu[007-009,012],login1.
+    # A node list looks like "gpu[007-009,012],login1", whose first node is gpu007.
     first_nodes = re.split(r",(?![^\[]*\])", os.environ.get("SLURM_STEP_NODELIST", LOOPBACK))[0]
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     return Launch(
@@ -107,12 +116,13 @@ def _from_srun(tasks: int) -> Launch:
         local_rank=_int_variable("SLURM_LOCALID", 0),
         local_size=per_node[_int_variable("SLURM_NODEID", 0) % len(per_node)],
         host=re.sub(r"\[(\d+)[^\]]*\]", r"\1", first_nodes),
-        port=20000 + zlib.crc32(step.encode()) % 10000,  # Below the ports that the system lends.
+        # Every rank derives the same port, which is below the range of ephemeral ports.
+        port=20000 + zlib.crc32(step.encode()) % 10000,
     )
 
 
 def _tpu_host_count() -> int:
-    """Under Pathways, one process drives all the hosts."""
+    """Returns the number of TPU hosts that each run a process. Under Pathways there is only one."""
     if "proxy" in os.environ.get("JAX_PLATFORMS", ""):
         return 1
     per_slice = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
@@ -120,7 +130,7 @@ def _tpu_host_count() -> int:
 
 
 def _from_tpu_pod(hosts: int) -> Launch:
-    """As GKE, and so XPK, describes one."""
+    """Reads the variables that GKE, and therefore XPK, sets on each host of a TPU pod."""
     names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
     coordinator = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS") or names[0]
     return Launch(

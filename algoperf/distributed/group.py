@@ -1,4 +1,4 @@
-"""Rounds in which each rank gives a JSON value, and all get the list of them."""
+"""Exchanges small JSON values among all ranks, such as clock readings and requests to stop."""
 
 import collections
 import json
@@ -16,21 +16,23 @@ T = TypeVar("T")
 
 
 class ControlGroup:
-    """Rank 0 leads: it relays each round, and it alone writes the results.
+    """Connects the ranks of a run for control messages. With one rank it opens no sockets.
 
-    Every rank must take part in the same rounds in the same order. Each round has a topic, so
-    that ranks which have parted ways get an error, and not each other's values.
+    The basic operation is a round, an all-gather: each rank gives a JSON value, and gets the list
+    of all ranks' values. Rank 0 relays each round. Every rank must take part in the same rounds in
+    the same order. Each round names its topic, so ranks that have taken different paths get an
+    `OutOfStepError` instead of each other's values.
     """
 
     def __init__(self, launch: Launch | None = None) -> None:
         self.launch = launch = launch or Launch()
         self.rank, self.size, self.is_rank_zero = launch.rank, launch.size, launch.rank == 0
-        self.failure_hooks: list[
-            Callable[[Failure], None]
-        ] = []  # Called if a failure ends the run.
+        # These are called just before a failure ends the process.
+        self.failure_hooks: list[Callable[[Failure], None]] = []
         self._links: Sequence[Connection] = ()
         self._failure_monitor: FailureMonitor | None = None
-        self._pending: collections.deque[bytes] = collections.deque()  # Our offers in open rounds.
+        # These queues hold this rank's message in each unfinished round, and each finished result.
+        self._pending: collections.deque[bytes] = collections.deque()
         self._results: collections.deque[bytes] = collections.deque()
         if self.size > 1:
             self._links, monitor_links = rendezvous.connect_ranks(launch)
@@ -38,25 +40,31 @@ class ControlGroup:
 
     @property
     def uncollected(self) -> int:
+        """Counts the rounds that this rank has started, and whose results it has not collected."""
         return len(self._pending) + len(self._results)
 
     def all_gather_async(self, topic: str, value: Any) -> None:
-        """Starts a round, and does not wait for it."""
+        """Starts a round without waiting for it. `collect` returns its result later."""
         message = json.dumps([topic, value]).encode()
         if self.is_rank_zero:
-            self._finish_rounds()  # The one before, so that its result is there when it is wanted.
+            # Relaying the previous round now means that the other ranks need not wait for it.
+            self._finish_rounds()
         else:
             self._links[0].send_bytes(message)
         self._pending.append(message)
 
     def collect(self) -> list[Any]:
-        """The result of the oldest round."""
+        """Returns all ranks' values from the oldest uncollected round, waiting if necessary."""
         if not self._results:
             self._finish_round()
         return _values(self._results.popleft())
 
     def gather(self, topic: str, value: Any = None, patience_sec: float | None = None) -> list[Any]:
-        """A whole round. Earlier ones can still be collected."""
+        """Runs a whole round, and returns all ranks' values in the order of their ranks.
+
+        Earlier asynchronous rounds can still be collected afterwards. With `patience_sec`, it
+        raises TimeoutError if another rank stays silent for that long.
+        """
         if self.size == 1:
             return [value]
         self._finish_rounds(patience_sec)
@@ -65,7 +73,7 @@ class ControlGroup:
         return _values(self._results.pop())
 
     def run_on_rank_zero(self, topic: str, work: Callable[[], T]) -> T:
-        """Rank 0 alone does the work. All get its value, or its refusal."""
+        """Calls `work` on rank 0 alone, and returns its value or raises its UsageError on all."""
         if self.size == 1:
             return work()
         try:
@@ -80,7 +88,10 @@ class ControlGroup:
     def send_to_rank_zero(
         self, ranks: Sequence[int], content: bytes
     ) -> Iterator[tuple[int, bytes]]:
-        """On rank 0, yields the content of each of these ranks, one at a time."""
+        """Sends the `content` of each of `ranks` to rank 0, which yields (rank, content) in turn.
+
+        Every rank must iterate over the result, although it is empty on all but rank 0.
+        """
         self.gather("to rank 0")
         for rank in ranks:
             if self.is_rank_zero:
@@ -89,7 +100,7 @@ class ControlGroup:
                 self._links[0].send_bytes(content)
 
     def receive_from_rank_zero(self, content_for: Callable[[int], bytes]) -> bytes:
-        """What rank 0 has for this rank."""
+        """Returns the bytes that `content_for(rank)`, called on rank 0, gives for this rank."""
         self.gather("from rank 0")
         if not self.is_rank_zero:
             return self._links[0].recv_bytes()
@@ -98,16 +109,20 @@ class ControlGroup:
         return content_for(0)
 
     def listener(self) -> tuple[socket.socket | None, int]:
-        """For a framework's own server: on rank 0 a socket, and on all ranks its port."""
+        """Opens a socket on rank 0 for a framework's own server, and returns it with its port.
+
+        The other ranks get None and the same port.
+        """
         server = rendezvous.listener(self.launch) if self.is_rank_zero else None
         return server, self.gather("a port", server and server.getsockname()[1])[0]
 
     def report(self, failure: Failure) -> None:
-        """Returns if every rank has failed in the same place. If not, all of them end here."""
+        """Reports a failure. It returns if all ranks failed in the same place, and exits if not."""
         if self._failure_monitor is not None:
             self._failure_monitor.report(failure)
 
     def close(self) -> None:
+        """Waits until every rank has finished, so that they all exit together."""
         if self._failure_monitor is not None:
             self._failure_monitor.close()
 
@@ -116,6 +131,7 @@ class ControlGroup:
             self._finish_round(patience_sec)
 
     def _finish_round(self, patience_sec: float | None = None) -> None:
+        """Completes the oldest pending round, in which rank 0 relays every rank's message."""
         if patience_sec is not None and not all(link.poll(patience_sec) for link in self._links):
             raise TimeoutError
         own_message, messages = self._pending.popleft(), [link.recv_bytes() for link in self._links]
@@ -127,10 +143,11 @@ class ControlGroup:
 
 
 class OutOfStepError(RuntimeError):
-    """Ranks have come to one round on different business."""
+    """Raised when ranks come to the same round with different topics."""
 
 
 def _values(result: bytes) -> list[Any]:
+    """Returns each rank's value from a finished round, after checking that the topics agree."""
     topics, values = zip(*json.loads(result), strict=True)
     if len(set(topics)) > 1:
         stray_rank = next(rank for rank, topic in enumerate(topics) if topic != topics[0])

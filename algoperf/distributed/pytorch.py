@@ -1,4 +1,4 @@
-"""Passes a port number through torchrun's own store."""
+"""Tells the other ranks the port of rank 0, through torchrun's key-value store."""
 
 import datetime
 import os
@@ -14,7 +14,7 @@ _KEY = "algoperf/port"
 def port_exchange(
     launch: Launch, timeout_sec: float
 ) -> tuple[Callable[[int], None], Callable[[], int]]:
-    """A function that publishes it, and one that waits for it."""
+    """Returns two functions: one publishes the port, and the other waits for it and returns it."""
     timeout = datetime.timedelta(seconds=timeout_sec)
     store = TCPStore(os.environ["MASTER_ADDR"], launch.port, timeout=timeout)
     return lambda port: store.set(_KEY, str(port)), lambda: int(store.get(_KEY))

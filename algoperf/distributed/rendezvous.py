@@ -1,4 +1,8 @@
-"""Connects every rank to rank 0, twice: once for the work, and once as a lifeline."""
+"""Connects every rank to rank 0 with two links: one for control messages, and one for failures.
+
+A link is a `multiprocessing.connection.Connection`, which frames the messages. The sockets are
+opened here because that module's Listener and Client have no timeouts, IPv6 or keep-alive.
+"""
 
 import contextlib
 import os
@@ -19,13 +23,17 @@ _CHANNELS = ("control", "failures")
 
 
 def connect_ranks(launch: Launch) -> list[list[Connection]]:
-    """The two kinds of link. Rank 0 has one of each to ranks 1, 2, ..., and they one to it."""
+    """Waits for the ranks to connect, and returns a list of links for each of the two channels.
+
+    On rank 0, each list has the links to ranks 1, 2 and so on. On any other rank, each list has
+    one link, to rank 0.
+    """
     publish: Callable[[int], None] = lambda port: None  # noqa: E731
     look_up, port = (lambda: launch.port), launch.port
     if launch.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         from algoperf.distributed.pytorch import port_exchange
 
-        # torchrun itself listens on MASTER_PORT.
+        # torchrun itself listens on MASTER_PORT, so rank 0 takes a free port and publishes it.
         (publish, look_up), port = port_exchange(launch, TIMEOUT_SEC), 0
     deadline = time.monotonic() + TIMEOUT_SEC
     if launch.rank:
@@ -39,6 +47,7 @@ def connect_ranks(launch: Launch) -> list[list[Connection]]:
 
 
 def listener(launch: Launch, port: int = 0) -> socket.socket:
+    """Returns rank 0's listening socket. If `port` is 0, the system chooses a free port."""
     is_dual_stack = not launch.bind_host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual_stack else socket.AF_INET
     try:
@@ -52,13 +61,16 @@ def listener(launch: Launch, port: int = 0) -> socket.socket:
 
 
 def _greeting(launch: Launch, rank: int, channel: str) -> bytes:
+    """Returns a link's first message, by which rank 0 recognises the rank and the channel."""
     return f"algoperf rank {rank} of {launch.size}, {channel}".encode()
 
 
 def _as_link(connection: socket.socket) -> Connection:
+    """Turns a connected socket into a link that sends at once and notices a dead peer."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_KEEPIDLE"):  # A host that vanishes is then missed within two minutes.
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        # With these settings, a host that vanishes is noticed within two minutes.
         for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10)):
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
     connection.settimeout(None)
@@ -83,6 +95,7 @@ def _read_first_message(link: Connection, timeout_sec: float) -> bytes:
 def _accept_ranks(
     launch: Launch, server: socket.socket, deadline: float
 ) -> dict[tuple[int, str], Connection]:
+    """Accepts connections on rank 0 until every other rank has greeted it on both channels."""
     pairs = ((rank, channel) for rank in range(1, launch.size) for channel in _CHANNELS)
     expected_greetings = {_greeting(launch, *pair): pair for pair in pairs}
     links = {}
@@ -107,8 +120,10 @@ def _accept_ranks(
 def _connect_to_rank_zero(
     launch: Launch, channel: str, look_up: Callable[[], int], deadline: float
 ) -> Connection:
+    """Returns a link to rank 0, and retries until rank 0 answers or the deadline passes."""
     while time.monotonic() < deadline:
-        # Looked up each time: after a restart, the port of the last attempt is there at first.
+        # The port is looked up each time, because after a restart the store holds the old one
+        # until rank 0 publishes the new one.
         address = launch.host, look_up()
         with contextlib.suppress(OSError):
             link = _as_link(socket.create_connection(address, _WELCOME_SEC))

@@ -1,4 +1,4 @@
-"""Reads columns of numbers from a CSV, as a program wrote it or as a spreadsheet saved it again."""
+"""Reads columns of numbers from a CSV file, even one that a spreadsheet has saved again."""
 
 import contextlib
 import csv
@@ -15,8 +15,9 @@ from algoperf.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
-_SAFE_DECIMALS = 8
+_SAFE_DECIMALS = 8  # A last cell with this many decimals is trusted, even if it was cut.
 _NO_VALUE = re.compile(r"(?i)|-+|na|n/a|null|none|#[\w/]+[!?]?")
+# For each decimal mark, this matches a number whose thousands are separated by the other mark.
 _WITH_THOUSANDS = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
     for mark, group in (".,", ",.")
@@ -25,14 +26,19 @@ _WITH_THOUSANDS = {
 
 @dataclass(frozen=True)
 class Sheet:
-    origin: str
-    header: list[str]  # In lower case.
-    cells: list[str]  # Row after row, each as long as the header.
+    """The cells of a CSV file as text, from which columns can be read as numbers."""
+
+    origin: str  # Names the file in messages.
+    header: list[str]  # The column names, in lower case.
+    cells: list[str]  # All rows in one flat list. Each row is as long as the header.
     delimiter: str
-    flaws: list[str]
+    flaws: list[str]  # Remarks for the report, each to follow the name of the trial.
 
     def numbers(self, names: Sequence[str], last_row_only: bool = False) -> np.ndarray:
-        """[names, rows], with NaN for an empty cell and for a column that is not there."""
+        """Returns the named columns as an array with the shape [names, rows].
+
+        An empty cell, and every cell of a column that the file lacks, becomes NaN.
+        """
         width = len(self.header) or 1
         cells = self.cells[-width:] if last_row_only else self.cells
         columns = [
@@ -41,7 +47,8 @@ class Sheet:
             else ["nan"] * (len(cells) // width)
             for name in map(str.lower, names)
         ]
-        if self.delimiter == ",":  # With any other, 1.234 could be a thousand and more.
+        # This fast path needs commas as the delimiter. With any other, "1.234" could mean 1234.
+        if self.delimiter == ",":
             with contextlib.suppress(ValueError):
                 values = np.fromiter(map(float, itertools.chain(*columns)), float)
                 return values.reshape(len(names), len(columns[0]))
@@ -56,7 +63,10 @@ class Sheet:
         )
 
     def _decimal_mark(self, cells: list[str]) -> str:
-        """A mark that cannot be separating thousands is the decimal one."""
+        """Returns "." or ",", whichever marks decimals in these cells, or refuses if it is unclear.
+
+        A mark is the decimal one if some cell has it where it cannot be separating thousands.
+        """
         marks = [
             mark
             for mark, other_mark in (".,", ",.")
@@ -82,7 +92,7 @@ class Sheet:
             text = text.replace("," if mark == "." else ".", "")
         text = text.replace(mark, ".")
         try:
-            # As an exponent, so that 77.431% is the very same float as 0.77431.
+            # An exponent, unlike a division, makes 77.431% exactly the same float as 0.77431.
             return float(f"{text}e-2" if cell.strip().endswith("%") else text)
         except ValueError:
             raise UsageError(
@@ -92,11 +102,15 @@ class Sheet:
 
 
 def _strip_formatting(cell: str) -> str:
+    """Removes the spaces, quotes, `=` and `%` that a spreadsheet may put around a number."""
     return re.sub(r"""[\s'"=%]""", "", cell).replace("\N{MINUS SIGN}", "-")
 
 
 def read_sheet(text: str, origin: str, needed: Sequence[str]) -> Sheet:
-    """The header is the first line that names the first of the `needed` columns."""
+    """Splits CSV text into a sheet, which must have exactly one of each `needed` column.
+
+    The header is the first line that names the first needed column, so titles may come before it.
+    """
     needed = [name.lower() for name in needed]
     try:
         return _read_plain(text, origin, needed) or _read_edited(text, origin, needed)
@@ -105,7 +119,10 @@ def read_sheet(text: str, origin: str, needed: Sequence[str]) -> Sheet:
 
 
 def _read_plain(text: str, origin: str, needed: list[str]) -> Sheet | None:
-    """A whole, plain and rectangular file needs only splitting, which is twice as fast."""
+    """Reads a complete, rectangular file with no quoting, or returns None for any other file.
+
+    The harness writes such files. They only need splitting, which is twice as fast as parsing.
+    """
     if not text.endswith("\n") or '"' in text or "\r" in text:
         return None
     header_line, *lines, _ = text.split("\n")
@@ -122,11 +139,12 @@ def _read_plain(text: str, origin: str, needed: list[str]) -> Sheet | None:
 
 
 def _read_edited(text: str, origin: str, needed: list[str]) -> Sheet:
-    text = text.rstrip("\0\x1a")  # What a crash and an old editor leave at the end.
+    """Reads a file that may have been edited or cut short, and lists its flaws in the sheet."""
+    text = text.rstrip("\0\x1a")  # A crash can leave NULs at the end, and an old editor a Ctrl-Z.
     lines = io.StringIO(text, newline=None)
     delimiter, header = _find_header(lines, needed[0])
     if bad_names := [name for name in needed if header.count(name) != 1]:
-        if len(text.strip().splitlines()) < 2:  # Killed in its first line.
+        if len(text.strip().splitlines()) < 2:  # The run was killed while writing the header.
             return Sheet(origin, [], [], delimiter, [])
         raise UsageError(
             f"{origin} must have one column named {bad_names[0]}, but has "
@@ -144,7 +162,7 @@ def _read_edited(text: str, origin: str, needed: list[str]) -> Sheet:
     cut_count = len(data_rows) - len(whole_rows)
     flaws = [f"has {cut_count} cut or ragged row(s), left out"] if cut_count else []
 
-    # A spreadsheet may leave out the last newline. Our writers never do, unless they are killed.
+    # A spreadsheet may leave out the last newline. The harness does so only if it is killed.
     is_from_harness = delimiter == "," and "\r" not in text and '"' not in text
     lacks_last_newline = (
         whole_rows and whole_rows[-1] is data_rows[-1] and not text.endswith(("\n", "\r"))
@@ -170,6 +188,7 @@ def _column_names(cells: list[str]) -> list[str]:
 
 
 def _find_header(lines: Iterator[str], key: str) -> tuple[str, list[str]]:
+    """Consumes lines up to the header that names `key`, and returns its delimiter and names."""
     for line in itertools.islice(lines, _MAX_TITLE_LINES + 1):
         for delimiter in _DELIMITERS:
             cells = _column_names(
@@ -185,7 +204,10 @@ def _last_cell_decimals(row: list[str]) -> int:
 
 
 def _looks_cut(rows: list[list[str]]) -> bool:
-    """A word error rate of 0.0953 that is cut to 0.0 would be a hit."""
+    """Returns whether the last cell seems to have lost digits, compared with the cells above it.
+
+    This matters because a word error rate of 0.0953 that is cut to 0.0 would reach its target.
+    """
     *earlier_rows, last_row = rows
     usual_decimals = max(map(_last_cell_decimals, earlier_rows), default=_SAFE_DECIMALS)
     return _last_cell_decimals(last_row) < usual_decimals or not last_row[-1].strip("0.")

@@ -1,4 +1,4 @@
-"""Reads TOML or YAML into plain data. Neither can run code, or grow past a limit."""
+"""Reads a suite's TOML or YAML file into plain data, within limits on its size and depth."""
 
 import re
 import tomllib
@@ -16,7 +16,12 @@ _TOML_ASSIGNMENT = re.compile(r"(?m)^\s*\w+\s*=")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML's guesses would make 010 eight, 1:30 ninety and `no` false, so scalars stay text."""
+    """Loads YAML with JSON's rules for scalars, and refuses repeated keys and runaway growth.
+
+    By default PyYAML reads `010` as 8, `1:30` as 90 and `no` as false. Here they all stay text.
+    ruamel.yaml would need the same overrides: it converts `010`, has no limit on merges, and misses
+    a repeated key next to a merge.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
@@ -25,6 +30,7 @@ class _Loader(yaml.SafeLoader):
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Builds one node, and refuses nesting that is too deep or a key that is repeated."""
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise RecursionError
@@ -39,12 +45,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Expands `<<` merges, and stops before merges of merges can grow exponentially."""
         super().flatten_mapping(node)
         if len(node.value) > MAX_VALUES:
             raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
 
 
-# As JSON has them.
+# These patterns recognise booleans and numbers in the forms that JSON has for them.
 for _tag, _pattern in (
     ("bool", r"true|True|TRUE|false|False|FALSE"),
     ("int", r"-?(0|[1-9]\d{0,30})"),
@@ -54,6 +61,11 @@ for _tag, _pattern in (
 
 
 def read_document(path: Path, what: str) -> dict[str, Any]:
+    """Returns the top-level mapping of a TOML or YAML file.
+
+    The suffix decides the syntax. A file with any other suffix is TOML if it has a `key =` line.
+    """
+    # Pasting from a web page leaves non-breaking spaces, and old editors end a file with Ctrl-Z.
     text = read_text(path, what).replace("\xa0", " ").rstrip("\x1a")
     syntax = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower())
     origin = f"{what} {path}"
@@ -72,7 +84,10 @@ def read_document(path: Path, what: str) -> dict[str, Any]:
 
 
 def _check_values(content: Any, origin: str) -> None:
-    """With YAML's aliases written out."""
+    """Refuses data that is too large or too deep, or has a value or key that JSON could not hold.
+
+    A YAML alias counts each time that it is used, so a small file cannot stand for a huge one.
+    """
     stack = [(content, 1)]
     for _ in range(MAX_VALUES):
         if not stack:

@@ -29,7 +29,7 @@ def samples_of(name):
 
 
 def texts(subset):
-    """Of its seven utterances, in two chapters."""
+    """Returns the text of a subset's seven utterances, which are in two chapters, by name."""
     generator = np.random.default_rng(speaker := 9 + list(SUBSETS).index(subset))
     names = [f"{speaker}-{98 + 2 * (n // 4)}-{n % 4:04}" for n in range(7)]
     lines = ([WORDS[n % 6], *generator.choice(WORDS, n % 2)] for n in range(7))
@@ -55,7 +55,7 @@ def write_folders(folder):
 
 
 def archives(folder):
-    """The files are in reverse order, so each transcript comes before its audio."""
+    """Returns each subset's archive, with files in reverse order so that transcripts come first."""
     contents = {}
     for subset in SUBSETS:
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
@@ -78,7 +78,7 @@ def write_references_layout(folder, tokenizer):
 
 
 def write_real(folder, speaker="*"):
-    """The real clips stand for all three splits, with a tokenizer from 1,089 real transcripts."""
+    """Writes the real clips as all three splits, with a tokenizer from 1,089 real transcripts."""
     sample = support.real_sample("librispeech-sample")
     for subset in ("train-clean-100", "dev-clean", "test-clean"):
         for clips in (sample / "LibriSpeech" / "dev-clean").glob(speaker):

@@ -31,7 +31,7 @@ def batches(stream: Stream, count):
 
 
 def click_lines(count, first=0):
-    """The first number of each line is its own, counted from `first`."""
+    """Returns lines of Criteo whose first feature is the line's number, counted from `first`."""
     generator = np.random.default_rng(first)
     lines = []
     for number in range(first, first + count):
@@ -49,7 +49,7 @@ def line_numbers(inputs):
 
 
 def write_criteo(folder):
-    """Days 0 to 2 have lines 0 to 89, and day 23 has lines 1000 to 1044."""
+    """Writes days 0 to 2 with the lines 0 to 89, and day 23 with the lines 1000 to 1044."""
     folder.mkdir(parents=True)
     (folder / "day_0.gz").write_bytes(gzip.compress("".join(click_lines(30)).encode()))
     (folder / "day_1").write_text("".join(click_lines(30, 30)))
@@ -69,7 +69,7 @@ def write_volume(path, kspace, targets, peak=None):
 
 
 def write_fastmri(folder, size=32, slices=5, volumes=4):
-    """Smooth images at the scanner's scale. Each volume has its own width and `max`."""
+    """Writes smooth images at the scanner's scale. Each volume has its own width and `max`."""
     generator = np.random.default_rng(0)
     for split, number in ((s, n) for s in ("train", "val") for n in range(volumes)):
         shape = (slices, 2 * size, size + size // 8 + number)
@@ -92,7 +92,7 @@ def tar_xz(folder):
 
 
 def molecules(count=100, tasks=128):
-    """Chains of atoms. The first feature of each atom is the number of its graph."""
+    """Returns chains of atoms, where each atom's first feature is the number of its graph."""
     generator = np.random.default_rng(0)
     graphs = []
     for number, atoms in enumerate(generator.integers(1, 45, count).tolist()):
@@ -136,7 +136,7 @@ def zipped(folder):
 
 
 def graph_numbers(batch):
-    """Of the real graphs in a batch of `molecules`."""
+    """Returns the numbers of the graphs, other than padding, in a batch of `molecules`."""
     first_nodes = np.cumsum(batch["inputs/n_node"]) - batch["inputs/n_node"]
     return batch["inputs/nodes"][first_nodes[batch["weights"].any(axis=1)], 0].astype(int).tolist()
 
@@ -145,7 +145,7 @@ WRITERS = {"criteo1tb": write_criteo, "fastmri": write_fastmri, "ogbg": write_og
 
 
 def write_miniature(name, folder):
-    """What tests/formats/tables_1 was prepared from."""
+    """Writes the raw files from which tests/formats/tables_1 was prepared."""
     if name == "fastmri":
         return write_fastmri(folder, size=8, slices=1, volumes=2)
     if name == "ogbg":

@@ -12,19 +12,19 @@ from pyarrow import parquet
 from algoperf.data.datasets.finewebedu import END_OF_TEXT
 from algoperf.data.prepare.wmt_text import ARCHIVES
 
-NAMES = {"wmt": "wmt", "finewebedu_lm": "finewebedu"}  # Of each workload's data set.
+NAMES = {"wmt": "wmt", "finewebedu_lm": "finewebedu"}  # Maps each workload to its data set.
 GERMAN = ["null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun"]
 ENGLISH = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def pair(number):
-    """Its digits in words, so that no two pairs are the same."""
+    """Returns a number's digits as German and English words, so that no two pairs are the same."""
     digits = list(map(int, str(number)))
     return tuple(" ".join(words[digit] for digit in digits) for words in (GERMAN, ENGLISH))
 
 
 def subsets():
-    """The pairs of each published subset, by its name."""
+    """Returns the pairs of each published subset, by its name."""
     names = [subset.name for in_archive in ARCHIVES.values() for subset in in_archive]
     counts = (150, 100, 30, 20, 11, 9)
     return {
@@ -34,7 +34,7 @@ def subsets():
 
 
 def members():
-    """The files in the archives, by their paths there."""
+    """Returns the files of the archives, by their paths there."""
     contents, pairs = {}, subsets()
     for subset in (subset for in_archive in ARCHIVES.values() for subset in in_archive):
         for member, lines in zip(
@@ -78,7 +78,7 @@ def write_pairs(folder, **splits):
 
 @functools.cache
 def tokenizer():
-    """It has GPT-2's size and end of text, and each word is a number, which is its id."""
+    """Returns a tokenizer with GPT-2's size and end of text, in which each word is its own id."""
     end = {"id": END_OF_TEXT, "content": "<|endoftext|>", "special": True}
     end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     vocabulary = {str(n): n for n in range(END_OF_TEXT)} | {end["content"]: END_OF_TEXT}
@@ -88,7 +88,7 @@ def tokenizer():
 
 
 def documents(count=140):
-    """Runs of ids, none of which is used twice."""
+    """Returns documents of consecutive ids, in which no id is used twice."""
     lengths = 200 + np.arange(count) * 37 % 300
     return [ids.tolist() for ids in np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])]
 
@@ -111,7 +111,7 @@ def parquet_files():
 
 
 def published():
-    """By their paths on a mirror."""
+    """Returns all the published files, by their paths on a mirror."""
     groups = {"wmt": archives(), "finewebedu": parquet_files()}
     groups["gpt2"] = {"tokenizer.json": tokenizer()}
     return {
@@ -122,7 +122,7 @@ def published():
 
 
 def write_miniatures(folder):
-    """What the two data sets in tests/formats/tables_1 were prepared from."""
+    """Writes the raw files from which the two text sets in tests/formats/tables_1 were prepared."""
     pairs = list(map(pair, (12, 345, 6789, 10)))
     write_pairs(folder, train=pairs, validation=pairs[:2], test=pairs[1:])
     lines = "".join(as_text(range(n, n + 1100)) + "\n" for n in (0, 2000))

@@ -49,7 +49,7 @@ def _program(name):
 
 @contextlib.contextmanager
 def cluster():
-    """Yields the environment variables that lead to it."""
+    """Starts the cluster, and yields the environment variables that point commands at it."""
     host = socket.gethostname().partition(".")[0]
     # The daemons listen on the address of the host's name.
     if not socket.gethostbyname(host).startswith("127."):

@@ -52,7 +52,7 @@ def two_hosts(run, env, **flags):
 
 
 def observe(launch, framework, data_dir, folder):
-    """The global batches, the loss of each step that logs one, and the evals."""
+    """Runs a launch, and returns its global batches, its logged losses and its evals."""
     (folder := folder / f"{framework}_{launch.__name__}").mkdir(exist_ok=True)
     run, env = support.Runner(folder, None), {"RECORDS": str(folder)}
     result = launch(run, env, framework=framework, data_dir=data_dir, **FLAGS)

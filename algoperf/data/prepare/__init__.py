@@ -1,1 +1,1 @@
-"""Gets data sets, and writes them in the layouts that a run reads."""
+"""Downloads data sets, and writes them in the layouts that a run reads. See `recipes.py` first."""

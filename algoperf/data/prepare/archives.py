@@ -1,4 +1,7 @@
-"""Reads a tar file of any compression in one pass. A name in an archive is never used as a path."""
+"""Reads the files of a tar archive, with any compression, in one pass and without unpacking it.
+
+A name from an archive is never used as a path, so an archive cannot write outside a folder.
+"""
 
 import gzip
 import lzma
@@ -16,7 +19,10 @@ from algoperf.errors import UsageError
 def stream(
     path: Path, name_pattern: re.Pattern[str], max_bytes: int, advance: Advance
 ) -> Iterator[tuple[str, bytes, str]]:
-    """In one pass, the last name, the content and the origin of each file with such a name."""
+    """Yields the base name, content and origin of each file whose base name fits the pattern.
+
+    The origin names the file and the archive, for error messages.
+    """
     names_read: dict[str, None] = {}
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:*") as tar:
@@ -26,8 +32,8 @@ def stream(
                 if entry.isreg() and name_pattern.fullmatch(name):
                     if name in names_read or entry.size > max_bytes:
                         raise UsageError(
-                            f"{path} has {name} twice, or at over {max_bytes >> 20:,} MiB. It is "
-                            "not the published archive; get that."
+                            f"{path} has {name} twice, or at over {max_bytes >> 20:,} MiB, so it "
+                            "is not the published archive. Get the published one."
                         )
                     content = tar.extractfile(entry)
                     assert content is not None
@@ -47,7 +53,11 @@ def stream(
 
 
 def _require_end(tar: Any) -> None:
-    """tarfile takes a cut between two entries for the end, and a checksum comes after the last."""
+    """Raises an error unless the archive has its end mark and a good checksum.
+
+    tarfile mistakes a cut between two entries for the end of the archive, and a compressed stream
+    verifies its checksum only when it is read to the end.
+    """
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it has no end mark")

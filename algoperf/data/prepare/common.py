@@ -1,4 +1,4 @@
-"""What long jobs share: progress, a check for room, and reading records."""
+"""Holds what all converters share: progress reporting, a disk space check, and TFDS reading."""
 
 import os
 import shutil
@@ -11,17 +11,22 @@ from algoperf.data.formats import tfds, tfrecord
 from algoperf.errors import UsageError
 
 T = TypeVar("T")
+# An Advance moves a progress bar on by a count.
 Advance: TypeAlias = Callable[[int], None]
-Meter: TypeAlias = Callable[[str, int | None, str], Advance]  # From a title, a total and its unit.
+# A Meter starts a progress bar from a title, a total and the total's unit.
+Meter: TypeAlias = Callable[[str, int | None, str], Advance]
 
 
 def published_files() -> dict[str, Any]:
-    """The address, size and checksum of each published file, by data set."""
+    """Returns the address, size and checksum of each published file, grouped by data set."""
     return tomllib.loads(Path(__file__).with_name("files.toml").read_text())
 
 
 def require_room(needs: dict[Path, int]) -> None:
-    """Bytes by folder. Folders on one disk share its room."""
+    """Refuses to go on unless each folder has room for the number of bytes given for it.
+
+    The needs of folders that are on the same disk are added up.
+    """
     disks: dict[int, tuple[Path, int]] = {}
     for folder, size in needs.items():
         ancestor = next(
@@ -38,7 +43,7 @@ def require_room(needs: dict[Path, int]) -> None:
 
 
 def size_of(folder: Path) -> int:
-    """Of the files below it, which an earlier try has written."""
+    """Returns the bytes in all files below a folder, such as those that an earlier try wrote."""
     walk = os.walk(folder)
     return sum(
         os.lstat(os.path.join(top, name)).st_size for top, _, names in walk for name in names
@@ -46,8 +51,8 @@ def size_of(folder: Path) -> int:
 
 
 def shard_files(dataset: tfds.TfdsDataset, split: str) -> dict[Path, int]:
-    """With the number of records in each."""
-    dataset.shards(split)  # Refuses a split that lacks any.
+    """Returns the path of each shard of a TFDS split, with the number of records in it."""
+    dataset.shards(split)  # This raises an error if a shard is missing.
     return {
         Path(str(dataset.folder), name): count
         for name, count in zip(*dataset.splits[split], strict=True)
@@ -55,7 +60,10 @@ def shard_files(dataset: tfds.TfdsDataset, split: str) -> dict[Path, int]:
 
 
 def parse_shards(shards: Mapping[Path, int], parse: Callable[[tfrecord.Example], T]) -> list[T]:
-    """`parse` raises ValueError for an example that is not as it must be."""
+    """Returns `parse(example)` for every record of the shards.
+
+    If `parse` raises ValueError, the user is told which record of which shard is wrong.
+    """
     examples = []
     for path, count in shards.items():
         place = ""

@@ -1,4 +1,4 @@
-"""The data sets that `algoperf data prepare` converts to tables."""
+"""Lists the data sets that `algoperf data prepare` converts to tables, and how each is done."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,19 +23,29 @@ from algoperf.data.prepare.tables import Entries, Unit
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
-    package: str  # That reads the raw format.
-    find: Callable[..., list[Unit]]  # What a folder has of the raw files.
-    from_archives: Callable[..., list[Unit]] | None = None  # Those of files.toml.
-    tokenizer_group: str = (
-        ""  # A group of files.toml. Those two are also given the paths of its files.
-    )
-    second_stage: Callable[[Sequence[FilePart]], list[Unit]] | None = None  # A second stage.
-    rows: Mapping[str, int] = field(default_factory=dict)  # The published count of each split.
+    """Describes how one data set's raw files are found, converted to tables and checked."""
+
+    # This package must be installed to read the raw format.
+    package: str
+    # Returns the units of work for the raw files in a folder, or [] if it has none.
+    find: Callable[..., list[Unit]]
+    # Returns the units of work for the downloaded files that files.toml lists.
+    from_archives: Callable[..., list[Unit]] | None = None
+    # Names the group in files.toml whose paths are also passed to `find` and `from_archives`.
+    tokenizer_group: str = ""
+    # Makes the final units from the parts that the first units wrote, if there are two stages.
+    second_stage: Callable[[Sequence[FilePart]], list[Unit]] | None = None
+    # Gives the published number of rows in each split.
+    rows: Mapping[str, int] = field(default_factory=dict)
+    # Raises a UsageError if the converted splits cannot be used.
     check: Callable[[Entries], None] = lambda splits: None
-    unofficial: Callable[[Sequence[Path]], list[str]] = lambda files: []  # Beyond their counts.
-    advice: str = ""  # Where there is no public address.
+    # Returns any reasons, other than row counts, why runs on these raw files are unofficial.
+    unofficial: Callable[[Sequence[Path]], list[str]] = lambda files: []
+    # Tells the user how to get the raw files, if they have no public address.
+    advice: str = ""
 
     def inspect(self, splits: Entries) -> None:
+        """Checks the converted splits, and warns if a split's size is not the published one."""
         self.check(splits)
         for split, published_rows in self.rows.items():
             if (rows := sum(part["rows"] for part in splits[split])) != published_rows:

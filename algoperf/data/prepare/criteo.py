@@ -1,4 +1,4 @@
-"""Parses and hashes the text of Criteo's click logs."""
+"""Converts Criteo's click logs from text: counts become logarithms, and categories are hashed."""
 
 import functools
 import itertools
@@ -18,15 +18,18 @@ from algoperf.errors import UsageError
 from algoperf.storage.paths import names_in
 
 ROWS = {"train": criteo.TRAIN_ROWS, "last_day": criteo.TEST_ROWS + criteo.VALIDATION_ROWS}
-ROWS_PER_PART = 5_000_000  # The benchmark's files, which are what training shuffles.
+ROWS_PER_PART = 5_000_000  # This is the size of the benchmark's files, which training shuffles.
 
 _LAST_DAY = 23
 _RAW_NAME = re.compile(r"day_(1?\d|2[0-3])(?:_(\d+))?(\.gz)?")
-_K = 0x9AE16A3B2F90404F
+_K = 0x9AE16A3B2F90404F  # FarmHash calls this constant k2.
 
 
 def fingerprint(first: np.ndarray, suffix: bytes) -> np.ndarray:
-    """FarmHash's Fingerprint64 of 8 bytes, given as a little-endian uint64, and 1 to 7 more."""
+    """Returns FarmHash's Fingerprint64 of many strings of 9 to 15 bytes that end alike.
+
+    `first` holds each string's first 8 bytes as a little-endian uint64, and `suffix` is the rest.
+    """
 
     def rotated(x: np.ndarray, bits: int) -> np.ndarray:
         return x >> bits | x << 64 - bits
@@ -42,15 +45,17 @@ def fingerprint(first: np.ndarray, suffix: bytes) -> np.ndarray:
 
 
 def _log_count(column: Any) -> np.ndarray:
+    """Returns log(1 + count), where a missing or negative count is taken as 0."""
     return np.log1p(np.maximum(column.fill_null(0).to_numpy(), 0))
 
 
 def _hash_category(number: int, column: Any) -> np.ndarray:
+    """Returns the ids of the categorical feature `number`, hashed as the benchmark hashes them."""
     import pyarrow
 
     padded = column.fill_null(b"00000000").cast(pyarrow.binary(8))
     digits = np.frombuffer(padded.buffers()[1], np.uint8, 8 * len(padded), 8 * padded.offset)
-    # Other spellings would hash to other ids, with nothing to show for it.
+    # Any other spelling, such as upper case, would silently hash to a different id.
     if not ((digits - ord("0") < 10) | (digits - ord("a") < 6)).all():
         raise ValueError("a category is not in lower-case hexadecimal")
     return fingerprint(digits.view("<u8"), b"%d" % number) % np.uint64(criteo.ID_COUNTS[number])
@@ -73,7 +78,10 @@ _TEXT_FORMAT = delimited_text.TextFormat(
 
 
 def find(folder: Path) -> list[Unit]:
-    """A day is one file, or the numbered pieces that the reference cuts it into."""
+    """Returns a unit of work for each day in a folder.
+
+    A day is one file, or the numbered pieces that the reference cuts it into.
+    """
     matches = [match for name in names_in(folder) if (match := _RAW_NAME.fullmatch(name))]
     days = sorted({int(match[1]) for match in matches})
     if days and (len(days) < 2 or _LAST_DAY not in days):
@@ -82,7 +90,7 @@ def find(folder: Path) -> list[Unit]:
             "is test and validation, and an earlier one to train on."
         )
     if days and (absent_days := [day for day in range(_LAST_DAY) if day not in days]):
-        message = "%s lacks day %s. If those are still to come, stop now: none can be added later."
+        message = "%s lacks day %s. Days cannot be added later, so stop now if more are to come."
         logging.warning(message, folder, ", ".join(map(str, absent_days)))
     units = []
     for day in days:
@@ -94,7 +102,9 @@ def find(folder: Path) -> list[Unit]:
 
 
 def _files_of(matches: Sequence[re.Match[str]], folder: Path) -> list[Path]:
-    # By name, a gzipped file comes last and wins: only it shows whether it is whole.
+    """Returns one day's whole file if it is there, and otherwise its pieces in order."""
+    # A gzipped file sorts after its plain copy and replaces it here, because only gzip can show
+    # that a file is complete.
     pieces = {match[2] and int(match[2]): folder / match[0] for match in matches}
     if None in pieces:
         return [pieces[None]]
@@ -105,6 +115,7 @@ def _files_of(matches: Sequence[re.Match[str]], folder: Path) -> list[Path]:
 
 
 def _parts(day: int, files: Sequence[Path], advance: Advance) -> Iterator[NewPart]:
+    """Yields one day's rows as parts of at most ROWS_PER_PART rows."""
     split = "last_day" if day == _LAST_DAY else "train"
     numbered = _with_part_numbers(rows for path in files for rows in _rows(path, advance))
     for number, chunks in itertools.groupby(numbered, lambda pair: pair[0]):
@@ -112,6 +123,7 @@ def _parts(day: int, files: Sequence[Path], advance: Advance) -> Iterator[NewPar
 
 
 def _rows(path: Path, advance: Advance) -> Iterator[np.ndarray]:
+    """Yields a file's converted rows, a block at a time."""
     with path.open("rb") as file:
         bytes_read = 0
         for columns in delimited_text.read_columns(file, path, _TEXT_FORMAT):
@@ -124,7 +136,7 @@ def _rows(path: Path, advance: Advance) -> Iterator[np.ndarray]:
 
 
 def _with_part_numbers(blocks: Iterator[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
-    """Cuts blocks where a part ends, and gives each the number of its part."""
+    """Yields each block of rows with the number of its part, cutting it where a part ends."""
     count = 0
     for rows in blocks:
         while len(rows):

@@ -19,14 +19,16 @@ _BLOCK_BYTES = 1 << 21
 
 
 class ColumnType(NamedTuple):
-    """Of a column."""
+    """Says how one column is parsed, and what its values must be."""
 
     arrow_type: str
-    description: str
-    convert: Callable[[Any], np.ndarray]  # From Arrow's column. It raises ValueError if wrong.
+    description: str  # Completes the error message "field 3 is 'x', not ...".
+    convert: Callable[[Any], np.ndarray]  # Converts an Arrow column, or raises ValueError.
 
 
 def whole_numbers(low: int, high: int) -> ColumnType:
+    """Returns the type of a column of integers from `low` to `high`, with none missing."""
+
     def convert(column: Any) -> np.ndarray:
         values = column.to_numpy(zero_copy_only=False)
         if column.null_count or values.min() < low or values.max() > high:
@@ -37,6 +39,8 @@ def whole_numbers(low: int, high: int) -> ColumnType:
 
 
 class TextFormat(NamedTuple):
+    """Describes a file's lines: the delimiter, the columns, and how a missing value is spelt."""
+
     delimiter: str
     column_types: Sequence[ColumnType]
     missing: Sequence[str] = ("",)
@@ -45,20 +49,23 @@ class TextFormat(NamedTuple):
 def read_columns(
     file: IO[bytes], origin: object, text_format: TextFormat
 ) -> Iterator[list[np.ndarray]]:
-    """For each block of lines, an array for each column. Blank lines are passed over."""
+    """Yields a list with one array per column for each block of lines. Blank lines are skipped."""
     line = 1
     for block in blocks(file, origin):
         if block.strip(b"\r\n"):
             try:
                 yield _parse(block, text_format)
-            except ValueError:  # Arrow's own error is one too.
+            except ValueError:  # Arrow's parsing error is a ValueError too.
                 place = _first_mistake(block, line, text_format)
                 raise UsageError(f"{origin}, {place}. Mend the file, or get it again.") from None
         line += block.count(b"\n")
 
 
 def blocks(file: IO[bytes], origin: object) -> Iterator[bytes]:
-    """Whole lines, without any byte order mark. Content decides whether the file is gzipped."""
+    """Yields a file's bytes in blocks of whole lines, without any byte order mark.
+
+    The content, and not the name, decides whether the file is gzipped.
+    """
     partial_line, line_count = b"", 0
     try:
         is_zipped = file.read(2) == b"\x1f\x8b"
@@ -99,7 +106,10 @@ def _parse(block: bytes, text_format: TextFormat) -> list[np.ndarray]:
 
 
 def _first_mistake(block: bytes, first_line: int, text_format: TextFormat) -> str:
-    """Found by halving, with the very parser that refused the block."""
+    """Describes the first wrong line of a block, and its wrong field if there is one.
+
+    The line is found by bisection, with the same parser that refused the block.
+    """
     lines, good = block.splitlines(keepends=True), 0
     bad = len(lines)
     while bad - good > 1:
@@ -116,7 +126,7 @@ def _first_mistake(block: bytes, first_line: int, text_format: TextFormat) -> st
     for number, (field, column_type) in enumerate(
         zip(fields, text_format.column_types, strict=True), 1
     ):
-        # Twice, since an empty field alone would be a blank line.
+        # The field is doubled, because an empty field alone would be a blank line.
         if not _parses(
             field + delimiter + field, text_format._replace(column_types=[column_type, column_type])
         ):

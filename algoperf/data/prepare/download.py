@@ -1,4 +1,4 @@
-"""Downloads that go on where they stopped, and checksums."""
+"""Downloads files, resuming where an earlier try stopped, and verifies their checksums."""
 
 import contextlib
 import hashlib
@@ -18,29 +18,32 @@ from algoperf.errors import UsageError
 
 _BLOCK_BYTES = 1 << 20
 _TIMEOUT_SEC = 60
-_MAX_ATTEMPTS = 5  # In a row with no progress.
-_SURELY_REAL_BYTES = 10**9
+_MAX_ATTEMPTS = 5  # A download fails after this many attempts in a row with no progress.
+_SURELY_REAL_BYTES = 10**9  # A larger file is taken for the published one, and not for a sample.
 
 
 @dataclass(frozen=True, kw_only=True)
 class File:
+    """A raw file that is already on disk, or is to be downloaded."""
+
     path: Path
-    url: str | None  # None for a file that the user has.
-    checksum: str  # Empty if none is known.
-    size: int | None
-    must_match: bool  # Otherwise a file of another size may be the user's own miniature.
+    url: str | None  # It is None for a file that the user already has.
+    checksum: str  # It is empty if no checksum is known.
+    size: int | None  # This is the published size, if it is known.
+    must_match: bool  # If false, a file of another size may be the user's own small sample.
 
     @property
     def partial(self) -> Path:
+        """Returns the path that holds the download until it is complete and verified."""
         return self.path.with_name(f"{self.path.name}.part")
 
     @property
     def source(self) -> str:
-        """Without its query, since a personal link has its key there."""
+        """Returns the URL for messages, without its query, where a personal link has its key."""
         return (self.url or "").partition("?")[0]
 
     def full_size(self) -> int:
-        """0 if the server will not say."""
+        """Returns the size of the complete file, which the server may be asked for, or else 0."""
         if self.path.exists():
             return self.path.stat().st_size
         with (
@@ -54,6 +57,7 @@ class File:
         return sum(path.stat().st_size for path in (self.path, self.partial) if path.exists())
 
     def get(self, meter: Meter) -> None:
+        """Downloads the file unless it is already there, and verifies its checksum."""
         if self.path.exists():
             return self._verify_checksum(self.path, meter)
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +67,13 @@ class File:
         try:
             self._verify_checksum(self.partial, meter)
         except UsageError:
-            self.partial.unlink()  # Or every later try would go on from the bad bytes.
+            self.partial.unlink()  # Otherwise every later try would resume from the bad bytes.
             raise
         self.partial.replace(self.path)
         return None
 
     def _download(self, advance: Advance) -> None:
+        """Downloads the rest of the file, and retries after errors that may be temporary."""
         failures, most_bytes = 0, self.bytes_on_disk()
         while True:
             try:
@@ -86,6 +91,7 @@ class File:
                 time.sleep(0.1 * 2**failures)
 
     def _resume(self, advance: Advance) -> None:
+        """Makes one request for the missing bytes, and appends them to the partial file."""
         bytes_saved = self.bytes_on_disk()
         # One byte is asked for again, since a range that starts at the very end is an error.
         with (
@@ -108,6 +114,7 @@ class File:
         return urllib.request.urlopen(request, timeout=_TIMEOUT_SEC)
 
     def _verify_checksum(self, path: Path, meter: Meter) -> None:
+        """Refuses a file with a wrong checksum, or only warns if it may be a user's sample."""
         if not self.checksum:
             return
         size = path.stat().st_size
@@ -129,7 +136,10 @@ class File:
 
 
 def _extent(reply: http.client.HTTPResponse) -> tuple[int, int | None]:
-    """Where the body starts in the file, and the file's size. A server may ignore the range."""
+    """Returns where a reply's body starts in the file, and the file's size if it is known.
+
+    A server may ignore the requested range, and send the file from its start.
+    """
     if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", "")):
         return int(match[1]), int(match[2])
     length = reply.headers.get("Content-Length", "")
@@ -137,4 +147,5 @@ def _extent(reply: http.client.HTTPResponse) -> tuple[int, int | None]:
 
 
 def is_link(text: str) -> bool:
+    """Returns whether the text is an HTTP or HTTPS address, as opposed to a path."""
     return urllib.parse.urlsplit(text).scheme in ("http", "https")

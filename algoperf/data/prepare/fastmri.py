@@ -1,4 +1,7 @@
-"""Converts fastMRI's HDF5 volumes, from their folders or straight from their archives."""
+"""Converts fastMRI's HDF5 volumes, from their folders or straight from their archives.
+
+In the names of arrays, S counts a volume's slices, H its rows and W its columns.
+"""
 
 import collections
 import functools
@@ -28,6 +31,7 @@ _ADVICE = "It must be a single-coil volume of the train or val set; get it again
 
 
 def find(folder: Path) -> list[Unit]:
+    """Returns the units of work for both splits in a folder, or [] if it has neither."""
     units = {split: _find_split(folder, split) for split in ARCHIVES}
     for split in ARCHIVES:
         if any(units.values()) and not units[split]:
@@ -40,11 +44,13 @@ def find(folder: Path) -> list[Unit]:
 
 
 def from_archive(split: str, path: Path) -> Unit:
+    """Returns one unit of work that converts all the volumes in a split's archive."""
     convert = functools.partial(_parts_of_archive, split, path)
     return Unit(name=split, files=[path], growth=0.8, convert=convert)
 
 
 def check(splits: Entries) -> None:
+    """Refuses a volume whose images differ in size from those of most volumes."""
     parts = [part for split_parts in splits.values() for part in split_parts]
     shapes = {part["file"]: tuple(part["arrays"]["targets"]["shape"][1:]) for part in parts}
     ((usual_shape, _),) = collections.Counter(shapes.values()).most_common(1)
@@ -58,6 +64,7 @@ def check(splits: Entries) -> None:
 
 
 def _find_split(folder: Path, split: str) -> list[Unit]:
+    """Returns a unit for each of a split's unpacked volumes, or else one for its archive."""
     for candidate in (folder / f"knee_singlecoil_{split}", folder / f"singlecoil_{split}"):
         if names := list(filter(_VOLUME_NAME.fullmatch, names_in(candidate))):
             return [_from_file(split, candidate / name) for name in names]
@@ -80,6 +87,10 @@ def _parts_of_archive(split: str, path: Path, advance: Advance) -> Iterator[NewP
 
 
 def _part(split: str, name: str, file: IO[bytes], origin: object) -> NewPart:
+    """Converts one volume to one part.
+
+    Training slices keep their columns, to be masked anew each time. Eval slices are masked now.
+    """
     if not _SAFE_STEM.fullmatch(stem := name.removesuffix(".h5")):
         raise UsageError(f"{origin} must be named with letters, digits, '.', '-' and '_' alone.")
     kspace_SHW, targets_SHW, peak = _read(file, origin)
@@ -102,6 +113,7 @@ def _part(split: str, name: str, file: IO[bytes], origin: object) -> NewPart:
 
 
 def _read(file: IO[bytes], origin: object) -> tuple[np.ndarray, np.ndarray, float]:
+    """Returns a volume's k-space, its target images and its `max` attribute, all checked."""
     import h5py
 
     def array(volume: Any, key: str, dtype: type[np.generic]) -> np.ndarray:
@@ -123,7 +135,10 @@ def _read(file: IO[bytes], origin: object) -> tuple[np.ndarray, np.ndarray, floa
     except (OSError, KeyError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"{origin} cannot be read as HDF5: {error}. {_ADVICE}") from None
     if len(kspace) != len(targets) or np.less(kspace.shape, targets.shape).any():
-        raise UsageError(f"{origin} has k-space {kspace.shape} for images {targets.shape}.")
+        raise UsageError(
+            f"{origin} has k-space {kspace.shape}, which is too small for its images or has "
+            f"another number of slices: they are {targets.shape}. {_ADVICE}"
+        )
     is_finite = np.isfinite(kspace).all((1, 2)) & np.isfinite(targets).all((1, 2))
     is_usable = is_finite & kspace.any((1, 2)) & np.isfinite(peak)
     if not is_usable.all():

@@ -21,6 +21,8 @@ _TRAIN_SHARE = 0.9
 
 
 def into_blocks(documents: Sequence[FilePart]) -> list[Unit]:
+    """Returns the one unit of the second stage, which turns the tokenised documents into blocks."""
+
     def convert(advance: Advance) -> Iterator[NewPart]:
         return _parts([part.request()(WorkerPool(0)) for part in documents], advance)
 
@@ -29,10 +31,11 @@ def into_blocks(documents: Sequence[FilePart]) -> list[Unit]:
 
 
 def split_ranges(ends: np.ndarray) -> dict[str, range]:
-    """Where each split's blocks start in the stream of all documents, which end at `ends`.
+    """Returns the token positions at which each split's blocks start, in all documents joined.
 
-    No document is in both. Another shuffle than the benchmark's gives a slightly different number
-    of blocks, so for the whole data set the cut is moved to where it gives the published one.
+    `ends` has the position at which each document ends. No document is in both splits. Our shuffle
+    is not the benchmark's, and would give a slightly different number of training blocks. So for
+    the whole data set, the cut is moved to where it gives the published number.
     """
     cut = int(ends[max(int(_TRAIN_SHARE * len(ends)), 1) - 1])
     if abs(cut / (published_cut := finewebedu.TRAIN_BLOCKS * BLOCK) - 1) < 0.01:
@@ -52,6 +55,7 @@ def split_ranges(ends: np.ndarray) -> dict[str, range]:
 
 
 def _parts(documents: Sequence[dict[str, np.ndarray]], advance: Advance) -> Iterator[NewPart]:
+    """Shuffles the documents, and yields the blocks of each split as parts."""
     lengths = np.concatenate([part["lengths"] for part in documents])
     order = rng.permutation(rng.derive_seed("finewebedu"), len(lengths))
     part_numbers = np.arange(len(documents)).repeat([len(part["lengths"]) for part in documents])
@@ -60,6 +64,7 @@ def _parts(documents: Sequence[dict[str, np.ndarray]], advance: Advance) -> Iter
     ends = np.cumsum(lengths[order], dtype=np.int64)
 
     def tokens(start: int, count: int) -> np.ndarray:
+        """Returns `count` tokens from the position `start` of the shuffled, joined documents."""
         first, last = np.searchsorted(ends, [start, start + count - 1], side="right")
         document_ids = [
             documents[index]["ids"][begin:end]

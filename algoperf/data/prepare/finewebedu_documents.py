@@ -30,11 +30,12 @@ _TOKENS_PER_PART = 1 << 26
 
 
 def find(folder: Path, tokenizer: Path) -> list[Unit]:
+    """Returns a unit of work for each raw file: Parquet, text, or the reference's Arrow files."""
     for subfolder in (folder / name for name in _SUBFOLDERS):
         names = names_in(subfolder)
         if texts := [subfolder / name for name in names if _TEXT.fullmatch(name)]:
             return from_texts(texts, tokenizer)
-        # Any data set that was saved by `datasets` has such names, so the folder's must fit too.
+        # Hugging Face's `datasets` names all files like this, so the folder's name must fit too.
         matches = list(filter(None, map(_ARROW.fullmatch, names)))
         if matches and subfolder.name == "fwedu_10B_tokenized":
             count = int(matches[0][1])
@@ -47,6 +48,7 @@ def find(folder: Path, tokenizer: Path) -> list[Unit]:
 
 
 def from_texts(paths: Sequence[Path], tokenizer: Path) -> list[Unit]:
+    """Returns a unit of work that tokenises each Parquet or text file."""
     encoder = functools.cache(_encoder)
 
     def tokenised(path: Path, tokenizer: Path) -> Iterator[_Chunk]:
@@ -59,7 +61,10 @@ def from_texts(paths: Sequence[Path], tokenizer: Path) -> list[Unit]:
 
 
 def unofficial_reasons(files: Sequence[Path]) -> list[str]:
-    """Any text of ten billion tokens gives the published number of blocks, so that says little."""
+    """Returns the ways in which the raw files or the tokenizer are not the published ones.
+
+    The number of blocks cannot show this, since any text of ten billion tokens gives that number.
+    """
     texts = {path.name for path in files if _TEXT.fullmatch(path.name)}
     if not texts:
         return []
@@ -75,6 +80,8 @@ def unofficial_reasons(files: Sequence[Path]) -> list[str]:
 
 
 def _unit(number: int, files: Sequence[Path], read: Callable[..., Iterator[_Chunk]]) -> Unit:
+    """Returns a unit of work that stores the documents from `read(*files)` in bounded parts."""
+
     def convert(advance: Advance) -> Iterator[NewPart]:
         chunks = _with_named_errors(files[0], read(*files))
         for part in itertools.count():
@@ -92,17 +99,18 @@ def _unit(number: int, files: Sequence[Path], read: Callable[..., Iterator[_Chun
             raise UsageError(f"{files[0]} holds no text. Get it again.")
         advance(sum(path.stat().st_size for path in files))
 
-    # The tokens are on disk twice, until they have been shuffled.
+    # The growth allows for the tokens being on disk twice until they have been shuffled.
     return Unit(name=f"documents_{number}", files=files, growth=1.5, convert=convert)
 
 
 def _with_named_errors(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]:
+    """Passes the chunks on, and turns a reading error into a message that names the file."""
     count = 0
     try:
         for lengths, ids in chunks:
             yield lengths, ids
             count += len(lengths)
-    except (ValueError, OSError) as error:  # Arrow's own are of these kinds too.
+    except (ValueError, OSError) as error:  # Arrow's errors are subclasses of these.
         raise UsageError(
             f"{path} cannot be read after document {count:,}: {str(error).rstrip('.')}. Mend the "
             "file, or get it again."
@@ -110,33 +118,32 @@ def _with_named_errors(path: Path, chunks: Iterator[_Chunk]) -> Iterator[_Chunk]
 
 
 def _encoder(path: Path) -> Callable[[list[str]], Any]:
-    tokenizers, advice = (
-        import_optional("Tokenising", "tokenizers"),
-        f"Give GPT-2's {TOKENIZER_FILE}",
-    )
+    """Loads the tokenizer, checks that it is GPT-2's, and returns a function to encode texts."""
+    tokenizers = import_optional("Tokenising", "tokenizers")
+    advice = f"Give GPT-2's {TOKENIZER_FILE} in --finewebedu_tokenizer_url."
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
-    except Exception as error:  # The library has no class of its own for them.
-        raise UsageError(
-            f"{path} is no tokenizer: {error}. {advice} in --finewebedu_tokenizer_url."
-        ) from None
+    except Exception as error:  # The library raises plain Exceptions.
+        raise UsageError(f"{path} is no tokenizer: {error}. {advice}") from None
     if tokenizer.get_vocab_size() != VOCAB_SIZE or tokenizer.id_to_token(END_OF_TEXT) != _END:
-        raise UsageError(f"{path} is another model's. {advice} in --finewebedu_tokenizer_url.")
+        raise UsageError(f"{path} is another model's tokenizer. {advice}")
     options = {"add_special_tokens": False, "padding": None, "truncation": None}
     return functools.partial(tokenizer.encode_batch, **options)
 
 
 def _lines(path: Path) -> Iterator[list[str]]:
+    """Yields the documents of a text file, which has one on each line, in batches."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         numbered = enumerate(file, 1)
         while lines := list(itertools.islice(numbered, _DOCUMENTS_AT_ONCE)):
             for number, line in lines:
                 if re.search("[\udc80-\udcff]", line):  # These stand for undecodable bytes.
-                    raise UsageError(f"{path}, line {number:,}: it is not UTF-8. Save it as that.")
+                    raise UsageError(f"{path}, line {number:,}: it is not UTF-8. Save it as UTF-8.")
             yield [line.removesuffix("\n") for _, line in lines]
 
 
 def _texts(path: Path) -> Iterator[list[str]]:
+    """Yields the documents in a Parquet file's `text` column, in batches."""
     import pyarrow
     from pyarrow import parquet
 
@@ -149,7 +156,10 @@ def _texts(path: Path) -> Iterator[list[str]]:
 
 
 def _read_ids(path: Path) -> Iterator[_Chunk]:
-    """What the reference's set-up leaves: all documents, tokenised but not yet split."""
+    """Yields the documents of an Arrow file that the reference's set-up has already tokenised.
+
+    Empty documents are dropped, and a document that lacks the end-of-text token gets one.
+    """
     import pyarrow
 
     with pyarrow.ipc.open_stream(path) as stream:
@@ -160,7 +170,7 @@ def _read_ids(path: Path) -> Iterator[_Chunk]:
             lengths = column.value_lengths().fill_null(0).to_numpy()
             lengths, ids = lengths[lengths > 0], column.flatten().to_numpy()
             if ((ids < 0) | (ids >= VOCAB_SIZE)).any():
-                raise ValueError("an id is none of GPT-2's")
+                raise ValueError("an id is outside GPT-2's vocabulary")
             ends = np.cumsum(lengths)
             lacks_end = ids[ends - 1] != END_OF_TEXT
             ids = np.insert(ids, ends[lacks_end], END_OF_TEXT)

@@ -20,22 +20,26 @@ _RECORDS = {"imagenet": RECORDS, "imagenet_v2": V2_RECORDS}
 
 @dataclass(frozen=True)
 class ImageNet:
+    """Writes ImageNet and ImageNet-v2 below `root`, as class folders or as TFDS records."""
+
     root: Path
     as_records: bool
     threads: int
 
     def outputs(self, name: str) -> list[Path]:
+        """Returns the folders that are written for "imagenet" or for "imagenet_v2"."""
         if self.as_records:
             return [imagenet_shards.folder_of(self.root, _RECORDS[name])]
         folders = ("train", "val") if name == "imagenet" else (f"imagenet_v2/{V2_FOLDER}",)
         return [self.root / folder for folder in folders]
 
     def is_done(self, name: str) -> bool:
+        """Returns whether a data set is already prepared, and refuses a folder in its way."""
         marker = tfds.INFO_FILE if self.as_records else "*/*"
         for folder in self.outputs(name):
             if not self.as_records and any(folder.glob("*")) and not any(folder.glob(marker)):
                 raise UsageError(
-                    f"{folder} has no class folders. Move it away, to have it made anew."
+                    f"{folder} has no class folders. Move it away, and run the command again."
                 )
         if is_done := all(any(folder.glob(marker)) for folder in self.outputs(name)):
             message = "%s is already in %s, and is left as it is. `algoperf data verify` checks it."
@@ -43,6 +47,7 @@ class ImageNet:
         return is_done
 
     def write(self, train_tar: Path, val_tar: Path, labels: Path, *, meter: Meter) -> None:
+        """Writes ImageNet's train and validation splits."""
         validation = imagenet_tars.validation_members(val_tar, labels)
         train = imagenet_tars.train_members(train_tar, meter)
         classes = sorted({member.folder for member in train})
@@ -55,6 +60,7 @@ class ImageNet:
         self._write("imagenet", splits, classes, meter)
 
     def write_v2(self, archive: Path, scratch: Path, meter: Meter) -> None:
+        """Writes ImageNet-v2, the test split. A gzipped archive is first unzipped in `scratch`."""
         with imagenet_tars.unzipped(archive, scratch) as tar:
             splits = {"test": (tar, imagenet_tars.v2_members(tar))}
             self._write("imagenet_v2", splits, list(map(str, range(1000))), meter)
@@ -79,7 +85,7 @@ class ImageNet:
 
 
 def _images_in_tar(tar: Path, members: list[Member], classes: list[str]) -> imagenet_shards.Images:
-    """Shards are packed straight from the tar file, with no copy of the images in between."""
+    """Returns images that are read straight from the tar file, so that packing needs no copy."""
     path, labels = os.fsencode(tar), {name: label for label, name in enumerate(classes)}
 
     def fetch(indices: np.ndarray) -> list[EncodedImage]:

@@ -1,4 +1,4 @@
-"""Packs ImageNet's class folders, on disk or in a bucket."""
+"""Packs ImageNet's class folders, from a disk or a bucket, into TFDS shards."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _MAX_CLASSES = 1 << 20
 
 
 def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) -> list[str]:
-    """Returns remarks on the test split."""
+    """Writes the shards below `root`, and returns remarks about the data for the user."""
     stores = imagenet.find_stores(data, _MAX_CLASSES, records=False)
     splits = {"train": _images(stores.train), "validation": _images(stores.validation)}
     datasets = {imagenet.RECORDS: splits}

@@ -20,20 +20,21 @@ from algoperf.storage.files import drafted, replacing, write_json
 
 VERSIONS = {"imagenet2012": "5.1.0", "imagenet_v2/matched-frequency": "3.0.0"}
 
-_EXAMPLES_PER_SHARD = 1252  # Which gives ImageNet its usual 1024.
+_EXAMPLES_PER_SHARD = 1252  # This gives ImageNet its usual 1024 training shards.
 _PLAN_FILE = ".packing"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Images:
-    """One split. `fetch` takes indices into `names`."""
+    """The images of one split. `fetch` returns those at the given indices into `names`."""
 
     names: Sequence[bytes]
     fetch: Callable[[np.ndarray], list[EncodedImage]]
-    size: int  # In bytes.
+    size: int  # This is the total size in bytes.
 
 
 def folder_of(root: Path, dataset: str) -> Path:
+    """Returns the versioned folder in which TFDS keeps a data set."""
     return root / dataset / VERSIONS[dataset]
 
 
@@ -45,7 +46,11 @@ def write(
     meter: Meter,
     train_shards: int | None = None,
 ) -> None:
-    """Whole shards from an earlier try are kept. dataset_info.json is written last."""
+    """Writes each split as shuffled shards, and then the metadata that TFDS needs.
+
+    Finished shards from an earlier try are kept. dataset_info.json is written last, so that a run
+    never takes an unfinished folder for a data set.
+    """
     folder, (name, *config) = folder_of(root, dataset), dataset.split("/")
     shard_counts = {
         split: math.ceil(len(images.names) / _EXAMPLES_PER_SHARD)
@@ -90,7 +95,11 @@ def _prepare_folder(
     classes: Sequence[str],
     shard_counts: Mapping[str, int],
 ) -> None:
-    """Shards of two different sources must never end up in one split."""
+    """Makes sure that shards from two different sources never end up in one split.
+
+    It stores a fingerprint of each split's source. If the source has changed since an unfinished
+    try, that try's shards are deleted. A folder that holds any other records is refused.
+    """
     fingerprints = {}
     for split, images in splits.items():
         figures = json.dumps([list(classes), shard_counts[split], images.size]).encode()
@@ -129,6 +138,8 @@ def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
 
 
 def _features(classes: int) -> dict[str, object]:
+    """Returns the content of TFDS's features.json for images with this many classes."""
+
     def feature(class_name: str, **content: object) -> dict[str, object]:
         return {"pythonClassName": f"tensorflow_datasets.core.features.{class_name}", **content}
 

@@ -24,14 +24,19 @@ _MAX_LABELS_BYTES = 16 << 20
 
 
 class Member(NamedTuple):
+    """One image in a tar file, with the class folder in which it belongs."""
+
     folder: str
     name: str
-    offset: int  # In the outermost tar file.
+    offset: int  # This counts bytes from the start of the outermost tar file.
     size: int
 
 
 def _entries(file: IO[bytes], archive: Path) -> Iterator[tuple[list[str], int, int]]:
-    """The path, offset and size of each plain file of the tar that starts where `file` stands."""
+    """Yields the path, offset and size of each file in the tar that starts at `file`'s position.
+
+    It skips the metadata files of macOS, and refuses links and unsafe names.
+    """
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             entries = tar.getmembers()
@@ -50,7 +55,7 @@ def _entries(file: IO[bytes], archive: Path) -> Iterator[tuple[list[str], int, i
         if not entry.isreg() or entry.issparse() or not all(map(_PLAIN_NAME.fullmatch, parts)):
             raise UsageError(
                 f"{archive} has the entry {entry.name!r}, which is a link or has an unsafe name. "
-                "It is not the published archive; get that."
+                "It is not the published archive. Get that one."
             )
         yield parts, entry.offset_data, entry.size
 
@@ -64,19 +69,20 @@ def _images(file: IO[bytes], archive: Path) -> Iterator[Member]:
 
 
 def _checked(members: list[Member], archive: Path) -> list[Member]:
+    """Returns the members in sorted order, and refuses an archive with none or with a duplicate."""
     if not members:
         raise UsageError(
             f"{archive} holds no images in the published layout. Is it the right file?"
         )
     if len({member[:2] for member in members}) < len(members):
         raise UsageError(
-            f"{archive} holds an image twice. It is not the published archive; get that."
+            f"{archive} holds an image twice. It is not the published archive. Get that one."
         )
     return sorted(members)
 
 
 def train_members(archive: Path, meter: Meter) -> list[Member]:
-    """A tar of tars, one for each class."""
+    """Lists the images of the training archive, which holds one inner tar for each class."""
     members = []
     with archive.open("rb") as file:
         classes = [entry for entry in _entries(file, archive) if entry[0][-1].endswith(".tar")]
@@ -90,7 +96,10 @@ def train_members(archive: Path, meter: Meter) -> list[Member]:
 
 
 def validation_members(archive: Path, labels_file: Path) -> list[Member]:
-    """A flat tar. Each line of the labels is the next image's synset, or a name and a synset."""
+    """Lists the images of the flat validation archive, with their classes from the labels file.
+
+    Each line of that file has the next image's synset, or an image's name and its synset.
+    """
     with archive.open("rb") as file:
         members = sorted(
             _checked(list(_images(file, archive)), archive), key=lambda member: member.name
@@ -104,7 +113,7 @@ def validation_members(archive: Path, labels_file: Path) -> list[Member]:
     if len(synsets) != len(members) or None in synsets:
         raise UsageError(
             f"{labels_file} has labels for {sum(map(bool, synsets)):,} images, but {archive} has "
-            f"{len(members):,}. Give its own in --imagenet_val_labels."
+            f"{len(members):,}. Give that archive's labels in --imagenet_val_labels."
         )
     return sorted(
         member._replace(folder=str(synset)) for member, synset in zip(members, synsets, strict=True)
@@ -112,7 +121,7 @@ def validation_members(archive: Path, labels_file: Path) -> list[Member]:
 
 
 def v2_members(archive: Path) -> list[Member]:
-    """Folders that are named by label."""
+    """Lists the images of ImageNet-v2's archive, whose folders are named by label, 0 to 999."""
     with archive.open("rb") as file:
         members = [
             member
@@ -124,7 +133,10 @@ def v2_members(archive: Path) -> list[Member]:
 
 @contextlib.contextmanager
 def unzipped(archive: Path, scratch: Path) -> Iterator[Path]:
-    """Content decides: ImageNet-v2's .tar.gz has been published as a plain tar."""
+    """Yields the archive as a plain tar, which is a temporary copy if the archive is gzipped.
+
+    The content decides, because ImageNet-v2's .tar.gz has also been published as a plain tar.
+    """
     with archive.open("rb") as file:
         is_plain = file.read(2) != b"\x1f\x8b"
     if is_plain:
@@ -152,7 +164,10 @@ def unzipped(archive: Path, scratch: Path) -> Iterator[Path]:
 def extract(
     archive: Path, members: Sequence[Member], folder: Path, threads: int, meter: Meter
 ) -> None:
-    """The folder appears only when it is whole, so no run can take a part for a small data set."""
+    """Unpacks the members into class folders, and keeps those that an earlier try unpacked.
+
+    The folder gets its name only when it is complete, so that no run trains on a part of it.
+    """
     draft = draft_of(folder)
     advance = meter(f"Unpacking {archive.name}", len(members), "images")
 

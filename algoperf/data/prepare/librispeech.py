@@ -30,16 +30,17 @@ SUBSETS = {
 TOKENIZER_FILE = "spm_model.vocab"
 
 T = TypeVar("T")
-_Files: TypeAlias = Iterator[tuple[str, bytes, object]]  # Each one's name, content and origin.
+_Files: TypeAlias = Iterator[tuple[str, bytes, object]]  # Each file's name, content and origin.
 
 _TRANSCRIPT = re.compile(r"\d+-\d+\.trans\.txt", re.ASCII)
 _RAW_FILE = re.compile(rf"{_TRANSCRIPT.pattern}|{librispeech_files.NAME}\.flac", re.ASCII)
 _MAX_CHARACTERS, _TOKENIZER_CHARACTERS = 256, 10**7
 _MAX_FILE_BYTES, _MAX_WAITING_BYTES = 64 << 20, 1 << 30
-_UTTERANCES_PER_PART = 512  # About 200 MB.
+_UTTERANCES_PER_PART = 512  # This makes a part about 200 MB.
 
 
 def find(folder: Path) -> list[Unit]:
+    """Returns the units of work for the subsets in a folder, or [] if it has none."""
     sources = {name: source for name in SUBSETS if (source := _find_subset(folder, name))}
     for split in librispeech.UTTERANCES:
         names = [name for name in SUBSETS if SUBSETS[name] == split]
@@ -52,10 +53,12 @@ def find(folder: Path) -> list[Unit]:
 
 
 def from_archives(paths: Sequence[Path]) -> list[Unit]:
+    """Returns the units of work for the published archives, given in the order of SUBSETS."""
     return _units(dict(zip(SUBSETS, paths, strict=True)), paths[0].with_name(TOKENIZER_FILE))
 
 
 def check(splits: Entries) -> None:
+    """Refuses a split that is empty once the utterances that are too long have been dropped."""
     for split in librispeech.UTTERANCES:
         if split not in splits:
             raise UsageError(
@@ -65,7 +68,7 @@ def check(splits: Entries) -> None:
 
 
 def _find_subset(folder: Path, name: str) -> Path | None:
-    """The reference's list, the unpacked folder or the archive."""
+    """Returns the reference's list of a subset, or else its folder, or else its archive."""
     if (id_list := folder / f"{name}.csv").is_file():
         return id_list
     for source in (folder / "LibriSpeech" / name, folder / name):
@@ -76,6 +79,11 @@ def _find_subset(folder: Path, name: str) -> Path | None:
 
 
 def _units(sources: dict[str, Path], tokenizer_file: Path) -> list[Unit]:
+    """Returns a unit that stores the tokenizer, and the units that convert each subset.
+
+    The tokenizer is read from `tokenizer_file` if that exists, and is trained otherwise. The
+    reference's layout must come with its tokenizer, since its text is already tokenised.
+    """
     tokenizer_source = next(iter(sources.values()))
     if tokenizer_file.exists() or any(source.suffix == ".csv" for source in sources.values()):
         tokenizer = librispeech.read_tokenizer(tokenizer_file, "The tokenizer")
@@ -87,7 +95,7 @@ def _units(sources: dict[str, Path], tokenizer_file: Path) -> list[Unit]:
         yield NewPart(TOKENIZER_SPLIT, "pieces", tokenizer.as_arrays())
         advance(tokenizer_source.stat().st_size)
 
-    # With this in their names, a second try takes no ids that another tokenizer has made.
+    # The units' names include this checksum, so a second try never keeps another tokenizer's ids.
     tokenizer_crc = f"{zlib.crc32(tokenizer.model):08x}"
     units = [
         Unit(
@@ -108,6 +116,7 @@ def _units(sources: dict[str, Path], tokenizer_file: Path) -> list[Unit]:
 
 
 def _train_tokenizer(source: Path) -> Tokenizer:
+    """Trains a tokenizer on the first ten million characters of a subset's transcripts."""
     logging.info("Training the tokenizer on the transcripts in %s.", source)
     if source.is_dir():
         files = _on_disk(
@@ -130,7 +139,7 @@ def _train_tokenizer(source: Path) -> Tokenizer:
 def _portions(
     source: Path, tokenizer: Tokenizer
 ) -> Iterator[tuple[list[Path], float, Callable[[Advance], Iterator[Utterance]]]]:
-    """For each unit of a subset, its files, their growth, and what reads them."""
+    """Divides a subset into units, and yields each one's files, growth and reading function."""
     if source.is_dir():
         group: list[Path] = []
         for chapter in [*_chapters(source), []]:
@@ -158,6 +167,7 @@ def _portions(
 
 
 def _chapters(subset: Path) -> Iterator[list[Path]]:
+    """Yields the audio files and the transcript of each chapter of an unpacked subset."""
     for speaker in (subset / name for name in names_in(subset)):
         for chapter in (speaker / name for name in names_in(speaker)):
             if names := list(filter(_RAW_FILE.fullmatch, names_in(chapter))):
@@ -165,6 +175,7 @@ def _chapters(subset: Path) -> Iterator[list[Path]]:
 
 
 def _on_disk(paths: Iterable[Path], advance: Advance = lambda _: None) -> _Files:
+    """Yields the name, content and origin of each file, just as `archives.stream` does."""
     for path in paths:
         try:
             with path.open("rb") as file:
@@ -178,7 +189,10 @@ def _on_disk(paths: Iterable[Path], advance: Advance = lambda _: None) -> _Files
 def _pair_audio_with_text(
     files: Callable[[Advance], _Files], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
-    """A transcript may come before or after its audio. The benchmark drops what is too long."""
+    """Yields an utterance as soon as both its audio and its transcript have been read.
+
+    They may come in either order. As in the benchmark, utterances that are too long are dropped.
+    """
     texts: dict[str, tuple[str, object]] = {}
     audio: dict[str, tuple[bytes, object]] = {}
     for file, content, origin in files(advance):
@@ -195,15 +209,16 @@ def _pair_audio_with_text(
             break
     if audio:
         _, origin = next(iter(audio.values()))
-        raise UsageError(f"{origin} has no line in the .trans.txt beside it. Restore that.")
+        raise UsageError(f"{origin} has no line in the .trans.txt beside it. Restore the line.")
     if texts:
         name, (_, origin) = next(iter(texts.items()))
-        raise UsageError(f"{origin} has a line for {name}.flac, which is missing. Restore that.")
+        raise UsageError(f"{origin} has a line for {name}.flac, which is missing. Restore it.")
 
 
 def _from_arrays(
     folder: Path, names: Sequence[str], tokenizer: Tokenizer, advance: Advance
 ) -> Iterator[Utterance]:
+    """Yields utterances from the reference's arrays, and checks that the tokenizer fits them."""
     mismatches = 0
     for name in names:
         yield (utterance := librispeech_files.read_arrays(folder, name, tokenizer))
@@ -223,6 +238,7 @@ def _parts(
     read: Callable[[Advance], Iterator[Utterance]],
     advance: Advance,
 ) -> Iterator[NewPart]:
+    """Yields the utterances from `read` as parts, and refuses a clip that CTC cannot align."""
     for number, group in enumerate(_groups(read(advance))):
         if misspelt_names := [clip.name for clip in group if UNKNOWN in clip.ids]:
             message = "The tokenizer lacks a character of %s, which CTC will take for a blank."
@@ -244,12 +260,16 @@ def _parts(
 
 
 def _is_too_short(utterance: Utterance) -> bool:
-    """Each token takes an output, and a blank must part two that are the same."""
+    """Returns whether the model would have too few outputs for CTC to spell the text.
+
+    Each token takes one output, and two equal tokens in a row need a blank between them.
+    """
     outputs_needed = len(utterance.ids) + int(np.count_nonzero(np.diff(utterance.ids) == 0))
     return math.ceil(len(utterance.samples) / librispeech.SAMPLES_PER_OUTPUT) < outputs_needed
 
 
 def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+    """Yields the items in lists of at most the number of utterances in a part."""
     iterator = iter(items)
     while group := list(itertools.islice(iterator, _UTTERANCES_PER_PART)):
         yield group

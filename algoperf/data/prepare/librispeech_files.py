@@ -19,20 +19,22 @@ NAME = r"\d{1,9}-\d{1,9}-\d{1,9}"
 
 _LINE = re.compile(rf"({NAME}) ([A-Z' ]+)", re.ASCII)
 _ID = re.compile(rf"\b{NAME}\b", re.ASCII)
-_NO_ROW = re.compile(r"\W*|.*\bid\b.*", re.IGNORECASE)  # Only separators, or the header.
+_NO_ROW = re.compile(r"\W*|.*\bid\b.*", re.IGNORECASE)  # Matches a blank row or the header.
 _MAX_LIST_BYTES = 64 << 20
 # NumPy reads a header with `ast`, which in some Python 3.11s fails when two threads are in it.
 _HEADER_LOCK = threading.Lock()
 
 
 class Utterance(NamedTuple):
+    """One clip: its name, such as 19-198-0001, its audio samples, and the token ids of its text."""
+
     name: str
     samples: np.ndarray
     ids: np.ndarray
 
 
 def read_transcript(content: bytes, origin: object) -> dict[str, str]:
-    """The text of each utterance of a chapter."""
+    """Returns the text of each utterance of a chapter, by name."""
     texts = {}
     if content[-1:].isalpha():
         logging.warning("%s has no final newline. Check that it was not cut off.", origin)
@@ -49,7 +51,11 @@ def read_transcript(content: bytes, origin: object) -> dict[str, str]:
 
 
 def read_flac(content: bytes, origin: object) -> np.ndarray:
-    """One sample beyond the benchmark's limit is enough to tell that it is too long."""
+    """Returns a clip's 16-bit samples.
+
+    It stops one sample beyond the benchmark's limit, which is enough to show that a clip is too
+    long.
+    """
     soundfile = import_optional("Reading FLAC", "soundfile")
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
@@ -57,7 +63,7 @@ def read_flac(content: bytes, origin: object) -> np.ndarray:
             if form != (SAMPLE_RATE, 1, "PCM_16"):
                 raise UsageError(
                     f"{origin} is {form[2]} at {form[0]} Hz in {form[1]} channel(s). Convert it "
-                    f"to 16 bits at {SAMPLE_RATE} Hz in one."
+                    f"to 16 bits at {SAMPLE_RATE} Hz in one channel."
                 )
             samples = sound.read(sample_count := min(sound.frames, MAX_SAMPLES + 1), dtype="int16")
     except soundfile.LibsndfileError as error:
@@ -70,7 +76,7 @@ def read_flac(content: bytes, origin: object) -> np.ndarray:
 
 
 def read_names(path: Path) -> list[str]:
-    """From the reference's list, which has a row number and an id on each line."""
+    """Returns the utterances in the reference's list, whose lines have a row number and a name."""
     names: dict[str, int] = {}
     for number, line in _lines(read_text(path, "The list", _MAX_LIST_BYTES)):
         if not (line_ids := _ID.findall(line)) and _NO_ROW.fullmatch(line):
@@ -85,10 +91,12 @@ def read_names(path: Path) -> list[str]:
 
 
 def array_files(folder: Path, name: str) -> list[Path]:
+    """Returns the two files in which the reference keeps an utterance's audio and token ids."""
     return [folder / f"{name}_audio.npy", folder / f"{name}_targets.npy"]
 
 
 def read_arrays(folder: Path, name: str, tokenizer: Tokenizer) -> Utterance:
+    """Reads an utterance from the reference's two array files."""
     audio, targets = array_files(folder, name)
     samples = _whole_numbers(audio, MAX_SAMPLES, -(2**15), 2**15 - 1)
     ids = _whole_numbers(targets, MAX_TOKENS + 2, 0, len(tokenizer) - 1)
@@ -96,7 +104,9 @@ def read_arrays(folder: Path, name: str, tokenizer: Tokenizer) -> Utterance:
 
 
 def _whole_numbers(path: Path, max_length: int, low: int, high: int) -> np.ndarray:
-    try:  # Mapping takes plain numbers alone, and no more of them than the file holds.
+    """Reads a .npy file that must hold 1 to `max_length` integers from `low` to `high`."""
+    # Memory-mapping never unpickles, and never allocates more than the file holds.
+    try:
         with _HEADER_LOCK:
             array = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError, OverflowError) as error:
@@ -111,4 +121,5 @@ def _whole_numbers(path: Path, max_length: int, low: int, high: int) -> np.ndarr
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line that is not blank, with its line number."""
     return ((number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip())

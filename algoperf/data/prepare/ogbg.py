@@ -34,6 +34,7 @@ _FEATURE, _INDEX = delimited_text.whole_numbers(0, 255), delimited_text.whole_nu
 
 
 def find(folder: Path) -> list[Unit]:
+    """Returns one unit of work for OGB's CSV files, its archive or TFDS records, or else []."""
     for candidate in (folder, folder / "pcba", folder / "ogbg_molpcba"):
         if any(candidate.glob("raw/*-feat.csv*")):
             files = sorted(path for path in candidate.glob("[rs]*/**/*.csv*") if path.is_file())
@@ -56,6 +57,8 @@ def find(folder: Path) -> list[Unit]:
 
 
 def from_archive(path: Path) -> Unit:
+    """Returns the unit of work that reads the CSV files straight from the zip archive."""
+
     def read() -> dict[str, Arrays]:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -71,7 +74,10 @@ def from_archive(path: Path) -> Unit:
 
 
 def stored_order(split: str, indices: np.ndarray) -> np.ndarray:
-    """That of tensorflow-datasets. It decides which graphs the published results were scored on."""
+    """Returns a split's graph indices in the order in which tensorflow-datasets stores them.
+
+    The order matters because it decides which graphs the published results were scored on.
+    """
 
     def key(index: int) -> bytes:
         return hashlib.md5(f"{split}{index}".encode(), usedforsecurity=False).digest()
@@ -93,6 +99,7 @@ def _unit(files: Sequence[Path], growth: float, read: Callable[[], dict[str, Arr
 
 
 def _labels(values: np.ndarray) -> np.ndarray:
+    """Converts labels of 0, 1 or NaN to int8, where NaN becomes MISSING."""
     if not (np.isnan(values) | (values == 0) | (values == 1)).all():
         raise ValueError("a label is not 0, 1 or missing")
     return np.nan_to_num(values, nan=MISSING).astype(np.int8)
@@ -104,6 +111,8 @@ _LABEL = delimited_text.ColumnType(
 
 
 def _read_csv(folder: _Folder) -> dict[str, Arrays]:
+    """Returns the arrays of each split from OGB's CSV files, and checks that the files agree."""
+
     def file(name: str) -> _Folder:
         for path in (folder / f"{name}.csv.gz", folder / f"{name}.csv"):
             if path.is_file():
@@ -123,7 +132,7 @@ def _read_csv(folder: _Folder) -> dict[str, Arrays]:
         has_right_length = len(table) > 0 if rows is None else len(table) == rows
         if not has_right_length:
             expectation = (
-                "none may be empty" if rows is None else f"the other files call for {rows:,}"
+                "it must not be empty" if rows is None else f"the other files call for {rows:,}"
             )
             raise UsageError(f"{path} has {len(table):,} lines, but {expectation}. Get it again.")
         return table
@@ -143,7 +152,9 @@ def _read_csv(folder: _Folder) -> dict[str, Arrays]:
     is_dangling = arrays["bond_ends"].max(axis=1) >= atoms.repeat(bonds.ravel())
     if is_dangling.any():
         line = np.argmax(is_dangling) + 1
-        raise UsageError(f"{file('raw/edge')}, line {line:,}: its graph has no such atom.")
+        raise UsageError(
+            f"{file('raw/edge')}, line {line:,}: its graph has no such atom. Get the file again."
+        )
 
     splits, uses = {}, np.zeros(len(atoms), int)
     for split, stem in _SPLIT_FILES.items():
@@ -152,17 +163,22 @@ def _read_csv(folder: _Folder) -> dict[str, Arrays]:
         uses += np.bincount(indices, minlength=len(uses))
         if (is_repeated := uses[indices] > 1).any():
             line = np.flatnonzero(is_repeated)[-1] + 1
-            raise UsageError(f"{file(name)}, line {line:,}: that graph is in the splits twice.")
+            raise UsageError(
+                f"{file(name)}, line {line:,}: that graph is in the splits twice. Get the "
+                "split files again."
+            )
         splits[split] = ogbg.reordered(arrays, stored_order(split, indices))
     return splits
 
 
 def _read_records(shards: dict[Path, int]) -> Arrays:
+    """Returns the arrays of one split from its TFDS shards."""
     graphs = parse_shards(shards, _graph)
     return {name: np.concatenate([graph[name] for graph in graphs]) for name in _DTYPES}
 
 
 def _graph(example: tfrecord.Example) -> Arrays:
+    """Returns the arrays of the one graph in a TFDS example."""
     (atoms,), (bonds,) = example.integers("num_nodes"), example.integers("num_edges")
     ends = np.array(example.integers("edge_index"), np.int64).reshape(bonds, 2)
     features = {

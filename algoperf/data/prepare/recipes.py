@@ -1,4 +1,4 @@
-"""What `algoperf data prepare` does for each data set. All that can be checked is checked first."""
+"""Carries out `algoperf data prepare`: it finds or downloads raw files, and converts them."""
 
 import collections
 import re
@@ -25,6 +25,7 @@ TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
 LABELS = "validation_labels.txt"
 V2_TAR = "imagenetv2-matched-frequency.tar.gz"
 
+# These files need a personal link. Each entry says where to get it, and which flag takes it.
 _LINKS = {
     TRAIN_TAR: "image-net.org in --imagenet_train_url",
     VAL_TAR: "image-net.org in --imagenet_val_url",
@@ -37,13 +38,15 @@ _LINKS = {
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareRequest:
+    """What the user asked `algoperf data prepare` to do."""
+
     datasets: Sequence[str]
-    optional: Sequence[str]  # Those of them to pass over if their raw files are nowhere.
+    optional: Sequence[str]  # These data sets are skipped if their raw files are not found.
     raw_dir: Path | None
     data_dir: Path
     temp_dir: Path
     as_records: bool
-    sources: Mapping[str, str | None]  # The user's link or path for a file, by its published name.
+    sources: Mapping[str, str | None]  # Maps a published file name to the user's link or path.
     mirror: str | None
     checksums: Path | None
     skip_download: bool
@@ -51,11 +54,17 @@ class PrepareRequest:
 
     @property
     def imagenet_dir(self) -> Path:
-        """Where the reference's set-up puts each layout."""
+        """Returns the folder in which the reference's set-up puts the chosen layout of ImageNet."""
         return self.data_dir / "imagenet" / ("jax" if self.as_records else "pytorch")
 
 
 class Preparation:
+    """Plans the work for a request when it is built, and does that work in `run`.
+
+    Planning checks the raw files, the packages and the disk space, so that mistakes are reported
+    before any long download starts.
+    """
+
     def __init__(self, request: PrepareRequest) -> None:
         self._request = request
         self._imagenet = ImageNet(request.imagenet_dir, request.as_records, request.threads)
@@ -72,7 +81,7 @@ class Preparation:
         self._check_room()
 
     def run(self, meter: Meter) -> dict[str, Path]:
-        """Returns the --data_dir of each data set."""
+        """Prepares every data set, and returns the --data_dir to use for each one."""
         for name, files in self._files.items():
             for file in files:
                 file.get(meter)
@@ -96,7 +105,7 @@ class Preparation:
         }
 
     def downloads(self) -> list[Path]:
-        """The archives that a run does not need."""
+        """Returns the downloaded archives that no run needs, which the user may delete."""
         files = (
             file
             for name, dataset_files in self._files.items()
@@ -108,24 +117,29 @@ class Preparation:
         ]
 
     def _is_done(self, name: str) -> bool:
+        """Returns whether a data set is already prepared, and tells the user if it is."""
         if name in CONVERSIONS and tables.is_whole(folder := self._prepared_folder(name)):
-            message = "%s is already in %s, and is left as it is. Delete that to have it made anew."
+            message = "%s is already in %s, and is left as it is. To remake it, delete that folder."
             logging.info(message, name, folder)
             if self._request.raw_dir or self._has_user_source(name):
-                logging.warning("So the raw files that you gave for %s are not read.", name)
+                logging.warning("%s is already prepared, so your raw files are not read.", name)
             return True
-        # The files of the small data sets are their output, and are checked again.
+        # The small data sets are never done: runs read their downloads, which are verified again.
         return "imagenet" in name and self._imagenet.is_done(name)
 
     def _prepared_folder(self, name: str) -> Path:
         return self._request.data_dir / name / FOLDER
 
     def _has_user_source(self, name: str) -> bool:
+        """Returns whether the user gave a link or a path for any of a data set's files."""
         files = self._published.get(name, {"files": ()})["files"]
         return any(self._request.sources.get(file) for file in files)
 
     def _files_to_convert(self, name: str) -> list[File]:
-        """The archives to get. None if the raw files are here already."""
+        """Plans the conversion of a data set, and returns the files to download or verify first.
+
+        If the raw files are already on disk, it also records their units of work.
+        """
         request, conversion = self._request, CONVERSIONS[name]
         folders = [request.data_dir / name, request.temp_dir / name, request.data_dir]
         if request.raw_dir:
@@ -144,7 +158,7 @@ class Preparation:
         units_by_folder = (conversion.find(folder, *paths) for folder in folders)
         units = [] if has_user_source else next(filter(None, units_by_folder), [])
         is_downloaded = any((request.temp_dir / file).exists() for file in published["files"])
-        # With --all, --raw_dir is for the sets that have no public address.
+        # With --all, a public data set that is not in --raw_dir is downloaded instead.
         must_be_local = conversion.advice or (request.raw_dir and name not in request.optional)
         if not (units or has_user_source or is_downloaded) and must_be_local:
             advice = conversion.advice or "Put them there"
@@ -154,7 +168,7 @@ class Preparation:
                     f"{problem} {advice}, or name their folder in --raw_dir. docs/data.md has the "
                     "names and the forms that are read."
                 )
-            logging.warning("%s It is passed over.", problem)
+            logging.warning("%s That data set is skipped.", problem)
             self._skipped_datasets.append(name)
             return []
         require_packages(f"Preparing {name}", conversion.package)
@@ -174,6 +188,7 @@ class Preparation:
         ]
 
     def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
+        """Converts a data set to tables, from the planned units or from the downloaded archives."""
         conversion, threads = CONVERSIONS[name], self._request.threads
         units, tokenizer_files = self._units.get(name), self._tokenizer_files.get(name, [])
         archives = [path for path in archives if path not in tokenizer_files]
@@ -188,13 +203,14 @@ class Preparation:
         tables.write(folder, name, units, conversion.inspect, threads, meter, second_stage, reasons)
 
     def _files_of(self, name: str) -> list[File]:
+        """Returns all of a data set's published files."""
         groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
         return [
             self._file(group, file) for group in groups for file in self._published[group]["files"]
         ]
 
     def _locate(self, group: str, name: str) -> tuple[Path, str | None]:
-        """Where a file is or is to go, and where it can be downloaded."""
+        """Returns the path where a file is or will be, and its URL if it has one."""
         request, published = self._request, self._published[group]
         user_source = request.sources.get(name)
         site = published["files"][name].get("url") or published.get("url")
@@ -218,6 +234,7 @@ class Preparation:
         return path, url
 
     def _file(self, group: str, name: str, local_path: Path | None = None) -> File:
+        """Describes one file of a group in files.toml, and refuses if it cannot be had."""
         request, (path, url) = (
             self._request,
             (local_path, None) if local_path else self._locate(group, name),
@@ -238,6 +255,7 @@ class Preparation:
         )
 
     def _check_room(self) -> None:
+        """Refuses to start if the downloads and the unpacked ImageNet would not fit on disk."""
         needs: dict[Path, int] = collections.Counter()
         for name, files in self._files.items():
             sizes = [file.full_size() for file in files]
@@ -251,7 +269,7 @@ class Preparation:
 
 
 def _read_checksums(path: Path) -> dict[str, str]:
-    """As sha256sum or md5sum prints them."""
+    """Returns the checksums by file name, from a file in the format of sha256sum or md5sum."""
     checksums = {}
     for number, line in enumerate(read_text(path, "--checksums").splitlines(), 1):
         if match := re.fullmatch(r"\s*([0-9a-fA-F]{64}|[0-9a-fA-F]{32})\s+\*?(.*?)\s*", line):

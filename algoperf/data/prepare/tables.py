@@ -1,4 +1,8 @@
-"""Writes the prepared form that `data/tables.py` reads."""
+"""Writes prepared tables, which `data/formats/tables.py` reads.
+
+A table is a folder of binary files, called parts, with an index that lists the arrays in each. The
+work is divided into units, which run in parallel and are not repeated after an interruption.
+"""
 
 import fcntl
 import itertools
@@ -26,21 +30,23 @@ Entries: TypeAlias = dict[str, list[dict[str, Any]]]  # The parts of each split,
 
 
 class NewPart(NamedTuple):
+    """The content of one part that is about to be written."""
+
     split: str
     name: str  # A split's parts are in the order of their names.
-    # Names and arrays. Those that follow one another under one name are joined, so that a part
-    # need not fit in memory. The first name has a row for each example.
+    # Consecutive arrays with the same name are joined, so a part need not fit in memory. The first
+    # name's arrays must have one row for each example.
     arrays: Iterable[tuple[str, np.ndarray]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unit:
-    """Raw files that are converted in one go. A later try skips the units that were finished."""
+    """A unit of work: raw files that are converted together. A later try skips finished units."""
 
     name: str
     files: Sequence[Path]
-    growth: float  # About how many bytes each of theirs becomes.
-    convert: Callable[[Advance], Iterator[NewPart]]  # It advances by the bytes that it has read.
+    growth: float  # This estimates the bytes written for each byte of the raw files.
+    convert: Callable[[Advance], Iterator[NewPart]]  # It reports progress in raw bytes read.
 
     @property
     def size(self) -> int:
@@ -48,11 +54,13 @@ class Unit:
 
     @property
     def stamp(self) -> list[Any]:
+        """Returns a value that changes if any raw file does, so that stale work is not kept."""
         stats = ((path.name, path.stat()) for path in self.files)
         return [FORMAT_VERSION, *([name, stat.st_size, stat.st_mtime_ns] for name, stat in stats)]
 
 
 def is_whole(folder: Path) -> bool:
+    """Returns whether a folder holds a finished table."""
     return (folder / INDEX_FILE).is_file()
 
 
@@ -66,9 +74,11 @@ def write(
     second_stage: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
     unofficial: Sequence[str] = (),
 ) -> None:
-    """The index comes last, and only if `check` has passed it. So no run takes a part for all.
+    """Converts the units into parts in `folder`, and then writes the index.
 
-    With `then`, the parts of `units` are only scratch, from which it makes the units that count.
+    The index comes last, and only if `check` accepts the splits, so that no run reads an unfinished
+    table. With a `second_stage`, the parts of `units` are temporary, and that function turns them
+    into the units whose parts are kept.
     """
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
     (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
@@ -92,6 +102,7 @@ def write(
 
 
 def _lock(lock: IO[str], folder: Path) -> None:
+    """Takes the lock on a folder, or refuses if another command holds it."""
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -103,6 +114,10 @@ def _lock(lock: IO[str], folder: Path) -> None:
 def _convert_all(
     folder: Path, units: Sequence[Unit], threads: int, show_progress: Advance
 ) -> Entries:
+    """Converts the units in parallel, and returns the index entries of each split.
+
+    When one unit fails, the others stop the next time that they report progress.
+    """
     has_failed, lock = threading.Event(), threading.Lock()
 
     def advance(count: int) -> None:
@@ -124,6 +139,7 @@ def _convert_all(
 
 
 def _convert(folder: Path, unit: Unit, advance: Advance) -> list[dict[str, Any]]:
+    """Converts one unit unless an earlier try finished it, and returns its index entries."""
     advance(0)
     progress_file, stamp = folder / _PROGRESS / f"{unit.name}.json", unit.stamp
     if (entries := _finished_parts(progress_file, stamp)) is not None:
@@ -142,6 +158,7 @@ def _convert(folder: Path, unit: Unit, advance: Advance) -> list[dict[str, Any]]
 
 
 def _finished_parts(progress_file: Path, stamp: list[Any]) -> list[dict[str, Any]] | None:
+    """Returns the index entries from an earlier try at a unit, or None if they are not valid."""
     try:
         progress = json.loads(progress_file.read_bytes())
         parts = (
@@ -156,6 +173,7 @@ def _finished_parts(progress_file: Path, stamp: list[Any]) -> list[dict[str, Any
 
 
 def _write_part(folder: Path, part: NewPart) -> dict[str, Any]:
+    """Writes the arrays of a part to one file, each aligned, and returns its index entry."""
     path, checksum = folder / f"{part.split}-{part.name}.bin", 0
     arrays: dict[str, dict[str, Any]] = {}
     with drafted(path) as file:

@@ -1,4 +1,4 @@
-"""Finds WMT's raw files, and tokenises their pairs."""
+"""Finds WMT's raw files, and tokenises their sentence pairs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.data.prepare.wmt_text import ARCHIVES, PUBLISHED, Pair
 from algoperf.errors import UsageError
 
-TOKENIZER_FILE = "wmt_sentencepiece_model"  # Where the reference keeps its own.
+TOKENIZER_FILE = "wmt_sentencepiece_model"  # The reference saves its tokenizer under this name.
 ROWS = {"train": wmt.TRAIN_PAIRS, "validation": wmt.VALIDATION_PAIRS, "test": wmt.TEST_PAIRS}
 
 _TOKENIZER_TEXT_BYTES = 10**7
@@ -25,13 +25,19 @@ _RECORDS = dict(zip(SPLITS, ("wmt17_translate", "wmt14_translate", "wmt14_transl
 
 
 def find(folder: Path) -> list[Unit]:
-    """The reference's records, the published archives, those unpacked, or `train.de` and so on."""
+    """Returns one unit of work for the first raw form that a folder has, or else [].
+
+    The forms are the reference's TFDS records, the published archives, those archives unpacked, and
+    plain files named `train.de`, `train.en` and so on.
+    """
     records = {split: tfds.find(folder, f"{name}/de-en") for split, name in _RECORDS.items()}
     if any(records.values()):
         shards = {}
         for split, dataset in records.items():
             if dataset is None:
-                raise UsageError(f"{folder} lacks {_RECORDS[split]}/de-en, which has {split}.")
+                raise UsageError(
+                    f"{folder} lacks {_RECORDS[split]}/de-en, which holds the {split} split."
+                )
             shards[split] = shard_files(dataset, split)
         files = [path for split_shards in shards.values() for path in split_shards]
         return [_unit(folder, files, 0.4, lambda split: wmt_text.from_records(shards[split]))]
@@ -47,6 +53,7 @@ def find(folder: Path) -> list[Unit]:
 
 
 def from_archives(paths: Sequence[Path]) -> list[Unit]:
+    """Returns the unit of work for the published archives, given in the order of ARCHIVES."""
     read = functools.partial(
         wmt_text.from_texts, subsets=PUBLISHED, read=wmt_text.in_archives(paths)
     )
@@ -54,10 +61,12 @@ def from_archives(paths: Sequence[Path]) -> list[Unit]:
 
 
 def _all_or_none(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Returns the paths of these files, or [] if none is there, and refuses if only some are."""
     present_names = [name for name in names if (folder / name).is_file()]
     if present_names and (absent_names := [name for name in names if name not in present_names]):
         raise UsageError(
-            f"{folder} has {present_names[0]}, but lacks {', '.join(absent_names)}. Add that."
+            f"{folder} has {present_names[0]}, but lacks {', '.join(absent_names)}. Add what is "
+            "missing."
         )
     return [folder / name for name in present_names]
 
@@ -65,6 +74,10 @@ def _all_or_none(folder: Path, names: Sequence[str]) -> list[Path]:
 def _unit(
     folder: Path, files: Sequence[Path], growth: float, read: Callable[[str], list[Pair]]
 ) -> Unit:
+    """Returns the unit of work that tokenises the pairs from `read(split)`.
+
+    It uses the reference's tokenizer if the folder has it, and trains one otherwise.
+    """
     model_file = folder / TOKENIZER_FILE
     has_model = model_file.is_file()
     if has_model:
@@ -95,6 +108,7 @@ def _unit(
 
 
 def _tokenizer_text(train: Sequence[Pair]) -> Iterator[str]:
+    """Yields the text that the tokenizer learns from: the first 10 MB of the training pairs."""
     byte_count = 0
     for pair in train:
         if byte_count >= _TOKENIZER_TEXT_BYTES:

@@ -16,8 +16,8 @@ from algoperf.data.pipeline import shuffling
 from algoperf.data.prepare.common import parse_shards
 from algoperf.errors import UsageError
 
-Pair: TypeAlias = tuple[str, str]  # German and English.
-Read: TypeAlias = Callable[[str], tuple[bytes, object]]  # A member's content, and where it is.
+Pair: TypeAlias = tuple[str, str]  # A German sentence and its English translation.
+Read: TypeAlias = Callable[[str], tuple[bytes, object]]  # Returns a member's content and origin.
 
 _TRAIN_SHARDS, _BLOCK = 16, 16
 _SEGMENT = re.compile(r'<seg id="\d+">(.*)</seg>')
@@ -25,12 +25,15 @@ _MAX_MEMBER_BYTES = 2 << 30
 
 
 class Subset(NamedTuple):
+    """One corpus of a split, with the paths of its German and its English file."""
+
     split: str
     name: str
     members: tuple[str, str]
 
 
 def make_subset(split: str, name: str, stem: str) -> Subset:
+    """Returns a subset whose two files are named `stem`.de and `stem`.en."""
     return Subset(split, name, (f"{stem}.de", f"{stem}.en"))
 
 
@@ -56,11 +59,15 @@ PUBLISHED = [subset for subsets in ARCHIVES.values() for subset in subsets]
 
 
 def in_folder(folder: Path) -> Read:
+    """Returns a function that reads members that have been unpacked into a folder."""
     return lambda member: ((folder / member).read_bytes(), folder / member)
 
 
 def in_archives(archives: Sequence[Path]) -> Read:
-    """They are in the order of ARCHIVES. Each is read once, and nothing is unpacked to disk."""
+    """Returns a function that reads members from the archives, given in the order of ARCHIVES.
+
+    Each archive is read once, and nothing is unpacked to disk.
+    """
     unclaimed_members: dict[str, tuple[bytes, object]] = {}
 
     def read(member: str) -> tuple[bytes, object]:
@@ -74,6 +81,7 @@ def in_archives(archives: Sequence[Path]) -> Read:
 
 
 def _members(archive: Path, names: Sequence[str]) -> dict[str, tuple[bytes, object]]:
+    """Returns the content and origin of each named member, from one pass over the archive."""
     contents: dict[str, tuple[bytes, object]] = {}
     try:
         with tarfile.open(archive) as tar:
@@ -91,12 +99,16 @@ def _members(archive: Path, names: Sequence[str]) -> dict[str, tuple[bytes, obje
         ) from None
     for name in names:
         if name not in contents:
-            raise UsageError(f"{archive} lacks {name}. It is not the published archive; get that.")
+            raise UsageError(f"{archive} lacks {name}. Get the published archive.")
     return contents
 
 
 def from_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
-    """A pair with an empty side is dropped."""
+    """Returns a split's pairs from text files, in the order that tensorflow-datasets gives them.
+
+    TFDS sorts examples by the MD5 of their keys, cuts them into shards, and reads the shards in
+    turns. A pair with an empty side is dropped.
+    """
     pairs: list[Pair] = []
     hashes = bytearray()
     for subset in (subset for subset in subsets if subset.split == split):
@@ -124,11 +136,12 @@ def from_texts(split: str, subsets: Sequence[Subset], read: Read) -> list[Pair]:
 
 
 def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
+    """Returns the sentences of a file: its lines, or the text of its segments if it is SGML."""
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{origin}, line {line:,}: it is not UTF-8. Save it as that.") from None
+        raise UsageError(f"{origin}, line {line:,}: it is not UTF-8. Save it as UTF-8.") from None
     # The published files have stray carriage returns, which end no line.
     newline_count = text.count("\n")
     newline = "\r" if not newline_count else "\r\n" if text.count("\r\n") == newline_count else "\n"
@@ -137,6 +150,7 @@ def _sentences(content: bytes, origin: object, is_sgm: bool) -> list[str]:
 
 
 def from_records(shards: Mapping[Path, int]) -> list[Pair]:
+    """Returns the pairs of TFDS shards, taking the shards in turns as tensorflow-datasets does."""
     pairs = parse_shards(shards, _pair)
     edges = itertools.pairwise(itertools.accumulate(shards.values(), initial=0))
     order = shuffling.in_turns([np.arange(*bounds) for bounds in edges], _BLOCK)

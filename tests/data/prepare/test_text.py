@@ -28,7 +28,7 @@ EUROPARL = "training/europarl-v7.de-en"
 
 @pytest.fixture
 def prepare(tmp_path, capsys):
-    """Its raw files go in the data set's own folder, where the reference keeps them."""
+    """Prepares raw files, which it puts in the data set's own folder as the reference does."""
 
     def run(name, files, *more, expect=0):
         raw_text.write_files(tmp_path / name, files)
@@ -67,7 +67,7 @@ def stored_tokens(folder, split):
 
 
 def shards_of(split):
-    """As tensorflow-datasets writes them."""
+    """Returns a split's pairs in the shards that tensorflow-datasets would write."""
     names = {"validation": ["newstest2013"], "test": ["newstest2014"]}
     keyed = sorted(
         (int(hashlib.md5(f"{split}{name}/0/{line}".encode()).hexdigest(), 16), pair)
