@@ -100,8 +100,7 @@ def test_a_yaml_key_may_override_a_merged_one_but_not_itself(save):
         read_document(save(text % b", x: 3", "a.yaml"), "The suite")
 
 
-def test_yaml_merges_that_multiply_are_refused(save):
+def test_yaml_merges_of_merges_do_not_multiply(save):
     levels = (f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
     path = save(("a0: &a0 {x: 1}\n" + "".join(levels)).encode(), "a.yaml")
-    with pytest.raises(UsageError, match="20,000 values"):
-        read_document(path, "The suite")
+    assert read_document(path, "The suite") == {f"a{n}": {"x": 1} for n in range(13)}

@@ -16,11 +16,11 @@ _TOML_ASSIGNMENT = re.compile(r"(?m)^\s*\w+\s*=")
 
 
 class _Loader(yaml.SafeLoader):
-    """Loads YAML with JSON's rules for scalars, and refuses repeated keys and runaway growth.
+    """Loads YAML with JSON's rules for scalars, and refuses repeated keys and deep nesting.
 
     By default PyYAML reads `010` as 8, `1:30` as 90 and `no` as false. Here they all stay text.
-    ruamel.yaml would need the same overrides: it converts `010`, has no limit on merges, and misses
-    a repeated key next to a merge.
+    ruamel.yaml would need overrides too: it converts `010`, and misses a repeated key beside a
+    merge.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -43,12 +43,6 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
                 keys.add(key.value)
         return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Expands `<<` merges, and stops before merges of merges can grow exponentially."""
-        super().flatten_mapping(node)
-        if len(node.value) > MAX_VALUES:
-            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
 
 
 # These patterns recognise booleans and numbers in the forms that JSON has for them.
