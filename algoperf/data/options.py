@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from algoperf.data.pipeline import resources
-from algoperf.storage import client, paths
-from algoperf.storage.bucket import Bucket
+from algoperf.errors import UsageError
+from algoperf.storage import client
+from algoperf.storage.bucket import DEFAULT_TIMEOUT_SEC
 from algoperf.storage.disk_cache import DiskCache
-from algoperf.storage.paths import Location
+from algoperf.storage.paths import BucketPath, Location
 
 GIB = 1 << 30
 
@@ -33,16 +34,20 @@ class InputOptions:
     eval_cache_bytes: int = field(default_factory=_default_eval_cache_bytes)
     cache_dir: Path = field(default_factory=default_cache_dir)
     disk_cache_bytes: int = 0
-    bucket_timeout_sec: float = 20
+    bucket_timeout_sec: float = DEFAULT_TIMEOUT_SEC
     verifying: bool = False  # Trust no index, and leave all damage to be found when it is read.
 
     def locate(self, place: Path | str) -> Location:
+        """Turns a local path or a bucket's URL into a path that is read with these options."""
         if not client.is_url(place):
             return Path(place).expanduser()
-        scheme, _, path = str(place).partition("://")
         cache = DiskCache(self.cache_dir / "objects", self.disk_cache_bytes)
-        bucket = Bucket(scheme, self.bucket_timeout_sec, cache if self.disk_cache_bytes else None)
-        return paths.BucketPath(bucket, path.strip("/"))
+        return BucketPath.from_url(
+            str(place),
+            timeout_sec=self.bucket_timeout_sec,
+            cache=cache if self.disk_cache_bytes else None,
+            error_type=UsageError,  # Unreadable data is bad input, in a bucket as on a disk.
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,9 @@ from algoperf.records import checkpoints, summary
 from algoperf.records.folders import FIRST_FILE, LAUNCHES_FILE
 from algoperf.records.lease import Lease
 from algoperf.records.local_store import LocalStore
-from algoperf.storage import client
-from algoperf.storage.objects import BucketError, Objects
+from algoperf.storage import client, paths
+from algoperf.storage.bucket import BucketError
+from algoperf.storage.paths import BucketPath
 
 _SCORED = re.compile(
     r"(.*/)?(eval_measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
@@ -33,7 +34,7 @@ def open_store(root: Path | str, below: str, trials: range, cache_dir: Path) -> 
 
 def names_in(root: Path | str, below: str) -> list[str]:
     if client.is_url(root):
-        return Objects(f"{root}/{below}".removesuffix("/.")).children()
+        return paths.names_in(BucketPath.from_url(str(root)) / below)
     return os.listdir(folder) if (folder := Path(root, below)).is_dir() else []
 
 
@@ -43,27 +44,26 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
     if not client.is_url(place):
         yield Path(place).expanduser()
         return
-    objects = Objects(str(place).removesuffix("/eval_measurements.csv"))
+    remote = BucketPath.from_url(str(place).removesuffix("/eval_measurements.csv"))
     with tempfile.TemporaryDirectory() as root:
-        (folder := Path(root, *(p for p in objects.prefix.split("/") if p != ".."))).mkdir(
-            parents=True
-        )
+        folder = Path(root, *(part for part in remote.key.split("/") if part != ".."))
+        folder.mkdir(parents=True)
         try:
-            objects.download(list(filter(_SCORED.fullmatch, objects.names())), folder)
+            remote.copy_to_disk(list(filter(_SCORED.fullmatch, remote.object_names())), folder)
             yield folder
         except (UsageError, BucketError) as error:
-            raise UsageError(str(error).replace(str(folder), objects.url)) from None
+            raise UsageError(str(error).replace(str(folder), str(remote))) from None
 
 
 class BucketStore(LocalStore):
     """The bucket is the truth: each launch starts with a new local folder, and removes it."""
 
     def __init__(self, url: str, trials: range, scratch: Path) -> None:
-        self._objects = Objects(url)
+        self._remote = BucketPath.from_url(url)
         path, self._in_use = _new_folder(scratch)
         super().__init__(path, trials)
-        self.place = self._objects.url
-        self._lease = Lease(self._objects, trials, self._push_launches)
+        self.place = str(self._remote)
+        self._lease = Lease(self._remote, trials, self._push_launches)
         self._is_claimed = False
         # For each object, the size and time of the local file that it equals, or None for none.
         self._mirrored: dict[str, tuple[int, int] | None] = {}
@@ -74,12 +74,12 @@ class BucketStore(LocalStore):
         for number in self.folder.trial_numbers():
             shutil.rmtree(self.folder.trial(number))
         try:
-            names = [name for name in self._objects.names() if re.match(r"trial_\d+/", name)]
+            names = [name for name in self._remote.object_names() if re.match(r"trial_\d+/", name)]
             for name in names:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
             ours = {f"trial_{number}" for number in self._trials}
             names = [name for name in names if name.partition("/")[0] in ours]
-            self._objects.download([name for name in names if not _stays_remote(name)], root)
+            self._remote.copy_to_disk([name for name in names if not _stays_remote(name)], root)
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
         self._mirrored = {name: _stamp(root / name) for name in names}
@@ -96,7 +96,7 @@ class BucketStore(LocalStore):
     def fetch(self, path: Path) -> None:
         if not path.exists():
             name = path.relative_to(self.folder.path).as_posix()
-            self._objects.download([name], self.folder.path)
+            self._remote.copy_to_disk([name], self.folder.path)
             self._mirrored[name] = _stamp(path)
 
     def sync(self, *, must: bool = False) -> None:
@@ -135,7 +135,7 @@ class BucketStore(LocalStore):
         path = self.folder.path / name
         if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
             return False
-        self._objects.write(name, path.read_bytes())
+        self._remote.write(name, path.read_bytes())
         self._mirrored[name] = stamp
         return True
 
@@ -143,7 +143,7 @@ class BucketStore(LocalStore):
         for name in sorted(self._mirrored, key=_upload_order, reverse=True):
             path = self.folder.path / name
             if not (path if self._mirrored[name] else path.parent).exists():
-                self._objects.remove(name)
+                self._remote.remove(name)
                 del self._mirrored[name]
 
     def _push_launches(self) -> None:

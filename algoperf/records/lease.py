@@ -17,15 +17,16 @@ from typing import Any
 
 import psutil
 
-from algoperf.storage.objects import BucketError, Objects
+from algoperf.storage.bucket import BucketError
+from algoperf.storage.paths import BucketPath
 
 BEAT_SEC = 5.0
 _FOLDER = ".leases"
 
 
 class Lease:
-    def __init__(self, objects: Objects, trials: range, on_beat: Callable[[], None]) -> None:
-        self._objects = objects
+    def __init__(self, folder: BucketPath, trials: range, on_beat: Callable[[], None]) -> None:
+        self._folder = folder
         self._name = f"{_FOLDER}/{secrets.token_hex(8)}.json"
         self._terms: dict[str, Any] = {
             "trials": [trials.start, trials.stop],
@@ -41,7 +42,7 @@ class Lease:
     def take(self) -> bool:
         """False if a rival is alive. One that stays silent for two beats is replaced."""
         self._write()
-        self._objects.write(_token(self._name), b"held")
+        self._folder.write(_token(self._name), b"held")
         self._thread.start()
         rivals = self._rivals()
         deadline = time.monotonic() + 2.5 * BEAT_SEC
@@ -59,7 +60,7 @@ class Lease:
     def is_held(self) -> bool:
         """A launch that was only cut off or suspended finds out here, before it writes again."""
         replaced = (self._name in terms["replaces"] for terms in self._rivals().values())
-        if self._over.is_set() or any(replaced) or self._objects.read(_token(self._name)) is None:
+        if self._over.is_set() or any(replaced) or self._folder.read(_token(self._name)) is None:
             self._over.set()
         return not self._over.is_set()
 
@@ -79,19 +80,19 @@ class Lease:
 
     def _write(self) -> None:
         terms = self._terms | {"beat": next(self._beats)}
-        self._objects.write(self._name, json.dumps(terms).encode())
+        self._folder.write(self._name, json.dumps(terms).encode())
 
     def _remove(self, name: str) -> None:
-        self._objects.remove(_token(name))
-        self._objects.remove(name)
+        self._folder.remove(_token(name))
+        self._folder.remove(name)
 
     def _rivals(self) -> dict[str, dict[str, Any]]:
         start, stop = self._terms["trials"]
         found = {}
-        leases = {name for name in self._objects.names(_FOLDER) if name.endswith(".json")}
+        leases = {name for name in self._folder.object_names(_FOLDER) if name.endswith(".json")}
         for name in leases - {self._name}:
             with contextlib.suppress(ValueError, LookupError, TypeError):
-                terms = {"replaces": []} | json.loads(self._objects.read(name) or b"")
+                terms = {"replaces": []} | json.loads(self._folder.read(name) or b"")
                 if terms["trials"][0] < stop and start < terms["trials"][1]:
                     found[name] = terms
         return found

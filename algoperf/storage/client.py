@@ -21,8 +21,7 @@ def require_scheme(scheme: str) -> None:
         )
 
 
-def client(scheme: str, timeout_sec: float = 20) -> Any:
-    require_scheme(scheme)
+def make_client(scheme: str, timeout_sec: float) -> Any:
     package = PACKAGES[scheme]
     require_packages(f"{scheme}://", package)
     # By default, gcsfs asks a metadata server where it runs, and gRPC what kind each bucket is.

@@ -26,7 +26,7 @@ class DiskCache:
                 return path
         return None
 
-    def keep(self, key: str, content: bytes) -> Path | None:
+    def add(self, key: str, content: bytes) -> Path | None:
         path = self._path(key)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

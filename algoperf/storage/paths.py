@@ -1,23 +1,37 @@
-"""A place that holds data: a local path, or one in a bucket."""
+"""Paths that name a file or a folder, on a local disk or in a bucket."""
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, Self, TypeAlias
 
 from algoperf import errors
 from algoperf.errors import UsageError
-from algoperf.storage.bucket import Bucket, ObjectInfo
+from algoperf.storage.bucket import Bucket, Download, ObjectInfo
+from algoperf.storage.files import draft_of
+
+_COPIES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class BucketPath:
-    """The part of `pathlib.Path` that reading a data set needs."""
+    """An object or a folder in a bucket.
+
+    It has the methods of `pathlib.Path` that the readers of data sets use, so they work with both.
+    The methods from `object_names` on treat it as a folder of whole files, such as an experiment.
+    """
 
     bucket: Bucket
-    key: str
+    key: str  # The bucket's name and the path within it, as in `bucket/a/b`.
+
+    @classmethod
+    def from_url(cls, url: str, **bucket_options: Any) -> Self:
+        """Parses a URL such as `gs://bucket/a/b`. The options are those of `Bucket`."""
+        scheme, _, path = url.partition("://")
+        return cls(Bucket(scheme, **bucket_options), "/".join(filter(None, path.split("/"))))
 
     def __str__(self) -> str:
         return f"{self.bucket.scheme}://{self.key}"
@@ -33,6 +47,10 @@ class BucketPath:
         return self
 
     def listing(self) -> dict[str, ObjectInfo | None]:
+        """Returns what this folder holds, by name, with None for each subfolder.
+
+        If the path is an object, the listing has that object under the empty name.
+        """
         return self.bucket.listings([self.key])[0]
 
     def is_dir(self) -> bool:
@@ -45,12 +63,50 @@ class BucketPath:
         return (self / name for name in self.listing() if name)
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        """Downloads all of it."""
-        if mode != "rb" or (blob := self.listing().get("")) is None:
-            raise FileNotFoundError(f"{self} is no object that can be opened with {mode!r}")
-        download = self.bucket.download(self.key, blob)
+        """Downloads the whole object, and opens it for reading."""
+        if mode != "rb" or (info := self.listing().get("")) is None:
+            raise FileNotFoundError(f"{self} is not an object that can be opened in mode {mode!r}")
+        download = self.start_download(info)  # Dropping this reference would cancel it.
         content = download.future.result()
         return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+    def start_download(self, info: ObjectInfo, span: range | None = None) -> Download:
+        """Starts to download this object in the background, or only the bytes in `span`."""
+        return self.bucket.start_download(self.key, info, span)
+
+    def object_names(self, subfolder: str = ".") -> list[str]:
+        """Returns the names of all objects at any depth of `subfolder`, relative to this folder.
+
+        Names with an empty part, `.` or `..` are left out, as they are not safe paths on a disk.
+        """
+        top = (self / subfolder).key
+        keys = (key for key in self.bucket.find(top) if key.startswith(f"{top}/"))
+        names = (key.removeprefix(f"{self.key}/") for key in keys)
+        return [name for name in names if {"", ".", ".."}.isdisjoint(name.split("/"))]
+
+    def read(self, name: str) -> bytes | None:
+        """Returns the content of an object in this folder, or None if it is missing."""
+        return self.bucket.read((self / name).key)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Creates or replaces an object in this folder."""
+        self.bucket.write((self / name).key, content)
+
+    def remove(self, name: str) -> None:
+        """Removes an object from this folder, if it exists."""
+        self.bucket.remove((self / name).key)
+
+    def copy_to_disk(self, names: Sequence[str], folder: Path) -> None:
+        """Copies these objects into a local folder, skipping any that no longer exist."""
+
+        def copy(name: str) -> None:
+            if (content := self.read(name)) is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                draft_of(folder / name).write_bytes(content)
+                draft_of(folder / name).replace(folder / name)
+
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
+            list(threads.map(copy, names))
 
 
 Location: TypeAlias = Path | BucketPath

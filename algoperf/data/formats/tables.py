@@ -124,7 +124,7 @@ class FilePart(Part):
             return lambda _: self._read(path, self._size, span)
         self.require_whole()
         assert self._blob is not None
-        download = path.bucket.download(path.key, self._blob, span)
+        download = path.start_download(self._blob, span)
 
         def content(loaders: WorkerPool) -> bytes | mmap.mmap:
             found = loaders.wait(download.future)

@@ -106,7 +106,7 @@ class FileStore(ImageStore):
         if not isinstance(folder := self.folder, BucketPath):
             return lambda _: examples
         downloads = [
-            folder.bucket.download(
+            folder.bucket.start_download(
                 f"{folder.key}/{os.fsdecode(self.names[i])}",
                 ObjectInfo(int(self._sizes[i]), self._tags[i].decode()),
             )
@@ -155,7 +155,7 @@ class ShardStore(ImageStore):
             return None
         absent = ObjectInfo(1, "")  # Reading it will say that it is gone.
         blob = self._blobs.get(self._names[shard]) or absent
-        return self.folder.bucket.download((self.folder / self._names[shard]).key, blob)
+        return (self.folder / self._names[shard]).start_download(blob)
 
     def _fetch(
         self,
