@@ -1,7 +1,6 @@
 """A source is the examples of one split, which can be loaded by index."""
 
 import abc
-import functools
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,10 +12,20 @@ from algoperf.data.pipeline.worker_pool import WorkerPool
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.
-Load: TypeAlias = Callable[[Arrays, WorkerPool], None]  # Fills the arrays, one example to a row.
 Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
 
 _MAX_CHECKED_BYTES = 1 << 28
+
+
+class Load(abc.ABC):
+    """The work of loading some examples, which `Source.plan` has prepared and a thread runs later.
+
+    Each kind of source has its own subclass, in the same file as the source.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        """Fills the arrays in `out`, which start as zeros, with one example in each row."""
 
 
 class Source(abc.ABC):
@@ -84,15 +93,23 @@ class ArraySource(Source):
         return checksum_of(*(a[::n] for a, n in zip(self._arrays.values(), strides, strict=True)))
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        return functools.partial(self._load, indices, seeds)
+        return _ArrayLoad(self._arrays, self._augment, indices, seeds)
 
-    def _load(
-        self, indices: np.ndarray, seeds: np.ndarray | None, out: Arrays, _: WorkerPool
-    ) -> None:
-        for name, array in self._arrays.items():
-            out[name][:] = array[indices]
-        if self._augment is not None and seeds is not None:
-            out["inputs"][:] = self._augment(out["inputs"], seeds)
+
+@dataclass
+class _ArrayLoad(Load):
+    """Copies rows of arrays that are in memory, and augments them if they are for training."""
+
+    arrays: Arrays
+    augment: Augment | None
+    indices: np.ndarray
+    seeds: np.ndarray | None
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        for name, array in self.arrays.items():
+            out[name][:] = array[self.indices]
+        if self.augment is not None and self.seeds is not None:
+            out["inputs"][:] = self.augment(out["inputs"], self.seeds)
 
 
 class Selection(Source):

@@ -14,7 +14,6 @@ from algoperf.data.images.source import ImageSource, choose_kernel
 from algoperf.data.images.stores import FileStore, ImageStore, ShardStore
 from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Splits
 from algoperf.errors import UsageError
 from algoperf.storage.paths import BucketPath, Location, names_in, require_folder
@@ -201,7 +200,7 @@ def _are_numbers_out_of_order(names: list[str]) -> bool:
 def _check_shuffled(shards: ShardStore) -> None:
     """Reading shard by shard would give batches of a few classes, if they were written by class."""
     labels = []
-    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED)))(WorkerPool(0)):
+    for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED))).result():
         try:
             labels.append(example.read()[1])
         except encoded.READ_ERRORS as error:

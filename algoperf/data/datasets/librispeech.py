@@ -1,7 +1,8 @@
 """LibriSpeech in its prepared form. Each utterance is read by itself, so any order will do."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,6 +14,7 @@ from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_pre
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.batches import ArrayOps
+from algoperf.data.pipeline.request import Request
 from algoperf.data.pipeline.samplers import EvalSampler, Rows
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Splits
@@ -41,9 +43,12 @@ class _Catalogue:
     """All of a split but its audio, in the stored order."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        requested = [[part.request_rows(name) for name in _SMALL_ARRAYS] for part in parts]
-        loaders = WorkerPool(0)
-        names, counts, ids = zip(*([get(loaders) for get in its] for its in requested), strict=True)
+        # All the requests are made before the first wait, so that they download side by side.
+        requests = {name: [part.request_rows(name) for part in parts] for name in _SMALL_ARRAYS}
+        pool = WorkerPool(0)
+        names, counts, ids = (
+            [request.wait(pool) for request in requests[name]] for name in _SMALL_ARRAYS
+        )
         for part, its in zip(parts, counts, strict=True):
             totals = [*part.shapes["samples"], *part.shapes["ids"]]
             if its.min() < 1 or its.sum(0).tolist() != totals:
@@ -51,6 +56,17 @@ class _Catalogue:
         self.names, self.counts, self.ids = map(np.concatenate, (names, counts, ids))
         self.first_samples = np.concatenate([ragged.starts(its[:, 0]) for its in counts])
         self.first_ids = ragged.starts(self.counts[:, 1])
+
+
+class _LazyCatalogue:
+    """Reads a split's catalogue when it is first needed. The split's selections all share it."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    @functools.cached_property
+    def value(self) -> _Catalogue:
+        return _Catalogue(self._parts)
 
 
 class LibriSpeechSource(Table):
@@ -66,24 +82,24 @@ class LibriSpeechSource(Table):
             "counts": ((2,), np.dtype(np.int32)),
         }
         self._first_rows = ragged.starts(np.array([part.rows for part in parts]))
-        self._catalogue = functools.cache(lambda: _Catalogue(parts))  # Shared with all selections.
+        self._catalogue = _LazyCatalogue(parts)
 
     def by_name(self) -> Self:
         """So that batches do not depend on the kind of raw files, nor on their order."""
-        return self.select(np.lexsort(self._catalogue().names[self._stored()].T[::-1]))
+        return self.select(np.lexsort(self._catalogue.value.names[self._stored()].T[::-1]))
 
     def lengths(self) -> np.ndarray:
-        return np.minimum(self._catalogue().counts[self._stored(), 0], self._limits.samples)
+        return np.minimum(self._catalogue.value.counts[self._stored(), 0], self._limits.samples)
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        catalogue, stored = self._catalogue(), self._stored(indices)
+        catalogue, stored = self._catalogue.value, self._stored(indices)
         counts = np.minimum(catalogue.counts[stored], self._limits)
         places = zip(self.locate(indices)[0], catalogue.first_samples[stored].tolist(), strict=True)
         clips = [
             self.parts[number].request_rows("samples", range(first, first + count))
             for (number, first), count in zip(places, counts[:, 0].tolist(), strict=True)
         ]
-        return functools.partial(self._load, clips, stored, counts)
+        return _UtteranceLoad(catalogue, clips, stored, counts)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
         if (widths := block.pop("widths", None)) is None:
@@ -94,19 +110,22 @@ class LibriSpeechSource(Table):
         numbers, rows = self.locate(np.arange(len(self)) if indices is None else indices)
         return self._first_rows[numbers] + rows
 
-    def _load(
-        self,
-        clips: Sequence[Callable[[WorkerPool], np.ndarray]],
-        stored: np.ndarray,
-        counts: np.ndarray,
-        out: Arrays,
-        loaders: WorkerPool,
-    ) -> None:
-        for row, clip, count in zip(out["samples"], clips, counts[:, 0], strict=True):
-            row[:count] = clip(loaders)
-        catalogue = self._catalogue()
-        ragged.fill(out["ids"], catalogue.ids, catalogue.first_ids[stored], counts[:, 1])
-        out["counts"][:] = counts
+
+@dataclass
+class _UtteranceLoad(Load):
+    """Copies each utterance's audio and token ids to the start of its row."""
+
+    catalogue: _Catalogue
+    clips: Sequence[Request[np.ndarray]]
+    stored: np.ndarray  # Each utterance's row in the catalogue.
+    counts: np.ndarray  # Each utterance's numbers of samples and of ids, cut to the limits.
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        for row, clip, count in zip(out["samples"], self.clips, self.counts[:, 0], strict=True):
+            row[:count] = clip.wait(pool)
+        first_ids = self.catalogue.first_ids[self.stored]
+        ragged.fill(out["ids"], self.catalogue.ids, first_ids, self.counts[:, 1])
+        out["counts"][:] = self.counts
 
 
 class CroppedSampler(EvalSampler):

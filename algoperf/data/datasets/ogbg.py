@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -60,7 +61,7 @@ class OgbgSource(Table):
         (part,) = parts
         self.examples_ahead = 0  # All of it is fetched at once.
         self._tasks = tasks
-        self._arrays = part.request()(WorkerPool(0))
+        self._arrays = part.request().result()
         self._counts = self._arrays["counts"].astype(np.int64)
         self._firsts = starts(self._counts)
 
@@ -81,7 +82,7 @@ class OgbgSource(Table):
         return other
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        return functools.partial(self._load_packs, indices)
+        return _OgbgLoad(self, indices)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
         """The shards of a batch become one list of graphs."""
@@ -90,12 +91,7 @@ class OgbgSource(Table):
         ends = {name: block[name] + offsets for name in ("inputs/senders", "inputs/receivers")}
         return {name: a.reshape(len(a), -1, *a.shape[3:]) for name, a in (block | ends).items()}
 
-    def _load_packs(self, packs: np.ndarray, out: Arrays, _: WorkerPool) -> None:
-        for row, pack in enumerate(packs):
-            graphs = self.locate(pack[pack != PADDING])[1]
-            self._load_shard(graphs, {name: array[row] for name, array in out.items()})
-
-    def _load_shard(self, graphs: np.ndarray, out: Arrays) -> None:
+    def load_shard(self, graphs: np.ndarray, out: Arrays) -> None:
         (atoms, bonds), (first_atoms, first_bonds) = self._counts[graphs].T, self._firsts[graphs].T
         for name, sizes, padded in (("n_node", atoms, "nodes"), ("n_edge", 2 * bonds, "edges")):
             padding = len(out[f"inputs/{padded}"]) - sizes.sum()
@@ -116,6 +112,19 @@ class OgbgSource(Table):
         labels = self._arrays["labels"][graphs]
         out["targets"][: len(graphs), : labels.shape[1]] = labels == 1
         out["weights"][: len(graphs), : labels.shape[1]] = labels != MISSING
+
+
+@dataclass
+class _OgbgLoad(Load):
+    """Loads each pack of graphs as one shard, into one row of the arrays."""
+
+    source: OgbgSource
+    packs: np.ndarray
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        for row, pack in enumerate(self.packs):
+            graphs = self.source.locate(pack[pack != PADDING])[1]
+            self.source.load_shard(graphs, {name: array[row] for name, array in out.items()})
 
 
 def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:

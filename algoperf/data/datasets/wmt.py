@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -41,7 +42,7 @@ class WmtSource(Table):
         self.examples_ahead = 0  # All of it is fetched at once.
         self.vocabulary, self._max_length = vocabulary, max_length
         self.fields = self._fields("")
-        arrays = parts[0].request()(WorkerPool(0))
+        arrays = parts[0].request().result()
         self._ids, self._lengths, self._unknowns = (
             arrays[name] for name in ("ids", "lengths", "unknowns")
         )
@@ -76,8 +77,7 @@ class WmtSource(Table):
         return other
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        load = self._load_packs if indices.ndim == 2 else self._load_pairs
-        return functools.partial(load, indices)
+        return _WmtLoad(self, indices)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
         return block | {"weights": (block["targets"] > 0).astype(np.int32)}
@@ -89,13 +89,13 @@ class WmtSource(Table):
         names = (side + suffix for side in SIDES for suffix in suffixes)
         return dict.fromkeys(names, ((self._max_length,), np.dtype(np.int32)))
 
-    def _load_pairs(self, indices: np.ndarray, out: Arrays, _: WorkerPool) -> None:
+    def load_pairs(self, indices: np.ndarray, out: Arrays) -> None:
         pairs = self.locate(indices)[1]
         for n, side in enumerate(SIDES):
             ragged.fill(out[side], self._ids, self._firsts[pairs, n], self._lengths[pairs, n])
             out[side][:] = self._folded[out[side]]
 
-    def _load_packs(self, packs: np.ndarray, out: Arrays, _: WorkerPool) -> None:
+    def load_packs(self, packs: np.ndarray, out: Arrays) -> None:
         rows, places = np.nonzero(packs != PADDING)
         pairs = self.locate(packs[rows, places])[1]
         for n, side in enumerate(SIDES):
@@ -107,6 +107,20 @@ class WmtSource(Table):
             out[side][where] = ids
             out[f"{side}_position"][where] = where[1] - offsets.repeat(counts)
             out[f"{side}_segmentation"][where] = (places + 1).repeat(counts) * (ids != UNKNOWN)
+
+
+@dataclass
+class _WmtLoad(Load):
+    """Loads one sentence pair into each row, or one pack of pairs if the indices have two axes."""
+
+    source: WmtSource
+    indices: np.ndarray
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        if self.indices.ndim == 2:
+            self.source.load_packs(self.indices, out)
+        else:
+            self.source.load_pairs(self.indices, out)
 
 
 def as_arrays(sentences: Sequence[Sequence[int]]) -> Arrays:

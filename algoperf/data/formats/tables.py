@@ -6,7 +6,6 @@ the index has the type, shape and offset of each. `prepare/tables.py` writes the
 
 import abc
 import copy
-import functools
 import itertools
 import json
 import math
@@ -17,15 +16,16 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from algoperf.data.options import DataOptions
+from algoperf.data.pipeline.request import Ready, Request
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source, Splits, checksum_of
 from algoperf.errors import UsageError, require_format
-from algoperf.storage.bucket import ObjectInfo
+from algoperf.storage.bucket import Download, ObjectInfo
 from algoperf.storage.paths import BucketPath, Location, require_folder
 
 FORMAT_VERSION = 1
@@ -36,8 +36,6 @@ _PART_NAME = re.compile(r"\w[\w.-]*\.bin")
 _MIN_ROWS_AHEAD = 1024
 MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
 
-Fetch: TypeAlias = Callable[[WorkerPool], Arrays]
-
 
 class Part(abc.ABC):
     rows: int
@@ -46,15 +44,12 @@ class Part(abc.ABC):
     is_remote = False
 
     @abc.abstractmethod
-    def request(self) -> Fetch:
+    def request(self) -> Request[Arrays]:
         """Starts any download, which lasts as long as the result is held."""
 
-    def request_rows(
-        self, name: str, rows: range | None = None
-    ) -> Callable[[WorkerPool], np.ndarray]:
-        """Like `request`, for consecutive rows of one array, or all of it. No more is read."""
-        fetch, place = self.request(), slice(None) if rows is None else slice(rows.start, rows.stop)
-        return lambda loaders: fetch(loaders)[name][place]
+    @abc.abstractmethod
+    def request_rows(self, name: str, rows: range | None = None) -> Request[np.ndarray]:
+        """Asks for consecutive rows of one array, or for all its rows. Nothing else is read."""
 
     def problem(self) -> str | None:
         return None
@@ -65,8 +60,12 @@ class MemoryPart(Part):
         self.rows, self.checksum, self._arrays = rows, checksum_of(*arrays.values()), arrays
         self.shapes = {name: array.shape for name, array in arrays.items()}
 
-    def request(self) -> Fetch:
-        return lambda _: self._arrays
+    def request(self) -> Request[Arrays]:
+        return Ready(self._arrays)
+
+    def request_rows(self, name: str, rows: range | None = None) -> Request[np.ndarray]:
+        array = self._arrays[name]
+        return Ready(array if rows is None else array[rows.start : rows.stop])
 
 
 class FilePart(Part):
@@ -96,42 +95,50 @@ class FilePart(Part):
         else:
             self._require_size(self._blob and self._blob.size, self._size)
 
-    def request(self) -> Fetch:
-        content = self._request_bytes()
-        return lambda loaders: self._views(content(loaders))
+    def request(self) -> Request[Arrays]:
+        return _ArraysRequest(self, self._start_download())
 
-    def request_rows(
-        self, name: str, rows: range | None = None
-    ) -> Callable[[WorkerPool], np.ndarray]:
+    def request_rows(self, name: str, rows: range | None = None) -> Request[np.ndarray]:
         (dtype, offset), (count, *shape) = self._places[name], self.shapes[name]
         rows, row_bytes = range(count) if rows is None else rows, dtype.itemsize * math.prod(shape)
         span = range(offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
-        content = self._request_bytes(span)
-        return lambda loaders: np.frombuffer(content(loaders), dtype).reshape(len(rows), *shape)
+        return _RowsRequest(self, self._start_download(span), span, dtype, (len(rows), *shape))
 
     def problem(self) -> str | None:
         try:
-            if zlib.crc32(self._request_bytes()(WorkerPool(0))) != self.checksum:
+            if zlib.crc32(self.content(self._start_download(), WorkerPool(0))) != self.checksum:
                 return f"{self.path} has changed since it was prepared. {MEND}"
         except UsageError as error:
             return str(error)
         return None
 
-    def _request_bytes(
-        self, span: range | None = None
-    ) -> Callable[[WorkerPool], bytes | mmap.mmap]:
-        if isinstance(path := self.path, Path):
-            return lambda _: self._read(path, self._size, span)
+    def content(
+        self, download: Download | None, pool: WorkerPool, span: range | None = None
+    ) -> bytes | mmap.mmap:
+        """Returns the file's bytes, or those in `span`, from the disk or from their download."""
+        if isinstance(self.path, Path):
+            return self._read(self.path, self._size, span)
+        assert download is not None
+        content = pool.wait(download.future)
+        if isinstance(content, Path):  # The disk cache has a file with exactly these bytes.
+            return self._read(content, self._size if span is None else len(span))
+        return content
+
+    def arrays_in(self, content: bytes | mmap.mmap) -> Arrays:
+        """Returns each array as a view of the whole file's content, without copying it."""
+        arrays = {}
+        for name, (dtype, offset) in self._places.items():
+            shape = self.shapes[name]
+            arrays[name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        return arrays
+
+    def _start_download(self, span: range | None = None) -> Download | None:
+        """Starts to download the file, or the bytes in `span`. A local file gives None."""
+        if isinstance(self.path, Path):
+            return None
         self.require_whole()
         assert self._blob is not None
-        download = path.start_download(self._blob, span)
-
-        def content(loaders: WorkerPool) -> bytes | mmap.mmap:
-            found = loaders.wait(download.future)
-            size = self._size if span is None else len(span)
-            return self._read(found, size) if isinstance(found, Path) else found
-
-        return content
+        return self.path.start_download(self._blob, span)
 
     def _read(self, path: Path, size: int, span: range | None = None) -> bytes | mmap.mmap:
         try:
@@ -148,12 +155,31 @@ class FilePart(Part):
             found = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
             raise UsageError(f"{self.path} {found}. {MEND}")
 
-    def _views(self, content: bytes | mmap.mmap) -> Arrays:
-        return {
-            name: np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
-            for name, (dtype, offset) in self._places.items()
-            for shape in [self.shapes[name]]
-        }
+
+@dataclass
+class _ArraysRequest(Request[Arrays]):
+    """All the arrays in a part's file."""
+
+    part: FilePart
+    download: Download | None
+
+    def wait(self, pool: WorkerPool) -> Arrays:
+        return self.part.arrays_in(self.part.content(self.download, pool))
+
+
+@dataclass
+class _RowsRequest(Request[np.ndarray]):
+    """Consecutive rows of one array in a part's file."""
+
+    part: FilePart
+    download: Download | None
+    span: range  # The bytes of the file that hold those rows.
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def wait(self, pool: WorkerPool) -> np.ndarray:
+        content = self.part.content(self.download, pool, self.span)
+        return np.frombuffer(content, self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -279,7 +305,7 @@ class RowTable(Table):
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         runs = [(self.parts[n].request(), rows, place) for n, rows, place in self._runs(indices)]
-        return functools.partial(self._load_runs, runs, seeds)
+        return _RowLoad(self, runs, seeds)
 
     def _runs(self, indices: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
         """Each run of consecutive rows: its part, its rows there, and its place in `indices`."""
@@ -293,9 +319,17 @@ class RowTable(Table):
                 yield number, slice(row, row + length), slice(at, at + length)
                 at += length
 
-    def _load_runs(
-        self, runs: Sequence[Any], seeds: np.ndarray | None, out: Arrays, loaders: WorkerPool
-    ) -> None:
-        for fetch, rows, place in runs:
-            its_seeds = None if seeds is None else seeds[place]
-            self.load(fetch(loaders), rows, its_seeds, {k: a[place] for k, a in out.items()})
+
+@dataclass
+class _RowLoad(Load):
+    """Has a table load each run of consecutive rows, once the run's part has arrived."""
+
+    table: RowTable
+    runs: Sequence[tuple[Request[Arrays], slice, slice]]  # A part, its rows, and the rows of `out`.
+    seeds: np.ndarray | None
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        for request, part_rows, out_rows in self.runs:
+            seeds = None if self.seeds is None else self.seeds[out_rows]
+            views = {name: array[out_rows] for name, array in out.items()}
+            self.table.load(request.wait(pool), part_rows, seeds, views)

@@ -9,7 +9,6 @@ import numpy as np
 
 from algoperf.data.images import encoded
 from algoperf.data.images.stores import ShardStore
-from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.storage.paths import Location, names_in
@@ -52,7 +51,7 @@ class TfdsDataset:
         store = self.shards(split)
         if len(store) > _MAX_SMALL_EXAMPLES:
             raise UsageError(f"{self.folder} has over {_MAX_SMALL_EXAMPLES:,} {split} examples.")
-        examples = store.request(np.arange(len(store)))(WorkerPool(0))
+        examples = store.request(np.arange(len(store))).result()
         images, labels = np.empty((len(store), *shape), np.uint8), np.empty(len(store), np.int32)
         for row, example in enumerate(examples):
             try:

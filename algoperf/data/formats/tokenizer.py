@@ -8,7 +8,6 @@ from typing import Protocol
 import numpy as np
 
 from algoperf.data.formats.tables import Prepared
-from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError, import_optional
 
 UNKNOWN, START, END = 0, 1, 2  # The first doubles as padding.
@@ -82,9 +81,7 @@ def from_tables(found: Prepared) -> Tokenizer:
     part = found.splits[SPLIT][0]
     if problem := part.problem():
         raise UsageError(problem)
-    return Tokenizer(
-        part.request()(WorkerPool(0))["model"].tobytes(), f"The tokenizer in {found.folder}"
-    )
+    return Tokenizer(part.request().result()["model"].tobytes(), f"The tokenizer in {found.folder}")
 
 
 class FakeTokenizer:

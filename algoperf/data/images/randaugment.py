@@ -1,6 +1,7 @@
 """The benchmark's RandAugment (Cubuk et al., 2020): two of 16 ops, each at a fixed strength."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,28 +43,38 @@ def _cutout(image: Image.Image, draw: Draw) -> Image.Image:
     return image
 
 
-def _affine(shear: tuple[float, float] = (0, 0), shift: tuple[int, int] = (0, 0)) -> Move:
-    def move(image: Image.Image, sign: int, fill: Any) -> Image.Image:
-        dx, dy = (sign * _pixels(distance, image.width) for distance in shift)
-        matrix = (1, sign * shear[0], dx, sign * shear[1], 1, dy)
+@dataclass(frozen=True)
+class _Affine:
+    """A move that shears or shifts an image, along x and y."""
+
+    shear: tuple[float, float] = (0, 0)
+    shift: tuple[int, int] = (0, 0)  # In pixels of an image that is 224 wide.
+
+    def __call__(self, image: Image.Image, sign: int, fill: Any) -> Image.Image:
+        dx, dy = (sign * _pixels(distance, image.width) for distance in self.shift)
+        matrix = (1, sign * self.shear[0], dx, sign * self.shear[1], 1, dy)
         return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=fill)
 
-    return move
 
+@dataclass(frozen=True)
+class _OnGrey:
+    """An op that applies a move, and fills the uncovered pixels with grey."""
 
-def _on_grey(move: Move) -> Op:
-    return lambda image, draw: move(image, draw.sign, _GREY)
+    move: Move
+
+    def __call__(self, image: Image.Image, draw: Draw) -> Image.Image:
+        return self.move(image, draw.sign, _GREY)
 
 
 MOVES: dict[str, Move] = {
-    "shear_x": _affine(shear=(_SHEAR, 0)),
-    "shear_y": _affine(shear=(0, _SHEAR)),
-    "translate_x": _affine(shift=(100, 0)),
-    "translate_y": _affine(shift=(0, 100)),
+    "shear_x": _Affine(shear=(_SHEAR, 0)),
+    "shear_y": _Affine(shear=(0, _SHEAR)),
+    "translate_x": _Affine(shift=(100, 0)),
+    "translate_y": _Affine(shift=(0, 100)),
     "rotate": lambda image, sign, fill: image.rotate(sign * 30, fillcolor=fill),
 }
 OPS: dict[str, Op] = {
-    **{name: _on_grey(move) for name, move in MOVES.items()},
+    **{name: _OnGrey(move) for name, move in MOVES.items()},
     "brightness": lambda image, _: ImageEnhance.Brightness(image).enhance(_ENHANCE),
     "color": lambda image, _: ImageEnhance.Color(image).enhance(_ENHANCE),
     "contrast": lambda image, _: ImageEnhance.Contrast(image).enhance(_ENHANCE),

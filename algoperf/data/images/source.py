@@ -1,7 +1,7 @@
 """A source of photographs, decoded by the kernel or by Pillow. Both give the same bytes."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from absl import logging
@@ -9,12 +9,16 @@ from absl import logging
 from algoperf.data.images import encoded, kernel
 from algoperf.data.images.encoded import EncodedImage
 from algoperf.data.images.kernel import Kernel
-from algoperf.data.images.stores import Fetch, ImageStore
+from algoperf.data.images.stores import ImageStore
 from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.request import Request
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Load, Source, allocate
 from algoperf.errors import UsageError
+
+# A rare image that the kernel declines, such as a CMYK JPEG, is not worth starting a process for.
+_MAX_DECLINED_IN_THREAD = 2
 
 
 def choose_kernel(decoder: str) -> Kernel | None:
@@ -51,32 +55,44 @@ class ImageSource(Source):
         return self._store.checksum()
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        return functools.partial(self._load, self._store.request(indices), seeds)
+        return _ImageLoad(self, self._store.request(indices), seeds)
 
     def _load(
-        self, fetch: Fetch, seeds: np.ndarray | None, out: Arrays, loaders: WorkerPool
+        self, examples: list[EncodedImage], seeds: np.ndarray | None, out: Arrays, pool: WorkerPool
     ) -> None:
-        examples, transform = fetch(loaders), self._transform
-        uniforms = None if seeds is None else rng.uniforms(seeds, transform.DRAWS)
+        """Decodes and transforms images into `out`. Pillow takes those that the kernel declines."""
+        uniforms = None if seeds is None else rng.uniforms(seeds, self._transform.DRAWS)
         labels = np.full(len(examples), -1)
         if self._kernel is not None:
-            labels = self._kernel.load(examples, transform, uniforms, out["inputs"])
+            labels = self._kernel.load(examples, self._transform, uniforms, out["inputs"])
         if len(rows := np.flatnonzero(labels < 0)):
-            rest = allocate({**self.fields, "targets": ((), np.dtype(np.int64))}, len(rows))
-            its_draws = None if uniforms is None else uniforms[rows]
-            job = functools.partial(
-                _with_pillow, [_cut_out(examples[r]) for r in rows], transform, its_draws
+            decoded = allocate({**self.fields, "targets": ((), np.dtype(np.int64))}, len(rows))
+            job = _PillowJob(
+                [_cut_out(examples[row]) for row in rows],
+                self._transform,
+                None if uniforms is None else uniforms[rows],
             )
-            if (
-                self._kernel is not None and len(rows) <= 2
-            ):  # A rare CMYK file is not worth a process.
-                job(rest)
+            if self._kernel is not None and len(rows) <= _MAX_DECLINED_IN_THREAD:
+                job(decoded)
             else:
-                loaders.offload(job, rest)
-            out["inputs"][rows], labels[rows] = rest["inputs"], rest["targets"]
-        for row in np.flatnonzero((labels < 0) | (labels >= self._classes)):
+                pool.offload(job, decoded)
+            out["inputs"][rows], labels[rows] = decoded["inputs"], decoded["targets"]
+        if len(bad_rows := np.flatnonzero((labels < 0) | (labels >= self._classes))):
+            row = bad_rows[0]
             raise examples[row].error(f"its label, {labels[row]}, is not in 0..{self._classes - 1}")
         out["targets"][:] = labels
+
+
+@dataclass
+class _ImageLoad(Load):
+    """Waits for the encoded images that a plan requested, and has their source decode them."""
+
+    source: ImageSource
+    request: Request[list[EncodedImage]]
+    seeds: np.ndarray | None
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        self.source._load(self.request.wait(pool), self.seeds, out, pool)
 
 
 def _cut_out(example: EncodedImage) -> tuple[EncodedImage, EncodedImage]:
@@ -87,19 +103,23 @@ def _cut_out(example: EncodedImage) -> tuple[EncodedImage, EncodedImage]:
     return example._replace(content=content, offset=0), example._replace(content=None)
 
 
-def _with_pillow(
-    examples: Sequence[tuple[EncodedImage, EncodedImage]],
-    transform: ImageTransform,
-    uniforms: np.ndarray | None,
-    out: Arrays,
-) -> None:
-    for row, (example, origin) in enumerate(examples):
-        try:
-            data, out["targets"][row] = example.read()
-            image = encoded.open_image(data)
-            if uniforms is None:
-                out["inputs"][row] = transform.for_eval(image)
-            else:
-                out["inputs"][row] = transform.for_training(image, uniforms[row].tolist())
-        except encoded.READ_ERRORS as error:
-            raise origin.error(error) from None
+@dataclass
+class _PillowJob:
+    """Decodes and transforms images with Pillow. It can be pickled for a worker process."""
+
+    examples: Sequence[tuple[EncodedImage, EncodedImage]]  # The results of `_cut_out`.
+    transform: ImageTransform
+    uniforms: np.ndarray | None  # A row of random numbers for each image, or None for an eval.
+
+    def __call__(self, out: Arrays) -> None:
+        for row, (example, origin) in enumerate(self.examples):
+            try:
+                data, out["targets"][row] = example.read()
+                image = encoded.open_image(data)
+                if self.uniforms is None:
+                    out["inputs"][row] = self.transform.for_eval(image)
+                else:
+                    uniforms = self.uniforms[row].tolist()
+                    out["inputs"][row] = self.transform.for_training(image, uniforms)
+            except encoded.READ_ERRORS as error:
+                raise origin.error(error) from None

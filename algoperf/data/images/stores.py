@@ -3,23 +3,22 @@
 import abc
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
 from algoperf.data.formats import tfrecord
 from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, EncodedImage
 from algoperf.data.images.listing import Entry
+from algoperf.data.pipeline.request import Ready, Request
 from algoperf.data.pipeline.samplers import LANES
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import checksum_of
 from algoperf.errors import UsageError
 from algoperf.storage.bucket import Download, ObjectInfo
 from algoperf.storage.paths import BucketPath, Location
-
-Fetch: TypeAlias = Callable[[WorkerPool], list[EncodedImage]]
 
 _FILES_AHEAD = 512
 _FILES_MEASURED = 256
@@ -39,7 +38,7 @@ class ImageStore(abc.ABC):
         """Of the names and labels, and of the sizes of a sample of the files."""
 
     @abc.abstractmethod
-    def request(self, indices: np.ndarray) -> Fetch:
+    def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
         """Starts any downloads. They last as long as the function that waits for them."""
 
 
@@ -100,11 +99,11 @@ class FileStore(ImageStore):
             return self._sizes[files].astype(np.int64)
         return np.array([_size(self._prefix + n) for n in self.names[files].tolist()], np.int64)
 
-    def request(self, indices: np.ndarray) -> Fetch:
+    def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
         pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
         examples = [EncodedImage(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
         if not isinstance(folder := self.folder, BucketPath):
-            return lambda _: examples
+            return Ready(examples)
         downloads = [
             folder.bucket.start_download(
                 f"{folder.key}/{os.fsdecode(self.names[i])}",
@@ -112,9 +111,19 @@ class FileStore(ImageStore):
             )
             for i in indices.tolist()
         ]
-        return lambda loaders: [
-            _downloaded(*p, loaders) for p in zip(examples, downloads, strict=True)
-        ]
+        return _FileRequest(examples, downloads)
+
+
+@dataclass
+class _FileRequest(Request[list[EncodedImage]]):
+    """Image files in a bucket, each of which has a download of its own."""
+
+    files: list[EncodedImage]
+    downloads: list[Download]
+
+    def wait(self, pool: WorkerPool) -> list[EncodedImage]:
+        pairs = zip(self.files, self.downloads, strict=True)
+        return [_downloaded(file, download, pool) for file, download in pairs]
 
 
 class ShardStore(ImageStore):
@@ -145,10 +154,10 @@ class ShardStore(ImageStore):
             sizes = [_size(file.path) for file in self._files[sample]]
         return checksum_of(self._starts, np.array(sizes, np.int64))
 
-    def request(self, indices: np.ndarray) -> Fetch:
+    def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
         shards = np.searchsorted(self._starts, indices, "right") - 1
         downloads = {shard: self._download(shard) for shard in dict.fromkeys(shards.tolist())}
-        return functools.partial(self._fetch, shards, indices - self._starts[shards], downloads)
+        return _RecordRequest(self, shards, indices - self._starts[shards], downloads)
 
     def _download(self, shard: int) -> Download | None:
         if not isinstance(self.folder, BucketPath):
@@ -157,21 +166,34 @@ class ShardStore(ImageStore):
         blob = self._blobs.get(self._names[shard]) or absent
         return (self.folder / self._names[shard]).start_download(blob)
 
-    def _fetch(
-        self,
-        shards: np.ndarray,
-        records: np.ndarray,
-        downloads: dict[int, Download | None],
-        loaders: WorkerPool,
-    ) -> list[EncodedImage]:
-        files = {s: _downloaded(self._files[s], its, loaders) for s, its in downloads.items()}
-        for shard, file in files.items():
-            if shard not in self._boundaries:
-                self._boundaries[shard] = _walk(file, self._lengths[shard])
+    def open_shard(
+        self, shard: int, download: Download | None, pool: WorkerPool
+    ) -> tuple[EncodedImage, np.ndarray]:
+        """Waits for a shard, and returns it with the byte offsets between its records."""
+        file = _downloaded(self._files[shard], download, pool)
+        if shard not in self._boundaries:
+            self._boundaries[shard] = _walk(file, self._lengths[shard])
+        return file, self._boundaries[shard]
+
+
+@dataclass
+class _RecordRequest(Request[list[EncodedImage]]):
+    """Records in shards. In a bucket, each shard that holds any of them is downloaded whole."""
+
+    store: ShardStore
+    shards: np.ndarray  # The shard of each example.
+    records: np.ndarray  # The position of each example within its shard.
+    downloads: dict[int, Download | None]  # By shard, with None for a shard on a local disk.
+
+    def wait(self, pool: WorkerPool) -> list[EncodedImage]:
+        open_shards = {
+            shard: self.store.open_shard(shard, download, pool)
+            for shard, download in self.downloads.items()
+        }
         examples = []
-        for shard, record in zip(shards.tolist(), records.tolist(), strict=True):
-            start, end = self._boundaries[shard][record : record + 2].tolist()
-            path, content, _, _, _, copy_of = files[shard]
+        for shard, record in zip(self.shards.tolist(), self.records.tolist(), strict=True):
+            (path, content, _, _, _, copy_of), boundaries = open_shards[shard]
+            start, end = boundaries[record : record + 2].tolist()
             examples.append(EncodedImage(path, content, start, end - start, IN_RECORD, copy_of))
         return examples
 
@@ -179,7 +201,9 @@ class ShardStore(ImageStore):
 def _walk(shard: EncodedImage, expected: int) -> np.ndarray:
     try:
         if (content := shard.content) is not None:
-            return tfrecord.boundaries(lambda n, at: content[at : at + n], len(content), expected)
+            return tfrecord.boundaries(
+                lambda count, at: content[at : at + count], len(content), expected
+            )
         with open(os.open(shard.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             read, size = functools.partial(os.pread, file.fileno()), os.fstat(file.fileno()).st_size
             return tfrecord.boundaries(read, size, expected)

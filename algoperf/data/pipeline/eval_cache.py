@@ -1,11 +1,11 @@
 """Eval crops are decoded once, and then kept: in memory up to a budget, and past that on disk."""
 
-import functools
 import os
 import shutil
 import tempfile
 import threading
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +22,7 @@ class EvalCache:
 
     def __init__(self, memory_bytes: int, folder: Path) -> None:
         self._room = memory_bytes
-        self._folder = folder
+        self.folder = folder
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
         self._end = 0
@@ -34,37 +34,56 @@ class EvalCache:
             if fits := size <= self._room:
                 self._room -= size
         if fits:
-            return functools.partial(_copy, {name: a.copy() for name, a in arrays.items()})
+            return _MemoryLoad({name: array.copy() for name, array in arrays.items()})
         try:
             return self._spill(arrays, size)
         except OSError as error:
             message = "Some eval crops are decoded at each eval, for want of room in %s: %s"
-            logging.log_first_n(logging.WARNING, message, 1, self._folder, error)
+            logging.log_first_n(logging.WARNING, message, 1, self.folder, error)
             return None
 
     def _spill(self, arrays: Arrays, size: int) -> Load:
         with self._lock:
             if self._file is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             file, offset = self._file.fileno(), self._end
             self._end += size
-        names = list(arrays)
-        has_room = shutil.disk_usage(self._folder).free > size + KEEP_FREE_BYTES
+        has_room = shutil.disk_usage(self.folder).free > size + KEEP_FREE_BYTES
         if not has_room or os.pwritev(file, [a.data for a in arrays.values()], offset) < size:
             raise OSError("the disk is nearly full")
-
-        def load(out: Arrays, _: WorkerPool) -> None:
-            if os.preadv(file, [out[name].data for name in names], offset) != size:
-                raise OSError(f"The eval crops that were kept in {self._folder} are gone.")
-
-        return load
+        return _DiskLoad(self, file, offset, size, list(arrays))
 
 
-def _copy(kept: Arrays, out: Arrays, _: WorkerPool) -> None:
-    for name, array in kept.items():
-        out[name][:] = array
+@dataclass
+class _MemoryLoad(Load):
+    """Copies a chunk that the cache holds in memory."""
+
+    arrays: Arrays
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        for name, array in self.arrays.items():
+            out[name][:] = array
+
+
+@dataclass
+class _DiskLoad(Load):
+    """Reads a chunk back from the cache's temporary file."""
+
+    cache: EvalCache  # The file stays open for as long as the cache is referenced.
+    descriptor: int
+    offset: int
+    size: int
+    names: list[str]  # The arrays' names, in the order in which they were written.
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        buffers = [out[name].data for name in self.names]
+        if os.preadv(self.descriptor, buffers, self.offset) != self.size:
+            raise OSError(
+                f"The eval images that were cached in {self.cache.folder} cannot be read back. "
+                "Check that disk, or choose another with --cache_dir."
+            )
 
 
 class CachedSource(Source):
@@ -84,11 +103,22 @@ class CachedSource(Source):
         if seeds is not None:
             return self._source.plan(indices, seeds)
         key = indices.tobytes()
-        return self._loads.get(key) or functools.partial(
-            self._first, self._source.plan(indices, None), key
-        )
+        return self._loads.get(key) or _FirstLoad(self, self._source.plan(indices, None), key)
 
-    def _first(self, load: Load, key: bytes, out: Arrays, loaders: WorkerPool) -> None:
-        load(out, loaders)
-        if key not in self._loads and (again := self._shelf.keep(out)):
-            self._loads[key] = again
+    def remember(self, key: bytes, chunk: Arrays) -> None:
+        """Caches a chunk that has just been loaded, if it is new and there is room for it."""
+        if key not in self._loads and (cached_load := self._shelf.keep(chunk)):
+            self._loads[key] = cached_load
+
+
+@dataclass
+class _FirstLoad(Load):
+    """Loads a chunk that is not cached yet, and then caches it."""
+
+    source: CachedSource
+    load: Load
+    key: bytes
+
+    def __call__(self, out: Arrays, pool: WorkerPool) -> None:
+        self.load(out, pool)
+        self.source.remember(self.key, out)

@@ -13,7 +13,7 @@ import numpy as np
 
 from algoperf.data.pipeline.samplers import PADDING, Sampler
 from algoperf.data.pipeline.worker_pool import WorkerPool
-from algoperf.data.source import Arrays, Load, Source, allocate
+from algoperf.data.source import Arrays, Fields, Load, Source, allocate
 
 T = TypeVar("T")
 
@@ -49,10 +49,25 @@ def _bytes_per_example(source: Source) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in source.fields.values())
 
 
-class _Plan(NamedTuple):
-    shape: tuple[int, ...]  # Batches and rows.
-    loads: list[tuple[Load, slice]]
+class _BlockPlan(NamedTuple):
+    """Everything that is needed to make one block, before any of it is loaded."""
+
+    shape: tuple[int, ...]  # The number of batches, and of rows in each.
+    fields: Fields
+    loads: list[tuple[Load, slice]]  # Each load, with the rows that it fills.
     extras: Arrays
+
+    def empty_block(self) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
+        """Returns a block of zeros, and each load with a view of the rows that it must fill."""
+        arrays = allocate(self.fields, math.prod(self.shape))
+        chunks = [
+            (load, {name: array[rows] for name, array in arrays.items()})
+            for load, rows in self.loads
+        ]
+        block = {
+            name: array.reshape(*self.shape, *array.shape[1:]) for name, array in arrays.items()
+        }
+        return block | self.extras, chunks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,62 +97,31 @@ class Stream:
         """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
         loaders = loaders or WorkerPool(0)
         is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
-        first_row = self.is_spmd * self.process_index * self.order.batch_size // self.process_count
-
-        def deliver(block: Arrays) -> Any:
-            return send(self.source.collate(block, first_row))
-
         if loaders.size and (_runs_ahead(self.source) or is_large):
-            yield from self._prefetched(loaders, prefetch, deliver)
+            yield from _Prefetcher(self, loaders, send).blocks(prefetch)
             return
-        for plan in self._plans(chunk_size=None):
-            block, chunks = self._allocate(plan)
+        for plan in self.plans(chunk_size=None):
+            block, chunks = plan.empty_block()
             for load, out in chunks:
                 load(out, loaders)
-            yield deliver(block)
+            yield send(self.collate(block))
 
-    def _prefetched(
-        self, loaders: WorkerPool, prefetch: int, send: Callable[[Arrays], Any]
-    ) -> Iterator[Any]:
-        share = math.ceil(self.order.batch_size / self.process_count / loaders.size)
-        chunk_size = min(share, _EXAMPLES_PER_CHUNK) if self.source.needs_decoding else share
-        plans, abandoned = self._plans(chunk_size), threading.Event()
+    def collate(self, block: Arrays) -> Arrays:
+        """Lets the source finish a loaded block, and tells it where this process's rows start."""
+        share_start = self.process_index * self.order.batch_size // self.process_count
+        return self.source.collate(block, share_start if self.is_spmd else 0)
 
-        def run(load: Load, out: Arrays) -> None:
-            if not abandoned.is_set():
-                load(out, loaders)
-
-        def start() -> tuple[Arrays, list[Future[None]]]:
-            block, chunks = self._allocate(next(plans))
-            return block, [loaders.threads.submit(run, *chunk) for chunk in chunks]
-
-        def finish(started: Future[tuple[Arrays, list[Future[None]]]]) -> Any:
-            block, loads = started.result()
-            for load in loads:
-                load.result()
-            return None if abandoned.is_set() else send(block)
-
-        # Whichever thread is done first, blocks leave this queue in the order of their numbers.
-        queued = (
-            loaders.senders.submit(finish, loaders.planner.submit(start)) for _ in self._starts()
-        )
-        try:
-            for ready in read_ahead(queued, prefetch):
-                yield ready.result()
-        finally:
-            abandoned.set()
-
-    def _starts(self) -> Iterator[int]:
+    def block_starts(self) -> Iterator[int]:
         if self.stop is None:
             return itertools.count(self.start, self.block_batches)
         return iter(range(self.start, self.stop, self.block_batches))
 
-    def _plans(self, chunk_size: int | None) -> Iterator[_Plan]:
+    def plans(self, chunk_size: int | None) -> Iterator[_BlockPlan]:
         """A plan starts its downloads and keeps them alive, so planning ahead is reading ahead."""
-        plans = (self._plan(first, chunk_size) for first in self._starts())
+        plans = (self._plan(first, chunk_size) for first in self.block_starts())
         return read_ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
 
-    def _plan(self, first: int, chunk_size: int | None) -> _Plan:
+    def _plan(self, first: int, chunk_size: int | None) -> _BlockPlan:
         rows = self.order.rows(first, self.block_batches)
         share = self.order.batch_size // self.process_count
         start = self.process_index * share
@@ -153,13 +137,46 @@ class Stream:
             loads.append(
                 (self.source.plan(real[part], None if seeds is None else seeds[part]), part)
             )
-        return _Plan(indices.shape[:2], loads, {name: a[ours] for name, a in rows.extras.items()})
+        extras = {name: array[ours] for name, array in rows.extras.items()}
+        return _BlockPlan(indices.shape[:2], self.source.fields, loads, extras)
 
-    def _allocate(self, plan: _Plan) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
-        """An empty block, and each load with the rows that it is to fill."""
-        arrays = allocate(self.source.fields, math.prod(plan.shape))
-        chunks = [
-            (load, {name: a[part] for name, a in arrays.items()}) for load, part in plan.loads
-        ]
-        block = {name: a.reshape(*plan.shape, *a.shape[1:]) for name, a in arrays.items()}
-        return block | plan.extras, chunks
+
+class _Prefetcher:
+    """Makes a stream's blocks ahead of time, in the three stages of a worker pool."""
+
+    def __init__(self, stream: Stream, pool: WorkerPool, send: Callable[[Arrays], Any]) -> None:
+        self._stream, self._pool, self._send = stream, pool, send
+        chunk_size = math.ceil(stream.order.batch_size / stream.process_count / pool.size)
+        if stream.source.needs_decoding:
+            chunk_size = min(chunk_size, _EXAMPLES_PER_CHUNK)
+        self._plans = stream.plans(chunk_size)
+        self._abandoned = threading.Event()
+
+    def blocks(self, prefetch: int) -> Iterator[Any]:
+        """Yields the sent blocks in order, whichever thread finishes first."""
+        futures = (
+            self._pool.senders.submit(self._finish, self._pool.planner.submit(self._start))
+            for _ in self._stream.block_starts()
+        )
+        try:
+            for future in read_ahead(futures, prefetch):
+                yield future.result()
+        finally:
+            self._abandoned.set()
+
+    def _start(self) -> tuple[Arrays, list[Future[None]]]:
+        """Allocates the next block and queues its loads. It runs in the planner thread."""
+        block, chunks = next(self._plans).empty_block()
+        return block, [self._pool.threads.submit(self._load, *chunk) for chunk in chunks]
+
+    def _load(self, load: Load, out: Arrays) -> None:
+        """Fills one chunk of a block. It runs in a loader thread."""
+        if not self._abandoned.is_set():
+            load(out, self._pool)
+
+    def _finish(self, start: Future[tuple[Arrays, list[Future[None]]]]) -> Any:
+        """Waits for a block's loads, then collates and sends it. It runs in a sender thread."""
+        block, loads = start.result()
+        for load in loads:
+            load.result()
+        return None if self._abandoned.is_set() else self._send(self._stream.collate(block))
