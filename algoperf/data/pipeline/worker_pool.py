@@ -60,6 +60,4 @@ class WorkerPool:
 
 def _end(workers: dict[int, WorkerProcess]) -> None:
     for worker in workers.values():
-        worker.process.kill()
-        worker.process.wait()
-        worker.socket.close()
+        worker.close()

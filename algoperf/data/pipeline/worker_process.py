@@ -7,7 +7,6 @@ with the GIL released. So there is no shared memory to size, to recycle or to le
 
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -16,7 +15,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from multiprocessing.connection import Connection
+from typing import TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,8 @@ Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]  # Can be pickled, and 
 
 class WorkerProcess:
     def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
+        self._messages = Connection(os.dup(self._socket.fileno()))
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OMP_NUM_THREADS": "1",
@@ -44,11 +45,12 @@ class WorkerProcess:
 
     def run(self, job: Job, out: dict[str, np.ndarray]) -> None:
         try:
-            _send(self.socket, (job, {name: (a.shape, a.dtype) for name, a in out.items()}))
-            error = _receive(self.socket)
+            shapes = {name: (array.shape, array.dtype) for name, array in out.items()}
+            self._messages.send((job, shapes))
+            error = self._messages.recv()
             if error is None:
                 for array in out.values():
-                    _receive_into(self.socket, array.data.cast("B"))
+                    _receive_into(self._socket, array.data.cast("B"))
         except (EOFError, OSError):
             self.process.kill()
             raise RuntimeError(
@@ -58,40 +60,35 @@ class WorkerProcess:
         if error is not None:
             raise error
 
-
-def _send(channel: socket.socket, message: Any) -> None:
-    data = pickle.dumps(message)
-    channel.sendall(len(data).to_bytes(8, "little") + data)
-
-
-def _receive(channel: socket.socket) -> Any:
-    length = _receive_into(channel, memoryview(bytearray(8)))
-    data = _receive_into(channel, memoryview(bytearray(int.from_bytes(length, "little"))))
-    return pickle.loads(data)
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._messages.close()
+        self._socket.close()
 
 
-def _receive_into(channel: socket.socket, buffer: memoryview) -> memoryview:
+def _receive_into(channel: socket.socket, buffer: memoryview) -> None:
     filled = 0
     while filled < len(buffer):
         count = channel.recv_into(buffer[filled:], 0, socket.MSG_WAITALL)
         if not count:
             raise EOFError
         filled += count
-    return buffer
 
 
 def _serve(channel: socket.socket) -> None:
+    messages = Connection(os.dup(channel.fileno()))
     while True:
-        job, shapes = _receive(channel)
+        job, shapes = messages.recv()
         out = {name: np.empty(*shape_and_type) for name, shape_and_type in shapes.items()}
         try:
             job(out)
         except UsageError as error:
-            _send(channel, error)
+            messages.send(error)
         except Exception:
-            _send(channel, RuntimeError(f"An input worker failed:\n{traceback.format_exc()}"))
+            messages.send(RuntimeError(f"An input worker failed:\n{traceback.format_exc()}"))
         else:
-            _send(channel, None)
+            messages.send(None)
             for array in out.values():
                 channel.sendall(array.data)
 
@@ -108,5 +105,5 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, OSError):
         _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -201,8 +201,8 @@ def test_workers_die_with_their_parent_even_when_stuck_in_a_read(tmp_path):
     os.mkfifo(tmp_path / "never")
     program = f"""
 import functools, time, numpy
-from algoperf.data.pipeline.worker_pool import Loaders
-pool = Loaders(2)
+from algoperf.data.pipeline.worker_pool import WorkerPool
+pool = WorkerPool(2)
 start = functools.partial(pool.threads.submit, pool.offload)
 start(functools.partial(numpy.savez, {str(tmp_path / "started.npz")!r}), {{}})
 start(functools.partial(exec, "open({str(tmp_path / "never")!r})"), {{}})
