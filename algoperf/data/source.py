@@ -90,7 +90,8 @@ class ArraySource(Source):
 
     def checksum(self) -> int:
         strides = (1 + array.nbytes // _MAX_CHECKED_BYTES for array in self._arrays.values())
-        return checksum_of(*(a[::n] for a, n in zip(self._arrays.values(), strides, strict=True)))
+        pairs = zip(self._arrays.values(), strides, strict=True)
+        return checksum_of(*(array[::stride] for array, stride in pairs))
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return _ArrayLoad(self._arrays, self._augment, indices, seeds)

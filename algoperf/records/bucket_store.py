@@ -21,7 +21,7 @@ from algoperf.storage import client, paths
 from algoperf.storage.bucket import BucketError
 from algoperf.storage.paths import BucketPath
 
-_SCORED = re.compile(
+_SCORED_FILES = re.compile(
     r"(.*/)?(eval_measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
 )
 
@@ -49,7 +49,9 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
         folder = Path(root, *(part for part in remote.key.split("/") if part != ".."))
         folder.mkdir(parents=True)
         try:
-            remote.copy_to_disk(list(filter(_SCORED.fullmatch, remote.object_names())), folder)
+            remote.copy_to_disk(
+                list(filter(_SCORED_FILES.fullmatch, remote.object_names())), folder
+            )
             yield folder
         except (UsageError, BucketError) as error:
             raise UsageError(str(error).replace(str(folder), str(remote))) from None
@@ -63,11 +65,11 @@ class BucketStore(LocalStore):
         path, self._in_use = _new_folder(scratch)
         super().__init__(path, trials)
         self.place = str(self._remote)
-        self._lease = Lease(self._remote, trials, self._push_launches)
-        self._is_claimed = False
+        self._lease = Lease(self._remote, trials, self._upload_launches)
+        self._is_locked = False
         # For each object, the size and time of the local file that it equals, or None for none.
         self._mirrored: dict[str, tuple[int, int] | None] = {}
-        self._pushing = threading.Lock()
+        self._upload_lock = threading.Lock()
 
     def validate(self) -> None:
         root = self.folder.path
@@ -77,15 +79,15 @@ class BucketStore(LocalStore):
             names = [name for name in self._remote.object_names() if re.match(r"trial_\d+/", name)]
             for name in names:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-            ours = {f"trial_{number}" for number in self._trials}
-            names = [name for name in names if name.partition("/")[0] in ours]
+            own_trials = {f"trial_{number}" for number in self._trials}
+            names = [name for name in names if name.partition("/")[0] in own_trials]
             self._remote.copy_to_disk([name for name in names if not _stays_remote(name)], root)
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
         self._mirrored = {name: _stamp(root / name) for name in names}
 
     def lock(self) -> None:
-        self._is_claimed = True
+        self._is_locked = True
         try:
             if not self._lease.take():
                 raise self._taken()
@@ -101,7 +103,7 @@ class BucketStore(LocalStore):
 
     def sync(self, *, must: bool = False) -> None:
         try:
-            with self._pushing:
+            with self._upload_lock:
                 if not self._lease.is_held():
                     raise UsageError(
                         f"Another launch has taken over the trials in {self.place} while this one "
@@ -111,13 +113,13 @@ class BucketStore(LocalStore):
                 self._remove_what_is_gone()
         except BucketError as error:
             if must:
-                kept = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
-                shutil.copytree(self.folder.path, kept, dirs_exist_ok=True)
-                raise BucketError(f"{error} What was not sent is in {kept}.") from None
+                backup = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
+                shutil.copytree(self.folder.path, backup, dirs_exist_ok=True)
+                raise BucketError(f"{error} What was not sent is in {backup}.") from None
             logging.warning("%s The run goes on, and will try again.", error)
 
     def close(self) -> None:
-        if self._is_claimed:
+        if self._is_locked:
             self._lease.give_up()
         shutil.rmtree(self.folder.path, ignore_errors=True)
         self._in_use.close()
@@ -125,13 +127,13 @@ class BucketStore(LocalStore):
     def _upload(self) -> None:
         root = self.folder.path
         files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        names = [f.as_posix() for f in files if not any(map(_is_local_only, f.parts))]
+        names = [file.as_posix() for file in files if not any(map(_is_local_only, file.parts))]
         for name in sorted(names, key=_upload_order):
-            if self._send(name) and _is_large(name):
+            if self._upload_if_changed(name) and _is_checkpoint_data(name):
                 (root / name).unlink()
                 self._mirrored[name] = None
 
-    def _send(self, name: str) -> bool:
+    def _upload_if_changed(self, name: str) -> bool:
         path = self.folder.path / name
         if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
             return False
@@ -146,28 +148,32 @@ class BucketStore(LocalStore):
                 self._remote.remove(name)
                 del self._mirrored[name]
 
-    def _push_launches(self) -> None:
+    def _upload_launches(self) -> None:
         """So that the time up to a kill is known, and not only up to the last checkpoint."""
-        if self._pushing.acquire(blocking=False):
+        if self._upload_lock.acquire(blocking=False):
             try:
                 for name in [name for name in self._mirrored if name.endswith(LAUNCHES_FILE)]:
-                    self._send(name)
+                    self._upload_if_changed(name)
             finally:
-                self._pushing.release()
+                self._upload_lock.release()
 
 
 def _upload_order(name: str) -> tuple[bool, bool, bool]:
     """What vouches for other files goes after them, so that a kill leaves no false claim."""
-    last = name.rpartition("/")[2]
-    return last != FIRST_FILE, last == summary.FILE_NAME, last == checkpoints.MANIFEST
+    file_name = name.rpartition("/")[2]
+    return (
+        file_name != FIRST_FILE,
+        file_name == summary.FILE_NAME,
+        file_name == checkpoints.MANIFEST,
+    )
 
 
-def _is_large(name: str) -> bool:
+def _is_checkpoint_data(name: str) -> bool:
     return name.endswith(".npz") and "checkpoint_" in name
 
 
 def _stays_remote(name: str) -> bool:
-    return _is_large(name) or "/attempt_" in name
+    return _is_checkpoint_data(name) or "/attempt_" in name
 
 
 def _is_local_only(part: str) -> bool:

@@ -36,13 +36,15 @@ class Lease:
         }
         self._beats = itertools.count()
         self._on_beat = on_beat
-        self._over = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="algoperf-lease", daemon=True)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._send_heartbeats, name="algoperf-lease", daemon=True
+        )
 
     def take(self) -> bool:
         """False if a rival is alive. One that stays silent for two beats is replaced."""
         self._write()
-        self._folder.write(_token(self._name), b"held")
+        self._folder.write(_token_name(self._name), b"held")
         self._thread.start()
         rivals = self._rivals()
         deadline = time.monotonic() + 2.5 * BEAT_SEC
@@ -60,19 +62,23 @@ class Lease:
     def is_held(self) -> bool:
         """A launch that was only cut off or suspended finds out here, before it writes again."""
         replaced = (self._name in terms["replaces"] for terms in self._rivals().values())
-        if self._over.is_set() or any(replaced) or self._folder.read(_token(self._name)) is None:
-            self._over.set()
-        return not self._over.is_set()
+        if (
+            self._ended.is_set()
+            or any(replaced)
+            or self._folder.read(_token_name(self._name)) is None
+        ):
+            self._ended.set()
+        return not self._ended.is_set()
 
     def give_up(self) -> None:
-        self._over.set()
+        self._ended.set()
         if self._thread.is_alive():
             self._thread.join()
         with contextlib.suppress(BucketError):
             self._remove(self._name)
 
-    def _keep(self) -> None:
-        while not self._over.wait(BEAT_SEC):
+    def _send_heartbeats(self) -> None:
+        while not self._ended.wait(BEAT_SEC):
             with contextlib.suppress(OSError):
                 self._write()
                 if self.is_held():
@@ -83,25 +89,25 @@ class Lease:
         self._folder.write(self._name, json.dumps(terms).encode())
 
     def _remove(self, name: str) -> None:
-        self._folder.remove(_token(name))
+        self._folder.remove(_token_name(name))
         self._folder.remove(name)
 
     def _rivals(self) -> dict[str, dict[str, Any]]:
         start, stop = self._terms["trials"]
-        found = {}
+        rivals = {}
         leases = {name for name in self._folder.object_names(_FOLDER) if name.endswith(".json")}
         for name in leases - {self._name}:
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 terms = {"replaces": []} | json.loads(self._folder.read(name) or b"")
                 if terms["trials"][0] < stop and start < terms["trials"][1]:
-                    found[name] = terms
-        return found
+                    rivals[name] = terms
+        return rivals
 
 
-def _token(name: str) -> str:
+def _token_name(name: str) -> str:
     return name.removesuffix(".json") + ".held"
 
 
 def _may_be_alive(terms: dict[str, Any]) -> bool:
-    is_here = terms.get("host") == socket.gethostname() and type(terms.get("pid")) is int
-    return not is_here or psutil.pid_exists(terms["pid"])
+    is_on_this_host = terms.get("host") == socket.gethostname() and type(terms.get("pid")) is int
+    return not is_on_this_host or psutil.pid_exists(terms["pid"])

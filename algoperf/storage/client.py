@@ -43,7 +43,7 @@ def make_client(scheme: str, timeout_sec: float) -> Any:
         )
         if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
             options["token"] = "anon"
-    for alias in (name for name, its in PACKAGES.items() if its == package):
+    for alias in (name for name in PACKAGES if PACKAGES[name] == package):
         for name, value in fsspec.config.conf.get(alias, {}).items():  # The user's own win.
             options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
     fresh = {"use_listings_cache": False, "skip_instance_cache": True}

@@ -51,7 +51,7 @@ class DiskCache:
         ) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             text = file.read().strip()
-            used = size + (int(text) if text.isdecimal() else self._measured())
+            used = size + (int(text) if text.isdecimal() else self._measure_used_bytes())
             if (
                 used > self._limit_bytes
                 or shutil.disk_usage(self._folder).free < size + KEEP_FREE_BYTES
@@ -61,5 +61,5 @@ class DiskCache:
             file.write(f"{used:20}")
             return True
 
-    def _measured(self) -> int:
+    def _measure_used_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._folder.glob("??/*"))

@@ -50,8 +50,8 @@ def batches(place, workers=2, count=12, **inputs):
     dataset = opened("imagenet_vit", place, inputs=inputs)
     source = dataset.sources["train"]
     stream = Stream(source=source, order=TrainSampler(21, 4, 0, 0.2, source.shard_ends))
-    with contextlib.closing(WorkerPool(workers)) as loaders:
-        train = list(itertools.islice(stream.blocks(loaders), count))
+    with contextlib.closing(WorkerPool(workers)) as pool:
+        train = list(itertools.islice(stream.blocks(pool), count))
     return [
         *train,
         *(examples(dataset.sources[split]) for split in ("eval_train", "validation", "test")),
@@ -78,18 +78,18 @@ def test_the_small_data_sets_too(proxy, name):
 @pytest.mark.parametrize("layout", ["folders", "shards"])
 def test_faults_that_pass_change_no_batch(proxy, layout):
     faults = ["reset", "short", 503, "stall", "short, and says so"]
-    waiting, hit = list(faults), set()
+    pending_faults, faulted_targets = list(faults), set()
 
     def once_each(target):
-        if waiting and target not in hit:
-            hit.add(target)
-            return waiting.pop()
+        if pending_faults and target not in faulted_targets:
+            faulted_targets.add(target)
+            return pending_faults.pop()
         return None
 
     proxy.fault = once_each
     remote = batches(f"{proxy.root}/{layout}", bucket_timeout_sec=1)
     np.testing.assert_equal(remote, batches(proxy.local[layout]))
-    assert not waiting
+    assert not pending_faults
 
 
 @pytest.mark.parametrize(
@@ -106,11 +106,11 @@ def test_reads_are_concurrent_and_closing_does_not_wait_for_them(proxy):
     source = opened("imagenet_vit", f"{proxy.root}/folders").sources["train"]
     release = threading.Event()
     proxy.fault = lambda target: release.wait(30) and None
-    loaders = WorkerPool(1)
-    waiting = loaders.threads.submit(source.plan(np.arange(21), None), {}, loaders)
+    pool = WorkerPool(1)
+    load = pool.threads.submit(source.plan(np.arange(21), None), {}, pool)
     support.wait_until(lambda: len(proxy.reads) == 21, 20)
-    loaders.close()
-    assert waiting.done()
+    pool.close()
+    assert load.done()
     release.set()
 
 

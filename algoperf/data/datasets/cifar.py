@@ -16,7 +16,7 @@ from algoperf.errors import UsageError
 from algoperf.storage.paths import Location
 
 _BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?")
-_PLACES = (
+_LOCATIONS = (
     "cifar-10-batches-bin",
     "cifar-10-batches-py",
     ".",
@@ -29,7 +29,7 @@ _IMAGE_BYTES = 3 * 32 * 32
 
 def read_cifar(data_dir: Location) -> tuple[Arrays, Arrays | None]:
     """The train set and the test set, in their published order."""
-    for place in (root / name for root in (data_dir, data_dir / "cifar10") for name in _PLACES):
+    for place in (root / name for root in (data_dir, data_dir / "cifar10") for name in _LOCATIONS):
         try:
             batches = {name: _parse(place / name, content) for name, content in _files_in(place)}
         except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
@@ -73,33 +73,33 @@ def _parse(path: Location, content: bytes) -> Arrays:
         raise UsageError(f"{path} is not a CIFAR-10 batch: {error}. Download it again.") from None
 
 
-class _Inert:
+class _RecordedCall:
     """Stands in for whatever a pickle would call, and only keeps what it was given."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.given = arguments
+        self.data = arguments
 
     def __setstate__(self, state: Any) -> None:
-        self.given = state
+        self.data = state
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" or (module, name) == ("_codecs", "encode"):
-            return _Inert
+            return _RecordedCall
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
 def _as_bytes(value: Any) -> bytes:
     """Each pickle protocol has its own way to hold bytes."""
-    value = value.given[0] if isinstance(value, _Inert) else value
+    value = value.data[0] if isinstance(value, _RecordedCall) else value
     return value.encode("latin-1") if isinstance(value, str) else memoryview(value).tobytes()
 
 
 def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    loaded = _DataOnlyUnpickler(io.BytesIO(content), encoding="latin-1").load()
-    batch = {_as_bytes(key): value for key, value in loaded.items()}
+    raw_batch = _DataOnlyUnpickler(io.BytesIO(content), encoding="latin-1").load()
+    batch = {_as_bytes(key): value for key, value in raw_batch.items()}
     # An array's state ends with its bytes; under protocol 5 its arguments start with them.
-    given = batch[b"data"].given
-    pixels = given[-1] if isinstance(given[0], int) else given[0]
+    state = batch[b"data"].data
+    pixels = state[-1] if isinstance(state[0], int) else state[0]
     return np.array(batch[b"labels"], np.int32), np.frombuffer(_as_bytes(pixels), np.uint8)

@@ -33,20 +33,19 @@ class CriteoSource(RowTable):
 
 
 def open_criteo(data: DataOptions) -> Splits:
-    found = open_prepared(data, "criteo1tb", {"train": {"rows"}, "last_day": {"rows"}})
-    last_day = CriteoSource(found.splits["last_day"])
+    prepared = open_prepared(data, "criteo1tb", {"train": {"rows"}, "last_day": {"rows"}})
+    last_day = CriteoSource(prepared.splits["last_day"])
     if (count := len(last_day)) < 2:
-        raise UsageError(f"{found.folder} has 1 row of day 23, too few for validation and test.")
+        raise UsageError(f"{prepared.folder} has 1 row of day 23, too few for validation and test.")
     # A sample of the last day is divided in the proportion of the whole.
     cut = TEST_ROWS if count > TEST_ROWS else count * TEST_ROWS // (TEST_ROWS + VALIDATION_ROWS)
-    train = CriteoSource(found.splits["train"])
-    return found.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
+    train = CriteoSource(prepared.splits["train"])
+    return prepared.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
 
 
 def fake_criteo(split: str, count: int) -> CriteoSource:
     distinct = min(count, _FAKE_ROWS)
     seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(distinct))
     rows = np.floor(rng.uniforms(seeds, COLUMNS) * (2, *[8] * NUMBERS, *ID_COUNTS))
-    return CriteoSource([MemoryPart(distinct, {"rows": rows.astype(np.float32)})]).repeated_to(
-        count
-    )
+    part = MemoryPart(distinct, {"rows": rows.astype(np.float32)})
+    return CriteoSource([part]).repeated_to(count)

@@ -24,11 +24,13 @@ class FastMriSource(RowTable):
 
     def __init__(self, parts: Sequence[Part], image_size: int) -> None:
         super().__init__(parts)
-        stored = parts[0].shapes["targets"][1:]
-        shape = tuple(min(side, image_size) for side in stored)
-        self._crop = tuple(map(fastmri_kspace.central, stored, shape))
+        stored_shape = parts[0].shapes["targets"][1:]
+        shape = tuple(min(side, image_size) for side in stored_shape)
+        self._crop = tuple(map(fastmri_kspace.central, stored_shape, shape))
         shapes = dict.fromkeys(_IMAGES, shape) | dict.fromkeys(_NUMBERS, ())
-        self.fields = {name: (its, np.dtype(np.float32)) for name, its in shapes.items()}
+        self.fields = {
+            name: (field_shape, np.dtype(np.float32)) for name, field_shape in shapes.items()
+        }
 
     def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
         for name, array in arrays.items():
@@ -50,28 +52,30 @@ class FastMriTrainSource(FastMriSource):
         assert seeds is not None
         columns, targets = arrays["columns"][rows], arrays["targets"][rows]
         uniforms = rng.uniforms(seeds, columns.shape[1])
-        for row, its in enumerate(zip(columns, targets, uniforms, strict=True)):
-            for name, value in fastmri_kspace.example(*its).items():
+        for row, arguments in enumerate(zip(columns, targets, uniforms, strict=True)):
+            for name, value in fastmri_kspace.example(*arguments).items():
                 out[name][row] = value[self._crop] if name in _IMAGES else value
         out["volume_max"][:] = arrays["volume_max"][rows]
 
 
 def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
     arrays = {"train": {"columns", "targets", "volume_max"}, "val": {*_IMAGES, *_NUMBERS}}
-    found = open_prepared(data, "fastmri", arrays)
-    held_out = found.splits["val"]
+    prepared = open_prepared(data, "fastmri", arrays)
+    held_out = prepared.splits["val"]
     # A smaller set is halved, as the whole one nearly is.
     cut = _VALIDATION_VOLUMES if len(held_out) > _VALIDATION_VOLUMES else -(-len(held_out) // 2)
     shape = held_out[0].shapes["targets"][1:]
     if min(shape) < smallest:
         raise UsageError(
-            f"The images in {found.folder} are {shape[0]} x {shape[1]}, and this model needs "
+            f"The images in {prepared.folder} are {shape[0]} x {shape[1]}, and this model needs "
             f"{smallest} x {smallest}. Lower num_pool_layers in --workload_config."
         )
-    remarks = [f"the images are {shape[0]} x {shape[1]}"] * (shape != (IMAGE_SIZE, IMAGE_SIZE))
-    train = FastMriTrainSource(found.splits["train"], image_size)
+    remarks = []
+    if shape != (IMAGE_SIZE, IMAGE_SIZE):
+        remarks.append(f"the images are {shape[0]} x {shape[1]}")
+    train = FastMriTrainSource(prepared.splits["train"], image_size)
     test = FastMriSource(held_out[cut:], image_size) if held_out[cut:] else None
-    return found.as_splits(train, FastMriSource(held_out[:cut], image_size), test, *remarks)
+    return prepared.as_splits(train, FastMriSource(held_out[:cut], image_size), test, *remarks)
 
 
 def fake_fastmri(split: str, count: int, image_size: int) -> FastMriSource:

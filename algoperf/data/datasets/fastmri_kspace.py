@@ -34,19 +34,21 @@ def eval_draws(count: int) -> np.ndarray:
 def kept_columns(uniforms: np.ndarray) -> np.ndarray:
     """The central ones, and others at random. There is a number in [0, 1) for each column."""
     width = len(uniforms)
-    central = int(CENTER_FRACTION * width)
-    kept = uniforms < np.float32((width / ACCELERATION - central) / (width - central))
-    kept[(width - central + 1) // 2 :][:central] = True
-    return np.flatnonzero(kept)
+    central_count = int(CENTER_FRACTION * width)
+    is_kept = uniforms < np.float32(
+        (width / ACCELERATION - central_count) / (width - central_count)
+    )
+    is_kept[(width - central_count + 1) // 2 :][:central_count] = True
+    return np.flatnonzero(is_kept)
 
 
-def central(length: int, wanted: int) -> slice:
-    return slice((length - wanted) // 2, (length - wanted) // 2 + wanted)
+def central(length: int, count: int) -> slice:
+    return slice((length - count) // 2, (length - count) // 2 + count)
 
 
 def transformed_columns(kspace_HW: np.ndarray, height: int) -> np.ndarray:
     """Cropped, and transposed so that the columns which a mask drops need not be read."""
-    return _inverse(kspace_HW.T.astype(np.complex128), height).astype(np.complex64)
+    return _inverse_fft(kspace_HW.T.astype(np.complex128), height).astype(np.complex64)
 
 
 def example(columns_WH: np.ndarray, target_HW: np.ndarray, uniforms: np.ndarray) -> Arrays:
@@ -54,13 +56,13 @@ def example(columns_WH: np.ndarray, target_HW: np.ndarray, uniforms: np.ndarray)
     kept = kept_columns(uniforms)
     masked_HW = np.zeros(columns_WH.shape[::-1], np.complex64)
     masked_HW[:, kept] = columns_WH[kept].T
-    image_HW = np.abs(_inverse(masked_HW, target_HW.shape[1]))
+    image_HW = np.abs(_inverse_fft(masked_HW, target_HW.shape[1]))
     mean, std = image_HW.mean(), image_HW.std()
     inputs, targets = (np.clip((x - mean) / std, -_CLIP, _CLIP) for x in (image_HW, target_HW))
     return {"inputs": inputs, "targets": targets, "mean": mean, "std": std}
 
 
-def _inverse(frequencies: np.ndarray, length: int) -> np.ndarray:
+def _inverse_fft(frequencies: np.ndarray, length: int) -> np.ndarray:
     """Along the last axis. The usual shift of the input is left out: it only turns the phase."""
     centred = np.fft.fftshift(np.fft.ifft(frequencies, norm="ortho"), axes=-1)
     return centred[..., central(centred.shape[-1], length)]

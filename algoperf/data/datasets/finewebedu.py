@@ -35,14 +35,14 @@ class FineWebEduSource(RowTable):
         return block | {"weights": block["weights"][..., None].repeat(self._seq_len, axis=-1)}
 
 
-def open_finewebedu(data: DataOptions, seq_len: int, vocab_size: int, scored: int) -> Splits:
+def open_finewebedu(data: DataOptions, seq_len: int, vocab_size: int, scored_blocks: int) -> Splits:
     """The benchmark scores only the first of the held-out blocks, so those are the split."""
-    found = open_prepared(data, "finewebedu", {"train": {"blocks"}, "validation": {"blocks"}})
+    prepared = open_prepared(data, "finewebedu", {"train": {"blocks"}, "validation": {"blocks"}})
     train, held_out = (
-        FineWebEduSource(found.splits[split], seq_len, vocab_size)
+        FineWebEduSource(prepared.splits[split], seq_len, vocab_size)
         for split in ("train", "validation")
     )
-    return found.as_splits(train, held_out.at_most(scored), None)
+    return prepared.as_splits(train, held_out.at_most(scored_blocks), None)
 
 
 def fake_finewebedu(split: str, count: int, seq_len: int, vocab_size: int) -> FineWebEduSource:

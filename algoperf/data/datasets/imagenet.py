@@ -43,16 +43,16 @@ def open_imagenet(options: DataOptions, transform: ImageTransform, num_classes: 
     stores = find_stores(options, num_classes)
     if isinstance(stores.train, ShardStore) and not options.inputs.verifying:
         _check_shuffled(stores.train)
-    native = choose_kernel(options.inputs.decoder)
+    c_kernel = choose_kernel(options.inputs.decoder)
     return Splits(
-        train=ImageSource(stores.train, transform, num_classes, native),
-        validation=ImageSource(stores.validation, transform, num_classes, native),
-        test=ImageSource(stores.test, transform, num_classes, native) if stores.test else None,
+        train=ImageSource(stores.train, transform, num_classes, c_kernel),
+        validation=ImageSource(stores.validation, transform, num_classes, c_kernel),
+        test=ImageSource(stores.test, transform, num_classes, c_kernel) if stores.test else None,
         unofficial=tuple(stores.remarks),
         facts={
             "layout": stores.train.layout,
             "folder": str(stores.train.folder),
-            "decoder": "kernel" if native else "pillow",
+            "decoder": "kernel" if c_kernel else "pillow",
         },
     )
 
@@ -63,16 +63,18 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
     require_folder(data_dir, "--data_dir", _LAYOUT)
     if options.test_dir is not None:
         require_folder(options.test_dir, "--imagenet_v2_data_dir")
-    whole = not options.inputs.verifying
+    check_shards = not options.inputs.verifying
     for root in _roots(data_dir):
         if records and (dataset := tfds.find(root, RECORDS)):
             test, remarks = _find_test(_labels_of(dataset, num_classes), options)
-            train, validation = (dataset.shards(s, check=whole) for s in ("train", "validation"))
+            train, validation = (
+                dataset.shards(split, check=check_shards) for split in ("train", "validation")
+            )
             return Stores(
                 train=train, validation=validation, test=test, classes=[], remarks=remarks
             )
         if (root / "train").is_dir():
-            return _in_folders(root, options, num_classes)
+            return _stores_in_folders(root, options, num_classes)
     if (data_dir / RECORDS).is_dir() and records:
         raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
     raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
@@ -91,12 +93,12 @@ def _roots(data_dir: Location) -> list[Location]:
     return [data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"]
 
 
-def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
+def _stores_in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
     train_folder = root / "train"
     if (validation_folder := _first_folder([root / "val", root / "validation"])) is None:
         raise UsageError(f"--data_dir {root} has no val/ folder. {_LAYOUT}")
-    validation = _classes(validation_folder, options.inputs)
-    train = _classes(train_folder, options.inputs)
+    validation = _list_classes(validation_folder, options.inputs)
+    train = _list_classes(train_folder, options.inputs)
     if len(train) > num_classes:
         raise UsageError(
             f"{train_folder} has {len(train)} class folders, but the model has {num_classes} "
@@ -106,11 +108,11 @@ def _in_folders(root: Location, options: DataOptions, num_classes: int) -> Store
     labels = {name: rank for rank, name in enumerate(train)}
     test, remarks = _find_test(labels, options)
     for split, classes in (("train", train), ("validation", validation)):
-        if (found := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
-            remarks.append(f"the {split} split has images of {found} of {num_classes} classes")
+        if (count := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
+            remarks.append(f"the {split} split has images of {count} of {num_classes} classes")
     return Stores(
-        train=_files(train_folder, train, labels),
-        validation=_files(validation_folder, validation, labels),
+        train=_file_store(train_folder, train, labels),
+        validation=_file_store(validation_folder, validation, labels),
         test=test,
         classes=list(train),
         remarks=remarks,
@@ -121,11 +123,15 @@ def _first_folder(candidates: Iterable[Location]) -> Location | None:
     return next((folder for folder in candidates if folder.is_dir()), None)
 
 
-def _classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
-    listed = listing.list_classes(folder, inputs)
-    if any(entry["files"] for entry in listed.values()):
+def _list_classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
+    classes = listing.list_classes(folder, inputs)
+    if any(entry["files"] for entry in classes.values()):
         # An empty synset folder is still a class: without it, every later label would shift.
-        return {name: e for name, e in listed.items() if e["files"] or _SYNSET.fullmatch(name)}
+        return {
+            name: entry
+            for name, entry in classes.items()
+            if entry["files"] or _SYNSET.fullmatch(name)
+        }
     if any(map(listing.is_image, names_in(folder))):
         raise UsageError(
             f"{folder} is one flat folder of images, which says nothing of their classes. "
@@ -138,8 +144,12 @@ def _classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
     raise UsageError(f"{folder} has no class folders with images. {_LAYOUT}")
 
 
-def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]) -> FileStore:
-    if unknown := [name for name, e in classes.items() if e["files"] and name not in labels]:
+def _file_store(
+    folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]
+) -> FileStore:
+    if unknown := [
+        name for name, entry in classes.items() if entry["files"] and name not in labels
+    ]:
         raise UsageError(
             f"{folder} has {len(unknown)} classes that the train split lacks, such as "
             f"{unknown[0]}. Labels are ranks among the train split's class folders, so add these "
@@ -151,9 +161,9 @@ def _files(folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, 
 def _find_test(
     labels: Mapping[str, int], options: DataOptions
 ) -> tuple[ImageStore | None, list[str]]:
-    given = [options.test_dir] if options.test_dir else []
-    for root in [*given, *_roots(options.data_dir)] if options.need_test else []:
-        test, remarks = _test_in(root, labels, options)
+    test_dirs = [options.test_dir] if options.test_dir else []
+    for root in [*test_dirs, *_roots(options.data_dir)] if options.need_test else []:
+        test, remarks = _find_test_in(root, labels, options)
         if test or remarks:
             return test, remarks
         if root is options.test_dir:
@@ -161,16 +171,18 @@ def _find_test(
     return None, []
 
 
-def _test_in(
+def _find_test_in(
     root: Location, labels: Mapping[str, int], options: DataOptions
 ) -> tuple[ImageStore | None, list[str]]:
     """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
     # Its labels are ranks among the synsets. Folders named 0 to 999 sort in another order.
     are_numbers = all(name.isdecimal() for name in labels)
-    numbered = {str(int(name) if are_numbers else rank): rank for name, rank in labels.items()}
-    doubts = []
+    labels_by_number = {
+        str(int(name) if are_numbers else rank): rank for name, rank in labels.items()
+    }
+    remarks = []
     if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
-        doubts = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
+        remarks = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
     if dataset := tfds.find(root, V2_RECORDS):
         # `data pack` has given its records the labels of the train folders that were beside them.
         orders = [dataset.class_names(), list(labels)]
@@ -178,17 +190,17 @@ def _test_in(
             return None, [
                 f"{dataset.folder} is not used, as the train split's classes are in another order"
             ]
-        return dataset.shards("test", check=not options.inputs.verifying), doubts
+        return dataset.shards("test", check=not options.inputs.verifying), remarks
     candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
     if folder := _first_folder([*candidates, root] if (root / "0").is_dir() else candidates):
-        classes = _classes(folder, options.inputs)
-        if classes.keys() <= numbered.keys():
-            return _files(folder, classes, numbered), doubts
+        classes = _list_classes(folder, options.inputs)
+        if classes.keys() <= labels_by_number.keys():
+            return _file_store(folder, classes, labels_by_number), remarks
         return None, [f"{folder} is not used, as it has labels that the train split lacks"]
     folder = root / "test"
     # The competition's own test/ is flat and unlabelled, and so of no use.
     if not labels.keys().isdisjoint(names_in(folder)):
-        files = _files(folder, _classes(folder, options.inputs), labels)
+        files = _file_store(folder, _list_classes(folder, options.inputs), labels)
         return files, [f"the test split is {folder}, not ImageNet-v2"]
     return None, []
 

@@ -8,8 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from algoperf.data.formats import ragged
-from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats import ragged, tokenizer
 from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
@@ -49,12 +48,14 @@ class _Catalogue:
         names, counts, ids = (
             [request.wait(pool) for request in requests[name]] for name in _SMALL_ARRAYS
         )
-        for part, its in zip(parts, counts, strict=True):
+        for part, part_counts in zip(parts, counts, strict=True):
             totals = [*part.shapes["samples"], *part.shapes["ids"]]
-            if its.min() < 1 or its.sum(0).tolist() != totals:
+            if part_counts.min() < 1 or part_counts.sum(0).tolist() != totals:
                 raise UsageError(part.problem() or f"The index misstates a part's sizes. {MEND}")
         self.names, self.counts, self.ids = map(np.concatenate, (names, counts, ids))
-        self.first_samples = np.concatenate([ragged.starts(its[:, 0]) for its in counts])
+        self.first_samples = np.concatenate(
+            [ragged.starts(part_counts[:, 0]) for part_counts in counts]
+        )
         self.first_ids = ragged.starts(self.counts[:, 1])
 
 
@@ -71,11 +72,11 @@ class _LazyCatalogue:
 
 class LibriSpeechSource(Table):
     def __init__(
-        self, parts: Sequence[Part], vocabulary: pieces.Vocabulary, limits: Limits
+        self, parts: Sequence[Part], vocabulary: tokenizer.Vocabulary, limits: Limits
     ) -> None:
         super().__init__(parts)
         self.vocabulary, self._limits = vocabulary, limits
-        self.examples_ahead = _UTTERANCES_AHEAD * parts[0].is_remote
+        self.examples_ahead = _UTTERANCES_AHEAD if parts[0].is_remote else 0
         self.fields = {
             "samples": ((limits.samples,), np.dtype(np.int16)),
             "ids": ((limits.ids,), np.dtype(np.int32)),
@@ -86,27 +87,31 @@ class LibriSpeechSource(Table):
 
     def by_name(self) -> Self:
         """So that batches do not depend on the kind of raw files, nor on their order."""
-        return self.select(np.lexsort(self._catalogue.value.names[self._stored()].T[::-1]))
+        return self.select(np.lexsort(self._catalogue.value.names[self._catalogue_rows()].T[::-1]))
 
     def lengths(self) -> np.ndarray:
-        return np.minimum(self._catalogue.value.counts[self._stored(), 0], self._limits.samples)
+        return np.minimum(
+            self._catalogue.value.counts[self._catalogue_rows(), 0], self._limits.samples
+        )
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        catalogue, stored = self._catalogue.value, self._stored(indices)
-        counts = np.minimum(catalogue.counts[stored], self._limits)
-        places = zip(self.locate(indices)[0], catalogue.first_samples[stored].tolist(), strict=True)
+        catalogue, catalogue_rows = self._catalogue.value, self._catalogue_rows(indices)
+        counts = np.minimum(catalogue.counts[catalogue_rows], self._limits)
+        places = zip(
+            self.locate(indices)[0], catalogue.first_samples[catalogue_rows].tolist(), strict=True
+        )
         clips = [
             self.parts[number].request_rows("samples", range(first, first + count))
             for (number, first), count in zip(places, counts[:, 0].tolist(), strict=True)
         ]
-        return _UtteranceLoad(catalogue, clips, stored, counts)
+        return _UtteranceLoad(catalogue, clips, catalogue_rows, counts)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
         if (widths := block.pop("widths", None)) is None:
             return block
         return block | {"samples": np.ascontiguousarray(block["samples"][..., : widths.max()])}
 
-    def _stored(self, indices: np.ndarray | None = None) -> np.ndarray:
+    def _catalogue_rows(self, indices: np.ndarray | None = None) -> np.ndarray:
         numbers, rows = self.locate(np.arange(len(self)) if indices is None else indices)
         return self._first_rows[numbers] + rows
 
@@ -117,13 +122,13 @@ class _UtteranceLoad(Load):
 
     catalogue: _Catalogue
     clips: Sequence[Request[np.ndarray]]
-    stored: np.ndarray  # Each utterance's row in the catalogue.
+    catalogue_rows: np.ndarray  # Each utterance's row in the catalogue.
     counts: np.ndarray  # Each utterance's numbers of samples and of ids, cut to the limits.
 
     def __call__(self, out: Arrays, pool: WorkerPool) -> None:
         for row, clip, count in zip(out["samples"], self.clips, self.counts[:, 0], strict=True):
             row[:count] = clip.wait(pool)
-        first_ids = self.catalogue.first_ids[self.stored]
+        first_ids = self.catalogue.first_ids[self.catalogue_rows]
         ragged.fill(out["ids"], self.catalogue.ids, first_ids, self.counts[:, 1])
         out["counts"][:] = self.counts
 
@@ -146,39 +151,45 @@ def with_paddings(ops: ArrayOps, block: Batch) -> Batch:
     """On the device, so that a quarter of the bytes are sent there."""
     block = dict(block)
     counts = block.pop("counts")
-    for column, (name, stored) in enumerate((("inputs", "samples"), ("targets", "ids"))):
-        values = block[f"{name}/values"] = ops.floats(block.pop(stored))
+    for column, (name, stored_name) in enumerate((("inputs", "samples"), ("targets", "ids"))):
+        values = block[f"{name}/values"] = ops.floats(block.pop(stored_name))
         block[f"{name}/paddings"] = ops.floats(ops.positions(values) >= counts[..., column, None])
     return block
 
 
 def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Splits:
     arrays = {split: {*_SMALL_ARRAYS, "samples"} for split in UTTERANCES}
-    found = open_prepared(data, "librispeech", arrays | pieces.IN_TABLES)
-    tokenizer = pieces.from_tables(found)
-    if len(tokenizer) > vocab_size:
+    prepared = open_prepared(data, "librispeech", arrays | tokenizer.IN_TABLES)
+    vocabulary = tokenizer.from_tables(prepared)
+    if len(vocabulary) > vocab_size:
         raise UsageError(
-            f"The tokenizer in {found.folder} has {len(tokenizer):,} pieces, and the model only "
-            f"{vocab_size:,} outputs. Raise vocab_size in --workload_config."
+            f"The tokenizer in {prepared.folder} has {len(vocabulary):,} pieces, and the model "
+            f"only {vocab_size:,} outputs. Raise vocab_size in --workload_config."
         )
     if data.tokenizer_path:
         path, flag = Path(data.tokenizer_path).expanduser(), "--librispeech_tokenizer_vocab_path"
-        if read_tokenizer(path, flag).model != tokenizer.model:
+        if read_tokenizer(path, flag).model != vocabulary.model:
             raise UsageError(
-                f"{flag} {path} is not the tokenizer that made the ids in {found.folder}, and "
+                f"{flag} {path} is not the tokenizer that made the ids in {prepared.folder}, and "
                 "would spell other words. Drop the flag: that folder holds the right one."
             )
-    sources = [LibriSpeechSource(found.splits[split], tokenizer, limits) for split in UTTERANCES]
-    train, validation, test = sources if data.inputs.verifying else (s.by_name() for s in sources)
-    remarks = [f"the tokenizer has {len(tokenizer):,} pieces"] * (len(tokenizer) != VOCAB_SIZE)
-    return found.as_splits(train, validation, test, *remarks)
+    sources = [
+        LibriSpeechSource(prepared.splits[split], vocabulary, limits) for split in UTTERANCES
+    ]
+    train, validation, test = (
+        sources if data.inputs.verifying else (source.by_name() for source in sources)
+    )
+    remarks = []
+    if len(vocabulary) != VOCAB_SIZE:
+        remarks.append(f"the tokenizer has {len(vocabulary):,} pieces")
+    return prepared.as_splits(train, validation, test, *remarks)
 
 
-def read_tokenizer(path: Path, what: str) -> pieces.Tokenizer:
+def read_tokenizer(path: Path, what: str) -> tokenizer.Tokenizer:
     require_file(path, what)
     try:
         with path.open("rb") as file:
-            return pieces.Tokenizer(file.read(_MAX_TOKENIZER_BYTES), f"{what} {path}")
+            return tokenizer.Tokenizer(file.read(_MAX_TOKENIZER_BYTES), f"{what} {path}")
     except OSError as error:
         raise UsageError(f"{what} {path} cannot be read: {error.strerror}.") from None
 
@@ -191,8 +202,8 @@ def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> 
     arrays = {
         "names": np.zeros((_FAKE_UTTERANCES, 3), np.int32),
         "counts": np.stack([lengths, tokens], axis=1),
-        "ids": integers("ids", pieces.END + 1, vocab_size, tokens.sum()),
+        "ids": integers("ids", tokenizer.END + 1, vocab_size, tokens.sum()),
         "samples": integers("samples", -1000, 1000, lengths.sum()).astype(np.int16),
     }
     part = MemoryPart(_FAKE_UTTERANCES, arrays)
-    return LibriSpeechSource([part], pieces.FakeTokenizer(vocab_size), limits).repeated_to(count)
+    return LibriSpeechSource([part], tokenizer.FakeTokenizer(vocab_size), limits).repeated_to(count)

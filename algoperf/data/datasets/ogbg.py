@@ -70,8 +70,8 @@ class OgbgSource(Table):
         return self._counts[self.locate(np.arange(len(self)))[1]] * (1, 2)
 
     def in_shards(self, shard: Shard) -> Self:
-        other, index, number = copy.copy(self), np.dtype(np.int32), np.dtype(np.float32)
-        other.fields = {
+        source, index, number = copy.copy(self), np.dtype(np.int32), np.dtype(np.float32)
+        source.fields = {
             "inputs/nodes": ((shard.nodes + 1, ATOM_FEATURES), number),
             "inputs/edges": ((shard.edges, BOND_FEATURES), number),
             **dict.fromkeys(("inputs/senders", "inputs/receivers"), ((shard.edges,), index)),
@@ -79,7 +79,7 @@ class OgbgSource(Table):
             "targets": ((shard.graphs + 1, self._tasks), number),
             "weights": ((shard.graphs + 1, self._tasks), np.dtype(bool)),
         }
-        return other
+        return source
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return _OgbgLoad(self, indices)
@@ -89,7 +89,10 @@ class OgbgSource(Table):
         _, shards, nodes, _ = block["inputs/nodes"].shape
         offsets = nodes * np.arange(first_row, first_row + shards, dtype=np.int32)[:, None]
         ends = {name: block[name] + offsets for name in ("inputs/senders", "inputs/receivers")}
-        return {name: a.reshape(len(a), -1, *a.shape[3:]) for name, a in (block | ends).items()}
+        return {
+            name: array.reshape(len(array), -1, *array.shape[3:])
+            for name, array in (block | ends).items()
+        }
 
     def load_shard(self, graphs: np.ndarray, out: Arrays) -> None:
         (atoms, bonds), (first_atoms, first_bonds) = self._counts[graphs].T, self._firsts[graphs].T
@@ -101,13 +104,13 @@ class OgbgSource(Table):
 
         # A graph's edges are all its bonds as they are stored, and then all of them reversed.
         halves = bonds.repeat(2)
-        its_bond = ranges(first_bonds.repeat(2), halves)
+        edge_bonds = ranges(first_bonds.repeat(2), halves)
         is_reversed = np.tile([0, 1], len(graphs)).repeat(halves)
         first_node = starts(atoms).repeat(2 * bonds)
-        out["inputs/edges"][: len(its_bond)] = self._arrays["bonds"].take(its_bond, axis=0)
+        out["inputs/edges"][: len(edge_bonds)] = self._arrays["bonds"].take(edge_bonds, axis=0)
         for name, end in (("inputs/senders", is_reversed), ("inputs/receivers", 1 - is_reversed)):
-            out[name][: len(its_bond)] = first_node + self._arrays["bond_ends"][its_bond, end]
-            out[name][len(its_bond) :] = len(nodes)
+            out[name][: len(edge_bonds)] = first_node + self._arrays["bond_ends"][edge_bonds, end]
+            out[name][len(edge_bonds) :] = len(nodes)
 
         labels = self._arrays["labels"][graphs]
         out["targets"][: len(graphs), : labels.shape[1]] = labels == 1
@@ -132,15 +135,15 @@ def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:
     counts = arrays["counts"].astype(np.int64)
     atoms, bonds = map(ranges, starts(counts)[graphs].T, counts[graphs].T)
     rows = {"counts": graphs, "labels": graphs, "atoms": atoms, "bonds": bonds, "bond_ends": bonds}
-    return {name: arrays[name][its] for name, its in rows.items()}
+    return {name: arrays[name][indices] for name, indices in rows.items()}
 
 
 def open_ogbg(data: DataOptions) -> Splits:
-    found = open_prepared(data, "ogbg", dict.fromkeys(SPLITS, _ARRAYS))
-    train, validation, test = (OgbgSource(found.splits[split]) for split in SPLITS)
+    prepared = open_prepared(data, "ogbg", dict.fromkeys(SPLITS, _ARRAYS))
+    train, validation, test = (OgbgSource(prepared.splits[split]) for split in SPLITS)
     tasks = train.parts[0].shapes["labels"][1]
-    remarks = [f"there are labels for {tasks} of the {TASKS} tasks"] * (tasks != TASKS)
-    return found.as_splits(train, validation, test, *remarks)
+    remarks = [f"there are labels for {tasks} of the {TASKS} tasks"] if tasks != TASKS else []
+    return prepared.as_splits(train, validation, test, *remarks)
 
 
 def fake_ogbg(split: str, count: int) -> OgbgSource:

@@ -8,8 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from algoperf.data.formats import ragged
-from algoperf.data.formats import tokenizer as pieces
+from algoperf.data.formats import ragged, tokenizer
 from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
 from algoperf.data.formats.tokenizer import END, UNKNOWN, Vocabulary
 from algoperf.data.options import DataOptions
@@ -72,9 +71,9 @@ class WmtSource(Table):
 
     def packed(self) -> Self:
         """For indices in which each row is a pack."""
-        other = copy.copy(self)
-        other.fields = self._fields("", "_position", "_segmentation")
-        return other
+        source = copy.copy(self)
+        source.fields = self._fields("", "_position", "_segmentation")
+        return source
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return _WmtLoad(self, indices)
@@ -91,22 +90,24 @@ class WmtSource(Table):
 
     def load_pairs(self, indices: np.ndarray, out: Arrays) -> None:
         pairs = self.locate(indices)[1]
-        for n, side in enumerate(SIDES):
-            ragged.fill(out[side], self._ids, self._firsts[pairs, n], self._lengths[pairs, n])
+        for column, side in enumerate(SIDES):
+            ragged.fill(
+                out[side], self._ids, self._firsts[pairs, column], self._lengths[pairs, column]
+            )
             out[side][:] = self._folded[out[side]]
 
     def load_packs(self, packs: np.ndarray, out: Arrays) -> None:
         rows, places = np.nonzero(packs != PADDING)
         pairs = self.locate(packs[rows, places])[1]
-        for n, side in enumerate(SIDES):
-            counts = self._lengths[pairs, n] - self._unknowns[pairs, n]
-            before = ragged.starts(counts)
-            offsets = before - before[np.arange(len(pairs)) - places]
-            where = rows.repeat(counts), ragged.ranges(offsets, counts)
-            ids = self._folded[self._ids[ragged.ranges(self._firsts[pairs, n], counts)]]
-            out[side][where] = ids
-            out[f"{side}_position"][where] = where[1] - offsets.repeat(counts)
-            out[f"{side}_segmentation"][where] = (places + 1).repeat(counts) * (ids != UNKNOWN)
+        for column, side in enumerate(SIDES):
+            counts = self._lengths[pairs, column] - self._unknowns[pairs, column]
+            starts = ragged.starts(counts)
+            offsets = starts - starts[np.arange(len(pairs)) - places]
+            cells = rows.repeat(counts), ragged.ranges(offsets, counts)
+            ids = self._folded[self._ids[ragged.ranges(self._firsts[pairs, column], counts)]]
+            out[side][cells] = ids
+            out[f"{side}_position"][cells] = cells[1] - offsets.repeat(counts)
+            out[f"{side}_segmentation"][cells] = (places + 1).repeat(counts) * (ids != UNKNOWN)
 
 
 @dataclass
@@ -131,14 +132,15 @@ def as_arrays(sentences: Sequence[Sequence[int]]) -> Arrays:
 
 
 def open_wmt(data: DataOptions, max_length: int, vocab_size: int) -> Splits:
-    found = open_prepared(data, "wmt", dict.fromkeys(SPLITS, _ARRAYS) | pieces.IN_TABLES)
-    tokenizer = pieces.from_tables(found)
+    prepared = open_prepared(data, "wmt", dict.fromkeys(SPLITS, _ARRAYS) | tokenizer.IN_TABLES)
+    vocabulary = tokenizer.from_tables(prepared)
     train, validation, test = (
-        WmtSource(found.splits[split], tokenizer, max_length, vocab_size) for split in SPLITS
+        WmtSource(prepared.splits[split], vocabulary, max_length, vocab_size) for split in SPLITS
     )
-    remark = f"the tokenizer has {len(tokenizer):,} pieces, not {VOCAB_SIZE:,}"
-    remarks = (remark,) * (len(tokenizer) != VOCAB_SIZE)
-    return found.as_splits(train, validation, test, *remarks)
+    remarks = []
+    if len(vocabulary) != VOCAB_SIZE:
+        remarks.append(f"the tokenizer has {len(vocabulary):,} pieces, not {VOCAB_SIZE:,}")
+    return prepared.as_splits(train, validation, test, *remarks)
 
 
 def fake_wmt(split: str, count: int, max_length: int, vocab_size: int) -> WmtSource:
@@ -149,6 +151,5 @@ def fake_wmt(split: str, count: int, max_length: int, vocab_size: int) -> WmtSou
     ids[np.cumsum(lengths) - 1] = END
     lengths = lengths.reshape(-1, 2)
     part = MemoryPart(distinct, {"lengths": lengths, "unknowns": 0 * lengths, "ids": ids})
-    return WmtSource([part], pieces.FakeTokenizer(vocab_size), max_length, vocab_size).repeated_to(
-        count
-    )
+    vocabulary = tokenizer.FakeTokenizer(vocab_size)
+    return WmtSource([part], vocabulary, max_length, vocab_size).repeated_to(count)

@@ -71,18 +71,22 @@ class MemoryPart(Part):
 class FilePart(Part):
     """It is mapped anew for each load, so a run holds neither its file nor the pages it read."""
 
-    def __init__(self, folder: Location, entry: Mapping[str, Any], blob: ObjectInfo | None) -> None:
+    def __init__(self, folder: Location, entry: Mapping[str, Any], info: ObjectInfo | None) -> None:
         if not _PART_NAME.fullmatch(entry["file"]):
             raise ValueError(f"{entry['file']!r} is no name of a part")
-        self.path, self._blob = folder / entry["file"], blob
+        self.path, self._info = folder / entry["file"], info
         self.is_remote = isinstance(folder, BucketPath)
-        self.rows, self.checksum, self._size = (int(entry[k]) for k in ("rows", "crc32", "bytes"))
+        self.rows, self.checksum, self._size = (
+            int(entry[key]) for key in ("rows", "crc32", "bytes")
+        )
         arrays = entry["arrays"].items()
-        self.shapes = {name: tuple(map(int, its["shape"])) for name, its in arrays}
-        self._places = {name: (np.dtype(its["dtype"]), int(its["offset"])) for name, its in arrays}
+        self.shapes = {name: tuple(map(int, array["shape"])) for name, array in arrays}
+        self._layouts = {
+            name: (np.dtype(array["dtype"]), int(array["offset"])) for name, array in arrays
+        }
         if self.rows < 1 or all(shape[:1] != (self.rows,) for shape in self.shapes.values()):
             raise ValueError(f"{entry['file']} has no array of {self.rows} rows")
-        for name, (dtype, offset) in self._places.items():
+        for name, (dtype, offset) in self._layouts.items():
             end = offset + dtype.itemsize * math.prod(self.shapes[name])
             if dtype.kind not in "iufc" or not 0 <= offset <= end <= self._size:
                 raise ValueError(f"{entry['file']} cannot hold its array {name}")
@@ -93,13 +97,13 @@ class FilePart(Part):
                 self.path.stat().st_size if self.path.is_file() else None, self._size
             )
         else:
-            self._require_size(self._blob and self._blob.size, self._size)
+            self._require_size(self._info and self._info.size, self._size)
 
     def request(self) -> Request[Arrays]:
         return _ArraysRequest(self, self._start_download())
 
     def request_rows(self, name: str, rows: range | None = None) -> Request[np.ndarray]:
-        (dtype, offset), (count, *shape) = self._places[name], self.shapes[name]
+        (dtype, offset), (count, *shape) = self._layouts[name], self.shapes[name]
         rows, row_bytes = range(count) if rows is None else rows, dtype.itemsize * math.prod(shape)
         span = range(offset + rows.start * row_bytes, offset + rows.stop * row_bytes)
         return _RowsRequest(self, self._start_download(span), span, dtype, (len(rows), *shape))
@@ -127,7 +131,7 @@ class FilePart(Part):
     def arrays_in(self, content: bytes | mmap.mmap) -> Arrays:
         """Returns each array as a view of the whole file's content, without copying it."""
         arrays = {}
-        for name, (dtype, offset) in self._places.items():
+        for name, (dtype, offset) in self._layouts.items():
             shape = self.shapes[name]
             arrays[name] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
         return arrays
@@ -137,8 +141,8 @@ class FilePart(Part):
         if isinstance(self.path, Path):
             return None
         self.require_whole()
-        assert self._blob is not None
-        return self.path.start_download(self._blob, span)
+        assert self._info is not None
+        return self.path.start_download(self._info, span)
 
     def _read(self, path: Path, size: int, span: range | None = None) -> bytes | mmap.mmap:
         try:
@@ -152,8 +156,8 @@ class FilePart(Part):
 
     def _require_size(self, size: int | None, expected: int) -> None:
         if size != expected:
-            found = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
-            raise UsageError(f"{self.path} {found}. {MEND}")
+            problem = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
+            raise UsageError(f"{self.path} {problem}. {MEND}")
 
 
 @dataclass
@@ -201,41 +205,48 @@ class Prepared:
 def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]]) -> Prepared:
     """`splits` has the names of each one's arrays."""
     root = data.data_dir
-    there = f" --data_dir={root}" if isinstance(root, Path) else ""
-    command = f"algoperf data prepare --{dataset}{there}"
+    data_dir_flag = f" --data_dir={root}" if isinstance(root, Path) else ""
+    command = f"algoperf data prepare --{dataset}{data_dir_flag}"
     advice = f"Run `{command}` (see docs/data.md), or pass --fake_data."
-    folders = (root / dataset / FOLDER, root / FOLDER, root)
-    if (folder := next((f for f in folders if (f / INDEX_FILE).is_file()), None)) is None:
+    candidates = (root / dataset / FOLDER, root / FOLDER, root)
+    if (
+        folder := next(
+            (candidate for candidate in candidates if (candidate / INDEX_FILE).is_file()), None
+        )
+    ) is None:
         require_folder(root, "--data_dir", advice)
         raise UsageError(f"--data_dir {root} holds no prepared {dataset}. {advice}")
-    found, unofficial = _read_index(folder, dataset, splits)
-    for part in () if data.inputs.verifying else itertools.chain(*found.values()):
+    parts, unofficial = _read_index(folder, dataset, splits)
+    for part in () if data.inputs.verifying else itertools.chain(*parts.values()):
         part.require_whole()
-    return Prepared(folder, found, unofficial)
+    return Prepared(folder, parts, unofficial)
 
 
 def _read_index(
     folder: Location, dataset: str, splits: Mapping[str, set[str]]
 ) -> tuple[dict[str, list[FilePart]], tuple[str, ...]]:
     path = folder / INDEX_FILE
-    blobs = folder.listing() if isinstance(folder, BucketPath) else {}
+    listing = folder.listing() if isinstance(folder, BucketPath) else {}
     try:
         with path.open("rb") as file:
             index = json.loads(file.read(_MAX_INDEX_BYTES))
         require_format(path, index["format_version"], FORMAT_VERSION)
         if index["dataset"] != dataset:
             raise UsageError(f"{folder} holds {index['dataset']}, not {dataset}. Check --data_dir.")
-        found = {
-            split: [FilePart(folder, e, blobs.get(e["file"])) for e in index["splits"][split]]
+        parts_by_split = {
+            split: [
+                FilePart(folder, entry, listing.get(entry["file"]))
+                for entry in index["splits"][split]
+            ]
             for split in splits
         }
-        for split, parts in found.items():
-            if not parts or any(p.shapes.keys() != splits[split] for p in parts):
+        for split, parts in parts_by_split.items():
+            if not parts or any(part.shapes.keys() != splits[split] for part in parts):
                 raise ValueError(f"the split {split} lacks parts or arrays")
         unofficial = tuple(map(str, index.get("unofficial", ())))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r:.200}). {MEND}") from None
-    return found, unofficial
+    return parts_by_split, unofficial
 
 
 class Table(Source):
@@ -287,9 +298,9 @@ class Table(Source):
             advance(count)
 
     def _with_spans(self, spans: np.ndarray) -> Self:
-        other = copy.copy(self)
-        other._set_spans(spans)
-        return other
+        table = copy.copy(self)
+        table._set_spans(spans)
+        return table
 
     def _set_spans(self, spans: np.ndarray) -> None:
         self._spans = spans  # For each, the number of a part, a first row and a count.
@@ -310,14 +321,14 @@ class RowTable(Table):
     def _runs(self, indices: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
         """Each run of consecutive rows: its part, its rows there, and its place in `indices`."""
         breaks = (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()
-        for at, stop in itertools.pairwise([0, *breaks, len(indices)]):
-            while at < stop:
-                span = np.searchsorted(self.span_ends, indices[at], side="right")
+        for position, stop in itertools.pairwise([0, *breaks, len(indices)]):
+            while position < stop:
+                span = np.searchsorted(self.span_ends, indices[position], side="right")
                 number, first, count = self._spans[span].tolist()
-                left = int(self.span_ends[span] - indices[at])
-                row, length = first + count - left, min(left, stop - at)
-                yield number, slice(row, row + length), slice(at, at + length)
-                at += length
+                rows_left = int(self.span_ends[span] - indices[position])
+                row, length = first + count - rows_left, min(rows_left, stop - position)
+                yield number, slice(row, row + length), slice(position, position + length)
+                position += length
 
 
 @dataclass

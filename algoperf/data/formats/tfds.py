@@ -32,9 +32,10 @@ class TfdsDataset:
             raise UsageError(f"{self.folder / INFO_FILE} has no examples in a split named {split}.")
         names, lengths = self.splits[split]
         if check and (missing := sorted(set(names) - set(names_in(self.folder)))):
+            examples = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")
             raise UsageError(
                 f"{self.folder} lacks {len(missing)} of its {len(names)} {split} shards: "
-                f"{', '.join(missing[:20])}{', ...' * (len(missing) > 20)}. Restore them."
+                f"{examples}. Restore them."
             )
         return ShardStore(self.folder, names, lengths)
 
@@ -68,13 +69,13 @@ class TfdsDataset:
 
 
 def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
-    def filled(index: int) -> str:
+    def shard_name(index: int) -> str:
         values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
         values |= {"SHARD_INDEX": f"{index:05}", "NUM_SHARDS": f"{count:05}"}
         values["SHARD_X_OF_Y"] = f"{index:05}-of-{count:05}"
         return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], template)
 
-    return [filled(index) for index in range(count)]
+    return [shard_name(index) for index in range(count)]
 
 
 def find(root: Location, path: str) -> TfdsDataset | None:
@@ -82,15 +83,21 @@ def find(root: Location, path: str) -> TfdsDataset | None:
     parts = path.split("/")
     for start in range(len(parts) + 1):
         folder = root / ("/".join(parts[start:]) or ".")
-        inside = names_in(folder)
-        versions = [name for name in inside if re.fullmatch(r"\d+\.\d+\.\d+", name, re.ASCII)]
+        names = names_in(folder)
+        versions = [name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name, re.ASCII)]
         versions.sort(key=lambda name: list(map(int, name.split("."))), reverse=True)
-        complete = (folder / v for v in versions if (folder / v / INFO_FILE).is_file())
-        found = folder if INFO_FILE in inside else next(complete, None)
-        if found and (start == 0 or any(n.startswith(f"{parts[0]}-") for n in names_in(found))):
-            dataset = _read(found)
+        complete_versions = (
+            folder / version for version in versions if (folder / version / INFO_FILE).is_file()
+        )
+        version_folder = folder if INFO_FILE in names else next(complete_versions, None)
+        if version_folder and (
+            start == 0 or any(name.startswith(f"{parts[0]}-") for name in names_in(version_folder))
+        ):
+            dataset = _read(version_folder)
             if dataset.config and parts[1:] not in ([], [dataset.config]):
-                raise UsageError(f"{found} holds {dataset.config}, not {path}. Name that instead.")
+                raise UsageError(
+                    f"{version_folder} holds {dataset.config}, not {path}. Name that instead."
+                )
             return dataset
     return None
 
@@ -102,8 +109,10 @@ def _read(folder: Location) -> TfdsDataset:
             if len(text := file.read(_MAX_INFO_BYTES + 1)) > _MAX_INFO_BYTES:
                 raise ValueError("it is over the limit of 64 MiB")
         info = json.loads(text)
-        if (form := info.get("fileFormat", "tfrecord")) != "tfrecord":
-            raise UsageError(f"{folder} is in the {form} format. Prepare it again as tfrecord.")
+        if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
+            raise UsageError(
+                f"{folder} is in the {file_format} format. Prepare it again as tfrecord."
+            )
         splits = {split["name"]: _split(info["name"], split) for split in info["splits"]}
         return TfdsDataset(folder, info.get("configName"), splits)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

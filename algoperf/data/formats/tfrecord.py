@@ -20,10 +20,10 @@ _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 def encode(features: Mapping[str, bytes | int]) -> bytes:
     def entry(key: str, value: bytes | int) -> bytes:
-        kind, body = (
+        list_field, body = (
             (_INT64_LIST, wire.varint(value)) if isinstance(value, int) else (_BYTES_LIST, value)
         )
-        feature = wire.field(kind, wire.field(1, body))
+        feature = wire.field(list_field, wire.field(1, body))
         return wire.field(1, wire.field(1, key.encode()) + wire.field(2, feature))
 
     return wire.record(wire.field(1, b"".join(entry(*item) for item in features.items())))
@@ -32,16 +32,16 @@ def encode(features: Mapping[str, bytes | int]) -> bytes:
 def boundaries(read: Callable[[int, int], bytes], size: int, expected: int) -> np.ndarray:
     """Where each record of a shard starts, and the last one ends. `read` takes (count, offset)."""
     offsets = [0]
-    while (at := offsets[-1]) < size and len(offsets) <= expected:
+    while (offset := offsets[-1]) < size and len(offsets) <= expected:
         try:
-            offsets.append(at + _record_size(read(_HEADER, at)))
+            offsets.append(offset + _record_size(read(_HEADER, offset)))
         except ValueError as error:
-            raise ValueError(f"at byte {at}, {error}") from None
+            raise ValueError(f"at byte {offset}, {error}") from None
     if offsets[-1] > size:
         raise ValueError(f"it is cut short in the record at byte {offsets[-2]}")
     if offsets[-1] < size or len(offsets) <= expected:
-        found = "more" if offsets[-1] < size else len(offsets) - 1
-        raise ValueError(f"dataset_info.json gives it {expected} records, but it has {found}")
+        actual = "more" if offsets[-1] < size else len(offsets) - 1
+        raise ValueError(f"dataset_info.json gives it {expected} records, but it has {actual}")
     return np.array(offsets)
 
 
@@ -56,7 +56,7 @@ def _record_size(header: bytes) -> int:
 
 
 def records(shard: bytes, expected: int) -> Iterator[bytes]:
-    edges = boundaries(lambda count, at: shard[at : at + count], len(shard), expected)
+    edges = boundaries(lambda count, offset: shard[offset : offset + count], len(shard), expected)
     return (shard[start:end] for start, end in itertools.pairwise(edges))
 
 
@@ -75,22 +75,22 @@ class Example:
                 self._features[b"".join(_values(entry, 1))] = list(_values(entry, 2))
 
     def strings(self, key: str) -> list[memoryview]:
-        return self._listed(key, _BYTES_LIST)
+        return self._list_values(key, _BYTES_LIST)
 
     def floats(self, key: str) -> np.ndarray:
-        return np.frombuffer(b"".join(self._listed(key, _FLOAT_LIST)), "<f4")
+        return np.frombuffer(b"".join(self._list_values(key, _FLOAT_LIST)), "<f4")
 
     def integers(self, key: str) -> list[int]:
-        packed, at, found = memoryview(b"".join(self._listed(key, _INT64_LIST))), 0, []
-        while at < len(packed):
-            value, at = _varint(packed, at)
-            found.append(value - 2**64 if value >= 2**63 else value)
-        return found
+        packed, offset, values = memoryview(b"".join(self._list_values(key, _INT64_LIST))), 0, []
+        while offset < len(packed):
+            value, offset = _varint(packed, offset)
+            values.append(value - 2**64 if value >= 2**63 else value)
+        return values
 
-    def _listed(self, key: str, kind: int) -> list[memoryview]:
+    def _list_values(self, key: str, list_field: int) -> list[memoryview]:
         features = self._features.get(key.encode(), ())
-        lists = (found for feature in features for found in _values(feature, kind))
-        return [value for found in lists for value in _values(found, 1)]
+        lists = (value_list for feature in features for value_list in _values(feature, list_field))
+        return [value for value_list in lists for value in _values(value_list, 1)]
 
 
 def image_and_label(record: bytes) -> tuple[bytes, int]:
@@ -101,28 +101,28 @@ def image_and_label(record: bytes) -> tuple[bytes, int]:
     return bytes(images[0]), labels[0]
 
 
-def _values(message: memoryview, wanted: int) -> Iterator[memoryview]:
+def _values(message: memoryview, field_number: int) -> Iterator[memoryview]:
     """The bytes of each field that has this number. So integers may be packed or not."""
-    at = 0
-    while at < len(message):
-        tag, start = _varint(message, at)
+    offset = 0
+    while offset < len(message):
+        tag, start = _varint(message, offset)
         if tag & 7 == 2:
             size, start = _varint(message, start)
-            at = start + size
+            offset = start + size
         elif tag & 7 == 0:
-            at = _varint(message, start)[1]
+            offset = _varint(message, start)[1]
         else:
-            at = start + _FIXED_SIZES.get(tag & 7, len(message) + 1)
-        if at > len(message):
+            offset = start + _FIXED_SIZES.get(tag & 7, len(message) + 1)
+        if offset > len(message):
             raise ValueError("it is not a tf.train.Example")
-        if tag >> 3 == wanted:
-            yield message[start:at]
+        if tag >> 3 == field_number:
+            yield message[start:offset]
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
+def _varint(data: memoryview, offset: int) -> tuple[int, int]:
     value = 0
-    for count, byte in enumerate(data[at : at + 10]):
+    for count, byte in enumerate(data[offset : offset + 10]):
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
-            return value & 2**64 - 1, at + count + 1
+            return value & 2**64 - 1, offset + count + 1
     raise ValueError("it is not a tf.train.Example")

@@ -76,12 +76,14 @@ def train(lines: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(model.getvalue(), "The new tokenizer")
 
 
-def from_tables(found: Prepared) -> Tokenizer:
+def from_tables(prepared: Prepared) -> Tokenizer:
     """It is small, so each run compares it with its checksum."""
-    part = found.splits[SPLIT][0]
+    part = prepared.splits[SPLIT][0]
     if problem := part.problem():
         raise UsageError(problem)
-    return Tokenizer(part.request().result()["model"].tobytes(), f"The tokenizer in {found.folder}")
+    return Tokenizer(
+        part.request().result()["model"].tobytes(), f"The tokenizer in {prepared.folder}"
+    )
 
 
 class FakeTokenizer:

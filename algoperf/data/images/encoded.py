@@ -65,18 +65,18 @@ def _read_file(path: bytes, offset: int, size: int) -> bytes:
 
 def open_image(data: bytes) -> Image.Image:
     """In RGB or grey. EXIF orientation and colour profiles are ignored, as in the benchmark."""
-    image = _identified(data)
+    image = _read_header(data)
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
 def check_whole(data: bytes) -> None:
     """Quickly, for a JPEG that ends as it should. Only decoding would show other damage."""
-    image = _identified(data)
+    image = _read_header(data)
     if not (image.format == "JPEG" and data.endswith(b"\xff\xd9")):
         image.load()
 
 
-def _identified(data: bytes) -> Image.Image:
+def _read_header(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(

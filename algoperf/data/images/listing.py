@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 Entry: TypeAlias = dict[str, Any]
 
 _SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp")
-_LITTER = (".", "__MACOSX", "@eaDir", "lost+found")
+_IGNORED_PREFIXES = (".", "__MACOSX", "@eaDir", "lost+found")
 # A bucket's folders have no modification time, so its index is checked on a sample, and expires.
 SAMPLED_CLASSES = 32
 BUCKET_INDEX_SEC = 7 * 24 * 3600
@@ -37,17 +37,25 @@ def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
     """Classes and files are sorted."""
     name = hashlib.sha256(os.fsencode(str(folder.absolute()))).hexdigest()[:32]
     path = options.cache_dir / "indexes" / f"{name}.json"
-    known = {} if options.verifying else _read_index(path)
-    found = _in_bucket(folder, known) if isinstance(folder, BucketPath) else _on_disk(folder, known)
-    if found != known:
+    indexed = {} if options.verifying else _read_index(path)
+    classes = (
+        _list_in_bucket(folder, indexed)
+        if isinstance(folder, BucketPath)
+        else _list_on_disk(folder, indexed)
+    )
+    if classes != indexed:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
-                index = {"format_version": FORMAT_VERSION, "folder": str(folder), "classes": found}
+                index = {
+                    "format_version": FORMAT_VERSION,
+                    "folder": str(folder),
+                    "classes": classes,
+                }
                 file.write(json.dumps(index))
         except OSError as error:
             logging.info("No index of %s is kept (%s); --cache_dir sets where.", folder, error)
-    return found
+    return classes
 
 
 def _read_index(path: Path) -> dict[str, Entry]:
@@ -64,21 +72,21 @@ def _read_index(path: Path) -> dict[str, Entry]:
     return {}
 
 
-def _on_disk(folder: Path, known: Mapping[str, Entry]) -> dict[str, Entry]:
-    found = {}
+def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry]:
+    classes = {}
     try:
         for name in names_in(folder):
-            if name.startswith(_LITTER) or not (folder / name).is_dir():
+            if name.startswith(_IGNORED_PREFIXES) or not (folder / name).is_dir():
                 continue
             stamp = _stamp(folder / name)
-            if stamp and name in known and known[name]["stamp"] == stamp:
-                found[name] = known[name]
+            if stamp and name in indexed and indexed[name]["stamp"] == stamp:
+                classes[name] = indexed[name]
             else:
                 files = sorted(filter(is_image, os.listdir(folder / name)))
-                found[name] = {"stamp": stamp, "files": files}
+                classes[name] = {"stamp": stamp, "files": files}
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be listed: {error.strerror}.") from None
-    return found
+    return classes
 
 
 def _stamp(folder: Path) -> list[int] | None:
@@ -89,29 +97,35 @@ def _stamp(folder: Path) -> list[int] | None:
     return [status.st_ino, status.st_mtime_ns, status.st_ctime_ns] if is_settled else None
 
 
-def _in_bucket(folder: BucketPath, known: dict[str, Entry]) -> dict[str, Entry]:
-    inside = folder.listing()
-    names = sorted(n for n, blob in inside.items() if blob is None and not n.startswith(_LITTER))
-    if len(names) > SAMPLED_CLASSES and names == list(known):
-        listed_at = min(entry["stamp"] for entry in known.values())
-        sample = _listed(folder, random.SystemRandom().sample(names, SAMPLED_CLASSES))
-        unchanged = all(e | {"stamp": 0} == known[n] | {"stamp": 0} for n, e in sample.items())
-        if unchanged and time.time() - listed_at < BUCKET_INDEX_SEC:
+def _list_in_bucket(folder: BucketPath, indexed: dict[str, Entry]) -> dict[str, Entry]:
+    children = folder.listing()
+    names = sorted(
+        name
+        for name, info in children.items()
+        if info is None and not name.startswith(_IGNORED_PREFIXES)
+    )
+    if len(names) > SAMPLED_CLASSES and names == list(indexed):
+        listed_at = min(entry["stamp"] for entry in indexed.values())
+        sample = _list_class_folders(folder, random.SystemRandom().sample(names, SAMPLED_CLASSES))
+        is_unchanged = all(
+            entry | {"stamp": 0} == indexed[name] | {"stamp": 0} for name, entry in sample.items()
+        )
+        if is_unchanged and time.time() - listed_at < BUCKET_INDEX_SEC:
             message = "Using the index of %s from %s. `algoperf data verify` renews it."
             logging.info(message, folder, time.ctime(listed_at))
-            return known
-    return _listed(folder, names)
+            return indexed
+    return _list_class_folders(folder, names)
 
 
-def _listed(folder: BucketPath, names: Sequence[str]) -> dict[str, Entry]:
-    found = {}
+def _list_class_folders(folder: BucketPath, names: Sequence[str]) -> dict[str, Entry]:
+    classes = {}
     listings = folder.bucket.listings((folder / name).key for name in names)
     for name, listing in zip(names, listings, strict=True):
-        blobs = {file: blob for file, blob in sorted(listing.items()) if blob and is_image(file)}
-        found[name] = {
+        objects = {file: info for file, info in sorted(listing.items()) if info and is_image(file)}
+        classes[name] = {
             "stamp": time.time(),
-            "files": list(blobs),
-            "sizes": [blob.size for blob in blobs.values()],
-            "tags": [blob.tag for blob in blobs.values()],
+            "files": list(objects),
+            "sizes": [info.size for info in objects.values()],
+            "tags": [info.tag for info in objects.values()],
         }
-    return found
+    return classes

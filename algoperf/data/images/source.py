@@ -22,13 +22,15 @@ _MAX_DECLINED_IN_THREAD = 2
 
 
 def choose_kernel(decoder: str) -> Kernel | None:
-    found = None if decoder == "pillow" else kernel.find()
-    if not isinstance(found, str):
-        return found
+    kernel_or_reason = None if decoder == "pillow" else kernel.find()
+    if not isinstance(kernel_or_reason, str):
+        return kernel_or_reason
     if decoder == "kernel":
-        raise UsageError(f"--decoder=kernel cannot be used, as {found}. {kernel.HOW_TO_BUILD}.")
+        raise UsageError(
+            f"--decoder=kernel cannot be used, as {kernel_or_reason}. {kernel.HOW_TO_BUILD}."
+        )
     message = "Pillow decodes the images. The C kernel is faster, but %s. %s."
-    logging.warning(message, found, kernel.HOW_TO_BUILD)
+    logging.warning(message, kernel_or_reason, kernel.HOW_TO_BUILD)
     return None
 
 
@@ -36,12 +38,16 @@ class ImageSource(Source):
     needs_decoding = True
 
     def __init__(
-        self, store: ImageStore, transform: ImageTransform, classes: int, native: Kernel | None
+        self,
+        store: ImageStore,
+        transform: ImageTransform,
+        num_classes: int,
+        c_kernel: Kernel | None,
     ) -> None:
         self._store = store
         self._transform = transform
-        self._classes = classes
-        self._kernel = native
+        self._num_classes = num_classes
+        self._kernel = c_kernel
         self.examples_ahead, self.shard_ends = store.examples_ahead, store.shard_ends
         self.fields = {
             "inputs": ((transform.crop_size, transform.crop_size, 3), np.dtype(np.uint8)),
@@ -77,9 +83,11 @@ class ImageSource(Source):
             else:
                 pool.offload(job, decoded)
             out["inputs"][rows], labels[rows] = decoded["inputs"], decoded["targets"]
-        if len(bad_rows := np.flatnonzero((labels < 0) | (labels >= self._classes))):
+        if len(bad_rows := np.flatnonzero((labels < 0) | (labels >= self._num_classes))):
             row = bad_rows[0]
-            raise examples[row].error(f"its label, {labels[row]}, is not in 0..{self._classes - 1}")
+            raise examples[row].error(
+                f"its label, {labels[row]}, is not in 0..{self._num_classes - 1}"
+            )
         out["targets"][:] = labels
 
 

@@ -46,7 +46,7 @@ def _sample(files: int) -> slice:
     return np.s_[:: 1 + files // _FILES_MEASURED]
 
 
-def _size(path: bytes) -> int:
+def _file_size(path: bytes) -> int:
     """Reading it will say what is wrong with one that has none."""
     try:
         return os.path.getsize(path)
@@ -54,15 +54,13 @@ def _size(path: bytes) -> int:
         return 0
 
 
-def _downloaded(
-    whole: EncodedImage, download: Download | None, loaders: WorkerPool
-) -> EncodedImage:
+def _downloaded(file: EncodedImage, download: Download | None, pool: WorkerPool) -> EncodedImage:
     if download is None:
-        return whole
-    content = loaders.wait(download.future)
+        return file
+    content = pool.wait(download.future)
     if isinstance(content, Path):
-        return whole._replace(path=os.fsencode(content), copy_of=whole.path)
-    return whole._replace(content=content, size=len(content))
+        return file._replace(path=os.fsencode(content), copy_of=file.path)
+    return file._replace(content=content, size=len(content))
 
 
 class FileStore(ImageStore):
@@ -73,17 +71,22 @@ class FileStore(ImageStore):
     ) -> None:
         self.folder = folder.absolute()
         self._prefix = os.fsencode(f"{self.folder}/")
-        filled = {name: entry for name, entry in classes.items() if entry["files"]}
+        nonempty = {name: entry for name, entry in classes.items() if entry["files"]}
         # Arrays, because the garbage collector would walk lists of a million names.
         self.names = np.concatenate(
-            [np.array([os.fsencode(f"{c}/{f}") for f in e["files"]]) for c, e in filled.items()]
+            [
+                np.array([os.fsencode(f"{name}/{file}") for file in entry["files"]])
+                for name, entry in nonempty.items()
+            ]
         )
-        counts = [len(entry["files"]) for entry in filled.values()]
-        self._labels = np.repeat([labels[name] for name in filled], counts).astype(np.int32)
+        counts = [len(entry["files"]) for entry in nonempty.values()]
+        self._labels = np.repeat([labels[name] for name in nonempty], counts).astype(np.int32)
         if isinstance(folder, BucketPath):
             self.examples_ahead = _FILES_AHEAD
-            self._sizes = np.concatenate([entry["sizes"] for entry in filled.values()])
-            self._tags = np.concatenate([np.array(e["tags"], bytes) for e in filled.values()])
+            self._sizes = np.concatenate([entry["sizes"] for entry in nonempty.values()])
+            self._tags = np.concatenate(
+                [np.array(entry["tags"], bytes) for entry in nonempty.values()]
+            )
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -97,11 +100,15 @@ class FileStore(ImageStore):
     def _sizes_of(self, files: slice) -> np.ndarray:
         if isinstance(self.folder, BucketPath):
             return self._sizes[files].astype(np.int64)
-        return np.array([_size(self._prefix + n) for n in self.names[files].tolist()], np.int64)
+        return np.array(
+            [_file_size(self._prefix + name) for name in self.names[files].tolist()], np.int64
+        )
 
     def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
         pairs = zip(self.names[indices].tolist(), self._labels[indices].tolist(), strict=True)
-        examples = [EncodedImage(self._prefix + name, None, 0, WHOLE_FILE, y) for name, y in pairs]
+        examples = [
+            EncodedImage(self._prefix + name, None, 0, WHOLE_FILE, label) for name, label in pairs
+        ]
         if not isinstance(folder := self.folder, BucketPath):
             return Ready(examples)
         downloads = [
@@ -139,7 +146,7 @@ class ShardStore(ImageStore):
         self._boundaries: dict[int, np.ndarray] = {}
         self.shard_ends = self._starts[1:]
         if isinstance(folder, BucketPath):
-            self._blobs = folder.listing()
+            self._listing = folder.listing()
             # The lanes finish their shards together, and so need all the next ones at once.
             self.examples_ahead = max(_FILES_AHEAD, int(0.9 * LANES * len(self) / len(names)))
 
@@ -149,9 +156,12 @@ class ShardStore(ImageStore):
     def checksum(self) -> int:
         sample = _sample(len(self._names))
         if isinstance(self.folder, BucketPath):
-            sizes = [blob.size if (blob := self._blobs.get(n)) else 0 for n in self._names[sample]]
+            sizes = [
+                info.size if (info := self._listing.get(name)) else 0
+                for name in self._names[sample]
+            ]
         else:
-            sizes = [_size(file.path) for file in self._files[sample]]
+            sizes = [_file_size(file.path) for file in self._files[sample]]
         return checksum_of(self._starts, np.array(sizes, np.int64))
 
     def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
@@ -162,9 +172,9 @@ class ShardStore(ImageStore):
     def _download(self, shard: int) -> Download | None:
         if not isinstance(self.folder, BucketPath):
             return None
-        absent = ObjectInfo(1, "")  # Reading it will say that it is gone.
-        blob = self._blobs.get(self._names[shard]) or absent
-        return (self.folder / self._names[shard]).start_download(blob)
+        placeholder = ObjectInfo(1, "")  # Reading it will say that it is gone.
+        info = self._listing.get(self._names[shard]) or placeholder
+        return (self.folder / self._names[shard]).start_download(info)
 
     def open_shard(
         self, shard: int, download: Download | None, pool: WorkerPool
@@ -172,7 +182,7 @@ class ShardStore(ImageStore):
         """Waits for a shard, and returns it with the byte offsets between its records."""
         file = _downloaded(self._files[shard], download, pool)
         if shard not in self._boundaries:
-            self._boundaries[shard] = _walk(file, self._lengths[shard])
+            self._boundaries[shard] = _record_boundaries(file, self._lengths[shard])
         return file, self._boundaries[shard]
 
 
@@ -198,7 +208,7 @@ class _RecordRequest(Request[list[EncodedImage]]):
         return examples
 
 
-def _walk(shard: EncodedImage, expected: int) -> np.ndarray:
+def _record_boundaries(shard: EncodedImage, expected: int) -> np.ndarray:
     try:
         if (content := shard.content) is not None:
             return tfrecord.boundaries(

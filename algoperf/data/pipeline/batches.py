@@ -58,16 +58,16 @@ def nested(batch: Batch) -> Batch:
     for name in (name for name in batch if "/" in name):
         entry, _, member = name.partition("/")
         groups.setdefault(entry, {})[member] = batch[name]
-    plain = {name: value for name, value in batch.items() if "/" not in name}
-    return {entry: _structure(members) for entry, members in groups.items()} | plain
+    ungrouped = {name: value for name, value in batch.items() if "/" not in name}
+    return {entry: _structure(members) for entry, members in groups.items()} | ungrouped
 
 
 def _structure(arrays: Batch) -> Any:
     if arrays.keys() == {"values", "paddings"}:
         return arrays["values"], arrays["paddings"]
     # A submission that uses jraph may ask `isinstance`, or match the batch with a tree of its own.
-    kind = getattr(sys.modules.get("jraph"), "GraphsTuple", GraphsTuple)
-    return kind(**arrays, globals={})
+    graphs_type = getattr(sys.modules.get("jraph"), "GraphsTuple", GraphsTuple)
+    return graphs_type(**arrays, globals={})
 
 
 def holds_graphs(batch: Batch) -> bool:

@@ -21,7 +21,7 @@ class EvalCache:
     """The budget that the splits of one data set share. Its file has no name, so none is left."""
 
     def __init__(self, memory_bytes: int, folder: Path) -> None:
-        self._room = memory_bytes
+        self._free_memory_bytes = memory_bytes
         self.folder = folder
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
@@ -31,8 +31,8 @@ class EvalCache:
         """A load that gives these arrays again, or None if there is no room for them."""
         size = sum(array.nbytes for array in arrays.values())
         with self._lock:
-            if fits := size <= self._room:
-                self._room -= size
+            if fits := size <= self._free_memory_bytes:
+                self._free_memory_bytes -= size
         if fits:
             return _MemoryLoad({name: array.copy() for name, array in arrays.items()})
         try:
@@ -50,8 +50,9 @@ class EvalCache:
                 weakref.finalize(self, self._file.close)
             file, offset = self._file.fileno(), self._end
             self._end += size
+        buffers = [array.data for array in arrays.values()]
         has_room = shutil.disk_usage(self.folder).free > size + KEEP_FREE_BYTES
-        if not has_room or os.pwritev(file, [a.data for a in arrays.values()], offset) < size:
+        if not has_room or os.pwritev(file, buffers, offset) < size:
             raise OSError("the disk is nearly full")
         return _DiskLoad(self, file, offset, size, list(arrays))
 
@@ -89,9 +90,9 @@ class _DiskLoad(Load):
 class CachedSource(Source):
     """Keeps each chunk as it was asked for. Evals ask for the same chunks every time."""
 
-    def __init__(self, source: Source, shelf: EvalCache) -> None:
+    def __init__(self, source: Source, cache: EvalCache) -> None:
         self._source = source
-        self._shelf = shelf
+        self._cache = cache
         self._loads: dict[bytes, Load] = {}
         self.fields, self.needs_decoding = source.fields, source.needs_decoding
         self.examples_ahead = source.examples_ahead
@@ -107,7 +108,7 @@ class CachedSource(Source):
 
     def remember(self, key: bytes, chunk: Arrays) -> None:
         """Caches a chunk that has just been loaded, if it is new and there is room for it."""
-        if key not in self._loads and (cached_load := self._shelf.keep(chunk)):
+        if key not in self._loads and (cached_load := self._cache.keep(chunk)):
             self._loads[key] = cached_load
 
 

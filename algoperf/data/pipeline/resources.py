@@ -18,15 +18,14 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
     """Ours and each one above it, in both versions of cgroups: a limit at any level binds."""
     yield from (CGROUPS, CGROUPS / controller)
     with contextlib.suppress(OSError, ValueError):
-        for _, controllers, path in (
-            ln.split(":", 2) for ln in MEMBERSHIP.read_text().splitlines()
-        ):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                ours = Path(path.lstrip("/"))
-                yield from (CGROUPS / controllers / level for level in (ours, *ours.parents))
+                cgroup = Path(path.lstrip("/"))
+                yield from (CGROUPS / controllers / level for level in (cgroup, *cgroup.parents))
 
 
-def _numbers(folder: Path, *names: str) -> list[int]:
+def _read_limits(folder: Path, *names: str) -> list[int]:
     """None of them if a file is absent or says that there is no limit."""
     with contextlib.suppress(OSError, ValueError):
         numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
@@ -34,14 +33,14 @@ def _numbers(folder: Path, *names: str) -> list[int]:
     return []
 
 
-def _count(variable: str) -> int:
+def _count_from_env(variable: str) -> int:
     """Slurm writes a count such as 4(x2)."""
     digits = os.environ.get(variable, "").partition("(")[0].partition(",")[0]
     return max(1, int(digits)) if digits.isdecimal() else 1
 
 
 def local_ranks() -> int:
-    return max(_count("LOCAL_WORLD_SIZE"), _count("SLURM_STEP_TASKS_PER_NODE"))
+    return max(_count_from_env("LOCAL_WORLD_SIZE"), _count_from_env("SLURM_STEP_TASKS_PER_NODE"))
 
 
 def usable_cores() -> int:
@@ -49,12 +48,12 @@ def usable_cores() -> int:
     host = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
     for folder in _cgroup_folders("cpu"):
-        quota = _numbers(folder, "cpu.max") or _numbers(
+        quota = _read_limits(folder, "cpu.max") or _read_limits(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
         )
         host = min(host, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else host
     # torchrun's ranks inherit one affinity, and srun has given each task its own already.
-    sharers = 1 if read_launch().launcher == "srun" else _count("LOCAL_WORLD_SIZE")
+    sharers = 1 if read_launch().launcher == "srun" else _count_from_env("LOCAL_WORLD_SIZE")
     return max(1, min(affinity // sharers, host // local_ranks()))
 
 
@@ -66,5 +65,5 @@ def default_worker_count() -> int:
 def usable_memory_bytes() -> int:
     limits = [psutil.virtual_memory().total]
     for folder in _cgroup_folders("memory"):
-        limits += _numbers(folder, "memory.max") + _numbers(folder, "memory.limit_in_bytes")
+        limits += _read_limits(folder, "memory.max") + _read_limits(folder, "memory.limit_in_bytes")
     return min(limits) // local_ranks()

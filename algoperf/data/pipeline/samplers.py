@@ -53,8 +53,8 @@ class Epoch(Protocol):
 class Epochs:
     """One epoch after another, each cut to `length`. `make` gets each one's own seed."""
 
-    def __init__(self, make: Callable[[int], Epoch], length: int, seed: int) -> None:
-        self._make, self._length, self._seed = make, length, seed
+    def __init__(self, make_epoch: Callable[[int], Epoch], length: int, seed: int) -> None:
+        self._make_epoch, self._length, self._seed = make_epoch, length, seed
         self._latest: dict[int, Epoch] = {}
 
     def __getitem__(self, positions: slice) -> np.ndarray:
@@ -71,7 +71,7 @@ class Epochs:
     def _epoch(self, number: int) -> Epoch:
         if number in self._latest:
             return self._latest[number]
-        return self._make(rng.derive_seed(self._seed, "epoch", number))
+        return self._make_epoch(rng.derive_seed(self._seed, "epoch", number))
 
 
 class TrainSampler:
@@ -131,5 +131,7 @@ class EvalSampler:
     def rows(self, first_batch: int, batches: int) -> Rows:
         numbers = np.arange(first_batch, first_batch + batches) % self.batches_per_pass
         indices = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
-        real = indices < self._examples
-        return Rows(np.where(real, indices, PADDING), None, {"weights": real.astype(np.float32)})
+        is_real = indices < self._examples
+        return Rows(
+            np.where(is_real, indices, PADDING), None, {"weights": is_real.astype(np.float32)}
+        )

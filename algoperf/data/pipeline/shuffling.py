@@ -15,9 +15,9 @@ def shuffle_buffer(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
     """
     window = min(window, len(indices))
     refills = len(indices) - window
-    drawn = rng.hashes(seed, np.arange(refills)) % np.uint64(window)
-    draining = rng.permutation(rng.derive_seed(seed, "drain"), window)
-    slots = np.concatenate([drawn.astype(np.int64), draining])
+    refill_slots = rng.hashes(seed, np.arange(refills)) % np.uint64(window)
+    drain_slots = rng.permutation(rng.derive_seed(seed, "drain"), window)
+    slots = np.concatenate([refill_slots.astype(np.int64), drain_slots])
     times = np.argsort(slots.astype(np.min_scalar_type(window)), kind="stable")
     was_refilled = slots[times[1:]] == slots[times[:-1]]
     slots[times[1:][was_refilled]] = window + times[:-1][was_refilled]
@@ -26,8 +26,8 @@ def shuffle_buffer(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
 
 def interleaved(examples: int, files: int, block: int, seed: int) -> np.ndarray:
     """Cuts them into equal files, shuffles those, and takes a block from each in turn."""
-    cut = equal_files(examples, files)
-    return in_turns([cut[n] for n in rng.permutation(seed, files)], block)
+    file_indices = equal_files(examples, files)
+    return in_turns([file_indices[n] for n in rng.permutation(seed, files)], block)
 
 
 def equal_files(examples: int, files: int) -> list[np.ndarray]:

@@ -27,18 +27,18 @@ def batches_per_block(source: Source, batch_size: int) -> int:
     """Small batches are made many at a time, since most of their cost is per call."""
     if _runs_ahead(source):
         return 1
-    fitting = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
-    return max(1, min(_MAX_BATCHES_PER_BLOCK, fitting))
+    batches_that_fit = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
+    return max(1, min(_MAX_BATCHES_PER_BLOCK, batches_that_fit))
 
 
 def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
     """Gives out each once `count` more have been drawn, which is what starts their work."""
-    waiting = collections.deque(itertools.islice(items, count))
+    queue = collections.deque(itertools.islice(items, count))
     for item in items:
-        waiting.append(item)
-        yield waiting.popleft()
-    while waiting:
-        yield waiting.popleft()
+        queue.append(item)
+        yield queue.popleft()
+    while queue:
+        yield queue.popleft()
 
 
 def _runs_ahead(source: Source) -> bool:
@@ -90,20 +90,20 @@ class Stream:
 
     def blocks(
         self,
-        loaders: WorkerPool | None = None,
+        pool: WorkerPool | None = None,
         prefetch: int = 2,
         send: Callable[[Arrays], Any] = lambda block: block,
     ) -> Generator[Any, None, None]:
         """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
-        loaders = loaders or WorkerPool(0)
+        pool = pool or WorkerPool(0)
         is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
-        if loaders.size and (_runs_ahead(self.source) or is_large):
-            yield from _Prefetcher(self, loaders, send).blocks(prefetch)
+        if pool.size and (_runs_ahead(self.source) or is_large):
+            yield from _Prefetcher(self, pool, send).blocks(prefetch)
             return
         for plan in self.plans(chunk_size=None):
             block, chunks = plan.empty_block()
             for load, out in chunks:
-                load(out, loaders)
+                load(out, pool)
             yield send(self.collate(block))
 
     def collate(self, block: Arrays) -> Arrays:
@@ -125,19 +125,19 @@ class Stream:
         rows = self.order.rows(first, self.block_batches)
         share = self.order.batch_size // self.process_count
         start = self.process_index * share
-        ours = np.s_[:, np.arange(start - self.borrows_row, start + share)]
-        indices = rows.indices[ours]
-        seeds = None if rows.seeds is None else rows.seeds[ours].ravel()
+        own_rows = np.s_[:, np.arange(start - self.borrows_row, start + share)]
+        indices = rows.indices[own_rows]
+        seeds = None if rows.seeds is None else rows.seeds[own_rows].ravel()
         are_packs = indices.ndim == 3  # Even an empty one is loaded: it has padding of its own.
-        real = np.concatenate(indices) if are_packs else indices[indices != PADDING]
+        real_indices = np.concatenate(indices) if are_packs else indices[indices != PADDING]
         chunk_size = chunk_size or indices.size
         loads = []
-        for start in range(0, len(real), chunk_size):
-            part = slice(start, min(start + chunk_size, len(real)))
+        for start in range(0, len(real_indices), chunk_size):
+            part = slice(start, min(start + chunk_size, len(real_indices)))
             loads.append(
-                (self.source.plan(real[part], None if seeds is None else seeds[part]), part)
+                (self.source.plan(real_indices[part], None if seeds is None else seeds[part]), part)
             )
-        extras = {name: array[ours] for name, array in rows.extras.items()}
+        extras = {name: array[own_rows] for name, array in rows.extras.items()}
         return _BlockPlan(indices.shape[:2], self.source.fields, loads, extras)
 
 

@@ -25,7 +25,7 @@ class WorkerPool:
         self._workers: dict[int, WorkerProcess] = {}  # By the thread that each one serves.
         self._lock = threading.Lock()
         self._closed = False
-        weakref.finalize(self, _end, self._workers)
+        weakref.finalize(self, _close_workers, self._workers)
 
     def offload(self, job: Job, out: dict[str, np.ndarray]) -> None:
         """Runs a job that holds the GIL in this thread's own process."""
@@ -51,13 +51,13 @@ class WorkerPool:
             worker.process.kill()
         for pool in (self.planner, self.threads, self.senders):
             pool.shutdown(cancel_futures=True)
-        _end(self._workers)
+        _close_workers(self._workers)
 
     def _require_open(self) -> None:
         if self._closed:
             raise concurrent.futures.CancelledError
 
 
-def _end(workers: dict[int, WorkerProcess]) -> None:
+def _close_workers(workers: dict[int, WorkerProcess]) -> None:
     for worker in workers.values():
         worker.close()

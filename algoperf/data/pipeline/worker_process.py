@@ -27,19 +27,19 @@ Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]  # Can be pickled, and 
 
 class WorkerProcess:
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, worker_end = socket.socketpair()
         self._messages = Connection(os.dup(self._socket.fileno()))
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
-        with theirs:
+        with worker_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-m", __name__, str(worker_end.fileno()), str(os.getpid())],
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[worker_end.fileno()],
                 start_new_session=True,
             )
 

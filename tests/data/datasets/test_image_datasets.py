@@ -61,8 +61,10 @@ def test_litter_changes_neither_labels_nor_counts(folder, imagenet):
         support.write(folder / "train" / litter, "litter")
         support.write(folder / "val" / litter, "litter")
     for split in ("train", "validation"):
-        got, clean = (examples(opened("imagenet_resnet", f), split) for f in (folder, imagenet))
-        np.testing.assert_equal(got, clean)
+        littered, clean = (
+            examples(opened("imagenet_resnet", f), split) for f in (folder, imagenet)
+        )
+        np.testing.assert_equal(littered, clean)
 
 
 def test_a_flat_validation_folder_is_refused_with_a_command_that_mends_it(folder):
@@ -191,8 +193,8 @@ def test_digits_is_scikit_learns_set_dealt_into_disjoint_splits(tmp_path):
 
     dataset = opened("digits", tmp_path / "no data needed")
     splits = [examples(dataset, split) for split in ("train", "validation", "test")]
-    ours = [(*x.ravel(), y) for s in splits for x, y in zip(s["inputs"], s["targets"], strict=True)]
-    assert sorted(ours) == sorted(map(tuple, np.column_stack(load_digits(return_X_y=True))))
+    rows = [(*x.ravel(), y) for s in splits for x, y in zip(s["inputs"], s["targets"], strict=True)]
+    assert sorted(rows) == sorted(map(tuple, np.column_stack(load_digits(return_X_y=True))))
     assert dataset.unofficial == []
 
 

@@ -147,7 +147,9 @@ def test_packed_classes_keep_their_names_for_imagenet_v2(tmp_path, capsys, names
         (folder / support.V2 / "1").rename(folder / support.V2 / "10")
     v2 = None if packs_v2 else (folder / support.V2).rename(tmp_path / "v2")
     command(capsys, "data", "pack", f"--data_dir={folder}", f"--output_dir={tmp_path / 'packed'}")
-    plain, records = (opened("imagenet_vit", tmp_path / its, v2) for its in ("folders", "packed"))
+    plain, records = (
+        opened("imagenet_vit", tmp_path / layout, v2) for layout in ("folders", "packed")
+    )
     assert labelled_crops(records.whole["test"]) == labelled_crops(plain.whole["test"])
     assert any("not named by synset" in r for r in records.unofficial) == ("ant" in names)
 
@@ -235,9 +237,12 @@ def test_tensorflow_datasets_reads_our_shards_and_we_read_its(imagenet, packed, 
     support.need(python.exists(), ".venv-peers, which `make test-full` builds")
     script = Path(__file__).with_name("with_tfds.py")
     subprocess.run([python, script, imagenet, packed, tmp_path], check=True)
-    ours, theirs = opened("imagenet_resnet", imagenet), opened("imagenet_resnet", tmp_path)
+    from_folders, from_tfds = (
+        opened("imagenet_resnet", imagenet),
+        opened("imagenet_resnet", tmp_path),
+    )
     for split in ("train", "validation", "test"):
-        assert labelled_crops(theirs.whole[split]) == labelled_crops(ours.whole[split])
+        assert labelled_crops(from_tfds.whole[split]) == labelled_crops(from_folders.whole[split])
     for name in ("mnist", "cifar"):
         test = examples(opened(name, tmp_path).whole["test"])
         assert sorted(test["targets"]) == list(range(10))

@@ -8,7 +8,7 @@ import numpy as np
 
 from algoperf.data.images import encoded
 from algoperf.data.images.transforms import ImageTransform
-from algoperf.data.pipeline import rng as draws
+from algoperf.data.pipeline import rng
 from tests.support import photo
 
 
@@ -47,16 +47,18 @@ def in_memory(content, label=0):
 
 
 def uniforms(count, seed=0):
-    return draws.uniforms(draws.hashes(seed, np.arange(count)), ImageTransform.DRAWS)
+    return rng.uniforms(rng.hashes(seed, np.arange(count)), ImageTransform.DRAWS)
 
 
-def with_kernel(kernel, examples, its, draws):
-    images = np.zeros((len(examples), its.crop_size, its.crop_size, 3), np.uint8)
-    return images, kernel.load(examples, its, draws, images)
+def with_kernel(kernel, examples, image_transform, draws):
+    images = np.zeros(
+        (len(examples), image_transform.crop_size, image_transform.crop_size, 3), np.uint8
+    )
+    return images, kernel.load(examples, image_transform, draws, images)
 
 
-def with_pillow(content, its, draws):
+def with_pillow(content, image_transform, draws):
     image = encoded.open_image(content)
     if draws is None:
-        return np.asarray(its.for_eval(image))[None]
-    return np.array([its.for_training(image, row) for row in draws.tolist()])
+        return np.asarray(image_transform.for_eval(image))[None]
+    return np.array([image_transform.for_training(image, row) for row in draws.tolist()])

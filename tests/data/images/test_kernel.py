@@ -12,15 +12,15 @@ import pytest
 from algoperf.data.images import kernel, randaugment
 from algoperf.errors import UsageError
 from tests import support
-from tests.data.images import odd_images as odd
+from tests.data.images import odd_images
 
 
-def assert_agrees(content, its=None, crops=24):
-    its = its or odd.transform(64, randaugment=False, scale=(0.002, 1))
-    for draws in (odd.uniforms(crops, len(content)), None):
-        expected = odd.with_pillow(content, its, draws)
-        examples = [odd.in_memory(content)] * len(expected)
-        images, labels = odd.with_kernel(support.built_kernel(), examples, its, draws)
+def assert_agrees(content, transform=None, crops=24):
+    transform = transform or odd_images.transform(64, randaugment=False, scale=(0.002, 1))
+    for draws in (odd_images.uniforms(crops, len(content)), None):
+        expected = odd_images.with_pillow(content, transform, draws)
+        examples = [odd_images.in_memory(content)] * len(expected)
+        images, labels = odd_images.with_kernel(support.built_kernel(), examples, transform, draws)
         assert labels.tolist() == [0] * len(expected)
         np.testing.assert_equal(images, expected)
 
@@ -30,7 +30,7 @@ def test_every_real_photograph(real_photos):
     paths = sorted(real_photos.glob("*/*.JPEG"))
     assert len(paths) == 200
     for path in paths:
-        assert_agrees(path.read_bytes(), odd.transform(), crops=4)
+        assert_agrees(path.read_bytes(), odd_images.transform(), crops=4)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -48,10 +48,10 @@ def test_every_real_photograph(real_photos):
     ids=str,
 )
 def test_each_way_to_save_a_jpeg(mode, options):
-    assert_agrees(odd.saved(mode=mode, **options))
+    assert_agrees(odd_images.saved(mode=mode, **options))
 
 
-@pytest.mark.parametrize("sampling", odd.samplings())
+@pytest.mark.parametrize("sampling", odd_images.samplings())
 def test_every_chroma_sampling(sampling):
     support.need(shutil.which("cjpeg"), "cjpeg, from libjpeg-turbo-progs")
     for options, (width, height) in (
@@ -61,7 +61,7 @@ def test_every_chroma_sampling(sampling):
         (["-grayscale"], (67, 49)),
     ):
         assert_agrees(
-            odd.by_cjpeg("-sample", sampling, *options, width=width, height=height), crops=60
+            odd_images.by_cjpeg("-sample", sampling, *options, width=width, height=height), crops=60
         )
 
 
@@ -69,34 +69,40 @@ def test_every_chroma_sampling(sampling):
     "size", [(1, 1), (2, 3), (4, 4), (17, 20), (3, 700), (700, 3), (64, 64), (73, 73), (5000, 3400)]
 )
 def test_tiny_thin_and_huge_images(size):
-    assert_agrees(odd.saved(*size), crops=2 if size[0] > 1000 else 24)
+    assert_agrees(odd_images.saved(*size), crops=2 if size[0] > 1000 else 24)
 
 
 @pytest.mark.parametrize("size", [224, 33, 2])
 @pytest.mark.parametrize("picture", [{}, {"mode": "L"}, {"width": 1, "height": 1}], ids=str)
 def test_each_randaugment_op_with_each_sign_first_and_second(size, picture):
-    content, its, count = odd.saved(**picture), odd.transform(size), len(randaugment.OPS)
-    draws = odd.uniforms(4 * count)
+    content, transform, count = (
+        odd_images.saved(**picture),
+        odd_images.transform(size),
+        len(randaugment.OPS),
+    )
+    draws = odd_images.uniforms(4 * count)
     for row, (slot, sign, op) in enumerate(np.ndindex(2, 2, count)):
         draws[row, 4 * slot - 8 :][:2] = op / count, sign / 2
-    images, _ = odd.with_kernel(
-        support.built_kernel(), [odd.in_memory(content)] * len(draws), its, draws
+    images, _ = odd_images.with_kernel(
+        support.built_kernel(), [odd_images.in_memory(content)] * len(draws), transform, draws
     )
-    np.testing.assert_equal(images, odd.with_pillow(content, its, draws))
+    np.testing.assert_equal(images, odd_images.with_pillow(content, transform, draws))
 
 
 def test_what_the_kernel_declines_comes_from_pillow_in_its_place(tmp_path):
     support.built_kernel()
     folder = support.write_imagenet(tmp_path) / "train" / "n01440764"
-    whole = odd.saved()
+    whole = odd_images.saved()
     others = [
-        odd.saved(mode="CMYK"),
-        odd.saved(mode="RGBA", form="PNG"),
-        odd.saved(mode="P", form="PNG"),
+        odd_images.saved(mode="CMYK"),
+        odd_images.saved(mode="RGBA", form="PNG"),
+        odd_images.saved(mode="P", form="PNG"),
     ]
     for number, content in enumerate([*others, whole[:900] + bytes(40) + whole[940:] + b"trailer"]):
         (folder / f"{2 * number}.JPEG").write_bytes(content)
-    progressive = odd.saved(progressive=True)  # Without its last scan, it is valid but unrefined.
+    progressive = odd_images.saved(
+        progressive=True
+    )  # Without its last scan, it is valid but unrefined.
     (folder / "1.JPEG").write_bytes(progressive[: progressive.rindex(b"\xff\xc4")] + b"\xff\xd9")
     fast, plain = (
         support.opened("imagenet_vit", tmp_path, inputs={"decoder": decoder}).whole["train"]
@@ -124,7 +130,7 @@ def with_size(content, width, height):
 )
 def test_a_cut_or_absurd_file_is_an_error_with_its_path(tmp_path, decoder, damage, complaint):
     path = support.write_imagenet(tmp_path) / "val" / "n01440764" / "0.JPEG"
-    path.write_bytes(damage(odd.saved(60, 400)))
+    path.write_bytes(damage(odd_images.saved(60, 400)))
     dataset = support.opened("imagenet_resnet", tmp_path, inputs={"decoder": decoder})
     with pytest.raises(UsageError, match=f"{path} cannot be read: .*{complaint}"):
         support.examples(dataset.sources["validation"])

@@ -42,8 +42,8 @@ def test_interleaving_takes_a_block_from_each_file_in_turn():
 
 
 def test_criteo_shuffles_files_but_never_rows_and_drops_the_remainder(prepared):
-    found = raw_tables.batches(train_stream("criteo1tb", prepared, 20), 4 * 6)
-    epochs = np.reshape([raw_tables.line_numbers(batch["inputs"]) for batch in found], (6, 80))
+    batches = raw_tables.batches(train_stream("criteo1tb", prepared, 20), 4 * 6)
+    epochs = np.reshape([raw_tables.line_numbers(batch["inputs"]) for batch in batches], (6, 80))
     for epoch in epochs:
         firsts = epoch[::30]
         assert sorted(firsts) == [0, 30, 60]
@@ -54,7 +54,8 @@ def test_criteo_shuffles_files_but_never_rows_and_drops_the_remainder(prepared):
 def test_criteos_test_split_is_the_start_of_the_last_day(prepared):
     sources = opened("criteo1tb", prepared, num_eval_train_examples=40).sources
     numbers = {
-        split: raw_tables.line_numbers(examples(its)["inputs"]) for split, its in sources.items()
+        split: raw_tables.line_numbers(examples(source)["inputs"])
+        for split, source in sources.items()
     }
     assert (numbers["test"], numbers["validation"]) == ([*range(1000, 1023)], [*range(1023, 1045)])
     first, second = numbers["eval_train"][::30]
@@ -75,8 +76,8 @@ def test_billions_of_rows_are_planned_without_being_listed(tmp_path):
 
 def test_a_slice_keeps_its_mask_for_a_trial_and_the_remainder_is_carried_over(prepared):
     def epochs(seed):
-        found = raw_tables.batches(train_stream("fastmri", prepared, 8, seed), 5)
-        images = [image.tobytes() for batch in found for image in batch["inputs"]]
+        batches = raw_tables.batches(train_stream("fastmri", prepared, 8, seed), 5)
+        images = [image.tobytes() for batch in batches for image in batch["inputs"]]
         return images[:20], images[20:]
 
     (first, second), (other, _) = epochs(1), epochs(2)
@@ -88,14 +89,14 @@ def test_a_slice_keeps_its_mask_for_a_trial_and_the_remainder_is_carried_over(pr
 
 def test_fastmris_window_is_sixteen_batches(prepared):
     source = opened("fastmri", prepared).sources["train"].repeated_to(5000)
-    order = registry.TASKS["fastmri"].train_stream(source, 4, seed=0).order
-    lead = order.rows(0, 1250).indices.ravel() - np.arange(5000)
+    sampler = registry.TASKS["fastmri"].train_stream(source, 4, seed=0).order
+    lead = sampler.rows(0, 1250).indices.ravel() - np.arange(5000)
     assert lead.max() == 16 * 4 - 1
 
 
 def test_a_training_slice_is_the_plain_transform_of_its_masked_kspace(prepared, raw_dir):
     seeds = np.arange(20, dtype=np.uint64)
-    found = examples(opened("fastmri", prepared).sources["train"], seeds)
+    arrays = examples(opened("fastmri", prepared).sources["train"], seeds)
     with h5py.File(raw_dir / "fastmri" / "knee_singlecoil_train" / "file001.h5") as volume:
         frequencies, target, peak = (
             volume["kspace"][2],
@@ -107,10 +108,10 @@ def test_a_training_slice_is_the_plain_transform_of_its_masked_kspace(prepared, 
         np.fft.fftshift(np.fft.ifft2(np.fft.ifftshift(frequencies * mask), norm="ortho"))
     )
     image = image[16:48, 2:34]
-    for name, its in {"inputs": image, "targets": target}.items():
-        expected = np.clip((its - image.mean()) / image.std(), -6, 6)
-        np.testing.assert_allclose(found[name][7], expected, atol=1e-4)
-    numbers = [found[name][7] for name in ("mean", "std", "volume_max")]
+    for name, raw_image in {"inputs": image, "targets": target}.items():
+        expected = np.clip((raw_image - image.mean()) / image.std(), -6, 6)
+        np.testing.assert_allclose(arrays[name][7], expected, atol=1e-4)
+    numbers = [arrays[name][7] for name in ("mean", "std", "volume_max")]
     assert numbers == pytest.approx([image.mean(), image.std(), peak], rel=1e-5)
 
 
@@ -126,9 +127,9 @@ def test_the_first_hundred_volumes_by_name_are_validation(tmp_path):
 
 
 def test_graphs_fill_their_shards_across_epochs_and_none_is_lost(prepared):
-    found = raw_tables.batches(train_stream("ogbg", prepared, 16), 20)
-    assert {batch["inputs/nodes"].shape for batch in found} == {(4 * (26 * 4 + 1), 9)}
-    numbers = [number for batch in found for number in raw_tables.graph_numbers(batch)]
+    batches = raw_tables.batches(train_stream("ogbg", prepared, 16), 20)
+    assert {batch["inputs/nodes"].shape for batch in batches} == {(4 * (26 * 4 + 1), 9)}
+    numbers = [number for batch in batches for number in raw_tables.graph_numbers(batch)]
     assert sorted(numbers[:60]) == sorted(numbers[60:120]) == [*range(60)]
     assert numbers[:60] != numbers[60:120]
 
@@ -142,8 +143,8 @@ def test_batches_are_the_same_from_any_start_with_workers_and_in_shares(name, pr
         stream = replace(
             stream, start=9, stop=12, process_index=index, process_count=2, is_spmd=True
         )
-        shares.append(list(stream.blocks(loaders := WorkerPool(3))))
-        loaders.close()
+        shares.append(list(stream.blocks(pool := WorkerPool(3))))
+        pool.close()
     pairs = zip(*shares, strict=True)
     joined = [{k: np.concatenate([a[k][0], b[k][0]]) for k in a} for a, b in pairs]
     np.testing.assert_equal(joined, expected[9:])
@@ -164,10 +165,10 @@ def test_a_replica_numbers_its_nodes_from_zero(prepared):
 @pytest.mark.parametrize(("batch_size", "devices"), [(1, 1), (8, 4), (21, 3), (4096, 2)])
 def test_an_eval_sees_each_graph_once_however_it_is_batched(prepared, batch_size, devices):
     dataset = opened("ogbg", prepared)
-    found = raw_tables.batches(
+    batches = raw_tables.batches(
         dataset.task.eval_stream(dataset.sources["test"], batch_size, devices), 99
     )
-    assert sorted(n for batch in found for n in raw_tables.graph_numbers(batch)) == [
+    assert sorted(n for batch in batches for n in raw_tables.graph_numbers(batch)) == [
         *range(80, 100)
     ]
 

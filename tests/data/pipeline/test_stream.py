@@ -23,7 +23,7 @@ from tests import support
 from tests.support import key, make_workload, to_numpy
 
 
-def photos(folder, decoder="auto"):
+def image_source(folder, decoder="auto"):
     return support.opened("imagenet_vit", folder, inputs={"decoder": decoder}).sources["train"]
 
 
@@ -81,9 +81,9 @@ def test_an_epoch_of_shards_has_each_example_once_and_a_batch_mixes_a_shard_from
 
 def test_batches_keep_their_order_whichever_transfer_ends_first(imagenet):
     delays = itertools.cycle([0.05, 0, 0.02, 0])
-    stream = Stream(source=photos(imagenet), order=TrainSampler(21, 4, seed=0))
-    with contextlib.closing(WorkerPool(2, transfer_threads=4)) as loaders:
-        sent = stream.blocks(loaders, 6, send=lambda block: time.sleep(next(delays)) or block)
+    stream = Stream(source=image_source(imagenet), order=TrainSampler(21, 4, seed=0))
+    with contextlib.closing(WorkerPool(2, transfer_threads=4)) as pool:
+        sent = stream.blocks(pool, 6, send=lambda block: time.sleep(next(delays)) or block)
         np.testing.assert_equal(take(sent, 12), take(stream.blocks(), 12))
 
 
@@ -99,11 +99,11 @@ def test_blocks_hold_the_same_batches_whatever_their_size_and_start():
 
 
 @pytest.mark.parametrize(
-    "order", [TrainSampler(21, 6, seed=1, mixup_alpha=0.2), EvalSampler(21, 12)]
+    "sampler", [TrainSampler(21, 6, seed=1, mixup_alpha=0.2), EvalSampler(21, 12)]
 )
-def test_the_shares_of_several_processes_make_up_the_global_batch(imagenet, order):
+def test_the_shares_of_several_processes_make_up_the_global_batch(imagenet, sampler):
     def blocks(**share):
-        return take(Stream(source=photos(imagenet), order=order, **share).blocks(), 4)
+        return take(Stream(source=image_source(imagenet), order=sampler, **share).blocks(), 4)
 
     shares = [blocks(process_index=index, process_count=3) for index in range(3)]
     for whole, *parts in zip(blocks(), *shares, strict=True):
@@ -163,26 +163,30 @@ def test_a_queue_continues_from_the_position_of_another(imagenet, name, stop):
 
         first = queue()
         resumed = take(first, stop) + take(queue(first.position), 9 - stop)
-        for got, expected in zip(resumed, take(queue(), 9), strict=True):
-            assert got["inputs"].equal(expected["inputs"])
+        for batch, expected in zip(resumed, take(queue(), 9), strict=True):
+            assert batch["inputs"].equal(expected["inputs"])
 
 
 @pytest.mark.parametrize("decoder", ["auto", "pillow"])
 def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path, decoder):
     (support.write_imagenet(tmp_path) / "train/n01443537/3.JPEG").write_bytes(b"")
-    stream = Stream(source=photos(tmp_path, decoder), order=EvalSampler(21, 4))
+    stream = Stream(source=image_source(tmp_path, decoder), order=EvalSampler(21, 4))
     with contextlib.closing(WorkerPool(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
         take(stream.blocks(pool), 6)
 
 
 def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet):
-    me = psutil.Process()
-    children, threads, files = set(me.children()), set(threading.enumerate()), me.num_fds()
+    process = psutil.Process()
+    children, threads, files = (
+        set(process.children()),
+        set(threading.enumerate()),
+        process.num_fds(),
+    )
     with contextlib.closing(WorkerPool(2)) as pool:
-        stream = Stream(source=photos(imagenet, "pillow"), order=TrainSampler(21, 8, seed=0))
+        stream = Stream(source=image_source(imagenet, "pillow"), order=TrainSampler(21, 8, seed=0))
         half_read, doomed = stream.blocks(pool), stream.blocks(pool)
         next(half_read)
-        workers = set(me.children()) - children
+        workers = set(process.children()) - children
         assert len(workers) == 2
         for worker in workers:
             assert not any("torch" in m.path or "jaxlib" in m.path for m in worker.memory_maps())
@@ -192,9 +196,9 @@ def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet)
         workers.pop().kill()
         with pytest.raises(RuntimeError, match=r"Input worker \d+ died with status -9"):
             take(doomed, 50)
-    assert set(me.children()) <= children
+    assert set(process.children()) <= children
     assert set(threading.enumerate()) <= threads
-    assert me.num_fds() <= files
+    assert process.num_fds() <= files
 
 
 def test_workers_die_with_their_parent_even_when_stuck_in_a_read(tmp_path):

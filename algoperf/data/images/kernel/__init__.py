@@ -23,7 +23,7 @@ HOW_TO_BUILD = (
 MAX_SIZE = 8192  # Of a crop, so that the kernel's indices fit 32 bits.
 
 _GATHER, _TABLE = 0, 1
-_OWN_CODE = ("color", "contrast", "sharpness", "autocontrast", "equalize", "cutout")
+_OPS_WRITTEN_IN_C = ("color", "contrast", "sharpness", "autocontrast", "equalize", "cutout")
 
 
 class _Op(ctypes.Structure):
@@ -98,8 +98,8 @@ def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
         if move := randaugment.MOVES.get(name):
             arrays += [np.array(move(places, sign, size * size), np.int32) for sign in (1, -1)]
             ops.append(_Op(_GATHER, tuple(array.ctypes.data for array in arrays[-2:])))
-        elif name in _OWN_CODE:
-            ops.append(_Op(2 + _OWN_CODE.index(name)))
+        elif name in _OPS_WRITTEN_IN_C:
+            ops.append(_Op(2 + _OPS_WRITTEN_IN_C.index(name)))
         else:
             arrays.append(np.array(op(values, randaugment.Draw(1, 0, 0)).getchannel(0)))
             ops.append(_Op(_TABLE, table=arrays[-1].ctypes.data))
@@ -109,11 +109,11 @@ def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
 @functools.cache
 def find() -> Kernel | str:
     """The kernel, or why there is none."""
-    built = importlib.util.find_spec(f"{__name__}._native")
-    if built is None or built.origin is None:
+    module_spec = importlib.util.find_spec(f"{__name__}._native")
+    if module_spec is None or module_spec.origin is None:
         return "it was not built"
     try:
-        kernel = Kernel(built.origin)
+        kernel = Kernel(module_spec.origin)
     except (OSError, AttributeError) as error:
         return f"it does not load ({error})"
     return kernel if _agrees_with_pillow(kernel) else "its pixels differ from this Pillow's"
