@@ -1,4 +1,4 @@
-"""Where a data set is, and how it is to be read."""
+"""The options that say where a data set is and how to read it."""
 
 import os
 from dataclasses import dataclass, field
@@ -19,13 +19,13 @@ def default_cache_dir() -> Path:
 
 
 def _default_eval_cache_bytes() -> int:
-    """All of ImageNet's eval crops take 16 GiB."""
+    """Returns a quarter of the memory, up to the 16 GiB that all ImageNet's eval crops take."""
     return min(16 * GIB, resources.usable_memory_bytes() // 4)
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
-    """These change how fast batches come, and never what they hold."""
+    """Settings that change how fast batches arrive, and never what they hold."""
 
     workers: int = field(default_factory=resources.default_worker_count)
     prefetch_batches: int = 2
@@ -35,7 +35,9 @@ class InputOptions:
     cache_dir: Path = field(default_factory=default_cache_dir)
     disk_cache_bytes: int = 0
     bucket_timeout_sec: float = DEFAULT_TIMEOUT_SEC
-    verifying: bool = False  # Trust no index, and leave all damage to be found when it is read.
+    # `algoperf data verify` sets this. No cached index is then trusted, and opening the data skips
+    # its own checks, so that each damaged file is reported when it is read.
+    verifying: bool = False
 
     def locate(self, place: Path | str) -> Location:
         """Turns a local path or a bucket's URL into a path that is read with these options."""
@@ -52,9 +54,11 @@ class InputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
+    """Says where a workload's data is, or that it is fake, and which splits are needed."""
+
     data_dir: Location
-    test_dir: Location | None = None
-    tokenizer_path: str | None = None  # A model that the user says the ids were made with.
+    test_dir: Location | None = None  # The folder of ImageNet-v2, if it is kept apart.
+    tokenizer_path: str | None = None  # A tokenizer to compare with the prepared data's own.
     fake: bool = False
     need_test: bool = True
     inputs: InputOptions = field(default_factory=InputOptions)

@@ -1,4 +1,7 @@
-"""A source is the examples of one split, which can be loaded by index."""
+"""Defines a source: the examples of one split of a data set, which can be loaded by index.
+
+A workload of your own usually needs only `ArraySource` and `Splits`.
+"""
 
 import abc
 import zlib
@@ -10,8 +13,11 @@ import numpy as np
 
 from algoperf.data.pipeline.worker_pool import WorkerPool
 
+__all__ = ["ArraySource", "Splits"]
+
 Arrays: TypeAlias = dict[str, np.ndarray]
-Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Shape and type of one example.
+# For each array of a batch, the shape and the type of one example.
+Fields: TypeAlias = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 Augment: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (inputs, seeds) -> inputs
 
 _MAX_CHECKED_BYTES = 1 << 28
@@ -29,41 +35,64 @@ class Load(abc.ABC):
 
 
 class Source(abc.ABC):
+    """The examples of one split, which are loaded by index in two steps.
+
+    `plan` is quick and starts any downloads. The `Load` that it returns does the reading and
+    decoding, usually later and in another thread.
+    """
+
     fields: Fields
-    needs_decoding = False  # If so, loads run ahead, in the loaders' threads.
-    is_mapped = False  # From disk. Such loads run ahead too, since they may have to wait for it.
-    examples_ahead = 0  # How early they must be planned, for their downloads to be in time.
-    shard_ends: np.ndarray | None = None  # Where the examples are best read a shard at a time.
+    # A source that decodes its examples, or maps them from disk, is slow to load. If either flag is
+    # set, its loads run ahead of the training loop, in the worker pool's threads.
+    needs_decoding = False
+    is_mapped = False
+    # Loads are planned this many examples early, so that their downloads finish in time.
+    examples_ahead = 0
+    # If the examples are best read one shard at a time, this has the index at which each one ends.
+    shard_ends: np.ndarray | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     def checksum(self) -> int:
-        """Tells data sets of one size apart, wherever they lie, without decoding an example."""
+        """Returns a number that tells data sets of the same size apart.
+
+        It does not depend on where the data is stored, and no example is decoded to compute it.
+        """
         return 0
 
     @abc.abstractmethod
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        """A load of these examples, which at most starts to download them until it is called.
+        """Returns a load of these examples. Nothing but their downloads starts until it is called.
 
-        Training gives each example a seed for its augmentation. None asks for the eval transform.
+        For training, `seeds` has a seed for each example's augmentation. None asks for the eval
+        transform.
         """
 
     def select(self, indices: np.ndarray) -> "Source":
+        """Returns a source that has only these examples, in this order."""
         return Selection(self, indices)
 
     def at_most(self, count: int) -> "Source":
-        """Evenly spaced examples, so that a source sorted by class keeps its mix of classes."""
+        """Returns a source with no more than `count` of the examples.
+
+        They are evenly spaced, so that a source that is sorted by class keeps its mix of classes.
+        """
         if count >= len(self):
             return self
         return self.select(np.arange(count) * len(self) // count)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
-        """Finishes loaded batches, whose rows start at `first_row` of those that a step sees."""
+        """Returns a loaded block of batches in its final form on the host.
+
+        `first_row` is the position of the block's first row in the batch that a step sees. It is 0
+        unless several processes each load a share of that batch.
+        """
         return block
 
 
 def checksum_of(*arrays: np.ndarray) -> int:
+    """Returns the CRC-32 of the arrays' bytes, taken one array after another."""
     checksum = 0
     for array in arrays:
         checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
@@ -71,11 +100,23 @@ def checksum_of(*arrays: np.ndarray) -> int:
 
 
 def allocate(fields: Fields, rows: int) -> Arrays:
+    """Returns an array of zeros for each field, with room for `rows` examples."""
     return {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
 
 class ArraySource(Source):
-    """Examples in memory: `ArraySource({"inputs": x, "targets": y})`."""
+    """One split of a data set that is held in memory, as arrays with a row for each example.
+
+    Args:
+        arrays: The arrays of a batch by name, usually `inputs` and `targets`.
+        augment: A function `augment(inputs, seeds)` that returns new inputs, for training only.
+            It gets a uint64 seed for each example, and must take all its randomness from those.
+
+    Example:
+        >>> source = ArraySource({"inputs": np.zeros((100, 8)), "targets": np.arange(100)})
+        >>> len(source)
+        100
+    """
 
     def __init__(self, arrays: Mapping[str, np.ndarray], augment: Augment | None = None) -> None:
         lengths = {name: len(array) for name, array in arrays.items()}
@@ -89,6 +130,7 @@ class ArraySource(Source):
         return len(next(iter(self._arrays.values())))
 
     def checksum(self) -> int:
+        """Returns a checksum of the arrays. Of a large array, only evenly spaced rows are read."""
         strides = (1 + array.nbytes // _MAX_CHECKED_BYTES for array in self._arrays.values())
         pairs = zip(self._arrays.values(), strides, strict=True)
         return checksum_of(*(array[::stride] for array, stride in pairs))
@@ -114,7 +156,7 @@ class _ArrayLoad(Load):
 
 
 class Selection(Source):
-    """Chosen examples of another source."""
+    """A source that presents chosen examples of another source."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         self._source = source
@@ -138,10 +180,28 @@ class Selection(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class Splits:
-    """A data set as it was found."""
+    """The splits of a data set, as a task's `open_splits` returns them.
+
+    Args:
+        train: The examples to train on.
+        validation: The examples on which the validation target is measured.
+        test: The test examples, if there are any.
+        unofficial: A phrase for each way in which the data differs from the benchmark's. The
+            splits' sizes are checked separately, and need no mention.
+        facts: Details of how the data is read, such as its folder, for the trial's records.
+
+    Example:
+        >>> inputs, targets = np.zeros((100, 8)), np.arange(100)
+        >>> splits = Splits(
+        ...     train=ArraySource({"inputs": inputs[:80], "targets": targets[:80]}),
+        ...     validation=ArraySource({"inputs": inputs[80:], "targets": targets[80:]}),
+        ... )
+        >>> len(splits.train), len(splits.validation)
+        (80, 20)
+    """
 
     train: Source
     validation: Source
     test: Source | None = None
-    unofficial: tuple[str, ...] = ()  # How it differs from the benchmark's, sizes aside.
-    facts: Mapping[str, str] = field(default_factory=dict)  # How it is read, for the records.
+    unofficial: tuple[str, ...] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Trials in a bucket. They are written to a local folder, which is mirrored."""
+"""Keeps an experiment in a bucket, by writing to a local folder and mirroring that folder."""
 
 import contextlib
 import fcntl
@@ -27,12 +27,14 @@ _SCORED_FILES = re.compile(
 
 
 def open_store(root: Path | str, below: str, trials: range, cache_dir: Path) -> LocalStore:
+    """Returns the store for the folder `below` in `root`, which is a local path or a URL."""
     if client.is_url(root):
         return BucketStore(f"{root}/{below}", trials, cache_dir / "experiments")
     return LocalStore(Path(root, below), trials)
 
 
 def names_in(root: Path | str, below: str) -> list[str]:
+    """Returns the names in the folder `below` in `root`, or an empty list if it is missing."""
     if client.is_url(root):
         return paths.names_in(BucketPath.from_url(str(root)) / below)
     return os.listdir(folder) if (folder := Path(root, below)).is_dir() else []
@@ -40,7 +42,11 @@ def names_in(root: Path | str, below: str) -> list[str]:
 
 @contextlib.contextmanager
 def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
-    """For a URL, a folder with the few files that scoring reads, and the same names above it."""
+    """Yields a local folder from which the results at a path or a URL can be scored.
+
+    For a URL, the few files that scoring reads are downloaded to a temporary folder. Its path ends
+    with the same names as the URL, because scoring takes names from the folders above a trial.
+    """
     if not client.is_url(place):
         yield Path(place).expanduser()
         return
@@ -58,7 +64,11 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 class BucketStore(LocalStore):
-    """The bucket is the truth: each launch starts with a new local folder, and removes it."""
+    """Stores one workload's trials in a bucket, through a local working folder.
+
+    The bucket holds the only lasting copy. Each launch starts with a new local folder, and removes
+    it at the end.
+    """
 
     def __init__(self, url: str, trials: range, scratch: Path) -> None:
         self._remote = BucketPath.from_url(url)
@@ -67,11 +77,13 @@ class BucketStore(LocalStore):
         self.place = str(self._remote)
         self._lease = Lease(self._remote, trials, self._upload_launches)
         self._is_locked = False
-        # For each object, the size and time of the local file that it equals, or None for none.
+        # For each object in the bucket, the `_stamp` of the local file that it was last equal to.
+        # None means that the object has no local copy.
         self._mirrored: dict[str, tuple[int, int] | None] = {}
         self._upload_lock = threading.Lock()
 
     def validate(self) -> None:
+        """Downloads this launch's trials, except for checkpoints' arrays and earlier attempts."""
         root = self.folder.path
         for number in self.folder.trial_numbers():
             shutil.rmtree(self.folder.trial(number))
@@ -87,6 +99,7 @@ class BucketStore(LocalStore):
         self._mirrored = {name: _stamp(root / name) for name in names}
 
     def lock(self) -> None:
+        """Takes the lease on this launch's trials, and then downloads their latest state."""
         self._is_locked = True
         try:
             if not self._lease.take():
@@ -96,12 +109,14 @@ class BucketStore(LocalStore):
         self.validate()
 
     def fetch(self, path: Path) -> None:
+        """Downloads a checkpoint's file, unless it is already on the local disk."""
         if not path.exists():
             name = path.relative_to(self.folder.path).as_posix()
             self._remote.copy_to_disk([name], self.folder.path)
             self._mirrored[name] = _stamp(path)
 
     def sync(self, *, must: bool = False) -> None:
+        """Makes the bucket match the local folder. A failure only warns, unless `must` is set."""
         try:
             with self._upload_lock:
                 if not self._lease.is_held():
@@ -116,7 +131,7 @@ class BucketStore(LocalStore):
                 backup = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
                 shutil.copytree(self.folder.path, backup, dirs_exist_ok=True)
                 raise BucketError(f"{error} What was not sent is in {backup}.") from None
-            logging.warning("%s The run goes on, and will try again.", error)
+            logging.warning("%s The run goes on, and will try the upload again.", error)
 
     def close(self) -> None:
         if self._is_locked:
@@ -125,6 +140,7 @@ class BucketStore(LocalStore):
         self._in_use.close()
 
     def _upload(self) -> None:
+        """Uploads each changed file. A checkpoint's arrays are then deleted to free the disk."""
         root = self.folder.path
         files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
         names = [file.as_posix() for file in files if not any(map(_is_local_only, file.parts))]
@@ -134,6 +150,7 @@ class BucketStore(LocalStore):
                 self._mirrored[name] = None
 
     def _upload_if_changed(self, name: str) -> bool:
+        """Uploads a file unless the bucket already has it, and returns whether it did so."""
         path = self.folder.path / name
         if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
             return False
@@ -142,6 +159,10 @@ class BucketStore(LocalStore):
         return True
 
     def _remove_what_is_gone(self) -> None:
+        """Removes each object whose local file has been deleted.
+
+        An object that is kept only in the bucket is removed once its local folder is gone.
+        """
         for name in sorted(self._mirrored, key=_upload_order, reverse=True):
             path = self.folder.path / name
             if not (path if self._mirrored[name] else path.parent).exists():
@@ -149,7 +170,11 @@ class BucketStore(LocalStore):
                 del self._mirrored[name]
 
     def _upload_launches(self) -> None:
-        """So that the time up to a kill is known, and not only up to the last checkpoint."""
+        """Uploads the records of launches at a heartbeat, unless an upload is under way.
+
+        After a kill, they show how long the launch really ran, and not only the time up to its last
+        checkpoint.
+        """
         if self._upload_lock.acquire(blocking=False):
             try:
                 for name in [name for name in self._mirrored if name.endswith(LAUNCHES_FILE)]:
@@ -159,7 +184,10 @@ class BucketStore(LocalStore):
 
 
 def _upload_order(name: str) -> tuple[bool, bool, bool]:
-    """What vouches for other files goes after them, so that a kill leaves no false claim."""
+    """Returns a sort key that puts manifests and summaries after the files they describe.
+
+    So a kill in the middle of an upload never leaves a claim that missing files are complete.
+    """
     file_name = name.rpartition("/")[2]
     return (
         file_name != FIRST_FILE,
@@ -173,14 +201,17 @@ def _is_checkpoint_data(name: str) -> bool:
 
 
 def _stays_remote(name: str) -> bool:
+    """Tells whether an object is left in the bucket when a launch starts."""
     return _is_checkpoint_data(name) or "/attempt_" in name
 
 
 def _is_local_only(part: str) -> bool:
+    """Tells whether a file or folder of this name is never uploaded."""
     return part.startswith(".") or part == "wandb"
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
+    """Returns a file's size and modification time, or None if it is missing."""
     try:
         return path.stat().st_size, path.stat().st_mtime_ns
     except FileNotFoundError:
@@ -188,7 +219,10 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _new_folder(scratch: Path) -> tuple[Path, contextlib.ExitStack]:
-    """Also sweeps away those of launches that were killed. A live one's is locked."""
+    """Makes a working folder, and returns it with a lock that marks it as in use.
+
+    It first deletes every unlocked working folder, since those were left by killed launches.
+    """
 
     def locked(folder: Path) -> contextlib.ExitStack:
         with contextlib.ExitStack() as stack:

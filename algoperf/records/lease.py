@@ -1,7 +1,11 @@
-"""A bucket has no locks. So a launch keeps rewriting an object that names its trials.
+"""Keeps two launches from running the same trials in a bucket, which has no file locks.
 
-Beside it lies a token that is written once. A beat that was under way when its launch was suspended
-can bring the object back after a successor has removed it, but nothing brings back the token.
+A launch holds a lease: an object that names its trials, and that it rewrites at every heartbeat.
+Another launch may take over the trials once the heartbeats stop.
+
+Beside the lease lies a token, which is written only once. If a launch is suspended in the middle of
+a heartbeat, that write can bring the lease back after a successor has removed it. Nothing brings
+back the token, so the token tells whether the lease is still held.
 """
 
 import contextlib
@@ -25,6 +29,8 @@ _FOLDER = ".leases"
 
 
 class Lease:
+    """One launch's claim on a range of trials. `on_beat` is called at each heartbeat."""
+
     def __init__(self, folder: BucketPath, trials: range, on_beat: Callable[[], None]) -> None:
         self._folder = folder
         self._name = f"{_FOLDER}/{secrets.token_hex(8)}.json"
@@ -42,7 +48,10 @@ class Lease:
         )
 
     def take(self) -> bool:
-        """False if a rival is alive. One that stays silent for two beats is replaced."""
+        """Claims the trials, and returns False if a live launch holds any of them.
+
+        A rival that misses two heartbeats is taken to be dead, and its lease is removed.
+        """
         self._write()
         self._folder.write(_token_name(self._name), b"held")
         self._thread.start()
@@ -60,7 +69,11 @@ class Lease:
         return True
 
     def is_held(self) -> bool:
-        """A launch that was only cut off or suspended finds out here, before it writes again."""
+        """Tells whether this launch still holds the lease.
+
+        A launch that was cut off or suspended asks before it writes again, since another may have
+        taken over in the meantime.
+        """
         replaced = (self._name in terms["replaces"] for terms in self._rivals().values())
         if (
             self._ended.is_set()
@@ -71,6 +84,7 @@ class Lease:
         return not self._ended.is_set()
 
     def give_up(self) -> None:
+        """Stops the heartbeats and removes the lease, if the bucket can be reached."""
         self._ended.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -85,6 +99,7 @@ class Lease:
                     self._on_beat()
 
     def _write(self) -> None:
+        """Writes the lease with a new heartbeat number, so that rivals see it change."""
         terms = self._terms | {"beat": next(self._beats)}
         self._folder.write(self._name, json.dumps(terms).encode())
 
@@ -93,6 +108,7 @@ class Lease:
         self._folder.remove(name)
 
     def _rivals(self) -> dict[str, dict[str, Any]]:
+        """Returns the terms of the other leases that share a trial with this one, by name."""
         start, stop = self._terms["trials"]
         rivals = {}
         leases = {name for name in self._folder.object_names(_FOLDER) if name.endswith(".json")}
@@ -109,5 +125,6 @@ def _token_name(name: str) -> str:
 
 
 def _may_be_alive(terms: dict[str, Any]) -> bool:
+    """Returns False only if the lease's holder ran on this host and its process is gone."""
     is_on_this_host = terms.get("host") == socket.gethostname() and type(terms.get("pid")) is int
     return not is_on_this_host or psutil.pid_exists(terms["pid"])

@@ -14,20 +14,27 @@ from typing import Any, BinaryIO, TextIO
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """Each process has its own draft, since launches can share a file such as an index."""
+    """Opens a text file that replaces `path` in one step when the `with` block succeeds.
+
+    Each process writes its own draft, because several launches can share a file such as an index.
+    """
     with drafted(path, draft_of(path.with_name(f"{path.name}.{os.getpid()}"))) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
         yield text
-        text.detach()  # Flushes it, and leaves the file open.
+        text.detach()  # This flushes the text, and leaves the binary file open.
 
 
 def draft_of(path: Path) -> Path:
+    """Returns the hidden name under which a file is written until it is complete."""
     return path.with_name(f".{path.name}.draft")
 
 
 @contextlib.contextmanager
 def drafted(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """By default the draft has a fixed name, so that the next try replaces one left by a kill."""
+    """Opens a binary draft file, which is renamed to `path` when the `with` block succeeds.
+
+    By default the draft has a fixed name, so the next attempt replaces any that a kill left behind.
+    """
     draft = draft or draft_of(path)
     draft.unlink(missing_ok=True)
     try:
@@ -41,31 +48,33 @@ def drafted(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
 
 
 def sync(path: Path) -> None:
-    """Returns when a file, or a folder's list of names, would outlast a power cut."""
+    """Flushes a file, or a folder's list of names, so that it would survive a power cut."""
     file = os.open(path, os.O_RDONLY)
     try:
         os.fsync(file)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no fsync.
             raise
     finally:
         os.close(file)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replaces a file, in one step, with the text that `to_json` gives for `value`."""
     with replacing(path) as file:
         file.write(to_json(value) + "\n")
 
 
 def to_json(value: Any) -> str:
-    """Standard JSON, which any language can read: NaN and infinity become null.
+    """Returns `value` as standard JSON, which any language can read.
 
-    A dataclass becomes an object of its fields.
+    NaN and infinity become null, and a dataclass becomes an object of its fields.
     """
     return json.dumps(_finite(value), indent=2, default=str)
 
 
 def _finite(value: Any) -> Any:
+    """Returns a copy of `value` in plain containers, with None for each NaN or infinity."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -113,7 +113,7 @@ Location: TypeAlias = Path | BucketPath
 
 
 def names_in(folder: Location) -> list[str]:
-    """Sorted. None if it is not a folder."""
+    """Returns the sorted names in a folder, or an empty list if it is not a folder."""
     if isinstance(folder, BucketPath):
         return sorted(filter(None, folder.listing()))
     try:
@@ -125,6 +125,7 @@ def names_in(folder: Location) -> list[str]:
 
 
 def require_folder(folder: Location, what: str, advice: str = "") -> None:
+    """Raises `UsageError` unless the folder exists. `what` names it, and is usually a flag."""
     if isinstance(folder, Path):
         errors.require_folder(folder, what, advice)
     elif not folder.is_dir():

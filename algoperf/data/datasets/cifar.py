@@ -28,7 +28,7 @@ _IMAGE_BYTES = 3 * 32 * 32
 
 
 def read_cifar(data_dir: Location) -> tuple[Arrays, Arrays | None]:
-    """The train set and the test set, in their published order."""
+    """Returns the train set and the test set, if there is one, in their published order."""
     for place in (root / name for root in (data_dir, data_dir / "cifar10") for name in _LOCATIONS):
         try:
             batches = {name: _parse(place / name, content) for name, content in _files_in(place)}
@@ -45,6 +45,7 @@ def read_cifar(data_dir: Location) -> tuple[Arrays, Arrays | None]:
 
 
 def _files_in(place: Location) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the content of each batch file in a folder or a tar archive."""
     if place.is_dir():
         for path in place.iterdir():
             if _BATCH_NAME.fullmatch(path.name):
@@ -59,6 +60,7 @@ def _files_in(place: Location) -> Iterator[tuple[str, bytes]]:
 
 
 def _parse(path: Location, content: bytes) -> Arrays:
+    """Returns the images and labels in one batch file, of the binary or the Python version."""
     try:
         if len(content) > _MAX_BATCH_BYTES:
             raise ValueError("it is over the limit of 64 MiB")
@@ -74,7 +76,7 @@ def _parse(path: Location, content: bytes) -> Arrays:
 
 
 class _RecordedCall:
-    """Stands in for whatever a pickle would call, and only keeps what it was given."""
+    """Replaces whatever a pickle would call, and only records the arguments or state it gets."""
 
     def __init__(self, *arguments: Any) -> None:
         self.data = arguments
@@ -84,6 +86,8 @@ class _RecordedCall:
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):
+    """Reads a pickle of NumPy arrays without running any code that the pickle names."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" or (module, name) == ("_codecs", "encode"):
             return _RecordedCall
@@ -91,15 +95,16 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
 
 def _as_bytes(value: Any) -> bytes:
-    """Each pickle protocol has its own way to hold bytes."""
+    """Returns an unpickled value as bytes. Each pickle protocol stores bytes in its own way."""
     value = value.data[0] if isinstance(value, _RecordedCall) else value
     return value.encode("latin-1") if isinstance(value, str) else memoryview(value).tobytes()
 
 
 def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the labels and the flat pixels in a batch file of the Python version."""
     raw_batch = _DataOnlyUnpickler(io.BytesIO(content), encoding="latin-1").load()
     batch = {_as_bytes(key): value for key, value in raw_batch.items()}
-    # An array's state ends with its bytes; under protocol 5 its arguments start with them.
+    # An array's bytes are the last item of its state, or its first argument under protocol 5.
     state = batch[b"data"].data
     pixels = state[-1] if isinstance(state[0], int) else state[0]
     return np.array(batch[b"labels"], np.int32), np.frombuffer(_as_bytes(pixels), np.uint8)

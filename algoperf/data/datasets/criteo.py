@@ -1,4 +1,4 @@
-"""Criteo's click logs, in their prepared form."""
+"""Reads Criteo's click logs in their prepared form."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from algoperf.errors import UsageError
 NUMBERS, CATEGORIES = 13, 26
 COLUMNS = 1 + NUMBERS + CATEGORIES
 TRAIN_ROWS, TEST_ROWS, VALIDATION_ROWS = 4_195_197_692, 95_000_000, 83_274_637
+# The ids of each categorical feature lie below its count here.
 ID_COUNTS = (
     *(39884406, 39043, 17289, 7420, 20263, 3, 7120, 1543, 63, 38532951, 2953546, 403346, 10),
     *(2208, 11938, 155, 4, 976, 14, 39979771, 25641295, 39664984, 585935, 12972, 108, 36),
@@ -20,7 +21,7 @@ _FAKE_ROWS = 1 << 16
 
 
 class CriteoSource(RowTable):
-    """A part has one array, `rows`: the label and then the model's inputs, all float32."""
+    """Criteo's examples. A part has one float32 array, `rows`: the label, then the features."""
 
     fields = {  # noqa: RUF012
         "inputs": ((COLUMNS - 1,), np.dtype(np.float32)),
@@ -33,17 +34,22 @@ class CriteoSource(RowTable):
 
 
 def open_criteo(data: DataOptions) -> Splits:
+    """Opens the splits. The last day's first rows are the test split, and the rest validation."""
     prepared = open_prepared(data, "criteo1tb", {"train": {"rows"}, "last_day": {"rows"}})
     last_day = CriteoSource(prepared.splits["last_day"])
     if (count := len(last_day)) < 2:
-        raise UsageError(f"{prepared.folder} has 1 row of day 23, too few for validation and test.")
-    # A sample of the last day is divided in the proportion of the whole.
+        raise UsageError(
+            f"{prepared.folder} has 1 row of day 23, too few for validation and test. Prepare the "
+            "data again with more of that day."
+        )
+    # If only a sample of the last day is present, it is divided in the same proportion.
     cut = TEST_ROWS if count > TEST_ROWS else count * TEST_ROWS // (TEST_ROWS + VALIDATION_ROWS)
     train = CriteoSource(prepared.splits["train"])
     return prepared.as_splits(train, last_day.section(cut, count), last_day.section(0, cut))
 
 
 def fake_criteo(split: str, count: int) -> CriteoSource:
+    """Returns a source of `count` random rows, for --fake_data."""
     distinct = min(count, _FAKE_ROWS)
     seeds = rng.hashes(rng.derive_seed("fake", split), np.arange(distinct))
     rows = np.floor(rng.uniforms(seeds, COLUMNS) * (2, *[8] * NUMBERS, *ID_COUNTS))

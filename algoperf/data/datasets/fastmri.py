@@ -1,4 +1,4 @@
-"""fastMRI's single-coil knees, in their prepared form. A part is a volume, and a row a slice."""
+"""Reads fastMRI's single-coil knee scans, in which a part is a volume and a row is a slice."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,10 @@ _IMAGES, _NUMBERS = ("inputs", "targets"), ("mean", "std", "volume_max")
 
 
 class FastMriSource(RowTable):
-    """Finished examples, as validation and test have them. Larger images give their centre."""
+    """Slices that are stored as finished examples, as those of validation and test are.
+
+    Images that are larger than `image_size` are cropped to their centre.
+    """
 
     def __init__(self, parts: Sequence[Part], image_size: int) -> None:
         super().__init__(parts)
@@ -38,12 +41,16 @@ class FastMriSource(RowTable):
 
 
 class FastMriTrainSource(FastMriSource):
-    """Their masks depend on the trial, so a part has `kspace.transformed_columns`."""
+    """Training slices, which are undersampled with a random mask as they are loaded.
+
+    The masks depend on the trial's seed, so a part cannot store finished inputs. It stores the
+    result of `fastmri_kspace.transformed_columns`.
+    """
 
     needs_decoding = True
 
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
-        if seeds is None:  # Evals of the train split have random masks too, but always the same.
+        if seeds is None:  # An eval of the train split uses the same random masks every time.
             parts, rows = self.locate(indices)
             seeds = rng.hashes(rng.hashes(rng.derive_seed("eval_train masks"), parts), rows)
         return super().plan(indices, seeds)
@@ -59,10 +66,14 @@ class FastMriTrainSource(FastMriSource):
 
 
 def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
+    """Opens the splits. The first 100 held-out volumes are validation, and the rest are test.
+
+    `smallest` is the shortest side of an image that the model can take.
+    """
     arrays = {"train": {"columns", "targets", "volume_max"}, "val": {*_IMAGES, *_NUMBERS}}
     prepared = open_prepared(data, "fastmri", arrays)
     held_out = prepared.splits["val"]
-    # A smaller set is halved, as the whole one nearly is.
+    # A smaller set of volumes is cut in half, which is close to the full set's proportion.
     cut = _VALIDATION_VOLUMES if len(held_out) > _VALIDATION_VOLUMES else -(-len(held_out) // 2)
     shape = held_out[0].shapes["targets"][1:]
     if min(shape) < smallest:
@@ -79,6 +90,7 @@ def open_fastmri(data: DataOptions, image_size: int, smallest: int) -> Splits:
 
 
 def fake_fastmri(split: str, count: int, image_size: int) -> FastMriSource:
+    """Returns a source of `count` slices of noise, for --fake_data."""
     arrays: Arrays = {name: np.ones(_FAKE_SLICES, np.float32) for name in _NUMBERS}
     for name in _IMAGES:
         seeds = rng.hashes(rng.derive_seed("fake", split, name), np.arange(_FAKE_SLICES))

@@ -1,6 +1,7 @@
-"""From an MRI slice's k-space to the undersampled image that fastMRI's model is given.
+"""Turns an MRI slice's k-space into the undersampled image that fastMRI's model is given.
 
-A mask drops whole columns, so the transform along each column can be done once, beforehand.
+K-space is the image's 2D Fourier transform. A mask drops whole columns of it, so the inverse
+transform along each column can be done once, when the data is prepared.
 """
 
 import functools
@@ -17,9 +18,10 @@ _WORD = np.uint64(0xFFFFFFFF)
 
 @functools.cache
 def eval_draws(count: int) -> np.ndarray:
-    """The numbers behind every validation and test mask, with which the targets were set.
+    """Returns the random numbers behind every validation and test mask.
 
-    They are from Philox-4x32-10 (Salmon et al., 2011), at the benchmark's key and counter.
+    The targets were set with exactly these masks. The numbers come from Philox-4x32-10 (Salmon et
+    al., 2011), at the benchmark's key and counter.
     """
     a = np.arange(-(-count // 4), dtype=np.uint64)
     b, c, d = (np.full_like(a, word) for word in (0, 0x33DA8054, 0xFF2F51A8))
@@ -32,7 +34,10 @@ def eval_draws(count: int) -> np.ndarray:
 
 
 def kept_columns(uniforms: np.ndarray) -> np.ndarray:
-    """The central ones, and others at random. There is a number in [0, 1) for each column."""
+    """Returns the indices of the columns that a mask keeps: the central ones, and some others.
+
+    `uniforms` has a random number in [0, 1) for each column, which decides about the others.
+    """
     width = len(uniforms)
     central_count = int(CENTER_FRACTION * width)
     is_kept = uniforms < np.float32(
@@ -43,16 +48,23 @@ def kept_columns(uniforms: np.ndarray) -> np.ndarray:
 
 
 def central(length: int, count: int) -> slice:
+    """Returns the slice of the `count` central positions out of `length`."""
     return slice((length - count) // 2, (length - count) // 2 + count)
 
 
 def transformed_columns(kspace_HW: np.ndarray, height: int) -> np.ndarray:
-    """Cropped, and transposed so that the columns which a mask drops need not be read."""
+    """Returns k-space with each column inverse-transformed and cropped to `height`.
+
+    The result is transposed, so that the columns that a mask drops need not be read from disk.
+    """
     return _inverse_fft(kspace_HW.T.astype(np.complex128), height).astype(np.complex64)
 
 
 def example(columns_WH: np.ndarray, target_HW: np.ndarray, uniforms: np.ndarray) -> Arrays:
-    """Both images are normalised by the statistics of the undersampled one."""
+    """Masks a slice and returns it as an example.
+
+    The input and the target are both normalised by the mean and deviation of the input.
+    """
     kept = kept_columns(uniforms)
     masked_HW = np.zeros(columns_WH.shape[::-1], np.complex64)
     masked_HW[:, kept] = columns_WH[kept].T
@@ -63,6 +75,9 @@ def example(columns_WH: np.ndarray, target_HW: np.ndarray, uniforms: np.ndarray)
 
 
 def _inverse_fft(frequencies: np.ndarray, length: int) -> np.ndarray:
-    """Along the last axis. The usual shift of the input is left out: it only turns the phase."""
+    """Returns the central `length` values of the inverse FFT along the last axis.
+
+    The usual shift of the input is left out, because it changes only the phase of the result.
+    """
     centred = np.fft.fftshift(np.fft.ifft(frequencies, norm="ortho"), axes=-1)
     return centred[..., central(centred.shape[-1], length)]

@@ -32,14 +32,17 @@ _MAX_UNSHUFFLED_IN_BUCKET = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class Stores:
+    """The store of each split, as they were found in --data_dir."""
+
     train: ImageStore
     validation: ImageStore
     test: ImageStore | None
-    classes: list[str]  # Their names, where those are the folders'.
-    remarks: list[str]
+    classes: list[str]  # The names of the class folders. It is empty for TFDS records.
+    remarks: list[str]  # The ways in which the data differs from the benchmark's.
 
 
 def open_imagenet(options: DataOptions, transform: ImageTransform, num_classes: int) -> Splits:
+    """Opens the splits as sources that decode their images and apply `transform`."""
     stores = find_stores(options, num_classes)
     if isinstance(stores.train, ShardStore) and not options.inputs.verifying:
         _check_shuffled(stores.train)
@@ -58,7 +61,10 @@ def open_imagenet(options: DataOptions, transform: ImageTransform, num_classes: 
 
 
 def find_stores(options: DataOptions, num_classes: int, *, records: bool = True) -> Stores:
-    """Where there are both layouts, the records are taken."""
+    """Finds the splits in --data_dir. If it has both layouts, the TFDS records are used.
+
+    With `records=False`, only class folders are considered for the train and validation splits.
+    """
     data_dir = options.data_dir
     require_folder(data_dir, "--data_dir", _LAYOUT)
     if options.test_dir is not None:
@@ -81,7 +87,10 @@ def find_stores(options: DataOptions, num_classes: int, *, records: bool = True)
 
 
 def _labels_of(records: tfds.TfdsDataset, num_classes: int) -> dict[str, int]:
-    """Synsets have ImageNet-v2's numbers as their labels. Other classes need their names."""
+    """Returns the label of each class, by the name that a folder of test images would have.
+
+    If the classes are ImageNet's synsets, those names are numbers, as in ImageNet-v2.
+    """
     names = records.class_names()
     if all(map(_SYNSET.fullmatch, names)):
         names = list(map(str, range(num_classes)))
@@ -89,11 +98,12 @@ def _labels_of(records: tfds.TfdsDataset, num_classes: int) -> dict[str, int]:
 
 
 def _roots(data_dir: Location) -> list[Location]:
-    """`algoperf data prepare` writes to the last two."""
+    """Returns the folders that may hold the data. `algoperf data prepare` writes the last two."""
     return [data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"]
 
 
 def _stores_in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
+    """Opens the splits in class folders. A label is its class's rank among the train folders."""
     train_folder = root / "train"
     if (validation_folder := _first_folder([root / "val", root / "validation"])) is None:
         raise UsageError(f"--data_dir {root} has no val/ folder. {_LAYOUT}")
@@ -124,6 +134,7 @@ def _first_folder(candidates: Iterable[Location]) -> Location | None:
 
 
 def _list_classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
+    """Returns the classes in one split's folder, or raises an error if it has none."""
     classes = listing.list_classes(folder, inputs)
     if any(entry["files"] for entry in classes.values()):
         # An empty synset folder is still a class: without it, every later label would shift.
@@ -147,6 +158,7 @@ def _list_classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
 def _file_store(
     folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]
 ) -> FileStore:
+    """Returns the store of one split's class folders, all of which must have a label."""
     if unknown := [
         name for name, entry in classes.items() if entry["files"] and name not in labels
     ]:
@@ -161,6 +173,7 @@ def _file_store(
 def _find_test(
     labels: Mapping[str, int], options: DataOptions
 ) -> tuple[ImageStore | None, list[str]]:
+    """Returns the test split, if there is one, and the remarks on what was found."""
     test_dirs = [options.test_dir] if options.test_dir else []
     for root in [*test_dirs, *_roots(options.data_dir)] if options.need_test else []:
         test, remarks = _find_test_in(root, labels, options)
@@ -174,8 +187,13 @@ def _find_test(
 def _find_test_in(
     root: Location, labels: Mapping[str, int], options: DataOptions
 ) -> tuple[ImageStore | None, list[str]]:
-    """ImageNet-v2, as records or in folders named by label, or else a test/ folder by class."""
-    # Its labels are ranks among the synsets. Folders named 0 to 999 sort in another order.
+    """Looks in one folder for the test split, and returns it, or None, with any remarks.
+
+    It tries ImageNet-v2 as records, then ImageNet-v2 in folders that are named by label, and then a
+    test/ folder with the train split's classes.
+    """
+    # ImageNet-v2's labels are ranks among the synsets. If the train folders are named 0 to 999
+    # instead, they sort as text, so a folder's rank is not its number and we match by number.
     are_numbers = all(name.isdecimal() for name in labels)
     labels_by_number = {
         str(int(name) if are_numbers else rank): rank for name, rank in labels.items()
@@ -184,7 +202,8 @@ def _find_test_in(
     if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
         remarks = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
     if dataset := tfds.find(root, V2_RECORDS):
-        # `data pack` has given its records the labels of the train folders that were beside them.
+        # `data pack` labels these records by the train folders that it packed with them, so they
+        # are wrong for a train split whose classes are in another order.
         orders = [dataset.class_names(), list(labels)]
         if orders[0] != orders[1] and any(map(_are_numbers_out_of_order, orders)):
             return None, [
@@ -206,11 +225,16 @@ def _find_test_in(
 
 
 def _are_numbers_out_of_order(names: list[str]) -> bool:
+    """Tells whether the names are all numbers, but are not 0, 1, 2, ... in that order."""
     return all(map(str.isdecimal, names)) and list(map(int, names)) != list(range(len(names)))
 
 
 def _check_shuffled(shards: ShardStore) -> None:
-    """Reading shard by shard would give batches of a few classes, if they were written by class."""
+    """Turns off reading shard by shard if the first records are sorted by class.
+
+    Such shards would give batches of only a few classes. Their records are read at random instead,
+    which from a bucket is possible only for a small data set.
+    """
     labels = []
     for example in shards.request(np.arange(min(len(shards), _LABELS_SAMPLED))).result():
         try:

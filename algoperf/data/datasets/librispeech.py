@@ -1,4 +1,4 @@
-"""LibriSpeech in its prepared form. Each utterance is read by itself, so any order will do."""
+"""Reads LibriSpeech in its prepared form. Utterances are read one by one, in any order."""
 
 import functools
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ from algoperf.errors import UsageError, require_file
 from algoperf.spec import Batch
 
 SAMPLE_RATE, MAX_SAMPLES, MAX_TOKENS, VOCAB_SIZE = 16_000, 320_000, 256, 1024
-SAMPLES_PER_OUTPUT = 640  # Of the models: four hops of their features.
+SAMPLES_PER_OUTPUT = 640  # One output of the models covers four hops of their features.
 UTTERANCES = {"train": 263_840, "validation": 5348, "test": 2472}
 
-# A row of `names` is a speaker, a chapter and a number. One of `counts` counts the other two.
+# A part has these arrays besides the audio in `samples`. For each utterance, `names` has its
+# speaker, chapter and number, and `counts` has how many samples and token ids it has.
 _SMALL_ARRAYS = ("names", "counts", "ids")
 _UTTERANCES_AHEAD = 1024
 _FAKE_UTTERANCES, _FAKE_SAMPLES_PER_TOKEN = 16, 3200
@@ -32,14 +33,17 @@ _MAX_TOKENIZER_BYTES = 16 << 20
 
 
 class Limits(NamedTuple):
-    """What an utterance is padded to. Only a model below the benchmark's size has any cut off."""
+    """The numbers of audio samples and token ids to which each utterance is padded.
+
+    Longer utterances are cut off, which happens only for a model below the benchmark's size.
+    """
 
     samples: int
     ids: int
 
 
 class _Catalogue:
-    """All of a split but its audio, in the stored order."""
+    """Holds everything about a split's utterances except their audio, in the stored order."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         # All the requests are made before the first wait, so that they download side by side.
@@ -51,7 +55,8 @@ class _Catalogue:
         for part, part_counts in zip(parts, counts, strict=True):
             totals = [*part.shapes["samples"], *part.shapes["ids"]]
             if part_counts.min() < 1 or part_counts.sum(0).tolist() != totals:
-                raise UsageError(part.problem() or f"The index misstates a part's sizes. {MEND}")
+                mismatch = "The prepared LibriSpeech data does not have the sizes in its index."
+                raise UsageError(part.problem() or f"{mismatch} {MEND}")
         self.names, self.counts, self.ids = map(np.concatenate, (names, counts, ids))
         self.first_samples = np.concatenate(
             [ragged.starts(part_counts[:, 0]) for part_counts in counts]
@@ -71,6 +76,8 @@ class _LazyCatalogue:
 
 
 class LibriSpeechSource(Table):
+    """Utterances, each as padded audio samples, padded token ids, and the counts of both."""
+
     def __init__(
         self, parts: Sequence[Part], vocabulary: tokenizer.Vocabulary, limits: Limits
     ) -> None:
@@ -86,10 +93,14 @@ class LibriSpeechSource(Table):
         self._catalogue = _LazyCatalogue(parts)
 
     def by_name(self) -> Self:
-        """So that batches do not depend on the kind of raw files, nor on their order."""
+        """Returns the utterances sorted by speaker, chapter and number.
+
+        Batches then do not depend on the format or the order of the raw files.
+        """
         return self.select(np.lexsort(self._catalogue.value.names[self._catalogue_rows()].T[::-1]))
 
     def lengths(self) -> np.ndarray:
+        """Returns the number of audio samples in each utterance, up to the limit."""
         return np.minimum(
             self._catalogue.value.counts[self._catalogue_rows(), 0], self._limits.samples
         )
@@ -107,11 +118,13 @@ class LibriSpeechSource(Table):
         return _UtteranceLoad(catalogue, clips, catalogue_rows, counts)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
+        """Crops the audio to the width that a `CroppedSampler` has chosen, if there is one."""
         if (widths := block.pop("widths", None)) is None:
             return block
         return block | {"samples": np.ascontiguousarray(block["samples"][..., : widths.max()])}
 
     def _catalogue_rows(self, indices: np.ndarray | None = None) -> np.ndarray:
+        """Returns the row in the catalogue of each of these examples, or of all examples."""
         numbers, rows = self.locate(np.arange(len(self)) if indices is None else indices)
         return self._first_rows[numbers] + rows
 
@@ -134,7 +147,7 @@ class _UtteranceLoad(Load):
 
 
 class CroppedSampler(EvalSampler):
-    """Batch n has `widths[n]` samples to a row, in every process."""
+    """An eval sampler that has the audio of batch n cropped to `widths[n]`, in every process."""
 
     def __init__(self, examples: int, batch_size: int, widths: np.ndarray) -> None:
         super().__init__(examples, batch_size)
@@ -148,7 +161,10 @@ class CroppedSampler(EvalSampler):
 
 
 def with_paddings(ops: ArrayOps, block: Batch) -> Batch:
-    """On the device, so that a quarter of the bytes are sent there."""
+    """Turns samples and ids into float values with padding masks, as submissions expect them.
+
+    It runs on the device, so that only a quarter of the bytes have to be sent there.
+    """
     block = dict(block)
     counts = block.pop("counts")
     for column, (name, stored_name) in enumerate((("inputs", "samples"), ("targets", "ids"))):
@@ -158,6 +174,7 @@ def with_paddings(ops: ArrayOps, block: Batch) -> Batch:
 
 
 def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Splits:
+    """Opens the splits, and checks that their tokenizer fits the model and the flags."""
     arrays = {split: {*_SMALL_ARRAYS, "samples"} for split in UTTERANCES}
     prepared = open_prepared(data, "librispeech", arrays | tokenizer.IN_TABLES)
     vocabulary = tokenizer.from_tables(prepared)
@@ -171,7 +188,7 @@ def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Spli
         if read_tokenizer(path, flag).model != vocabulary.model:
             raise UsageError(
                 f"{flag} {path} is not the tokenizer that made the ids in {prepared.folder}, and "
-                "would spell other words. Drop the flag: that folder holds the right one."
+                "would decode them wrongly. Drop the flag: that folder holds the right one."
             )
     sources = [
         LibriSpeechSource(prepared.splits[split], vocabulary, limits) for split in UTTERANCES
@@ -186,6 +203,7 @@ def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Spli
 
 
 def read_tokenizer(path: Path, what: str) -> tokenizer.Tokenizer:
+    """Loads a SentencePiece model from a file. `what` names the file in errors."""
     require_file(path, what)
     try:
         with path.open("rb") as file:
@@ -195,7 +213,10 @@ def read_tokenizer(path: Path, what: str) -> tokenizer.Tokenizer:
 
 
 def fake_utterances(split: str, count: int, limits: Limits, vocab_size: int) -> LibriSpeechSource:
-    """Noise of half to all of the length, with few enough tokens for CTC to place them."""
+    """Returns a source of `count` utterances of noise, for --fake_data.
+
+    Each is between half of the limit and the limit long, with few enough tokens for CTC to align.
+    """
     integers = functools.partial(rng.fake_integers, split)
     lengths = integers("lengths", limits.samples // 2, limits.samples + 1, _FAKE_UTTERANCES)
     tokens = np.clip(lengths // _FAKE_SAMPLES_PER_TOKEN, 1, limits.ids)

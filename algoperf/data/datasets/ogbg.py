@@ -1,4 +1,8 @@
-"""OGB's molecules in their prepared form, and the padded shards that batches are made of."""
+"""Reads OGB's molecules in their prepared form, and pads packs of them into shards.
+
+Here a shard is not a file. It is a group of graphs that is padded to a fixed size, and a batch is
+several shards, one after another.
+"""
 
 import copy
 import functools
@@ -18,7 +22,7 @@ from algoperf.data.source import Arrays, Load, Splits
 
 ATOM_FEATURES, BOND_FEATURES, TASKS = 9, 3, 128
 NODES_PER_GRAPH, EDGES_PER_GRAPH = 26, 56
-MISSING = -1  # A label.
+MISSING = -1  # The label of a task for which a molecule was not measured.
 SPLITS = ("train", "validation", "test")
 
 _ARRAYS = {"counts", "labels", "atoms", "bonds", "bond_ends"}
@@ -26,7 +30,7 @@ _FAKE_GRAPHS = 64
 
 
 class Shard(NamedTuple):
-    """What one may hold, besides a node and a graph for the padding."""
+    """The capacity of a shard, not counting the extra node and graph that hold its padding."""
 
     graphs: int
     nodes: int
@@ -34,6 +38,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, graphs: int) -> Self:
+        """Returns the capacity that the benchmark allows for this many graphs."""
         return cls(graphs, NODES_PER_GRAPH * graphs, EDGES_PER_GRAPH * graphs)
 
 
@@ -51,25 +56,27 @@ def shard_count(nodes: int, edges: int, graphs: int) -> int:
 
 
 class OgbgSource(Table):
-    """One part. `counts` has each graph's atoms and bonds, and the other arrays run through them.
+    """The molecules of one split, which is a single part that is read whole.
 
-    It is loaded `in_shards`, where each row of the indices is a pack.
+    `counts` has each graph's numbers of atoms and bonds. The arrays of atoms and of bonds hold one
+    graph after another. Only the source that `in_shards` returns can be loaded.
     """
 
     def __init__(self, parts: Sequence[Part], tasks: int = TASKS) -> None:
         super().__init__(parts)
         (part,) = parts
-        self.examples_ahead = 0  # All of it is fetched at once.
+        self.examples_ahead = 0  # The part is fetched here, so there is nothing to read ahead.
         self._tasks = tasks
         self._arrays = part.request().result()
         self._counts = self._arrays["counts"].astype(np.int64)
         self._firsts = starts(self._counts)
 
     def sizes(self) -> np.ndarray:
-        """The nodes and the directed edges of each."""
+        """Returns the numbers of nodes and of directed edges in each graph."""
         return self._counts[self.locate(np.arange(len(self)))[1]] * (1, 2)
 
     def in_shards(self, shard: Shard) -> Self:
+        """Returns a source that loads each pack of graphs as one shard of this capacity."""
         source, index, number = copy.copy(self), np.dtype(np.int32), np.dtype(np.float32)
         source.fields = {
             "inputs/nodes": ((shard.nodes + 1, ATOM_FEATURES), number),
@@ -85,7 +92,7 @@ class OgbgSource(Table):
         return _OgbgLoad(self, indices)
 
     def collate(self, block: Arrays, first_row: int) -> Arrays:
-        """The shards of a batch become one list of graphs."""
+        """Joins the shards of each batch into one list of graphs, and renumbers their nodes."""
         _, shards, nodes, _ = block["inputs/nodes"].shape
         offsets = nodes * np.arange(first_row, first_row + shards, dtype=np.int32)[:, None]
         ends = {name: block[name] + offsets for name in ("inputs/senders", "inputs/receivers")}
@@ -95,6 +102,7 @@ class OgbgSource(Table):
         }
 
     def load_shard(self, graphs: np.ndarray, out: Arrays) -> None:
+        """Fills one shard's arrays with these graphs. An extra graph takes up the unused room."""
         (atoms, bonds), (first_atoms, first_bonds) = self._counts[graphs].T, self._firsts[graphs].T
         for name, sizes, padded in (("n_node", atoms, "nodes"), ("n_edge", 2 * bonds, "edges")):
             padding = len(out[f"inputs/{padded}"]) - sizes.sum()
@@ -131,7 +139,7 @@ class _OgbgLoad(Load):
 
 
 def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:
-    """The arrays of a part, with only these graphs."""
+    """Returns the arrays of a part with only these graphs, in this order."""
     counts = arrays["counts"].astype(np.int64)
     atoms, bonds = map(ranges, starts(counts)[graphs].T, counts[graphs].T)
     rows = {"counts": graphs, "labels": graphs, "atoms": atoms, "bonds": bonds, "bond_ends": bonds}
@@ -139,6 +147,7 @@ def reordered(arrays: Arrays, graphs: np.ndarray) -> Arrays:
 
 
 def open_ogbg(data: DataOptions) -> Splits:
+    """Opens the train, validation and test splits."""
     prepared = open_prepared(data, "ogbg", dict.fromkeys(SPLITS, _ARRAYS))
     train, validation, test = (OgbgSource(prepared.splits[split]) for split in SPLITS)
     tasks = train.parts[0].shapes["labels"][1]
@@ -147,7 +156,7 @@ def open_ogbg(data: DataOptions) -> Splits:
 
 
 def fake_ogbg(split: str, count: int) -> OgbgSource:
-    """Rings of atoms, any one of which fits the smallest shard."""
+    """Returns `count` random rings of atoms for --fake_data. Each fits the smallest shard."""
     integers = functools.partial(rng.fake_integers, split)
     sizes = NODES_PER_GRAPH - integers("sizes", 0, 8, _FAKE_GRAPHS)
     atom = ranges(np.zeros_like(sizes), sizes)

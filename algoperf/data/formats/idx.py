@@ -16,11 +16,12 @@ _MAX_BYTES = 1 << 30
 
 
 def find_folder(candidates: Sequence[Location]) -> Location | None:
+    """Returns the first of the folders that holds the training images, or None."""
     return next((folder for folder in candidates if _find(folder, "train-images-idx3")), None)
 
 
 def read_examples(folder: Location, prefix: str) -> Arrays:
-    """The images ([N, H, W, 1] uint8) and labels of the files that start with 'train' or 't10k'."""
+    """Returns the images, as [N, H, W, 1] uint8, and their labels. `prefix` is train or t10k."""
     images = _read(folder, f"{prefix}-images-idx3", rank=3)
     labels = _read(folder, f"{prefix}-labels-idx1", rank=1)
     if len(images) != len(labels):
@@ -36,6 +37,7 @@ def has_examples(folder: Location, prefix: str) -> bool:
 
 
 def _find(folder: Location, stem: str) -> Location | None:
+    """Returns the file with this stem, compressed or not, or None if it is missing."""
     # Some unpacking tools turn the last dash before "idx" into a dot.
     stems = (stem, stem.replace("-idx", ".idx"))
     paths = (folder / f"{name}-ubyte{suffix}" for suffix in ("", ".gz") for name in stems)
@@ -43,12 +45,13 @@ def _find(folder: Location, stem: str) -> Location | None:
 
 
 def _read(folder: Location, stem: str, rank: int) -> np.ndarray:
+    """Returns the array in an IDX file, which must hold bytes and have `rank` axes."""
     path = _find(folder, stem)
     if path is None:
         raise UsageError(f"{folder} lacks {stem}-ubyte.gz; docs/data.md says where to get it.")
     try:
         with path.open("rb") as raw:
-            # Browsers unpack a download and keep its name, so the content decides.
+            # Browsers may unpack a download and keep its .gz name, so we look at the content.
             is_packed = raw.read(2) == b"\x1f\x8b"
             raw.seek(0)
             file = gzip.GzipFile(fileobj=raw) if is_packed else raw

@@ -1,7 +1,8 @@
-"""The prepared form of a data set: arrays in files that are mapped from disk.
+"""Reads the prepared form of a data set: arrays in files that are mapped from disk.
 
 `index.json` lists the *parts* of each split. A part is one file of raw little-endian arrays, and
-the index has the type, shape and offset of each. `prepare/tables.py` writes them.
+the index has the type, shape and offset of each array. A *table* is a source whose examples are the
+rows of some parts. `prepare/tables.py` writes this format.
 """
 
 import abc
@@ -38,6 +39,8 @@ MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
 
 
 class Part(abc.ABC):
+    """Some named arrays that together hold `rows` consecutive examples of a split."""
+
     rows: int
     checksum: int
     shapes: Mapping[str, tuple[int, ...]]
@@ -45,17 +48,20 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def request(self) -> Request[Arrays]:
-        """Starts any download, which lasts as long as the result is held."""
+        """Asks for all of the part's arrays. In a bucket, this starts the file's download."""
 
     @abc.abstractmethod
     def request_rows(self, name: str, rows: range | None = None) -> Request[np.ndarray]:
         """Asks for consecutive rows of one array, or for all its rows. Nothing else is read."""
 
     def problem(self) -> str | None:
+        """Returns a message if the part is unreadable or fails its checksum, and otherwise None."""
         return None
 
 
 class MemoryPart(Part):
+    """A part whose arrays are in memory, as those of fake data are."""
+
     def __init__(self, rows: int, arrays: Arrays) -> None:
         self.rows, self.checksum, self._arrays = rows, checksum_of(*arrays.values()), arrays
         self.shapes = {name: array.shape for name, array in arrays.items()}
@@ -69,11 +75,14 @@ class MemoryPart(Part):
 
 
 class FilePart(Part):
-    """It is mapped anew for each load, so a run holds neither its file nor the pages it read."""
+    """A part in a file, on disk or in a bucket. `entry` is its description in the index.
+
+    The file is mapped anew for each load, so a run keeps neither the file nor its pages open.
+    """
 
     def __init__(self, folder: Location, entry: Mapping[str, Any], info: ObjectInfo | None) -> None:
         if not _PART_NAME.fullmatch(entry["file"]):
-            raise ValueError(f"{entry['file']!r} is no name of a part")
+            raise ValueError(f"{entry['file']!r} is not a valid file name for a part")
         self.path, self._info = folder / entry["file"], info
         self.is_remote = isinstance(folder, BucketPath)
         self.rows, self.checksum, self._size = (
@@ -92,6 +101,7 @@ class FilePart(Part):
                 raise ValueError(f"{entry['file']} cannot hold its array {name}")
 
     def require_whole(self) -> None:
+        """Raises `UsageError` unless the file exists and has the size that the index gives."""
         if isinstance(self.path, Path):
             self._require_size(
                 self.path.stat().st_size if self.path.is_file() else None, self._size
@@ -145,6 +155,7 @@ class FilePart(Part):
         return self.path.start_download(self._info, span)
 
     def _read(self, path: Path, size: int, span: range | None = None) -> bytes | mmap.mmap:
+        """Maps a local file that must have this size, or reads only the bytes in `span`."""
         try:
             with path.open("rb") as file:
                 self._require_size(file.seek(0, 2), size)
@@ -188,13 +199,16 @@ class _RowsRequest(Request[np.ndarray]):
 
 @dataclass(frozen=True)
 class Prepared:
+    """A prepared data set that has been opened, with the parts of each of its splits."""
+
     folder: Location
     splits: Mapping[str, Sequence[Part]]
-    unofficial: tuple[str, ...]  # What `data prepare` knew of the raw files.
+    unofficial: tuple[str, ...]  # How `data prepare` found the raw files to be unofficial.
 
     def as_splits(
         self, train: Source, validation: Source, test: Source | None, *remarks: str
     ) -> Splits:
+        """Returns the sources as `Splits`. `remarks` are further reasons for being unofficial."""
         facts = {"layout": "prepared tables", "folder": str(self.folder.absolute())}
         remarks = (*self.unofficial, *remarks)
         return Splits(
@@ -203,7 +217,10 @@ class Prepared:
 
 
 def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]]) -> Prepared:
-    """`splits` has the names of each one's arrays."""
+    """Finds a prepared data set in --data_dir, and checks that none of its files is missing.
+
+    `splits` gives the names of the arrays that each split's parts must have.
+    """
     root = data.data_dir
     data_dir_flag = f" --data_dir={root}" if isinstance(root, Path) else ""
     command = f"algoperf data prepare --{dataset}{data_dir_flag}"
@@ -225,6 +242,7 @@ def open_prepared(data: DataOptions, dataset: str, splits: Mapping[str, set[str]
 def _read_index(
     folder: Location, dataset: str, splits: Mapping[str, set[str]]
 ) -> tuple[dict[str, list[FilePart]], tuple[str, ...]]:
+    """Returns the parts of each split, and the index's reasons why the data is unofficial."""
     path = folder / INDEX_FILE
     listing = folder.listing() if isinstance(folder, BucketPath) else {}
     try:
@@ -250,7 +268,11 @@ def _read_index(
 
 
 class Table(Source):
-    """The rows of some parts. They are held as *spans*, so billions of them cost no memory."""
+    """A source whose examples are rows of some parts.
+
+    The rows are held as *spans*, which are runs of consecutive rows in one part. So a table of
+    billions of rows takes almost no memory, and neither does a section of it.
+    """
 
     is_mapped = True
 
@@ -267,32 +289,35 @@ class Table(Source):
         return checksum_of(np.array([part.checksum for part in self.parts]), self._spans)
 
     def at_most(self, count: int) -> Self:
-        """The first ones, since the order of a table means something."""
+        """Returns a table of the first `count` examples, since a table's stored order matters."""
         return self.section(0, count)
 
     def select(self, indices: np.ndarray) -> Self:
         return self._with_spans(np.stack([*self.locate(indices), np.ones_like(indices)], axis=1))
 
     def section(self, start: int, stop: int) -> Self:
+        """Returns a table of the examples from `start` up to `stop`."""
         numbers, firsts, counts = self._spans.T
         starts = self.span_ends - counts
         low, high = (np.clip(edge - starts, 0, counts) for edge in (start, stop))
         return self._with_spans(np.stack([numbers, firsts + low, high - low], axis=1)[high > low])
 
     def with_spans_in(self, order: np.ndarray) -> Self:
+        """Returns a table with the spans in this order. A new table has one span for each part."""
         return self._with_spans(self._spans[order])
 
     def repeated_to(self, count: int) -> Self:
+        """Returns a table that repeats these examples until it has `count` of them."""
         return self._with_spans(np.tile(self._spans, (count // len(self) + 1, 1))).at_most(count)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The number of each one's part, and its row there."""
+        """Returns the number of each example's part, and its row in that part."""
         spans = np.searchsorted(self.span_ends, indices, side="right")
         numbers, firsts, counts = self._spans[spans].T
         return numbers, firsts + counts + indices - self.span_ends[spans]
 
     def problems(self, advance: Callable[[int], None]) -> Iterator[str]:
-        """Compares each part with its checksum."""
+        """Yields a message for each damaged part, and reports the rows checked to `advance`."""
         for number, _, count in self._spans.tolist():
             yield from filter(None, [self.parts[number].problem()])
             advance(count)
@@ -303,12 +328,12 @@ class Table(Source):
         return table
 
     def _set_spans(self, spans: np.ndarray) -> None:
-        self._spans = spans  # For each, the number of a part, a first row and a count.
+        self._spans = spans  # Each row has a part's number, a first row in it, and a count.
         self.span_ends = np.cumsum(spans[:, 2])
 
 
 class RowTable(Table):
-    """One whose examples are all of one size."""
+    """A table whose examples all have the same size, so that runs of rows load as slices."""
 
     @abc.abstractmethod
     def load(self, arrays: Arrays, rows: slice, seeds: np.ndarray | None, out: Arrays) -> None:
@@ -319,7 +344,7 @@ class RowTable(Table):
         return _RowLoad(self, runs, seeds)
 
     def _runs(self, indices: np.ndarray) -> Iterator[tuple[int, slice, slice]]:
-        """Each run of consecutive rows: its part, its rows there, and its place in `indices`."""
+        """Yields each run of consecutive rows: its part, its rows there, and its output rows."""
         breaks = (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()
         for position, stop in itertools.pairwise([0, *breaks, len(indices)]):
             while position < stop:

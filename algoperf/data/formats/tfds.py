@@ -23,11 +23,14 @@ _MAX_SMALL_EXAMPLES = 1_000_000
 
 @dataclass(frozen=True)
 class TfdsDataset:
+    """One version of a TFDS data set, as its dataset_info.json describes it."""
+
     folder: Location
     config: str | None
-    splits: dict[str, tuple[list[str], list[int]]]  # The names and lengths of the shards.
+    splits: dict[str, tuple[list[str], list[int]]]  # Each split's shard names and lengths.
 
     def shards(self, split: str, *, check: bool = True) -> ShardStore:
+        """Returns the store of a split. With `check`, a missing shard is an error at once."""
         if split not in self.splits or not sum(self.splits[split][1]):
             raise UsageError(f"{self.folder / INFO_FILE} has no examples in a split named {split}.")
         names, lengths = self.splits[split]
@@ -40,7 +43,7 @@ class TfdsDataset:
         return ShardStore(self.folder, names, lengths)
 
     def class_names(self) -> list[str]:
-        """In the order of their labels, if it lists them."""
+        """Returns the classes' names in the order of their labels, if the data set lists them."""
         if not (path := self.folder / LABELS_FILE).is_file():
             return []
         with path.open("rb") as file:
@@ -48,10 +51,13 @@ class TfdsDataset:
         return [name for name in map(str.strip, lines) if name]
 
     def decoded(self, split: str, shape: tuple[int, int, int]) -> Arrays:
-        """All of a split of small images, in the order of its records."""
+        """Decodes a whole split of small images into memory, in the order of its records."""
         store = self.shards(split)
         if len(store) > _MAX_SMALL_EXAMPLES:
-            raise UsageError(f"{self.folder} has over {_MAX_SMALL_EXAMPLES:,} {split} examples.")
+            raise UsageError(
+                f"{self.folder} has over {_MAX_SMALL_EXAMPLES:,} {split} examples, which is too "
+                "many to decode into memory. Check that --data_dir holds the right data set."
+            )
         examples = store.request(np.arange(len(store))).result()
         images, labels = np.empty((len(store), *shape), np.uint8), np.empty(len(store), np.int32)
         for row, example in enumerate(examples):
@@ -60,15 +66,16 @@ class TfdsDataset:
                 image = encoded.open_image(data)
                 if image.size != (shape[1], shape[0]):
                     raise ValueError(f"its image is {image.size}, not {shape[:2]}")
-                images[row] = np.array(image.convert("RGB" if shape[2] == 3 else "L")).reshape(
-                    shape
-                )
+                pixels = np.array(image.convert("RGB" if shape[2] == 3 else "L"))
+                images[row] = pixels.reshape(shape)
             except (*encoded.READ_ERRORS, OverflowError) as error:
                 raise example.error(error) from None
         return {"inputs": images, "targets": labels}
 
 
 def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
+    """Returns the file names of a split's `count` shards, by filling in TFDS's template."""
+
     def shard_name(index: int) -> str:
         values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
         values |= {"SHARD_INDEX": f"{index:05}", "NUM_SHARDS": f"{count:05}"}
@@ -79,7 +86,11 @@ def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
 
 
 def find(root: Location, path: str) -> TfdsDataset | None:
-    """`path` is like imagenet_v2/matched-frequency. `root` may be above it, or any part of it."""
+    """Returns the newest complete version of a data set under `root`, or None.
+
+    `path` is a name such as `imagenet_v2/matched-frequency`. `root` may be the folder above that
+    path, any folder along it, or the folder of one version.
+    """
     parts = path.split("/")
     for start in range(len(parts) + 1):
         folder = root / ("/".join(parts[start:]) or ".")
@@ -96,13 +107,15 @@ def find(root: Location, path: str) -> TfdsDataset | None:
             dataset = _read(version_folder)
             if dataset.config and parts[1:] not in ([], [dataset.config]):
                 raise UsageError(
-                    f"{version_folder} holds {dataset.config}, not {path}. Name that instead."
+                    f"{version_folder} holds {dataset.config}, not {path}. Give the folder that "
+                    f"holds {path}."
                 )
             return dataset
     return None
 
 
 def _read(folder: Location) -> TfdsDataset:
+    """Parses the dataset_info.json in a folder."""
     path = folder / INFO_FILE
     try:
         with path.open("rb") as file:
@@ -120,6 +133,7 @@ def _read(folder: Location) -> TfdsDataset:
 
 
 def _split(dataset: str, split: dict[str, Any]) -> tuple[list[str], list[int]]:
+    """Returns the names and the lengths of a split's shards, from its entry in the info file."""
     lengths = [int(length) for length in split.get("shardLengths", ())]
     if len(lengths) > MAX_SHARDS or sum(lengths) > MAX_EXAMPLES or min(lengths, default=0) < 0:
         raise ValueError(f"a split may have {MAX_SHARDS:,} shards and {MAX_EXAMPLES:,} examples")

@@ -1,7 +1,9 @@
-"""TFRecord files of tf.train.Example, with no TensorFlow. Damage raises ValueError.
+"""Reads and writes TFRecord files of tf.train.Example, without TensorFlow.
 
-A record is a length, its checksum, a payload and its checksum. The payload is the protobuf
-{1: features {1: entry {1: key, 2: value {1: bytes | 2: floats | 3: integers {1: ...}}}}}.
+Damaged data raises `ValueError`. A record is a length, its checksum, a payload and its checksum.
+The payload is this protobuf, in which the numbers are those of the fields:
+
+    {1: features {1: entry {1: key, 2: value {1: bytes | 2: floats | 3: integers {1: ...}}}}}
 """
 
 import itertools
@@ -15,10 +17,12 @@ MAX_BYTES = 128 << 20
 
 _HEADER, _FOOTER = 12, 4
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
-_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+_FIXED_SIZES = {1: 8, 5: 4}  # The size in bytes of each protobuf wire type that has a fixed one.
 
 
 def encode(features: Mapping[str, bytes | int]) -> bytes:
+    """Returns one whole record that holds these features."""
+
     def entry(key: str, value: bytes | int) -> bytes:
         list_field, body = (
             (_INT64_LIST, wire.varint(value)) if isinstance(value, int) else (_BYTES_LIST, value)
@@ -30,7 +34,10 @@ def encode(features: Mapping[str, bytes | int]) -> bytes:
 
 
 def boundaries(read: Callable[[int, int], bytes], size: int, expected: int) -> np.ndarray:
-    """Where each record of a shard starts, and the last one ends. `read` takes (count, offset)."""
+    """Returns the offset at which each record of a shard starts, and then the shard's size.
+
+    `read(count, offset)` must return bytes of the shard. Only the records' headers are read.
+    """
     offsets = [0]
     while (offset := offsets[-1]) < size and len(offsets) <= expected:
         try:
@@ -46,6 +53,7 @@ def boundaries(read: Callable[[int, int], bytes], size: int, expected: int) -> n
 
 
 def _record_size(header: bytes) -> int:
+    """Checks a record's header, and returns the size of the whole record."""
     if len(header) < _HEADER:
         raise ValueError("it is cut short")
     if wire.checksum(header[:8]) != header[8:_HEADER]:
@@ -56,12 +64,13 @@ def _record_size(header: bytes) -> int:
 
 
 def records(shard: bytes, expected: int) -> Iterator[bytes]:
+    """Yields each record of a shard that is in memory, and that must have `expected` of them."""
     edges = boundaries(lambda count, offset: shard[offset : offset + count], len(shard), expected)
     return (shard[start:end] for start, end in itertools.pairwise(edges))
 
 
 class Example:
-    """A record's features. One that is absent, or of another kind, is an empty list."""
+    """The features in one record. A feature that is missing or of another type reads as empty."""
 
     def __init__(self, record: bytes) -> None:
         if _record_size(record) != len(record):
@@ -88,6 +97,7 @@ class Example:
         return values
 
     def _list_values(self, key: str, list_field: int) -> list[memoryview]:
+        """Returns the raw values of a feature, if its list is of the type `list_field`."""
         features = self._features.get(key.encode(), ())
         lists = (value_list for feature in features for value_list in _values(feature, list_field))
         return [value for value_list in lists for value in _values(value_list, 1)]
@@ -102,7 +112,10 @@ def image_and_label(record: bytes) -> tuple[bytes, int]:
 
 
 def _values(message: memoryview, field_number: int) -> Iterator[memoryview]:
-    """The bytes of each field that has this number. So integers may be packed or not."""
+    """Yields the bytes of each field of a protobuf message that has this number.
+
+    Joining them gives the same bytes whether a list of numbers was written packed or not.
+    """
     offset = 0
     while offset < len(message):
         tag, start = _varint(message, offset)
@@ -120,6 +133,7 @@ def _values(message: memoryview, field_number: int) -> Iterator[memoryview]:
 
 
 def _varint(data: memoryview, offset: int) -> tuple[int, int]:
+    """Returns the protobuf varint at `offset`, and the offset that follows it."""
     value = 0
     for count, byte in enumerate(data[offset : offset + 10]):
         value |= (byte & 0x7F) << 7 * count

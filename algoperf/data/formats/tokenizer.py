@@ -1,4 +1,4 @@
-"""A SentencePiece tokenizer, which is kept in the prepared tables as a split of its own."""
+"""Trains and loads SentencePiece tokenizers. Prepared data stores one as a split of its own."""
 
 import io
 import string
@@ -10,13 +10,13 @@ import numpy as np
 from algoperf.data.formats.tables import Prepared
 from algoperf.errors import UsageError, import_optional
 
-UNKNOWN, START, END = 0, 1, 2  # The first doubles as padding.
+UNKNOWN, START, END = 0, 1, 2  # UNKNOWN is also the id of padding.
 SPLIT = "tokenizer"
-IN_TABLES = {SPLIT: {"model"}}  # For `open_prepared`.
+IN_TABLES = {SPLIT: {"model"}}  # The tokenizer's split and its array, for `open_prepared`.
 
 
 class Vocabulary(Protocol):
-    """All that an eval needs of a tokenizer."""
+    """The part of a tokenizer that an eval needs: its size, and turning ids into text."""
 
     def __len__(self) -> int: ...
 
@@ -24,42 +24,51 @@ class Vocabulary(Protocol):
 
 
 class Tokenizer:
+    """A SentencePiece model. `model` is its file's content, and `origin` names it in errors."""
+
     def __init__(self, model: bytes, origin: object) -> None:
-        """`model` is the content of a model file, and `origin` names it in errors."""
         self.model = model
         self._processor = import_optional("The tokenizer", "sentencepiece").SentencePieceProcessor()
         try:
             self._processor.LoadFromSerializedProto(model)
         except RuntimeError:
             raise UsageError(
-                f"{origin} is no SentencePiece model. Restore it, or move it away to have one made."
+                f"{origin} is no SentencePiece model. Restore it, or move it away so that "
+                "`algoperf data prepare` trains a new one."
             ) from None
         special = self._processor.unk_id(), self._processor.bos_id(), self._processor.eos_id()
         if special != (UNKNOWN, START, END) or len(self) > 1 << 16:
             raise UsageError(
                 f"{origin} has {len(self):,} pieces, and the ids {special} for unknown, start and "
-                "end. It may have 65,536, and needs (0, 1, 2). Move it away, to have one made."
+                "end. A tokenizer may have at most 65,536 pieces, and those ids must be (0, 1, 2). "
+                "Move it away, so that `algoperf data prepare` trains a new one."
             )
 
     def __len__(self) -> int:
         return self._processor.get_piece_size()
 
     def encode(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
-        """Each ends with END, and has no START."""
+        """Returns the ids of each text, which end with END and have no START."""
         return self._processor.encode(list(texts), add_eos=True, num_threads=threads)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """START and END vanish. A model's ids beyond a small tokenizer's count as unknown."""
+        """Returns the text for these ids, leaving out START and END.
+
+        A model can have more outputs than the tokenizer has pieces. Such ids count as UNKNOWN.
+        """
         size = len(self)
         return self._processor.decode([int(n) if n < size else UNKNOWN for n in ids])
 
     def as_arrays(self) -> list[tuple[str, np.ndarray]]:
-        """For the one part of SPLIT."""
+        """Returns the model as the arrays of the single part in the tokenizer's split."""
         return [("model", np.frombuffer(self.model, np.uint8))]
 
 
 def train(lines: Iterable[str], vocab_size: int) -> Tokenizer:
-    """With the benchmark's settings. Too little text gives fewer pieces, where it would fail."""
+    """Trains a tokenizer with the benchmark's settings.
+
+    If the text is too short for `vocab_size` pieces, the tokenizer has fewer instead of failing.
+    """
     trainer = import_optional("The tokenizer", "sentencepiece").SentencePieceTrainer
     try:
         trainer.train(
@@ -77,7 +86,7 @@ def train(lines: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def from_tables(prepared: Prepared) -> Tokenizer:
-    """It is small, so each run compares it with its checksum."""
+    """Returns a prepared data set's tokenizer. It is small, so every run tests its checksum."""
     part = prepared.splits[SPLIT][0]
     if problem := part.problem():
         raise UsageError(problem)
@@ -87,7 +96,7 @@ def from_tables(prepared: Prepared) -> Tokenizer:
 
 
 class FakeTokenizer:
-    """For fake data, which has no tokenizer. Each id is a word of its own."""
+    """Stands in for a tokenizer with fake data, by spelling each id as a word of its own."""
 
     def __init__(self, size: int) -> None:
         self._size = size

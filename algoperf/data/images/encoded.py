@@ -1,4 +1,4 @@
-"""An image as it is stored: a file, or a record in a shard, on disk or in memory."""
+"""Reads an image's stored bytes, from a file or from a record in a shard, and opens them."""
 
 import io
 import os
@@ -14,18 +14,21 @@ MAX_BYTES = tfrecord.MAX_BYTES
 MAX_PIXELS = 80_000_000
 WHOLE_FILE = IN_RECORD = -1
 
-# Content decides among these, not the name. Others stay off: Pillow hands EPS to an interpreter.
+# A file's content, not its name, decides which of these it is. Pillow's other formats are turned
+# off, because it would hand an EPS file to an external interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 READ_ERRORS = (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError)
 
 
 class EncodedImage(NamedTuple):
-    path: bytes  # If there is `content`, this only names it.
-    content: bytes | None
+    """Says where the bytes of one image are. The C kernel reads the same fields, in this order."""
+
+    path: bytes  # The file to read. If `content` is set, the path is used only in errors.
+    content: bytes | None  # The whole file or shard, if it has been downloaded into memory.
     offset: int
-    size: int  # Or WHOLE_FILE.
-    label: int  # Or IN_RECORD.
-    copy_of: bytes | None = None  # The URL, if `path` is in the disk cache.
+    size: int  # The number of bytes from `offset` on, or WHOLE_FILE.
+    label: int  # IN_RECORD means that the bytes are a TFRecord with the image and its label.
+    copy_of: bytes | None = None  # The object's URL, if `path` is its copy in the disk cache.
 
     @property
     def name(self) -> str:
@@ -33,7 +36,7 @@ class EncodedImage(NamedTuple):
         return f"{os.fsdecode(self.copy_of)} (or its cached copy, {path})" if self.copy_of else path
 
     def read(self) -> tuple[bytes, int]:
-        """The image's bytes, and its label."""
+        """Returns the image's encoded bytes and its label."""
         if self.content is not None:
             data = self.content[self.offset : self.offset + self.size]
         else:
@@ -41,6 +44,7 @@ class EncodedImage(NamedTuple):
         return tfrecord.image_and_label(data) if self.label == IN_RECORD else (data, self.label)
 
     def error(self, reason: object) -> UsageError:
+        """Returns an error that names this image and says why it cannot be read."""
         name = self.name
         if self.label == IN_RECORD:
             return UsageError(
@@ -53,7 +57,7 @@ class EncodedImage(NamedTuple):
 
 
 def _read_file(path: bytes, offset: int, size: int) -> bytes:
-    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must fail, not hang.
+    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe must fail, and not hang.
     try:
         size = os.fstat(file).st_size if size == WHOLE_FILE else size
         if size > MAX_BYTES:
@@ -64,19 +68,26 @@ def _read_file(path: bytes, offset: int, size: int) -> bytes:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """In RGB or grey. EXIF orientation and colour profiles are ignored, as in the benchmark."""
+    """Opens an image in RGB or greyscale.
+
+    As in the benchmark, EXIF orientation and colour profiles are ignored.
+    """
     image = _read_header(data)
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
 def check_whole(data: bytes) -> None:
-    """Quickly, for a JPEG that ends as it should. Only decoding would show other damage."""
+    """Raises one of `READ_ERRORS` if an image is truncated or has an unreadable header.
+
+    For speed, a JPEG that ends with its end marker is not decoded, so damage inside it is missed.
+    """
     image = _read_header(data)
     if not (image.format == "JPEG" and data.endswith(b"\xff\xd9")):
         image.load()
 
 
 def _read_header(data: bytes) -> Image.Image:
+    """Opens an image without decoding its pixels, and refuses one that is too large."""
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(

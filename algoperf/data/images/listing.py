@@ -19,7 +19,8 @@ from algoperf.storage.paths import BucketPath, Location, names_in
 
 FORMAT_VERSION = 1
 
-# Of one class folder: "files", a "stamp" of its state, and in a bucket "sizes" and "tags".
+# The index's entry for one class folder. It has the names of the "files", and a "stamp" that shows
+# whether the entry is still current. In a bucket, it also has the files' "sizes" and "tags".
 Entry: TypeAlias = dict[str, Any]
 
 _SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp")
@@ -34,7 +35,10 @@ def is_image(name: str) -> bool:
 
 
 def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
-    """Classes and files are sorted."""
+    """Returns the entry of each class folder, with the classes and their files sorted by name.
+
+    Entries that are still current come from the index in the cache folder, which is then updated.
+    """
     name = hashlib.sha256(os.fsencode(str(folder.absolute()))).hexdigest()[:32]
     path = options.cache_dir / "indexes" / f"{name}.json"
     indexed = {} if options.verifying else _read_index(path)
@@ -54,12 +58,16 @@ def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
                 }
                 file.write(json.dumps(index))
         except OSError as error:
-            logging.info("No index of %s is kept (%s); --cache_dir sets where.", folder, error)
+            message = (
+                "The list of files in %s cannot be cached (%s), so the next run will list them "
+                "again. --cache_dir chooses another folder for the cache."
+            )
+            logging.info(message, folder, error)
     return classes
 
 
 def _read_index(path: Path) -> dict[str, Entry]:
-    """It is only a cache, so one that is damaged or of another version is made again."""
+    """Returns the entries in an index, or none if it is missing, damaged or of another version."""
     with contextlib.suppress(
         OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError
     ):
@@ -73,6 +81,7 @@ def _read_index(path: Path) -> dict[str, Entry]:
 
 
 def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Returns each class's entry, and lists only the folders that changed since being indexed."""
     classes = {}
     try:
         for name in names_in(folder):
@@ -90,7 +99,10 @@ def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry
 
 
 def _stamp(folder: Path) -> list[int] | None:
-    """None if it changed so lately that another change could get the same time."""
+    """Returns a folder's inode and times, which change when a file is added or removed.
+
+    It returns None if the folder changed so recently that another change could get the same time.
+    """
     status = folder.stat()
     tick_ns = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
     is_settled = time.time_ns() - status.st_ctime_ns > tick_ns
@@ -98,6 +110,7 @@ def _stamp(folder: Path) -> list[int] | None:
 
 
 def _list_in_bucket(folder: BucketPath, indexed: dict[str, Entry]) -> dict[str, Entry]:
+    """Returns the index if it is recent and a random sample of it is right, or else lists anew."""
     children = folder.listing()
     names = sorted(
         name
@@ -118,6 +131,7 @@ def _list_in_bucket(folder: BucketPath, indexed: dict[str, Entry]) -> dict[str, 
 
 
 def _list_class_folders(folder: BucketPath, names: Sequence[str]) -> dict[str, Entry]:
+    """Lists these class folders of a bucket, all at once, and returns their entries."""
     classes = {}
     listings = folder.bucket.listings((folder / name).key for name in names)
     for name, listing in zip(names, listings, strict=True):

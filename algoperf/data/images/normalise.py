@@ -1,7 +1,7 @@
-"""The last stage of image input, which runs on the device: normalisation and mixup.
+"""Normalises images and applies mixup. This last stage of image input runs on the device.
 
-The formulas are arranged so that fusing a multiply with an add cannot change a bit, which is what
-makes batches identical across frameworks and compilers.
+The formulas are arranged so that fusing a multiply with an add cannot change a bit. That is what
+makes the batches identical across frameworks and compilers.
 """
 
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from algoperf.spec import Batch, Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Normalise:
-    mean: tuple[float, ...]  # By channel, in the units of the stored pixels.
+    """Turns uint8 images into normalised floats, after blending them if the batch has `mixup`."""
+
+    mean: tuple[float, ...]  # One value for each channel, in the units of the stored pixels.
     stddev: tuple[float, ...]
     num_classes: int
 
     def __call__(self, ops: ArrayOps, block: Batch) -> Batch:
-        """Takes one batch or a block of them, whichever the `ops` are made for."""
+        """Returns the finished batch, or block of batches if that is what `ops` is made for."""
         block = dict(block)
         images, scale = ops.float_images(block["inputs"]), 1
         if (weight := block.pop("mixup", None)) is not None:
@@ -36,4 +38,5 @@ class Normalise:
 
 
 def _mix(ops: ArrayOps, array: Tensor, weight: Tensor) -> Tensor:
+    """Returns the blend of each row with the one before it, multiplied by `MIXUP_SCALE`."""
     return weight * array + (MIXUP_SCALE - weight) * ops.previous_row(array)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-DRAWS = 8  # For each of the two ops: which one, a sign, and a place.
+DRAWS = 8  # Each of the two ops takes four random numbers: which op, a sign, an x and a y.
 
 _GREY = (128, 128, 128)
 _ENHANCE = 1.9
@@ -16,25 +16,30 @@ _SOLARIZE_ADD = [value + 110 if value < 128 else value for value in range(256)] 
 
 
 class Draw(NamedTuple):
+    """The random choices for one op: its direction, and a position as two numbers in [0, 1)."""
+
     sign: int
     u_left: float
     u_top: float
 
 
 Op: TypeAlias = Callable[[Image.Image, Draw], Image.Image]
-Move: TypeAlias = Callable[[Image.Image, int, Any], Image.Image]  # Takes a sign and a fill.
+# A move is a geometric op. It takes an image, a sign, and the value for pixels that it uncovers.
+Move: TypeAlias = Callable[[Image.Image, int, Any], Image.Image]
 
 
 def _pixels(at_224: int, size: int) -> int:
-    """Distances shrink with the image, or they would blank a small one."""
+    """Scales a distance meant for images of 224 pixels to `size`, so that none is blanked out."""
     return round(at_224 * size / 224)
 
 
 def cutout_half(size: int) -> int:
+    """Returns how far the cutout square reaches from its centre, in an image of this size."""
     return _pixels(40, size)
 
 
 def _cutout(image: Image.Image, draw: Draw) -> Image.Image:
+    """Paints a grey square at a random position."""
     half = cutout_half(image.width)
     # Near the top or left edge the square is moved in, not clipped: the benchmark's quirk.
     left, top = (int(max(0, 1 + u * (image.width - 1) - half)) for u in (draw.u_left, draw.u_top))
@@ -90,6 +95,7 @@ OPS: dict[str, Op] = {
 
 
 def apply(image: Image.Image, uniforms: Sequence[float]) -> Image.Image:
+    """Applies two random ops to an image. `uniforms` has the `DRAWS` numbers that choose them."""
     ops = list(OPS.values())
     for u_op, u_sign, u_left, u_top in (uniforms[:4], uniforms[4:DRAWS]):
         image = ops[int(u_op * len(ops))](image, Draw(1 if u_sign < 0.5 else -1, u_left, u_top))

@@ -1,4 +1,4 @@
-"""A source of photographs, decoded by the kernel or by Pillow. Both give the same bytes."""
+"""A source of images, which the C kernel or Pillow decodes. Both give the same bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ _MAX_DECLINED_IN_THREAD = 2
 
 
 def choose_kernel(decoder: str) -> Kernel | None:
+    """Returns the C kernel, or None if Pillow is to decode, as the flag --decoder asks."""
     kernel_or_reason = None if decoder == "pillow" else kernel.find()
     if not isinstance(kernel_or_reason, str):
         return kernel_or_reason
@@ -35,6 +36,8 @@ def choose_kernel(decoder: str) -> Kernel | None:
 
 
 class ImageSource(Source):
+    """The images of a store, decoded and transformed into square uint8 crops, with their labels."""
+
     needs_decoding = True
 
     def __init__(
@@ -104,7 +107,10 @@ class _ImageLoad(Load):
 
 
 def _cut_out(example: EncodedImage) -> tuple[EncodedImage, EncodedImage]:
-    """To be read, and to be named in an error. A whole shard must not go to another process."""
+    """Returns an image with only its own bytes, and a copy without bytes to name it in errors.
+
+    Without this, a downloaded shard would be sent whole to a worker process.
+    """
     if example.content is None:
         return example, example
     content = example.content[example.offset : example.offset + example.size]

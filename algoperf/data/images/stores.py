@@ -1,4 +1,4 @@
-"""Where the encoded images of a split lie: in files or in shards, on disk or in a bucket."""
+"""Finds a split's encoded images, which are in files or in shards, on disk or in a bucket."""
 
 import abc
 import functools
@@ -25,7 +25,9 @@ _FILES_MEASURED = 256
 
 
 class ImageStore(abc.ABC):
-    layout: str
+    """The encoded images of one split, by index. `Source` explains the last two attributes."""
+
+    layout: str  # How the images are stored, in words for the trial's records.
     folder: Location
     examples_ahead = 0
     shard_ends: np.ndarray | None = None
@@ -35,19 +37,20 @@ class ImageStore(abc.ABC):
 
     @abc.abstractmethod
     def checksum(self) -> int:
-        """Of the names and labels, and of the sizes of a sample of the files."""
+        """Returns a checksum of how the examples are laid out, and of some of the files' sizes."""
 
     @abc.abstractmethod
     def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
-        """Starts any downloads. They last as long as the function that waits for them."""
+        """Asks for these images. In a bucket, this starts their downloads."""
 
 
 def _sample(files: int) -> slice:
+    """Returns a slice that picks at most `_FILES_MEASURED` evenly spaced files."""
     return np.s_[:: 1 + files // _FILES_MEASURED]
 
 
 def _file_size(path: bytes) -> int:
-    """Reading it will say what is wrong with one that has none."""
+    """Returns a file's size, or 0 if that fails. Reading the file will report the problem."""
     try:
         return os.path.getsize(path)
     except OSError:
@@ -55,6 +58,7 @@ def _file_size(path: bytes) -> int:
 
 
 def _downloaded(file: EncodedImage, download: Download | None, pool: WorkerPool) -> EncodedImage:
+    """Waits for a file's download, if it has one, and returns where its bytes now are."""
     if download is None:
         return file
     content = pool.wait(download.future)
@@ -64,6 +68,8 @@ def _downloaded(file: EncodedImage, download: Download | None, pool: WorkerPool)
 
 
 class FileStore(ImageStore):
+    """Images that are stored one to a file, in a folder for each class."""
+
     layout = "class folders"
 
     def __init__(
@@ -72,7 +78,7 @@ class FileStore(ImageStore):
         self.folder = folder.absolute()
         self._prefix = os.fsencode(f"{self.folder}/")
         nonempty = {name: entry for name, entry in classes.items() if entry["files"]}
-        # Arrays, because the garbage collector would walk lists of a million names.
+        # The names are in an array, since the garbage collector would walk a list of a million.
         self.names = np.concatenate(
             [
                 np.array([os.fsencode(f"{name}/{file}") for file in entry["files"]])
@@ -134,6 +140,8 @@ class _FileRequest(Request[list[EncodedImage]]):
 
 
 class ShardStore(ImageStore):
+    """Images that are stored as records in TFRecord shards. `lengths` counts each one's records."""
+
     layout = "TFDS records"
 
     def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
@@ -147,7 +155,8 @@ class ShardStore(ImageStore):
         self.shard_ends = self._starts[1:]
         if isinstance(folder, BucketPath):
             self._listing = folder.listing()
-            # The lanes finish their shards together, and so need all the next ones at once.
+            # `TrainSampler` reads LANES shards side by side. They all end at about the same time,
+            # so all of their successors must be downloading by then.
             self.examples_ahead = max(_FILES_AHEAD, int(0.9 * LANES * len(self) / len(names)))
 
     def __len__(self) -> int:
@@ -172,7 +181,8 @@ class ShardStore(ImageStore):
     def _download(self, shard: int) -> Download | None:
         if not isinstance(self.folder, BucketPath):
             return None
-        placeholder = ObjectInfo(1, "")  # Reading it will say that it is gone.
+        # A shard that is not listed is requested anyway, so that the read reports it as missing.
+        placeholder = ObjectInfo(1, "")
         info = self._listing.get(self._names[shard]) or placeholder
         return (self.folder / self._names[shard]).start_download(info)
 
@@ -209,6 +219,7 @@ class _RecordRequest(Request[list[EncodedImage]]):
 
 
 def _record_boundaries(shard: EncodedImage, expected: int) -> np.ndarray:
+    """Returns the byte offsets between a shard's records, of which there must be `expected`."""
     try:
         if (content := shard.content) is not None:
             return tfrecord.boundaries(

@@ -1,4 +1,4 @@
-"""Crops, resizes and flips. docs/data.md defines the pixels."""
+"""Crops, resizes and flips images with Pillow and NumPy. docs/data.md defines the pixels."""
 
 import math
 from collections.abc import Sequence
@@ -28,9 +28,11 @@ class ImageTransform:
     aspect_range: tuple[float, float]
     use_randaugment: bool
 
+    # Training takes this many random numbers for an image: for the crop, the flip and RandAugment.
     DRAWS = _CROP_DRAWS + 1 + randaugment.DRAWS
 
     def for_training(self, image: Image.Image, uniforms: Sequence[float]) -> Image.Image:
+        """Crops at random, resizes, flips half of the time, and applies RandAugment if it is on."""
         image = image.crop(self.random_box(*image.size, uniforms))
         image = _resize(image, self.crop_size, self.crop_size).convert("RGB")
         if uniforms[_CROP_DRAWS] < 0.5:
@@ -40,6 +42,7 @@ class ImageTransform:
         return image
 
     def for_eval(self, image: Image.Image) -> Image.Image:
+        """Resizes the shorter side to `resize_size`, and crops the centre."""
         short = min(image.size)
         if max(image.size) > MAX_ASPECT_RATIO * short:
             raise ValueError(f"its sides, {image.size}, differ more than {MAX_ASPECT_RATIO}-fold")
@@ -49,6 +52,7 @@ class ImageTransform:
         return _resize(image, width, height).crop(box).convert("RGB")
 
     def random_box(self, width: int, height: int, uniforms: Sequence[float]) -> Box:
+        """Returns a crop of random area and aspect ratio, or a central one if ten tries fail."""
         (min_scale, max_scale), (min_aspect, max_aspect) = self.scale_range, self.aspect_range
         u_left, u_top, *tries = uniforms[:_CROP_DRAWS]
         for u_area, u_aspect in zip(tries[::2], tries[1::2], strict=True):
@@ -64,13 +68,14 @@ class ImageTransform:
 
 
 def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
-    # Pillow 13 orders its two passes by shape, which moves pixels by 1. Width first is the rule.
+    # We always resize the width first. In a single call, Pillow 13 would choose the order of its
+    # two passes from the image's shape, which changes some pixel values by 1.
     image = image.resize((width, image.height), Image.Resampling.BILINEAR)
     return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
 def shift_and_flip(images_BHWC: np.ndarray, seeds: np.ndarray, *, padding: int) -> np.ndarray:
-    """CIFAR's augmentation: pad with zeros, crop back at random, and flip half of the images."""
+    """Augments as for CIFAR: pads with zeros, crops back at random, and flips half the images."""
     u_top, u_left, u_flip = rng.uniforms(seeds, 3).T
     tops, lefts = ((u * (2 * padding + 1)).astype(int) for u in (u_top, u_left))
     padded = np.pad(images_BHWC, [(0, 0), (padding, padding), (padding, padding), (0, 0)])

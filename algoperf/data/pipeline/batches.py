@@ -1,4 +1,4 @@
-"""Batches on the device, in any framework: what finishes them, their structure, and their parts."""
+"""Works on batches that are already on the device, in any framework."""
 
 import sys
 from collections.abc import Callable
@@ -8,35 +8,36 @@ from algoperf.spec import Batch, Tensor
 
 
 class ArrayOps(Protocol):
-    """The few operations that frameworks spell differently."""
+    """The array operations that preprocessing on the device needs. Each back end has its own."""
 
     def float_images(self, pixels: Tensor) -> Tensor:
-        """A float32 copy, with the channels where the framework wants them."""
+        """Returns the pixels as a float32 copy, with the channels on the framework's usual axis."""
 
     def per_channel(self, values: tuple[float, ...]) -> Tensor:
-        """A float32 constant that broadcasts against `float_images`."""
+        """Returns a float32 constant that broadcasts against the result of `float_images`."""
 
     def previous_row(self, array: Tensor) -> Tensor:
-        """Each row replaced by the one before it in its batch, cyclically."""
+        """Replaces each row with the one before it in its batch. The first row gets the last."""
 
     def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
-        """As float32."""
+        """Returns the labels as one-hot rows of float32."""
 
     def mask(self, flags: Tensor) -> Tensor:
-        """Booleans as the framework's submissions expect them."""
+        """Converts booleans to the type that the framework's submissions expect of a mask."""
 
     def floats(self, array: Tensor) -> Tensor:
-        """As float32."""
+        """Converts an array to float32."""
 
     def positions(self, array: Tensor) -> Tensor:
-        """The indices along its last axis."""
+        """Returns 0, 1, 2, ... for the positions along the array's last axis."""
 
 
+# The last stage of input, which runs on the device. Normalising images is an example.
 DevicePreprocess: TypeAlias = Callable[[ArrayOps, Batch], Batch]
 
 
 class GraphsTuple(NamedTuple):
-    """Graphs that lie one after another in each array. It has the fields of jraph's."""
+    """A batch of graphs, concatenated in each array, with the fields of `jraph.GraphsTuple`."""
 
     nodes: Tensor
     edges: Tensor
@@ -48,9 +49,10 @@ class GraphsTuple(NamedTuple):
 
 
 def nested(batch: Batch) -> Batch:
-    """A stream has flat names. Here `inputs/nodes` and the like become the graphs in `inputs`.
+    """Turns a stream's flat names into the nested batch that a submission sees.
 
-    `x/values` and `x/paddings` become the pair `x`.
+    `inputs/nodes` and the like become one `GraphsTuple` under `inputs`. `x/values` and `x/paddings`
+    become a pair under `x`.
     """
     if not any(name in batch for name in ("inputs/nodes", "inputs/values")):
         return batch
@@ -63,9 +65,11 @@ def nested(batch: Batch) -> Batch:
 
 
 def _structure(arrays: Batch) -> Any:
+    """Returns one entry's arrays as a pair of values and paddings, or else as graphs."""
     if arrays.keys() == {"values", "paddings"}:
         return arrays["values"], arrays["paddings"]
-    # A submission that uses jraph may ask `isinstance`, or match the batch with a tree of its own.
+    # If the submission has imported jraph, it gets jraph's own class. It may test for that class
+    # with `isinstance`, or map over the batch together with a jraph tree of its own.
     graphs_type = getattr(sys.modules.get("jraph"), "GraphsTuple", GraphsTuple)
     return graphs_type(**arrays, globals={})
 
@@ -75,7 +79,10 @@ def holds_graphs(batch: Batch) -> bool:
 
 
 def in_parts(batch: Batch, parts: int, tree_map: Callable[..., Batch]) -> Batch:
-    """Contiguous parts on a new first axis. Each is a batch, so its nodes are numbered from 0."""
+    """Splits a batch into contiguous parts, which are stacked on a new first axis.
+
+    Each part is a batch in its own right, so the nodes of its graphs are numbered from 0.
+    """
     batch = tree_map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
     if not holds_graphs(batch):
         return batch
@@ -85,9 +92,10 @@ def in_parts(batch: Batch, parts: int, tree_map: Callable[..., Batch]) -> Batch:
 
 
 def micro_batches(batch: Batch, parts: int, tree_map: Callable[..., Batch]) -> Batch:
-    """On a new first axis. Each has every n-th row, so that it lies on all of the batch's devices.
+    """Splits a batch into micro-batches, which are stacked on a new first axis.
 
-    Graphs have no rows in common, and are cut between their shards.
+    Each takes every n-th row, so that it is spread over all the devices that hold the batch. Graphs
+    cannot be split by row, so they are split between their shards.
     """
     if holds_graphs(batch):
         return in_parts(batch, parts, tree_map)

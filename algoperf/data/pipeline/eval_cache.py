@@ -1,4 +1,4 @@
-"""Eval crops are decoded once, and then kept: in memory up to a budget, and past that on disk."""
+"""Caches decoded eval images, in memory up to a budget and then on disk, for later evals."""
 
 import os
 import shutil
@@ -18,7 +18,11 @@ from algoperf.storage.disk_cache import KEEP_FREE_BYTES
 
 
 class EvalCache:
-    """The budget that the splits of one data set share. Its file has no name, so none is left."""
+    """Holds decoded chunks for all the splits of one data set, which share its memory budget.
+
+    Chunks over the budget go to a temporary file. That file has no name, so even a killed process
+    leaves nothing behind.
+    """
 
     def __init__(self, memory_bytes: int, folder: Path) -> None:
         self._free_memory_bytes = memory_bytes
@@ -28,7 +32,7 @@ class EvalCache:
         self._end = 0
 
     def keep(self, arrays: Arrays) -> Load | None:
-        """A load that gives these arrays again, or None if there is no room for them."""
+        """Stores a copy of the arrays and returns a load of it, or None if there is no room."""
         size = sum(array.nbytes for array in arrays.values())
         with self._lock:
             if fits := size <= self._free_memory_bytes:
@@ -38,11 +42,15 @@ class EvalCache:
         try:
             return self._spill(arrays, size)
         except OSError as error:
-            message = "Some eval crops are decoded at each eval, for want of room in %s: %s"
+            message = (
+                "Some eval images will be decoded again at each eval, because they cannot be "
+                "cached in %s (%s). Raise --eval_cache_gib, or choose another --cache_dir."
+            )
             logging.log_first_n(logging.WARNING, message, 1, self.folder, error)
             return None
 
     def _spill(self, arrays: Arrays, size: int) -> Load:
+        """Appends the arrays to the temporary file, and returns a load that reads them back."""
         with self._lock:
             if self._file is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +96,11 @@ class _DiskLoad(Load):
 
 
 class CachedSource(Source):
-    """Keeps each chunk as it was asked for. Evals ask for the same chunks every time."""
+    """Wraps a source so that each chunk of an eval is decoded only once.
+
+    A chunk is cached under its exact indices, since every eval asks for the same chunks. Loads for
+    training are not cached.
+    """
 
     def __init__(self, source: Source, cache: EvalCache) -> None:
         self._source = source

@@ -1,4 +1,7 @@
-"""Orders for examples of varying size, in which each row of a batch is a *pack* of them."""
+"""Packs examples of varying size, such as sentences or graphs, several to a row of a batch.
+
+A pack is an array with the indices of the examples that share one row.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +14,10 @@ from algoperf.data.pipeline.samplers import PADDING, Epoch, Rows
 def greedy_packs(
     examples: Epoch, sizes: np.ndarray, capacity: Sequence[int], max_examples: int
 ) -> Iterator[np.ndarray]:
-    """A pack takes examples in order, until the next would be one too many or would not fit.
+    """Yields packs, each of which takes examples in order until the next one does not fit.
 
-    `sizes` has a row for each example, and a column for each measure in `room`.
+    `capacity` has a pack's limit for each kind of size, such as nodes and edges. `sizes` has a row
+    for each example, and a column for each of those limits.
     """
     position, limits = 0, np.array(capacity)
     while len(candidates := examples[position : position + max_examples]):
@@ -29,10 +33,12 @@ def greedy_packs(
 def windowed_packs(
     examples: Epoch, sizes: np.ndarray, capacity: int, windows_at_once: int, first: int = 0
 ) -> Iterator[np.ndarray]:
-    """Greedy packs from number `first` on, where every `room`-th example also closes one.
+    """Yields greedy packs without end, starting with pack number `first`.
 
-    So windows do not depend on one another, and many are planned side by side. `examples` has no
-    end, and `sizes` has a column for each side, all of which have that much room.
+    The examples are cut into windows of `capacity` examples, and no pack crosses the end of a
+    window. So the windows are independent, and NumPy packs `windows_at_once` of them side by side.
+    `examples` must be endless. `sizes` has a column for each side of an example, such as the two
+    languages of a sentence pair, and `capacity` is also the limit of each side in a pack.
     """
     span = windows_at_once * capacity
     for start in itertools.count(0, span):
@@ -48,7 +54,11 @@ def windowed_packs(
 
 
 class PackSampler:
-    """`packs(first)` gives them from that number on, without end. It plans, and loads nothing."""
+    """A sampler whose batches have one pack in each of their `rows`.
+
+    `packs(first)` must yield the packs from number `first` on, without end. A pack of fewer than
+    `max_examples` is filled up with `PADDING`.
+    """
 
     def __init__(
         self, packs: Callable[[int], Iterator[np.ndarray]], rows: int, max_examples: int

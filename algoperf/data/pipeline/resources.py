@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use."""
+"""Finds how many cores and how much memory this process may use."""
 
 import contextlib
 import math
@@ -15,7 +15,10 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Ours and each one above it, in both versions of cgroups: a limit at any level binds."""
+    """Yields the folders of this process's cgroup and its ancestors, in cgroups v1 and v2.
+
+    A limit that is set at any of those levels applies to the process.
+    """
     yield from (CGROUPS, CGROUPS / controller)
     with contextlib.suppress(OSError, ValueError):
         for line in MEMBERSHIP.read_text().splitlines():
@@ -26,7 +29,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _read_limits(folder: Path, *names: str) -> list[int]:
-    """None of them if a file is absent or says that there is no limit."""
+    """Returns the numbers in these files, or an empty list if one is missing or sets no limit."""
     with contextlib.suppress(OSError, ValueError):
         numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
         return numbers if min(numbers) > 0 else []
@@ -34,17 +37,18 @@ def _read_limits(folder: Path, *names: str) -> list[int]:
 
 
 def _count_from_env(variable: str) -> int:
-    """Slurm writes a count such as 4(x2)."""
+    """Returns the count in an environment variable, or 1. Slurm's `4(x2)` counts as 4."""
     digits = os.environ.get(variable, "").partition("(")[0].partition(",")[0]
     return max(1, int(digits)) if digits.isdecimal() else 1
 
 
 def local_ranks() -> int:
+    """Returns how many ranks of the job run on this host."""
     return max(_count_from_env("LOCAL_WORLD_SIZE"), _count_from_env("SLURM_STEP_TASKS_PER_NODE"))
 
 
 def usable_cores() -> int:
-    """This rank's share of the job's affinity and quota."""
+    """Returns this rank's share of the cores that the CPU affinity and the cgroups allow."""
     host = os.cpu_count() or 1
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
     for folder in _cgroup_folders("cpu"):
@@ -52,17 +56,18 @@ def usable_cores() -> int:
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
         )
         host = min(host, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else host
-    # torchrun's ranks inherit one affinity, and srun has given each task its own already.
+    # Under torchrun all ranks share one affinity, whereas srun gives each task its own.
     sharers = 1 if read_launch().launcher == "srun" else _count_from_env("LOCAL_WORLD_SIZE")
     return max(1, min(affinity // sharers, host // local_ranks()))
 
 
 def default_worker_count() -> int:
-    """One core is left to the training loop."""
+    """Returns one worker for each usable core but one, which is left to the training loop."""
     return max(1, usable_cores() - 1)
 
 
 def usable_memory_bytes() -> int:
+    """Returns this rank's share of the memory that the host and the cgroups allow."""
     limits = [psutil.virtual_memory().total]
     for folder in _cgroup_folders("memory"):
         limits += _read_limits(folder, "memory.max") + _read_limits(folder, "memory.limit_in_bytes")

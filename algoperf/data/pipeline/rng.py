@@ -1,7 +1,8 @@
-"""Random numbers as a pure function of a seed and a counter (SplitMix64).
+"""Makes random numbers as a pure function of a seed and a counter, with SplitMix64.
 
-With no generator state, any draw can be made in any process and in any order. The values are
-integer arithmetic, so unlike NumPy's generators they cannot change with a library version.
+There is no generator state, so any number can be drawn in any process and in any order. The values
+come from integer arithmetic, so unlike those of NumPy's generators they cannot change with a
+library's version.
 """
 
 import hashlib
@@ -13,13 +14,16 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 64-bit seed for one purpose, from any integers and names."""
+    """Returns a 64-bit seed for one purpose, by hashing any integers and names."""
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:8], "little")
 
 
 def hashes(seeds: ArrayLike, counters: ArrayLike) -> np.ndarray:
-    """Output number `counter` of the sequence that `seed` starts, as uint64. Both broadcast."""
+    """Returns, as uint64, output number `counter` of the sequence that `seed` starts.
+
+    The seeds and the counters broadcast against each other.
+    """
     steps = np.array(counters, np.uint64, ndmin=1) + np.uint64(1)
     z = np.array(seeds, np.uint64, ndmin=1) + steps * _GOLDEN_GAMMA
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -28,23 +32,27 @@ def hashes(seeds: ArrayLike, counters: ArrayLike) -> np.ndarray:
 
 
 def uniforms(seeds: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers in [0, 1) for each seed, on a new last axis."""
+    """Returns `count` numbers in [0, 1) for each seed, on a new last axis."""
     return (hashes(seeds[..., None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
 
 
 def fake_integers(split: str, name: str, low: int, high: int, *shape: int) -> np.ndarray:
-    """For one array of --fake_data."""
+    """Returns fixed random integers in [low, high), for the array `name` of --fake_data."""
     noise = hashes(derive_seed("fake", split, name), np.arange(np.prod(shape)))
     return low + (noise % np.uint64(high - low)).astype(np.int32).reshape(shape)
 
 
 def permutation(seed: int, count: int) -> np.ndarray:
+    """Returns the numbers from 0 to `count` - 1 in a random order."""
     # The hash is a bijection, so there are no ties and every sorting method gives one order.
     return np.argsort(hashes(seed, np.arange(count)))
 
 
 def symmetric_beta(seeds: np.ndarray, alpha: float) -> np.ndarray:
-    """One Beta(alpha, alpha) number for each seed, for alpha <= 1, by Jöhnk's rejection method."""
+    """Returns a draw from Beta(alpha, alpha) for each seed, by Jöhnk's rejection method.
+
+    `alpha` must be at most 1.
+    """
     tries = 48  # At least half of all tries are accepted.
     x, y = np.split((1 - uniforms(seeds, 2 * tries)) ** (1 / alpha), 2, axis=-1)
     first = np.argmax(x + y <= 1, axis=-1)[..., None]

@@ -1,4 +1,4 @@
-"""The plan of a stream: which examples go in which global batch, and with which random draws."""
+"""Samplers decide which examples go in each global batch, and with which random seeds."""
 
 import math
 from collections.abc import Callable
@@ -10,28 +10,35 @@ import numpy as np
 from algoperf.data.pipeline import rng
 from algoperf.data.source import Arrays
 
-PADDING = -1
-MIXUP_SCALE = 65536
-LANES = 32
+PADDING = -1  # The index that stands for no example.
+MIXUP_SCALE = 65536  # A mixup weight is a whole number out of this many.
+LANES = 32  # Training reads up to this many shards side by side.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive global batches. Every array is [batches, batch size]."""
+    """A sampler's choices for consecutive global batches. Each array is [batches, batch size]."""
 
-    indices: np.ndarray  # Padding comes last. Where a row is a pack, they have a third axis.
-    seeds: np.ndarray | None
+    indices: np.ndarray  # Padding comes last. If each row is a pack, there is a third axis.
+    seeds: np.ndarray | None  # The seed of each example's augmentation, or None if it has none.
     extras: Arrays  # Entries of the batch that do not come from the examples.
 
 
 class Sampler(Protocol):
-    batch_size: int  # In rows.
+    """Chooses the examples of any batch from that batch's number alone."""
 
-    def rows(self, first_batch: int, batches: int) -> Rows: ...
+    batch_size: int  # The number of rows in a global batch. A row is one example, or one pack.
+
+    def rows(self, first_batch: int, batches: int) -> Rows:
+        """Returns the choices for `batches` batches, starting with number `first_batch`."""
 
 
 def shuffled(seed: int, examples: int, shard_ends: np.ndarray | None) -> np.ndarray:
-    """A permutation. With shards, it is of the shards and then of the examples within each."""
+    """Returns the examples' indices in a random order.
+
+    With `shard_ends`, it shuffles the shards and then the examples within each, so that the
+    examples of a shard stay together.
+    """
     if shard_ends is None:
         return rng.permutation(seed, examples)
     keys, starts = rng.hashes(seed, np.arange(examples)), [0, *shard_ends]
@@ -40,18 +47,24 @@ def shuffled(seed: int, examples: int, shard_ends: np.ndarray | None) -> np.ndar
 
 
 def epoch_length(examples: int, batch_size: int) -> int:
-    """Less the remainder. A data set smaller than a batch drops nothing: a batch spans epochs."""
+    """Returns how many examples an epoch has once its last, partial batch is dropped.
+
+    A data set that is smaller than one batch drops nothing, and a batch then spans several epochs.
+    """
     return examples // batch_size * batch_size or examples
 
 
 class Epoch(Protocol):
-    """The indices of one pass. It need not hold them all."""
+    """The examples' indices in one pass over the data. They may be computed slice by slice."""
 
     def __getitem__(self, positions: slice, /) -> np.ndarray: ...
 
 
 class Epochs:
-    """One epoch after another, each cut to `length`. `make` gets each one's own seed."""
+    """An endless sequence of indices, made of one epoch after another.
+
+    `make_epoch` is called with each epoch's own seed, and its result is cut to `length`.
+    """
 
     def __init__(self, make_epoch: Callable[[int], Epoch], length: int, seed: int) -> None:
         self._make_epoch, self._length, self._seed = make_epoch, length, seed
@@ -75,10 +88,11 @@ class Epochs:
 
 
 class TrainSampler:
-    """A new permutation for each epoch, with the remainder dropped.
+    """Shuffles the examples anew for each epoch, and drops the last, partial batch.
 
-    An epoch of shards is cut into lanes, and each lane fills its own contiguous part of every
-    batch. So a batch mixes many shards, but each is needed only briefly, and by one process.
+    With `shard_ends`, the shuffled epoch is cut into up to `LANES` consecutive stretches, called
+    lanes. Each lane fills its own contiguous part of every batch. So a batch mixes many shards, but
+    each shard is needed only briefly, and by one process.
     """
 
     def __init__(
@@ -106,6 +120,7 @@ class TrainSampler:
         return Rows(indices, seeds, self._mixup(numbers) if self._mixup_alpha else {})
 
     def _permutation(self, seed: int) -> np.ndarray:
+        """Returns one epoch's indices, in the order in which the batches take them."""
         order = shuffled(seed, self._examples, self._shard_ends)
         if self._shard_ends is None:
             return order
@@ -114,14 +129,14 @@ class TrainSampler:
         return by_lane.transpose(1, 0, 2).ravel()
 
     def _mixup(self, numbers: np.ndarray) -> Arrays:
-        """One weight for each global batch, in whole 65536ths, repeated on each of its rows."""
+        """Returns each batch's mixup weight, out of `MIXUP_SCALE`, repeated on all of its rows."""
         seeds = rng.hashes(rng.derive_seed(self._seed, "mixup"), numbers)
         weights = np.round(MIXUP_SCALE * rng.symmetric_beta(seeds, self._mixup_alpha))
         return {"mixup": np.repeat(weights[:, None], self.batch_size, axis=1).astype(np.float32)}
 
 
 class EvalSampler:
-    """Each example once per pass, in order. The last batch is padded, with weight 0."""
+    """Takes each example once per pass, in order. The last batch is padded with weight 0."""
 
     def __init__(self, examples: int, batch_size: int) -> None:
         self.batch_size = batch_size

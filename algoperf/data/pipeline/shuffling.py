@@ -1,4 +1,4 @@
-"""Training orders that keep much of the stored order, as the benchmark's targets assume."""
+"""Partial shuffles, which keep much of the stored order, as the benchmark's targets assume."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,11 @@ from algoperf.data.pipeline.samplers import Epochs, Rows
 
 
 def shuffle_buffer(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
-    """What a shuffle buffer makes of them. It gives out a random slot, and puts the next there.
+    """Returns the indices in the order in which a shuffle buffer of `window` slots gives them.
 
-    So a draw gets what the previous draw of its slot let in, which one sort finds for all at once.
+    Such a buffer repeatedly gives out a random slot, and refills that slot with the next index. So
+    each draw gets whatever the previous draw of the same slot let in. One sort finds that for all
+    the draws at once, with no loop.
     """
     window = min(window, len(indices))
     refills = len(indices) - window
@@ -25,23 +27,29 @@ def shuffle_buffer(indices: np.ndarray, window: int, seed: int) -> np.ndarray:
 
 
 def interleaved(examples: int, files: int, block: int, seed: int) -> np.ndarray:
-    """Cuts them into equal files, shuffles those, and takes a block from each in turn."""
+    """Cuts the indices into equal files, shuffles the files, and interleaves their blocks."""
     file_indices = equal_files(examples, files)
     return in_turns([file_indices[n] for n in rng.permutation(seed, files)], block)
 
 
 def equal_files(examples: int, files: int) -> list[np.ndarray]:
+    """Cuts the examples' indices into `files` consecutive runs of nearly equal length."""
     starts = [round(number * examples / files) for number in range(1, files)]
     return np.split(np.arange(examples), starts)
 
 
 def in_turns(files: Sequence[np.ndarray], block: int) -> np.ndarray:
+    """Takes `block` indices from each file in turn, until all the files are used up."""
     rounds = np.concatenate([np.arange(len(file)) // block for file in files])
     return np.concatenate(files)[np.argsort(rounds, kind="stable")]
 
 
 class ShuffledFiles:
-    """An epoch that reads each file from start to end. `ends` counts examples."""
+    """An epoch that takes the files in a random order, and reads each from start to end.
+
+    `ends` has the index of the example at which each file ends. The epoch's indices are never all
+    listed, since there may be billions.
+    """
 
     def __init__(self, ends: np.ndarray, seed: int) -> None:
         order = rng.permutation(seed, len(ends))
@@ -55,7 +63,10 @@ class ShuffledFiles:
 
 
 class EpochSampler:
-    """Cuts epochs into batches. With `example_seed`, an example has one seed in all of them."""
+    """Cuts an endless sequence of epochs into batches.
+
+    With `example_seed`, each example gets a seed of its own, which is the same in every epoch.
+    """
 
     def __init__(self, epochs: Epochs, batch_size: int, example_seed: int | None = None) -> None:
         self.batch_size = batch_size

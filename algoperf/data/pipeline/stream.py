@@ -1,4 +1,4 @@
-"""Loads the batches that an order plans."""
+"""Joins a source and a sampler into a stream of batches, which it can load ahead of time."""
 
 import collections
 import itertools
@@ -24,7 +24,10 @@ _MAX_BATCHES_PER_BLOCK = 32
 
 
 def batches_per_block(source: Source, batch_size: int) -> int:
-    """Small batches are made many at a time, since most of their cost is per call."""
+    """Returns how many batches to load together as one block.
+
+    Small batches are made many at a time, because most of their cost is the overhead of each call.
+    """
     if _runs_ahead(source):
         return 1
     batches_that_fit = _BYTES_PER_BLOCK // (_bytes_per_example(source) * batch_size)
@@ -32,7 +35,10 @@ def batches_per_block(source: Source, batch_size: int) -> int:
 
 
 def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    """Gives out each once `count` more have been drawn, which is what starts their work."""
+    """Yields the items in order, while staying `count` items ahead in `items`.
+
+    It is for iterators in which producing an item starts work in the background.
+    """
     queue = collections.deque(itertools.islice(items, count))
     for item in items:
         queue.append(item)
@@ -42,6 +48,7 @@ def read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
 
 
 def _runs_ahead(source: Source) -> bool:
+    """Tells whether a source is slow enough to be loaded ahead of the training loop."""
     return source.needs_decoding or source.is_mapped
 
 
@@ -72,21 +79,23 @@ class _BlockPlan(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """Blocks of batches from number `start` on, each array [batches, rows, ...].
+    """The batches that the sampler `order` takes from `source`, from number `start` to `stop`.
 
-    What a batch holds depends on the source, the order and its number alone. Of each global
-    batch, a process loads the contiguous share that `process_index` names.
+    They come in blocks of `block_batches`, so each array is [batches, rows, ...]. What a batch
+    holds depends only on the source, the sampler and the batch's number. Each process loads one
+    contiguous share of every global batch, which `process_index` selects.
     """
 
     source: Source
     order: Sampler
     start: int = 0
     stop: int | None = None
-    block_batches: int = 1  # More than 1 only for an order with no padding.
+    block_batches: int = 1  # It may be more than 1 only if the sampler never pads.
     process_index: int = 0
     process_count: int = 1
-    is_spmd: bool = False  # Whether a step sees the whole batch, and not that share alone.
-    borrows_row: bool = False  # Puts the row before that share in front of it, cyclically.
+    is_spmd: bool = False  # Whether a step sees the whole global batch, not only this share.
+    # Whether to load the row before this share too. Mixup blends each row with the one before it.
+    borrows_row: bool = False
 
     def blocks(
         self,
@@ -94,7 +103,10 @@ class Stream:
         prefetch: int = 2,
         send: Callable[[Arrays], Any] = lambda block: block,
     ) -> Generator[Any, None, None]:
-        """Yields `send(block)`. With loaders, blocks that take long are made `prefetch` ahead."""
+        """Yields `send(block)` for each block. `send` usually copies it to the device.
+
+        If the pool has workers, blocks that are slow to load are made `prefetch` blocks ahead.
+        """
         pool = pool or WorkerPool(0)
         is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
         if pool.size and (_runs_ahead(self.source) or is_large):
@@ -112,23 +124,29 @@ class Stream:
         return self.source.collate(block, share_start if self.is_spmd else 0)
 
     def block_starts(self) -> Iterator[int]:
+        """Yields the number of each block's first batch."""
         if self.stop is None:
             return itertools.count(self.start, self.block_batches)
         return iter(range(self.start, self.stop, self.block_batches))
 
     def plans(self, chunk_size: int | None) -> Iterator[_BlockPlan]:
-        """A plan starts its downloads and keeps them alive, so planning ahead is reading ahead."""
+        """Yields each block's plan, with at most `chunk_size` examples in each of its loads.
+
+        A plan starts its downloads and keeps them alive, so planning ahead is what reads ahead.
+        """
         plans = (self._plan(first, chunk_size) for first in self.block_starts())
         return read_ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
 
     def _plan(self, first: int, chunk_size: int | None) -> _BlockPlan:
+        """Plans this process's share of the block that starts with batch number `first`."""
         rows = self.order.rows(first, self.block_batches)
         share = self.order.batch_size // self.process_count
         start = self.process_index * share
         own_rows = np.s_[:, np.arange(start - self.borrows_row, start + share)]
         indices = rows.indices[own_rows]
         seeds = None if rows.seeds is None else rows.seeds[own_rows].ravel()
-        are_packs = indices.ndim == 3  # Even an empty one is loaded: it has padding of its own.
+        # Even an empty pack is loaded, because its source writes padding of its own.
+        are_packs = indices.ndim == 3
         real_indices = np.concatenate(indices) if are_packs else indices[indices != PADDING]
         chunk_size = chunk_size or indices.size
         loads = []

@@ -14,7 +14,11 @@ T = TypeVar("T")
 
 
 class WorkerPool:
-    """With a size of 0, the caller's thread does all the work. Nothing starts until it is used."""
+    """The threads that make batches: one planner, `size` loaders, and the senders.
+
+    With a size of 0, the caller's thread does all the work. No thread or process starts until it is
+    needed.
+    """
 
     def __init__(self, size: int, transfer_threads: int = 1) -> None:
         self.size = size
@@ -22,13 +26,16 @@ class WorkerPool:
         self.planner = ThreadPoolExecutor(1, "algoperf-planner")
         self.threads = ThreadPoolExecutor(max(size, 1), "algoperf-loader")
         self.senders = ThreadPoolExecutor(transfer_threads, "algoperf-sender")
-        self._workers: dict[int, WorkerProcess] = {}  # By the thread that each one serves.
+        self._workers: dict[int, WorkerProcess] = {}  # The key is the id of its loader thread.
         self._lock = threading.Lock()
         self._closed = False
         weakref.finalize(self, _close_workers, self._workers)
 
     def offload(self, job: Job, out: dict[str, np.ndarray]) -> None:
-        """Runs a job that holds the GIL in this thread's own process."""
+        """Runs a job in the calling thread's own worker process, and waits for it to fill `out`.
+
+        It is for work that holds the GIL. A pool of size 0 runs the job directly.
+        """
         if not self.size:
             return job(out)
         with self._lock:
@@ -38,13 +45,14 @@ class WorkerPool:
         return self._workers[thread].run(job, out)
 
     def wait(self, future: Future[T]) -> T:
-        """For a download, but not past `close`."""
+        """Returns a download's result, or raises `CancelledError` if the pool is closed first."""
         while not future.done():
             self._require_open()
             concurrent.futures.wait([future], timeout=0.2)
         return future.result()
 
     def close(self) -> None:
+        """Kills the worker processes, drops the queued work, and waits for the threads to end."""
         with self._lock:
             self._closed = True
         for worker in self._workers.values():

@@ -1,8 +1,9 @@
-"""A worker process, for decoding that would hold the GIL.
+"""A worker process, which does the decoding that would hold the GIL in a thread.
 
-Each is this module run as a program, so it imports neither the user's main script nor a framework.
-A thread of the parent sends it a job over a socket and reads the reply straight into the batch,
-with the GIL released. So there is no shared memory to size, to recycle or to leak.
+A worker is this module run as a program, so it imports neither the user's main script nor a
+framework. A thread of the parent sends it a job over a socket, and reads the resulting arrays
+straight into the batch, with the GIL released. So there is no shared memory to size, to recycle or
+to leak.
 """
 
 import contextlib
@@ -22,10 +23,13 @@ import numpy as np
 
 from algoperf.errors import UsageError
 
-Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]  # Can be pickled, and fills the arrays.
+# A job fills the arrays that it is given. It must be picklable.
+Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]
 
 
 class WorkerProcess:
+    """Starts one worker process, and is the parent's end of the connection to it."""
+
     def __init__(self) -> None:
         self._socket, worker_end = socket.socketpair()
         self._messages = Connection(os.dup(self._socket.fileno()))
@@ -44,6 +48,7 @@ class WorkerProcess:
             )
 
     def run(self, job: Job, out: dict[str, np.ndarray]) -> None:
+        """Has the worker run `job`, and fills `out` with its results or raises its error."""
         try:
             shapes = {name: (array.shape, array.dtype) for name, array in out.items()}
             self._messages.send((job, shapes))
@@ -68,6 +73,7 @@ class WorkerProcess:
 
 
 def _receive_into(channel: socket.socket, buffer: memoryview) -> None:
+    """Fills `buffer` from the socket. `Connection` would copy the bytes while holding the GIL."""
     filled = 0
     while filled < len(buffer):
         count = channel.recv_into(buffer[filled:], 0, socket.MSG_WAITALL)
@@ -77,6 +83,7 @@ def _receive_into(channel: socket.socket, buffer: memoryview) -> None:
 
 
 def _serve(channel: socket.socket) -> None:
+    """Runs jobs in the worker. Each reply is an error, or else None and then the raw arrays."""
     messages = Connection(os.dup(channel.fileno()))
     while True:
         job, shapes = messages.recv()
@@ -94,14 +101,17 @@ def _serve(channel: socket.socket) -> None:
 
 
 def _exit_with_parent(parent: int) -> None:
-    """An idle worker sees its socket close. This is for one that is stuck in a read."""
+    """Ends the worker once its parent has died, even if it is stuck in reading a file.
+
+    An idle worker does not need this, because it sees its socket close.
+    """
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    # A scheduler signals the whole job, and it is for the parent to decide when loading stops.
+    # A scheduler signals every process of a job, but only the parent decides when loading stops.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()

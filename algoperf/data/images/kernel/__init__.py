@@ -1,4 +1,4 @@
-"""Calls the optional C kernel, which turns JPEGs into crops without the GIL."""
+"""Calls the optional C kernel, which turns JPEGs into crops without holding the GIL."""
 
 import ctypes
 import functools
@@ -20,21 +20,27 @@ HOW_TO_BUILD = (
     "Install a C compiler and libjpeg-turbo's headers (on Debian or Ubuntu, `apt install gcc "
     "libjpeg-dev`), then install algoperf again with pip's --force-reinstall --no-deps"
 )
-MAX_SIZE = 8192  # Of a crop, so that the kernel's indices fit 32 bits.
+MAX_SIZE = 8192  # The largest side to resize to. It keeps the kernel's indices within 32 bits.
 
 _GATHER, _TABLE = 0, 1
 _OPS_WRITTEN_IN_C = ("color", "contrast", "sharpness", "autocontrast", "equalize", "cutout")
 
 
 class _Op(ctypes.Structure):
+    """One RandAugment op, laid out as its struct in kernel.h."""
+
     _fields_ = (("kind", c_int64), ("sources", c_void_p * 2), ("table", c_void_p))
 
 
 class _Transform(ctypes.Structure):
+    """An `ImageTransform` and the limits on images, laid out as their struct in kernel.h."""
+
     _fields_ = (("integers", c_int64 * 7), ("ranges", c_double * 4), ("ops", c_void_p))
 
 
 class _Encoded(ctypes.Structure):
+    """An `EncodedImage`, laid out as its struct in the C source."""
+
     _fields_ = (
         *(("path", c_char_p), ("content", c_char_p)),
         *(("offset", c_int64), ("size", c_int64), ("label", c_int64), ("copy_of", c_char_p)),
@@ -42,6 +48,8 @@ class _Encoded(ctypes.Structure):
 
 
 class Kernel:
+    """The compiled library at `path`, loaded through ctypes."""
+
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
         if self._library.abi_version() != ABI_VERSION:
@@ -56,13 +64,18 @@ class Kernel:
         uniforms: np.ndarray | None,
         images: np.ndarray,
     ) -> np.ndarray:
-        """Fills `images` and returns the labels, with -1 for each image that it declines."""
+        """Decodes and transforms the examples into `images`, and returns their labels.
+
+        An image that the kernel declines gets the label -1, and is left for Pillow. `uniforms` has
+        a row of random numbers for each image, or is None for the eval transform.
+        """
         count, size = len(examples), transform.crop_size
         if images.shape != (count, size, size, 3) or not images.flags.c_contiguous:
             raise ValueError(f"The kernel cannot fill an array of shape {images.shape}.")
         labels = np.full(count, -1, np.int64)
         if transform.resize_size <= MAX_SIZE:
-            # Two threads can each make one, and the cache keeps only one of those alive.
+            # Hold on to the arrays during the call. Two threads can each build the struct at the
+            # same time, and the cache then keeps only one thread's arrays alive.
             struct, _pointed_to = _as_struct(transform)
             self._library.load(
                 (_Encoded * count)(*examples),  # type: ignore[misc]
@@ -77,7 +90,7 @@ class Kernel:
 
 @functools.cache
 def _as_struct(transform: ImageTransform) -> tuple[_Transform, object]:
-    """With the arrays that it points to, which must outlive it."""
+    """Returns a transform as a C struct, with the arrays that it points to and must not outlive."""
     size = transform.crop_size
     ops, arrays = _ops(size) if transform.use_randaugment else (None, None)
     limits = (encoded.MAX_PIXELS, transforms.MAX_ASPECT_RATIO, encoded.MAX_BYTES)
@@ -90,7 +103,11 @@ def _as_struct(transform: ImageTransform) -> tuple[_Transform, object]:
 
 
 def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
-    """An op of fixed strength is a table, which Pillow makes by applying it to a ruler."""
+    """Returns RandAugment's ops as C structs, with the arrays that they point to.
+
+    Most ops have a fixed strength, and so are lookup tables of pixel values or of pixel positions.
+    Pillow makes each table, by applying the op to an image that counts 0, 1, 2 and so on.
+    """
     values = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB")
     places = Image.fromarray(np.arange(size * size, dtype=np.int32).reshape(size, size))
     ops, arrays = [], []
@@ -108,7 +125,7 @@ def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
 
 @functools.cache
 def find() -> Kernel | str:
-    """The kernel, or why there is none."""
+    """Returns the kernel, or a phrase that says why it cannot be used."""
     module_spec = importlib.util.find_spec(f"{__name__}._native")
     if module_spec is None or module_spec.origin is None:
         return "it was not built"
@@ -120,7 +137,10 @@ def find() -> Kernel | str:
 
 
 def _agrees_with_pillow(kernel: Kernel) -> bool:
-    """They link two builds of libjpeg, and a compiler may round either one's floats its own way."""
+    """Tells whether the kernel and Pillow give the same pixels for a test image, under every op.
+
+    They might not: each links its own build of libjpeg, and compilers can round floats differently.
+    """
     transform = ImageTransform(
         crop_size=32,
         resize_size=36,
@@ -132,7 +152,7 @@ def _agrees_with_pillow(kernel: Kernel) -> bool:
     Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
     count, image = len(randaugment.OPS), Image.open(file)
     uniforms = rng.uniforms(np.arange(count), transform.DRAWS)
-    uniforms[:, -4] = np.arange(count) / count  # Each op in turn.
+    uniforms[:, -4] = np.arange(count) / count  # This makes image n use op n.
     images = np.empty((count, 32, 32, 3), np.uint8)
     example = EncodedImage(b"", file.getvalue(), 0, len(file.getvalue()), 0)
     kernel.load([example] * count, transform, uniforms, images)
