@@ -15,6 +15,7 @@ from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError
 from algoperf.storage import bucket
+from algoperf.storage.paths import BucketPath, names_in
 from tests import support
 from tests.storage import servers
 from tests.support import command, examples, opened
@@ -100,6 +101,28 @@ def test_a_lasting_fault_is_an_error_that_names_the_object(proxy, fault):
     name = f"{proxy.root}/shards/imagenet2012/5.1.0/imagenet2012-train.tfrecord-00002-of-00004"
     with pytest.raises(UsageError, match=f"{name} cannot be read"):
         batches(f"{proxy.root}/shards", bucket_timeout_sec=1)
+
+
+def test_a_folder_holds_what_was_written_and_a_failed_write_names_the_object(
+    store, proxy, monkeypatch, tmp_path
+):
+    for name in ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL"):  # The proxy forwards no uploads.
+        monkeypatch.setenv(name, f"http://127.0.0.1:{store[1]}")
+    folder = BucketPath.from_url(f"{proxy.root}//written/")
+    assert str(folder) == f"{proxy.root}/written"
+    assert (folder.object_names(), folder.read("a/b")) == ([], None)
+
+    for name in ("a/b", "c", "gone"):
+        folder.write(name, name.encode())
+    for _ in range(2):
+        folder.remove("gone")
+    assert (sorted(folder.object_names()), folder.object_names("a")) == (["a/b", "c"], ["a/b"])
+    assert names_in(folder) == ["a", "c"]
+    folder.copy_to_disk(["a/b", "gone"], tmp_path / "copy")
+    assert list(support.contents(tmp_path / "copy").values()) == [b"a/b"]
+
+    with pytest.raises(bucket.BucketError, match=f"{proxy.root}-typo/a cannot be written"):
+        BucketPath.from_url(f"{proxy.root}-typo").write("a", b"")
 
 
 def test_reads_are_concurrent_and_closing_does_not_wait_for_them(proxy):
