@@ -1,6 +1,9 @@
 """A workload is one task (data, metrics, targets) and a model in each framework."""
 
-import importlib
+from algoperf.compat import old_names
 
-# The reference's paths of the workload classes lead through this package, also outside a run.
-importlib.import_module("algoperf.compat.old_names").install()
+# Scripts import the reference's workload classes by paths below this package, such as
+# `algoperf.workloads.mnist.mnist_jax.workload`, and they may do so outside a run. So importing the
+# package installs the finder of those paths. This is the one import of a higher layer, and
+# pyproject.toml declares it.
+old_names.install()
