@@ -122,8 +122,12 @@ class Task(abc.ABC):
 
     def beats(self, measured: float, target: float) -> bool:
         """Returns whether a measured value of the target metric is good enough to end a trial."""
-        metric, direction = self.target_metric_name, self.higher_is_better
-        return Target(metric=metric, value=target, higher_is_better=direction).is_beaten(measured)
+        return self._target_at(target).is_beaten(measured)
+
+    def _target_at(self, value: float) -> Target:
+        return Target(
+            metric=self.target_metric_name, value=value, higher_is_better=self.higher_is_better
+        )
 
 
 def variants(

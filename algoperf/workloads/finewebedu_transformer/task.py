@@ -99,7 +99,7 @@ class LmTask(Task):
 
     def beats(self, measured: float, target: float) -> bool:
         """Only here does the benchmark count a tie."""
-        return measured <= target
+        return self._target_at(target).is_hit(measured)
 
 
 _TINY = {"vocab_size": 256, "emb_dim": 16, "num_heads": 2, "mlp_dim": 256, "num_layers": 1}
