@@ -1,6 +1,7 @@
 """The input queue and the eval loop, once for every task and framework."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,6 +38,7 @@ class Workload(spec.Workload):
     # The second rate of v0.5, which `compat/` sets before a model is built. None: as since v0.6.
     aux_dropout_rate: float | None = None
     eval_observer: EvalObserver | None = None  # The runner sets it for the length of an eval.
+    _setting_names: frozenset[str] = frozenset()
 
     def __init__(self, task: Task | None = None, inputs: InputOptions | None = None) -> None:
         super().__init__()
@@ -47,10 +49,11 @@ class Workload(spec.Workload):
         self._eval_placer = self._backend.device_transfer(self.task.finish)
         self._train_placer = self._backend.device_transfer(self.task.finish, for_training=True)
         self._sources: dict[str, Source] | None = None
+        self._may_gain_a_test_dir = False
         self._loaders: WorkerPool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_settings", ()):
+        if name in self._setting_names:
             raise AttributeError(f"workload.{name} is read-only; --workload_config can change it.")
         super().__setattr__(name, value)
 
@@ -195,8 +198,12 @@ class Workload(spec.Workload):
     def _adopt(self, task: Task) -> None:
         self.task = task
         count = eval_train_count(task, task.num_validation_examples)
-        self._settings = task.settings() | {"num_eval_train_examples": count}
-        vars(self).update(self._settings)
+        settings = task.settings() | {"num_eval_train_examples": count}
+        self._setting_names = frozenset(settings)
+        for name, value in settings.items():
+            is_property_of_subclass = inspect.isdatadescriptor(getattr(type(self), name, None))
+            if not is_property_of_subclass:
+                super().__setattr__(name, value)  # Our own __setattr__ would refuse it.
 
     def _open(self, data_dir: str, test_dir: str | None = None) -> dict[str, Source]:
         # A script builds its queue first, and names the test set only in its first eval.

@@ -225,3 +225,15 @@ def test_workloads_have_the_figures_of_their_rules(name, version, expected):
     targets = (w.validation_target_value, w.test_target_value)
     times = (w.max_allowed_runtime_sec, w.eval_period_time_sec)
     assert (*targets, *times, w.step_hint, w.num_eval_train_examples) == expected
+
+
+def test_settings_are_read_only_and_a_subclass_may_compute_one_in_a_property():
+    class Shortened(registry.model_class("mnist", "pytorch")):
+        @property
+        def step_hint(self):
+            return self.task.step_hint // 10
+
+    workload = Shortened(registry.task_for("mnist"))
+    assert (workload.step_hint, workload.hidden_widths) == (781, (128,))
+    with pytest.raises(AttributeError, match="hidden_widths is read-only"):
+        workload.hidden_widths = (16,)
