@@ -13,7 +13,7 @@ from algoperf import backends, spec
 from algoperf.backends.base import DeviceTransfer
 from algoperf.backends.input_queue import InputQueue
 from algoperf.data.options import DataOptions, InputOptions
-from algoperf.data.pipeline import rng as draws
+from algoperf.data.pipeline.rng import derive_seed
 from algoperf.data.pipeline.stream import Stream, batches_per_block, read_ahead
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Source
@@ -45,12 +45,12 @@ class Workload(spec.Workload):
         self._backend = backends.current(self.framework)
         self._inputs = inputs or InputOptions()
         self._nominal_task = task or self.task
-        self._adopt(self._nominal_task)
-        self._eval_placer = self._backend.device_transfer(self.task.finish)
+        self._set_task(self._nominal_task)
+        self._eval_transfer = self._backend.device_transfer(self.task.finish)
         self._train_placer = self._backend.device_transfer(self.task.finish, for_training=True)
         self._sources: dict[str, Source] | None = None
         self._may_gain_a_test_dir = False
-        self._loaders: WorkerPool | None = None
+        self._worker_pool: WorkerPool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._setting_names:
@@ -74,13 +74,13 @@ class Workload(spec.Workload):
     def use_dataset(self, dataset: Dataset) -> None:
         """Without this call, data is opened from the `data_dir` of the first use."""
         self._sources, self._may_gain_a_test_dir = dataset.sources, False
-        self._adopt(dataset.task)
+        self._set_task(dataset.task)
 
     def close(self) -> None:
         """Ends the loaders' threads and processes. The next queue starts new ones."""
-        if self._loaders is not None:
-            self._loaders.close()
-            self._loaders = None
+        if self._worker_pool is not None:
+            self._worker_pool.close()
+            self._worker_pool = None
 
     def rows_in_a_batch(self, batch_size: int, data_dir: str) -> int:
         """How many pieces a training batch can be cut into. Raises UsageError for a bad size."""
@@ -127,15 +127,16 @@ class Workload(spec.Workload):
         source = self._source(split, data_dir)
         if split != "train":
             stream = self.task.eval_stream(source, global_batch_size, self._backend.device_count)
-            return self._queue(replace(stream, start=start, stop=None), self._eval_placer)
+            return self._queue(replace(stream, start=start, stop=None), self._eval_transfer)
         # PyTorch's keys have 31 bits to a word, so only those may count.
-        seed = draws.derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
+        seed = derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
         stream = self._train_stream(source, global_batch_size, seed)
         alpha = self.task.train_mixup_alpha
-        many = 1 if self._train_placer.is_lazy else batches_per_block(source, global_batch_size)
+        is_lazy = self._train_placer.is_lazy
+        block_batches = 1 if is_lazy else batches_per_block(source, global_batch_size)
         # Mixup pairs each example with the one before, which for a replica's first is another's.
-        borrows = bool(alpha) and self._backend.group.size > 1 and not self._backend.is_spmd
-        stream = replace(stream, start=start, block_batches=many, borrows_row=borrows)
+        borrows_row = bool(alpha) and self._backend.group.size > 1 and not self._backend.is_spmd
+        stream = replace(stream, start=start, block_batches=block_batches, borrows_row=borrows_row)
         return self._queue(stream, self._train_placer)
 
     def _eval_model_on_split(
@@ -151,22 +152,22 @@ class Workload(spec.Workload):
     ) -> dict[str, float]:
         source = self._source(split, data_dir).at_most(num_examples)
         devices = self._backend.device_count
-        whole_split = math.ceil(len(source) / devices) * devices
-        stream = self.task.eval_stream(source, min(global_batch_size, whole_split), devices)
-        tally = MetricAccumulator(self.task, source, self._backend)
+        padded_split_size = math.ceil(len(source) / devices) * devices
+        stream = self.task.eval_stream(source, min(global_batch_size, padded_split_size), devices)
+        accumulator = MetricAccumulator(self.task, source, self._backend)
 
-        def start(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
+        def start_metrics(batch: spec.Batch) -> tuple[spec.Tensor, dict[str, spec.Tensor]]:
             self._between_eval_batches()
             metrics = self.example_metrics(params, model_state, batch, rng)
             self._backend.flush()
             return batch["weights"], metrics
 
-        with contextlib.closing(self._queue(stream, self._eval_placer)) as queue:
+        with contextlib.closing(self._queue(stream, self._eval_transfer)) as queue:
             # Each is read once the next has been started, so that the device never waits for us.
-            for weights, metrics in read_ahead(map(start, queue), 1):
-                tally.add(weights, metrics)
+            for weights, metrics in read_ahead(map(start_metrics, queue), 1):
+                accumulator.add(weights, metrics)
         self._between_eval_batches()
-        return tally.metrics()
+        return accumulator.metrics()
 
     def _heaviest_eval_work(
         self,
@@ -195,7 +196,7 @@ class Workload(spec.Workload):
         if self.eval_observer is not None:
             self.eval_observer.between_batches()
 
-    def _adopt(self, task: Task) -> None:
+    def _set_task(self, task: Task) -> None:
         self.task = task
         count = eval_train_count(task, task.num_validation_examples)
         settings = task.settings() | {"num_eval_train_examples": count}
@@ -231,13 +232,15 @@ class Workload(spec.Workload):
         return self.task.train_stream(source, batch_size, seed, self._backend.device_count)
 
     def _queue(self, stream: Stream, device_transfer: DeviceTransfer) -> InputQueue:
-        if self._loaders is None:
-            self._loaders = WorkerPool(self._inputs.workers, self._inputs.transfer_threads)
+        if self._worker_pool is None:
+            self._worker_pool = WorkerPool(self._inputs.workers, self._inputs.transfer_threads)
         stream = replace(
             stream,
             process_index=self._backend.process_index,
             process_count=self._backend.group.size,
             is_spmd=self._backend.is_spmd,
         )
-        blocks = stream.blocks(self._loaders, self._inputs.prefetch_batches, device_transfer.send)
+        blocks = stream.blocks(
+            self._worker_pool, self._inputs.prefetch_batches, device_transfer.send
+        )
         return InputQueue(blocks, device_transfer, stream.start, stream.borrows_row)

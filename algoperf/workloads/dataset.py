@@ -19,7 +19,10 @@ class Dataset:
 
     def identity(self) -> dict[str, str]:
         """By split. A trial resumes only on the same."""
-        return {k: f"{len(s)} examples, checksum {s.checksum():08x}" for k, s in self.whole.items()}
+        return {
+            split: f"{len(source)} examples, checksum {source.checksum():08x}"
+            for split, source in self.whole.items()
+        }
 
 
 def open_dataset(task: Task, options: DataOptions) -> Dataset:
@@ -27,36 +30,39 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
         splits = task.fake_splits()
     else:
         splits = task.open_splits(options if options.need_test else replace(options, test_dir=None))
-    found = {"train": splits.train, "validation": splits.validation}
+    whole = {"train": splits.train, "validation": splits.validation}
     unofficial = list(splits.unofficial)
     if task.num_test_examples and options.need_test:
         if splits.test is None:
             unofficial.append("there is no test set")
         else:
-            found["test"] = splits.test
+            whole["test"] = splits.test
 
     sources = {}
-    for split, source in found.items():
-        wanted = getattr(task, f"num_{split}_examples")
-        sources[split] = source.at_most(wanted)
-        if len(source) != wanted and not options.fake:
-            used = f"of which {wanted:,} are used" if len(source) > wanted else f"not {wanted:,}"
-            unofficial.append(f"the {split} split has {len(source):,} examples, {used}")
-    sources |= {split: task.scored(its) for split, its in sources.items() if split != "train"}
+    for split, source in whole.items():
+        declared = getattr(task, f"num_{split}_examples")
+        sources[split] = source.at_most(declared)
+        if len(source) != declared and not options.fake:
+            is_longer = len(source) > declared
+            remark = f"of which {declared:,} are used" if is_longer else f"not {declared:,}"
+            unofficial.append(f"the {split} split has {len(source):,} examples, {remark}")
+    for split in sources:
+        if split != "train":
+            sources[split] = task.scored(sources[split])
     count = eval_train_count(task, len(sources["validation"]))
     sources["eval_train"] = task.eval_train(sources["train"], count)
-    shelf = EvalCache(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
+    cache = EvalCache(options.inputs.eval_cache_bytes, options.inputs.cache_dir)
     for split, source in sources.items():
         if split != "train" and source.needs_decoding:
-            sources[split] = CachedSource(source, shelf)
+            sources[split] = CachedSource(source, cache)
 
     counts = {f"num_{split}_examples": len(source) for split, source in sources.items()}
-    fitted = replace(task, **{"num_test_examples": None} | counts)  # type: ignore[arg-type]
+    fitted_task = replace(task, **{"num_test_examples": None} | counts)  # type: ignore[arg-type]
     return Dataset(
-        task=fitted, sources=sources, whole=found, unofficial=unofficial, facts=splits.facts
+        task=fitted_task, sources=sources, whole=whole, unofficial=unofficial, facts=splits.facts
     )
 
 
 def eval_train_count(task: Task, validation_count: int) -> int:
-    whole_batches = -(-validation_count // task.eval_batch_size) * task.eval_batch_size
-    return task.num_eval_train_examples or whole_batches
+    rounded_up = -(-validation_count // task.eval_batch_size) * task.eval_batch_size
+    return task.num_eval_train_examples or rounded_up

@@ -57,9 +57,9 @@ def token_losses(
     label_smoothing: float = 0.0,
 ) -> dict[str, Array]:
     """The `loss_fn` of a model of text: cross-entropy, which counts tokens and not rows."""
-    picked = jnp.take_along_axis(logits_batch, label_batch[..., None], axis=-1)[..., 0]
-    expected = (1 - label_smoothing) * picked + label_smoothing * logits_batch.mean(-1)
-    return masked_losses(jax.nn.logsumexp(logits_batch, axis=-1) - expected, mask_batch)
+    label_logit = jnp.take_along_axis(logits_batch, label_batch[..., None], axis=-1)[..., 0]
+    smoothed_logit = (1 - label_smoothing) * label_logit + label_smoothing * logits_batch.mean(-1)
+    return masked_losses(jax.nn.logsumexp(logits_batch, axis=-1) - smoothed_logit, mask_batch)
 
 
 def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -99,7 +99,7 @@ class JaxWorkload(Workload):
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key == self.output_layer
 
-    def kind_of_pass(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
+    def pass_for_mode(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
         """Whether it trains, and which statistics it uses unless the caller says."""
         training = mode is spec.ForwardPassMode.TRAIN
         return Pass(training=training, use_running_average=not update_batch_norm)
@@ -115,14 +115,14 @@ class JaxWorkload(Workload):
         use_running_average_bn: bool | None = None,
         dropout_rate: float | None = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        kind = self.kind_of_pass(mode, update_batch_norm)
+        defaults = self.pass_for_mode(mode, update_batch_norm)
         if use_running_average_bn is None:
-            use_running_average_bn = kind.use_running_average
+            use_running_average_bn = defaults.use_running_average
         rate = self.task.default_dropout_rate if dropout_rate is None else dropout_rate
-        this_pass = Pass(
-            training=kind.training,
-            dropout_rate=rate if kind.training else 0.0,
-            aux_dropout_rate=self.aux_dropout_rate if kind.training else None,
+        forward_pass = Pass(
+            training=defaults.training,
+            dropout_rate=rate if defaults.training else 0.0,
+            aux_dropout_rate=self.aux_dropout_rate if defaults.training else None,
             use_running_average=use_running_average_bn,
             dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
             fuses_attention=self._backend.fuses_attention,
@@ -130,7 +130,7 @@ class JaxWorkload(Workload):
         logits, new_state = self.build_model().apply(
             {"params": params, **(model_state or {})},
             self.model_inputs(augmented_and_preprocessed_input_batch),
-            this_pass,
+            forward_pass,
             rngs=None if rng is None else {"dropout": rng},
             mutable=list(model_state or {}),
         )

@@ -25,15 +25,15 @@ class MetricAccumulator:
         self._rows: dict[str, list[np.ndarray]] = {name: [] for name in task.collected}
 
     def add(self, weights: spec.Tensor, metrics: Mapping[str, spec.Tensor]) -> None:
-        real = self._backend.to_host(weights) > 0
-        self._totals[_COUNT] += int(np.count_nonzero(real))
+        is_real = self._backend.to_host(weights) > 0
+        self._totals[_COUNT] += int(np.count_nonzero(is_real))
         for name, tensor in metrics.items():
             values = self._backend.to_host(tensor)
             if name in self._rows:
-                self._rows[name].append(values[real.reshape(len(real), -1).any(axis=1)])
+                self._rows[name].append(values[is_real.reshape(len(is_real), -1).any(axis=1)])
             else:
                 # Summed in float64, so that the batch size leaves no mark on the result.
-                self._totals[name] += float(values[real].sum(dtype=np.float64))
+                self._totals[name] += float(values[is_real].sum(dtype=np.float64))
 
     def metrics(self) -> dict[str, float]:
         """Of all processes, each of which has to ask."""
@@ -58,9 +58,10 @@ class MetricAccumulator:
         measure = functools.partial(self._task.split_metrics, source=self._source)
         if self._backend.is_spmd or group.size == 1:
             return measure(rows)
-        np.savez(packed := io.BytesIO(), allow_pickle=False, **rows)
-        arrived = group.send_to_rank_zero(range(group.size), packed.getvalue())
-        shares = [np.load(io.BytesIO(content)) for _, content in arrived]
+        packed = io.BytesIO()
+        np.savez(packed, allow_pickle=False, **rows)
+        messages = group.send_to_rank_zero(range(group.size), packed.getvalue())
+        shares = [np.load(io.BytesIO(content)) for _, content in messages]
         return group.run_on_rank_zero(
             "the metrics of a whole split",
             lambda: measure({name: np.concatenate([s[name] for s in shares]) for name in rows}),

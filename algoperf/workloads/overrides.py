@@ -39,10 +39,10 @@ def with_overrides(task: TaskT, overrides: Mapping[str, Any]) -> TaskT:
     require_known(overrides, [name for name in task.settings() if name not in _FIXED])
     try:
         model = None if task.model is None else _replace(task.model, overrides)
-        changed: TaskT = _replace(task, overrides, model=model)
+        new_task: TaskT = _replace(task, overrides, model=model)
     except ValueError as error:
         raise UsageError(f"{_FLAG}: {error}.") from None
-    return changed
+    return new_task
 
 
 def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:
@@ -52,10 +52,10 @@ def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:
             raise UsageError(f"{_FLAG}: this workload has no setting {name!r}.{hint}")
 
 
-def _replace(config: Any, overrides: Mapping[str, Any], **more: Any) -> Any:
+def _replace(config: Any, overrides: Mapping[str, Any], **other_fields: Any) -> Any:
     hints = typing.get_type_hints(type(config))
     values = {k: convert(k, value, hints[k]) for k, value in overrides.items() if k in hints}
-    return dataclasses.replace(config, **values, **more)
+    return dataclasses.replace(config, **values, **other_fields)
 
 
 def convert(name: str, value: Any, hint: Any) -> Any:
@@ -64,15 +64,17 @@ def convert(name: str, value: Any, hint: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         if value is None and types.NoneType in arguments:
             return None
-        kinds = [kind for kind in arguments if kind is not types.NoneType]
-        return convert(name, value, kinds[-1] if isinstance(value, list | tuple) else kinds[0])
+        member_types = [member for member in arguments if member is not types.NoneType]
+        return convert(
+            name, value, member_types[-1] if isinstance(value, list | tuple) else member_types[0]
+        )
     if origin is tuple:
-        kinds = list(arguments)
+        member_types = list(arguments)
         if isinstance(value, list | tuple):
-            kinds = kinds[:1] * len(value) if ... in kinds else kinds
-            if len(kinds) == len(value):
-                return tuple(convert(name, *pair) for pair in zip(value, kinds, strict=True))
-        expected = "a list" if ... in arguments else f"a list of {len(kinds)}"
+            member_types = member_types[:1] * len(value) if ... in member_types else member_types
+            if len(member_types) == len(value):
+                return tuple(convert(name, *pair) for pair in zip(value, member_types, strict=True))
+        expected = "a list" if ... in arguments else f"a list of {len(member_types)}"
     elif hint in (int, float):
         number = as_number(value)
         if number is not None and (hint is float or number == int(number)):

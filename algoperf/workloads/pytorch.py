@@ -114,8 +114,9 @@ class PyTorchWorkload(Workload):
         torch.manual_seed(int(rng[0]))
         model = self.build_model()
         if self._backend.options.precision == "bfloat16" and not self._backend.is_spmd:
-            for layer in (layer for layer in model.modules() if isinstance(layer, HasFastMode)):
-                layer.is_fast = True
+            for layer in model.modules():
+                if isinstance(layer, HasFastMode):
+                    layer.is_fast = True
         self._param_shapes = param_utils.pytorch_param_shapes(model)
         self._param_types = param_utils.pytorch_param_types(self._param_shapes)
         return self._backend.move(model), None
@@ -123,9 +124,9 @@ class PyTorchWorkload(Workload):
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key.startswith(f"{self.output_layer}.")
 
-    def dropout_rates(self, given: float | None) -> list[float]:
+    def dropout_rates(self, dropout_rate: float | None) -> list[float]:
         """Those that a model which `uses_dropout` is called with, after its inputs."""
-        rate = self.task.default_dropout_rate if given is None else given
+        rate = self.task.default_dropout_rate if dropout_rate is None else dropout_rate
         if self.task.default_aux_dropout_rate is None:
             return [rate]
         return [rate, rate if self.aux_dropout_rate is None else self.aux_dropout_rate]
@@ -145,7 +146,11 @@ class PyTorchWorkload(Workload):
         training = mode is spec.ForwardPassMode.TRAIN
         if not _is_in_mode(params, training):
             params.train(training)
-        if not training and update_batch_norm and any(map(_is_torchs_own, _batch_norms(params))):
+        if (
+            not training
+            and update_batch_norm
+            and any(map(_is_torch_batch_norm, _batch_norms(params)))
+        ):
             raise ValueError("update_batch_norm must be False in EVAL mode.")
 
         forward = params.__call__
@@ -154,10 +159,10 @@ class PyTorchWorkload(Workload):
         if not training:
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
-            forward = _running_statistics_untouched(params)(forward)
+            forward = _frozen_running_statistics(params)(forward)
         rates = self.dropout_rates(dropout_rate) if self.uses_dropout else []
         logits = forward(inputs, *self._as_arguments([r if training else 0.0 for r in rates]))
-        return _widened(logits), None
+        return _to_float32(logits), None
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
         return [self._as_argument(rate) if rate else 0.0 for rate in rates]
@@ -169,9 +174,9 @@ class PyTorchWorkload(Workload):
         return rate
 
 
-def _widened(logits: Any) -> Any:
+def _to_float32(logits: Any) -> Any:
     if isinstance(logits, tuple):
-        return tuple(map(_widened, logits))
+        return tuple(map(_to_float32, logits))
     return logits.float() if logits.dtype == torch.bfloat16 else logits
 
 
@@ -180,19 +185,19 @@ def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
     if module is None:
         return True
     children = module._modules.values()
-    return module.training == training and all(_is_in_mode(c, training) for c in children)
+    return module.training == training and all(_is_in_mode(child, training) for child in children)
 
 
 def _batch_norms(model: nn.Module) -> list[Any]:
-    return [m for m in model.modules() if vars(m).get("track_running_stats")]
+    return [layer for layer in model.modules() if vars(layer).get("track_running_stats")]
 
 
-def _is_torchs_own(batch_norm: nn.Module) -> bool:
+def _is_torch_batch_norm(batch_norm: nn.Module) -> bool:
     return isinstance(batch_norm, nn.modules.batchnorm._BatchNorm)
 
 
 @contextlib.contextmanager
-def _running_statistics_untouched(model: nn.Module) -> Iterator[None]:
+def _frozen_running_statistics(model: nn.Module) -> Iterator[None]:
     layers = _batch_norms(model)
     for layer in layers:
         layer.track_running_stats = False

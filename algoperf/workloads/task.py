@@ -1,9 +1,8 @@
 """The framework-free half of a workload: its settings and its data."""
 
 import abc
-import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 from algoperf import rules, spec
@@ -85,13 +84,15 @@ class Task(abc.ABC):
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Raises UsageError if there can be no such batches. It loads nothing."""
-        order = TrainSampler(len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends)
-        return Stream(source=train, order=order)
+        sampler = TrainSampler(
+            len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends
+        )
+        return Stream(source=train, order=sampler)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """It stops after one pass."""
-        order = EvalSampler(len(source), batch_size)
-        return Stream(source=source, order=order, stop=order.batches_per_pass)
+        sampler = EvalSampler(len(source), batch_size)
+        return Stream(source=source, order=sampler, stop=sampler.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         """The metrics that are no means, from the `collected` rows of a split in any order."""
@@ -117,8 +118,8 @@ class Task(abc.ABC):
     def settings(self) -> dict[str, Any]:
         """The task's and the model's fields, by name."""
         owners = [self] if self.model is None else [self, self.model]
-        found = {f.name: getattr(o, f.name) for o in owners for f in dataclasses.fields(o)}
-        return {name: value for name, value in found.items() if name not in ("model", "tiny")}
+        values = {f.name: getattr(owner, f.name) for owner in owners for f in fields(owner)}
+        return {name: value for name, value in values.items() if name not in ("model", "tiny")}
 
     def beats(self, measured: float, target: float) -> bool:
         """Returns whether a measured value of the target metric is good enough to end a trial."""
@@ -131,12 +132,13 @@ class Task(abc.ABC):
 
 
 def variants(
-    kind: type[Task], model: Any, differences: Mapping[str, Mapping[str, Any]], **common: Any
+    task_class: type[Task], model: Any, differences: Mapping[str, Mapping[str, Any]], **common: Any
 ) -> dict[str, Task]:
     """A base workload, which comes first, and the others, by how their models differ from it."""
-    figures, common["batch_size_name"] = rules.load().workloads, next(iter(differences))
+    figures = rules.load().workloads
+    common["batch_size_name"] = next(iter(differences))
     return {
-        name: kind(**figures[name], model=replace(model, **difference), **common)
+        name: task_class(**figures[name], model=replace(model, **difference), **common)
         for name, difference in differences.items()
     }
 

@@ -63,14 +63,14 @@ def get_base_workload_name(workload_name: str) -> str:
     return rules.load().base_of(workload_name)
 
 
-def _path(name: str) -> str:
+def _reference_path(name: str) -> str:
     base = get_base_workload_name(name)
     shared = (data for data in ("imagenet", "librispeech") if base.startswith(data))
     return f"{base}/{next(shared, base)}"
 
 
 WORKLOADS = {
-    name: {"workload_path": _path(name), "workload_class_name": class_name}
+    name: {"workload_path": _reference_path(name), "workload_class_name": class_name}
     for name, class_name in _CLASS_NAMES.items()
 }
 BASE_WORKLOADS = [name for name in rules.load().base_workloads if name in WORKLOADS]
@@ -89,8 +89,8 @@ def import_workload(
     if workload_class_name not in _NAMES:
         hint = did_you_mean(workload_class_name, _NAMES)
         raise ValueError(f"There is no workload class {workload_class_name}.{hint}")
-    found = named_class(_NAMES[workload_class_name], frameworks[-1])
-    return found if return_class else found(**workload_init_kwargs or {})
+    workload_class = named_class(_NAMES[workload_class_name], frameworks[-1])
+    return workload_class if return_class else workload_class(**workload_init_kwargs or {})
 
 
 @functools.cache
@@ -108,10 +108,10 @@ def reference_class(base: str, class_name: str, framework: str | None) -> type:
     """With no framework, the reference's base of both frameworks' classes."""
     if framework is None:
 
-        def is_one(_: type, value: object) -> bool:
-            return any(kind.__name__ == _CLASS_NAMES[base] for kind in type(value).__mro__)
+        def is_instance(_: type, value: object) -> bool:
+            return any(cls.__name__ == _CLASS_NAMES[base] for cls in type(value).__mro__)
 
-        return type("Either", (type,), {"__instancecheck__": is_one})(class_name, (), {})
+        return type("Either", (type,), {"__instancecheck__": is_instance})(class_name, (), {})
     if class_name not in _NAMES:
         raise AttributeError(f"There is no {class_name}.{did_you_mean(class_name, _NAMES)}")
     return named_class(_NAMES[class_name], framework)

@@ -17,7 +17,7 @@ def beam_search(log_probs_after, max_length, end=2, beams=4):
             for (score, prefix), row in zip(live, rows, strict=True)
             for token, log_prob in enumerate(row)
         ]
-        best = sorted(extended, key=lambda its: -its[0])[: 2 * beams]
+        best = sorted(extended, key=lambda hypothesis: -hypothesis[0])[: 2 * beams]
         finished += [(score / penalty(tokens), ids) for score, ids in best if ids[-1] == end]
         finished = sorted(finished, reverse=True)[:beams]
         live = [(score, ids) for score, ids in best if ids[-1] != end][:beams]

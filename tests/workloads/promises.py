@@ -33,7 +33,7 @@ def assert_close(result, expected, tolerance=1e-5):
         return [losses, *({k: v for k, v in row.items() if "/" in k} for row in result.rows())]
 
     assert result.json()["status"] == "step_limit"
-    assert numbers(result) == [pytest.approx(its, abs=tolerance) for its in numbers(expected)]
+    assert numbers(result) == [pytest.approx(values, abs=tolerance) for values in numbers(expected)]
 
 
 def assert_resumes_exactly(run, flags, *, at, steps):

@@ -30,11 +30,11 @@ def with_a_batch(name, framework, size=4, precision="float32"):
 def fused_calls(monkeypatch):
     calls = []
 
-    def noting(*arguments, usual=F.scaled_dot_product_attention, **keywords):
+    def recording(*arguments, usual=F.scaled_dot_product_attention, **keywords):
         calls.append(arguments)
         return usual(*arguments, **keywords)
 
-    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recording)
     return calls
 
 

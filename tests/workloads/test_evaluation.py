@@ -73,14 +73,14 @@ def test_four_jax_devices_give_the_results_of_one_even_with_two_test_examples(ru
     config = {"tiny": True, "num_test_examples": 2}
     flags = {"framework": "jax", "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": config, "global_batch_size": 8, "eval_batch_size": 8}
-    four = {"JAX_NUM_CPU_DEVICES": "4"} | QUICK_COMPILES
-    spread = run.in_new_process(env=four, experiment_name="four", hparams=POINT, **flags)
+    four_devices = {"JAX_NUM_CPU_DEVICES": "4"} | QUICK_COMPILES
+    spread = run.in_new_process(env=four_devices, experiment_name="four", hparams=POINT, **flags)
     single = run(hparams=POINT, **flags)
     assert spread.json("meta_data_0.json")["device_count"] == 4
     for name in ("train/loss", "validation/loss", "test/loss"):
         assert spread.rows()[-1][name] == pytest.approx(single.rows()[-1][name], rel=1e-4)
 
     refused = run.in_new_process(
-        env=four, expect=2, experiment_name="odd", **flags | {"global_batch_size": 10}
+        env=four_devices, expect=2, experiment_name="odd", **flags | {"global_batch_size": 10}
     )
     assert "Batch size 10 does not divide among 4 devices; use 8 or 12." in refused.err

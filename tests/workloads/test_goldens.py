@@ -73,10 +73,10 @@ def with_smaller_table(golden):
     ratio = make_workload(golden["workload"], "jax").vocab_size // SAMPLED_VOCABULARY
     factor = 1 if golden["workload"].endswith("embed_init") else math.sqrt(ratio)
     rows = [
-        [name, [shape[0] // ratio, shape[1]], kind, mean * factor, stddev * factor]
+        [name, [shape[0] // ratio, shape[1]], param_type, mean * factor, stddev * factor]
         if name.startswith("embedding_")
-        else [name, shape, kind, mean, stddev]
-        for name, shape, kind, mean, stddev in golden["params"]
+        else [name, shape, param_type, mean, stddev]
+        for name, shape, param_type, mean, stddev in golden["params"]
     ]
     return golden | {"params": rows, "num_params": sum(math.prod(row[1]) for row in rows)}
 
@@ -86,7 +86,7 @@ class Kinks(torch.overrides.TorchFunctionMode):
 
     def __init__(self, flipped=None):
         super().__init__()
-        self.flipped, self.found, self.calls = flipped, [], 0
+        self.flipped, self.near_zero, self.calls = flipped, [], 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is not torch.nn.functional.relu:
@@ -95,8 +95,8 @@ class Kinks(torch.overrides.TorchFunctionMode):
         x = args[0]
         on = x > 0
         for index in map(tuple, ((x != 0) & (x.abs() < 5e-6)).nonzero().tolist()):
-            self.found.append((self.calls, index))
-            on[index] ^= self.found[-1] == self.flipped
+            self.near_zero.append((self.calls, index))
+            on[index] ^= self.near_zero[-1] == self.flipped
         return x * on
 
 
@@ -161,10 +161,10 @@ def check_parameters(model, golden):
     in_order = list if golden["framework"] == "pytorch" else sorted
     assert in_order(model.params) == in_order(row[0] for row in rows)
     assert sum(p.size for p in model.params.values()) == golden["num_params"]
-    for name, shape, kind, mean, stddev in rows:
+    for name, shape, param_type, mean, stddev in rows:
         values = np.asarray(model.params[name], np.float64)
         assert values.shape == model.shapes[name].shape_tuple == tuple(shape), name
-        assert (model.params[name].dtype, model.types[name].name) == (np.float32, kind), name
+        assert (model.params[name].dtype, model.types[name].name) == (np.float32, param_type), name
         if name.endswith("attn_scale"):
             assert values == pytest.approx(mean, abs=1e-4), name
             continue
@@ -180,8 +180,8 @@ def check_parameters(model, golden):
 
     outputs = {name for name in model.output_keys if model.workload.is_output_params(name)}
     layer = TRUE_OUTPUT_LAYERS.get(f"{golden['workload']}.{golden['framework']}")
-    true = {name for name in model.output_keys if layer in (name, name.rpartition(".")[0])}
-    assert outputs == (true if layer else set(golden["output_params"])) != set()
+    true_outputs = {name for name in model.output_keys if layer in (name, name.rpartition(".")[0])}
+    assert outputs == (true_outputs if layer else set(golden["output_params"])) != set()
 
 
 def gradient_norms(grads, golden):
@@ -192,7 +192,7 @@ def norms_past_each_kink(model, inputs, golden):
     """The gradient jumps where a ReLU's input is zero, and CPUs differ in the side they land on."""
     with Kinks() as kinks:
         model.forward(*inputs)
-    for kink in kinks.found[:10]:
+    for kink in kinks.near_zero[:10]:
         with Kinks(kink):
             grads = model.forward(*inputs)[2]
         yield gradient_norms(grads, golden)
@@ -208,7 +208,7 @@ def case_of(name, framework):
 )
 def test_model_reproduces_the_reference(name, framework):
     golden = read_golden(f"{name}.{framework}")
-    case, kind = golden["case"], {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
+    case, model_class = golden["case"], {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
     if is_speech := name in SPEECH:
         case["config"]["use_specaug"] = False
     elif name in TEXT:
@@ -218,9 +218,9 @@ def test_model_reproduces_the_reference(name, framework):
         shapes = full_size_shapes(name, framework)
         assert shapes == {row[0]: row[1] for row in golden["params"]}
         assert sum(map(math.prod, shapes.values())) == golden["num_params"]
-        sample = kind(make_workload(name, framework, vocab_size=SAMPLED_VOCABULARY))
+        sample = model_class(make_workload(name, framework, vocab_size=SAMPLED_VOCABULARY))
         check_parameters(sample, with_smaller_table(golden))
-    model = kind(workload := make_workload(name, framework, **case["config"]))
+    model = model_class(workload := make_workload(name, framework, **case["config"]))
     if not case["config"]:
         check_parameters(model, golden)
 
@@ -235,8 +235,8 @@ def test_model_reproduces_the_reference(name, framework):
     loose = case["tolerance"]
     tight = loose | {"rtol": min(loose["rtol"], 1e-3)}
 
-    def check(got, expected, what, tolerance=tight):
-        np.testing.assert_allclose(to_numpy(got), expected, **tolerance, err_msg=what)
+    def check(actual, expected, what, tolerance=tight):
+        np.testing.assert_allclose(to_numpy(actual), expected, **tolerance, err_msg=what)
 
     def check_losses(losses, expected):
         check(losses["summed"], expected["loss_summed"], "summed")
@@ -267,14 +267,16 @@ def test_model_reproduces_the_reference(name, framework):
             check(np.linalg.norm(to_numpy(state[what])), norm, what)
         for what, norm in expected.get("state_change_norms", {}).items():
             check(np.linalg.norm(to_numpy(state[what]) - fill[what]), norm, what, {"rtol": 0.01})
-        if wanted := expected.get("grad_norms"):
-            norms = gradient_norms(grads, wanted)
-            others = norms_past_each_kink(model, (fill, batch, mode, smoothing), wanted)
-            for candidate in itertools.chain([norms], others):
-                if np.allclose([*candidate.values()], [*wanted.values()], **loose):
+        if expected_norms := expected.get("grad_norms"):
+            norms = gradient_norms(grads, expected_norms)
+            flipped_norms = norms_past_each_kink(
+                model, (fill, batch, mode, smoothing), expected_norms
+            )
+            for candidate in itertools.chain([norms], flipped_norms):
+                if np.allclose([*candidate.values()], [*expected_norms.values()], **loose):
                     break
             else:
-                for what, norm in wanted.items():
+                for what, norm in expected_norms.items():
                     check(norms[what], norm, what, loose)
 
     if decode := case.get("decode"):
@@ -282,8 +284,10 @@ def test_model_reproduces_the_reference(name, framework):
             name, framework, **case["config"], max_length=decode["max_decode_len"]
         )
         params = model.module if framework == "pytorch" else unflatten_dict(fill, sep="/")
-        found = short.translate(params, np.array(decode["inputs"], np.int32), decode["eos_id"])
-        assert [its.ids for its in found.values()] == decode["outputs"]
+        translations = short.translate(
+            params, np.array(decode["inputs"], np.int32), decode["eos_id"]
+        )
+        assert [translation.ids for translation in translations.values()] == decode["outputs"]
 
     if soft := case.get("soft_labels"):
         hard = np.eye(1000, dtype=np.float32)[to_numpy(batch["targets"])]
@@ -305,5 +309,7 @@ def test_model_reproduces_the_reference(name, framework):
     ],
 )
 def test_full_size_model_has_the_references_parameters(name, framework):
-    kind = {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
-    check_parameters(kind(make_workload(name, framework)), read_golden(f"{name}.{framework}"))
+    model_class = {"pytorch": PyTorchModel, "jax": JaxModel}[framework]
+    check_parameters(
+        model_class(make_workload(name, framework)), read_golden(f"{name}.{framework}")
+    )

@@ -69,12 +69,14 @@ def test_batch_norm_follows_the_benchmarks_table(resnet, mode, update, running, 
     try:
         (alone, _), (among_more, new_state) = forward(4), forward(6)
     except ValueError:
-        seen = "refused"
+        behaviour = "refused"
     else:
-        independent = np.allclose(to_numpy(alone), to_numpy(among_more)[:4], atol=1e-6)
-        kept = statistics(new_state) == before
-        seen = f"{'running' if independent else 'batch'}, {'kept' if kept else 'updated'}"
-    assert seen == (in_pytorch if framework == "pytorch" else in_jax)
+        is_independent = np.allclose(to_numpy(alone), to_numpy(among_more)[:4], atol=1e-6)
+        is_kept = statistics(new_state) == before
+        behaviour = (
+            f"{'running' if is_independent else 'batch'}, {'kept' if is_kept else 'updated'}"
+        )
+    assert behaviour == (in_pytorch if framework == "pytorch" else in_jax)
 
 
 @pytest.mark.slow
@@ -122,9 +124,9 @@ def test_pytorch_dropout_with_a_tensor_rate_keeps_the_mean():
     from algoperf.workloads.pytorch import dropout
 
     torch.manual_seed(0)
-    kept = dropout(torch.ones(20_000), torch.tensor(0.25))
-    assert kept.unique().tolist() == pytest.approx([0, 4 / 3])
-    assert kept.mean() == pytest.approx(1, abs=0.02)
+    outputs = dropout(torch.ones(20_000), torch.tensor(0.25))
+    assert outputs.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert outputs.mean() == pytest.approx(1, abs=0.02)
 
 
 def test_jax_dropout_keeps_the_mean():
@@ -136,9 +138,9 @@ def test_jax_dropout_keeps_the_mean():
         def __call__(self, x):
             return dropout(self, x, 0.25)
 
-    kept = np.asarray(Probe().apply({}, jnp.ones(20_000), rngs={"dropout": key(0)}))
-    assert set(kept.tolist()) == {0.0, np.float32(1 / 0.75).item()}
-    assert kept.mean() == pytest.approx(1, abs=0.02)
+    outputs = np.asarray(Probe().apply({}, jnp.ones(20_000), rngs={"dropout": key(0)}))
+    assert set(outputs.tolist()) == {0.0, np.float32(1 / 0.75).item()}
+    assert outputs.mean() == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("name", VITS)
@@ -149,12 +151,12 @@ def test_every_layer_norm_has_the_benchmarks_epsilon(name):
     in_pytorch = [m.eps for m in module.modules() if isinstance(m, torch.nn.LayerNorm)]
     in_jax = []
 
-    def note(call, args, kwargs, context):
+    def record_epsilon(call, args, kwargs, context):
         if isinstance(context.module, nn.LayerNorm):
             in_jax.append(context.module.epsilon)
         return call(*args, **kwargs)
 
-    with nn.intercept_methods(note):
+    with nn.intercept_methods(record_epsilon):
         jax.eval_shape(make_workload(name, "jax", tiny=True).init_model_fn, key(0))
     assert in_pytorch == in_jax == [1e-6] * (4 + ("post_ln" not in name) + ("map" in name))
 
@@ -221,10 +223,10 @@ def test_output_activation_is_a_softmax_for_classifiers(framework):
     ],
 )
 def test_workloads_have_the_figures_of_their_rules(name, version, expected):
-    w = registry.model_class(name, "pytorch")(registry.task_for(name, version))
-    targets = (w.validation_target_value, w.test_target_value)
-    times = (w.max_allowed_runtime_sec, w.eval_period_time_sec)
-    assert (*targets, *times, w.step_hint, w.num_eval_train_examples) == expected
+    workload = registry.model_class(name, "pytorch")(registry.task_for(name, version))
+    targets = (workload.validation_target_value, workload.test_target_value)
+    times = (workload.max_allowed_runtime_sec, workload.eval_period_time_sec)
+    assert (*targets, *times, workload.step_hint, workload.num_eval_train_examples) == expected
 
 
 def test_settings_are_read_only_and_a_subclass_may_compute_one_in_a_property():

@@ -59,10 +59,10 @@ def as_flax(weights):
         match = re.fullmatch(r"(?:layer(\d)\.(\d)\.)?(?:downsample\.)?(conv|bn)(\d?)\.(\w+)", name)
         if not match or match[5] not in leaves:
             continue
-        stage, block, kind, number, leaf = match.groups()
+        stage, block, layer_type, number, leaf = match.groups()
         parent = f"BottleneckResNetBlock_{first_block[stage] + int(block)}/" if stage else ""
         suffix = "init" if not stage else int(number) - 1 if number else "proj"
-        if kind == "conv":
+        if layer_type == "conv":
             flat[f"params/{parent}Conv_{suffix}/kernel"] = array.transpose(2, 3, 1, 0)
         else:
             collection = "batch_stats" if "running" in leaf else "params"
@@ -89,15 +89,17 @@ def test_eval_gives_the_published_predictions(framework, weights, expected, data
         np.testing.assert_allclose(inputs.std(1), [row["input_std"] for row in rows], atol=5e-4)
 
     def with_logits(logits, batch, usual=workload._output_metrics):
-        jax.debug.callback(seen.append, logits) if framework == "jax" else seen.append(logits)
+        jax.debug.callback(
+            logit_batches.append, logits
+        ) if framework == "jax" else logit_batches.append(logits)
         return usual(logits, batch)
 
-    seen, workload._output_metrics = [], with_logits
+    logit_batches, workload._output_metrics = [], with_logits
     metrics = workload.eval_model(
         32, params, state, key(0), data_dir, None, 0, validation_only=True
     )
     jax.effects_barrier()
-    logits, rows = np.concatenate([*map(to_numpy, seen)])[:200], expected["predictions"]
+    logits, rows = np.concatenate([*map(to_numpy, logit_batches)])[:200], expected["predictions"]
     assert logits.argmax(1).tolist() == [row["top1"] for row in rows]
     np.testing.assert_allclose(logits.max(1), [row["top1_logit"] for row in rows], atol=0.05)
     assert metrics["validation/accuracy"] == expected["accuracy"]

@@ -34,21 +34,21 @@ def floats(framework, *arrays):
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_front_end_gives_the_references_features(framework):
-    case, given = GOLDEN["front_end"], features.constants()
-    np.testing.assert_equal(given["mean_F"], np.float32(GOLDEN["mel_mean"]))
-    np.testing.assert_equal(given["stddev_F"], np.float32(GOLDEN["mel_std"]))
-    given = {name: to_framework(values, framework) for name, values in given.items()}
+    case, tables = GOLDEN["front_end"], features.constants()
+    np.testing.assert_equal(tables["mean_F"], np.float32(GOLDEN["mel_mean"]))
+    np.testing.assert_equal(tables["stddev_F"], np.float32(GOLDEN["mel_std"]))
+    tables = {name: to_framework(values, framework) for name, values in tables.items()}
     audio = floats(framework, case["audio"], paddings(case["lengths"], 1920))
-    found, padded = features.log_mel(namespace(framework), given, *audio)
-    np.testing.assert_allclose(to_numpy(found), case["features"], atol=case["atol"])
+    actual, padded = features.log_mel(namespace(framework), tables, *audio)
+    np.testing.assert_allclose(to_numpy(actual), case["features"], atol=case["atol"])
     assert to_numpy(padded).tolist() == case["paddings"]
 
 
 def test_the_spectrum_for_xla_is_right_even_if_factors_are_rounded_as_on_a_tpu(monkeypatch):
     def features_of(case):
-        given = {name: torch.tensor(values) for name, values in features.constants().items()}
+        tables = {name: torch.tensor(values) for name, values in features.constants().items()}
         audio = floats("pytorch", case["audio"], paddings(case["lengths"], 1920))
-        return features.log_mel(torch, given, *audio, power_by_products)[0]
+        return features.log_mel(torch, tables, *audio, power_by_products)[0]
 
     def rounded(a, b):
         return torch.matmul(a.bfloat16().float(), b.bfloat16().float())
@@ -64,10 +64,10 @@ def test_spec_augment_masks_the_references_cells(framework):
     case = GOLDEN["spec_augment"]
     draws = [[case["uniforms"][f"{a}_{b}"] for b in ("width", "start")] for a in ("time", "freq")]
     ones, padded = np.ones((2, case["frames"], 80)), paddings(case["valid_frames"], case["frames"])
-    found = features.spec_augment(namespace(framework), *floats(framework, ones, padded, *draws))
+    actual = features.spec_augment(namespace(framework), *floats(framework, ones, padded, *draws))
     for row, frames, bands in zip(ones, case["masked_frames"], case["masked_bins"], strict=True):
         row[frames] = row[:, bands] = 0
-    np.testing.assert_equal(to_numpy(found), ones)
+    np.testing.assert_equal(to_numpy(actual), ones)
 
 
 def test_greedy_decoding_is_the_references():
@@ -100,22 +100,22 @@ def test_both_kinds_of_wer_count_as_the_reference_does(case):
 
 @settings(max_examples=50, deadline=None)
 @given(st.text("abc", max_size=80), st.text("abc", max_size=80))
-def test_the_edit_distance_is_that_of_the_table(ours, theirs):
-    row = list(range(len(theirs) + 1))
-    for i, a in enumerate(ours, 1):
+def test_the_edit_distance_is_that_of_the_table(hypothesis, reference):
+    row = list(range(len(reference) + 1))
+    for i, a in enumerate(hypothesis, 1):
         above, row = row, [i]
-        for j, b in enumerate(theirs):
+        for j, b in enumerate(reference):
             row.append(min(row[j] + 1, above[j + 1] + 1, above[j] + (a != b)))
-    assert wer.edit_distance(ours, theirs) == row[-1]
+    assert wer.edit_distance(hypothesis, reference) == row[-1]
 
 
 def test_a_splits_metrics_are_ratios_of_sums_and_nan_is_no_hit():
     task = registry.TASKS["librispeech_conformer"]
     source = task.fake_splits().validation
     rows = {"best": [[5, 5, 0, 6, 7, 2], [0, 9, 2, 0, 0, 0]], "ids": [[5, 6, 7, 2], [8, 2, 0, 0]]}
-    rows = {name: np.array(its) for name, its in (rows | {"tokens": [4, 2]}).items()}
-    found = task.split_metrics(rows | {"loss": np.array([1.0, 11.0])}, source)
-    assert found == {"ctc_loss": 2, "wer": 1 / 8, "textbook_wer": 1 / 4}
+    rows = {name: np.array(values) for name, values in (rows | {"tokens": [4, 2]}).items()}
+    metrics = task.split_metrics(rows | {"loss": np.array([1.0, 11.0])}, source)
+    assert metrics == {"ctc_loss": 2, "wer": 1 / 8, "textbook_wer": 1 / 4}
     diverged = task.split_metrics(rows | {"loss": np.array([1.0, np.nan])}, source)
     assert all(map(math.isnan, diverged.values()))
 
@@ -125,10 +125,12 @@ def test_the_stepwise_ctc_has_the_values_and_gradients_of_pytorchs():
     logits = torch.randn(5, 12, 6, requires_grad=True)
     ids = torch.tensor([[3, 3, 4, 2], [5, 1, 5, 0], [2, 0, 0, 0], [0, 0, 0, 0], [4, 4, 4, 0]])
     counts = torch.tensor([12, 7, 1, 3, 4]), torch.tensor([4, 3, 1, 0, 3])
-    ours, theirs = (ctc(logits.log_softmax(-1), ids, *counts) for ctc in (stepwise_ctc, fused_ctc))
-    torch.testing.assert_close(ours, theirs)
-    assert ours[4] == math.inf
-    gradients = (torch.autograd.grad(loss[:4].sum(), logits)[0][:4] for loss in (ours, theirs))
+    stepwise, fused = (
+        ctc(logits.log_softmax(-1), ids, *counts) for ctc in (stepwise_ctc, fused_ctc)
+    )
+    torch.testing.assert_close(stepwise, fused)
+    assert stepwise[4] == math.inf
+    gradients = (torch.autograd.grad(loss[:4].sum(), logits)[0][:4] for loss in (stepwise, fused))
     torch.testing.assert_close(*gradients)
 
 

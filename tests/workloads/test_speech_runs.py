@@ -41,17 +41,17 @@ def started(name, framework, data_dir, split="train", **config):
 @pytest.mark.parametrize("split", ["train", "validation"])
 def test_both_frameworks_get_the_same_pairs_of_floats(split, data, request):
     folder, size = request.getfixturevalue(data), {"max_samples": 320_000, "max_tokens": 256}
-    found = [started(CONFORMER, f, folder, split, **size)[1] for f in ("pytorch", "jax")]
-    ours, theirs = jax.tree.map(to_numpy, found)
-    np.testing.assert_equal(ours, theirs)
-    assert {array.dtype.name for array in jax.tree.leaves([ours, theirs])} == {"float32"}
-    assert ours.keys() - {"inputs", "targets"} == (set() if split == "train" else {"weights"})
-    for values, paddings in (ours["inputs"], ours["targets"]):
+    batches = [started(CONFORMER, f, folder, split, **size)[1] for f in ("pytorch", "jax")]
+    in_pytorch, in_jax = jax.tree.map(to_numpy, batches)
+    np.testing.assert_equal(in_pytorch, in_jax)
+    assert {array.dtype.name for array in jax.tree.leaves([in_pytorch, in_jax])} == {"float32"}
+    assert in_pytorch.keys() - {"inputs", "targets"} == (set() if split == "train" else {"weights"})
+    for values, paddings in (in_pytorch["inputs"], in_pytorch["targets"]):
         assert values.shape == paddings.shape
         assert not values[paddings == 1].any()
         assert (np.diff(paddings) >= 0).all()
-    assert ours["targets"][0][ours["targets"][1] == 0].all()
-    assert (ours["inputs"][0].shape == (4, 320_000)) == (split == "train")
+    assert in_pytorch["targets"][0][in_pytorch["targets"][1] == 0].all()
+    assert (in_pytorch["inputs"][0].shape == (4, 320_000)) == (split == "train")
 
 
 @pytest.mark.parametrize(("name", "framework"), cases(MODELS, IN_PYTORCH, mark=()))
@@ -97,7 +97,7 @@ def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken)
 
 
 @pytest.mark.parametrize(
-    ("framework", "aux", "given", "expected"),
+    ("framework", "aux", "dropout_rate", "expected"),
     [
         ("pytorch", None, 0.3, [0.3] * 5),
         ("pytorch", 0.2, 0.3, [0.2, 0.3, 0.3, 0.3, 0.3]),
@@ -108,7 +108,7 @@ def test_dropout_and_spec_augment_act_in_training_alone(name, framework, spoken)
 )
 @pytest.mark.usefixtures("quick_compiles")
 def test_the_conformer_has_each_versions_dropout(
-    framework, aux, given, expected, spoken, monkeypatch
+    framework, aux, dropout_rate, expected, spoken, monkeypatch
 ):
     def dropout(*arguments):
         rates.append(arguments[-1])
@@ -118,7 +118,7 @@ def test_the_conformer_has_each_versions_dropout(
     monkeypatch.setattr(f"algoperf.workloads.librispeech_conformer.{framework}.dropout", dropout)
     params, state = workload.init_model_fn(key(0))
     workload.aux_dropout_rate = aux
-    workload.model_fn(params, batch, state, TRAIN, key(0), True, dropout_rate=given)
+    workload.model_fn(params, batch, state, TRAIN, key(0), True, dropout_rate=dropout_rate)
     assert list(filter(None, rates)) == expected
 
 
@@ -137,8 +137,8 @@ def test_running_statistics_move_only_when_asked(name, framework, spoken):
 
     def forward(update):
         logits, new = workload.model_fn(params, batch, state, TRAIN, key(0), update, dropout_rate=0)
-        kept = jax.tree.leaves(new) if framework == "jax" else params.buffers()
-        return to_numpy(logits[0]), [to_numpy(array).tolist() for array in kept]
+        statistics = jax.tree.leaves(new) if framework == "jax" else params.buffers()
+        return to_numpy(logits[0]), [to_numpy(array).tolist() for array in statistics]
 
     (logits, before), (_, unmoved), (same_logits, moved) = map(forward, (False, False, True))
     np.testing.assert_equal(logits, same_logits)
@@ -165,8 +165,8 @@ def test_the_references_classes_take_their_arguments(spoken, tmp_path):
 def test_it_trains_and_reports_its_metrics(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=32, hparams=POINT)
     first, last = run(**flags | {"workload_config": WHOLE, "validation_only": True}).rows()
-    found = {name.removeprefix("validation/") for name in last if "/" in name}
-    assert found == {"ctc_loss", "wer", "textbook_wer", "num_examples"}
+    metric_names = {name.removeprefix("validation/") for name in last if "/" in name}
+    assert metric_names == {"ctc_loss", "wer", "textbook_wer", "num_examples"}
     assert last["validation/ctc_loss"] < first["validation/ctc_loss"]
 
 
@@ -207,7 +207,7 @@ def test_each_rank_of_the_conformer_normalises_alone_and_keeps_the_mean(run, spo
     update = """
         layer = current_param_container.module.conformers[0].conv.bn
         seen, before = [], layer.running_mean.clone()
-        hook = layer.register_forward_hook(lambda _, given, y: seen.extend([*given, y]))
+        hook = layer.register_forward_hook(lambda _, inputs, y: seen.extend([*inputs, y]))
         with torch.no_grad():
             mode = spec.ForwardPassMode.TRAIN
             workload.model_fn(current_param_container, batch, None, mode, rng, True)
@@ -292,5 +292,5 @@ def test_micro_batches_have_the_whole_batchs_losses(run, framework, spoken):
 @pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, spoken):
     flags = flags_for(name, spoken, framework=framework, eval_batch_size=16)
-    wide, narrow = promises.in_both_precisions(run, flags, "validation/ctc_loss")
-    assert 0 < abs(wide / narrow - 1) < 0.01
+    in_float32, in_bfloat16 = promises.in_both_precisions(run, flags, "validation/ctc_loss")
+    assert 0 < abs(in_float32 / in_bfloat16 - 1) < 0.01

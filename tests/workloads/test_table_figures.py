@@ -10,7 +10,7 @@ from skimage.metrics import structural_similarity
 from sklearn.metrics import average_precision_score
 
 from algoperf.data.datasets import fastmri_kspace
-from algoperf.data.datasets import ogbg as graphs
+from algoperf.data.datasets.ogbg import OgbgSource
 from algoperf.data.formats.tables import MemoryPart
 from algoperf.data.prepare import criteo, ogbg
 from algoperf.workloads import registry
@@ -37,9 +37,9 @@ def evaluated(name, framework, logits, **batch):
     workload = make_workload(name, framework)
     logits, batch = to_framework(np.float32(logits), framework), tensors(framework, **batch)
     workload.model_fn = lambda *_, **__: (logits, None)
-    tally = MetricAccumulator(workload.task, None, workload._backend)
-    tally.add(batch["weights"], workload.example_metrics(None, None, batch, None))
-    return tally.metrics()
+    accumulator = MetricAccumulator(workload.task, None, workload._backend)
+    accumulator.add(batch["weights"], workload.example_metrics(None, None, batch, None))
+    return accumulator.metrics()
 
 
 def tensors(framework, **arrays):
@@ -69,15 +69,15 @@ def test_criteos_rows_are_the_references_down_to_the_rounding_of_ids(tmp_path):
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_criteos_loss_is_the_references(framework, shape):
     case = CRITEO["metric"]
-    given = {name: np.reshape(case[name], shape) for name in ("targets", "logits", "weights")}
+    arrays = {name: np.reshape(case[name], shape) for name in ("targets", "logits", "weights")}
     losses = make_workload("criteo1tb", framework).loss_fn(
-        *tensors(framework, **given).values(), 0.1
+        *tensors(framework, **arrays).values(), 0.1
     )
     np.testing.assert_allclose(losses["per_example"], case["per_example"], **CRITEO["tolerance"])
-    found = evaluated(
-        "criteo1tb", framework, given["logits"], targets=case["targets"], weights=case["weights"]
+    metrics = evaluated(
+        "criteo1tb", framework, arrays["logits"], targets=case["targets"], weights=case["weights"]
     )
-    assert found == pytest.approx({"loss": case["loss"]}, rel=1e-5)
+    assert metrics == pytest.approx({"loss": case["loss"]}, rel=1e-5)
 
 
 def test_the_eval_masks_are_those_that_the_targets_were_set_with():
@@ -96,14 +96,14 @@ def test_a_prepared_slice_is_the_references(case, tmp_path):
             tmp_path / f"singlecoil_{split}" / "a.h5", real + 1j * imaginary, target
         )
     dataset = opened("fastmri", raw_tables.prepare("fastmri", tmp_path, tmp_path), image_size=320)
-    found = examples(dataset.sources["validation"])
-    assert found["volume_max"] == 0
+    slices = examples(dataset.sources["validation"])
+    assert slices["volume_max"] == 0
     for name in ("mean", "std"):
-        assert found[name][0] == pytest.approx(case[name], rel=FASTMRI["mean_std_rtol"])
-    for name, image in ((name, found[name].ravel()) for name in ("inputs", "targets")):
-        ours = [*image[:32], np.linalg.norm(image.astype(float)), image.max()]
+        assert slices[name][0] == pytest.approx(case[name], rel=FASTMRI["mean_std_rtol"])
+    for name, image in ((name, slices[name].ravel()) for name in ("inputs", "targets")):
+        actual = [*image[:32], np.linalg.norm(image.astype(float)), image.max()]
         expected = [*case[f"{name}_head"], case[f"{name}_norm"], case[f"{name}_max"]]
-        np.testing.assert_allclose(ours, expected, **FASTMRI["tolerance"])
+        np.testing.assert_allclose(actual, expected, **FASTMRI["tolerance"])
 
 
 @pytest.mark.slow
@@ -111,42 +111,44 @@ def test_a_prepared_slice_is_the_references(case, tmp_path):
 def test_ssim_is_the_references_and_scikit_images(case, framework):
     targets, noise = (rebuild(*row) for row in case["arrays"])
     batch = {name: case[name] for name in ("mean", "std", "volume_max", "weights")}
-    found = evaluated("fastmri", framework, targets + noise, targets=targets, **batch)
-    assert found == pytest.approx({"ssim": case["ssim"], "loss": case["loss"]}, abs=1e-5)
+    metrics = evaluated("fastmri", framework, targets + noise, targets=targets, **batch)
+    assert metrics == pytest.approx({"ssim": case["ssim"], "loss": case["loss"]}, abs=1e-5)
 
     window_mean = importlib.import_module(
         f"algoperf.workloads.fastmri_unet.{framework}"
     ).window_mean
     outputs = to_framework(targets + noise, framework)
-    each = to_numpy(ssim(outputs, tensors(framework, targets=targets, **batch), window_mean))
-    np.testing.assert_allclose(each, case["ssim_per_example"], **FASTMRI["tolerance"])
+    per_slice = to_numpy(ssim(outputs, tensors(framework, targets=targets, **batch), window_mean))
+    np.testing.assert_allclose(per_slice, case["ssim_per_example"], **FASTMRI["tolerance"])
     for n, (mean, std, peak, _) in enumerate(zip(*batch.values(), strict=True)):
         x, y = (np.float64(image[n]) * std + mean for image in (targets + noise, targets))
-        assert each[n] == pytest.approx(structural_similarity(x, y, data_range=peak or 1), abs=1e-5)
+        assert per_slice[n] == pytest.approx(
+            structural_similarity(x, y, data_range=peak or 1), abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("case", OGBG["batching"])
 def test_graphs_are_batched_as_the_reference_does(case):
-    given = OGBG["graphs"]
+    graphs = OGBG["graphs"]
     arrays = {
-        name: np.array([row for graph in given for row in graph[key]])
+        name: np.array([row for graph in graphs for row in graph[key]])
         for name, key in {
             "atoms": "node_feat",
             "bonds": "edge_feat",
             "bond_ends": "edge_index",
         }.items()
     }
-    arrays["counts"] = np.array([[len(g["node_feat"]), len(g["edge_feat"])] for g in given])
-    arrays["labels"] = np.array([[-1 if y is None else y for y in g["labels"]] for g in given])
-    source = graphs.OgbgSource([MemoryPart(len(given), arrays)], tasks=4)
+    arrays["counts"] = np.array([[len(g["node_feat"]), len(g["edge_feat"])] for g in graphs])
+    arrays["labels"] = np.array([[-1 if y is None else y for y in g["labels"]] for g in graphs])
+    source = OgbgSource([MemoryPart(len(graphs), arrays)], tasks=4)
     stream = registry.TASKS["ogbg"].eval_stream(
         source, case["global_batch_size"], case["num_shards"]
     )
-    found = raw_tables.batches(stream, 99)
+    batches = raw_tables.batches(stream, 99)
     # The reference drops a last batch that has an empty shard.
-    assert 0 <= len(found) - len(case["batches"]) < case["num_shards"]
-    for ours, expected in zip(found, case["batches"], strict=False):
-        assert {name.removeprefix("inputs/"): a.tolist() for name, a in ours.items()} == expected
+    assert 0 <= len(batches) - len(case["batches"]) < case["num_shards"]
+    for batch, expected in zip(batches, case["batches"], strict=False):
+        assert {name.removeprefix("inputs/"): a.tolist() for name, a in batch.items()} == expected
 
 
 def test_real_molecules_have_the_references_order_and_shards(real):
@@ -157,14 +159,14 @@ def test_real_molecules_have_the_references_order_and_shards(real):
         indices = np.loadtxt(folder / "split" / "scaffold" / f"{name}.csv.gz", int)
         assert ogbg.stored_order(split, indices)[:16].tolist() == case["order_head"][split]
         assert whole[split].sizes()[:16, 0].tolist() == atoms[case["order_head"][split]].tolist()
-    for its in case["validation_batching"]:
-        shards, expected = its["num_shards"], its["real_graphs_per_shard"]
+    for batching in case["validation_batching"]:
+        shards, expected = batching["num_shards"], batching["real_graphs_per_shard"]
         stream = registry.TASKS["ogbg"].eval_stream(whole["validation"], 112, shards)
-        found = [
+        graphs_per_shard = [
             b["weights"][:, 0].reshape(shards, -1).sum(1).tolist()
             for b in raw_tables.batches(stream, 2)
         ]
-        assert found == expected
+        assert graphs_per_shard == expected
         scored = opened("ogbg", real, scored_batch_size=112, num_scored_shards=shards).sources
         assert len(scored["validation"]) == sum(expected[0])
 
@@ -181,7 +183,7 @@ def test_real_molecules_have_the_references_order_and_shards(real):
 )
 def test_as_many_graphs_are_scored_as_the_references_batcher_leaves(version, changes, expected):
     task = dataclasses.replace(registry.task_for("ogbg", version), **changes)
-    split = graphs.OgbgSource([MemoryPart(1, {"counts": np.array([[27, 29]])})]).repeated_to(43_793)
+    split = OgbgSource([MemoryPart(1, {"counts": np.array([[27, 29]])})]).repeated_to(43_793)
     assert len(scored := task.scored(split)) == expected
     if not changes:  # On the rules' devices, that is one batch however its size was cut down.
         assert task.eval_stream(scored, expected, task.num_scored_shards).stop == 1
@@ -189,10 +191,10 @@ def test_as_many_graphs_are_scored_as_the_references_batcher_leaves(version, cha
 
 def test_ogbgs_metrics_and_smoothed_loss_are_the_references(framework):
     case = OGBG["metric"]
-    given = {name: case[name] for name in ("targets", "logits", "weights")}
+    arrays = {name: case[name] for name in ("targets", "logits", "weights")}
     expected = {name: case[name] for name in ("accuracy", "loss", "mean_average_precision")}
-    assert evaluated("ogbg", framework, **given) == pytest.approx(expected, rel=1e-5)
-    workload, arguments = make_workload("ogbg", framework), tensors(framework, **given).values()
+    assert evaluated("ogbg", framework, **arrays) == pytest.approx(expected, rel=1e-5)
+    workload, arguments = make_workload("ogbg", framework), tensors(framework, **arrays).values()
     losses = workload.loss_fn(*arguments, 0.1)
     assert float(losses["summed"]) == pytest.approx(
         case["loss_summed_label_smoothing_0.1"], rel=1e-5
@@ -204,9 +206,9 @@ def test_ogbgs_metrics_and_smoothed_loss_are_the_references(framework):
 
 @pytest.mark.parametrize("logit", [math.nan, math.inf])
 def test_a_diverged_graph_model_has_no_score(framework, logit):
-    found = evaluated("ogbg", framework, [[logit], [0]], targets=[[1], [0]], weights=[[1], [1]])
-    assert math.isnan(found["mean_average_precision"])
-    assert math.isnan(found["accuracy"])
+    metrics = evaluated("ogbg", framework, [[logit], [0]], targets=[[1], [0]], weights=[[1], [1]])
+    assert math.isnan(metrics["mean_average_precision"])
+    assert math.isnan(metrics["accuracy"])
 
 
 def test_average_precision_is_scikit_learns_even_with_ties():

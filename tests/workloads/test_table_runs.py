@@ -40,11 +40,14 @@ def flags_for(name, data_dir, **more):
 )
 def test_both_frameworks_get_the_same_batches(name, data, split, request):
     folder = request.getfixturevalue(data)
-    ours, theirs = (first_batches(name, f, folder, split)[1] for f in ("pytorch", "jax"))
-    np.testing.assert_equal(jax.tree.map(to_numpy, ours), jax.tree.map(to_numpy, theirs))
+    in_pytorch, in_jax = (first_batches(name, f, folder, split)[1] for f in ("pytorch", "jax"))
+    np.testing.assert_equal(jax.tree.map(to_numpy, in_pytorch), jax.tree.map(to_numpy, in_jax))
     if name == "ogbg":
-        assert (ours[0]["weights"].dtype, theirs[0]["weights"].dtype) == (torch.bool, np.float32)
-        assert ours[0]["inputs"].senders.dtype == torch.int64
+        assert (in_pytorch[0]["weights"].dtype, in_jax[0]["weights"].dtype) == (
+            torch.bool,
+            np.float32,
+        )
+        assert in_pytorch[0]["inputs"].senders.dtype == torch.int64
 
 
 @slow
@@ -54,8 +57,10 @@ def test_it_trains_and_reports_its_metrics(run, name, framework, prepared):
     first, last = run(framework=framework, **flags_for(name, prepared)).rows()
     metrics = {"fastmri": {"ssim"}, "ogbg": {"accuracy", "mean_average_precision"}}.get(name, set())
     for split in ("train", "validation", "test"):
-        found = {k.partition("/")[2] for k, v in last.items() if k.startswith(split) and v > -1}
-        assert found - {"num_examples"} == {"loss", *metrics}
+        metric_names = {
+            k.partition("/")[2] for k, v in last.items() if k.startswith(split) and v > -1
+        }
+        assert metric_names - {"num_examples"} == {"loss", *metrics}
     assert last["train/loss"] < first["train/loss"]
 
 
@@ -107,12 +112,12 @@ def test_the_unet_drops_whole_channels(framework):
         np.random.default_rng(0).normal(size=(8, 1, 6, 6)),
     )
     if framework == "pytorch":
-        found = to_numpy(module.ConvBlock(config, 1, 32)(torch.tensor(noise).float(), 0.5))
+        outputs = to_numpy(module.ConvBlock(config, 1, 32)(torch.tensor(noise).float(), 0.5))
     else:
         arguments = noise.transpose(0, 2, 3, 1), module.Pass(dropout_rate=0.5)
-        found = module.ConvBlock(config, 32).init_with_output(key(0), *arguments)[0]
-        found = np.transpose(found, (0, 3, 1, 2))
-    dropped = (found == 0).mean((2, 3))
+        outputs = module.ConvBlock(config, 32).init_with_output(key(0), *arguments)[0]
+        outputs = np.transpose(outputs, (0, 3, 1, 2))
+    dropped = (outputs == 0).mean((2, 3))
     assert set(np.unique(dropped).tolist()) == {0, 1}
     assert 0.3 < dropped.mean() < 0.7
 
@@ -126,8 +131,8 @@ def test_torch_compile_sees_one_graph_with_dropout_and_the_loss(name, prepared):
 def test_micro_batches_of_graphs_give_the_whole_batchs_logits(prepared):
     workload, (batch,) = first_batches("ogbg", "pytorch", prepared, count=1)
     model, parts = workload.init_model_fn(key(0))[0], micro_batches(batch, 2, tree_map)
-    each = [model(tree_map(lambda stack, n=n: stack[n], parts)["inputs"]) for n in (0, 1)]
-    torch.testing.assert_close(torch.cat(each), model(batch["inputs"]))
+    part_logits = [model(tree_map(lambda stack, n=n: stack[n], parts)["inputs"]) for n in (0, 1)]
+    torch.testing.assert_close(torch.cat(part_logits), model(batch["inputs"]))
 
 
 def test_micro_batches_must_be_whole_shards(run, prepared):
@@ -157,10 +162,10 @@ def test_a_pmap_submission_trains_on_graphs_as_on_one_device(run, prepared):
 @pytest.mark.parametrize(("name", "framework"), cases(raw_tables.NAMES, [("ogbg", "pytorch")]))
 def test_two_ranks_have_the_losses_and_metrics_of_one(run, name, framework, prepared):
     flags = flags_for(name, prepared, framework=framework)
-    one = run(experiment_name="one", **flags)
-    assert_close(run.as_ranks(2, **flags), one)
+    one_rank = run(experiment_name="one", **flags)
+    assert_close(run.as_ranks(2, **flags), one_rank)
     assert (
-        one.rows()[0]["validation/num_examples"]
+        one_rank.rows()[0]["validation/num_examples"]
         == {"criteo1tb": 22, "fastmri": 10, "ogbg": 12}[name]
     )
 
@@ -185,5 +190,7 @@ def test_a_killed_trial_resumes_exactly(run, name, framework, prepared):
 @pytest.mark.parametrize(("name", "framework"), cases(raw_tables.NAMES))
 @pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, prepared):
-    wide, narrow = promises.in_both_precisions(run, flags_for(name, prepared, framework=framework))
-    assert 0 < abs(wide - narrow) < 0.05
+    in_float32, in_bfloat16 = promises.in_both_precisions(
+        run, flags_for(name, prepared, framework=framework)
+    )
+    assert 0 < abs(in_float32 - in_bfloat16) < 0.05

@@ -15,7 +15,7 @@ from algoperf.data.pipeline.packing import greedy_packs, windowed_packs
 from algoperf.errors import UsageError
 from algoperf.workloads import registry
 from algoperf.workloads.wmt_transformer import beams, buckets
-from algoperf.workloads.wmt_transformer import task as translation
+from algoperf.workloads.wmt_transformer import task as wmt_task
 from algoperf.workloads.wmt_transformer.bleu import corpus_bleu
 from tests.data.raw_tables import batches
 from tests.support import examples, opened, read_golden, rebuild
@@ -33,7 +33,7 @@ def source_of(id_pairs, max_length, vocab_size=32_000):
 
 @pytest.mark.parametrize("case", GOLDEN["packing"], ids=lambda case: case["note"][:20])
 def test_packing_reproduces_the_reference(case, monkeypatch):
-    monkeypatch.setattr(translation, "_WINDOW", 1)  # No shuffle.
+    monkeypatch.setattr(wmt_task, "_SHUFFLE_BUFFER_SIZE", 1)  # No shuffle.
     length, rows = case["length"], case["rows"]
     # The stream has no end, so a pair that fills a row closes the case's last one.
     source = source_of([*case["pairs"], [[9] * length] * 2], length)
@@ -52,8 +52,8 @@ def test_packs_from_any_number_on_are_those_of_each_window_alone(at_once, first)
         for window in order.reshape(-1, 12)
         for pack in greedy_packs(window, sizes, (12, 12), 12)
     ]
-    found = itertools.islice(windowed_packs(order, sizes, 12, at_once, first), 60)
-    assert [pack.tolist() for pack in found] == expected[first : first + 60]
+    packs = itertools.islice(windowed_packs(order, sizes, 12, at_once, first), 60)
+    assert [pack.tolist() for pack in packs] == expected[first : first + 60]
 
 
 def test_training_repeats_all_pairs_that_fit_through_a_buffer_of_1024():
@@ -146,14 +146,16 @@ def table_of(case):
 @pytest.mark.parametrize("case", GOLDEN["beam_search"], ids=lambda case: case["table"][0])
 def test_beam_search_reproduces_the_reference(case, sizes):
     table, length = table_of(case), case["max_decode_len"]
-    found = beams.search(TableDecoder(table), np.ones(len(table), bool), length, 2, sizes).values()
+    translations = beams.search(
+        TableDecoder(table), np.ones(len(table), bool), length, 2, sizes
+    ).values()
     oracle = [
         plain_beam_search.beam_search(
-            lambda ids, its=its: its[ids.shape[1] - 1, ids[:, -1]], length
+            lambda ids, log_probs=log_probs: log_probs[ids.shape[1] - 1, ids[:, -1]], length
         )
-        for its in table
+        for log_probs in table
     ]
-    for ids, scores in (zip(*found, strict=True), zip(*oracle, strict=True)):
+    for ids, scores in (zip(*translations, strict=True), zip(*oracle, strict=True)):
         assert list(ids) == case["outputs"]
         assert scores == pytest.approx(case["scores"], abs=1e-5)
 
@@ -163,8 +165,14 @@ def test_a_sentence_leaves_the_search_when_it_is_settled():
     table[..., 5] = 0
     for sentence, step in enumerate((4, 1, 2)):
         table[sentence, step, :, [2, 5]] = [[0], [-20]]
-    found = beams.search(decoder := TableDecoder(table), np.ones(3, bool), 12, 2, buckets.EAGER)
-    assert [its.ids for its in found.values()] == [[5, 5, 5, 5, 2], [5, 2], [5, 5, 2]]
+    translations = beams.search(
+        decoder := TableDecoder(table), np.ones(3, bool), 12, 2, buckets.EAGER
+    )
+    assert [translation.ids for translation in translations.values()] == [
+        [5, 5, 5, 5, 2],
+        [5, 2],
+        [5, 5, 2],
+    ]
     assert decoder.rows_by_step == [3, 3, 2, 1, 1]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from algoperf.cli.main import main
-from algoperf.compat.dropout import TunedDropout
+from algoperf.compat.dropout import add_tuned_dropout, use_tuned_rates
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.spec import ForwardPassMode
 from algoperf.workloads.wmt_transformer.buckets import Buckets, Ladder
@@ -72,30 +72,30 @@ def from_half_learnt(run, name, framework, data_dir):
 
 
 def assert_nearly_same(result, expected, tolerance=1e-4):
-    ours, theirs = (
-        [{k: v for k, v in row.items() if "/" in k} for row in its.rows()]
-        for its in (result, expected)
+    actual_rows, expected_rows = (
+        [{k: v for k, v in row.items() if "/" in k} for row in trial.rows()]
+        for trial in (result, expected)
     )
-    assert ours == [pytest.approx(row, rel=tolerance) for row in theirs]
+    assert actual_rows == [pytest.approx(row, rel=tolerance) for row in expected_rows]
 
 
 @pytest.mark.parametrize("split", ["train", "validation"])
 @pytest.mark.parametrize("data", ["texts", pytest.param("real_texts", marks=slow)])
 @pytest.mark.parametrize("name", raw_text.NAMES)
 def test_both_frameworks_get_the_same_batches(name, data, split, request):
-    folder, found = request.getfixturevalue(data), []
+    folder, by_framework = request.getfixturevalue(data), []
     for framework in ("pytorch", "jax"):
         sizes = {"max_length": 256} if name == "wmt" else {"seq_len": 256}
         workload = make_workload(name, framework, folder, **sizes)
         queue = workload._build_input_queue(key(1), split, str(folder), 16)
-        found.append([next(queue) for _ in range(3)])
-    np.testing.assert_equal(*jax.tree.map(to_numpy, found))
+        by_framework.append([next(queue) for _ in range(3)])
+    np.testing.assert_equal(*jax.tree.map(to_numpy, by_framework))
 
-    ours, theirs = (batches[0] for batches in found)
-    assert {array.shape for array in ours.values()} == {(16, 256)}
-    assert (ours["targets"].dtype, theirs["targets"].dtype) == (torch.int64, np.int32)
-    more = {"wmt": 5 if split == "train" else 1, "finewebedu_lm": split != "train"}[name]
-    assert len(ours) == 2 + more
+    in_pytorch, in_jax = (batches[0] for batches in by_framework)
+    assert {array.shape for array in in_pytorch.values()} == {(16, 256)}
+    assert (in_pytorch["targets"].dtype, in_jax["targets"].dtype) == (torch.int64, np.int32)
+    extra_entries = {"wmt": 5 if split == "train" else 1, "finewebedu_lm": split != "train"}[name]
+    assert len(in_pytorch) == 2 + extra_entries
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,10 @@ def test_it_trains_on_real_text_and_reports_its_metrics(run, name, framework, re
     flags = flags_for(name, real_texts, config, framework=framework, max_global_steps=20)
     first, last = run(**flags).rows()
     for split in ("train", "validation", "test")[: 3 if name == "wmt" else 2]:
-        found = {k.partition("/")[2] for k, v in last.items() if k.startswith(split) and v > -1}
-        assert found - {"num_examples"} == METRICS[name]
+        metric_names = {
+            k.partition("/")[2] for k, v in last.items() if k.startswith(split) and v > -1
+        }
+        assert metric_names - {"num_examples"} == METRICS[name]
     assert last["validation/loss"] < first["validation/loss"]
     if name == "finewebedu_lm":
         assert last["validation/ppl"] == pytest.approx(math.exp(last["validation/loss"]))
@@ -158,9 +160,9 @@ def test_neither_the_eval_batch_size_nor_cropping_shows_in_bleu(translator, monk
     def metrics(batch_size):
         return workload._eval_model_on_split("eval_train", 30, batch_size, model, None, key(0), "")
 
-    found = [metrics(size) for size in (1, 7, 64)]
+    results = [metrics(size) for size in (1, 7, 64)]
     monkeypatch.setattr(workload, "buckets", Buckets(rows=Ladder(1, 1), lengths=Ladder(1, 1)))
-    assert found == [pytest.approx(expected := metrics(16), rel=1e-6)] * 3
+    assert results == [pytest.approx(expected := metrics(16), rel=1e-6)] * 3
     assert 5 < expected["bleu"] < 95
 
 
@@ -172,8 +174,8 @@ def test_perplexity_is_that_of_all_tokens_for_any_eval_batch_size(framework, tex
     chances = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
     right = np.take_along_axis(chances, to_numpy(batch["targets"])[:11, :, None], -1)
     for size in (1, 4, 64):
-        found = workload._eval_model_on_split("eval_train", 11, size, params, None, key(0), "")
-        assert found["ppl"] == pytest.approx(np.exp(-np.log(right).mean()), rel=1e-5)
+        metrics = workload._eval_model_on_split("eval_train", 11, size, params, None, key(0), "")
+        assert metrics["ppl"] == pytest.approx(np.exp(-np.log(right).mean()), rel=1e-5)
 
 
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
@@ -190,10 +192,10 @@ def test_dropout_acts_in_training_alone_and_on_attention_as_each_version_has_it(
     assert not is_same(usual, plain)
 
     def as_in_v05(mode, **point):
-        old.begin_trial(make_hyperparameters(point))
+        use_tuned_rates(workload, make_hyperparameters(point))
         return logits(mode)
 
-    old = TunedDropout(workload)
+    add_tuned_dropout(workload)
     assert is_same(as_in_v05(TRAIN, dropout_rate=0.0, aux_dropout_rate=0.0), plain)
     assert is_same(as_in_v05(EVAL, aux_dropout_rate=0.5), plain)
     assert not is_same(as_in_v05(TRAIN, dropout_rate=0.0), plain)
@@ -231,9 +233,9 @@ def test_micro_batches_weigh_each_token_alike(run, framework, texts):
 @pytest.mark.parametrize(("name", "framework"), cases(raw_text.NAMES, [("wmt", "pytorch")]))
 def test_two_ranks_have_the_metrics_of_one(run, name, framework, texts):
     flags = from_half_learnt(run, name, framework, texts)
-    one = run(experiment_name="one", **flags)
-    assert_nearly_same(run.as_ranks(2, **flags), one)
-    assert 5 < one.rows()[-1].get("validation/bleu", 50) < 99
+    one_rank = run(experiment_name="one", **flags)
+    assert_nearly_same(run.as_ranks(2, **flags), one_rank)
+    assert 5 < one_rank.rows()[-1].get("validation/bleu", 50) < 99
 
 
 @full
@@ -267,5 +269,7 @@ def test_a_killed_trial_resumes_exactly(run, name, framework, texts):
 @pytest.mark.parametrize(("name", "framework"), cases(raw_text.NAMES))
 @pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32(run, name, framework, texts):
-    wide, narrow = promises.in_both_precisions(run, flags_for(name, texts, framework=framework))
-    assert 0 < abs(wide - narrow) < 0.05
+    in_float32, in_bfloat16 = promises.in_both_precisions(
+        run, flags_for(name, texts, framework=framework)
+    )
+    assert 0 < abs(in_float32 - in_bfloat16) < 0.05

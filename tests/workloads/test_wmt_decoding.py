@@ -80,11 +80,16 @@ def test_cached_decoding_equals_the_full_forward_pass(name, framework, monkeypat
         return plain_beam_search.beam_search(log_probs_after, LENGTH, end)
 
     sizes, resized = set(), workload.resized
-    workload.resized = lambda *its: sizes.add((len(its[1]), its[2])) or resized(*its)
+
+    def recording_resized(state, rows, slots):
+        sizes.add((len(rows), slots))
+        return resized(state, rows, slots)
+
+    workload.resized = recording_resized
     for end in (-1, 2, 5, 9):
-        found = workload.translate(params, INPUTS, end)
-        assert list(found) == [0, 1, 3, 4, 5]
-        for row, (ids, score) in found.items():
+        translations = workload.translate(params, INPUTS, end)
+        assert list(translations) == [0, 1, 3, 4, 5]
+        for row, (ids, score) in translations.items():
             assert (ids, pytest.approx(score, rel=1e-4, abs=1e-4)) == oracle(INPUTS[row], end)
     assert (6, 4 * LENGTH) in sizes
     assert (3, 4 * LENGTH) in sizes or name != "wmt"

@@ -20,21 +20,25 @@ class Dlrm(nn.Module):
     config: DlrmConfig
 
     @nn.compact
-    def __call__(self, x_BD: Array, this: Pass) -> Array:
+    def __call__(self, x_BD: Array, forward_pass: Pass) -> Array:
         config = self.config
 
         def linear(x_BD: Array, width: int, init: nn.initializers.Initializer) -> Array:
             bias_init = nn.initializers.normal(math.sqrt(1 / width))
-            return nn.Dense(width, kernel_init=init, bias_init=bias_init, dtype=this.dtype)(x_BD)
+            return nn.Dense(width, kernel_init=init, bias_init=bias_init, dtype=forward_pass.dtype)(
+                x_BD
+            )
 
         def norm(x: Array) -> Array:
-            return nn.LayerNorm(LAYER_NORM_EPS, this.dtype)(x) if config.use_layer_norm else x
+            return (
+                nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype)(x) if config.use_layer_norm else x
+            )
 
         def mlp(x_BD: Array, widths: tuple[int, ...], is_top: bool) -> Array:
             for number, width in enumerate(widths):
                 h_BD = norm(nn.relu(linear(x_BD, width, _TOP_INIT if is_top else _BOTTOM_INIT)))
                 if is_top and number == len(widths) - 1:
-                    h_BD = dropout(self, h_BD, this.dropout_rate)
+                    h_BD = dropout(self, h_BD, forward_pass.dropout_rate)
                 x_BD = x_BD + h_BD if config.use_resnet and number else h_BD
             return x_BD
 

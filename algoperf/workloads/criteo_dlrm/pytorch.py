@@ -72,8 +72,8 @@ class Dlrm(nn.Module):
         for number in range(TABLE_CHUNKS):
             chunk = torch.rand(config.vocab_size // TABLE_CHUNKS, config.embed_dim)
             setattr(self, f"embedding_chunk_{number}", nn.Parameter(chunk.mul_(config.table_scale)))
-        combined = CATEGORIES * config.embed_dim if config.use_resnet else _PAIRS
-        top_widths = (config.mlp_bottom_dims[-1] + combined, *config.mlp_top_dims)
+        combined_width = CATEGORIES * config.embed_dim if config.use_resnet else _PAIRS
+        top_widths = (config.mlp_bottom_dims[-1] + combined_width, *config.mlp_top_dims)
         self.bot_mlp = _mlp(config, (NUMBERS, *config.mlp_bottom_dims), is_top=False)
         self.top_mlp = _mlp(config, top_widths, is_top=True)
         norm = nn.LayerNorm(config.embed_dim, LAYER_NORM_EPS)
@@ -111,9 +111,9 @@ class Workload(PyTorchWorkload):
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         config = self.task.model
-        hidden = len(config.mlp_top_dims) - 1
-        place = hidden if config.use_resnet else hidden * (2 + config.use_layer_norm) + 1
-        return param_key.startswith(f"top_mlp.{place}.")
+        num_hidden = len(config.mlp_top_dims) - 1
+        index = num_hidden if config.use_resnet else num_hidden * (2 + config.use_layer_norm) + 1
+        return param_key.startswith(f"top_mlp.{index}.")
 
     def loss_fn(
         self,

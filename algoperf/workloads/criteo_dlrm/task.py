@@ -42,8 +42,8 @@ class DlrmConfig:
 
     @property
     def table_scale(self) -> float:
-        given = self.embedding_init_multiplier
-        return self.vocab_size**-0.5 if given is None else given
+        multiplier = self.embedding_init_multiplier
+        return self.vocab_size**-0.5 if multiplier is None else multiplier
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,15 +27,19 @@ class ConvBlock(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+    def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
         for _ in range(2):
-            x_BHWC = nn.Conv(self.width, (3, 3), use_bias=False, dtype=this.dtype)(x_BHWC)
+            x_BHWC = nn.Conv(self.width, (3, 3), use_bias=False, dtype=forward_pass.dtype)(x_BHWC)
             if self.config.use_layer_norm:
-                x_BHWC = nn.LayerNorm(LAYER_NORM_EPS, this.dtype, reduction_axes=(1, 2, 3))(x_BHWC)
+                x_BHWC = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype, reduction_axes=(1, 2, 3))(
+                    x_BHWC
+                )
             else:
                 x_BHWC = _instance_norm(x_BHWC)
-            channels = (len(x_BHWC), 1, 1, self.width)
-            x_BHWC = dropout(self, _activate(self.config, x_BHWC), this.dropout_rate, channels)
+            mask_shape = (len(x_BHWC), 1, 1, self.width)
+            x_BHWC = dropout(
+                self, _activate(self.config, x_BHWC), forward_pass.dropout_rate, mask_shape
+            )
         return x_BHWC
 
 
@@ -44,8 +48,10 @@ class TransposeConvBlock(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
-        upsample = nn.ConvTranspose(self.width, (2, 2), (2, 2), use_bias=False, dtype=this.dtype)
+    def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
+        upsample = nn.ConvTranspose(
+            self.width, (2, 2), (2, 2), use_bias=False, dtype=forward_pass.dtype
+        )
         return _activate(self.config, _instance_norm(upsample(x_BHWC)))
 
 
@@ -53,18 +59,18 @@ class UNet(nn.Module):
     config: UNetConfig
 
     @nn.compact
-    def __call__(self, x_BHW: Array, this: Pass) -> Array:
+    def __call__(self, x_BHW: Array, forward_pass: Pass) -> Array:
         config, x_BHWC, skips = self.config, x_BHW[..., None], []
         for width in config.widths:
-            skips.append(ConvBlock(config, width)(x_BHWC, this))
+            skips.append(ConvBlock(config, width)(x_BHWC, forward_pass))
             x_BHWC = nn.avg_pool(skips[-1], (2, 2), (2, 2))
-        x_BHWC = ConvBlock(config, 2 * config.widths[-1])(x_BHWC, this)
+        x_BHWC = ConvBlock(config, 2 * config.widths[-1])(x_BHWC, forward_pass)
         for width in reversed(config.widths):
-            x_BHWC, skip_BHWC = TransposeConvBlock(config, width)(x_BHWC, this), skips.pop()
-            lacking = [(0, a - b) for a, b in zip(skip_BHWC.shape, x_BHWC.shape, strict=True)]
-            x_BHWC = jnp.concatenate([jnp.pad(x_BHWC, lacking, "reflect"), skip_BHWC], axis=-1)
-            x_BHWC = ConvBlock(config, width)(x_BHWC, this)
-        return nn.Conv(1, (1, 1), dtype=this.dtype)(x_BHWC)[..., 0]
+            x_BHWC, skip_BHWC = TransposeConvBlock(config, width)(x_BHWC, forward_pass), skips.pop()
+            pad_widths = [(0, a - b) for a, b in zip(skip_BHWC.shape, x_BHWC.shape, strict=True)]
+            x_BHWC = jnp.concatenate([jnp.pad(x_BHWC, pad_widths, "reflect"), skip_BHWC], axis=-1)
+            x_BHWC = ConvBlock(config, width)(x_BHWC, forward_pass)
+        return nn.Conv(1, (1, 1), dtype=forward_pass.dtype)(x_BHWC)[..., 0]
 
 
 def window_mean(x_BHW: Array) -> Array:

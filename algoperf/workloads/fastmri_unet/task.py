@@ -19,7 +19,7 @@ from algoperf.workloads.task import Task, require_metric, require_positive, vari
 
 INSTANCE_NORM_EPS, LAYER_NORM_EPS, LEAK = 1e-5, 1e-6, 0.2
 
-_BATCHES_IN_THE_WINDOW, _EVAL_TRAIN_WINDOW = 16, 4096
+_SHUFFLE_BUFFER_BATCHES, _EVAL_TRAIN_BUFFER_SIZE = 16, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +75,16 @@ class FastMriTask(Task):
 
     def eval_train(self, train: Source, count: int) -> Source:
         seed = rng.derive_seed("eval_train")
-        head = shuffle_buffer(np.arange(len(train)), _EVAL_TRAIN_WINDOW, seed)[:count]
+        head = shuffle_buffer(np.arange(len(train)), _EVAL_TRAIN_BUFFER_SIZE, seed)[:count]
         return train.select(np.sort(head))
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Volumes come in one order, through a small window. A slice keeps its mask for a trial."""
-        window = _BATCHES_IN_THE_WINDOW * batch_size
-        epoch = functools.partial(shuffle_buffer, np.arange(len(train)), window)
-        masks = rng.derive_seed(seed, "masks")
-        order = EpochSampler(Epochs(epoch, len(train), seed), batch_size, masks)
-        return Stream(source=train, order=order)
+        buffer_size = _SHUFFLE_BUFFER_BATCHES * batch_size
+        epoch = functools.partial(shuffle_buffer, np.arange(len(train)), buffer_size)
+        mask_seed = rng.derive_seed(seed, "masks")
+        sampler = EpochSampler(Epochs(epoch, len(train), seed), batch_size, mask_seed)
+        return Stream(source=train, order=sampler)
 
 
 _VARIANTS: dict[str, dict[str, Any]] = {

@@ -20,9 +20,11 @@ from algoperf.workloads.finewebedu_transformer.task import (
 from algoperf.workloads.jax import JaxWorkload, Pass, token_losses
 
 
-def _dense(features: Any, stddev: float, this: Pass, name: str) -> nn.Module:
+def _dense(features: Any, stddev: float, forward_pass: Pass, name: str) -> nn.Module:
     init = nn.initializers.normal(stddev)
-    return nn.DenseGeneral(features, use_bias=False, dtype=this.dtype, kernel_init=init, name=name)
+    return nn.DenseGeneral(
+        features, use_bias=False, dtype=forward_pass.dtype, kernel_init=init, name=name
+    )
 
 
 class CausalAttn(nn.Module):
@@ -30,7 +32,7 @@ class CausalAttn(nn.Module):
     seq_len: int
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         config, (_, length, width) = self.config, x_BLD.shape
         cos_L1H, sin_L1H = config.rope_table(length)
 
@@ -42,19 +44,21 @@ class CausalAttn(nn.Module):
             return (y_BLNS / (norm_BLN1 + EPS)).astype(x_BLNS.dtype)
 
         q_BLNS, k_BLNS, v_BLNS = (
-            _dense((config.num_heads, width // config.num_heads), INIT_STDDEV, this, name)(x_BLD)
+            _dense((config.num_heads, width // config.num_heads), INIT_STDDEV, forward_pass, name)(
+                x_BLD
+            )
             for name in ("query", "key", "value")
         )
         first_scale = nn.initializers.constant(first_attention_scale(self.seq_len))
         scale = self.param("attn_scale", first_scale, (), jnp.float32)
         q_BLNS, k_BLNS = rope_then_qk_norm(q_BLNS), rope_then_qk_norm(k_BLNS)
-        if can_fuse(this, q_BLNS, k_BLNS):
+        if can_fuse(forward_pass, q_BLNS, k_BLNS):
             q_BLNS = (scale * q_BLNS).astype(k_BLNS.dtype)
             y_BLNS = attend_fused(q_BLNS, k_BLNS, v_BLNS, causal=True, scale=1.0)
         else:
             visible_1LL = jnp.tri(length, dtype=bool)[None]
             y_BLNS = attend(q_BLNS, k_BLNS, v_BLNS, visible_BLM=visible_1LL, scale=scale)
-        out = _dense(width, config.residual_stddev, this, "attn_out_proj")
+        out = _dense(width, config.residual_stddev, forward_pass, "attn_out_proj")
         return out(y_BLNS.reshape(x_BLD.shape))
 
 
@@ -62,11 +66,11 @@ class Mlp(nn.Module):
     config: LmConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         config = self.config
         # A plain GLU, and no SwiGLU.
-        h_BLF = nn.glu(_dense(2 * config.mlp_width, INIT_STDDEV, this, "Dense_0")(x_BLD))
-        return _dense(config.emb_dim, config.residual_stddev, this, "Dense_1")(h_BLF)
+        h_BLF = nn.glu(_dense(2 * config.mlp_width, INIT_STDDEV, forward_pass, "Dense_0")(x_BLD))
+        return _dense(config.emb_dim, config.residual_stddev, forward_pass, "Dense_1")(h_BLF)
 
 
 class Block(nn.Module):
@@ -74,9 +78,11 @@ class Block(nn.Module):
     seq_len: int
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
-        x_BLD += CausalAttn(self.config, self.seq_len)(nn.RMSNorm(EPS, this.dtype)(x_BLD), this)
-        return x_BLD + Mlp(self.config)(nn.RMSNorm(EPS, this.dtype)(x_BLD), this)
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
+        x_BLD += CausalAttn(self.config, self.seq_len)(
+            nn.RMSNorm(EPS, forward_pass.dtype)(x_BLD), forward_pass
+        )
+        return x_BLD + Mlp(self.config)(nn.RMSNorm(EPS, forward_pass.dtype)(x_BLD), forward_pass)
 
 
 class Transformer(nn.Module):
@@ -84,13 +90,13 @@ class Transformer(nn.Module):
     seq_len: int
 
     @nn.compact
-    def __call__(self, ids_BL: Array, this: Pass) -> Array:
+    def __call__(self, ids_BL: Array, forward_pass: Pass) -> Array:
         config, init = self.config, nn.initializers.normal(INIT_STDDEV)
         embed = nn.Embed(config.vocab_size, config.emb_dim, embedding_init=init, name="embed")
         x_BLD = embed(ids_BL)
         for number in range(config.num_layers):
-            x_BLD = Block(config, self.seq_len, name=f"blocks_{number}")(x_BLD, this)
-        x_BLD = nn.RMSNorm(EPS, this.dtype, name="out_ln")(x_BLD)
+            x_BLD = Block(config, self.seq_len, name=f"blocks_{number}")(x_BLD, forward_pass)
+        x_BLD = nn.RMSNorm(EPS, forward_pass.dtype, name="out_ln")(x_BLD)
         return x_BLD @ embed.embedding.astype(x_BLD.dtype).T
 
 

@@ -19,7 +19,7 @@ from algoperf.workloads.task import Task, require_metric, require_positive
 EPS = 1e-6  # Of the RMS norms, and of the unit queries and keys.
 INIT_STDDEV = 0.02
 
-_WINDOW = 1000  # Of the benchmark's shuffle buffer.
+_SHUFFLE_BUFFER_SIZE = 1000  # Of the benchmark's shuffle buffer.
 _ROTARY_BASE = 500_000
 
 
@@ -89,7 +89,7 @@ class LmTask(Task):
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         def epoch(seed: int) -> np.ndarray:
-            return shuffle_buffer(np.arange(len(train)), _WINDOW, seed)
+            return shuffle_buffer(np.arange(len(train)), _SHUFFLE_BUFFER_SIZE, seed)
 
         return Stream(source=train, order=EpochSampler(Epochs(epoch, len(train), seed), batch_size))
 

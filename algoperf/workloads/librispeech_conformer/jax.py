@@ -30,10 +30,12 @@ class FeedForwardModule(nn.Module):
     config: ConformerConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass, hidden_rate: Any) -> Array:
+    def __call__(
+        self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass, hidden_rate: Any
+    ) -> Array:
         D = self.config.encoder_dim
-        hidden = _activate(self.config, dense(EXPANSION * D, this)(LayerNorm()(x_BTD)))
-        return dense(D, this)(dropout(self, hidden, hidden_rate)) * valid_BT1
+        hidden = _activate(self.config, dense(EXPANSION * D, forward_pass)(LayerNorm()(x_BTD)))
+        return dense(D, forward_pass)(dropout(self, hidden, hidden_rate)) * valid_BT1
 
 
 class QueryScaler(nn.Module):
@@ -47,13 +49,16 @@ class MultiHeadedSelfAttention(nn.Module):
     config: ConformerConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
-        def weigh(q_BTNS: Array, k_BTNS: Array, v_BTNS: Array) -> Array:
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
+        def attention_fn(q_BTNS: Array, k_BTNS: Array, v_BTNS: Array) -> Array:
             y_BTNS = attend(QueryScaler()(q_BTNS), k_BTNS, v_BTNS, visible_BLM=valid_BT1.mT > 0)
             return self.config.attention_temperature * y_BTNS
 
         return nn.MultiHeadDotProductAttention(
-            self.config.num_attention_heads, this.dtype, kernel_init=XAVIER, attention_fn=weigh
+            self.config.num_attention_heads,
+            forward_pass.dtype,
+            kernel_init=XAVIER,
+            attention_fn=attention_fn,
         )(LayerNorm()(x_BTD))
 
 
@@ -61,36 +66,39 @@ class ConvolutionBlock(nn.Module):
     config: ConformerConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
         D, x_BTD = self.config.encoder_dim, LayerNorm()(x_BTD)
-        x_BTD = dense(D, this)(x_BTD) * nn.sigmoid(dense(D, this)(x_BTD)) * valid_BT1
+        x_BTD = (
+            dense(D, forward_pass)(x_BTD) * nn.sigmoid(dense(D, forward_pass)(x_BTD)) * valid_BT1
+        )
         depthwise = nn.Conv(
             D,
             KERNEL_FRAMES,
             feature_group_count=D,
             use_bias=False,
-            dtype=this.dtype,
+            dtype=forward_pass.dtype,
             kernel_init=XAVIER,
         )
-        x_BTD = BatchNorm(over_devices=False)(depthwise(x_BTD), valid_BT1, this)
-        return dense(D, this)(_activate(self.config, x_BTD))
+        x_BTD = BatchNorm(over_devices=False)(depthwise(x_BTD), valid_BT1, forward_pass)
+        return dense(D, forward_pass)(_activate(self.config, x_BTD))
 
 
 class ConformerBlock(nn.Module):
     config: ConformerConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
-        config, rate = self.config, this.dropout_rate
-        newer_rate = rate if this.aux_dropout_rate is None else 0.0  # For sites that v0.5 lacked.
-        x_BTD += (
-            dropout(self, FeedForwardModule(config)(x_BTD, valid_BT1, this, newer_rate), rate) / 2
-        )
-        x_BTD += dropout(self, MultiHeadedSelfAttention(config)(x_BTD, valid_BT1, this), rate)
-        x_BTD += dropout(self, ConvolutionBlock(config)(x_BTD, valid_BT1, this), newer_rate)
-        x_BTD += (
-            dropout(self, FeedForwardModule(config)(x_BTD, valid_BT1, this, newer_rate), rate) / 2
-        )
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
+        config, rate = self.config, forward_pass.dropout_rate
+        # Under rules 0.5 there was no dropout inside the MLPs or after the convolution.
+        newer_rate = rate if forward_pass.aux_dropout_rate is None else 0.0
+        y_BTD = FeedForwardModule(config)(x_BTD, valid_BT1, forward_pass, newer_rate)
+        x_BTD += dropout(self, y_BTD, rate) / 2
+        y_BTD = MultiHeadedSelfAttention(config)(x_BTD, valid_BT1, forward_pass)
+        x_BTD += dropout(self, y_BTD, rate)
+        y_BTD = ConvolutionBlock(config)(x_BTD, valid_BT1, forward_pass)
+        x_BTD += dropout(self, y_BTD, newer_rate)
+        y_BTD = FeedForwardModule(config)(x_BTD, valid_BT1, forward_pass, newer_rate)
+        x_BTD += dropout(self, y_BTD, rate) / 2
         return LayerNorm()(x_BTD) if config.use_post_layer_norm else x_BTD
 
 
@@ -98,13 +106,17 @@ class Conformer(nn.Module):
     config: ConformerConfig
 
     @nn.compact
-    def __call__(self, inputs: Pair, this: Pass) -> Pair:
+    def __call__(self, inputs: Pair, forward_pass: Pass) -> Pair:
         config, D = self.config, self.config.encoder_dim
-        x_BTD, paddings_BT = Subsample(D, nn.relu)(*FrontEnd(config)(*inputs, this), this)
-        x_BTD = dropout(self, x_BTD + sinusoids(x_BTD.shape[1], D), this.aux_or_dropout_rate)
+        x_BTD, paddings_BT = Subsample(D, nn.relu)(
+            *FrontEnd(config)(*inputs, forward_pass), forward_pass
+        )
+        x_BTD = dropout(
+            self, x_BTD + sinusoids(x_BTD.shape[1], D), forward_pass.aux_or_dropout_rate
+        )
         for _ in range(config.num_encoder_layers):
-            x_BTD = ConformerBlock(config)(x_BTD, 1 - paddings_BT[..., None], this)
-        return dense(config.vocab_size, this)(LayerNorm()(x_BTD)), paddings_BT
+            x_BTD = ConformerBlock(config)(x_BTD, 1 - paddings_BT[..., None], forward_pass)
+        return dense(config.vocab_size, forward_pass)(LayerNorm()(x_BTD)), paddings_BT
 
 
 class Workload(Recogniser):

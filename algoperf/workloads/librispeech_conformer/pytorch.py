@@ -126,7 +126,7 @@ class Workload(Recogniser):
     def build_model(self) -> nn.Module:
         return Conformer(self.task.model)
 
-    def dropout_rates(self, given: float | None) -> list[float]:
+    def dropout_rates(self, dropout_rate: float | None) -> list[float]:
         """In v0.5 the convolutions dropped nothing unless a rate was given."""
-        rates = super().dropout_rates(given)
-        return [*rates, rates[0] if self.aux_dropout_rate is None else given or 0.0]
+        rates = super().dropout_rates(dropout_rate)
+        return [*rates, rates[0] if self.aux_dropout_rate is None else dropout_rate or 0.0]

@@ -23,10 +23,12 @@ def _activation(config: DeepSpeechConfig) -> Activation:
     return jnp.tanh if config.use_tanh else nn.relu
 
 
-def _normalised(config: DeepSpeechConfig, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+def _normalised(
+    config: DeepSpeechConfig, x_BTD: Array, valid_BT1: Array, forward_pass: Pass
+) -> Array:
     if config.layernorm_everywhere:
         return LayerNorm()(x_BTD)
-    return BatchNorm(over_devices=True)(x_BTD, valid_BT1, this)
+    return BatchNorm(over_devices=True)(x_BTD, valid_BT1, forward_pass)
 
 
 class Direction(nn.Module):
@@ -57,10 +59,10 @@ class LSTM(nn.Module):
     is_inner: bool = False
 
     @nn.compact
-    def __call__(self, x_BTD: Array, lengths_B: Array, this: Pass) -> Array:
+    def __call__(self, x_BTD: Array, lengths_B: Array, forward_pass: Pass) -> Array:
         if not self.is_inner:
-            return LSTM(is_inner=True, name="LSTM")(x_BTD, lengths_B, this)
-        (_, T, D), dtype = x_BTD.shape, this.dtype or x_BTD.dtype
+            return LSTM(is_inner=True, name="LSTM")(x_BTD, lengths_B, forward_pass)
+        (_, T, D), dtype = x_BTD.shape, forward_pass.dtype or x_BTD.dtype
         directions = (Direction(name=f"LSTMSequenceEncoder_{n}")(x_BTD) for n in range(2))
         input_2DG, hidden_2HG, bias_2G = (
             jnp.stack(pair).astype(dtype) for pair in zip(*directions, strict=True)
@@ -89,36 +91,39 @@ class BatchRNN(nn.Module):
     config: DeepSpeechConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
         lengths_B = valid_BT1.sum((1, 2)).astype(jnp.int32)
-        return LSTM()(_normalised(self.config, x_BTD, valid_BT1, this), lengths_B, this)
+        return LSTM()(
+            _normalised(self.config, x_BTD, valid_BT1, forward_pass), lengths_B, forward_pass
+        )
 
 
 class FeedForwardModule(nn.Module):
     config: DeepSpeechConfig
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
-        x_BTD = dense(x_BTD.shape[-1], this)(_normalised(self.config, x_BTD, valid_BT1, this))
-        return dropout(self, _activation(self.config)(x_BTD) * valid_BT1, this.dropout_rate)
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
+        x_BTD = dense(x_BTD.shape[-1], forward_pass)(
+            _normalised(self.config, x_BTD, valid_BT1, forward_pass)
+        )
+        return dropout(self, _activation(self.config)(x_BTD) * valid_BT1, forward_pass.dropout_rate)
 
 
 class DeepSpeech(nn.Module):
     config: DeepSpeechConfig
 
     @nn.compact
-    def __call__(self, inputs: Pair, this: Pass) -> Pair:
+    def __call__(self, inputs: Pair, forward_pass: Pass) -> Pair:
         config = self.config
         subsample = Subsample(config.encoder_dim, _activation(config))
-        x_BTD, paddings_BT = subsample(*FrontEnd(config)(*inputs, this), this)
-        x_BTD = dropout(self, x_BTD, this.aux_or_dropout_rate)
-        for layer in [BatchRNN] * config.num_lstm_layers + [
-            FeedForwardModule
-        ] * config.num_ffn_layers:
-            y_BTD = layer(config)(x_BTD, 1 - paddings_BT[..., None], this)
+        x_BTD, paddings_BT = subsample(*FrontEnd(config)(*inputs, forward_pass), forward_pass)
+        x_BTD = dropout(self, x_BTD, forward_pass.aux_or_dropout_rate)
+        layers = [BatchRNN] * config.num_lstm_layers + [FeedForwardModule] * config.num_ffn_layers
+        for layer in layers:
+            y_BTD = layer(config)(x_BTD, 1 - paddings_BT[..., None], forward_pass)
             x_BTD = x_BTD + y_BTD if config.enable_residual_connections else y_BTD
         x_BTD = LayerNorm()(x_BTD) if config.enable_decoder_layer_norm else x_BTD
-        return dense(config.vocab_size, this)(x_BTD), paddings_BT
+        return dense(config.vocab_size, forward_pass)(x_BTD), paddings_BT
 
 
 class Workload(Recogniser):

@@ -40,8 +40,8 @@ def stepwise_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
     def reverse(x: Tensor) -> Tensor:
         return x.gather(1, order_BT1.expand_as(x))
 
-    both_ways: Any = lstm.all_weights
-    input_2GD, hidden_2GH, *biases_2G = map(torch.stack, zip(*both_ways, strict=True))
+    weights_by_direction: Any = lstm.all_weights
+    input_2GD, hidden_2GH, *biases_2G = map(torch.stack, zip(*weights_by_direction, strict=True))
     gates_T2BG = torch.einsum("nbtd,ngd->tnbg", torch.stack([x_BTD, reverse(x_BTD)]), input_2GD)
     gates_T2BG = gates_T2BG + (biases_2G[0] + biases_2G[1])[:, None]
     zeros_22BH = gates_T2BG.new_zeros(2, 2, B, lstm.hidden_size)
@@ -59,7 +59,7 @@ def _lstm_step(state_22BH: Tensor, gates_2BG: Tensor, hidden_2GH: Tensor) -> Ten
 
 
 @torch.compiler.disable  # Its shapes depend on the data.
-def _both_ways(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
+def _bidirectional_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
     return (stepwise_lstm if x_BTD.device.type == "xla" else packed_lstm)(lstm, x_BTD, lengths_B)
 
 
@@ -88,7 +88,7 @@ class Recurrent(Layer):
 
     def forward(self, x_BTD: Tensor, valid_BT1: Tensor, rate: DropoutRate) -> Tensor:
         lengths_B = valid_BT1.sum((1, 2)).long()
-        return _both_ways(self.lstm, self.normalised(x_BTD, valid_BT1), lengths_B)
+        return _bidirectional_lstm(self.lstm, self.normalised(x_BTD, valid_BT1), lengths_B)
 
 
 class FeedForward(Layer):

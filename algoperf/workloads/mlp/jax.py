@@ -14,12 +14,12 @@ class Mlp(nn.Module):
     classes: int
 
     @nn.compact
-    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+    def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
         activation = nn.relu if self.config.use_relu else nn.sigmoid
         x_BD = x_BHWC.reshape(len(x_BHWC), -1)
         for width in self.config.hidden_widths:
-            x_BD = activation(nn.Dense(width, dtype=this.dtype)(x_BD))
-        return nn.Dense(self.classes, dtype=this.dtype)(x_BD)
+            x_BD = activation(nn.Dense(width, dtype=forward_pass.dtype)(x_BD))
+        return nn.Dense(self.classes, dtype=forward_pass.dtype)(x_BD)
 
 
 class Workload(Classifier):

@@ -26,15 +26,15 @@ def _by_shard(rows: Array, shards: int) -> Array:
 
 def _take(rows: Array, indices_SI: Array) -> Array:
     """Returns the row that each index names in its shard."""
-    taken = jax.vmap(lambda rows, indices: rows[indices])
-    return jax.lax.collapse(taken(_by_shard(rows, len(indices_SI)), indices_SI), 0, 2)
+    take_in_each_shard = jax.vmap(lambda rows, indices: rows[indices])
+    return jax.lax.collapse(take_in_each_shard(_by_shard(rows, len(indices_SI)), indices_SI), 0, 2)
 
 
 def _sums(rows: Array, owners_SI: Array, count: int) -> Array:
     """Returns, for each of the batch's `count` nodes or graphs, the sum of the rows it owns."""
     shards = len(owners_SI)
-    summed = jax.vmap(lambda rows, owners: segment_sum(rows, owners, count // shards))
-    return jax.lax.collapse(summed(_by_shard(rows, shards), owners_SI), 0, 2)
+    sum_in_each_shard = jax.vmap(lambda rows, owners: segment_sum(rows, owners, count // shards))
+    return jax.lax.collapse(sum_in_each_shard(_by_shard(rows, shards), owners_SI), 0, 2)
 
 
 def _owners(counts_G: Array, total: int, shards: int) -> Array:
@@ -50,19 +50,25 @@ class Gnn(nn.Module):
     config: GnnConfig
 
     @nn.compact
-    def __call__(self, graphs: GraphsTuple, this: Pass) -> Array:
+    def __call__(self, graphs: GraphsTuple, forward_pass: Pass) -> Array:
         config = self.config
         activation = getattr(nn, config.activation_fn_name)  # Flax's GELU is the tanh one.
 
         def mlp(*parts: Array) -> Array:
             x = jnp.concatenate(parts, axis=1)
             for width in config.hidden_dims:
-                x = nn.LayerNorm(LAYER_NORM_EPS, this.dtype)(nn.Dense(width, dtype=this.dtype)(x))
-                x = dropout(self, activation(x), this.dropout_rate)
+                x = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype)(
+                    nn.Dense(width, dtype=forward_pass.dtype)(x)
+                )
+                x = dropout(self, activation(x), forward_pass.dropout_rate)
             return x
 
-        v_ND = nn.Dense(config.latent_dim, dtype=this.dtype, name="node_embedding")(graphs.nodes)
-        e_ED = nn.Dense(config.latent_dim, dtype=this.dtype, name="edge_embedding")(graphs.edges)
+        v_ND = nn.Dense(config.latent_dim, dtype=forward_pass.dtype, name="node_embedding")(
+            graphs.nodes
+        )
+        e_ED = nn.Dense(config.latent_dim, dtype=forward_pass.dtype, name="edge_embedding")(
+            graphs.edges
+        )
         N, E, G = len(v_ND), len(e_ED), len(graphs.n_node)
         g_GD = jnp.zeros((G, TASKS), v_ND.dtype)
         S = shard_count(N, E, G)
@@ -72,7 +78,7 @@ class Gnn(nn.Module):
             e_ED = mlp(e_ED, *(_take(v_ND, end) for end in ends), _take(g_GD, graph_SE))
             v_ND = mlp(v_ND, *(_sums(e_ED, end, N) for end in ends), _take(g_GD, graph_SN))
             g_GD = mlp(_sums(v_ND, graph_SN, G), _sums(e_ED, graph_SE, G), g_GD)
-        return nn.Dense(TASKS, dtype=this.dtype)(g_GD)
+        return nn.Dense(TASKS, dtype=forward_pass.dtype)(g_GD)
 
 
 class Workload(JaxWorkload):

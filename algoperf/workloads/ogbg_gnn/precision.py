@@ -9,9 +9,10 @@ from algoperf.data.datasets.ogbg import MISSING
 
 def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float:
     """The mean, over the positives, of the precision among all that score at least as high."""
-    everyone, positives = np.sort(scores), np.sort(scores[is_positive])
-    hits, called = (len(its) - np.searchsorted(its, positives) for its in (positives, everyone))
-    return float(np.mean(hits / called))
+    all_scores, thresholds = np.sort(scores), np.sort(scores[is_positive])
+    true_positives = len(thresholds) - np.searchsorted(thresholds, thresholds)
+    predicted_positives = len(all_scores) - np.searchsorted(all_scores, thresholds)
+    return float(np.mean(true_positives / predicted_positives))
 
 
 def mean_average_precision(scores_GT: np.ndarray, labels_GT: np.ndarray) -> float:

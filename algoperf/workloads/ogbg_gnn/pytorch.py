@@ -88,7 +88,7 @@ class Gnn(nn.Module):
         self.node_embedder = _linear(ATOM_FEATURES, config.latent_dim)
         self.edge_embedder = _linear(BOND_FEATURES, config.latent_dim)
         widths = [(config.latent_dim, TASKS), *[(width, width)] * later_rounds]
-        self.graph_network = nn.ModuleList(Round(config, *its) for its in widths)
+        self.graph_network = nn.ModuleList(Round(config, *pair) for pair in widths)
         self.decoder = _linear(width, TASKS)
 
     def forward(self, graphs: GraphsTuple, rate: DropoutRate = 0.0) -> Tensor:

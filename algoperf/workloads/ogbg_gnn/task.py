@@ -25,7 +25,7 @@ from algoperf.workloads.task import Task, require_metric, require_positive, vari
 LAYER_NORM_EPS = 1e-6
 
 # The benchmark reads 8 files side by side, in tensorflow-datasets' blocks, into a shuffle buffer.
-_FILES, _BLOCK, _WINDOW = 8, 16, 32_768
+_FILES, _BLOCK, _SHUFFLE_BUFFER_SIZE = 8, 16, 32_768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,39 +89,39 @@ class OgbgTask(Task):
         _require_room(sizes, shard, self.num_shards, "batch size")
 
         def epoch(seed: int) -> np.ndarray:
-            stored = interleaved(len(sizes), _FILES, _BLOCK, rng.derive_seed(seed, "files"))
-            return shuffle_buffer(stored, _WINDOW, seed)
+            read_order = interleaved(len(sizes), _FILES, _BLOCK, rng.derive_seed(seed, "files"))
+            return shuffle_buffer(read_order, _SHUFFLE_BUFFER_SIZE, seed)
 
         epochs = Epochs(epoch, len(sizes), seed)
 
         def packs(first: int) -> Iterator[np.ndarray]:
             return itertools.islice(_packs(epochs, sizes, shard), first, None)
 
-        order = PackSampler(packs, self.num_shards, shard.graphs)
-        return Stream(source=train.in_shards(shard), order=order)
+        sampler = PackSampler(packs, self.num_shards, shard.graphs)
+        return Stream(source=train.in_shards(shard), order=sampler)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """A shard to a device, no larger than the rules'. How graphs are batched does not show."""
         assert isinstance(source, OgbgSource)
         # Graphs may be larger than a shard allows for, and a batch that is for all should hold all.
-        wanted = batch_size // devices * (2 if batch_size >= len(source) else 1)
+        shard_graphs = batch_size // devices * (2 if batch_size >= len(source) else 1)
         sizes = source.sizes()
-        shard = Shard.of(max(min(wanted, self._scored_shard.graphs), _smallest_shard(sizes)))
+        shard = Shard.of(max(min(shard_graphs, self._scored_shard.graphs), _smallest_shard(sizes)))
         packs = list(_packs(np.arange(len(sizes)), sizes, shard))
         packs += [np.arange(0)] * (-len(packs) % devices)
-        order = PackSampler(
+        sampler = PackSampler(
             lambda first: itertools.islice(itertools.cycle(packs), first, None),
             devices,
             shard.graphs,
         )
-        return Stream(source=source.in_shards(shard), order=order, stop=len(packs) // devices)
+        return Stream(source=source.in_shards(shard), order=sampler, stop=len(packs) // devices)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         return {"mean_average_precision": mean_average_precision(rows["scores"], rows["labels"])}
 
     @property
     def finish(self) -> DevicePreprocess:
-        return _finish
+        return _preprocess_on_device
 
     @property
     def smallest_batch_size(self) -> int:
@@ -135,8 +135,10 @@ class OgbgTask(Task):
         shards = self.num_shards
         if shards % devices:
             by_version = {v: rules.load(v).workloads["ogbg"]["num_shards"] for v in rules.VERSIONS}
-            fitting = [version for version, count in by_version.items() if count % devices == 0]
-            other_rules = f", pass --rules={fitting[-1]}" if fitting else ""
+            usable_versions = [
+                version for version, count in by_version.items() if count % devices == 0
+            ]
+            other_rules = f", pass --rules={usable_versions[-1]}" if usable_versions else ""
             raise UsageError(
                 f"A batch of ogbg has {shards} shards, which do not divide among {devices} "
                 f"devices. Use a number that divides {shards}{other_rules}, or depart from the "
@@ -169,7 +171,7 @@ def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) ->
         )
 
 
-def _finish(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
+def _preprocess_on_device(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
     """Makes the mask, and numbers each shard's nodes by the place where it has come to lie.
 
     A host cannot know that place, since a TPU pod need not list its devices host by host.
@@ -178,8 +180,8 @@ def _finish(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
     shards = ogbg.shard_count(nodes, edges, block["inputs/n_node"].shape[-1])
     first_node_E = ops.positions(block["inputs/senders"]) // (edges // shards) * (nodes // shards)
     ends = ("inputs/senders", "inputs/receivers")
-    numbered = {name: block[name] % (nodes // shards) + first_node_E for name in ends}
-    return block | numbered | {"weights": ops.mask(block["weights"])}
+    renumbered_ends = {name: block[name] % (nodes // shards) + first_node_E for name in ends}
+    return block | renumbered_ends | {"weights": ops.mask(block["weights"])}
 
 
 def require_label_shapes(labels: spec.Tensor, logits: spec.Tensor, mask: spec.Tensor) -> None:

@@ -12,7 +12,7 @@ from algoperf.workloads.resnet.task import Conv, ResNetConfig
 
 
 def _conv_norm(
-    x: Array, conv: Conv, this: Pass, *, suffix: str, pad_evenly: bool, scale: float = 1.0
+    x: Array, conv: Conv, forward_pass: Pass, *, suffix: str, pad_evenly: bool, scale: float = 1.0
 ) -> Array:
     x = nn.Conv(
         conv.width,
@@ -20,15 +20,15 @@ def _conv_norm(
         conv.stride,
         padding=conv.kernel // 2 if pad_evenly else "SAME",
         use_bias=False,
-        dtype=this.dtype,
+        dtype=forward_pass.dtype,
         name=f"Conv_{suffix}",
     )(x)
     return nn.BatchNorm(
-        this.use_running_average,
+        forward_pass.use_running_average,
         momentum=0.9,
         epsilon=1e-5,
         scale_init=nn.initializers.constant(scale),
-        dtype=this.dtype,
+        dtype=forward_pass.dtype,
         name=f"BatchNorm_{suffix}",
     )(x)
 
@@ -44,8 +44,10 @@ class Block(nn.Module):
     branch: tuple[Conv, ...]
 
     @nn.compact
-    def __call__(self, x: Array, this: Pass) -> Array:
-        layer = functools.partial(_conv_norm, this=this, pad_evenly=self.config.use_pytorch_padding)
+    def __call__(self, x: Array, forward_pass: Pass) -> Array:
+        layer = functools.partial(
+            _conv_norm, forward_pass=forward_pass, pad_evenly=self.config.use_pytorch_padding
+        )
         *inner, last = self.branch
         y = x
         for number, conv in enumerate(inner):
@@ -63,16 +65,18 @@ class ResNet(nn.Module):
     classes: int
 
     @nn.compact
-    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+    def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
         config = self.config
-        x_BHWC = _conv_norm(x_BHWC, config.stem, this, suffix="init", pad_evenly=True)
+        x_BHWC = _conv_norm(x_BHWC, config.stem, forward_pass, suffix="init", pad_evenly=True)
         x_BHWC = _activate(config, x_BHWC)
         if config.use_large_stem:
             x_BHWC = nn.max_pool(x_BHWC, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-        kind = "BottleneckResNetBlock" if config.use_bottleneck else "ResNetBlock"
+        prefix = "BottleneckResNetBlock" if config.use_bottleneck else "ResNetBlock"
         for number, branch in enumerate(branch for stage in config.stages() for branch in stage):
-            x_BHWC = Block(config, branch, name=f"{kind}_{number}")(x_BHWC, this)
-        head = nn.Dense(self.classes, kernel_init=nn.initializers.normal(0.01), dtype=this.dtype)
+            x_BHWC = Block(config, branch, name=f"{prefix}_{number}")(x_BHWC, forward_pass)
+        head = nn.Dense(
+            self.classes, kernel_init=nn.initializers.normal(0.01), dtype=forward_pass.dtype
+        )
         return head(x_BHWC.mean((1, 2)))
 
 

@@ -21,18 +21,22 @@ from algoperf.workloads.vit.task import LAYER_NORM_EPS, ViTConfig
 _XAVIER = nn.initializers.xavier_uniform()
 
 
-def _layer_norm(this: Pass, name: str) -> nn.Module:
-    return nn.LayerNorm(LAYER_NORM_EPS, dtype=this.dtype, name=name)
+def _layer_norm(forward_pass: Pass, name: str) -> nn.Module:
+    return nn.LayerNorm(LAYER_NORM_EPS, dtype=forward_pass.dtype, name=name)
 
 
-def _attention(config: ViTConfig, this: Pass, name: str) -> nn.Module:
-    def weigh(q_BLNS: Array, k_BLNS: Array, v_BLNS: Array) -> Array:
-        if can_fuse(this, q_BLNS, k_BLNS):
+def _attention(config: ViTConfig, forward_pass: Pass, name: str) -> nn.Module:
+    def attention_fn(q_BLNS: Array, k_BLNS: Array, v_BLNS: Array) -> Array:
+        if can_fuse(forward_pass, q_BLNS, k_BLNS):
             return attend_fused(q_BLNS, k_BLNS, v_BLNS)
-        return nn.dot_product_attention(q_BLNS, k_BLNS, v_BLNS, dtype=this.dtype)
+        return nn.dot_product_attention(q_BLNS, k_BLNS, v_BLNS, dtype=forward_pass.dtype)
 
     return nn.MultiHeadDotProductAttention(
-        config.num_heads, dtype=this.dtype, kernel_init=_XAVIER, attention_fn=weigh, name=name
+        config.num_heads,
+        dtype=forward_pass.dtype,
+        kernel_init=_XAVIER,
+        attention_fn=attention_fn,
+        name=name,
     )
 
 
@@ -47,18 +51,21 @@ class MlpBlock(nn.Module):
     gated: bool
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass, rate: float | Array) -> Array:
+    def __call__(self, x_BLD: Array, forward_pass: Pass, rate: float | Array) -> Array:
         if not self.gated:
-            return self._layers(x_BLD, this, rate)
+            return self._layers(x_BLD, forward_pass, rate)
         # With the gate, a step would fill a V100. So the backward pass gets only the results of
         # the products, and computes the cheap rest again.
-        layers = functools.partial(MlpBlock._layers, this=this, rate=rate)
+        layers = functools.partial(MlpBlock._layers, forward_pass=forward_pass, rate=rate)
         return nn.remat(layers, policy=jax.checkpoint_policies.dots_saveable)(self, x_BLD)
 
     @nn.nowrap
-    def _layers(self, x_BLD: Array, this: Pass, rate: float | Array) -> Array:
+    def _layers(self, x_BLD: Array, forward_pass: Pass, rate: float | Array) -> Array:
         dense = functools.partial(
-            nn.Dense, dtype=this.dtype, kernel_init=_XAVIER, bias_init=nn.initializers.normal(1e-6)
+            nn.Dense,
+            dtype=forward_pass.dtype,
+            kernel_init=_XAVIER,
+            bias_init=nn.initializers.normal(1e-6),
         )
         h_BLF = nn.gelu(dense(self.config.mlp_width)(x_BLD), approximate=True)
         if self.gated:
@@ -71,40 +78,43 @@ class Block(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
-        rate = this.dropout_rate
-        norm0, norm2 = _layer_norm(this, "LayerNorm_0"), _layer_norm(this, "LayerNorm_2")
-        attention = _attention(self.config, this, "MultiHeadDotProductAttention_1")
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
+        rate = forward_pass.dropout_rate
+        norm0, norm2 = (
+            _layer_norm(forward_pass, "LayerNorm_0"),
+            _layer_norm(forward_pass, "LayerNorm_2"),
+        )
+        attention = _attention(self.config, forward_pass, "MultiHeadDotProductAttention_1")
         mlp = MlpBlock(self.config, self.config.use_glu, name="MlpBlock_3")
         if self.config.use_post_layer_norm:
             x_BLD = norm0(x_BLD + dropout(self, attention(x_BLD), rate))
-            return norm2(x_BLD + dropout(self, mlp(x_BLD, this, rate), rate))
+            return norm2(x_BLD + dropout(self, mlp(x_BLD, forward_pass, rate), rate))
         x_BLD = x_BLD + dropout(self, attention(norm0(x_BLD)), rate)
-        return x_BLD + dropout(self, mlp(norm2(x_BLD), this, rate), rate)
+        return x_BLD + dropout(self, mlp(norm2(x_BLD), forward_pass, rate), rate)
 
 
 class Encoder(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         for number in range(self.config.depth):
-            x_BLD = Block(self.config, name=f"encoderblock_{number}")(x_BLD, this)
+            x_BLD = Block(self.config, name=f"encoderblock_{number}")(x_BLD, forward_pass)
         if self.config.use_post_layer_norm:
             return x_BLD
-        return _layer_norm(this, "encoder_layernorm")(x_BLD)
+        return _layer_norm(forward_pass, "encoder_layernorm")(x_BLD)
 
 
 class AttentionPool(nn.Module):
     config: ViTConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> Array:
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         probe_11D = self.param("probe", _XAVIER, (1, 1, self.config.width))
-        attention = _attention(self.config, this, "MultiHeadDotProductAttention_0")
+        attention = _attention(self.config, forward_pass, "MultiHeadDotProductAttention_0")
         z_BD = attention(jnp.repeat(probe_11D, len(x_BLD), axis=0), x_BLD)[:, 0]
         mlp = MlpBlock(self.config, gated=False, name="MlpBlock_0")
-        return z_BD + mlp(_layer_norm(this, "LayerNorm_0")(z_BD), this, 0.0)
+        return z_BD + mlp(_layer_norm(forward_pass, "LayerNorm_0")(z_BD), forward_pass, 0.0)
 
 
 class ViT(nn.Module):
@@ -112,21 +122,30 @@ class ViT(nn.Module):
     classes: int
 
     @nn.compact
-    def __call__(self, x_BHWC: Array, this: Pass) -> Array:
+    def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
         config, patch = self.config, (self.config.patch_size,) * 2
         x_BHWD = nn.Conv(
-            config.width, patch, patch, padding="VALID", dtype=this.dtype, name="conv_patch_extract"
+            config.width,
+            patch,
+            patch,
+            padding="VALID",
+            dtype=forward_pass.dtype,
+            name="conv_patch_extract",
         )(x_BHWC)
         batch, rows, columns, width = x_BHWD.shape
         x_BLD = x_BHWD.reshape(batch, -1, width) + position_embedding(rows, columns, width)
-        x_BLD = Encoder(config, name="Transformer")(dropout(self, x_BLD, this.dropout_rate), this)
+        x_BLD = Encoder(config, name="Transformer")(
+            dropout(self, x_BLD, forward_pass.dropout_rate), forward_pass
+        )
         if config.use_map:
-            x_BD = AttentionPool(config, name="MAPHead_0")(x_BLD, this)
+            x_BD = AttentionPool(config, name="MAPHead_0")(x_BLD, forward_pass)
         else:
             x_BD = x_BLD.mean(1)
-        x_BD = jnp.tanh(nn.Dense(width, dtype=this.dtype, name="pre_logits")(x_BD))
+        x_BD = jnp.tanh(nn.Dense(width, dtype=forward_pass.dtype, name="pre_logits")(x_BD))
         zeros = nn.initializers.zeros
-        return nn.Dense(self.classes, dtype=this.dtype, kernel_init=zeros, name="head")(x_BD)
+        return nn.Dense(self.classes, dtype=forward_pass.dtype, kernel_init=zeros, name="head")(
+            x_BD
+        )
 
 
 class Workload(Classifier):

@@ -49,11 +49,11 @@ def length_penalty(tokens: int) -> float:
 
 
 def search(
-    decoder: Decoder, wanted_B: np.ndarray, max_length: int, end: int, buckets: Buckets
+    decoder: Decoder, is_sentence_B: np.ndarray, max_length: int, end: int, buckets: Buckets
 ) -> dict[int, Translation]:
     """By row: the best hypothesis that ended, or else the best of `max_length - 1` tokens."""
-    best = {row: Translation([], -np.inf) for row in np.flatnonzero(wanted_B).tolist()}
-    live = _start(wanted_B)
+    best = {row: Translation([], -np.inf) for row in np.flatnonzero(is_sentence_B).tolist()}
+    live = _start(is_sentence_B)
     for position in range(max_length - 1):
         if not live.searching_B.any():
             break
@@ -61,23 +61,24 @@ def search(
         visible_BKTK = np.zeros((*live.scores_BK.shape, decoder.steps, BEAMS), bool)
         visible_BKTK[:, :, : position + 1] = live.slots_BKT[..., None] == np.arange(BEAMS)
         visible_BKM = visible_BKTK.reshape(*live.scores_BK.shape, -1)
-        found = decoder.step(live.ids_BKT[..., -1], position, visible_BKM)
-        live = _extend(live, *found, end, best)
+        log_probs_BKC, next_BKC = decoder.step(live.ids_BKT[..., -1], position, visible_BKM)
+        live = _extend(live, log_probs_BKC, next_BKC, end, best)
         for row in np.flatnonzero(live.searching_B).tolist():
             sentence, score = int(live.sentence_B[row]), live.scores_BK[row, 0]
-            if np.isnan(score) or (position == max_length - 2 and not best[sentence].ids):
+            never_ended = position == max_length - 2 and not best[sentence].ids
+            if np.isnan(score) or never_ended:
                 best[sentence] = Translation(live.ids_BKT[row, 0, 1:].tolist(), score)
             # A log-probability only falls, so no live beam can end with more than this.
             live.searching_B[row] = score / length_penalty(max_length) >= best[sentence].score
     return best
 
 
-def _start(wanted_B: np.ndarray) -> _Live:
-    ids_BK1 = np.zeros((len(wanted_B), BEAMS, 1), np.int32)
-    scores_BK = np.full((len(wanted_B), BEAMS), -np.inf)
+def _start(is_sentence_B: np.ndarray) -> _Live:
+    ids_BK1 = np.zeros((len(is_sentence_B), BEAMS, 1), np.int32)
+    scores_BK = np.full((len(is_sentence_B), BEAMS), -np.inf)
     scores_BK[:, 0] = 0
     slots_BK1 = ids_BK1 + np.arange(BEAMS)[:, None]
-    return _Live(np.arange(len(wanted_B)), wanted_B.copy(), ids_BK1, slots_BK1, scores_BK)
+    return _Live(np.arange(len(is_sentence_B)), is_sentence_B.copy(), ids_BK1, slots_BK1, scores_BK)
 
 
 def _fit(decoder: Decoder, live: _Live, position: int, max_length: int, buckets: Buckets) -> _Live:
@@ -112,10 +113,10 @@ def _extend(
             ids = live.ids_BKT[row, parents_BC[row, n], 1:].tolist()
             best[sentence] = Translation([*ids, end], score)
 
-    going_on = row_B1, np.argsort(next_BC == end, axis=1, kind="stable")[:, :BEAMS]
-    parents = row_B1, parents_BC[going_on]
+    survivors = row_B1, np.argsort(next_BC == end, axis=1, kind="stable")[:, :BEAMS]
+    parents = row_B1, parents_BC[survivors]
     return live._replace(
-        ids_BKT=np.dstack([live.ids_BKT[parents], next_BC[going_on].astype(np.int32)]),
+        ids_BKT=np.dstack([live.ids_BKT[parents], next_BC[survivors].astype(np.int32)]),
         slots_BKT=np.dstack([live.slots_BKT[parents], np.tile(range(BEAMS), row_B1.shape)]),
-        scores_BK=scores_BC[going_on],
+        scores_BK=scores_BC[survivors],
     )

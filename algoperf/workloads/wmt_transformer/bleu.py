@@ -11,10 +11,10 @@ from algoperf.errors import import_optional
 def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
     """sacreBLEU counts. Its score would differ: it is now 0 where no word matches."""
     counter = import_optional("BLEU", "sacrebleu").BLEU(tokenize="13a", force=True)
-    found = counter.corpus_score(hypotheses, [references])
-    matches, totals = np.array(found.counts), np.array(found.totals)
+    statistics = counter.corpus_score(hypotheses, [references])
+    matches, totals = np.array(statistics.counts), np.array(statistics.totals)
     if not totals.all():
         return 0.0
     precisions = np.where(matches > 0, matches, 0.5 ** np.cumsum(matches == 0)) / totals
-    brevity = min(0, 1 - found.ref_len / found.sys_len)
+    brevity = min(0, 1 - statistics.ref_len / statistics.sys_len)
     return 100 * math.exp(brevity + np.log(precisions).mean())

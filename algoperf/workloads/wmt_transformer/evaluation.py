@@ -54,10 +54,10 @@ class Translator(Workload):
         self, params: Any, inputs_BM: np.ndarray, end: int = END
     ) -> dict[int, beams.Translation]:
         """By row, for those that are not all padding."""
-        if not (wanted_B := np.count_nonzero(inputs_BM, axis=1) > 0).any():
+        if not (is_sentence_B := np.count_nonzero(inputs_BM, axis=1) > 0).any():
             return {}
         decoder = _Decoder(self, self._backend, params, inputs_BM)
-        return beams.search(decoder, wanted_B, self.task.max_length, end, self.buckets)
+        return beams.search(decoder, is_sentence_B, self.task.max_length, end, self.buckets)
 
     def example_metrics(
         self,
@@ -66,19 +66,22 @@ class Translator(Workload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, np.ndarray]:
-        backend, (rows, whole) = self._backend, batch["targets"].shape
+        backend, (rows, full_length) = self._backend, batch["targets"].shape
         inputs, targets = (backend.to_host(batch[side]) for side in SIDES)
-        used = np.flatnonzero((inputs | targets).any(axis=0)).max(initial=0) + 1
-        length = self.buckets.lengths.fit(int(used), whole)
+        used_length = np.flatnonzero((inputs | targets).any(axis=0)).max(initial=0) + 1
+        length = self.buckets.lengths.fit(int(used_length), full_length)
         inputs, targets = inputs[:, :length], targets[:, :length]
 
         cropped = {"inputs": backend.from_host(inputs), "targets": backend.from_host(targets)}
-        forced = self.token_metrics(params, cropped)
+        teacher_forced = self.token_metrics(params, cropped)
         backend.flush()
-        padding = (0, 0), (0, whole - length)
-        metrics = {name: np.pad(backend.to_host(its), padding) for name, its in forced.items()}
+        padding = (0, 0), (0, full_length - length)
+        metrics = {
+            name: np.pad(backend.to_host(values), padding)
+            for name, values in teacher_forced.items()
+        }
 
-        translations = np.zeros((rows, whole), np.int32)
+        translations = np.zeros((rows, full_length), np.int32)
         for row, (ids, score) in self.translate(params, inputs).items():
             translations[row, : len(ids)] = NOT_FINITE if np.isnan(score) else ids
         return metrics | {"translations": translations, "references": np.pad(targets, padding)}
@@ -93,12 +96,12 @@ class Translator(Workload):
         """Scores sentences of the full length, and decodes a step of them with a full cache."""
         inputs_BM = batch["inputs"]
         slots, beam_K = beams.BEAMS * inputs_BM.shape[1], np.zeros(beams.BEAMS, np.int32)
-        forced = self.token_metrics(params, {side: batch[side] for side in SIDES})
+        teacher_forced = self.token_metrics(params, {side: batch[side] for side in SIDES})
         rows = self._backend.from_host(np.arange(len(inputs_BM), dtype=np.int32))
         state = self.resized(self.start_decoding(params, inputs_BM, slots), rows, slots)
         tokens_BK = self._backend.from_host(np.tile(beam_K, (len(inputs_BM), 1)))
         visible_BKM = self._backend.from_host(np.ones((*tokens_BK.shape, slots), bool))
-        return forced, self.decode_step(params, state, tokens_BK, tokens_BK, visible_BKM)
+        return teacher_forced, self.decode_step(params, state, tokens_BK, tokens_BK, visible_BKM)
 
 
 class _Decoder:
@@ -125,6 +128,6 @@ class _Decoder:
         return self._backend.to_host(log_probs_BKC), self._backend.to_host(ids_BKC)
 
     def resize(self, rows: np.ndarray, steps: int) -> None:
-        self.steps, kept = steps, self._backend.from_host(rows.astype(np.int32))
-        self._state = self._model.resized(self._state, kept, beams.BEAMS * steps)
+        self.steps, device_rows = steps, self._backend.from_host(rows.astype(np.int32))
+        self._state = self._model.resized(self._state, device_rows, beams.BEAMS * steps)
         self._backend.flush()

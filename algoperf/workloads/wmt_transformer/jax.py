@@ -29,7 +29,7 @@ KeysAndValues: TypeAlias = tuple[Array, ...]  # Both [B, M, N, S].
 class Context(NamedTuple):
     """What all layers of a stack are given."""
 
-    this: Pass
+    forward_pass: Pass
     own_BLM: Array  # What each token sees of its own side,
     source_BLM: Array | None = None  # and of the source.
     encoded_BMD: Array | None = None  # The source, unless its keys and values have been kept.
@@ -54,29 +54,35 @@ class MultiHeadDotProductAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BLD: Array, context: Context, kept: KeysAndValues | None
+        self, x_BLD: Array, context: Context, cached: KeysAndValues | None
     ) -> tuple[Array, KeysAndValues]:
         config, heads = self.config, self.config.num_heads
         dense = functools.partial(
-            nn.DenseGeneral, use_bias=False, dtype=context.this.dtype, kernel_init=_XAVIER
+            nn.DenseGeneral, use_bias=False, dtype=context.forward_pass.dtype, kernel_init=_XAVIER
         )
 
         def project(x_BLD: Any, *names: str) -> KeysAndValues:
             return tuple(dense((heads, config.emb_dim // heads), name=n)(x_BLD) for n in names)
 
         if self.crosses:
-            kv = kept or project(context.encoded_BMD, "key", "value")
+            kv = cached or project(context.encoded_BMD, "key", "value")
         else:
             kv = project(x_BLD, "key", "value")
             put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
-            kv = jax.tree.map(lambda a, b: put(a, b, context.first_slot), kept, kv) if kept else kv
+            kv = (
+                jax.tree.map(lambda a, b: put(a, b, context.first_slot), cached, kv)
+                if cached
+                else kv
+            )
         y_BLNS = attend(
             *project(x_BLD, "query"),
             *kv,
             visible_BLM=context.source_BLM if self.crosses else context.own_BLM,
             scale=config.attention_scale,
             # Since v0.6, the benchmark's JAX model drops none.
-            drop=lambda weights: dropout(self, weights, context.this.aux_dropout_rate or 0.0),
+            drop=lambda weights: dropout(
+                self, weights, context.forward_pass.aux_dropout_rate or 0.0
+            ),
         )
         return dense(config.emb_dim, axis=(-2, -1), name="out")(y_BLNS), kv
 
@@ -85,15 +91,18 @@ class MlpBlock(nn.Module):
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self, x_BLD: Array, this: Pass) -> tuple[Array, None]:
+    def __call__(self, x_BLD: Array, forward_pass: Pass) -> tuple[Array, None]:
         config = self.config
         dense = functools.partial(
-            nn.Dense, dtype=this.dtype, kernel_init=_XAVIER, bias_init=nn.initializers.normal(1e-6)
+            nn.Dense,
+            dtype=forward_pass.dtype,
+            kernel_init=_XAVIER,
+            bias_init=nn.initializers.normal(1e-6),
         )
         h_BLF = getattr(nn, config.activation)(dense(config.mlp_dim)(x_BLD))
         if config.glu:
             h_BLF = h_BLF * dense(config.mlp_dim)(x_BLD)
-        return dense(config.emb_dim)(dropout(self, h_BLF, this.dropout_rate)), None
+        return dense(config.emb_dim)(dropout(self, h_BLF, forward_pass.dropout_rate)), None
 
 
 class Layer(nn.Module):
@@ -101,21 +110,23 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BLD: Array, context: Context, kept: AttentionCache
+        self, x_BLD: Array, context: Context, cached: AttentionCache
     ) -> tuple[Array, AttentionCache]:
-        config, this, memory = self.config, context.this, None
+        config, forward_pass, memory = self.config, context.forward_pass, None
 
-        def add(x_BLD: Array, f: Callable[..., Any], *arguments: Any) -> tuple[Array, Any]:
-            norm = nn.LayerNorm(LAYER_NORM_EPS, this.dtype)
-            y_BLD, more = f(norm(x_BLD) if config.pre_ln else x_BLD, *arguments)
-            x_BLD = x_BLD + dropout(self, y_BLD, this.dropout_rate)
-            return (x_BLD if config.pre_ln else norm(x_BLD)), more
+        def residual(
+            x_BLD: Array, sublayer: Callable[..., Any], *arguments: Any
+        ) -> tuple[Array, Any]:
+            norm = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype)
+            y_BLD, keys_and_values = sublayer(norm(x_BLD) if config.pre_ln else x_BLD, *arguments)
+            x_BLD = x_BLD + dropout(self, y_BLD, forward_pass.dropout_rate)
+            return (x_BLD if config.pre_ln else norm(x_BLD)), keys_and_values
 
         attention = functools.partial(MultiHeadDotProductAttention, config)
-        x_BLD, cache = add(x_BLD, attention(crosses=False), context, kept.cache)
+        x_BLD, cache = residual(x_BLD, attention(crosses=False), context, cached.cache)
         if context.source_BLM is not None:
-            x_BLD, memory = add(x_BLD, attention(crosses=True), context, kept.memory)
-        return add(x_BLD, MlpBlock(config), this)[0], AttentionCache(memory, cache)
+            x_BLD, memory = residual(x_BLD, attention(crosses=True), context, cached.memory)
+        return residual(x_BLD, MlpBlock(config), forward_pass)[0], AttentionCache(memory, cache)
 
 
 class Stack(nn.Module):
@@ -124,16 +135,20 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BLD: Array, context: Context, kept: list[AttentionCache] | None = None
+        self, x_BLD: Array, context: Context, cached: list[AttentionCache] | None = None
     ) -> tuple[Array, list[AttentionCache]]:
-        config, this = self.config, context.this
-        x_BLD = dropout(self, x_BLD, this.dropout_rate)
-        kept = list(kept or [AttentionCache()] * config.num_layers)
+        config, forward_pass = self.config, context.forward_pass
+        x_BLD = dropout(self, x_BLD, forward_pass.dropout_rate)
+        cached = list(cached or [AttentionCache()] * config.num_layers)
         for n in range(config.num_layers):
-            x_BLD, kept[n] = Layer(config, name=f"{self.prefix}block_{n}")(x_BLD, context, kept[n])
+            x_BLD, cached[n] = Layer(config, name=f"{self.prefix}block_{n}")(
+                x_BLD, context, cached[n]
+            )
         if config.pre_ln:
-            x_BLD = nn.LayerNorm(LAYER_NORM_EPS, this.dtype, name=f"{self.prefix}_layernorm")(x_BLD)
-        return x_BLD, kept
+            x_BLD = nn.LayerNorm(
+                LAYER_NORM_EPS, forward_pass.dtype, name=f"{self.prefix}_layernorm"
+            )(x_BLD)
+        return x_BLD, cached
 
 
 class Transformer(nn.Module):
@@ -145,11 +160,13 @@ class Transformer(nn.Module):
         self.shared_embedding = nn.Embed(config.vocab_size, config.emb_dim, embedding_init=normal)
         self.encoder, self.decoder = Stack(config, "encoder"), Stack(config, "encoderdecoder")
 
-    def __call__(self, batch: spec.Batch, this: Pass) -> Array:
-        return self.teacher_forced(batch, this)[0]
+    def __call__(self, batch: spec.Batch, forward_pass: Pass) -> Array:
+        return self.teacher_forced(batch, forward_pass)[0]
 
-    def teacher_forced(self, batch: spec.Batch, this: Pass) -> tuple[Array, list[AttentionCache]]:
-        context = Context(this, visible(batch, "inputs", "inputs"))
+    def teacher_forced(
+        self, batch: spec.Batch, forward_pass: Pass
+    ) -> tuple[Array, list[AttentionCache]]:
+        context = Context(forward_pass, visible(batch, "inputs", "inputs"))
         x_BMD = self._embed(batch["inputs"], batch.get("inputs_position"))
         context = context._replace(
             encoded_BMD=self.encoder(x_BMD, context)[0],
@@ -165,16 +182,18 @@ class Transformer(nn.Module):
         ids_BL: Array,
         positions_BL: Array | None,
         context: Context,
-        kept: list[AttentionCache] | None,
+        cached: list[AttentionCache] | None,
     ) -> tuple[Array, list[AttentionCache]]:
-        x_BLD, kept = self.decoder(self._embed(ids_BL, positions_BL), context, kept)
+        x_BLD, cached = self.decoder(self._embed(ids_BL, positions_BL), context, cached)
         table_VD = self.shared_embedding.embedding.astype(x_BLD.dtype)
-        return (x_BLD * self.config.emb_dim**-0.5) @ table_VD.T, kept
+        return (x_BLD * self.config.emb_dim**-0.5) @ table_VD.T, cached
 
     def _embed(self, ids_BL: Array, positions_BL: Array | None) -> Array:
         table = jnp.asarray(sinusoids(self.max_length, self.config.emb_dim))
-        places = table[: ids_BL.shape[1]] if positions_BL is None else table[positions_BL]
-        return self.shared_embedding(ids_BL) + places
+        position_embeddings = (
+            table[: ids_BL.shape[1]] if positions_BL is None else table[positions_BL]
+        )
+        return self.shared_embedding(ids_BL) + position_embeddings
 
 
 def _by_rows(arrays: Any) -> Any:
@@ -201,18 +220,22 @@ class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is no
     def token_metrics(self, params: Any, batch: spec.Batch) -> dict[str, Array]:
         logits_BLV = self._eval_logits(params, None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]
-        is_right_BL = logits_BLV.argmax(-1) == batch["targets"]
-        return {"accuracy": jnp.where(jnp.isfinite(loss_BL), is_right_BL, jnp.nan), "loss": loss_BL}
+        is_correct_BL = logits_BLV.argmax(-1) == batch["targets"]
+        return {
+            "accuracy": jnp.where(jnp.isfinite(loss_BL), is_correct_BL, jnp.nan),
+            "loss": loss_BL,
+        }
 
     @jax.jit(static_argnums=(0, 3))
     def start_decoding(self, params: Any, inputs_BM: Array, slots: int) -> Decoding:
         # One token is decoded for the sake of the memories. No beam is shown its slot.
         batch = {"inputs": inputs_BM, "targets": inputs_BM[:, :1]}
         _, layers = self._apply(params, "teacher_forced", batch, self._eval_pass)
-        empty = [
-            AttentionCache(its.memory, jax.tree.map(jnp.zeros_like, its.cache)) for its in layers
+        emptied = [
+            AttentionCache(layer.memory, jax.tree.map(jnp.zeros_like, layer.cache))
+            for layer in layers
         ]
-        layers = [its._replace(cache=_with_slots(its.cache, slots)) for its in empty]
+        layers = [layer._replace(cache=_with_slots(layer.cache, slots)) for layer in emptied]
         return _by_rows(Decoding((inputs_BM > 0)[:, None], layers))
 
     @jax.jit(static_argnums=0, donate_argnums=2)
@@ -235,7 +258,7 @@ class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is no
     @jax.jit(static_argnums=(0, 3))
     def resized(self, state: Decoding, rows: Array, slots: int) -> Decoding:
         state = jax.tree.map(lambda x: x[rows], state)
-        layers = [its._replace(cache=_with_slots(its.cache, slots)) for its in state.layers]
+        layers = [layer._replace(cache=_with_slots(layer.cache, slots)) for layer in state.layers]
         return _by_rows(state._replace(layers=layers))
 
     @property

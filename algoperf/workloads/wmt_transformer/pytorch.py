@@ -59,16 +59,16 @@ class Attention(nn.Module):
         self, x_BLD: Tensor, context: Context, memory_BMX: Tensor | None, cache_BMX: Tensor | None
     ) -> Tensor:
         if memory_BMX is not None:
-            q_BLD, kv_BMX, seen_BLM = self.q_proj(x_BLD), memory_BMX, context.source_BLM
+            q_BLD, kv_BMX, mask_BLM = self.q_proj(x_BLD), memory_BMX, context.source_BLM
         else:
-            width, seen_BLM = x_BLD.shape[-1], context.own_BLM
+            width, mask_BLM = x_BLD.shape[-1], context.own_BLM
             q_BLD, kv_BMX = self.in_proj(x_BLD).split([width, 2 * width], dim=-1)
         if cache_BMX is not None and context.slots_L is not None:
             kv_BMX = cache_BMX.index_copy_(1, context.slots_L, kv_BMX)
         (k_BMD, v_BMD), rate = kv_BMX.chunk(2, dim=-1), context.attention_rate
         return self.out_proj(
             attend(
-                q_BLD, k_BMD, v_BMD, self.heads, visible_BLM=seen_BLM, scale=self.scale, rate=rate
+                q_BLD, k_BMD, v_BMD, self.heads, visible_BLM=mask_BLM, scale=self.scale, rate=rate
             )
         )
 
@@ -89,16 +89,18 @@ class Layer(nn.Module):
     def forward(
         self, x_BLD: Tensor, context: Context, memory_BMX: Tensor | None, cache_BMX: Tensor | None
     ) -> Tensor:
-        def add(x_BLD: Tensor, norm: nn.Module, f: Callable[..., Tensor], *more: Any) -> Tensor:
+        def residual(
+            x_BLD: Tensor, norm: nn.Module, sublayer: Callable[..., Tensor], *arguments: Any
+        ) -> Tensor:
             if self.pre_ln:
-                return x_BLD + dropout(f(norm(x_BLD), context, *more), context.rate)
-            return norm(x_BLD + dropout(f(x_BLD, context, *more), context.rate))
+                return x_BLD + dropout(sublayer(norm(x_BLD), context, *arguments), context.rate)
+            return norm(x_BLD + dropout(sublayer(x_BLD, context, *arguments), context.rate))
 
-        x_BLD = add(x_BLD, self.norm1, self.self_attn, None, cache_BMX)
+        x_BLD = residual(x_BLD, self.norm1, self.self_attn, None, cache_BMX)
         if self.multihead_attn is None or self.norm3 is None:
-            return add(x_BLD, self.norm2, self._mlp)
-        x_BLD = add(x_BLD, self.norm2, self.multihead_attn, memory_BMX, None)
-        return add(x_BLD, self.norm3, self._mlp)
+            return residual(x_BLD, self.norm2, self._mlp)
+        x_BLD = residual(x_BLD, self.norm2, self.multihead_attn, memory_BMX, None)
+        return residual(x_BLD, self.norm3, self._mlp)
 
     def _mlp(self, x_BLD: Tensor, context: Context) -> Tensor:
         h_BLF = self.activation(self.linear1(x_BLD))
@@ -122,8 +124,9 @@ class Stack(nn.Module):
     ) -> Tensor:
         x_BLD = dropout(x_BLD, context.rate)
         for n, layer in enumerate(self.layers):
-            kept = (its[n] if its else None for its in (memories, caches))
-            x_BLD = layer(x_BLD, context, *kept)
+            memory_BMX = memories[n] if memories else None
+            cache_BMX = caches[n] if caches else None
+            x_BLD = layer(x_BLD, context, memory_BMX, cache_BMX)
         return self.norm(x_BLD)
 
 
@@ -170,8 +173,11 @@ def _in_eval(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def run(self: "Workload", params: nn.Module, *arguments: Any) -> Any:
-        is_narrow = self._backend.options.precision == "bfloat16"
-        with torch.no_grad(), torch.autocast(self._backend.device.type, torch.bfloat16, is_narrow):
+        is_bfloat16 = self._backend.options.precision == "bfloat16"
+        with (
+            torch.no_grad(),
+            torch.autocast(self._backend.device.type, torch.bfloat16, is_bfloat16),
+        ):
             return step(self, unwrap_module(params), *arguments)
 
     return run
@@ -201,8 +207,8 @@ class Workload(Translator, PyTorchWorkload):
     def token_metrics(self, params: nn.Module, batch: spec.Batch) -> dict[str, Tensor]:
         logits_BLV = self._eval_logits(unwrap_module(params), None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]
-        is_right_BL = (logits_BLV.argmax(-1) == batch["targets"]).float()
-        return {"accuracy": is_right_BL.where(loss_BL.isfinite(), torch.nan), "loss": loss_BL}
+        is_correct_BL = (logits_BLV.argmax(-1) == batch["targets"]).float()
+        return {"accuracy": is_correct_BL.where(loss_BL.isfinite(), torch.nan), "loss": loss_BL}
 
     @_in_eval
     def start_decoding(self, params: Transformer, inputs_BM: Tensor, slots: int) -> Decoding:
@@ -225,8 +231,12 @@ class Workload(Translator, PyTorchWorkload):
         return state, *logits_BKV.float().log_softmax(-1).topk(CANDIDATES)
 
     def resized(self, state: Decoding, rows: Tensor, slots: int) -> Decoding:
-        def kept(tensor: Tensor) -> Tensor:
+        def select_rows(tensor: Tensor) -> Tensor:
             return self._backend.by_rows(tensor.index_select(0, rows))
 
-        caches = [F.pad(kept(cache), (0, 0, 0, slots - cache.shape[1])) for cache in state.caches]
-        return Decoding(kept(state.source_B1M), list(map(kept, state.memories)), caches)
+        caches = [
+            F.pad(select_rows(cache), (0, 0, 0, slots - cache.shape[1])) for cache in state.caches
+        ]
+        return Decoding(
+            select_rows(state.source_B1M), list(map(select_rows, state.memories)), caches
+        )

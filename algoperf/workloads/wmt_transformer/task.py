@@ -25,7 +25,7 @@ from algoperf.workloads.wmt_transformer.bleu import corpus_bleu
 LAYER_NORM_EPS = 1e-6
 NOT_FINITE = -1  # In place of the ids of a translation.
 
-_WINDOW = 1024  # Of the benchmark's shuffle buffer.
+_SHUFFLE_BUFFER_SIZE = 1024  # Of the benchmark's shuffle buffer.
 _WINDOWS_AT_ONCE = 1024
 
 
@@ -89,17 +89,23 @@ class WmtTask(Task):
 
     def eval_train(self, train: Source, count: int) -> Source:
         assert isinstance(train, WmtSource)
-        head = train.fitting()[: count + _WINDOW]
-        return train.select(shuffle_buffer(head, _WINDOW, rng.derive_seed("eval_train"))[:count])
+        head = train.fitting()[: count + _SHUFFLE_BUFFER_SIZE]
+        return train.select(
+            shuffle_buffer(head, _SHUFFLE_BUFFER_SIZE, rng.derive_seed("eval_train"))[:count]
+        )
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """A tighter packer would put more tokens in a step, and so change the benchmark."""
         assert isinstance(train, WmtSource)
-        fitting, room = train.fitting(), self.max_length
-        epochs = Epochs(functools.partial(shuffle_buffer, fitting, _WINDOW), len(fitting), seed)
-        at_once = min(_WINDOWS_AT_ONCE, len(fitting) // room + 1)
-        packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), room, at_once)
-        return Stream(source=train.packed(), order=PackSampler(packs, batch_size, room))
+        usable_pairs, row_length = train.fitting(), self.max_length
+        epochs = Epochs(
+            functools.partial(shuffle_buffer, usable_pairs, _SHUFFLE_BUFFER_SIZE),
+            len(usable_pairs),
+            seed,
+        )
+        at_once = min(_WINDOWS_AT_ONCE, len(usable_pairs) // row_length + 1)
+        packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), row_length, at_once)
+        return Stream(source=train.packed(), order=PackSampler(packs, batch_size, row_length))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """By length, so that an eval can crop most of a batch's padding."""
@@ -122,9 +128,11 @@ class WmtTask(Task):
 
 def visible(batch: spec.Batch, queries: str, keys: str) -> spec.Tensor:
     """[B, L, M] in any framework: which tokens of one side those of a side may see."""
-    both = (batch[queries] > 0)[:, :, None] & (batch[keys] > 0)[:, None]
-    ours, theirs = (batch.get(f"{side}_segmentation") for side in (queries, keys))
-    return both if ours is None or theirs is None else both & (ours[:, :, None] == theirs[:, None])
+    both_real = (batch[queries] > 0)[:, :, None] & (batch[keys] > 0)[:, None]
+    query_segments, key_segments = (batch.get(f"{side}_segmentation") for side in (queries, keys))
+    if query_segments is None or key_segments is None:
+        return both_real
+    return both_real & (query_segments[:, :, None] == key_segments[:, None])
 
 
 _TINY = {"vocab_size": 64, "emb_dim": 16, "num_heads": 2, "mlp_dim": 16, "num_layers": 1}

@@ -28,10 +28,12 @@ def attend(
     return jnp.einsum("bnlm,bmns->blns", weights_BNLM, v_BMNS)
 
 
-def can_fuse(this: Pass, q_BLNS: Array, k_BMNS: Array) -> bool:
+def can_fuse(forward_pass: Pass, q_BLNS: Array, k_BMNS: Array) -> bool:
     """Returns whether this pass may use `attend_fused`, and cuDNN has a kernel for these sizes."""
     (_, queries, _, size), keys = q_BLNS.shape, k_BMNS.shape[1]
-    return this.fuses_attention and size <= 128 and not (size % 8 or queries % 2 or keys % 2)
+    return (
+        forward_pass.fuses_attention and size <= 128 and not (size % 8 or queries % 2 or keys % 2)
+    )
 
 
 def attend_fused(

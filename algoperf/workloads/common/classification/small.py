@@ -69,16 +69,18 @@ class MnistTask(ImageTask):
 
     def open_splits(self, data: DataOptions) -> Splits:
         folder = data.data_dir
-        if (found := _from_records(folder, self.tfds_name, self.image_shape)) is None:
+        if (records := _from_records(folder, self.tfds_name, self.image_shape)) is not None:
+            train_set, test_set = records
+        else:
             folder = self._find_folder(folder)
             has_test = idx.has_examples(folder, "t10k")
-            held = idx.read_examples(folder, "t10k") if has_test else None
-            found = idx.read_examples(folder, "train"), held
-        published = self.check_examples(found[0], folder)
+            test_set = idx.read_examples(folder, "t10k") if has_test else None
+            train_set = idx.read_examples(folder, "train")
+        published = self.check_examples(train_set, folder)
         train, validation = _hold_out(published, one_in=6)
-        test = ArraySource(self.check_examples(found[1], folder)) if found[1] else None
-        genuine = np.count_nonzero(published["targets"] == 0) == self.first_class_count
-        remarks = () if genuine else (f"the labels in {folder} are not those of {self.title}",)
+        test = ArraySource(self.check_examples(test_set, folder)) if test_set else None
+        is_genuine = np.count_nonzero(published["targets"] == 0) == self.first_class_count
+        remarks = () if is_genuine else (f"the labels in {folder} are not those of {self.title}",)
         return Splits(train=train, validation=validation, test=test, unofficial=remarks)
 
     def _find_folder(self, data_dir: Location) -> Location:

@@ -32,13 +32,13 @@ def constants() -> dict[str, np.ndarray]:
     edges = np.linspace(mel(_LOWEST_HZ), mel(_HIGHEST_HZ), BANDS + 2)
     bins_K = mel(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE))
     distances_KF = np.abs(bins_K[:, None] - edges[1:-1]) / (edges[1] - edges[0])
-    found = {
+    arrays = {
         "hann_W": 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(WINDOW) / WINDOW),
         "filters_KF": np.maximum(1 - distances_KF, 0),
         "mean_F": mel_statistics.MEAN,
         "stddev_F": mel_statistics.STDDEV,
     }
-    return {name: np.array(values, np.float32) for name, values in found.items()}
+    return {name: np.array(values, np.float32) for name, values in arrays.items()}
 
 
 def power_spectrum(xp: ModuleType, x_BTW: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def power_spectrum(xp: ModuleType, x_BTW: Tensor) -> Tensor:
 
 def log_mel(
     xp: ModuleType,
-    given: Mapping[str, Tensor],
+    tables: Mapping[str, Tensor],
     audio_BN: Tensor,
     paddings_BN: Tensor,
     power: Callable[[Tensor], Tensor] | None = None,
@@ -56,32 +56,39 @@ def log_mel(
 
     `given` has the `constants`, and `power` may take the place of the squared FFT.
     """
-    (B, N), step = audio_BN.shape, HOP // 2
+    (B, N), half_hop = audio_BN.shape, HOP // 2
     T, x_BN = frame_count(N), audio_BN * (1 - paddings_BN) / 32768
     # A frame is five half hops, so slices make all of them, and no gather is needed.
-    halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, step)
-    x_BTW = xp.concatenate([halves[:, n : n + 2 * T : 2] for n in range(WINDOW // step)], axis=-1)
+    halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, half_hop)
+    x_BTW = xp.concatenate(
+        [halves[:, n : n + 2 * T : 2] for n in range(WINDOW // half_hop)], axis=-1
+    )
     x_BTW = x_BTW - _PRE_EMPHASIS * xp.concatenate([x_BTW[..., :1], x_BTW[..., :-1]], axis=-1)
-    x_BTW = x_BTW * given["hann_W"]
+    x_BTW = x_BTW * tables["hann_W"]
     power_BTK = power(x_BTW) if power else power_spectrum(xp, x_BTW)
-    x_BTF = xp.log(xp.clip(power_BTK @ given["filters_KF"], _FLOOR))
-    return (x_BTF - given["mean_F"]) / given["stddev_F"], paddings_BN[:, : T * HOP : HOP]
+    x_BTF = xp.log(xp.clip(power_BTK @ tables["filters_KF"], _FLOOR))
+    return (x_BTF - tables["mean_F"]) / tables["stddev_F"], paddings_BN[:, : T * HOP : HOP]
 
 
 def spec_augment(
-    xp: ModuleType, x_BTF: Tensor, paddings_BT: Tensor, for_time: Tensor, for_frequency: Tensor
+    xp: ModuleType, x_BTF: Tensor, paddings_BT: Tensor, time_draws: Tensor, frequency_draws: Tensor
 ) -> Tensor:
     """Zeroes runs of frames and of bands. The draws are uniform, [2, B, M]: widths and starts."""
     valid_B1 = (1 - paddings_BT).sum(1)[:, None]
-    frames_BT = _in_a_run(xp, paddings_BT[0], valid_B1, _TIME_MASK_SHARE * valid_B1, *for_time)
-    bands_BF = _in_a_run(xp, x_BTF[0, 0], BANDS, _FREQUENCY_MASK_BANDS, *for_frequency)
+    frames_BT = _is_masked(xp, paddings_BT[0], valid_B1, _TIME_MASK_SHARE * valid_B1, *time_draws)
+    bands_BF = _is_masked(xp, x_BTF[0, 0], BANDS, _FREQUENCY_MASK_BANDS, *frequency_draws)
     return xp.where(frames_BT[:, :, None] | bands_BF[:, None, :], 0, x_BTF)
 
 
-def _in_a_run(
-    xp: ModuleType, axis: Tensor, size: Tensor, widest: Tensor, u_BM: Tensor, v_BM: Tensor
+def _is_masked(
+    xp: ModuleType,
+    axis: Tensor,
+    size: Tensor,
+    widest: Tensor,
+    width_draws_BM: Tensor,
+    start_draws_BM: Tensor,
 ) -> Tensor:
-    widths_BM = xp.floor(widest * u_BM)
-    starts_BM = xp.floor((size - widths_BM + 1) * v_BM)
+    widths_BM = xp.floor(widest * width_draws_BM)
+    starts_BM = xp.floor((size - widths_BM + 1) * start_draws_BM)
     offsets = xp.ones_like(axis).cumsum(0) - 1 - starts_BM[..., None]
     return ((offsets >= 0) & (offsets < widths_BM[..., None])).any(1)

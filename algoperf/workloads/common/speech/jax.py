@@ -18,7 +18,7 @@ class Recogniser(SpeechWorkload, JaxWorkload):
     def example_inputs(self) -> Pair:
         return (jnp.zeros((1, SAMPLES_PER_OUTPUT)),) * 2
 
-    def kind_of_pass(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
+    def pass_for_mode(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
         """The benchmark's speech models train if either argument suggests it."""
         training = mode is spec.ForwardPassMode.TRAIN or update_batch_norm
         return Pass(training=training, use_running_average=not training)
@@ -41,11 +41,11 @@ class Recogniser(SpeechWorkload, JaxWorkload):
 
     def _output_metrics(self, outputs: Pair, batch: spec.Batch) -> dict[str, Array]:
         best_BT = jnp.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
-        lacking = (0, 0), (0, self.task.max_outputs - best_BT.shape[1])
+        pad_widths = (0, 0), (0, self.task.max_outputs - best_BT.shape[1])
         ids_BL, id_paddings_BL = batch["targets"]
         return {
             "loss": self.loss_fn(batch["targets"], outputs)["per_example"],
-            "best": jnp.pad(best_BT, lacking, constant_values=BLANK),
+            "best": jnp.pad(best_BT, pad_widths, constant_values=BLANK),
             "ids": ids_BL.astype(int),
             "tokens": (1 - id_paddings_BL).sum(1).astype(int),
         }

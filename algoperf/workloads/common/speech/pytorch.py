@@ -33,8 +33,8 @@ def stepwise_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: 
 
 
 def _ctc_step(alpha_BS: Tensor, log_p_BS: Tensor, skip_BS: Tensor) -> Tensor:
-    ways = alpha_BS, _shifted(alpha_BS, 1, _NEVER), _shifted(alpha_BS, 2, _NEVER) + skip_BS
-    return torch.stack(ways).logsumexp(0) + log_p_BS
+    paths = alpha_BS, _shifted(alpha_BS, 1, _NEVER), _shifted(alpha_BS, 2, _NEVER) + skip_BS
+    return torch.stack(paths).logsumexp(0) + log_p_BS
 
 
 def _shifted(x_BS: Tensor, by: int, value: float) -> Tensor:
@@ -44,8 +44,8 @@ def _shifted(x_BS: Tensor, by: int, value: float) -> Tensor:
 @torch.compiler.disable  # The one has shapes that depend on data, and the other would be unrolled.
 def _ctc(log_p_BTV: Tensor, *ids_and_counts: Tensor) -> Tensor:
     """The fused kernel would run on the host for XLA, and on CUDA its gradient does not repeat."""
-    must_repeat = log_p_BTV.is_cuda and torch.are_deterministic_algorithms_enabled()
-    ctc = stepwise_ctc if must_repeat or log_p_BTV.device.type == "xla" else fused_ctc
+    must_be_deterministic = log_p_BTV.is_cuda and torch.are_deterministic_algorithms_enabled()
+    ctc = stepwise_ctc if must_be_deterministic or log_p_BTV.device.type == "xla" else fused_ctc
     return ctc(log_p_BTV, *ids_and_counts)
 
 

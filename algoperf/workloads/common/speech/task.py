@@ -88,20 +88,20 @@ class SpeechTask(Task):
         """
         assert isinstance(source, LibriSpeechSource)
         source = source.select(np.argsort(-source.lengths(), kind="stable"))
-        step = math.ceil(self.max_outputs / self.eval_length_buckets) * SAMPLES_PER_OUTPUT
-        needed = source.lengths()[::batch_size] + SAMPLES_PER_OUTPUT
-        widths = np.minimum(-(-needed // step) * step, self.max_samples)
-        order = CroppedSampler(len(source), batch_size, widths)
-        return Stream(source=source, order=order, stop=order.batches_per_pass)
+        bucket_samples = math.ceil(self.max_outputs / self.eval_length_buckets) * SAMPLES_PER_OUTPUT
+        needed_samples = source.lengths()[::batch_size] + SAMPLES_PER_OUTPUT
+        widths = np.minimum(-(-needed_samples // bucket_samples) * bucket_samples, self.max_samples)
+        sampler = CroppedSampler(len(source), batch_size, widths)
+        return Stream(source=source, order=sampler, stop=sampler.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         assert isinstance(source, LibriSpeechSource)
         loss = math.fsum(rows["loss"].tolist()) / int(rows["tokens"].sum())
         decode, targets = source.vocabulary.decode, zip(rows["ids"], rows["tokens"], strict=True)
-        heard = [decode(wer.collapsed(best)) for best in rows["best"]]
-        said = [decode(ids[:count].tolist()) for ids, count in targets]
+        hypotheses = [decode(wer.collapsed(best)) for best in rows["best"]]
+        references = [decode(ids[:count].tolist()) for ids, count in targets]
         rates = {
-            name: math.nan if math.isnan(loss) else wer.error_rate(heard, said, split)
+            name: math.nan if math.isnan(loss) else wer.error_rate(hypotheses, references, split)
             for name, split in (("wer", wer.benchmark_words), ("textbook_wer", str.split))
         }
         return {"ctc_loss": loss, **rates}

@@ -25,8 +25,8 @@ Activation: TypeAlias = Callable[[Array], Array]
 XAVIER = nn.initializers.xavier_uniform()
 
 
-def dense(width: int, this: Pass) -> nn.Dense:
-    return nn.Dense(width, dtype=this.dtype, kernel_init=XAVIER)
+def dense(width: int, forward_pass: Pass) -> nn.Dense:
+    return nn.Dense(width, dtype=forward_pass.dtype, kernel_init=XAVIER)
 
 
 def _power_on_each_device(x_BTW: Array) -> Array:
@@ -43,11 +43,11 @@ class FrontEnd(nn.Module):
 
     config: SpeechConfig
 
-    def __call__(self, audio_BN: Array, paddings_BN: Array, this: Pass) -> Pair:
+    def __call__(self, audio_BN: Array, paddings_BN: Array, forward_pass: Pass) -> Pair:
         x_BTF, paddings_BT = features.log_mel(
             jnp, features.constants(), audio_BN, paddings_BN, _power_on_each_device
         )
-        if this.training and (counts := self.config.mask_counts):
+        if forward_pass.training and (counts := self.config.mask_counts):
             draws = (
                 jax.random.uniform(self.make_rng("dropout"), (2, len(x_BTF), n)) for n in counts
             )
@@ -62,13 +62,15 @@ class Subsample(nn.Module):
     activation: Activation
 
     @nn.compact
-    def __call__(self, x_BTF: Array, paddings_BT: Array, this: Pass) -> Pair:
+    def __call__(self, x_BTF: Array, paddings_BT: Array, forward_pass: Pass) -> Pair:
         x_BTFD = x_BTF[..., None]
         for name in ("Conv2dSubsampling_0", "Conv2dSubsampling_1"):
-            conv = nn.Conv(self.width, (3, 3), 2, dtype=this.dtype, kernel_init=XAVIER, name=name)
+            conv = nn.Conv(
+                self.width, (3, 3), 2, dtype=forward_pass.dtype, kernel_init=XAVIER, name=name
+            )
             x_BTFD, paddings_BT = self.activation(conv(x_BTFD)), paddings_BT[:, ::2]
             x_BTFD *= (1 - paddings_BT[..., None, None]).astype(x_BTFD.dtype)
-        return dense(self.width, this)(x_BTFD.reshape(*paddings_BT.shape, -1)), paddings_BT
+        return dense(self.width, forward_pass)(x_BTFD.reshape(*paddings_BT.shape, -1)), paddings_BT
 
 
 def _rescaled(module: nn.Module, centred_BTD: Array, variance: Array, eps: float) -> Array:
@@ -92,11 +94,11 @@ class BatchNorm(nn.Module):
     over_devices: bool
 
     @nn.compact
-    def __call__(self, x_BTD: Array, valid_BT1: Array, this: Pass) -> Array:
+    def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, x_BTD.shape[-1:])
         running_var = self.variable("batch_stats", "var", jnp.ones, x_BTD.shape[-1:])
         mean_D, var_D = running_mean.value, running_var.value
-        if not this.use_running_average:
+        if not forward_pass.use_running_average:
             mean_D = self._mean(x_BTD, valid_BT1)
             var_D = self._mean(jnp.square(x_BTD - mean_D), valid_BT1)
             for running, new_D in ((running_mean, mean_D), (running_var, var_D)):

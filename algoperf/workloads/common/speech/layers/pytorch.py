@@ -160,8 +160,8 @@ class BatchNorm(nn.Module):
 
 
 def _mean_over_ranks(x: Tensor) -> Tensor:
-    has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return _MeanOverRanks.apply(x) if has_others else x
+    has_other_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _MeanOverRanks.apply(x) if has_other_ranks else x
 
 
 class _MeanOverRanks(torch.autograd.Function):

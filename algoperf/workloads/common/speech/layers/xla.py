@@ -30,16 +30,16 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_states: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
         def retreat(carry: tuple[Tensor, ...], frame: tuple[Tensor, ...]) -> Any:
-            (d_state, d_fixed, fixed), (before, x, d_output) = carry, frame
+            (d_state, d_fixed, fixed), (previous, x, d_output) = carry, frame
             with torch.enable_grad():
-                given = [its.detach().requires_grad_() for its in (before, x, fixed)]
-                d_before, d_x, more = torch.autograd.grad(
-                    ctx.step(*given), given, d_state + d_output
+                inputs = [tensor.detach().requires_grad_() for tensor in (previous, x, fixed)]
+                d_previous, d_x, d_fixed_step = torch.autograd.grad(
+                    ctx.step(*inputs), inputs, d_state + d_output
                 )
-            return (d_before, d_fixed + more, fixed), d_x
+            return (d_previous, d_fixed + d_fixed_step, fixed), d_x
 
         first, xs, fixed, states = ctx.saved_tensors
         frames = torch.cat([first[None], states[:-1]]), xs, d_states
-        last = torch.zeros_like(first), torch.zeros_like(fixed), fixed
-        (d_first, d_fixed, _), d_xs = loop(retreat, last, frames, reverse=True)
+        initial_carry = torch.zeros_like(first), torch.zeros_like(fixed), fixed
+        (d_first, d_fixed, _), d_xs = loop(retreat, initial_carry, frames, reverse=True)
         return None, d_first, d_xs, d_fixed
