@@ -11,14 +11,16 @@ from algoperf.workloads.task import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    task: Task  # Its counts are the lengths of the sources.
-    sources: dict[str, Source]
-    whole: dict[str, Source]  # The splits as they were found.
-    unofficial: list[str]
-    facts: Mapping[str, str]
+    """Holds a task's data once it has been opened, with a source for each split."""
+
+    task: Task  # Its example counts equal the lengths of the sources.
+    sources: dict[str, Source]  # What training and evals read, including "eval_train".
+    whole: dict[str, Source]  # The splits before they were cut to the task's counts.
+    unofficial: list[str]  # The ways in which the data differs from the benchmark's.
+    facts: Mapping[str, str]  # How the data is read, for the trial's records.
 
     def identity(self) -> dict[str, str]:
-        """By split. A trial resumes only on the same."""
+        """Returns each split's size and checksum. A trial resumes only if they are unchanged."""
         return {
             split: f"{len(source)} examples, checksum {source.checksum():08x}"
             for split, source in self.whole.items()
@@ -26,6 +28,10 @@ class Dataset:
 
 
 def open_dataset(task: Task, options: DataOptions) -> Dataset:
+    """Opens the task's splits, cuts them to its example counts, and adds "eval_train".
+
+    A split of another size than the task declares is allowed, and is listed under `unofficial`.
+    """
     if options.fake:
         splits = task.fake_splits()
     else:
@@ -64,5 +70,9 @@ def open_dataset(task: Task, options: DataOptions) -> Dataset:
 
 
 def eval_train_count(task: Task, validation_count: int) -> int:
+    """Returns how many training examples an eval measures.
+
+    Unless the task says, it is the validation count, rounded up to whole eval batches.
+    """
     rounded_up = -(-validation_count // task.eval_batch_size) * task.eval_batch_size
     return task.num_eval_train_examples or rounded_up

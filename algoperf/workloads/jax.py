@@ -1,4 +1,7 @@
-"""What all JAX workloads share."""
+"""Provides the base class of JAX workloads, and the dropout and losses that they share.
+
+In the names of arrays, B is the batch.
+"""
 
 import abc
 from collections.abc import Callable
@@ -14,17 +17,39 @@ from algoperf import param_utils, spec
 from algoperf.backends.jax import JaxBackend
 from algoperf.workloads.base import Workload
 
+__all__ = ["JaxWorkload", "Pass"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """How a model is to run this time. Models are called with (inputs, pass)."""
+    """Says how to run one forward pass. A Flax module is called with its inputs and a `Pass`.
+
+    Args:
+        training: Whether this pass is for training.
+        dropout_rate: The rate of dropout, which is 0 outside training. It may be a traced value.
+        aux_dropout_rate: The second dropout rate that some models had under rules 0.5. It is None
+            outside training, and under later rules.
+        use_running_average: Whether batch norm uses its running statistics, and not the batch's.
+        dtype: The type to compute in. None means float32, the type of the parameters.
+        fuses_attention: Whether attention may use cuDNN's fused kernel.
+
+    Example:
+        >>> class Head(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, x, forward_pass):
+        ...         return nn.Dense(2, dtype=forward_pass.dtype)(x)
+        >>> x, forward_pass = jnp.ones((1, 3)), Pass(dtype=jnp.bfloat16)
+        >>> logits, _ = Head().init_with_output(jax.random.key(0), x, forward_pass)
+        >>> logits.dtype.name
+        'bfloat16'
+    """
 
     training: bool = False
-    dropout_rate: float | Array = 0.0  # 0 outside training. It may be a traced value.
-    aux_dropout_rate: float | None = None  # The second rate of v0.5, in training.
+    dropout_rate: float | Array = 0.0
+    aux_dropout_rate: float | None = None
     use_running_average: bool = True
-    dtype: Any = None  # Of the arithmetic, where that is not the parameters' float32.
-    fuses_attention: bool = False  # Whether attention may use cuDNN's kernel.
+    dtype: Any = None
+    fuses_attention: bool = False
 
     @property
     def aux_or_dropout_rate(self) -> float | Array:
@@ -34,7 +59,11 @@ class Pass:
 def dropout(
     module: nn.Module, x: Array, rate: float | Array, shape: tuple[int, ...] | None = None
 ) -> Array:
-    """Unlike Flax's, it takes a traced rate. The draws have `shape`, and are broadcast."""
+    """Applies dropout, at a rate that may be a traced value, which Flax's does not allow.
+
+    The random key comes from `module`. If `shape` is given, the mask has that shape and is
+    broadcast over `x`.
+    """
     if isinstance(rate, int | float) and rate == 0:
         return x
     keep = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, shape or x.shape)
@@ -42,7 +71,7 @@ def dropout(
 
 
 def masked_losses(loss_B: Array, mask_B: Array | None) -> dict[str, Array]:
-    """What `loss_fn` returns."""
+    """Returns the result of a `loss_fn`, given each example's loss and an optional mask."""
     if mask_B is None:
         count = jnp.asarray(loss_B.size)
     else:
@@ -56,31 +85,79 @@ def token_losses(
     mask_batch: Array | None = None,
     label_smoothing: float = 0.0,
 ) -> dict[str, Array]:
-    """The `loss_fn` of a model of text: cross-entropy, which counts tokens and not rows."""
+    """Returns each token's cross-entropy, as the `loss_fn` of a text model.
+
+    Its `n_valid_examples` counts tokens, not rows.
+    """
     label_logit = jnp.take_along_axis(logits_batch, label_batch[..., None], axis=-1)[..., 0]
     smoothed_logit = (1 - label_smoothing) * label_logit + label_smoothing * logits_batch.mean(-1)
     return masked_losses(jax.nn.logsumexp(logits_batch, axis=-1) - smoothed_logit, mask_batch)
 
 
 def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """On a CPU, optimising a model's initialiser in full takes many times as long as running it."""
-    is_nested = isinstance(jnp.negative(0), jax.core.Tracer)  # Where JAX allows no options.
+    """Compiles a function that will run only once, with less optimisation on a CPU.
+
+    There, fully optimising a model's initialiser takes many times as long as running it.
+    """
+    # Inside another trace, JAX allows no compiler options.
+    is_nested = isinstance(jnp.negative(0), jax.core.Tracer)
     if is_nested or jax.default_backend() != "cpu":
         return jax.jit(function)
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
 
 
 class JaxWorkload(Workload):
+    """Serves as the base class of a workload whose model is a Flax module.
+
+    A subclass sets `task` and `output_layer`, and defines `build_model`, `example_inputs` and
+    `loss_fn`. docs/writing-a-workload.md has a complete example.
+
+    Args:
+        task: The task to train on. The default is the class's own `task`.
+        inputs: How the data is read, such as the number of workers and the size of the caches.
+
+    Example:
+        >>> import optax
+        >>> from algoperf.workloads import registry
+        >>> class Linear(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, images, forward_pass):
+        ...         return nn.Dense(10, name="head")(images.reshape(len(images), -1))
+        >>> class LinearMnist(JaxWorkload):
+        ...     task = registry.task_for("mnist")
+        ...     output_layer = "head"
+        ...
+        ...     def build_model(self):
+        ...         return Linear()
+        ...
+        ...     def example_inputs(self):
+        ...         return jnp.zeros((1, 28, 28, 1))
+        ...
+        ...     def loss_fn(self, label_batch, logits_batch, mask_batch=None, label_smoothing=0.0):
+        ...         labels = optax.smooth_labels(nn.one_hot(label_batch, 10), label_smoothing)
+        ...         loss = optax.softmax_cross_entropy(logits_batch, labels)
+        ...         mask = jnp.ones_like(loss) if mask_batch is None else mask_batch
+        ...         loss, count = loss * mask, mask.sum()
+        ...         return {"summed": loss.sum(), "n_valid_examples": count, "per_example": loss}
+        >>> workload = LinearMnist()
+        >>> params, model_state = workload.init_model_fn(jax.random.key(0))
+        >>> params["head"]["kernel"].shape, workload.is_output_params("head")
+        ((784, 10), True)
+    """
+
     framework = "jax"
     _backend: JaxBackend
-    output_layer: ClassVar[str]  # Its top-level key in the parameters.
+
+    output_layer: ClassVar[str]
+    """The top-level key of the last layer's parameters, which `is_output_params` looks for."""
 
     @abc.abstractmethod
-    def build_model(self) -> nn.Module: ...
+    def build_model(self) -> nn.Module:
+        """Returns the Flax module, which will be called with the inputs and a `Pass`."""
 
     @abc.abstractmethod
     def example_inputs(self) -> spec.Tensor:
-        """A batch of inputs from which the model can learn its shapes."""
+        """Returns a batch of inputs for initialising the module. Only its shape and type count."""
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         model = self.build_model()
@@ -100,7 +177,7 @@ class JaxWorkload(Workload):
         return param_key == self.output_layer
 
     def pass_for_mode(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
-        """Whether it trains, and which statistics it uses unless the caller says."""
+        """Returns a `Pass` that says whether to train, and batch norm's default statistics."""
         training = mode is spec.ForwardPassMode.TRAIN
         return Pass(training=training, use_running_average=not update_batch_norm)
 

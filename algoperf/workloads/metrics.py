@@ -1,4 +1,4 @@
-"""Adds up the batches of an eval."""
+"""Adds up the metrics of an eval over its batches and its processes."""
 
 import collections
 import functools
@@ -13,11 +13,16 @@ from algoperf.backends.base import Backend
 from algoperf.data.source import Arrays, Source
 from algoperf.workloads.task import Task
 
-_COUNT = "the count of weights"
+_COUNT = "the count of weights"  # A key among the totals that no metric will have.
 
 
 class MetricAccumulator:
-    """Means are over the weights above 0, of which an example may have several."""
+    """Turns the per-example metrics of a split's batches into the metrics of the split.
+
+    Most metrics are averaged over the positions whose weight is above 0. An example may have
+    several of those, such as the tokens of a sentence. The entries that the task lists as
+    `collected` are kept row by row instead, and go to its `split_metrics`.
+    """
 
     def __init__(self, task: Task, source: Source, backend: Backend) -> None:
         self._task, self._source, self._backend = task, source, backend
@@ -32,11 +37,11 @@ class MetricAccumulator:
             if name in self._rows:
                 self._rows[name].append(values[is_real.reshape(len(is_real), -1).any(axis=1)])
             else:
-                # Summed in float64, so that the batch size leaves no mark on the result.
+                # Summed in float64, so that the result does not depend on the batch size.
                 self._totals[name] += float(values[is_real].sum(dtype=np.float64))
 
     def metrics(self) -> dict[str, float]:
-        """Of all processes, each of which has to ask."""
+        """Returns the split's metrics over all processes. Every process must call this."""
         totals = self._totals_of_all_processes()
         count = totals.pop(_COUNT) or math.nan
         means = {name: total / count for name, total in totals.items()}
@@ -52,7 +57,7 @@ class MetricAccumulator:
         return {name: sum(share[name] for share in shares) for name in self._totals}
 
     def _metrics_of_all_rows(self) -> dict[str, float]:
-        """Has rank 0 compute the metrics that are no mean, from the rows of all processes."""
+        """Has rank 0 compute the metrics that are not means, from the rows of all processes."""
         group = self._backend.group
         rows: Arrays = {name: np.concatenate(batches) for name, batches in self._rows.items()}
         measure = functools.partial(self._task.split_metrics, source=self._source)

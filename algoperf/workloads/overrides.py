@@ -1,4 +1,4 @@
-"""Applies --workload_config to a task."""
+"""Parses --workload_config, and applies its settings to a task."""
 
 import dataclasses
 import types
@@ -13,11 +13,13 @@ from algoperf.workloads.task import Task
 TaskT = TypeVar("TaskT", bound=Task)
 
 _FLAG = "--workload_config"
-# These say what the task's own code computes, so another value would only mislabel it.
+# These settings only describe what the task's code does. Changing one would not change the code,
+# so they cannot be overridden.
 _FIXED = ("loss_type", "batch_size_name", "center_fractions", "accelerations")
 
 
 def read_overrides(text: str | None) -> dict[str, Any]:
+    """Parses the value of --workload_config: `tiny`, a JSON object, or a file that holds one."""
     if text is None:
         return {}
     if text == "tiny":
@@ -32,7 +34,10 @@ def read_overrides(text: str | None) -> dict[str, Any]:
 
 
 def with_overrides(task: TaskT, overrides: Mapping[str, Any]) -> TaskT:
-    """`"tiny": true` stands for the task's tiny size, which the other keys then override."""
+    """Returns a copy of the task with the overrides applied to it and to its model's config.
+
+    `"tiny": true` applies the task's `tiny` settings first, and the other keys override those.
+    """
     overrides = dict(overrides)
     if convert("tiny", overrides.pop("tiny", False), bool):
         overrides = dict(task.tiny) | overrides
@@ -46,6 +51,7 @@ def with_overrides(task: TaskT, overrides: Mapping[str, Any]) -> TaskT:
 
 
 def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:
+    """Raises UsageError if an override names a setting that is not in `known`."""
     for name in overrides:
         if name not in known:
             hint = did_you_mean(name, known) or f" It has: {', '.join(known)}."
@@ -53,13 +59,14 @@ def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:
 
 
 def _replace(config: Any, overrides: Mapping[str, Any], **other_fields: Any) -> Any:
+    """Returns a copy of a dataclass, with those of the overrides that name its fields."""
     hints = typing.get_type_hints(type(config))
     values = {k: convert(k, value, hints[k]) for k, value in overrides.items() if k in hints}
     return dataclasses.replace(config, **values, **other_fields)
 
 
 def convert(name: str, value: Any, hint: Any) -> Any:
-    """A JSON value as the type that the setting has."""
+    """Converts a JSON value to the type `hint` of the setting `name`, or raises UsageError."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         if value is None and types.NoneType in arguments:

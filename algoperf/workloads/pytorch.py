@@ -1,4 +1,7 @@
-"""What all PyTorch workloads share."""
+"""Provides the base class of PyTorch workloads, and the layers and losses that they share.
+
+In the names of tensors, B is the batch, C the channels, H the height and W the width.
+"""
 
 import abc
 import contextlib
@@ -13,6 +16,8 @@ from algoperf import param_utils, spec
 from algoperf.backends.pytorch import PyTorchBackend
 from algoperf.workloads.base import Workload
 
+__all__ = ["PyTorchWorkload", "dropout"]
+
 # The standard deviation of a unit normal that is cut off at ±2.
 _TRUNCATED_STDDEV = 0.87962566103423978
 
@@ -21,17 +26,34 @@ DropoutRate: TypeAlias = float | Tensor
 
 
 def dropout(x: Tensor, rate: DropoutRate) -> Tensor:
-    """Unlike PyTorch's, it takes a tensor as the rate."""
+    """Zeroes each element with probability `rate`, and scales up the rest to keep the mean.
+
+    Unlike PyTorch's dropout, it accepts a tensor as the rate, so that a compiled model need not be
+    compiled again when the rate changes. It has no `training` argument, because a model is given a
+    rate of 0 outside training.
+
+    Args:
+        x: The activations.
+        rate: The rate that the model was called with, a number or a scalar tensor.
+
+    Example:
+        >>> dropout(torch.ones(1000), 0.5).unique()
+        tensor([0., 2.])
+        >>> dropout(torch.ones(3), 0.0)
+        tensor([1., 1., 1.])
+    """
     if isinstance(rate, Tensor):
         return torch.where(torch.rand(x.shape, device=x.device) < rate, 0, x / (1 - rate))
     return nn.functional.dropout(x, rate) if rate else x
 
 
 class DropoutModule(nn.Module):
-    """A layer that is called with the dropout rate too."""
+    """Marks a layer whose `forward` takes the dropout rate after its input."""
 
 
 class Dropout(DropoutModule):
+    """Applies dropout at the rate that it is called with, to elements or to whole channels."""
+
     def __init__(self, whole_channels: bool = False) -> None:
         super().__init__()
         self.whole_channels = whole_channels
@@ -43,7 +65,7 @@ class Dropout(DropoutModule):
 
 
 class SequentialWithDropout(nn.Sequential, DropoutModule):
-    """Hands the rate on to the layers that take it."""
+    """Runs layers in order, and passes the dropout rate to each `DropoutModule` among them."""
 
     def forward(self, x: Tensor, rate: DropoutRate = 0.0) -> Tensor:
         for layer in self:
@@ -52,21 +74,24 @@ class SequentialWithDropout(nn.Sequential, DropoutModule):
 
 
 class HasFastMode(nn.Module):
-    """A layer that computes otherwise under --precision=bfloat16, where XLA does not lay it out."""
+    """Marks a layer that has a faster form for GPUs, which it uses when `is_fast` is set.
+
+    The workload sets it under --precision=bfloat16, except with XLA, which chooses layouts itself.
+    """
 
     is_fast = False
 
     def for_convolutions(self, x_BCHW: Tensor) -> Tensor:
-        """Returns images channels-last in the fast mode, which is how tensor cores take them.
+        """Returns the images, in the fast mode with the channels-last layout of tensor cores.
 
-        Every convolution hands that layout on. The parameters keep theirs, since many optimizers
-        take views of them.
+        Every convolution passes that layout on to its output. The parameters keep their own layout,
+        because many optimizers take views of them.
         """
         return x_BCHW.contiguous(memory_format=torch.channels_last) if self.is_fast else x_BCHW
 
 
 def masked_losses(loss_B: Tensor, mask_B: Tensor | None) -> dict[str, Tensor]:
-    """What `loss_fn` returns."""
+    """Returns the result of a `loss_fn`, given each example's loss and an optional mask."""
     if mask_B is None:
         count = torch.scalar_tensor(loss_B.numel(), device=loss_B.device)
     else:
@@ -80,7 +105,10 @@ def token_losses(
     mask_batch: Tensor | None = None,
     label_smoothing: float = 0.0,
 ) -> dict[str, Tensor]:
-    """The `loss_fn` of a model of text: cross-entropy, which counts tokens and not rows."""
+    """Returns each token's cross-entropy, as the `loss_fn` of a text model.
+
+    Its `n_valid_examples` counts tokens, not rows.
+    """
     logits, labels = logits_batch.flatten(0, -2), label_batch.flatten().long()
     losses = nn.functional.cross_entropy(
         logits, labels, reduction="none", label_smoothing=label_smoothing
@@ -89,9 +117,10 @@ def token_losses(
 
 
 def lecun_normal_(weight: Tensor) -> None:
-    """JAX's default: a truncated normal whose variance is 1 / fan_in.
+    """Fills `weight` from a truncated normal of variance 1 / fan_in, which is Flax's default.
 
-    `nn.init.trunc_normal_` gives other values in torch 2.9, which torch_xla pins, than in 2.13.
+    It avoids `nn.init.trunc_normal_`, which gives other values in torch 2.9, the version that
+    torch_xla pins, than in 2.13.
     """
     stddev = math.sqrt(1 / weight[0].numel()) / _TRUNCATED_STDDEV
     values = torch.full_like(weight, math.inf)
@@ -101,14 +130,52 @@ def lecun_normal_(weight: Tensor) -> None:
 
 
 class PyTorchWorkload(Workload):
+    """Serves as the base class of a workload whose model is a PyTorch module.
+
+    A subclass sets `task` and `output_layer`, and defines `build_model` and `loss_fn`.
+    docs/writing-a-workload.md has a complete example.
+
+    Args:
+        task: The task to train on. The default is the class's own `task`.
+        inputs: How the data is read, such as the number of workers and the size of the caches.
+
+    Example:
+        >>> from algoperf.workloads import registry
+        >>> class LinearMnist(PyTorchWorkload):
+        ...     task = registry.task_for("mnist")
+        ...     output_layer = "1"
+        ...
+        ...     def build_model(self):
+        ...         return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 10))
+        ...
+        ...     def loss_fn(self, label_batch, logits_batch, mask_batch=None, label_smoothing=0.0):
+        ...         loss = nn.functional.cross_entropy(
+        ...             logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
+        ...         )
+        ...         mask = torch.ones_like(loss) if mask_batch is None else mask_batch
+        ...         loss, count = loss * mask, mask.sum()
+        ...         return {"summed": loss.sum(), "n_valid_examples": count, "per_example": loss}
+        >>> workload = LinearMnist()
+        >>> model, _ = workload.init_model_fn(rng=[0, 0])
+        >>> [name for name, _ in model.named_parameters() if workload.is_output_params(name)]
+        ['1.weight', '1.bias']
+    """
+
     framework = "pytorch"
     _backend: PyTorchBackend
-    output_layer: ClassVar[str]  # The name of that submodule.
-    uses_dropout: ClassVar[bool] = False  # If so, the model also gets a rate for `dropout`.
+
+    output_layer: ClassVar[str]
+    """The name of the model's last submodule, whose parameters `is_output_params` picks out."""
+
+    uses_dropout: ClassVar[bool] = False
+    """Whether the model is called with a rate after its inputs, to pass on to `dropout`."""
 
     @abc.abstractmethod
     def build_model(self) -> nn.Module:
-        """A freshly initialised model on the CPU. The global generator has been seeded."""
+        """Returns a newly initialised model on the CPU.
+
+        PyTorch's global generator has been seeded, so the usual initialisers are reproducible.
+        """
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         torch.manual_seed(int(rng[0]))
@@ -125,7 +192,11 @@ class PyTorchWorkload(Workload):
         return param_key.startswith(f"{self.output_layer}.")
 
     def dropout_rates(self, dropout_rate: float | None) -> list[float]:
-        """Those that a model which `uses_dropout` is called with, after its inputs."""
+        """Returns the rates that follow the inputs in a call of a model that `uses_dropout`.
+
+        The first is `dropout_rate`, or the task's default. A second follows if the model had one
+        under rules 0.5. Under later rules it equals the first.
+        """
         rate = self.task.default_dropout_rate if dropout_rate is None else dropout_rate
         if self.task.default_aux_dropout_rate is None:
             return [rate]
@@ -151,7 +222,10 @@ class PyTorchWorkload(Workload):
             and update_batch_norm
             and any(map(_is_torch_batch_norm, _batch_norms(params)))
         ):
-            raise ValueError("update_batch_norm must be False in EVAL mode.")
+            raise ValueError(
+                "update_batch_norm must be False in EVAL mode, because PyTorch's batch norm "
+                "updates its statistics only in TRAIN mode."
+            )
 
         forward = params.__call__
         if self._backend.options.precision == "bfloat16":
@@ -165,23 +239,31 @@ class PyTorchWorkload(Workload):
         return _to_float32(logits), None
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
+        """Returns the rates in the form in which the model takes them. A 0 stays a number."""
         return [self._as_argument(rate) if rate else 0.0 for rate in rates]
 
     def _as_argument(self, rate: float) -> DropoutRate:
-        """The compiler would take each new value of a number for a new program."""
+        """Returns the rate as a tensor if the model is compiled, and otherwise unchanged.
+
+        A compiler would build a new program for each new value of a Python number.
+        """
         if self._backend.compiles:
             return torch.full((), float(rate), device=self._backend.device)
         return rate
 
 
 def _to_float32(logits: Any) -> Any:
+    """Converts bfloat16 outputs to float32, also inside a tuple."""
     if isinstance(logits, tuple):
         return tuple(map(_to_float32, logits))
     return logits.float() if logits.dtype == torch.bfloat16 else logits
 
 
 def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
-    """Several times cheaper than `train()`, which shows in the step of a small model."""
+    """Returns whether the module and all of its submodules have this value of `training`.
+
+    Checking is several times cheaper than calling `train()`, which shows in a small model's step.
+    """
     if module is None:
         return True
     children = module._modules.values()
@@ -189,6 +271,8 @@ def _is_in_mode(module: nn.Module | None, training: bool) -> bool:
 
 
 def _batch_norms(model: nn.Module) -> list[Any]:
+    """Returns the layers that keep running statistics, including our own batch norms."""
+    # With getattr, a compiled wrapper would also answer for the module inside it.
     return [layer for layer in model.modules() if vars(layer).get("track_running_stats")]
 
 
@@ -198,6 +282,7 @@ def _is_torch_batch_norm(batch_norm: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _frozen_running_statistics(model: nn.Module) -> Iterator[None]:
+    """Keeps the model's batch norms from updating their running statistics inside the block."""
     layers = _batch_norms(model)
     for layer in layers:
         layer.track_running_stats = False

@@ -1,4 +1,4 @@
-"""The built-in workloads by name. Nothing here imports a framework until a model is asked for."""
+"""Lists the built-in workloads by name. No framework is imported until a model is asked for."""
 
 import importlib
 from dataclasses import replace
@@ -35,10 +35,15 @@ TASKS: dict[str, Task] = {name: task for family in _FAMILIES for name, task in f
 
 
 def task_for(name: str, rules_version: str = rules.DEFAULT_VERSION) -> Task:
+    """Returns a built-in task, with the targets and budgets of that version of the rules."""
     return replace(TASKS[name], **rules.load(rules_version).workloads.get(name, {}))
 
 
 def model_class(name: str, framework: str) -> type[Workload]:
+    """Imports and returns the class of the workload's family in that framework.
+
+    The class has no `task` of its own, so pass one to its constructor.
+    """
     package = next(family.__package__ for family in _FAMILIES if name in family.TASKS)
     workload_class: type[Workload] = importlib.import_module(f"{package}.{framework}").Workload
     return workload_class

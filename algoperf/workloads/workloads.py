@@ -1,4 +1,18 @@
-"""The built-in workloads under the names by which the reference's scripts look them up."""
+"""Offers the built-in workloads under the names by which the reference's scripts look them up.
+
+`WORKLOADS` gives each workload's path and class name in MLCommons' code, and `import_workload`
+turns those into a workload.
+
+Example:
+    >>> entry = WORKLOADS["imagenet_vit_glu"]
+    >>> entry
+    {'workload_path': 'imagenet_vit/imagenet', 'workload_class_name': 'ImagenetVitGluWorkload'}
+    >>> path = f"{BASE_WORKLOADS_DIR}{entry['workload_path']}_pytorch/workload.py"
+    >>> import_workload(path, entry["workload_class_name"]).use_glu
+    True
+    >>> get_base_workload_name("imagenet_vit_glu")
+    'imagenet_vit'
+"""
 
 import functools
 import re
@@ -9,6 +23,14 @@ from algoperf import rules
 from algoperf.errors import did_you_mean
 from algoperf.workloads import registry
 from algoperf.workloads.base import Workload
+
+__all__ = [
+    "BASE_WORKLOADS",
+    "BASE_WORKLOADS_DIR",
+    "WORKLOADS",
+    "get_base_workload_name",
+    "import_workload",
+]
 
 BASE_WORKLOADS_DIR = "algoperf/workloads/"
 
@@ -60,10 +82,16 @@ _NAMES = {class_name: name for name, class_name in _CLASS_NAMES.items()}
 
 
 def get_base_workload_name(workload_name: str) -> str:
+    """Returns the name of the base workload of a variant, and any other name unchanged.
+
+    Args:
+        workload_name: A workload's name, such as "wmt_post_ln".
+    """
     return rules.load().base_of(workload_name)
 
 
 def _reference_path(name: str) -> str:
+    """Returns the workload's folder in the reference, without the suffix of the framework."""
     base = get_base_workload_name(name)
     shared = (data for data in ("imagenet", "librispeech") if base.startswith(data))
     return f"{base}/{next(shared, base)}"
@@ -82,7 +110,15 @@ def import_workload(
     return_class: bool = False,
     workload_init_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The path, which is like `.../mnist/mnist_jax/workload.py`, only names the framework."""
+    """Returns the built-in workload that has this class name in the reference.
+
+    Args:
+        workload_path: A path like `.../mnist/mnist_jax/workload.py`. No file is read: only its
+            `_jax` or `_pytorch` counts, which chooses the framework.
+        workload_class_name: The name of the class, as `WORKLOADS` gives it.
+        return_class: Whether to return the class itself, and not an instance.
+        workload_init_kwargs: The keyword arguments for the class's constructor.
+    """
     frameworks = re.findall(r"_(jax|pytorch)\b", workload_path)
     if not frameworks:
         raise ValueError(f"{workload_path} names no framework: add _jax or _pytorch to its folder.")
@@ -95,7 +131,11 @@ def import_workload(
 
 @functools.cache
 def named_class(name: str, framework: str) -> type[Workload]:
-    """As in the reference a variant's is a subclass, since submissions ask `isinstance`."""
+    """Returns the class of a built-in workload, under its name in the reference.
+
+    As in the reference, a variant's class derives from its base workload's, because submissions
+    tell workloads apart with `isinstance`.
+    """
     parent = "mnist" if name in ("digits", "fashion_mnist") else get_base_workload_name(name)
     base = (
         registry.model_class(name, framework) if parent == name else named_class(parent, framework)
@@ -105,7 +145,12 @@ def named_class(name: str, framework: str) -> type[Workload]:
 
 @functools.cache
 def reference_class(base: str, class_name: str, framework: str | None) -> type:
-    """With no framework, the reference's base of both frameworks' classes."""
+    """Returns the class that a submission imports from one of the reference's module paths.
+
+    If `framework` is None, the path is that of the reference's base class for both frameworks. The
+    result is then only good for `isinstance`, which accepts the workload `base` and its variants in
+    either framework.
+    """
     if framework is None:
 
         def is_instance(_: type, value: object) -> bool:

@@ -1,10 +1,13 @@
-"""Beam search as the benchmark defines it: one sentence, K finished hypotheses, and no cache."""
+"""Implements beam search plainly, as the benchmark defines it, to test the fast one against.
+
+It translates one sentence at a time, keeps K finished hypotheses, and has no cache.
+"""
 
 import numpy as np
 
 
 def beam_search(log_probs_after, max_length, end=2, beams=4):
-    """`log_probs_after` gets prefixes that start with id 0. It returns ids and their score."""
+    """Returns the best ids and their score. `log_probs_after` gets prefixes that start with 0."""
 
     def penalty(tokens):
         return ((5 + tokens) / 6) ** 0.6

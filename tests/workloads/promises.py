@@ -1,4 +1,4 @@
-"""What the runs of every family of workloads must keep, for each family's tests to apply."""
+"""Holds the checks that every family of workloads must pass, for each family's tests to apply."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ STEADY_POINT = POINT | {"learning_rate": 0.001, "dropout_rate": 0}
 
 
 def cases(names, routine=(), frameworks=("pytorch", "jax"), mark=pytest.mark.slow):
-    """Each workload in each framework, of which only the `routine` pairs are in `make test`."""
+    """Returns each workload in each framework. Only the `routine` pairs run in `make test`."""
     pairs = [(name, framework) for name in names for framework in frameworks]
     return [pytest.param(*p, marks=mark if p in routine else pytest.mark.full) for p in pairs]
 
@@ -70,6 +70,7 @@ def assert_compiles_to_one_graph(name, data_dir):
 
 
 def in_both_precisions(run, flags, metric="validation/loss"):
+    """Returns the last value of the metric from a run in float32 and from one in bfloat16."""
     flags |= {"validation_only": True}
     results = (run(experiment_name=p, precision=p, **flags) for p in ("float32", "bfloat16"))
     return [result.rows()[-1][metric] for result in results]

@@ -1,4 +1,4 @@
-"""What the models do for an accelerator's sake, against their plain forms."""
+"""Checks the forms that the models take for an accelerator's sake against their plain forms."""
 
 import contextlib
 

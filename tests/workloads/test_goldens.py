@@ -1,4 +1,4 @@
-"""Every model against figures computed with the reference's."""
+"""Checks every model against golden figures that were computed with the reference's."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 NAMES = sorted(path.name.split(".")[0] for path in GOLDEN.glob("*.jax.json"))
 SAMPLED_VOCABULARY = 4096  # In place of Criteo's table of 2 GB.
-# Where the reference names no layer, or another.
+# For these, the reference's `is_output_params` names no layer, or the wrong one.
 TRUE_OUTPUT_LAYERS = {
     "mnist.pytorch": "net.layer2",
     **{f"criteo1tb{suffix}.pytorch": "top_mlp.9" for suffix in ("", "_test", "_embed_init")},
@@ -58,7 +58,7 @@ def batch_entry(name, shape, recipe):
 
 
 def full_size_shapes(name, framework):
-    """Found without making any parameter."""
+    """Returns the shapes of the full-size model's parameters, without allocating any."""
     workload = make_workload(name, framework)
     if framework == "jax":
         params = flatten_dict(jax.eval_shape(workload.init_model_fn, key(0))[0], sep="/")
@@ -69,7 +69,10 @@ def full_size_shapes(name, framework):
 
 
 def with_smaller_table(golden):
-    """What it would say of a table with fewer rows, whose values are larger by the root of that."""
+    """Returns the golden figures as they would be for a table of SAMPLED_VOCABULARY rows.
+
+    Such a table's initial values are larger, by the square root of the ratio of the sizes.
+    """
     ratio = make_workload(golden["workload"], "jax").vocab_size // SAMPLED_VOCABULARY
     factor = 1 if golden["workload"].endswith("embed_init") else math.sqrt(ratio)
     rows = [
@@ -82,7 +85,7 @@ def with_smaller_table(golden):
 
 
 class Kinks(torch.overrides.TorchFunctionMode):
-    """Finds the inputs of ReLUs that rounding could put on either side of zero. It can flip one."""
+    """Finds ReLU inputs that rounding could put on either side of zero, and can flip one."""
 
     def __init__(self, flipped=None):
         super().__init__()
@@ -101,6 +104,8 @@ class Kinks(torch.overrides.TorchFunctionMode):
 
 
 class PyTorchModel:
+    """Gives the tests one interface to a PyTorch workload's parameters and passes."""
+
     def __init__(self, workload):
         self.workload = workload
         self.module, state = workload.init_model_fn(key(0))
@@ -110,7 +115,7 @@ class PyTorchModel:
         self.output_keys = list(self.params)
 
     def forward(self, fill, batch, mode, smoothing):
-        """The logits, losses, gradients and new state."""
+        """Returns the logits, losses, gradients and new state, with `fill` as the weights."""
         state = {k: v for k, v in self.module.state_dict().items() if "num_batches" not in k}
         state.pop("lm_head.weight", None)  # It is the embedding.
         assert state.keys() == fill.keys()
@@ -129,6 +134,8 @@ class PyTorchModel:
 
 
 class JaxModel:
+    """Gives the tests the same interface to a JAX workload."""
+
     def __init__(self, workload):
         self.workload = workload
         params, self.state = workload.init_model_fn(key(0))
@@ -189,7 +196,10 @@ def gradient_norms(grads, golden):
 
 
 def norms_past_each_kink(model, inputs, golden):
-    """The gradient jumps where a ReLU's input is zero, and CPUs differ in the side they land on."""
+    """Yields the gradient norms with each doubtful ReLU flipped in turn.
+
+    The gradient jumps where a ReLU's input is zero, and CPUs differ in the side that they land on.
+    """
     with Kinks() as kinks:
         model.forward(*inputs)
     for kink in kinks.near_zero[:10]:

@@ -1,4 +1,4 @@
-"""What the golden figures cannot see: batch norm modes, dropout, epsilons and compilation."""
+"""Checks what the golden figures cannot: batch norm modes, dropout, epsilons and compilation."""
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,14 @@ VITS = [name for name in registry.TASKS if name.startswith("imagenet_vit")]
 
 
 def images(framework, count=4):
-    """The first four are the same whatever the count."""
+    """Returns a batch of random images. The first four are the same whatever the count."""
     pixels = np.random.default_rng(0).normal(1, 2, (count, 32, 32, 3)).astype(np.float32)
     pixels = pixels.transpose(0, 3, 1, 2).copy() if framework == "pytorch" else pixels
     return {"inputs": to_framework(pixels, framework)}
 
 
 def tiny_vit(name, framework):
-    """With a head that is not all zeros, so that the logits show what the encoder does."""
+    """Returns a tiny ViT whose head is not all zeros, so that its logits depend on the encoder."""
     workload = make_workload(name, framework, tiny=True)
     params, state = workload.init_model_fn(key(0))
     if framework == "pytorch":

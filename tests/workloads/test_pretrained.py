@@ -36,7 +36,7 @@ def weights(expected):
 
 @pytest.fixture(scope="module")
 def data_dir(real_photos, tmp_path_factory):
-    """All 1000 class folders, so that ranks are the true labels."""
+    """Returns a data folder with all 1000 classes, so that a class's rank is its true label."""
     root = tmp_path_factory.mktemp("sample")
     (root / "train").mkdir()
     (root / "val").symlink_to(real_photos)

@@ -1,4 +1,4 @@
-"""The features, the loss and the metric, against the reference's figures and plain versions."""
+"""Checks the speech features, loss and metric against the reference's figures and plain code."""
 
 import importlib
 import math

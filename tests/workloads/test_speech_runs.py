@@ -1,4 +1,4 @@
-"""Training and evaluation of the speech workloads."""
+"""Checks training and evaluation of the speech workloads."""
 
 import functools
 import importlib
@@ -20,7 +20,7 @@ from tests.workloads.promises import assert_close, cases, is_same
 slow, full = pytest.mark.slow, pytest.mark.full
 TRAIN, EVAL = ForwardPassMode.TRAIN, ForwardPassMode.EVAL
 CONFORMER, DEEPSPEECH = MODELS
-STEADY = WHOLE | {"use_specaug": False, "validation_target_value": 0}  # It draws nothing.
+STEADY = WHOLE | {"use_specaug": False, "validation_target_value": 0}  # Nothing in it is random.
 
 
 def flags_for(name, data_dir, **more):

@@ -1,4 +1,4 @@
-"""Input and metrics against the reference's figures, scikit-image and scikit-learn."""
+"""Checks Criteo, fastMRI and ogbg against the reference, scikit-image and scikit-learn."""
 
 import dataclasses
 import importlib
@@ -33,7 +33,7 @@ CRITEO, FASTMRI, OGBG = (read_golden(f"preprocess.{name}") for name in raw_table
 
 
 def evaluated(name, framework, logits, **batch):
-    """The metrics of a split that is one batch, from a model that gives these logits."""
+    """Returns the metrics of a split of one batch, from a model that gives these logits."""
     workload = make_workload(name, framework)
     logits, batch = to_framework(np.float32(logits), framework), tensors(framework, **batch)
     workload.model_fn = lambda *_, **__: (logits, None)

@@ -1,4 +1,4 @@
-"""Training and evaluation on prepared data."""
+"""Checks training and evaluation of Criteo, fastMRI and ogbg on prepared data."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""Packing, BLEU and beam search against the reference's figures, and the orders of training."""
+"""Checks packing, BLEU and beam search against the reference, and the order of training data."""
 
 import itertools
 import math
@@ -120,7 +120,7 @@ def test_a_translation_with_no_end_counts_as_its_first_token():
 
 
 class TableDecoder:
-    """Its next token depends on the sentence, the step and the token before."""
+    """Stands in for a model, with a table of log-probabilities by sentence, step and last token."""
 
     def __init__(self, log_probs):
         self.log_probs, self.steps, self.rows_by_step = log_probs, 1, []

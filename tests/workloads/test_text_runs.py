@@ -1,4 +1,4 @@
-"""Training and evaluation on prepared text."""
+"""Checks training and evaluation of the text workloads on prepared data."""
 
 import importlib
 import math
@@ -56,11 +56,12 @@ def flags_for(name, data_dir, config=(), **more):
 
 
 def from_half_learnt(run, name, framework, data_dir):
-    """Flags for a few steps from a model whose translations end, and are partly right.
+    """Returns flags for a few steps from a model whose translations end and are partly right.
 
-    Learning that much in each run would magnify their differences in rounding.
+    The model is trained once and loaded. Training it that far in each run would magnify the runs'
+    differences in rounding.
     """
-    # With these, a compiler's search too drops rows.
+    # At these sizes, the search drops rows even with a compiler's coarse buckets.
     config = {"emb_dim": 32, "max_length": 64, "num_eval_train_examples": 70}
     flags = flags_for(name, data_dir, config if name == "wmt" else {}, framework=framework)
     flags |= {"eval_batch_size": 64}
@@ -138,7 +139,7 @@ def test_it_learns_real_pairs_by_heart(run, framework, real_pairs, tmp_path):
 
 @pytest.fixture(scope="module")
 def translator(texts):
-    """A PyTorch model that has half learnt to translate."""
+    """Returns a PyTorch workload, and a model that has half learnt to translate."""
     sizes = {"emb_dim": 32, "max_length": 32}
     workload = make_workload("wmt", "pytorch", texts, tiny=True, **sizes)
     model, queue = (

@@ -1,4 +1,4 @@
-"""The cached, cropped and shrinking search against the model's full forward pass."""
+"""Checks the cached, cropped and shrinking beam search against the model's full forward pass."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""Layers, losses and tasks that several workloads share."""
+"""Holds the layers, losses and tasks that several workloads share."""

@@ -1,4 +1,8 @@
-"""DLRM in JAX. B batch, C categories, E embedding width, D other widths, V rows of the table."""
+"""Implements DLRM in JAX.
+
+In the names of arrays, B is the batch, C the categorical features, V the rows of the embedding
+table, E the width of an embedding and D any other width.
+"""
 
 import math
 
@@ -17,6 +21,13 @@ _TOP_INIT = nn.initializers.variance_scaling(1, "fan_avg", "normal")
 
 
 class Dlrm(nn.Module):
+    """Predicts the logit of a click from 13 numeric and 26 categorical features.
+
+    The bottom MLP turns the numeric features into one vector, and the table gives one for each
+    categorical feature. The top MLP takes the first vector and the dot products of all pairs. With
+    `use_resnet`, it takes the embeddings themselves in place of the products.
+    """
+
     config: DlrmConfig
 
     @nn.compact
@@ -58,6 +69,8 @@ class Dlrm(nn.Module):
 
 
 class Workload(JaxWorkload):
+    """Trains DLRM on Criteo in JAX."""
+
     def build_model(self) -> nn.Module:
         return Dlrm(self.task.model)
 
@@ -75,7 +88,10 @@ class Workload(JaxWorkload):
         mask_batch: Array | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Array]:
-        """Each may be [B] or [B, 1]. The benchmark ignores the smoothing."""
+        """Returns the binary cross-entropy, and like the benchmark ignores label smoothing.
+
+        The labels, the logits and the mask may each have the shape [B] or [B, 1].
+        """
         z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
         loss_B = -(y_B * nn.log_sigmoid(z_B) + (1 - y_B) * nn.log_sigmoid(-z_B))
         return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))

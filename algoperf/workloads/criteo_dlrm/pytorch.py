@@ -1,4 +1,8 @@
-"""DLRM in PyTorch. B batch, C categories, E embedding width, D other widths, V table rows."""
+"""Implements DLRM in PyTorch.
+
+In the names of tensors, B is the batch, C the categorical features, E the width of an embedding and
+D any other width.
+"""
 
 import itertools
 import math
@@ -24,7 +28,10 @@ _PAIRS = _VECTORS * (_VECTORS + 1) // 2  # Each vector's product with itself cou
 
 
 def _upper_triangle(products_BCC: Tensor) -> Tensor:
-    """Row by row. The indices are no buffer, which DDP would broadcast in every step."""
+    """Returns the upper triangle of each matrix, with its diagonal, flattened row by row.
+
+    The indices are computed in each call, because DDP would broadcast a buffer in every step.
+    """
     pair = torch.arange(_PAIRS, device=products_BCC.device)
     row_ends = torch.arange(_VECTORS, 0, -1, device=pair.device).cumsum(0)
     row = (pair[:, None] >= row_ends).sum(1)
@@ -40,6 +47,8 @@ def _linears(widths: tuple[int, ...], is_top: bool) -> list[nn.Linear]:
 
 
 class Block(DropoutModule):
+    """Runs some layers of an MLP, and adds its input to the result if `is_residual`."""
+
     def __init__(self, *layers: nn.Module, is_residual: bool) -> None:
         super().__init__()
         self.module, self.is_residual = SequentialWithDropout(*layers), is_residual
@@ -49,7 +58,10 @@ class Block(DropoutModule):
 
 
 def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> SequentialWithDropout:
-    """The nesting and the places of the layers are what give the parameters their names."""
+    """Builds the bottom or the top MLP.
+
+    The layers' nesting and positions decide the parameters' names, which must be the benchmark's.
+    """
     blocks: list[list[nn.Module]] = []
     hidden = _linears(widths, is_top)
     head = [hidden.pop()] if is_top else []
@@ -66,6 +78,13 @@ def _mlp(config: DlrmConfig, widths: tuple[int, ...], is_top: bool) -> Sequentia
 
 
 class Dlrm(nn.Module):
+    """Predicts the logit of a click from 13 numeric and 26 categorical features.
+
+    The bottom MLP turns the numeric features into one vector, and the table gives one for each
+    categorical feature. The top MLP takes the first vector and the dot products of all pairs. With
+    `use_resnet`, it takes the embeddings themselves in place of the products.
+    """
+
     def __init__(self, config: DlrmConfig) -> None:
         super().__init__()
         self.config = config
@@ -90,11 +109,13 @@ class Dlrm(nn.Module):
         return self.top_mlp(torch.cat([dense_BD, combined_BD], dim=1), rate)
 
     def _embed(self, rows_BC: Tensor) -> Tensor:
+        """Looks up rows of the embedding table, which is stored as several parameters."""
         chunks = [getattr(self, f"embedding_chunk_{n}") for n in range(TABLE_CHUNKS)]
         if torch.is_grad_enabled():
-            # At the benchmark's batch size, this copy moves fewer bytes than a look-up in each.
+            # At the benchmark's batch size, joining the chunks moves fewer bytes than looking up
+            # every row in each chunk.
             return F.embedding(rows_BC, torch.cat(chunks))
-        # An eval has no room for the copy, since the gradients are still there.
+        # An eval has no room for the joined table, because the gradients are still in memory.
         size = len(chunks[0])
         embedded_BCE = F.embedding(rows_BC % size, chunks[0])
         for number, chunk in enumerate(chunks[1:], 1):
@@ -104,6 +125,8 @@ class Dlrm(nn.Module):
 
 
 class Workload(PyTorchWorkload):
+    """Trains DLRM on Criteo in PyTorch."""
+
     uses_dropout = True
 
     def build_model(self) -> nn.Module:
@@ -122,7 +145,10 @@ class Workload(PyTorchWorkload):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Each may be [B] or [B, 1]. The benchmark ignores the smoothing."""
+        """Returns the binary cross-entropy, and like the benchmark ignores label smoothing.
+
+        The labels, the logits and the mask may each have the shape [B] or [B, 1].
+        """
         z_B, y_B = logits_batch.reshape(-1), label_batch.reshape(-1)
         loss_B = -(y_B * F.logsigmoid(z_B) + (1 - y_B) * F.logsigmoid(-z_B))
         return masked_losses(loss_B, None if mask_batch is None else mask_batch.reshape(-1))

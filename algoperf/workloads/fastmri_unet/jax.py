@@ -1,4 +1,7 @@
-"""The U-Net in JAX, with Flax's default initialisation. B batch, H rows, W columns, C channels."""
+"""Implements the U-Net in JAX, with Flax's default initialisation.
+
+In the names of arrays, B is the batch, H the height, W the width and C the channels.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,7 @@ from algoperf.workloads.jax import JaxWorkload, Pass, dropout, masked_losses
 
 
 def _instance_norm(x_BHWC: Array) -> Array:
+    """Normalises each channel of each image, in at least float32, with no gain or bias."""
     wide_BHWC = x_BHWC.astype(jnp.promote_types(x_BHWC.dtype, jnp.float32))
     centred_BHWC = wide_BHWC - wide_BHWC.mean((1, 2), keepdims=True)
     variance_B11C = jnp.square(centred_BHWC).mean((1, 2), keepdims=True)
@@ -23,6 +27,8 @@ def _activate(config: UNetConfig, x: Array) -> Array:
 
 
 class ConvBlock(nn.Module):
+    """Applies a 3 x 3 convolution, a norm, the activation and dropout of channels, twice."""
+
     config: UNetConfig
     width: int
 
@@ -44,6 +50,8 @@ class ConvBlock(nn.Module):
 
 
 class TransposeConvBlock(nn.Module):
+    """Doubles the height and width by a transposed convolution, then normalises and activates."""
+
     config: UNetConfig
     width: int
 
@@ -56,6 +64,8 @@ class TransposeConvBlock(nn.Module):
 
 
 class UNet(nn.Module):
+    """Halves the image at each level, then doubles it again, joining in each level's features."""
+
     config: UNetConfig
 
     @nn.compact
@@ -74,10 +84,13 @@ class UNet(nn.Module):
 
 
 def window_mean(x_BHW: Array) -> Array:
+    """Returns the mean of each SSIM window that lies wholly inside the image."""
     return nn.avg_pool(x_BHW[..., None], (WINDOW, WINDOW))[..., 0]
 
 
 class Workload(JaxWorkload):
+    """Trains the U-Net on fastMRI in JAX, with the mean absolute error as its loss."""
+
     output_layer = "Conv_0"
 
     def build_model(self) -> nn.Module:

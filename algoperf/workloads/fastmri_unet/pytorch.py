@@ -1,4 +1,7 @@
-"""The U-Net in PyTorch. B batch, C channels, H and W rows and columns."""
+"""Implements the U-Net in PyTorch.
+
+In the names of tensors, B is the batch, C the channels, H the height and W the width.
+"""
 
 import itertools
 
@@ -25,6 +28,8 @@ def _activation(config: UNetConfig) -> nn.Module:
 
 
 class ConvBlock(DropoutModule):
+    """Applies a 3 x 3 convolution, a norm, the activation and dropout of channels, twice."""
+
     def __init__(self, config: UNetConfig, inputs: int, width: int) -> None:
         super().__init__()
         self.conv_layers = SequentialWithDropout()
@@ -41,6 +46,8 @@ class ConvBlock(DropoutModule):
 
 
 class TransposeConvBlock(nn.Module):
+    """Doubles the height and width by a transposed convolution, then normalises and activates."""
+
     def __init__(self, config: UNetConfig, width: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
@@ -54,6 +61,8 @@ class TransposeConvBlock(nn.Module):
 
 
 class UNet(nn.Module):
+    """Halves the image at each level, then doubles it again, joining in each level's features."""
+
     def __init__(self, config: UNetConfig) -> None:
         super().__init__()
         widths, deepest_first = config.widths, config.widths[::-1]
@@ -66,7 +75,7 @@ class UNet(nn.Module):
         )
         self.up_transpose_conv = nn.ModuleList(TransposeConvBlock(config, w) for w in deepest_first)
         for layer in self.modules():
-            # As in the benchmark, a transposed kernel takes its outputs for its fan-in.
+            # As in the benchmark, the fan-in of a transposed kernel counts its output channels.
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 lecun_normal_(layer.weight)
         assert head.bias is not None
@@ -88,10 +97,13 @@ class UNet(nn.Module):
 
 
 def window_mean(x_BHW: Tensor) -> Tensor:
+    """Returns the mean of each SSIM window that lies wholly inside the image."""
     return F.avg_pool2d(x_BHW[:, None], WINDOW, stride=1)[:, 0]
 
 
 class Workload(PyTorchWorkload):
+    """Trains the U-Net on fastMRI in PyTorch, with the mean absolute error as its loss."""
+
     uses_dropout = True
 
     def build_model(self) -> nn.Module:

@@ -1,4 +1,7 @@
-"""Structural similarity (Wang et al., 2004), on the arrays of either framework."""
+"""Computes the structural similarity (Wang et al., 2004) on the arrays of either framework.
+
+In the names of arrays, B is the batch, H the height and W the width.
+"""
 
 from collections.abc import Callable
 
@@ -8,7 +11,10 @@ WINDOW = 7
 
 
 def ssim(outputs_BHW: Tensor, batch: Batch, window_mean: Callable[[Tensor], Tensor]) -> Tensor:
-    """Of each slice, in the scanner's units. `window_mean` is over the windows that fit wholly."""
+    """Returns the SSIM between each output and its target, with their normalisation undone.
+
+    `window_mean` is the framework's function that averages each window lying wholly in an image.
+    """
     mean, std, peak = (batch[name][:, None, None] for name in ("mean", "std", "volume_max"))
     x, y = outputs_BHW * std + mean, batch["targets"] * std + mean
     data_range = peak + (peak == 0)

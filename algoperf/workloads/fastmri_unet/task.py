@@ -1,4 +1,4 @@
-"""The fastmri workloads."""
+"""Defines the task, the model's config and the variants of `fastmri`."""
 
 import functools
 from dataclasses import dataclass
@@ -19,11 +19,14 @@ from algoperf.workloads.task import Task, require_metric, require_positive, vari
 
 INSTANCE_NORM_EPS, LAYER_NORM_EPS, LEAK = 1e-5, 1e-6, 0.2
 
+# These are the sizes of the shuffle buffers: in batches for training, and in slices for eval_train.
 _SHUFFLE_BUFFER_BATCHES, _EVAL_TRAIN_BUFFER_SIZE = 16, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class UNetConfig:
+    """Holds the sizes and switches of the U-Net. The defaults are those of `fastmri`."""
+
     num_channels: int = 32
     num_pool_layers: int = 4
     use_tanh: bool = False
@@ -34,16 +37,19 @@ class UNetConfig:
 
     @property
     def widths(self) -> list[int]:
-        """Of each level, from the top. The middle block is twice as wide as the last."""
+        """Returns the channels of each level from the top. The middle block has twice the last."""
         return [self.num_channels << level for level in range(self.num_pool_layers)]
 
     @property
     def smallest_image(self) -> int:
+        """Returns the smallest image size that the pooling layers and the SSIM window allow."""
         return max(WINDOW, 2 << self.num_pool_layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FastMriTask(Task):
+    """Reads the slices of fastMRI's knee scans, and measures the SSIM and the loss."""
+
     higher_is_better: bool = True
     loss_type: spec.LossType = spec.LossType.MEAN_ABSOLUTE_ERROR
     num_train_examples: int = fastmri.TRAIN_SLICES
@@ -62,6 +68,7 @@ class FastMriTask(Task):
             )
 
     def settings(self) -> dict[str, Any]:
+        """Adds the two fixed settings of the undersampling, which the reference's class has."""
         return super().settings() | {
             "center_fractions": (fastmri_kspace.CENTER_FRACTION,),
             "accelerations": (fastmri_kspace.ACCELERATION,),
@@ -74,12 +81,17 @@ class FastMriTask(Task):
         return self.splits_from(functools.partial(fastmri.fake_fastmri, image_size=self.image_size))
 
     def eval_train(self, train: Source, count: int) -> Source:
+        """Returns the first `count` slices to come out of a shuffle buffer, in stored order."""
         seed = rng.derive_seed("eval_train")
         head = shuffle_buffer(np.arange(len(train)), _EVAL_TRAIN_BUFFER_SIZE, seed)[:count]
         return train.select(np.sort(head))
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
-        """Volumes come in one order, through a small window. A slice keeps its mask for a trial."""
+        """Returns the training batches, which come through a small shuffle buffer.
+
+        The volumes enter it in the same order in every epoch. Each slice keeps its undersampling
+        mask for the whole trial.
+        """
         buffer_size = _SHUFFLE_BUFFER_BATCHES * batch_size
         epoch = functools.partial(shuffle_buffer, np.arange(len(train)), buffer_size)
         mask_seed = rng.derive_seed(seed, "masks")

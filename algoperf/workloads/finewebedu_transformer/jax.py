@@ -1,6 +1,7 @@
-"""The language model in JAX, with the benchmark's layer names.
+"""Implements the language model in JAX, with the benchmark's layer names.
 
-B batch, L tokens, D width, F MLP width, N heads, S head size, H half of that, V vocabulary.
+In the names of arrays, B is the batch, L the tokens, D the model's width, F the MLP's width, N the
+heads, S the size of a head and H half of that size.
 """
 
 from typing import Any
@@ -28,6 +29,11 @@ def _dense(features: Any, stddev: float, forward_pass: Pass, name: str) -> nn.Mo
 
 
 class CausalAttn(nn.Module):
+    """Applies causal self-attention, with rotary positions and unit-length queries and keys.
+
+    A learnt scalar takes the place of the usual 1 / sqrt(S).
+    """
+
     config: LmConfig
     seq_len: int
 
@@ -63,17 +69,21 @@ class CausalAttn(nn.Module):
 
 
 class Mlp(nn.Module):
+    """Applies a feed-forward layer with a gated linear unit."""
+
     config: LmConfig
 
     @nn.compact
     def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         config = self.config
-        # A plain GLU, and no SwiGLU.
+        # The benchmark's gate is a sigmoid, so this is a plain GLU and not SwiGLU.
         h_BLF = nn.glu(_dense(2 * config.mlp_width, INIT_STDDEV, forward_pass, "Dense_0")(x_BLD))
         return _dense(config.emb_dim, config.residual_stddev, forward_pass, "Dense_1")(h_BLF)
 
 
 class Block(nn.Module):
+    """Applies attention and then the MLP, each as a residual branch with an RMS norm first."""
+
     config: LmConfig
     seq_len: int
 
@@ -86,6 +96,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Returns the logits of each next token. The output layer shares the embedding's weights."""
+
     config: LmConfig
     seq_len: int
 
@@ -101,8 +113,10 @@ class Transformer(nn.Module):
 
 
 class Workload(JaxWorkload):
+    """Trains the language model on FineWeb-Edu in JAX."""
+
     task: LmTask
-    output_layer = "embed"  # It gives the logits too.
+    output_layer = "embed"  # The embedding also computes the logits.
     loss_fn = staticmethod(token_losses)
 
     def build_model(self) -> nn.Module:

@@ -1,6 +1,9 @@
-"""The language model in PyTorch. Submissions pick parameters by name, so these are the benchmark's.
+"""Implements the language model in PyTorch.
 
-B batch, L tokens, D width, F MLP width, N heads, S head size, H half of that, V vocabulary.
+The parameters have the benchmark's names, because submissions pick parameters by name.
+
+In the names of tensors, B is the batch, L the tokens, D the model's width, V the vocabulary, N the
+heads, S the size of a head and H half of that size.
 """
 
 import torch
@@ -24,6 +27,11 @@ def _linear(inputs: int, outputs: int, stddev: float) -> nn.Linear:
 
 
 class Attention(nn.Module):
+    """Applies causal self-attention, with rotary positions and unit-length queries and keys.
+
+    A learnt scalar takes the place of the usual 1 / sqrt(S).
+    """
+
     def __init__(self, config: LmConfig, seq_len: int) -> None:
         super().__init__()
         self.heads = config.num_heads
@@ -36,7 +44,7 @@ class Attention(nn.Module):
             a, b = x_BLD.unflatten(-1, (self.heads, -1, 2)).unbind(-1)
             pairs = a * cos_L1H - b * sin_L1H, b * cos_L1H + a * sin_L1H
             x_BLNS = torch.stack(pairs, dim=-1).flatten(-2)
-            # The benchmark's PyTorch model adds it here, and its JAX model to the norm.
+            # The benchmark adds EPS to the result in PyTorch, but to the norm in JAX.
             return (x_BLNS * x_BLNS.square().sum(-1, keepdim=True).rsqrt() + EPS).flatten(2)
 
         q_BLD, k_BLD, v_BLD = self.w_qkv(x_BLD).chunk(3, dim=-1)
@@ -46,17 +54,22 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+    """Applies a feed-forward layer with a gated linear unit."""
+
     def __init__(self, config: LmConfig) -> None:
         super().__init__()
         self.fc1 = _linear(config.emb_dim, 2 * config.mlp_width, INIT_STDDEV)
         self.fc2 = _linear(config.mlp_width, config.emb_dim, config.residual_stddev)
 
     def forward(self, x_BLD: Tensor) -> Tensor:
-        # A plain GLU, and no SwiGLU. As one operation, it keeps no sigmoid for the backward pass.
+        # The benchmark's gate is a sigmoid, so this is a plain GLU and not SwiGLU. As a single
+        # operation, it does not store the sigmoid for the backward pass.
         return self.fc2(nn.functional.glu(self.fc1(x_BLD)))
 
 
 class Block(nn.Module):
+    """Applies attention and then the MLP, each as a residual branch with an RMS norm first."""
+
     def __init__(self, config: LmConfig, seq_len: int) -> None:
         super().__init__()
         self.attn = Attention(config, seq_len)
@@ -70,6 +83,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Returns the logits of each next token. The output layer shares the embedding's weights."""
+
     rotations: Tensor
 
     def __init__(self, config: LmConfig, seq_len: int) -> None:
@@ -85,7 +100,8 @@ class Transformer(nn.Module):
         )
 
     def forward(self, ids_BL: Tensor) -> Tensor:
-        # A copy, since DDP writes to a buffer in each pass, and an earlier pass may still need it.
+        # The table is copied, because DDP overwrites buffers in each forward pass, and the backward
+        # pass of an earlier one may still need it.
         cos_L1H, sin_L1H = self.rotations[:, : ids_BL.shape[1]].clone()
         x_BLD = self.embed_tokens(ids_BL)
         for block in self.layers:
@@ -94,8 +110,10 @@ class Transformer(nn.Module):
 
 
 class Workload(PyTorchWorkload):
+    """Trains the language model on FineWeb-Edu in PyTorch."""
+
     task: LmTask
-    output_layer = "embed_tokens"  # It is `lm_head` too.
+    output_layer = "embed_tokens"  # `lm_head` shares its weights.
     loss_fn = staticmethod(token_losses)
 
     def build_model(self) -> nn.Module:

@@ -1,4 +1,8 @@
-"""Conformer in JAX. B batch, T frames, D width, N heads, S head size, V vocabulary."""
+"""Implements the Conformer in JAX.
+
+In the names of arrays, B is the batch, T the frames, D the model's width, N the heads and S the
+size of a head. `valid` is 1 on data and 0 on padding.
+"""
 
 import math
 from typing import Any
@@ -23,10 +27,12 @@ from algoperf.workloads.librispeech_conformer.task import EXPANSION, KERNEL_FRAM
 
 
 def _activate(config: ConformerConfig, x: Array) -> Array:
-    return nn.gelu(x) if config.use_gelu else nn.swish(x)  # Flax's GELU is the tanh one.
+    return nn.gelu(x) if config.use_gelu else nn.swish(x)  # Flax's GELU approximates with tanh.
 
 
 class FeedForwardModule(nn.Module):
+    """Applies a layer norm and a two-layer MLP to each frame, and zeroes the padding."""
+
     config: ConformerConfig
 
     @nn.compact
@@ -39,6 +45,8 @@ class FeedForwardModule(nn.Module):
 
 
 class QueryScaler(nn.Module):
+    """Multiplies each feature of the queries by a learnt positive gain, which starts at 1."""
+
     @nn.compact
     def __call__(self, q_BTNS: Array) -> Array:
         scale_S = self.param("scale", nn.initializers.zeros, q_BTNS.shape[-1:])
@@ -46,6 +54,8 @@ class QueryScaler(nn.Module):
 
 
 class MultiHeadedSelfAttention(nn.Module):
+    """Applies a layer norm, and self-attention over the frames that are not padding."""
+
     config: ConformerConfig
 
     @nn.compact
@@ -63,6 +73,8 @@ class MultiHeadedSelfAttention(nn.Module):
 
 
 class ConvolutionBlock(nn.Module):
+    """Applies a gated linear unit, a depthwise convolution in time, batch norm and a projection."""
+
     config: ConformerConfig
 
     @nn.compact
@@ -84,6 +96,8 @@ class ConvolutionBlock(nn.Module):
 
 
 class ConformerBlock(nn.Module):
+    """Adds four residual branches: half an MLP, attention, a convolution, and half an MLP."""
+
     config: ConformerConfig
 
     @nn.compact
@@ -103,6 +117,8 @@ class ConformerBlock(nn.Module):
 
 
 class Conformer(nn.Module):
+    """Turns audio and its paddings into the logits of each frame and their paddings."""
+
     config: ConformerConfig
 
     @nn.compact
@@ -120,5 +136,7 @@ class Conformer(nn.Module):
 
 
 class Workload(Recogniser):
+    """Trains the Conformer on LibriSpeech in JAX."""
+
     def build_model(self) -> nn.Module:
         return Conformer(self.task.model)

@@ -1,4 +1,8 @@
-"""Conformer in PyTorch. B batch, T frames, D width, N heads, S head size, V vocabulary."""
+"""Implements the Conformer in PyTorch.
+
+In the names of tensors, B is the batch, T the frames, D the model's width and S the size of an
+attention head. `valid` is 1 on data and 0 on padding.
+"""
 
 import functools
 import math
@@ -24,6 +28,8 @@ from algoperf.workloads.pytorch import DropoutRate, dropout
 
 
 class FeedForward(nn.Module):
+    """Applies a layer norm and a two-layer MLP to each frame, and zeroes the padding."""
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         D = config.encoder_dim
@@ -38,6 +44,8 @@ class FeedForward(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """Attends over the frames that are not padding, with a learnt gain on the queries."""
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         D, self.heads = config.encoder_dim, config.num_attention_heads
@@ -55,6 +63,8 @@ class SelfAttention(nn.Module):
 
 
 class Attention(nn.Module):
+    """Applies a layer norm, and then self-attention."""
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         self.ln, self.self_attention = LayerNorm(config.encoder_dim), SelfAttention(config)
@@ -64,6 +74,8 @@ class Attention(nn.Module):
 
 
 class Convolution(nn.Module):
+    """Applies a gated linear unit, a depthwise convolution in time, batch norm and a projection."""
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         D = config.encoder_dim
@@ -73,7 +85,8 @@ class Convolution(nn.Module):
         )
         nn.init.xavier_uniform_(self.conv1.weight)
         self.bn, self.lin3 = BatchNorm(D, "scale", over_ranks=False), dense(D, D)
-        self.activation = F.gelu if config.use_gelu else F.silu  # Here the benchmark's is exact.
+        # The benchmark uses the exact GELU here, although its MLPs use the tanh approximation.
+        self.activation = F.gelu if config.use_gelu else F.silu
 
     def forward(self, x_BTD: Tensor, valid_BT1: Tensor) -> Tensor:
         x_BTD = self.ln(x_BTD)
@@ -82,6 +95,8 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
+    """Adds four residual branches: half an MLP, attention, a convolution, and half an MLP."""
+
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__()
         self.ff1, self.mhsa = FeedForward(config), Attention(config)
@@ -98,6 +113,8 @@ class Block(nn.Module):
 
 
 class Conformer(nn.Module):
+    """Turns audio and its paddings into the logits of each frame and their paddings."""
+
     positions: Tensor
 
     def __init__(self, config: ConformerConfig) -> None:
@@ -123,10 +140,15 @@ class Conformer(nn.Module):
 
 
 class Workload(Recogniser):
+    """Trains the Conformer on LibriSpeech in PyTorch."""
+
     def build_model(self) -> nn.Module:
         return Conformer(self.task.model)
 
     def dropout_rates(self, dropout_rate: float | None) -> list[float]:
-        """In v0.5 the convolutions dropped nothing unless a rate was given."""
+        """Adds a third rate, which is for the output of the convolutions.
+
+        Under rules 0.5 it was 0 unless a dropout rate was given.
+        """
         rates = super().dropout_rates(dropout_rate)
         return [*rates, rates[0] if self.aux_dropout_rate is None else dropout_rate or 0.0]

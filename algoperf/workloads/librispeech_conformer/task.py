@@ -1,4 +1,4 @@
-"""The librispeech_conformer workloads."""
+"""Defines the task, the model's config and the variants of `librispeech_conformer`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 from algoperf.workloads.common.speech.task import TINY, SpeechConfig, SpeechTask
 from algoperf.workloads.task import require_positive, variants
 
-EXPANSION, KERNEL_FRAMES = 4, 5
+EXPANSION = 4  # An MLP's hidden layer is this many times as wide as the model.
+KERNEL_FRAMES = 5  # The depthwise convolution spans this many frames.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConformerConfig(SpeechConfig):
+    """Holds the sizes and switches of the Conformer. The defaults are the base workload's."""
+
     num_encoder_layers: int = 4
     num_attention_heads: int = 8
     attention_temperature: float = 1.0  # Despite its name, it scales the weighted values.
@@ -21,11 +24,16 @@ class ConformerConfig(SpeechConfig):
         super().__post_init__()
         require_positive(self, "num_encoder_layers", "num_attention_heads")
         if self.encoder_dim % self.num_attention_heads:
-            raise ValueError("encoder_dim must be a multiple of num_attention_heads")
+            raise ValueError(
+                f"encoder_dim is {self.encoder_dim}, but must be a multiple of "
+                f"num_attention_heads ({self.num_attention_heads})"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConformerTask(SpeechTask):
+    """Extends the speech task, to turn on expandable segments in PyTorch's CUDA allocator."""
+
     expands_cuda_segments = True
 
 

@@ -1,4 +1,9 @@
-"""DeepSpeech in JAX. B batch, T frames, D width, H half of that, G four gates."""
+"""Implements DeepSpeech in JAX.
+
+In the names of arrays, B is the batch, T the frames, D the model's width, H the width of one
+direction (D / 2), G its four gates side by side (4H), and 2 the two directions. `valid` is 1 on
+data and 0 on padding.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +37,7 @@ def _normalised(
 
 
 class Direction(nn.Module):
-    """Holds the weights of one direction, as Flax's LSTM cell names and initialises them."""
+    """Holds the weights of one direction, named and initialised as in Flax's LSTM cell."""
 
     @nn.compact
     def __call__(self, x_BTD: Array) -> tuple[Array, Array, Array]:
@@ -50,10 +55,13 @@ class Direction(nn.Module):
 
 
 class LSTM(nn.Module):
-    """A bidirectional LSTM. The benchmark's parameters lie one level deeper than they need to.
+    """Runs a bidirectional LSTM, and concatenates the outputs of its two directions.
 
-    On a GPU, its time goes to launching the small kernels of each frame. So both directions share
-    one loop, and the inputs are multiplied by their kernel for all frames at once.
+    On a GPU, an LSTM's time goes to launching the small kernels of each frame. So both directions
+    share one loop, and the inputs are multiplied by their kernel for all frames at once.
+
+    The module wraps a copy of itself, because the benchmark's parameter names have that extra
+    level.
     """
 
     is_inner: bool = False
@@ -67,6 +75,7 @@ class LSTM(nn.Module):
         input_2DG, hidden_2HG, bias_2G = (
             jnp.stack(pair).astype(dtype) for pair in zip(*directions, strict=True)
         )
+        # This order reverses each utterance, and leaves its padding at the end.
         order_BT1 = ((lengths_B[:, None] + T - 1 - jnp.arange(T)) % T)[..., None]
 
         def reverse(x: Array) -> Array:
@@ -88,6 +97,8 @@ class LSTM(nn.Module):
 
 
 class BatchRNN(nn.Module):
+    """Applies a norm, and then a bidirectional LSTM."""
+
     config: DeepSpeechConfig
 
     @nn.compact
@@ -99,6 +110,8 @@ class BatchRNN(nn.Module):
 
 
 class FeedForwardModule(nn.Module):
+    """Applies a norm, a dense layer, the activation and dropout to each frame."""
+
     config: DeepSpeechConfig
 
     @nn.compact
@@ -110,6 +123,8 @@ class FeedForwardModule(nn.Module):
 
 
 class DeepSpeech(nn.Module):
+    """Turns audio and its paddings into the logits of each frame and their paddings."""
+
     config: DeepSpeechConfig
 
     @nn.compact
@@ -127,5 +142,7 @@ class DeepSpeech(nn.Module):
 
 
 class Workload(Recogniser):
+    """Trains DeepSpeech on LibriSpeech in JAX."""
+
     def build_model(self) -> nn.Module:
         return DeepSpeech(self.task.model)

@@ -1,4 +1,9 @@
-"""DeepSpeech in PyTorch. B batch, T frames, D width, H half of that, G four gates."""
+"""Implements DeepSpeech in PyTorch.
+
+In the names of tensors, B is the batch, T the frames, D the model's width, H the width of one
+direction (D / 2), G its four gates side by side (4H), and 2 the two directions. `valid` is 1 on
+data and 0 on padding.
+"""
 
 from typing import Any
 
@@ -27,14 +32,18 @@ def _activation(config: DeepSpeechConfig) -> Activation:
 
 
 def packed_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
-    """cuDNN skips the padding, but needs the lengths on the host."""
+    """Runs the LSTM on packed sequences. cuDNN skips the padding, but needs lengths on the host."""
     packed = pack_padded_sequence(x_BTD, lengths_B.clamp(min=1).cpu(), True, enforce_sorted=False)
     return pad_packed_sequence(lstm(packed)[0], True, total_length=x_BTD.shape[1])[0]
 
 
 def stepwise_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
-    """The same on the valid frames, with shapes that do not depend on the lengths."""
+    """Runs the LSTM frame by frame, for XLA, with shapes that do not depend on the lengths.
+
+    It agrees with `packed_lstm` on the frames that are not padding.
+    """
     B, T, _ = x_BTD.shape
+    # This order reverses each utterance, and leaves its padding at the end.
     order_BT1 = ((lengths_B[:, None] + T - 1 - torch.arange(T, device=x_BTD.device)) % T)[..., None]
 
     def reverse(x: Tensor) -> Tensor:
@@ -52,6 +61,7 @@ def stepwise_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tensor:
 
 
 def _lstm_step(state_22BH: Tensor, gates_2BG: Tensor, hidden_2GH: Tensor) -> Tensor:
+    """Advances both directions by one frame. The state is h and c, stacked."""
     h_2BH, c_2BH = state_22BH
     i, f, g, o = (gates_2BG + h_2BH @ hidden_2GH.mT).chunk(4, dim=-1)
     c_2BH = f.sigmoid() * c_2BH + i.sigmoid() * g.tanh()
@@ -64,7 +74,10 @@ def _bidirectional_lstm(lstm: nn.LSTM, x_BTD: Tensor, lengths_B: Tensor) -> Tens
 
 
 class Layer(nn.Module):
-    """It begins with a norm, whose name tells submissions of which kind its parameters are."""
+    """Serves as the base class of the layers, which all begin with a batch norm or a layer norm.
+
+    The two norms have different attribute names, because a parameter's type is told from its name.
+    """
 
     def __init__(self, config: DeepSpeechConfig) -> None:
         super().__init__()
@@ -81,6 +94,8 @@ class Layer(nn.Module):
 
 
 class Recurrent(Layer):
+    """Applies a norm, and then a bidirectional LSTM."""
+
     def __init__(self, config: DeepSpeechConfig) -> None:
         super().__init__(config)
         D = config.encoder_dim
@@ -92,6 +107,8 @@ class Recurrent(Layer):
 
 
 class FeedForward(Layer):
+    """Applies a norm, a dense layer, the activation and dropout to each frame."""
+
     def __init__(self, config: DeepSpeechConfig) -> None:
         super().__init__(config)
         self.lin = dense(config.encoder_dim, config.encoder_dim)
@@ -103,6 +120,8 @@ class FeedForward(Layer):
 
 
 class DeepSpeech(nn.Module):
+    """Turns audio and its paddings into the logits of each frame and their paddings."""
+
     def __init__(self, config: DeepSpeechConfig) -> None:
         super().__init__()
         D, self.has_residuals = config.encoder_dim, config.enable_residual_connections
@@ -122,5 +141,7 @@ class DeepSpeech(nn.Module):
 
 
 class Workload(Recogniser):
+    """Trains DeepSpeech on LibriSpeech in PyTorch."""
+
     def build_model(self) -> nn.Module:
         return DeepSpeech(self.task.model)

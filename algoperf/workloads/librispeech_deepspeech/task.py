@@ -1,4 +1,4 @@
-"""The librispeech_deepspeech workloads."""
+"""Defines the model's config and the variants of `librispeech_deepspeech`."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +9,8 @@ from algoperf.workloads.task import require_positive, variants
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeechConfig(SpeechConfig):
+    """Holds the sizes and switches of DeepSpeech. The defaults are the base workload's."""
+
     num_lstm_layers: int = 6
     num_ffn_layers: int = 3
     use_tanh: bool = False

@@ -1,4 +1,8 @@
-"""The MLP in JAX, with Flax's default initialisation."""
+"""Implements the MLP in JAX, with Flax's default initialisation.
+
+In the names of arrays, B is the batch, H the height, W the width, C the channels and D the features
+of a layer.
+"""
 
 from flax import linen as nn
 from jax import Array
@@ -10,6 +14,8 @@ from algoperf.workloads.mlp.task import MlpConfig
 
 
 class Mlp(nn.Module):
+    """Flattens each image, and returns its logits after a stack of dense layers."""
+
     config: MlpConfig
     classes: int
 
@@ -23,6 +29,8 @@ class Mlp(nn.Module):
 
 
 class Workload(Classifier):
+    """Trains the MLP in JAX."""
+
     def build_model(self) -> nn.Module:
         return Mlp(self.task.model, self.task.num_classes)
 

@@ -1,4 +1,7 @@
-"""The MLP in PyTorch, with PyTorch's default initialisation."""
+"""Implements the MLP in PyTorch, with PyTorch's default initialisation.
+
+In the names of tensors, B is the batch, C the channels, H the height and W the width.
+"""
 
 import math
 
@@ -10,6 +13,8 @@ from algoperf.workloads.mlp.task import MlpConfig
 
 
 class Mlp(nn.Module):
+    """Flattens each image, and returns its logits after a stack of dense layers."""
+
     def __init__(self, config: MlpConfig, features: int, classes: int) -> None:
         super().__init__()
         self.net = nn.Sequential()
@@ -24,6 +29,8 @@ class Mlp(nn.Module):
 
 
 class Workload(Classifier):
+    """Trains the MLP in PyTorch."""
+
     def build_model(self) -> nn.Module:
         return Mlp(self.task.model, math.prod(self.task.input_shape), self.task.num_classes)
 

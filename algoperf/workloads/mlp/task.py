@@ -1,4 +1,4 @@
-"""The MLP workloads."""
+"""Defines the model's config, and the tasks that train an MLP."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,10 @@ from algoperf.workloads.task import require_positive
 
 @dataclass(frozen=True, kw_only=True)
 class MlpConfig:
+    """Holds the hidden widths and the activation of an MLP."""
+
     hidden_widths: tuple[int, ...]
-    use_relu: bool  # Or else the sigmoid.
+    use_relu: bool  # If false, the activation is the sigmoid.
 
     def __post_init__(self) -> None:
         require_positive(self, "hidden_widths")

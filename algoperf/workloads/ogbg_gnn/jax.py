@@ -1,6 +1,8 @@
-"""The graph network in JAX, with Flax's default initialisation.
+"""Implements the graph network in JAX, with Flax's default initialisation.
 
-S shards, N nodes, E edges, G graphs, D widths, T tasks.
+In the names of arrays, S is the shards of the batch, N the nodes, E the edges, G the graphs, I a
+shard's indices, D the features and T the tasks, of which there is one for each property. v, e and g
+are the features of the nodes, of the edges and of whole graphs.
 """
 
 import jax
@@ -16,8 +18,9 @@ from algoperf.data.pipeline.batches import GraphsTuple
 from algoperf.workloads.jax import JaxWorkload, Pass, dropout
 from algoperf.workloads.ogbg_gnn.task import LAYER_NORM_EPS, GnnConfig, require_label_shapes
 
-# Indices are local to a shard, and have the shards on their first axis. From that XLA can tell
-# that a device needs only its own rows. With indices into the whole batch, it gathers them all.
+# Arrays of indices have the shards on their first axis, and count from the start of their shard.
+# From that, XLA can tell that a device needs only its own rows. Given indices into the whole batch,
+# it would gather all rows on every device.
 
 
 def _by_shard(rows: Array, shards: int) -> Array:
@@ -47,12 +50,17 @@ def _owners(counts_G: Array, total: int, shards: int) -> Array:
 
 
 class Gnn(nn.Module):
+    """Returns each graph's logits, after several steps of message passing.
+
+    A step updates the edges, then the nodes, then each graph's global features, each by an MLP.
+    """
+
     config: GnnConfig
 
     @nn.compact
     def __call__(self, graphs: GraphsTuple, forward_pass: Pass) -> Array:
         config = self.config
-        activation = getattr(nn, config.activation_fn_name)  # Flax's GELU is the tanh one.
+        activation = getattr(nn, config.activation_fn_name)  # Flax's GELU approximates with tanh.
 
         def mlp(*parts: Array) -> Array:
             x = jnp.concatenate(parts, axis=1)
@@ -82,6 +90,8 @@ class Gnn(nn.Module):
 
 
 class Workload(JaxWorkload):
+    """Trains the graph network on ogbg-molpcba in JAX."""
+
     def build_model(self) -> nn.Module:
         return Gnn(self.task.model)
 
@@ -102,7 +112,10 @@ class Workload(JaxWorkload):
         mask_batch: Array | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Array]:
-        """It counts labels, not graphs. The benchmark spreads the smoothing over the tasks."""
+        """Returns the binary cross-entropy of each known label, and counts labels, not graphs.
+
+        As in the benchmark, label smoothing is divided by the number of tasks, and not by 2.
+        """
         require_label_shapes(label_batch, logits_batch, mask_batch)
         assert mask_batch is not None
         y_GT = jnp.where(mask_batch, label_batch, 0)

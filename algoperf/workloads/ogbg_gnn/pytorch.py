@@ -1,4 +1,9 @@
-"""The graph network in PyTorch. N nodes, E edges, G graphs, D widths, T tasks."""
+"""Implements the graph network in PyTorch.
+
+In the names of tensors, N is the nodes, E the edges, G the graphs, D the features and T the tasks,
+of which there is one for each property. v, e and g are the features of the nodes, of the edges and
+of whole graphs.
+"""
 
 import functools
 import itertools
@@ -45,16 +50,20 @@ def _mlp(config: GnnConfig, inputs: int) -> SequentialWithDropout:
 
 
 def _sums(rows: Tensor, owners: Tensor, count: int) -> Tensor:
+    """Returns, for each of `count` nodes or graphs, the sum of the rows that it owns."""
     return rows.new_zeros(count, *rows.shape[1:]).index_add(0, owners, rows)
 
 
 def _owners(counts_G: Tensor, total: int) -> Tensor:
-    """The graph of each node or edge. Unlike `repeat_interleave`, it stays on an XLA device."""
+    """Returns the graph of each of the batch's `total` nodes or edges.
+
+    `repeat_interleave` would do the same, but would leave an XLA device for the host.
+    """
     return _sums(torch.ones_like(counts_G), counts_G.cumsum(0), total + 1)[:-1].cumsum(0)
 
 
 class Round(nn.Module):
-    """One step of message passing."""
+    """Passes messages once: it updates the edges, then the nodes, then the global features."""
 
     def __init__(self, config: GnnConfig, width: int, global_width: int) -> None:
         super().__init__()
@@ -82,6 +91,8 @@ class Round(nn.Module):
 
 
 class Gnn(nn.Module):
+    """Returns each graph's logits, after several rounds of message passing."""
+
     def __init__(self, config: GnnConfig) -> None:
         super().__init__()
         width, later_rounds = config.hidden_dims[-1], config.num_message_passing_steps - 1
@@ -102,6 +113,8 @@ class Gnn(nn.Module):
 
 
 class Workload(PyTorchWorkload):
+    """Trains the graph network on ogbg-molpcba in PyTorch."""
+
     output_layer = "decoder"
     uses_dropout = True
 
@@ -115,7 +128,10 @@ class Workload(PyTorchWorkload):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """It counts labels, not graphs. The benchmark spreads the smoothing over the tasks."""
+        """Returns the binary cross-entropy of each known label, and counts labels, not graphs.
+
+        As in the benchmark, label smoothing is divided by the number of tasks, and not by 2.
+        """
         require_label_shapes(label_batch, logits_batch, mask_batch)
         assert mask_batch is not None
         known_GT = mask_batch.bool()

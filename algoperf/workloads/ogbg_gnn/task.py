@@ -1,4 +1,8 @@
-"""The ogbg workloads."""
+"""Defines the task, the model's config and the variants of `ogbg`.
+
+Graphs differ in size, so they are packed into shards of a fixed size, and a batch is several
+shards. "The shards of ogbg" in docs/workloads.md gives the rules for that.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -30,6 +34,8 @@ _FILES, _BLOCK, _SHUFFLE_BUFFER_SIZE = 8, 16, 32_768
 
 @dataclass(frozen=True, kw_only=True)
 class GnnConfig:
+    """Holds the sizes and the activation of the graph network. The defaults are those of `ogbg`."""
+
     latent_dim: int = 256
     hidden_dims: tuple[int, ...] = (256,)
     num_message_passing_steps: int = 5
@@ -38,11 +44,15 @@ class GnnConfig:
     def __post_init__(self) -> None:
         require_positive(self, "latent_dim", "hidden_dims", "num_message_passing_steps")
         if self.activation_fn_name not in ("relu", "gelu", "silu"):
-            raise ValueError("activation_fn_name must be relu, gelu or silu")
+            raise ValueError(
+                f"activation_fn_name is {self.activation_fn_name!r}, but must be relu, gelu or silu"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OgbgTask(Task):
+    """Packs ogbg-molpcba's graphs into shards, and measures the mean average precision."""
+
     default_dropout_rate = 0.1
     collected = ("scores", "labels")
 
@@ -54,7 +64,8 @@ class OgbgTask(Task):
     num_eval_train_examples: int | None = 43_793
     eval_batch_size: int = 32_768
 
-    num_shards: int  # Of a training batch, however many devices there are.
+    num_shards: int  # A training batch has this many, whatever the number of devices.
+    # Evals score the graphs that fit in one batch of this shape, unless `score_whole_splits`.
     num_scored_shards: int
     scored_batch_size: int = 32_768
     score_whole_splits: bool = False
@@ -64,7 +75,10 @@ class OgbgTask(Task):
         require_metric(self, "mean_average_precision", "accuracy", "loss")
         require_positive(self, "num_shards", "num_scored_shards")
         if self.scored_batch_size < self.num_scored_shards:
-            raise ValueError("scored_batch_size must be at least num_scored_shards")
+            raise ValueError(
+                f"scored_batch_size is {self.scored_batch_size}, but must be at least "
+                f"num_scored_shards ({self.num_scored_shards})"
+            )
 
     def open_splits(self, data: DataOptions) -> Splits:
         return ogbg.open_ogbg(data)
@@ -73,7 +87,7 @@ class OgbgTask(Task):
         return self.splits_from(ogbg.fake_ogbg)
 
     def scored(self, held_out: Source) -> Source:
-        """The published results count only the graphs that filled the first batch."""
+        """Returns only as many graphs as fill the first batch, as the published results do."""
         assert isinstance(held_out, OgbgSource)
         if self.score_whole_splits:
             return held_out
@@ -101,9 +115,14 @@ class OgbgTask(Task):
         return Stream(source=train.in_shards(shard), order=sampler)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
-        """A shard to a device, no larger than the rules'. How graphs are batched does not show."""
+        """Returns eval batches with one shard for each device.
+
+        A shard is no larger than a scored one, unless a graph needs more room. The metrics do not
+        depend on how the graphs are batched.
+        """
         assert isinstance(source, OgbgSource)
-        # Graphs may be larger than a shard allows for, and a batch that is for all should hold all.
+        # A shard can run out of nodes or edges before it has all its graphs. So a batch that is
+        # meant to hold the whole split gets twice the room.
         shard_graphs = batch_size // devices * (2 if batch_size >= len(source) else 1)
         sizes = source.sizes()
         shard = Shard.of(max(min(shard_graphs, self._scored_shard.graphs), _smallest_shard(sizes)))
@@ -132,6 +151,7 @@ class OgbgTask(Task):
         return Shard.of(self.scored_batch_size // self.num_scored_shards)
 
     def _require_whole_shards(self, batch_size: int, devices: int) -> None:
+        """Raises UsageError unless the batch divides into shards, and those among the devices."""
         shards = self.num_shards
         if shards % devices:
             by_version = {v: rules.load(v).workloads["ogbg"]["num_shards"] for v in rules.VERSIONS}
@@ -152,6 +172,7 @@ class OgbgTask(Task):
 
 
 def _packs(order: np.ndarray | Epochs, sizes: np.ndarray, shard: Shard) -> Iterator[np.ndarray]:
+    """Yields the indices of the graphs in each shard, filling the shards in the given order."""
     return greedy_packs(order, sizes, (shard.nodes, shard.edges), shard.graphs)
 
 
@@ -162,19 +183,21 @@ def _smallest_shard(sizes: np.ndarray) -> int:
 
 
 def _require_room(sizes: np.ndarray, shard: Shard, shards: int, setting: str) -> None:
+    """Raises UsageError if the largest graph does not fit in a shard."""
     if (needed := _smallest_shard(sizes)) > shard.graphs:
         nodes, edges = sizes.max(axis=0).tolist()
         raise UsageError(
             f"There are graphs of up to {nodes} nodes and {edges} edges, but each of {shards} "
-            f"shards holds {shard.nodes} and {shard.edges}. Use a {setting} of at least "
-            f"{needed * shards}."
+            f"shards holds {shard.nodes} nodes and {shard.edges} edges. Use a {setting} of at "
+            f"least {needed * shards}."
         )
 
 
 def _preprocess_on_device(ops: ArrayOps, block: spec.Batch) -> spec.Batch:
-    """Makes the mask, and numbers each shard's nodes by the place where it has come to lie.
+    """Makes the mask of known labels, and points each edge at its nodes' rows in the whole batch.
 
-    A host cannot know that place, since a TPU pod need not list its devices host by host.
+    Those rows depend on where the edge's shard lies in the batch. A host cannot know that, because
+    a TPU pod need not list its devices host by host.
     """
     nodes, edges = (block[f"inputs/{name}"].shape[-2] for name in ("nodes", "edges"))
     shards = ogbg.shard_count(nodes, edges, block["inputs/n_node"].shape[-1])

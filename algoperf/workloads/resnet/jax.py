@@ -1,4 +1,7 @@
-"""ResNet v1.5 in JAX."""
+"""Implements ResNet v1.5 in JAX.
+
+In the names of arrays, B is the batch, H the height, W the width and C the channels.
+"""
 
 import functools
 import math
@@ -14,6 +17,7 @@ from algoperf.workloads.resnet.task import Conv, ResNetConfig
 def _conv_norm(
     x: Array, conv: Conv, forward_pass: Pass, *, suffix: str, pad_evenly: bool, scale: float = 1.0
 ) -> Array:
+    """Applies a convolution and a batch norm, whose gain starts at `scale`."""
     x = nn.Conv(
         conv.width,
         (conv.kernel, conv.kernel),
@@ -40,6 +44,8 @@ def _activate(config: ResNetConfig, x: Array) -> Array:
 
 
 class Block(nn.Module):
+    """Adds a branch of convolutions to its input, which is projected if the shapes differ."""
+
     config: ResNetConfig
     branch: tuple[Conv, ...]
 
@@ -61,6 +67,8 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """Returns each image's logits, from a stem, stages of residual blocks and average pooling."""
+
     config: ResNetConfig
     classes: int
 
@@ -81,6 +89,8 @@ class ResNet(nn.Module):
 
 
 class Workload(Classifier):
+    """Trains a ResNet in JAX."""
+
     output_layer = "Dense_0"
 
     def build_model(self) -> nn.Module:

@@ -1,4 +1,7 @@
-"""ResNet v1.5 in PyTorch, with torchvision's parameter names."""
+"""Implements ResNet v1.5 in PyTorch, with torchvision's parameter names.
+
+In the names of tensors, B is the batch, C the channels, H the height and W the width.
+"""
 
 import collections
 import math
@@ -23,6 +26,8 @@ def _activation(config: ResNetConfig) -> nn.Module:
 
 
 class Block(nn.Module):
+    """Adds a branch of convolutions to its input, which is projected if the shapes differ."""
+
     def __init__(self, config: ResNetConfig, channels: int, branch: tuple[Conv, ...]) -> None:
         super().__init__()
         self.depth = len(branch)
@@ -51,6 +56,8 @@ class Block(nn.Module):
 
 
 class ResNet(HasFastMode):
+    """Returns each image's logits, from a stem, stages of residual blocks and average pooling."""
+
     def __init__(self, config: ResNetConfig, channels: int, classes: int) -> None:
         super().__init__()
         self.num_stages = len(config.stage_sizes)
@@ -77,6 +84,8 @@ class ResNet(HasFastMode):
 
 
 class Workload(Classifier):
+    """Trains a ResNet in PyTorch."""
+
     output_layer = "fc"
 
     def build_model(self) -> nn.Module:

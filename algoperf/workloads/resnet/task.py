@@ -1,4 +1,4 @@
-"""The ResNet workloads."""
+"""Defines the model's config, and the tasks that train a ResNet."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from algoperf.workloads.task import require_positive, variants
 
 
 class Conv(NamedTuple):
+    """Describes a square convolution by its output channels, kernel size and stride."""
+
     width: int
     kernel: int
     stride: int
@@ -18,14 +20,16 @@ class Conv(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig:
-    stage_sizes: tuple[int, ...]
-    width: int = 64  # Of the first stage. Each later one doubles it.
+    """Holds the sizes and switches of a ResNet, and lays out its convolutions."""
+
+    stage_sizes: tuple[int, ...]  # The number of blocks in each stage.
+    width: int = 64  # The channels of the first stage. Each later stage has twice as many.
     use_bottleneck: bool
     use_large_stem: bool  # A 7x7 convolution and a max-pool, which together divide the size by 4.
-    stem_stride: int = 1  # Of the small stem.
+    stem_stride: int = 1  # Only the small stem, a 3x3 convolution, uses this.
     use_silu: bool = False
     use_gelu: bool = False
-    bn_init_scale: float = 0.0  # Of the last batch norm in each branch.
+    bn_init_scale: float = 0.0  # The initial gain of the last batch norm in each branch.
     # JAX pads strided convolutions only below and to the right. This makes it pad like PyTorch,
     # on all sides, so that weights can move between the two.
     use_pytorch_padding: bool = False
@@ -42,7 +46,7 @@ class ResNetConfig:
         )
 
     def stages(self) -> Iterator[list[tuple[Conv, ...]]]:
-        """For each stage, the convolutions on the branch of each of its blocks."""
+        """Yields a list for each stage, with the convolutions of each of its blocks' branches."""
         for stage, blocks in enumerate(self.stage_sizes):
             strides = [2 if stage else 1] + [1] * (blocks - 1)
             yield [self._branch(self.width * 2**stage, stride) for stride in strides]

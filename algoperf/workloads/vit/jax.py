@@ -1,6 +1,9 @@
-"""ViT in JAX. Submissions read the layer names, so these are the benchmark's.
+"""Implements the Vision Transformer in JAX.
 
-B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width, N heads, S head size.
+The layers have the benchmark's names, because submissions pick parameters by name.
+
+In the names of arrays, B is the batch, H and W the rows and columns, C the channels, L the tokens,
+D the model's width, F the MLP's width, N the heads and S the size of a head.
 """
 
 import functools
@@ -41,12 +44,15 @@ def _attention(config: ViTConfig, forward_pass: Pass, name: str) -> nn.Module:
 
 
 def position_embedding(rows: int, columns: int, width: int) -> np.ndarray:
+    """Returns a fixed embedding for each patch: sinusoids of its column, then of its row."""
     table = sinusoids(max(rows, columns), width // 2)
     row, column = np.divmod(np.arange(rows * columns), columns)
     return np.concatenate([table[column], table[row]], axis=1)
 
 
 class MlpBlock(nn.Module):
+    """Applies a two-layer MLP with a GELU to each token, and a gate if `gated`."""
+
     config: ViTConfig
     gated: bool
 
@@ -54,8 +60,8 @@ class MlpBlock(nn.Module):
     def __call__(self, x_BLD: Array, forward_pass: Pass, rate: float | Array) -> Array:
         if not self.gated:
             return self._layers(x_BLD, forward_pass, rate)
-        # With the gate, a step would fill a V100. So the backward pass gets only the results of
-        # the products, and computes the cheap rest again.
+        # With the gate, a step would fill a V100's memory. So only the results of the matrix
+        # products are kept for the backward pass, which computes the cheap operations again.
         layers = functools.partial(MlpBlock._layers, forward_pass=forward_pass, rate=rate)
         return nn.remat(layers, policy=jax.checkpoint_policies.dots_saveable)(self, x_BLD)
 
@@ -69,12 +75,14 @@ class MlpBlock(nn.Module):
         )
         h_BLF = nn.gelu(dense(self.config.mlp_width)(x_BLD), approximate=True)
         if self.gated:
-            # Not the usual GLU: the benchmark computes the gate from the activated vector.
+            # Unlike the usual GLU, the benchmark computes the gate from the activated vector.
             h_BLF = h_BLF * dense(self.config.mlp_width)(h_BLF)
         return dense(self.config.width)(dropout(self, h_BLF, rate))
 
 
 class Block(nn.Module):
+    """Applies self-attention and then an MLP, each with a residual connection and a layer norm."""
+
     config: ViTConfig
 
     @nn.compact
@@ -94,6 +102,8 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Runs the blocks, and then a last layer norm unless each block ends with one."""
+
     config: ViTConfig
 
     @nn.compact
@@ -106,6 +116,8 @@ class Encoder(nn.Module):
 
 
 class AttentionPool(nn.Module):
+    """Pools the tokens into one vector, by letting a learnt probe attend to them."""
+
     config: ViTConfig
 
     @nn.compact
@@ -118,6 +130,8 @@ class AttentionPool(nn.Module):
 
 
 class ViT(nn.Module):
+    """Cuts each image into patches, encodes and pools them, and returns the logits."""
+
     config: ViTConfig
     classes: int
 
@@ -149,6 +163,8 @@ class ViT(nn.Module):
 
 
 class Workload(Classifier):
+    """Trains a Vision Transformer in JAX."""
+
     output_layer = "head"
 
     def build_model(self) -> nn.Module:

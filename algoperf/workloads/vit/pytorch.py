@@ -1,6 +1,7 @@
-"""ViT in PyTorch.
+"""Implements the Vision Transformer in PyTorch.
 
-B batch, C channels, H and W rows and columns, L tokens, D width, F MLP width.
+In the names of tensors, B is the batch, C the channels, H and W the rows and columns, L the tokens,
+D the model's width and F the MLP's width.
 """
 
 import torch
@@ -21,6 +22,7 @@ def _xavier_linear(inputs: int, outputs: int, bias_stddev: float) -> nn.Linear:
 
 
 def position_embedding(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    """Returns a fixed embedding for each patch: sinusoids of its column, then of its row."""
     frequencies = 10000 ** -torch.linspace(0, 1, width // 4, device=device)
     token_L = torch.arange(rows * columns, device=device)
     column, row = (token_L % columns)[:, None], (token_L // columns)[:, None]
@@ -29,6 +31,8 @@ def position_embedding(rows: int, columns: int, width: int, device: torch.device
 
 
 class Mlp(nn.Module):
+    """Applies a two-layer MLP with a GELU to each token, and a gate if `gated`."""
+
     def __init__(self, config: ViTConfig, gated: bool) -> None:
         super().__init__()
         hidden = config.mlp_width
@@ -39,7 +43,7 @@ class Mlp(nn.Module):
     def forward(self, x_BLD: Tensor, rate: DropoutRate) -> Tensor:
         h_BLF = F.gelu(self.linear1(x_BLD), approximate="tanh")
         if self.glu_linear is not None:
-            # Not the usual GLU: the benchmark computes the gate from the activated vector.
+            # Unlike the usual GLU, the benchmark computes the gate from the activated vector.
             h_BLF = h_BLF * self.glu_linear(h_BLF)
         return self.linear2(dropout(h_BLF, rate))
 
@@ -50,6 +54,8 @@ def _has_hooks(layer: nn.Module) -> bool:
 
 
 class SelfAttention(HasFastMode):
+    """Applies multi-head self-attention. The fast mode projects q, k and v in one product."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.heads = config.num_heads
@@ -70,6 +76,8 @@ class SelfAttention(HasFastMode):
 
 
 class Block(nn.Module):
+    """Applies self-attention and then an MLP, each with a residual connection and a layer norm."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.post_norm = config.use_post_layer_norm
@@ -87,6 +95,8 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Runs the blocks, and then a last layer norm unless each block ends with one."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.net = nn.ModuleList(Block(config) for _ in range(config.depth))
@@ -100,6 +110,8 @@ class Encoder(nn.Module):
 
 
 class ProbeAttention(nn.Module):
+    """Lets a single query, the probe, attend to all tokens."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.heads = config.num_heads
@@ -114,6 +126,8 @@ class ProbeAttention(nn.Module):
 
 
 class AttentionPool(nn.Module):
+    """Pools the tokens into one vector, by letting a learnt probe attend to them."""
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.probe = nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, 1, config.width)))
@@ -127,6 +141,8 @@ class AttentionPool(nn.Module):
 
 
 class ViT(HasFastMode):
+    """Cuts each image into patches, encodes and pools them, and returns the logits."""
+
     def __init__(self, config: ViTConfig, channels: int, classes: int) -> None:
         super().__init__()
         # The order of these lines is the benchmark's order of parameters.
@@ -160,6 +176,8 @@ class ViT(HasFastMode):
 
 
 class Workload(Classifier):
+    """Trains a Vision Transformer in PyTorch."""
+
     output_layer = "head"
     uses_dropout = True
 

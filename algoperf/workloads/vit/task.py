@@ -1,4 +1,4 @@
-"""The ViT workloads."""
+"""Defines the model's config, and the tasks that train a Vision Transformer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ LAYER_NORM_EPS = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig:
+    """Holds the sizes and switches of a Vision Transformer. The defaults are those of ViT-S/16."""
+
     width: int = 384
     depth: int = 12
     num_heads: int = 6
@@ -20,7 +22,7 @@ class ViTConfig:
     patch_size: int = 16
     use_glu: bool = False
     use_post_layer_norm: bool = False
-    use_map: bool = False  # Pool the tokens by attention, and not by their mean.
+    use_map: bool = False  # If true, the tokens are pooled by attention, and not averaged.
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "depth", "num_heads", "mlp_width", "patch_size")
@@ -33,6 +35,8 @@ class ViTConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ViTTask(ImageNetTask):
+    """Extends the ImageNet task, to turn on RandAugment and mixup."""
+
     use_randaugment: bool = True
     mixup_alpha: float = 0.2
 
@@ -40,7 +44,8 @@ class ViTTask(ImageNetTask):
         super().__post_init__()
         if self.center_crop_size < self.model.patch_size:
             raise ValueError(
-                f"center_crop_size must be at least patch_size, {self.model.patch_size}"
+                f"center_crop_size is {self.center_crop_size}, but must be at least patch_size "
+                f"({self.model.patch_size})"
             )
 
 

@@ -1,7 +1,10 @@
-"""Beam search, on the host and so for every framework.
+"""Implements beam search in NumPy on the host, so that it serves every framework.
 
-The decoder's cache is never reordered. The K tokens of step t go in its slots tK to tK + K - 1,
-and each beam is shown the slots of its own ancestors. B sentences, K beams, C candidates, T steps.
+The decoder's cache of keys and values is never reordered. Instead, the K tokens of step t go in its
+slots tK to tK + K - 1, and a mask lets each beam attend only to its own ancestors' slots.
+
+In the names of arrays, B is the sentences, K the beams, C the candidates for the next token, T the
+steps and M the slots of the cache.
 """
 
 from typing import NamedTuple, Protocol
@@ -10,35 +13,41 @@ import numpy as np
 
 from algoperf.workloads.wmt_transformer.buckets import Buckets
 
-BEAMS, ALPHA = 4, 0.6
-CANDIDATES = 2 * BEAMS  # Each beam can end in one way only, so K of these go on.
+BEAMS = 4
+ALPHA = 0.6  # The exponent of the length penalty.
+# Each beam has only one extension that ends it, so at least K of the best 2K extensions go on.
+CANDIDATES = 2 * BEAMS
 
 
 class Decoder(Protocol):
-    steps: int  # For which its cache has slots.
+    """Runs the model one token at a time for the search, and keeps its cache."""
+
+    steps: int  # The number of steps for which the cache has slots.
 
     def step(
         self, tokens_BK: np.ndarray, position: int, visible_BKM: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each beam, the log-probabilities of its C likeliest next tokens, and their ids."""
+        """Returns the log-probabilities and the ids of each beam's C likeliest next tokens."""
 
     def resize(self, rows: np.ndarray, steps: int) -> None:
-        """Keeps only these sentences, and makes room for so many steps."""
+        """Keeps only the sentences in `rows`, and makes room in the cache for `steps` steps."""
 
 
 class Translation(NamedTuple):
-    ids: list[int]  # With the end, if it came to one.
-    score: float  # NaN if the model's outputs were.
+    """Holds the best translation of one sentence that has been found."""
+
+    ids: list[int]  # They include the end token, if the search reached one.
+    score: float  # It is NaN if the model's outputs were NaN.
 
 
 class _Live(NamedTuple):
-    """The beams that have not ended, the best first."""
+    """Holds each sentence's beams that have not ended, with the best first."""
 
-    sentence_B: np.ndarray  # Its row in the batch.
-    searching_B: np.ndarray  # If not, the row only fills the decoder's arrays.
-    ids_BKT: np.ndarray  # From the start token on.
-    slots_BKT: np.ndarray  # Which of a step's slots each of those is in.
-    scores_BK: np.ndarray
+    sentence_B: np.ndarray  # The sentence's row in the original batch.
+    searching_B: np.ndarray  # False for a row that is only kept to fill the decoder's arrays.
+    ids_BKT: np.ndarray  # The tokens so far, beginning with the start token.
+    slots_BKT: np.ndarray  # For each token, which of its step's K slots holds it.
+    scores_BK: np.ndarray  # The log-probability of each beam.
 
     def rows(self, rows: np.ndarray) -> "_Live":
         return _Live(*(array[rows] for array in self))
@@ -51,7 +60,11 @@ def length_penalty(tokens: int) -> float:
 def search(
     decoder: Decoder, is_sentence_B: np.ndarray, max_length: int, end: int, buckets: Buckets
 ) -> dict[int, Translation]:
-    """By row: the best hypothesis that ended, or else the best of `max_length - 1` tokens."""
+    """Returns the translation of each row that `is_sentence_B` marks, by row number.
+
+    That is the best hypothesis that reached the token `end`. If none did, it is the best one of
+    `max_length - 1` tokens.
+    """
     best = {row: Translation([], -np.inf) for row in np.flatnonzero(is_sentence_B).tolist()}
     live = _start(is_sentence_B)
     for position in range(max_length - 1):
@@ -74,6 +87,7 @@ def search(
 
 
 def _start(is_sentence_B: np.ndarray) -> _Live:
+    """Returns the beams before the first step, when each sentence has only one real beam."""
     ids_BK1 = np.zeros((len(is_sentence_B), BEAMS, 1), np.int32)
     scores_BK = np.full((len(is_sentence_B), BEAMS), -np.inf)
     scores_BK[:, 0] = 0
@@ -99,7 +113,11 @@ def _extend(
     end: int,
     best: dict[int, Translation],
 ) -> _Live:
-    """Of the C best extensions, those that end compete for `best`, and the first K others live."""
+    """Returns the beams after one more token, and records in `best` those that end.
+
+    Of a sentence's C best extensions, those that end compete for `best`, and the best K of the
+    others become its new beams.
+    """
     row_B1 = np.arange(len(next_BKC))[:, None]
     totals = (live.scores_BK[..., None] + log_probs_BKC).reshape(len(row_B1), -1)
     top_BC = np.argsort(-totals, axis=1, kind="stable")[:, :CANDIDATES]

@@ -1,4 +1,4 @@
-"""Corpus BLEU (Papineni et al., 2002) as sacreBLEU 1.3.1 has it by default."""
+"""Computes corpus BLEU (Papineni et al., 2002), as sacreBLEU 1.3.1 does by default."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,11 @@ from algoperf.errors import import_optional
 
 
 def corpus_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
-    """sacreBLEU counts. Its score would differ: it is now 0 where no word matches."""
+    """Returns the BLEU score of the translations, from 0 to 100.
+
+    The installed sacreBLEU only counts the n-grams. Its own score is not used, because newer
+    versions return 0 when no word matches, where version 1.3.1 smooths the counts.
+    """
     counter = import_optional("BLEU", "sacrebleu").BLEU(tokenize="13a", force=True)
     statistics = counter.corpus_score(hypotheses, [references])
     matches, totals = np.array(statistics.counts), np.array(statistics.totals)

@@ -1,4 +1,8 @@
-"""The eval of wmt in every framework: crop a batch, score its tokens, and translate it."""
+"""Evaluates `wmt` in any framework: it crops each batch, scores its tokens and translates it.
+
+In the names of arrays, B is the sentences, K the beams, C the candidates for the next token, and M
+the keys of attention: the source's tokens, or the slots of the decoder's cache.
+"""
 
 import abc
 import functools
@@ -16,17 +20,21 @@ from algoperf.workloads.wmt_transformer.task import NOT_FINITE, WmtTask
 
 
 class Translator(Workload):
-    """A framework gives four steps on the device. Their `state` has a row for each sentence."""
+    """Serves as the base class of the translation workloads, and runs their evals.
+
+    Each framework implements the four abstract methods, which run on the device. The decoding
+    `state` that they pass along has a row for each sentence.
+    """
 
     task: WmtTask
 
     @abc.abstractmethod
     def token_metrics(self, params: Any, batch: spec.Batch) -> dict[str, spec.Tensor]:
-        """The loss and the accuracy of each target, given those before it."""
+        """Returns each target token's loss and accuracy, given the true tokens before it."""
 
     @abc.abstractmethod
     def start_decoding(self, params: Any, inputs_BM: spec.Tensor, slots: int) -> Any:
-        """Encodes them, and makes an empty cache."""
+        """Encodes the source sentences, and returns a state whose cache has `slots` free slots."""
 
     @abc.abstractmethod
     def decode_step(
@@ -37,10 +45,11 @@ class Translator(Workload):
         positions_BK: spec.Tensor,
         visible_BKM: spec.Tensor,
     ) -> tuple[Any, spec.Tensor, spec.Tensor]:
-        """The new state, and what `beams.Decoder.step` returns."""
+        """Decodes a token, and returns the new state and the results of `beams.Decoder.step`."""
 
     @abc.abstractmethod
-    def resized(self, state: Any, rows: spec.Tensor, slots: int) -> Any: ...
+    def resized(self, state: Any, rows: spec.Tensor, slots: int) -> Any:
+        """Returns the state of only the sentences in `rows`, with its cache grown to `slots`."""
 
     @functools.cached_property
     def buckets(self) -> buckets.Buckets:
@@ -53,7 +62,7 @@ class Translator(Workload):
     def translate(
         self, params: Any, inputs_BM: np.ndarray, end: int = END
     ) -> dict[int, beams.Translation]:
-        """By row, for those that are not all padding."""
+        """Returns the translation of each row that is not all padding, by row number."""
         if not (is_sentence_B := np.count_nonzero(inputs_BM, axis=1) > 0).any():
             return {}
         decoder = _Decoder(self, self._backend, params, inputs_BM)
@@ -66,6 +75,10 @@ class Translator(Workload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, np.ndarray]:
+        """Returns the metrics of each token, and the translations and references for BLEU.
+
+        The work is done on a cropped batch, and the results are padded back to the full length.
+        """
         backend, (rows, full_length) = self._backend, batch["targets"].shape
         inputs, targets = (backend.to_host(batch[side]) for side in SIDES)
         used_length = np.flatnonzero((inputs | targets).any(axis=0)).max(initial=0) + 1
@@ -93,7 +106,7 @@ class Translator(Workload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> Any:
-        """Scores sentences of the full length, and decodes a step of them with a full cache."""
+        """Scores sentences of the full length, and decodes one step with a cache of full size."""
         inputs_BM = batch["inputs"]
         slots, beam_K = beams.BEAMS * inputs_BM.shape[1], np.zeros(beams.BEAMS, np.int32)
         teacher_forced = self.token_metrics(params, {side: batch[side] for side in SIDES})
@@ -105,13 +118,13 @@ class Translator(Workload):
 
 
 class _Decoder:
-    """Carries a search's arrays to the device and back."""
+    """Implements `beams.Decoder`, by copying the search's arrays to the device and back."""
 
     def __init__(
         self, model: Translator, backend: Backend, params: Any, inputs_BM: np.ndarray
     ) -> None:
         self._model, self._backend, self._params = model, backend, params
-        self.steps = inputs_BM.shape[1]  # A translation is about as long.
+        self.steps = inputs_BM.shape[1]  # A translation is about as long as its source.
         slots = beams.BEAMS * self.steps
         self._state = model.start_decoding(params, backend.from_host(inputs_BM), slots)
         backend.flush()
@@ -119,7 +132,7 @@ class _Decoder:
     def step(
         self, tokens_BK: np.ndarray, position: int, visible_BKM: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        # As an array, the position is no part of a compiled program.
+        # The position goes as an array, so that one compiled program serves all positions.
         arrays = tokens_BK, np.full_like(tokens_BK, position), visible_BKM
         self._state, log_probs_BKC, ids_BKC = self._model.decode_step(
             self._params, self._state, *map(self._backend.from_host, arrays)

@@ -1,6 +1,7 @@
-"""The Transformer (Vaswani et al., 2017) in JAX, with the benchmark's layer names.
+"""Implements the Transformer (Vaswani et al., 2017) in JAX, with the benchmark's layer names.
 
-B batch, L tokens, M keys, D width, F MLP width, N heads, S head size, V vocabulary, K beams.
+In the names of arrays, B is the batch, L the tokens, M the keys, D the model's width, F the MLP's
+width, N the heads, S the size of a head, V the vocabulary and K the beams.
 """
 
 import functools
@@ -23,32 +24,39 @@ from algoperf.workloads.wmt_transformer.task import LAYER_NORM_EPS, TransformerC
 
 _XAVIER = nn.initializers.xavier_uniform()
 
-KeysAndValues: TypeAlias = tuple[Array, ...]  # Both [B, M, N, S].
+KeysAndValues: TypeAlias = tuple[Array, ...]  # Both have the shape [B, M, N, S].
 
 
 class Context(NamedTuple):
-    """What all layers of a stack are given."""
+    """Holds the inputs that are the same for all layers of the encoder or the decoder."""
 
     forward_pass: Pass
-    own_BLM: Array  # What each token sees of its own side,
-    source_BLM: Array | None = None  # and of the source.
-    encoded_BMD: Array | None = None  # The source, unless its keys and values have been kept.
-    first_slot: Array | int = 0  # Of the tokens, in the cache.
+    own_BLM: Array  # The mask of self-attention.
+    source_BLM: Array | None = None  # The mask of cross-attention, which the encoder lacks.
+    encoded_BMD: Array | None = None  # The encoder's output, unless its keys and values are cached.
+    first_slot: Array | int = 0  # Where in the cache the keys and values of these tokens go.
 
 
 class AttentionCache(NamedTuple):
-    """What a decoder layer keeps between steps."""
+    """Holds the keys and values that a decoder layer keeps between the steps of a search."""
 
-    memory: KeysAndValues | None = None  # Of the source,
-    cache: KeysAndValues | None = None  # and of the tokens so far.
+    memory: KeysAndValues | None = None  # Those of the source, for cross-attention.
+    cache: KeysAndValues | None = None  # Those of the tokens so far, for self-attention.
 
 
 class Decoding(NamedTuple):
+    """Holds the decoder's state in a search: the source's mask, and each layer's cache."""
+
     source_B1M: Array
     layers: list[AttentionCache]
 
 
 class MultiHeadDotProductAttention(nn.Module):
+    """Attends to the source if `crosses`, and otherwise to the tokens' own side.
+
+    It also returns the keys and values, which a search passes back in as `cached`.
+    """
+
     config: TransformerConfig
     crosses: bool
 
@@ -79,7 +87,7 @@ class MultiHeadDotProductAttention(nn.Module):
             *kv,
             visible_BLM=context.source_BLM if self.crosses else context.own_BLM,
             scale=config.attention_scale,
-            # Since v0.6, the benchmark's JAX model drops none.
+            # The benchmark's JAX model applied dropout to these weights only under rules 0.5.
             drop=lambda weights: dropout(
                 self, weights, context.forward_pass.aux_dropout_rate or 0.0
             ),
@@ -88,6 +96,8 @@ class MultiHeadDotProductAttention(nn.Module):
 
 
 class MlpBlock(nn.Module):
+    """Applies a two-layer MLP to each token. Its second result is None, since it has no cache."""
+
     config: TransformerConfig
 
     @nn.compact
@@ -106,6 +116,8 @@ class MlpBlock(nn.Module):
 
 
 class Layer(nn.Module):
+    """Applies self-attention, cross-attention if it is in the decoder, and an MLP."""
+
     config: TransformerConfig
 
     @nn.compact
@@ -130,6 +142,8 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    """Runs the layers of the encoder or of the decoder."""
+
     config: TransformerConfig
     prefix: str
 
@@ -152,6 +166,11 @@ class Stack(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Returns the logits of each target token, given the source and the targets before it.
+
+    One embedding table serves the source, the targets and the output layer.
+    """
+
     config: TransformerConfig
     max_length: int
 
@@ -166,6 +185,7 @@ class Transformer(nn.Module):
     def teacher_forced(
         self, batch: spec.Batch, forward_pass: Pass
     ) -> tuple[Array, list[AttentionCache]]:
+        """Returns the logits for the batch's targets, and each decoder layer's keys and values."""
         context = Context(forward_pass, visible(batch, "inputs", "inputs"))
         x_BMD = self._embed(batch["inputs"], batch.get("inputs_position"))
         context = context._replace(
@@ -173,7 +193,8 @@ class Transformer(nn.Module):
             own_BLM=jnp.tril(visible(batch, "targets", "targets")),
             source_BLM=visible(batch, "targets", "inputs"),
         )
-        # Over the whole row, so that a packed sentence starts from the end of the one before.
+        # The whole row is shifted, so a packed sentence's first input is the end token of the
+        # sentence before it.
         shifted_BL = jnp.pad(batch["targets"][:, :-1], ((0, 0), (1, 0)))
         return self.decode(shifted_BL, batch.get("targets_position"), context, None)
 
@@ -197,16 +218,23 @@ class Transformer(nn.Module):
 
 
 def _by_rows(arrays: Any) -> Any:
-    """Left to the compiler, a state's layout could change, and each would be another program."""
+    """Shards the arrays over the devices by their first axis.
+
+    Left to the compiler, a state's layout could change, and each layout would be another program.
+    """
     return jax.lax.with_sharding_constraint(arrays, sharding("batch"))
 
 
 def _with_slots(cache: KeysAndValues | None, slots: int) -> KeysAndValues:
+    """Pads the cached keys and values with zeros, to `slots` slots."""
     assert cache is not None
     return tuple(jnp.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0))) for x in cache)
 
 
-class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is not one jit.
+# Translator's `example_metrics` replaces the jitted one, because the search runs on the host.
+class Workload(Translator, JaxWorkload):  # type: ignore[misc]
+    """Trains the Transformer on WMT in JAX."""
+
     output_layer = "shared_embedding"
     loss_fn = staticmethod(token_losses)
 
@@ -228,7 +256,8 @@ class Workload(Translator, JaxWorkload):  # type: ignore[misc]  # Its eval is no
 
     @jax.jit(static_argnums=(0, 3))
     def start_decoding(self, params: Any, inputs_BM: Array, slots: int) -> Decoding:
-        # One token is decoded for the sake of the memories. No beam is shown its slot.
+        # Decoding one token makes each layer compute the source's keys and values. That token's
+        # own keys and values are then zeroed.
         batch = {"inputs": inputs_BM, "targets": inputs_BM[:, :1]}
         _, layers = self._apply(params, "teacher_forced", batch, self._eval_pass)
         emptied = [

@@ -1,6 +1,10 @@
-"""The Transformer (Vaswani et al., 2017) in PyTorch.
+"""Implements the Transformer (Vaswani et al., 2017) in PyTorch.
 
-B batch, L tokens, M keys, D width, F MLP width, V vocabulary, K beams, X a key and a value.
+In the names of tensors, B is the batch, L the tokens, M the keys, D the model's width, F the MLP's
+width, V the vocabulary, K the beams, and X a key and a value side by side (2D).
+
+A layer's `memory` is its keys and values of the source. Its `cache` is those of the tokens that a
+search has decoded so far.
 """
 
 import functools
@@ -22,19 +26,21 @@ from algoperf.workloads.wmt_transformer.task import LAYER_NORM_EPS, TransformerC
 
 
 class Context(NamedTuple):
-    """What all layers of a stack are given."""
+    """Holds the inputs that are the same for all layers of the encoder or the decoder."""
 
-    own_BLM: Tensor  # What each token sees of its own side,
-    source_BLM: Tensor | None = None  # and of the source.
-    slots_L: Tensor | None = None  # Its place in the cache.
+    own_BLM: Tensor  # The mask of self-attention.
+    source_BLM: Tensor | None = None  # The mask of cross-attention, which the encoder lacks.
+    slots_L: Tensor | None = None  # Where in the cache the keys and values of these tokens go.
     rate: DropoutRate = 0.0
     attention_rate: DropoutRate = 0.0
 
 
 class Decoding(NamedTuple):
+    """Holds the decoder's state in a search: the source's mask, the memories and the caches."""
+
     source_B1M: Tensor
-    memories: list[Tensor]  # Each layer's keys and values of the source,
-    caches: list[Tensor]  # and of the tokens so far.
+    memories: list[Tensor]
+    caches: list[Tensor]
 
 
 def _linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
@@ -46,6 +52,8 @@ def _linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
 
 
 class Attention(nn.Module):
+    """Attends to the source if it is given a memory, and otherwise to the tokens' own side."""
+
     def __init__(self, config: TransformerConfig, crosses: bool) -> None:
         super().__init__()
         self.heads, self.scale, width = config.num_heads, config.attention_scale, config.emb_dim
@@ -74,6 +82,8 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
+    """Applies self-attention, cross-attention if it is in the decoder, and an MLP."""
+
     def __init__(self, config: TransformerConfig, decodes: bool) -> None:
         super().__init__()
         self.pre_ln, self.activation = config.pre_ln, getattr(torch, config.activation)
@@ -110,6 +120,8 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    """Runs the layers of the encoder or of the decoder."""
+
     def __init__(self, config: TransformerConfig, decodes: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Layer(config, decodes) for _ in range(config.num_layers))
@@ -131,12 +143,17 @@ class Stack(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Returns the logits of each target token, given the source and the targets before it.
+
+    One embedding table serves the source, the targets and the output layer.
+    """
+
     position_table: Tensor
 
     def __init__(self, config: TransformerConfig, max_length: int) -> None:
         super().__init__()
         self.shared_embedding = nn.Embedding(config.vocab_size, config.emb_dim)
-        # The benchmark's names have this second level.
+        # The benchmark's parameter names have this extra level, as in `encoder.encoder.layers`.
         self.encoder: Any = nn.ModuleDict({"encoder": Stack(config, decodes=False)})
         self.decoder: Any = nn.ModuleDict({"decoder": Stack(config, decodes=True)})
         table = torch.tensor(sinusoids(max_length, config.emb_dim))
@@ -147,13 +164,15 @@ class Transformer(nn.Module):
     ) -> Tensor:
         rates = {"rate": rate, "attention_rate": attention_rate}
         memories = self.encode(batch, **rates)
-        # Over the whole row, so that a packed sentence starts from the end of the one before.
+        # The whole row is shifted, so a packed sentence's first input is the end token of the
+        # sentence before it.
         shifted_BL = F.pad(batch["targets"][:, :-1], (1, 0))
         own_BLM = visible(batch, "targets", "targets").tril()
         context = Context(own_BLM, visible(batch, "targets", "inputs"), None, **rates)
         return self.decode(shifted_BL, batch.get("targets_position"), context, memories)
 
     def encode(self, batch: spec.Batch, **rates: Any) -> list[Tensor]:
+        """Encodes the source, and returns the memory of each decoder layer."""
         x_BLD = self._embed(batch["inputs"], batch.get("inputs_position"))
         x_BLD = self.encoder.encoder(x_BLD, Context(visible(batch, "inputs", "inputs"), **rates))
         return [layer.multihead_attn.kv_proj(x_BLD) for layer in self.decoder.decoder.layers]
@@ -169,7 +188,11 @@ class Transformer(nn.Module):
 
 
 def _in_eval(step: Callable[..., Any]) -> Callable[..., Any]:
-    """On the bare model, since shapes vary, and so does the number of each rank's steps."""
+    """Makes a step of decoding run without gradients, on the model without DDP or compilation.
+
+    Compilation does not suit it because its shapes vary, and DDP does not because the ranks take
+    different numbers of steps.
+    """
 
     @functools.wraps(step)
     def run(self: "Workload", params: nn.Module, *arguments: Any) -> Any:
@@ -184,6 +207,8 @@ def _in_eval(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Workload(Translator, PyTorchWorkload):
+    """Trains the Transformer on WMT in PyTorch."""
+
     output_layer = "shared_embedding"
     uses_dropout = True
     loss_fn = staticmethod(token_losses)
@@ -192,10 +217,11 @@ class Workload(Translator, PyTorchWorkload):
         return Transformer(self.task.model, self.task.max_length)
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
-        """Keeps the rate of attention a number if it can, since fused attention takes no tensor.
+        """Keeps attention's rate a number if it can, because fused attention takes no tensor.
 
-        Each number is another compiled program. So a trial's first rate stays a number, and a
-        schedule's others go as a tensor to attention that is not fused. XLA has no fused kernel.
+        Each new number would compile another program. So only a trial's first rate stays a number.
+        If a schedule changes the rate, it goes as a tensor, and attention is not fused. Under XLA
+        it is always a tensor, since XLA has no fused kernel.
         """
         backend, (rate, attention_rate) = self._backend, super()._as_arguments(rates)
         if isinstance(attention_rate, Tensor) and not backend.is_spmd:
@@ -213,7 +239,8 @@ class Workload(Translator, PyTorchWorkload):
     @_in_eval
     def start_decoding(self, params: Transformer, inputs_BM: Tensor, slots: int) -> Decoding:
         memories = params.encode({"inputs": inputs_BM})
-        caches = [F.pad(m[:, :1], (0, 0, 0, slots - 1)) for m in memories]  # None is seen as yet.
+        # A cache starts with arbitrary values, since each slot is masked until it has been written.
+        caches = [F.pad(memory[:, :1], (0, 0, 0, slots - 1)) for memory in memories]
         return Decoding((inputs_BM > 0)[:, None], memories, caches)
 
     @_in_eval

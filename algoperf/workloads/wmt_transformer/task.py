@@ -1,4 +1,4 @@
-"""The wmt workloads."""
+"""Defines the task, the model's config and the variants of `wmt`."""
 
 import functools
 import math
@@ -23,19 +23,21 @@ from algoperf.workloads.wmt_transformer import beams
 from algoperf.workloads.wmt_transformer.bleu import corpus_bleu
 
 LAYER_NORM_EPS = 1e-6
-NOT_FINITE = -1  # In place of the ids of a translation.
+NOT_FINITE = -1  # This replaces the ids of a translation whose score is NaN.
 
-_SHUFFLE_BUFFER_SIZE = 1024  # Of the benchmark's shuffle buffer.
-_WINDOWS_AT_ONCE = 1024
+_SHUFFLE_BUFFER_SIZE = 1024  # This is the benchmark's, in sentence pairs.
+_WINDOWS_AT_ONCE = 1024  # How many windows of pairs the packer handles together, for speed.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
+    """Holds the sizes and switches of the Transformer. The defaults are those of `wmt`."""
+
     vocab_size: int = wmt.VOCAB_SIZE
     emb_dim: int = 1024
     num_heads: int = 16
     mlp_dim: int = 1024
-    num_layers: int = 6  # Of the encoder, and of the decoder.
+    num_layers: int = 6  # The encoder and the decoder each have this many.
     pre_ln: bool = True
     attention_temp: float = 1.0
     activation: str = "relu"
@@ -44,11 +46,16 @@ class TransformerConfig:
     def __post_init__(self) -> None:
         require_positive(self, "emb_dim", "num_heads", "mlp_dim", "num_layers", "attention_temp")
         if self.vocab_size < beams.CANDIDATES:
-            raise ValueError(f"vocab_size must be at least {beams.CANDIDATES}")
+            raise ValueError(
+                f"vocab_size is {self.vocab_size}, but must be at least {beams.CANDIDATES}"
+            )
         if self.emb_dim % 2 or self.emb_dim % self.num_heads:
-            raise ValueError(f"emb_dim must be even, and a multiple of num_heads, {self.num_heads}")
+            raise ValueError(
+                f"emb_dim is {self.emb_dim}, but must be even, and a multiple of num_heads "
+                f"({self.num_heads})"
+            )
         if self.activation not in ("relu", "tanh"):
-            raise ValueError("activation must be relu or tanh")
+            raise ValueError(f"activation is {self.activation!r}, but must be relu or tanh")
 
     @property
     def attention_scale(self) -> float:
@@ -57,6 +64,8 @@ class TransformerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class WmtTask(Task):
+    """Packs WMT's sentence pairs into rows for training, and measures BLEU."""
+
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("translations", "references")
 
@@ -68,13 +77,13 @@ class WmtTask(Task):
     num_eval_train_examples: int | None = 3072
     eval_batch_size: int = 128
 
-    max_length: int = 256  # Of a row, and of a translation with its start token.
+    max_length: int = 256  # The most tokens in a row, and in a translation with its start token.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_metric(self, "bleu", "accuracy", "loss")
         if self.max_length < 2:
-            raise ValueError("max_length must be at least 2")
+            raise ValueError(f"max_length is {self.max_length}, but must be at least 2")
 
     def open_splits(self, data: DataOptions) -> Splits:
         return wmt.open_wmt(data, self.max_length, self.model.vocab_size)
@@ -84,10 +93,12 @@ class WmtTask(Task):
         return self.splits_from(functools.partial(wmt.fake_wmt, **sizes))
 
     def scored(self, held_out: Source) -> Source:
+        """Returns the pairs in which neither sentence is longer than `max_length`."""
         assert isinstance(held_out, WmtSource)
         return held_out.select(held_out.fitting())
 
     def eval_train(self, train: Source, count: int) -> Source:
+        """Returns the first `count` pairs that fit in a row to come out of the shuffle buffer."""
         assert isinstance(train, WmtSource)
         head = train.fitting()[: count + _SHUFFLE_BUFFER_SIZE]
         return train.select(
@@ -95,7 +106,10 @@ class WmtTask(Task):
         )
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
-        """A tighter packer would put more tokens in a step, and so change the benchmark."""
+        """Returns the training batches, with several pairs in a row as the benchmark packs them.
+
+        A tighter packing would put more tokens in each step, and so change the benchmark.
+        """
         assert isinstance(train, WmtSource)
         usable_pairs, row_length = train.fitting(), self.max_length
         epochs = Epochs(
@@ -108,7 +122,7 @@ class WmtTask(Task):
         return Stream(source=train.packed(), order=PackSampler(packs, batch_size, row_length))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
-        """By length, so that an eval can crop most of a batch's padding."""
+        """Returns eval batches sorted by length, so that most of their padding can be cropped."""
         assert isinstance(source, WmtSource)
         by_length = source.select(np.argsort(source.longest_sides(), kind="stable"))
         return super().eval_stream(by_length, batch_size, devices)
@@ -119,7 +133,7 @@ class WmtTask(Task):
             return {"bleu": math.nan}
 
         def text(ids: list[int]) -> str:
-            """Of ids with no end, the benchmark keeps only the first."""
+            """Decodes the ids before the end token, or like the benchmark one id if none ends."""
             return source.vocabulary.decode(ids[: ids.index(END) if END in ids else 1])
 
         texts = (list(map(text, rows[name].tolist())) for name in self.collected)
@@ -127,7 +141,11 @@ class WmtTask(Task):
 
 
 def visible(batch: spec.Batch, queries: str, keys: str) -> spec.Tensor:
-    """[B, L, M] in any framework: which tokens of one side those of a side may see."""
+    """Returns the attention mask [batch, queries, keys], in either framework.
+
+    `queries` and `keys` each name a side of the batch, "inputs" or "targets". Two tokens see each
+    other if neither is padding and, in a packed row, they belong to the same pair.
+    """
     both_real = (batch[queries] > 0)[:, :, None] & (batch[keys] > 0)[:, None]
     query_segments, key_segments = (batch.get(f"{side}_segmentation") for side in (queries, keys))
     if query_segments is None or key_segments is None:

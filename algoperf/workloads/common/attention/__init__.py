@@ -1,5 +1,5 @@
-"""What the transformers share."""
+"""Holds the attention and the position embeddings that the transformers share."""
 
-# The score of a key that may not be seen, as the benchmark has it. Unlike -inf, it lets a query
-# that sees no key attend to all alike.
+# The benchmark gives this attention score to a masked key. Unlike -inf, it lets a query whose keys
+# are all masked attend to all of them equally.
 HIDDEN = -1e10

@@ -1,4 +1,8 @@
-"""Multi-head attention in JAX. B batch, L queries, M keys, N heads, S head size."""
+"""Implements multi-head attention in JAX.
+
+In the names of arrays, B is the batch, L the queries, M the keys, N the heads and S the size of a
+head.
+"""
 
 from collections.abc import Callable
 
@@ -19,7 +23,11 @@ def attend(
     scale: float | Array | None = None,
     drop: Callable[[Array], Array] = lambda weights: weights,
 ) -> Array:
-    """The axes of `visible_BLM` broadcast. `scale` is 1 / sqrt(S) if unset."""
+    """Returns softmax(scale * q k^T) v for each head.
+
+    `visible_BLM` says which keys each query may attend to, and its axes broadcast. `scale` defaults
+    to 1 / sqrt(S). `drop` is applied to the attention weights, for dropout.
+    """
     q_BLNS = (q_BLNS * (q_BLNS.shape[-1] ** -0.5 if scale is None else scale)).astype(k_BMNS.dtype)
     scores_BNLM = jnp.einsum("blns,bmns->bnlm", q_BLNS, k_BMNS).astype(jnp.float32)
     if visible_BLM is not None:
@@ -39,7 +47,7 @@ def can_fuse(forward_pass: Pass, q_BLNS: Array, k_BMNS: Array) -> bool:
 def attend_fused(
     q_BLNS: Array, k_BMNS: Array, v_BMNS: Array, *, causal: bool = False, scale: float | None = None
 ) -> Array:
-    """Attends with cuDNN's kernel, which never stores the scores. It takes bfloat16."""
+    """Computes attention with cuDNN's kernel, which takes bfloat16 and never stores the scores."""
     return jax.nn.dot_product_attention(
         q_BLNS, k_BMNS, v_BMNS, scale=scale, is_causal=causal, implementation="cudnn"
     )

@@ -1,4 +1,8 @@
-"""Multi-head attention in PyTorch. B batch, L queries, M keys, D width, N heads, S head size."""
+"""Implements multi-head attention in PyTorch.
+
+In the names of tensors, B is the batch, L the queries, M the keys, D the model's width, N the heads
+and S the size of a head.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -19,19 +23,25 @@ def attend(
     scale: float | None = None,
     rate: DropoutRate = 0.0,
 ) -> Tensor:
-    """Give `visible_BLM`, whose axes broadcast, or `causal`. `scale` is 1 / sqrt(S) if unset."""
+    """Splits the inputs into heads, computes softmax(scale * q k^T) v, and joins the heads again.
+
+    To mask keys, either set `causal` or give `visible_BLM`, which says which keys each query may
+    attend to, and whose axes broadcast. `scale` defaults to 1 / sqrt(S). `rate` is the rate of
+    dropout on the attention weights.
+    """
     q_BNLS, k_BNMS, v_BNMS = (
         x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q_BLD, k_BMD, v_BMD)
     )
     bias = None
     if visible_BLM is not None:
-        # A query that sees no key attends to all alike. It does so by being 0 and seeing them all:
-        # CUDA's fused kernels round a row of HIDDEN so coarsely that its gradient can overflow.
+        # A query whose keys are all masked must attend to all of them equally. A row of HIDDEN
+        # would do that, but CUDA's fused kernels round it so coarsely that its gradient can
+        # overflow. So such a query is set to 0, and its keys are unmasked.
         sees_none_B1L1 = ~visible_BLM[:, None].any(-1, keepdim=True)
         q_BNLS = torch.where(sees_none_B1L1, 0, q_BNLS)
         bias = torch.where(visible_BLM[:, None] | sees_none_B1L1, 0, HIDDEN).to(q_BLD)
-    if isinstance(rate, Tensor):  # The fused kernels take only a number.
-        assert not causal, "With a tensor as the rate, give a mask."
+    if isinstance(rate, Tensor):  # The fused kernels accept only a number as the rate.
+        assert not causal, "When the dropout rate is a tensor, pass visible_BLM in place of causal."
         scores_BNLM = (q_BNLS * (q_BNLS.shape[-1] ** -0.5 if scale is None else scale)) @ k_BNMS.mT
         weights_BNLM = (scores_BNLM if bias is None else scores_BNLM + bias).softmax(-1)
         y_BNLS = dropout(weights_BNLM, rate) @ v_BNMS

@@ -1,1 +1,1 @@
-"""Image classification: the data sets, loss and metrics that the model families share."""
+"""Holds the data sets, loss and metrics that all image classifiers share."""

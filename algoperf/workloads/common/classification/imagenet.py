@@ -1,4 +1,4 @@
-"""ImageNet (ILSVRC 2012), with ImageNet-v2 as its test set."""
+"""Defines the task of classifying ImageNet (ILSVRC 2012), with ImageNet-v2 as its test set."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ TINY_INPUTS = {"center_crop_size": 32, "resize_size": 36}
 
 @dataclass(frozen=True, kw_only=True)
 class ImageNetTask(ImageTask):
+    """Holds the sizes of ImageNet's splits, and the settings of its crops and augmentation."""
+
     num_classes: int = 1000
     num_train_examples: int = 1_281_167
     num_validation_examples: int = 50_000

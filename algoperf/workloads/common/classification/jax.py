@@ -1,4 +1,7 @@
-"""Cross-entropy and accuracy in JAX. B is the batch, and K the classes."""
+"""Computes a classifier's cross-entropy and accuracy in JAX.
+
+In the names of arrays, B is the batch and K the classes.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ from algoperf.workloads.jax import JaxWorkload, masked_losses
 
 
 class Classifier(JaxWorkload):
+    """Serves as the base class of the JAX workloads that classify images."""
+
     task: ImageTask
 
     def example_inputs(self) -> Array:
@@ -22,7 +27,7 @@ class Classifier(JaxWorkload):
         mask_batch: Array | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Array]:
-        """Labels are integers [B] or distributions [B, K]."""
+        """Returns the cross-entropy. The labels are integers [B] or distributions [B, K]."""
         classes = logits_batch.shape[-1]
         is_soft = label_batch.ndim == logits_batch.ndim
         labels_BK = label_batch if is_soft else jax.nn.one_hot(label_batch, classes)

@@ -1,4 +1,7 @@
-"""Cross-entropy and accuracy in PyTorch. B is the batch, and K the classes."""
+"""Computes a classifier's cross-entropy and accuracy in PyTorch.
+
+In the names of tensors, B is the batch and K the classes.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,8 @@ from algoperf.workloads.pytorch import PyTorchWorkload, masked_losses
 
 
 class Classifier(PyTorchWorkload):
+    """Serves as the base class of the PyTorch workloads that classify images."""
+
     task: ImageTask
 
     def loss_fn(
@@ -19,7 +24,7 @@ class Classifier(PyTorchWorkload):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Labels are integers [B] or distributions [B, K]."""
+        """Returns the cross-entropy. The labels are integers [B] or distributions [B, K]."""
         loss_B = F.cross_entropy(
             logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
         )

@@ -1,4 +1,4 @@
-"""The image data sets that fit in memory."""
+"""Defines the image tasks that fit in memory: MNIST, Fashion-MNIST, digits and CIFAR-10."""
 
 import functools
 import gzip
@@ -28,7 +28,10 @@ def _rows(examples: Arrays, rows: slice | np.ndarray) -> Arrays:
 def _hold_out(
     train: Arrays, one_in: int, augment: Augment | None = None
 ) -> tuple[ArraySource, ArraySource]:
-    """The published train set as (train, validation), where validation is its end."""
+    """Splits a published training set into (train, validation).
+
+    The validation split is the last 1 / `one_in` of the examples.
+    """
     if (count := len(train["targets"])) < 2:
         raise UsageError("The train set needs at least 2 examples. Check --data_dir.")
     cut = count - max(1, count // one_in)
@@ -39,7 +42,10 @@ def _hold_out(
 def _from_records(
     root: Location, name: str, shape: tuple[int, int, int]
 ) -> tuple[Arrays, Arrays | None] | None:
-    """The train set and the test set. The reference's set-up puts them one folder down."""
+    """Reads (train, test) from tensorflow-datasets' files, or returns None if there are none.
+
+    It also looks one folder below `root`, which is where the reference's set-up puts them.
+    """
     folders = (root, root / {"mnist": "MNIST"}.get(name, name))
     if (dataset := next(filter(None, (tfds.find(f, name) for f in folders)), None)) is None:
         return None
@@ -49,13 +55,16 @@ def _from_records(
 
 @dataclass(frozen=True, kw_only=True)
 class MnistTask(ImageTask):
+    """Reads MNIST, and holds out the last sixth of its training set for validation."""
+
     image_shape = (28, 28, 1)
     title: ClassVar[str] = "MNIST"
     tfds_name: ClassVar[str] = "mnist"
     subfolders: ClassVar[tuple[str, ...]] = ("MNIST/raw", "MNIST", "mnist", ".")
     system_folder: ClassVar[Path | None] = None
     advice: ClassVar[str] = "Run `algoperf data prepare --mnist`"
-    # MNIST and Fashion-MNIST have the same file names. The number of zeros tells them apart.
+    # MNIST and Fashion-MNIST have the same file names, so they are told apart by the number of
+    # training examples with the label 0.
     first_class_count: ClassVar[int] = 5923
 
     num_classes: int = 10
@@ -84,6 +93,7 @@ class MnistTask(ImageTask):
         return Splits(train=train, validation=validation, test=test, unofficial=remarks)
 
     def _find_folder(self, data_dir: Location) -> Location:
+        """Returns the folder that holds the IDX files, or raises UsageError with advice."""
         candidates = [data_dir / name for name in self.subfolders]
         if self.system_folder and data_dir == Path(DEFAULT_DATA_DIR).expanduser():
             candidates.insert(-1, self.system_folder)
@@ -96,6 +106,8 @@ class MnistTask(ImageTask):
 
 @dataclass(frozen=True, kw_only=True)
 class FashionMnistTask(MnistTask):
+    """Reads Fashion-MNIST, which has the format and the sizes of MNIST."""
+
     pixel_unit = 255
     title = "Fashion-MNIST"
     tfds_name = "fashion_mnist"
@@ -112,7 +124,7 @@ class FashionMnistTask(MnistTask):
 
 @dataclass(frozen=True, kw_only=True)
 class DigitsTask(ImageTask):
-    """The UCI handwritten digits (Alpaydin and Kaynak, 1998) that come with scikit-learn."""
+    """Reads the UCI handwritten digits (Alpaydin and Kaynak, 1998) that come with scikit-learn."""
 
     image_shape = (8, 8, 1)
 
@@ -126,7 +138,7 @@ class DigitsTask(ImageTask):
 
     def open_splits(self, data: DataOptions) -> Splits:
         digits = self.check_examples(_read_digits(), "scikit-learn's digits")
-        # The file is in order of writer, so it is dealt out by one fixed shuffle.
+        # The file is sorted by writer, so it is shuffled, always in the same way, before the split.
         order = rng.permutation(rng.derive_seed("digits"), len(digits["targets"]))
         test, validation, train = (
             ArraySource(_rows(digits, rows)) for rows in np.split(order, [300, 600])
@@ -135,7 +147,7 @@ class DigitsTask(ImageTask):
 
 
 def _read_digits() -> Arrays:
-    # Read as a file, because importing scikit-learn takes longer than a trial on this data.
+    # The file is read directly, because importing scikit-learn takes longer than a whole trial.
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise UsageError("The digits data comes with scikit-learn: `pip install scikit-learn`.")
@@ -146,6 +158,8 @@ def _read_digits() -> Arrays:
 
 @dataclass(frozen=True, kw_only=True)
 class CifarTask(ImageTask):
+    """Reads CIFAR-10, and holds out the last tenth of its training set for validation."""
+
     image_shape = (32, 32, 3)
     pixel_unit = 255
 
@@ -162,7 +176,10 @@ class CifarTask(ImageTask):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.crop_size != 32 or not 0 <= self.padding_size <= 32:
-            raise ValueError("crop_size must be 32, and padding_size from 0 to 32")
+            raise ValueError(
+                f"crop_size is {self.crop_size} and padding_size is {self.padding_size}, but "
+                "crop_size must be 32, and padding_size from 0 to 32"
+            )
 
     def open_splits(self, data: DataOptions) -> Splits:
         data_dir = data.data_dir

@@ -1,4 +1,4 @@
-"""The task of labelling images."""
+"""Defines what all tasks of image classification have in common."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,10 +17,15 @@ FAKE_IMAGES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask(Task):
-    """Sources give 'inputs' as uint8 [height, width, channels], and 'targets' as integers."""
+    """Serves as the base class of the tasks that classify images.
+
+    Its sources give "inputs" as uint8 [height, width, channels], and "targets" as integers. The
+    images are normalised on the device.
+    """
 
     image_shape: ClassVar[tuple[int, int, int]]
-    pixel_unit: ClassVar[int] = 1  # 255 where train_mean and train_stddev are for pixels in 0..1.
+    # The factor on train_mean and train_stddev. It is 255 if they are given for pixels in 0..1.
+    pixel_unit: ClassVar[int] = 1
 
     target_metric_name: str = "accuracy"
     higher_is_better: bool = True
@@ -34,7 +39,10 @@ class ImageTask(Task):
         require_positive(self, "num_classes", "train_stddev")
         require_metric(self, "accuracy", "loss")
         if {np.size(self.train_mean), np.size(self.train_stddev)} - {1, self.input_shape[-1]}:
-            raise ValueError("train_mean and train_stddev need one value, or one for each channel")
+            raise ValueError(
+                f"train_mean is {self.train_mean} and train_stddev is {self.train_stddev}, but "
+                "they need one value, or one for each channel"
+            )
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -52,7 +60,10 @@ class ImageTask(Task):
         return self.splits_from(self._fake)
 
     def _fake(self, split: str, count: int) -> Source:
-        """A few images of noise, repeated. Splits share none, so there is nothing to learn."""
+        """Returns a few images of noise with random labels, repeated to `count` examples.
+
+        The splits share no images, so what a model learns from one is of no use on another.
+        """
         values = FAKE_IMAGES * int(np.prod(self.input_shape))
         noise = rng.hashes(rng.derive_seed("fake", split), np.arange(values // 8))
         images = noise.astype("<u8").view(np.uint8).reshape(FAKE_IMAGES, *self.input_shape)
@@ -62,6 +73,7 @@ class ImageTask(Task):
         return Selection(pool, np.arange(count) % FAKE_IMAGES)
 
     def check_examples(self, examples: Arrays, origin: object) -> Arrays:
+        """Returns the examples, or raises UsageError if their shape or labels do not fit."""
         shape, labels = examples["inputs"].shape[1:], examples["targets"]
         if shape != self.input_shape:
             raise UsageError(

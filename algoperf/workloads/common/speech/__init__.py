@@ -1,1 +1,1 @@
-"""What the two LibriSpeech workloads share: the task, the features, some layers and the loss."""
+"""Holds what the two LibriSpeech workloads share: the task, features, some layers and the loss."""

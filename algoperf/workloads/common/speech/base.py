@@ -1,4 +1,4 @@
-"""What a LibriSpeech workload is in either framework."""
+"""Defines the part of a LibriSpeech workload that is the same in both frameworks."""
 
 from dataclasses import replace
 
@@ -8,6 +8,8 @@ from algoperf.workloads.common.speech.task import SpeechTask
 
 
 class SpeechWorkload(Workload):
+    """Serves as the base class of the speech workloads, and passes on their tokenizer's path."""
+
     task: SpeechTask
 
     def __init__(
@@ -18,7 +20,7 @@ class SpeechWorkload(Workload):
         tokenizer_vocab_path: str | None = None,
         use_specaug: bool = True,
     ) -> None:
-        """The keywords are those of the reference's classes."""
+        """Takes `tokenizer_vocab_path` and `use_specaug` as the reference's classes do."""
         task = task or self.task
         if not use_specaug:
             task = replace(task, model=replace(task.model, use_specaug=False))

@@ -1,6 +1,9 @@
-"""From samples to log-mel features, and SpecAugment. `xp` is `torch` or `jax.numpy`.
+"""Computes log-mel features from audio, and applies SpecAugment (Park et al., 2019) to them.
 
-B batch, N samples, T frames, W samples of a frame, K frequencies, F mel bands, M masks.
+The code serves both frameworks: `xp` is `torch` or `jax.numpy`.
+
+In the names of arrays, B is the batch, N the audio samples, T the frames, W the samples of one
+frame, K the frequencies, F the mel bands and M the masks.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,7 +16,7 @@ from algoperf.spec import Tensor
 from algoperf.workloads.common.speech import mel_statistics
 
 BANDS = 80
-HOP, WINDOW, FFT_SIZE = 160, 400, 512
+HOP, WINDOW, FFT_SIZE = 160, 400, 512  # All are in samples.
 
 _PRE_EMPHASIS, _FLOOR = 0.97, 1e-5
 _LOWEST_HZ, _HIGHEST_HZ = 125, 7600
@@ -21,11 +24,16 @@ _TIME_MASK_SHARE, _FREQUENCY_MASK_BANDS = 0.05, 27
 
 
 def frame_count(samples: int) -> int:
-    """The benchmark cuts frames that are one sample longer than the window."""
+    """Returns the number of frames in so many samples.
+
+    As in the benchmark, a frame needs one sample more than the window.
+    """
     return (samples - WINDOW - 1) // HOP + 1
 
 
 def constants() -> dict[str, np.ndarray]:
+    """Returns the arrays that `log_mel` needs: the window, the filters and the statistics."""
+
     def mel(hertz: float | np.ndarray) -> np.ndarray:
         return 1127 * np.log1p(hertz / 700)
 
@@ -52,13 +60,14 @@ def log_mel(
     paddings_BN: Tensor,
     power: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The features and their paddings. Padded frames are not 0, but the features of silence.
+    """Returns the normalised log-mel features, and the padding of each frame.
 
-    `given` has the `constants`, and `power` may take the place of the squared FFT.
+    `tables` holds the `constants` as the framework's arrays. `power` can replace `power_spectrum`.
+    A padded frame is not 0, but has the features of silence.
     """
     (B, N), half_hop = audio_BN.shape, HOP // 2
     T, x_BN = frame_count(N), audio_BN * (1 - paddings_BN) / 32768
-    # A frame is five half hops, so slices make all of them, and no gather is needed.
+    # A frame is five half hops long, so five strided slices make all frames, without a gather.
     halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, half_hop)
     x_BTW = xp.concatenate(
         [halves[:, n : n + 2 * T : 2] for n in range(WINDOW // half_hop)], axis=-1
@@ -73,7 +82,11 @@ def log_mel(
 def spec_augment(
     xp: ModuleType, x_BTF: Tensor, paddings_BT: Tensor, time_draws: Tensor, frequency_draws: Tensor
 ) -> Tensor:
-    """Zeroes runs of frames and of bands. The draws are uniform, [2, B, M]: widths and starts."""
+    """Zeroes random runs of frames, and random runs of mel bands.
+
+    Both sets of draws are uniform in [0, 1) and have the shape [2, B, M]. The first half decides
+    the masks' widths, and the second their starts.
+    """
     valid_B1 = (1 - paddings_BT).sum(1)[:, None]
     frames_BT = _is_masked(xp, paddings_BT[0], valid_B1, _TIME_MASK_SHARE * valid_B1, *time_draws)
     bands_BF = _is_masked(xp, x_BTF[0, 0], BANDS, _FREQUENCY_MASK_BANDS, *frequency_draws)
@@ -88,6 +101,10 @@ def _is_masked(
     width_draws_BM: Tensor,
     start_draws_BM: Tensor,
 ) -> Tensor:
+    """Returns, for each example, which positions along an axis lie under one of its masks.
+
+    `axis` is any vector as long as that axis. The masks lie within its first `size` positions.
+    """
     widths_BM = xp.floor(widest * width_draws_BM)
     starts_BM = xp.floor((size - widths_BM + 1) * start_draws_BM)
     offsets = xp.ones_like(axis).cumsum(0) - 1 - starts_BM[..., None]

@@ -1,4 +1,7 @@
-"""The CTC loss and the eval in JAX. B batch, T frames, V vocabulary, L tokens."""
+"""Computes the CTC loss and the eval outputs of the speech models in JAX.
+
+In the names of arrays, B is the batch, T the frames and L the target tokens.
+"""
 
 import jax.numpy as jnp
 import optax
@@ -13,13 +16,15 @@ from algoperf.workloads.jax import JaxWorkload, Pass
 
 
 class Recogniser(SpeechWorkload, JaxWorkload):
+    """Serves as the base class of the JAX workloads that recognise speech."""
+
     output_layer = "Dense_0"
 
     def example_inputs(self) -> Pair:
         return (jnp.zeros((1, SAMPLES_PER_OUTPUT)),) * 2
 
     def pass_for_mode(self, mode: spec.ForwardPassMode, update_batch_norm: bool) -> Pass:
-        """The benchmark's speech models train if either argument suggests it."""
+        """Follows the benchmark, whose speech models also train if `update_batch_norm` is set."""
         training = mode is spec.ForwardPassMode.TRAIN or update_batch_norm
         return Pass(training=training, use_running_average=not training)
 
@@ -30,7 +35,7 @@ class Recogniser(SpeechWorkload, JaxWorkload):
         mask_batch: Array | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Array]:
-        """It counts tokens, and as in the benchmark there is no smoothing."""
+        """Returns the CTC loss. It counts tokens and, like the benchmark, ignores smoothing."""
         ids_BL, id_paddings_BL = label_batch
         loss_B = optax.ctc_loss(*logits_batch, ids_BL.astype(int), id_paddings_BL, blank_id=BLANK)
         tokens_B = (1 - id_paddings_BL).sum(1)
@@ -40,6 +45,10 @@ class Recogniser(SpeechWorkload, JaxWorkload):
         return {"summed": loss_B.sum(), "n_valid_examples": count, "per_example": loss_B}
 
     def _output_metrics(self, outputs: Pair, batch: spec.Batch) -> dict[str, Array]:
+        """Returns the rows from which `SpeechTask.split_metrics` computes the error rates.
+
+        "best" is the likeliest id of each frame, padded so that all batches have the same width.
+        """
         best_BT = jnp.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
         pad_widths = (0, 0), (0, self.task.max_outputs - best_BT.shape[1])
         ids_BL, id_paddings_BL = batch["targets"]

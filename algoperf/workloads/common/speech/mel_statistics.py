@@ -1,4 +1,4 @@
-"""The benchmark's mean and standard deviation of each log-mel feature."""
+"""Holds the mean and standard deviation by which the benchmark normalises each mel band."""
 
 # fmt: off
 MEAN = (

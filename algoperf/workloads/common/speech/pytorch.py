@@ -1,4 +1,8 @@
-"""The CTC loss and the eval in PyTorch. B batch, T frames, V vocabulary, L tokens, S states."""
+"""Computes the CTC loss and the eval outputs of the speech models in PyTorch.
+
+In the names of tensors, B is the batch, T the frames, V the vocabulary, L the target tokens and S
+the 2L + 1 states of CTC.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +15,21 @@ from algoperf.workloads.common.speech.layers.pytorch import Pair, recur
 from algoperf.workloads.common.speech.wer import BLANK
 from algoperf.workloads.pytorch import PyTorchWorkload
 
-_NEVER = -1e30  # As a log-probability. Unlike -inf, it leaves gradients finite.
+# This stands for the logarithm of a probability of 0. Unlike -inf, it leaves gradients finite.
+_NEVER = -1e30
 
 
 def fused_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: Tensor) -> Tensor:
+    """Returns each example's CTC loss, from PyTorch's own kernel."""
     return F.ctc_loss(log_p_BTV.transpose(0, 1), ids_BL, frames_B, tokens_B, BLANK, "none")
 
 
 def stepwise_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: Tensor) -> Tensor:
-    """The forward algorithm (Graves et al., 2006), over the ids with a blank around each."""
+    """Returns each example's CTC loss, by the forward algorithm (Graves et al., 2006).
+
+    The states are the target ids with a blank before, between and after them. `alpha` is the
+    log-probability of all paths that are in a state at a frame.
+    """
     ids_BS = F.pad(F.pad(ids_BL[..., None], (1, 0), value=BLANK).flatten(1), (0, 1), value=BLANK)
     (B, T, _), states_S = log_p_BTV.shape, torch.arange(ids_BS.shape[1], device=ids_BS.device)
     log_p_TBS = log_p_BTV.gather(2, ids_BS[:, None].expand(-1, T, -1)).transpose(0, 1)
@@ -33,6 +43,7 @@ def stepwise_ctc(log_p_BTV: Tensor, ids_BL: Tensor, frames_B: Tensor, tokens_B: 
 
 
 def _ctc_step(alpha_BS: Tensor, log_p_BS: Tensor, skip_BS: Tensor) -> Tensor:
+    """Advances `alpha` by a frame, in which a path stays, moves on, or skips a blank."""
     paths = alpha_BS, _shifted(alpha_BS, 1, _NEVER), _shifted(alpha_BS, 2, _NEVER) + skip_BS
     return torch.stack(paths).logsumexp(0) + log_p_BS
 
@@ -41,15 +52,21 @@ def _shifted(x_BS: Tensor, by: int, value: float) -> Tensor:
     return F.pad(x_BS[:, :-by], (by, 0), value=value)
 
 
-@torch.compiler.disable  # The one has shapes that depend on data, and the other would be unrolled.
+# The fused loss has shapes that depend on the data, and a compiler would unroll the stepwise one.
+@torch.compiler.disable
 def _ctc(log_p_BTV: Tensor, *ids_and_counts: Tensor) -> Tensor:
-    """The fused kernel would run on the host for XLA, and on CUDA its gradient does not repeat."""
+    """Returns the CTC loss from the fused kernel where that is suitable, or else step by step.
+
+    Under XLA the fused kernel would run on the host, and on CUDA its gradient is not deterministic.
+    """
     must_be_deterministic = log_p_BTV.is_cuda and torch.are_deterministic_algorithms_enabled()
     ctc = stepwise_ctc if must_be_deterministic or log_p_BTV.device.type == "xla" else fused_ctc
     return ctc(log_p_BTV, *ids_and_counts)
 
 
 class Recogniser(SpeechWorkload, PyTorchWorkload):
+    """Serves as the base class of the PyTorch workloads that recognise speech."""
+
     output_layer = "lin"
     uses_dropout = True
 
@@ -60,7 +77,7 @@ class Recogniser(SpeechWorkload, PyTorchWorkload):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """It counts tokens, and as in the benchmark there is no smoothing."""
+        """Returns the CTC loss. It counts tokens and, like the benchmark, ignores smoothing."""
         (ids_BL, id_paddings_BL), (logits_BTV, paddings_BT) = label_batch, logits_batch
         frames_B, tokens_B = (1 - paddings_BT).sum(1), (1 - id_paddings_BL).sum(1)
         whole_numbers = (x.long() for x in (ids_BL, frames_B, tokens_B))
@@ -78,7 +95,12 @@ class Recogniser(SpeechWorkload, PyTorchWorkload):
         batch: spec.Batch,
         rng: spec.RandomState,
     ) -> dict[str, Tensor]:
-        # Uncompiled: an eval's many lengths would use up the recompilations that training needs.
+        """Returns the rows from which `SpeechTask.split_metrics` computes the error rates.
+
+        "best" is the likeliest id of each frame, padded so that all batches have the same width.
+        """
+        # The model and the loss run uncompiled here, because an eval's many lengths would use up
+        # the recompilations that training needs.
         outputs = self._eval_logits(unwrap_module(params), model_state, batch, rng)
         best_BT = torch.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
         ids_BL, id_paddings_BL = batch["targets"]

@@ -1,4 +1,4 @@
-"""The data and the metrics of the LibriSpeech workloads."""
+"""Defines the data and the metrics of the LibriSpeech workloads."""
 
 import functools
 import math
@@ -29,6 +29,8 @@ TINY = {"encoder_dim": 8, "max_samples": 8 * SAMPLES_PER_OUTPUT, "max_tokens": 4
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechConfig:
+    """Holds the sizes and the SpecAugment settings that both speech models have."""
+
     vocab_size: int = librispeech.VOCAB_SIZE
     encoder_dim: int = 512
     use_specaug: bool = True
@@ -44,11 +46,14 @@ class SpeechConfig:
 
     @property
     def mask_counts(self) -> tuple[int, ...]:
+        """Returns SpecAugment's numbers of time masks and frequency masks, or () if it is off."""
         return (self.time_mask_count, self.freq_mask_count) if self.use_specaug else ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechTask(Task):
+    """Reads LibriSpeech, and measures the CTC loss and the word error rate."""
+
     default_dropout_rate = default_aux_dropout_rate = 0.1
     collected = ("loss", "best", "ids", "tokens")
 
@@ -62,7 +67,9 @@ class SpeechTask(Task):
 
     max_samples: int = librispeech.MAX_SAMPLES
     max_tokens: int = librispeech.MAX_TOKENS
-    eval_length_buckets: int = 10  # JAX and XLA compile an eval for each that occurs.
+    # The number of lengths to which eval batches are cropped. JAX and XLA compile one program for
+    # each length that occurs.
+    eval_length_buckets: int = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,9 +89,10 @@ class SpeechTask(Task):
         return self.splits_from(functools.partial(librispeech.fake_utterances, **sizes))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
-        """The longest come first, and each batch loses the padding that no row of it needs.
+        """Returns eval batches with the longest utterances first, each cropped to a bucket.
 
-        Valid frames have the same outputs as long as one whole output frame of padding is left.
+        Cropping does not change the outputs of the real frames, as long as it leaves the samples of
+        one whole output frame as padding.
         """
         assert isinstance(source, LibriSpeechSource)
         source = source.select(np.argsort(-source.lengths(), kind="stable"))
@@ -112,6 +120,7 @@ class SpeechTask(Task):
 
     @property
     def max_outputs(self) -> int:
+        """Returns the number of frames that a model outputs for the longest input."""
         return self.max_samples // SAMPLES_PER_OUTPUT
 
     @property

@@ -1,4 +1,4 @@
-"""Greedy CTC decoding, and the word error rate."""
+"""Decodes CTC outputs greedily, and computes the word error rate."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,15 +8,16 @@ BLANK = 0
 
 
 def collapsed(best_T: np.ndarray) -> list[int]:
-    """What the likeliest id of each frame spells: runs are merged, and then blanks dropped."""
+    """Turns each frame's likeliest id into tokens, by merging repeats and then dropping blanks."""
     is_new_T = np.diff(best_T, prepend=BLANK) != 0
     return best_T[is_new_T & (best_T != BLANK)].tolist()
 
 
 def benchmark_words(text: str) -> list[str]:
-    """The benchmark splits the printed form of a TensorFlow string, and its targets assume that.
+    """Splits a text into words as the benchmark does, with the quirk that its targets assume.
 
-    So two more words always match, and the first and the last word carry a quotation mark.
+    The benchmark splits the printed form of a TensorFlow string. So two extra words always match,
+    and the first and the last word carry a quotation mark.
     """
     return f"tf.Tensor({text.encode()!r}, shape=(), dtype=string)".split()
 
@@ -24,15 +25,17 @@ def benchmark_words(text: str) -> list[str]:
 def error_rate(
     hypotheses: Sequence[str], references: Sequence[str], split: Callable[[str], list[str]]
 ) -> float:
-    """All edits over all of the references' words."""
+    """Returns the total number of word edits, divided by the total words of the references."""
     pairs = [(split(h), split(r)) for h, r in zip(hypotheses, references, strict=True)]
     return sum(edit_distance(*pair) for pair in pairs) / max(1, sum(len(r) for _, r in pairs))
 
 
 def edit_distance(hypothesis: Sequence[str], reference: Sequence[str]) -> int:
-    """Levenshtein's, by Myers' method, in a tenth of the time that the table takes in Python.
+    """Returns the Levenshtein distance between two sequences of words.
 
-    A column of that table is held as two sets of bits: where it rises, and where it falls.
+    It uses Myers' bit-vector method, which takes a tenth of the time that filling the usual table
+    takes in Python. A column of that table is held as two sets of bits: the rows where its value
+    rises by 1, and those where it falls by 1.
     """
     places: dict[str, int] = {}
     for place, word in enumerate(reference):

@@ -1,1 +1,1 @@
-"""The layers that Conformer and DeepSpeech have in common."""
+"""Holds the layers that Conformer and DeepSpeech have in common."""

@@ -1,4 +1,9 @@
-"""B batch, N samples, T frames, F bands, D width. `valid` is 1 on data, and 0 on padding."""
+"""Implements the layers that both speech models use, in JAX.
+
+In the names of arrays, B is the batch, N the audio samples, T the frames, W the samples of one
+frame, F the mel bands and D the model's width. `valid` is 1 on data and 0 on padding, and
+`paddings` is the opposite.
+"""
 
 import contextlib
 import functools
@@ -30,7 +35,10 @@ def dense(width: int, forward_pass: Pass) -> nn.Dense:
 
 
 def _power_on_each_device(x_BTW: Array) -> Array:
-    """Has each device transform its own rows. XLA would gather the whole batch for an FFT."""
+    """Returns the power spectrum, with each device transforming only its own rows.
+
+    Left to itself, XLA would gather the whole batch for an FFT.
+    """
     power = functools.partial(features.power_spectrum, jnp)
     mesh = jax.typeof(x_BTW).sharding.mesh
     if mesh.auto_axes == ("batch",) and len(x_BTW) % mesh.size == 0:
@@ -39,7 +47,10 @@ def _power_on_each_device(x_BTW: Array) -> Array:
 
 
 class FrontEnd(nn.Module):
-    """It computes in float32 under any precision, since a spectrum has a wide range."""
+    """Turns audio into log-mel features, and applies SpecAugment in training.
+
+    It computes in float32 under any precision, because a spectrum has a wide range.
+    """
 
     config: SpeechConfig
 
@@ -56,7 +67,7 @@ class FrontEnd(nn.Module):
 
 
 class Subsample(nn.Module):
-    """To a quarter of the frames."""
+    """Reduces the frames to a quarter with two strided convolutions, then projects to `width`."""
 
     width: int
     activation: Activation
@@ -74,13 +85,18 @@ class Subsample(nn.Module):
 
 
 def _rescaled(module: nn.Module, centred_BTD: Array, variance: Array, eps: float) -> Array:
-    """The gain is 1 + scale, so weight decay pulls that to 1."""
+    """Divides centred values by their standard deviation, and applies a learnt gain and bias.
+
+    The gain is 1 + scale, so weight decay pulls it towards 1.
+    """
     shape = centred_BTD.shape[-1:]
     scale_D, bias_D = (module.param(n, nn.initializers.zeros, shape) for n in ("scale", "bias"))
     return centred_BTD * jax.lax.rsqrt(variance + eps) * (1 + scale_D) + bias_D
 
 
 class LayerNorm(nn.Module):
+    """Normalises each frame over its features, in float32."""
+
     @nn.compact
     def __call__(self, x_BTD: Array) -> Array:
         centred_BTD = x_BTD - x_BTD.mean(-1, jnp.float32, keepdims=True)
@@ -89,7 +105,10 @@ class LayerNorm(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Over the valid frames of the batch. Under pmap, that is a device's unless `over_devices`."""
+    """Normalises each feature over the frames of the batch that are not padding.
+
+    Under `pmap`, each device uses only its own examples, unless `over_devices` is set.
+    """
 
     over_devices: bool
 
@@ -106,6 +125,7 @@ class BatchNorm(nn.Module):
         return _rescaled(self, x_BTD - mean_D, var_D, BATCH_NORM_EPS) * valid_BT1
 
     def _mean(self, x_BTD: Array, valid_BT1: Array) -> Array:
+        """Returns each feature's mean over the frames that are not padding."""
         totals = (x_BTD * valid_BT1).sum((0, 1)), valid_BT1.sum()
         if self.over_devices:
             with contextlib.suppress(NameError):  # Outside pmap, the batch is whole already.

@@ -1,4 +1,9 @@
-"""B batch, N samples, T frames, F bands, D width. `valid` is 1 on data, and 0 on padding."""
+"""Implements the layers that both speech models use, in PyTorch.
+
+In the names of tensors, B is the batch, N the audio samples, T the frames, W the samples of one
+frame, K the frequencies, F the mel bands and D the model's width. `valid` is 1 on data and 0 on
+padding, and `paddings` is the opposite.
+"""
 
 import math
 from collections.abc import Callable
@@ -29,7 +34,10 @@ def dense(inputs: int, outputs: int) -> nn.Linear:
 
 
 def recur(step: Callable[..., Tensor], state: Tensor, xs: Tensor, fixed: Tensor) -> Tensor:
-    """Stacks each `state = step(state, x, fixed)`. The step may use no other tensors."""
+    """Runs `state = step(state, x, fixed)` for each x in `xs`, and returns the stacked states.
+
+    Under XLA this becomes one loop in the program, so `step` may use no tensors but its arguments.
+    """
     if xs.device.type == "xla":
         from algoperf.workloads.common.speech.layers.xla import Recurrence
 
@@ -38,9 +46,10 @@ def recur(step: Callable[..., Tensor], state: Tensor, xs: Tensor, fixed: Tensor)
 
 
 def power_by_products(x_BTW: Tensor) -> Tensor:
-    """For torch_xla, which has no FFT.
+    """Returns the power spectrum by matrix products, for torch_xla, which has no FFT.
 
-    A TPU rounds each factor to 8 bits, which would drown the quiet bands. So both are split in two.
+    A TPU rounds each factor to 8 bits, which would drown the quiet bands. So each factor is split
+    into its top bits and a remainder, and three of the four partial products are added.
     """
 
     def top_bits(x: Tensor) -> Tensor:
@@ -55,7 +64,10 @@ def power_by_products(x_BTW: Tensor) -> Tensor:
 
 
 class FrontEnd(nn.Module):
-    """It computes in float32 under any precision, since a spectrum has a wide range."""
+    """Turns audio into log-mel features, and applies SpecAugment in training.
+
+    It computes in float32 under any precision, because a spectrum has a wide range.
+    """
 
     def __init__(self, config: SpeechConfig) -> None:
         super().__init__()
@@ -76,7 +88,7 @@ class FrontEnd(nn.Module):
 
 
 class Halving(nn.Module):
-    """A 3 x 3 convolution of stride 2, padded as TensorFlow's "SAME" does it."""
+    """Applies a 3 x 3 convolution of stride 2, with TensorFlow's "SAME" padding."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
@@ -89,7 +101,10 @@ class Halving(nn.Module):
 
 
 class Subsample(nn.Module):
-    """To a quarter of the frames. The two models have different names for its dense layer."""
+    """Reduces the frames to a quarter with two strided convolutions, then projects to `width`.
+
+    The benchmark's two models give that projection different names, hence `dense_name`.
+    """
 
     def __init__(self, width: int, activation: Activation, dense_name: str) -> None:
         super().__init__()
@@ -106,7 +121,10 @@ class Subsample(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Its gain is 1 + scale, so weight decay pulls that to 1."""
+    """Normalises each frame over its features, in float32.
+
+    The gain is 1 + scale, so weight decay pulls it towards 1.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -119,9 +137,10 @@ class LayerNorm(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Over the valid frames of this rank's examples, or if `over_ranks` of all ranks' examples.
+    """Normalises each feature over the frames of the batch that are not padding.
 
-    Either way the running statistics are the mean of the ranks', so there is one model to judge.
+    Each rank uses only its own examples, unless `over_ranks` is set. Either way, the running
+    statistics are averaged over the ranks, so that all ranks evaluate the same model.
     """
 
     running_mean: Tensor
@@ -147,12 +166,14 @@ class BatchNorm(nn.Module):
         return ((x_BTD - mean_D) * gain_D + self.bias) * valid_BT1
 
     def _mean(self, x_BTD: Tensor, valid_BT1: Tensor) -> Tensor:
+        """Returns each feature's mean over the frames that are not padding."""
         totals = torch.cat([(x_BTD * valid_BT1).sum((0, 1)), valid_BT1.sum((0, 1))])
         if self.over_ranks:
             totals = _mean_over_ranks(totals)
         return totals[:-1] / totals[-1]
 
     def _track(self, statistics_2D: Tensor) -> None:
+        """Moves the running statistics towards the batch's mean and variance, which are stacked."""
         if not self.over_ranks:
             statistics_2D = _mean_over_ranks(statistics_2D)
         self.running_mean.add_(self.momentum * (statistics_2D[0] - self.running_mean))
@@ -165,6 +186,8 @@ def _mean_over_ranks(x: Tensor) -> Tensor:
 
 
 class _MeanOverRanks(torch.autograd.Function):
+    """Averages a tensor over all ranks, and does the same to its gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         share = x / dist.get_world_size()

@@ -1,6 +1,7 @@
-"""A recurrence as one loop of an XLA program. Unrolled, 20 frames take half a minute to compile.
+"""Runs a recurrence as one loop of an XLA program.
 
-torch_xla's public `scan` needs JAX under SPMD, and would keep a copy of `fixed` for each frame.
+Unrolled, 20 frames take half a minute to compile. torch_xla's public `scan` does not serve, because
+it needs JAX under SPMD, and would keep a copy of `fixed` for each frame.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,11 @@ from torch_xla.experimental.scan import _scan_impl_pytree as loop
 
 
 class Recurrence(torch.autograd.Function):
-    """`fixed` goes round with the state, or all that led to it would be computed in the loop."""
+    """Implements `recur` for XLA, as one loop forwards and one backwards.
+
+    `fixed` is carried through the loop beside the state. Otherwise XLA would compute everything
+    that led to it inside the loop. A name that starts with `d_` is a gradient.
+    """
 
     @staticmethod
     def forward(
