@@ -135,6 +135,8 @@ def test_jax_dropout_keeps_the_mean():
     from algoperf.workloads.jax import dropout
 
     class Probe(nn.Module):
+        """Gives `dropout` a module to take its key from."""
+
         def __call__(self, x):
             return dropout(self, x, 0.25)
 
@@ -231,6 +233,8 @@ def test_workloads_have_the_figures_of_their_rules(name, version, expected):
 
 def test_settings_are_read_only_and_a_subclass_may_compute_one_in_a_property():
     class Shortened(registry.model_class("mnist", "pytorch")):
+        """Overrides a setting as a workload written for the reference would."""
+
         @property
         def step_hint(self):
             return self.task.step_hint // 10

@@ -89,9 +89,10 @@ def test_eval_gives_the_published_predictions(framework, weights, expected, data
         np.testing.assert_allclose(inputs.std(1), [row["input_std"] for row in rows], atol=5e-4)
 
     def with_logits(logits, batch, usual=workload._output_metrics):
-        jax.debug.callback(
-            logit_batches.append, logits
-        ) if framework == "jax" else logit_batches.append(logits)
+        if framework == "jax":
+            jax.debug.callback(logit_batches.append, logits)
+        else:
+            logit_batches.append(logits)
         return usual(logits, batch)
 
     logit_batches, workload._output_metrics = [], with_logits

@@ -23,10 +23,10 @@ CONFORMER, DEEPSPEECH = MODELS
 STEADY = WHOLE | {"use_specaug": False, "validation_target_value": 0}  # Nothing in it is random.
 
 
-def flags_for(name, data_dir, **more):
+def flags_for(name, data_dir, **other_flags):
     flags = {"workload": name, "workload_config": STEADY, "data_dir": data_dir}
     flags |= {"global_batch_size": 4, "eval_batch_size": 4, "max_global_steps": 4}
-    return flags | {"hparams": promises.STEADY_POINT} | more
+    return flags | {"hparams": promises.STEADY_POINT} | other_flags
 
 
 IN_PYTORCH = [(name, "pytorch") for name in MODELS]

@@ -27,10 +27,10 @@ CONFIGS = {
 }
 
 
-def flags_for(name, data_dir, **more):
+def flags_for(name, data_dir, **other_flags):
     flags = {"workload": name, "workload_config": CONFIGS[name], "data_dir": data_dir}
     flags |= {"global_batch_size": 16, "eval_batch_size": 8, "max_global_steps": 4}
-    return flags | {"hparams": promises.STEADY_POINT} | more
+    return flags | {"hparams": promises.STEADY_POINT} | other_flags
 
 
 @pytest.mark.parametrize("split", ["train", "validation"])

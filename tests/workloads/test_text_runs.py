@@ -45,14 +45,14 @@ LOAD = {
 }
 
 
-def flags_for(name, data_dir, config=(), **more):
+def flags_for(name, data_dir, config=(), **other_flags):
     flags = {
         "workload": name,
         "workload_config": CONFIGS[name] | dict(config),
         "data_dir": data_dir,
     }
     flags |= {"global_batch_size": 8, "eval_batch_size": 8, "max_global_steps": 4}
-    return flags | {"hparams": promises.STEADY_POINT} | more
+    return flags | {"hparams": promises.STEADY_POINT} | other_flags
 
 
 def from_half_learnt(run, name, framework, data_dir):

@@ -32,18 +32,14 @@ class Dlrm(nn.Module):
 
     @nn.compact
     def __call__(self, x_BD: Array, forward_pass: Pass) -> Array:
-        config = self.config
+        config, dtype = self.config, forward_pass.dtype
 
         def linear(x_BD: Array, width: int, init: nn.initializers.Initializer) -> Array:
             bias_init = nn.initializers.normal(math.sqrt(1 / width))
-            return nn.Dense(width, kernel_init=init, bias_init=bias_init, dtype=forward_pass.dtype)(
-                x_BD
-            )
+            return nn.Dense(width, kernel_init=init, bias_init=bias_init, dtype=dtype)(x_BD)
 
         def norm(x: Array) -> Array:
-            return (
-                nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype)(x) if config.use_layer_norm else x
-            )
+            return nn.LayerNorm(LAYER_NORM_EPS, dtype)(x) if config.use_layer_norm else x
 
         def mlp(x_BD: Array, widths: tuple[int, ...], is_top: bool) -> Array:
             for number, width in enumerate(widths):

@@ -37,15 +37,13 @@ class ConvBlock(nn.Module):
         for _ in range(2):
             x_BHWC = nn.Conv(self.width, (3, 3), use_bias=False, dtype=forward_pass.dtype)(x_BHWC)
             if self.config.use_layer_norm:
-                x_BHWC = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype, reduction_axes=(1, 2, 3))(
-                    x_BHWC
-                )
+                norm = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype, reduction_axes=(1, 2, 3))
+                x_BHWC = norm(x_BHWC)
             else:
                 x_BHWC = _instance_norm(x_BHWC)
+            x_BHWC = _activate(self.config, x_BHWC)
             mask_shape = (len(x_BHWC), 1, 1, self.width)
-            x_BHWC = dropout(
-                self, _activate(self.config, x_BHWC), forward_pass.dropout_rate, mask_shape
-            )
+            x_BHWC = dropout(self, x_BHWC, forward_pass.dropout_rate, mask_shape)
         return x_BHWC
 
 

@@ -49,10 +49,9 @@ class CausalAttn(nn.Module):
             norm_BLN1 = jnp.linalg.norm(y_BLNS, axis=-1, keepdims=True)
             return (y_BLNS / (norm_BLN1 + EPS)).astype(x_BLNS.dtype)
 
+        heads_shape = config.num_heads, width // config.num_heads
         q_BLNS, k_BLNS, v_BLNS = (
-            _dense((config.num_heads, width // config.num_heads), INIT_STDDEV, forward_pass, name)(
-                x_BLD
-            )
+            _dense(heads_shape, INIT_STDDEV, forward_pass, name)(x_BLD)
             for name in ("query", "key", "value")
         )
         first_scale = nn.initializers.constant(first_attention_scale(self.seq_len))
@@ -89,9 +88,8 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
-        x_BLD += CausalAttn(self.config, self.seq_len)(
-            nn.RMSNorm(EPS, forward_pass.dtype)(x_BLD), forward_pass
-        )
+        attention = CausalAttn(self.config, self.seq_len)
+        x_BLD += attention(nn.RMSNorm(EPS, forward_pass.dtype)(x_BLD), forward_pass)
         return x_BLD + Mlp(self.config)(nn.RMSNorm(EPS, forward_pass.dtype)(x_BLD), forward_pass)
 
 

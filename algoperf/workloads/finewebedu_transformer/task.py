@@ -112,7 +112,7 @@ class LmTask(Task):
             return {"ppl": float(np.exp(means["loss"]))}
 
     def beats(self, measured: float, target: float) -> bool:
-        """Also accepts a tie with the target, which the benchmark does for this workload alone."""
+        """Counts a tie with the target too, as the benchmark does for this workload alone."""
         return self._target_at(target).is_hit(measured)
 
 

@@ -80,9 +80,8 @@ class ConvolutionBlock(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
         D, x_BTD = self.config.encoder_dim, LayerNorm()(x_BTD)
-        x_BTD = (
-            dense(D, forward_pass)(x_BTD) * nn.sigmoid(dense(D, forward_pass)(x_BTD)) * valid_BT1
-        )
+        value_BTD, gate_BTD = dense(D, forward_pass)(x_BTD), dense(D, forward_pass)(x_BTD)
+        x_BTD = value_BTD * nn.sigmoid(gate_BTD) * valid_BT1
         depthwise = nn.Conv(
             D,
             KERNEL_FRAMES,
@@ -124,12 +123,10 @@ class Conformer(nn.Module):
     @nn.compact
     def __call__(self, inputs: Pair, forward_pass: Pass) -> Pair:
         config, D = self.config, self.config.encoder_dim
-        x_BTD, paddings_BT = Subsample(D, nn.relu)(
-            *FrontEnd(config)(*inputs, forward_pass), forward_pass
-        )
-        x_BTD = dropout(
-            self, x_BTD + sinusoids(x_BTD.shape[1], D), forward_pass.aux_or_dropout_rate
-        )
+        mel_features, paddings_BT = FrontEnd(config)(*inputs, forward_pass)
+        x_BTD, paddings_BT = Subsample(D, nn.relu)(mel_features, paddings_BT, forward_pass)
+        x_BTD = x_BTD + sinusoids(x_BTD.shape[1], D)
+        x_BTD = dropout(self, x_BTD, forward_pass.aux_or_dropout_rate)
         for _ in range(config.num_encoder_layers):
             x_BTD = ConformerBlock(config)(x_BTD, 1 - paddings_BT[..., None], forward_pass)
         return dense(config.vocab_size, forward_pass)(LayerNorm()(x_BTD)), paddings_BT

@@ -104,9 +104,8 @@ class BatchRNN(nn.Module):
     @nn.compact
     def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
         lengths_B = valid_BT1.sum((1, 2)).astype(jnp.int32)
-        return LSTM()(
-            _normalised(self.config, x_BTD, valid_BT1, forward_pass), lengths_B, forward_pass
-        )
+        x_BTD = _normalised(self.config, x_BTD, valid_BT1, forward_pass)
+        return LSTM()(x_BTD, lengths_B, forward_pass)
 
 
 class FeedForwardModule(nn.Module):
@@ -116,9 +115,8 @@ class FeedForwardModule(nn.Module):
 
     @nn.compact
     def __call__(self, x_BTD: Array, valid_BT1: Array, forward_pass: Pass) -> Array:
-        x_BTD = dense(x_BTD.shape[-1], forward_pass)(
-            _normalised(self.config, x_BTD, valid_BT1, forward_pass)
-        )
+        x_BTD = _normalised(self.config, x_BTD, valid_BT1, forward_pass)
+        x_BTD = dense(x_BTD.shape[-1], forward_pass)(x_BTD)
         return dropout(self, _activation(self.config)(x_BTD) * valid_BT1, forward_pass.dropout_rate)
 
 

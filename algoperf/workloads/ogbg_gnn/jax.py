@@ -59,24 +59,18 @@ class Gnn(nn.Module):
 
     @nn.compact
     def __call__(self, graphs: GraphsTuple, forward_pass: Pass) -> Array:
-        config = self.config
+        config, dtype = self.config, forward_pass.dtype
         activation = getattr(nn, config.activation_fn_name)  # Flax's GELU approximates with tanh.
 
         def mlp(*parts: Array) -> Array:
             x = jnp.concatenate(parts, axis=1)
             for width in config.hidden_dims:
-                x = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype)(
-                    nn.Dense(width, dtype=forward_pass.dtype)(x)
-                )
+                x = nn.LayerNorm(LAYER_NORM_EPS, dtype)(nn.Dense(width, dtype=dtype)(x))
                 x = dropout(self, activation(x), forward_pass.dropout_rate)
             return x
 
-        v_ND = nn.Dense(config.latent_dim, dtype=forward_pass.dtype, name="node_embedding")(
-            graphs.nodes
-        )
-        e_ED = nn.Dense(config.latent_dim, dtype=forward_pass.dtype, name="edge_embedding")(
-            graphs.edges
-        )
+        v_ND = nn.Dense(config.latent_dim, dtype=dtype, name="node_embedding")(graphs.nodes)
+        e_ED = nn.Dense(config.latent_dim, dtype=dtype, name="edge_embedding")(graphs.edges)
         N, E, G = len(v_ND), len(e_ED), len(graphs.n_node)
         g_GD = jnp.zeros((G, TASKS), v_ND.dtype)
         S = shard_count(N, E, G)
@@ -86,7 +80,7 @@ class Gnn(nn.Module):
             e_ED = mlp(e_ED, *(_take(v_ND, end) for end in ends), _take(g_GD, graph_SE))
             v_ND = mlp(v_ND, *(_sums(e_ED, end, N) for end in ends), _take(g_GD, graph_SN))
             g_GD = mlp(_sums(v_ND, graph_SN, G), _sums(e_ED, graph_SE, G), g_GD)
-        return nn.Dense(TASKS, dtype=forward_pass.dtype)(g_GD)
+        return nn.Dense(TASKS, dtype=dtype)(g_GD)
 
 
 class Workload(JaxWorkload):

@@ -88,10 +88,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x_BLD: Array, forward_pass: Pass) -> Array:
         rate = forward_pass.dropout_rate
-        norm0, norm2 = (
-            _layer_norm(forward_pass, "LayerNorm_0"),
-            _layer_norm(forward_pass, "LayerNorm_2"),
-        )
+        norm0 = _layer_norm(forward_pass, "LayerNorm_0")
+        norm2 = _layer_norm(forward_pass, "LayerNorm_2")
         attention = _attention(self.config, forward_pass, "MultiHeadDotProductAttention_1")
         mlp = MlpBlock(self.config, self.config.use_glu, name="MlpBlock_3")
         if self.config.use_post_layer_norm:
@@ -137,29 +135,21 @@ class ViT(nn.Module):
 
     @nn.compact
     def __call__(self, x_BHWC: Array, forward_pass: Pass) -> Array:
-        config, patch = self.config, (self.config.patch_size,) * 2
+        config, dtype, patch = self.config, forward_pass.dtype, (self.config.patch_size,) * 2
         x_BHWD = nn.Conv(
-            config.width,
-            patch,
-            patch,
-            padding="VALID",
-            dtype=forward_pass.dtype,
-            name="conv_patch_extract",
+            config.width, patch, patch, padding="VALID", dtype=dtype, name="conv_patch_extract"
         )(x_BHWC)
         batch, rows, columns, width = x_BHWD.shape
         x_BLD = x_BHWD.reshape(batch, -1, width) + position_embedding(rows, columns, width)
-        x_BLD = Encoder(config, name="Transformer")(
-            dropout(self, x_BLD, forward_pass.dropout_rate), forward_pass
-        )
+        x_BLD = dropout(self, x_BLD, forward_pass.dropout_rate)
+        x_BLD = Encoder(config, name="Transformer")(x_BLD, forward_pass)
         if config.use_map:
             x_BD = AttentionPool(config, name="MAPHead_0")(x_BLD, forward_pass)
         else:
             x_BD = x_BLD.mean(1)
-        x_BD = jnp.tanh(nn.Dense(width, dtype=forward_pass.dtype, name="pre_logits")(x_BD))
+        x_BD = jnp.tanh(nn.Dense(width, dtype=dtype, name="pre_logits")(x_BD))
         zeros = nn.initializers.zeros
-        return nn.Dense(self.classes, dtype=forward_pass.dtype, kernel_init=zeros, name="head")(
-            x_BD
-        )
+        return nn.Dense(self.classes, dtype=dtype, kernel_init=zeros, name="head")(x_BD)
 
 
 class Workload(Classifier):

@@ -76,21 +76,17 @@ class MultiHeadDotProductAttention(nn.Module):
             kv = cached or project(context.encoded_BMD, "key", "value")
         else:
             kv = project(x_BLD, "key", "value")
-            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
-            kv = (
-                jax.tree.map(lambda a, b: put(a, b, context.first_slot), cached, kv)
-                if cached
-                else kv
-            )
+            if cached:
+                put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
+                kv = jax.tree.map(lambda old, new: put(old, new, context.first_slot), cached, kv)
+        # The benchmark's JAX model applied dropout to attention weights only under rules 0.5.
+        attention_rate = context.forward_pass.aux_dropout_rate or 0.0
         y_BLNS = attend(
             *project(x_BLD, "query"),
             *kv,
             visible_BLM=context.source_BLM if self.crosses else context.own_BLM,
             scale=config.attention_scale,
-            # The benchmark's JAX model applied dropout to these weights only under rules 0.5.
-            drop=lambda weights: dropout(
-                self, weights, context.forward_pass.aux_dropout_rate or 0.0
-            ),
+            drop=lambda weights: dropout(self, weights, attention_rate),
         )
         return dense(config.emb_dim, axis=(-2, -1), name="out")(y_BLNS), kv
 
@@ -155,13 +151,11 @@ class Stack(nn.Module):
         x_BLD = dropout(self, x_BLD, forward_pass.dropout_rate)
         cached = list(cached or [AttentionCache()] * config.num_layers)
         for n in range(config.num_layers):
-            x_BLD, cached[n] = Layer(config, name=f"{self.prefix}block_{n}")(
-                x_BLD, context, cached[n]
-            )
+            layer = Layer(config, name=f"{self.prefix}block_{n}")
+            x_BLD, cached[n] = layer(x_BLD, context, cached[n])
         if config.pre_ln:
-            x_BLD = nn.LayerNorm(
-                LAYER_NORM_EPS, forward_pass.dtype, name=f"{self.prefix}_layernorm"
-            )(x_BLD)
+            norm = nn.LayerNorm(LAYER_NORM_EPS, forward_pass.dtype, name=f"{self.prefix}_layernorm")
+            x_BLD = norm(x_BLD)
         return x_BLD, cached
 
 
@@ -211,10 +205,8 @@ class Transformer(nn.Module):
 
     def _embed(self, ids_BL: Array, positions_BL: Array | None) -> Array:
         table = jnp.asarray(sinusoids(self.max_length, self.config.emb_dim))
-        position_embeddings = (
-            table[: ids_BL.shape[1]] if positions_BL is None else table[positions_BL]
-        )
-        return self.shared_embedding(ids_BL) + position_embeddings
+        position_rows = table[: ids_BL.shape[1]] if positions_BL is None else table[positions_BL]
+        return self.shared_embedding(ids_BL) + position_rows
 
 
 def _by_rows(arrays: Any) -> Any:

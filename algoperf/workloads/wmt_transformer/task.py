@@ -101,9 +101,8 @@ class WmtTask(Task):
         """Returns the first `count` pairs that fit in a row to come out of the shuffle buffer."""
         assert isinstance(train, WmtSource)
         head = train.fitting()[: count + _SHUFFLE_BUFFER_SIZE]
-        return train.select(
-            shuffle_buffer(head, _SHUFFLE_BUFFER_SIZE, rng.derive_seed("eval_train"))[:count]
-        )
+        indices = shuffle_buffer(head, _SHUFFLE_BUFFER_SIZE, rng.derive_seed("eval_train"))
+        return train.select(indices[:count])
 
     def train_stream(self, train: Source, batch_size: int, seed: int, devices: int = 1) -> Stream:
         """Returns the training batches, with several pairs in a row as the benchmark packs them.
@@ -112,11 +111,8 @@ class WmtTask(Task):
         """
         assert isinstance(train, WmtSource)
         usable_pairs, row_length = train.fitting(), self.max_length
-        epochs = Epochs(
-            functools.partial(shuffle_buffer, usable_pairs, _SHUFFLE_BUFFER_SIZE),
-            len(usable_pairs),
-            seed,
-        )
+        epoch = functools.partial(shuffle_buffer, usable_pairs, _SHUFFLE_BUFFER_SIZE)
+        epochs = Epochs(epoch, len(usable_pairs), seed)
         at_once = min(_WINDOWS_AT_ONCE, len(usable_pairs) // row_length + 1)
         packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), row_length, at_once)
         return Stream(source=train.packed(), order=PackSampler(packs, batch_size, row_length))

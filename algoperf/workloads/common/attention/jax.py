@@ -39,9 +39,8 @@ def attend(
 def can_fuse(forward_pass: Pass, q_BLNS: Array, k_BMNS: Array) -> bool:
     """Returns whether this pass may use `attend_fused`, and cuDNN has a kernel for these sizes."""
     (_, queries, _, size), keys = q_BLNS.shape, k_BMNS.shape[1]
-    return (
-        forward_pass.fuses_attention and size <= 128 and not (size % 8 or queries % 2 or keys % 2)
-    )
+    has_kernel = size <= 128 and not (size % 8 or queries % 2 or keys % 2)
+    return forward_pass.fuses_attention and has_kernel
 
 
 def attend_fused(

@@ -69,9 +69,8 @@ def log_mel(
     T, x_BN = frame_count(N), audio_BN * (1 - paddings_BN) / 32768
     # A frame is five half hops long, so five strided slices make all frames, without a gather.
     halves = x_BN[:, : (T - 1) * HOP + WINDOW].reshape(B, -1, half_hop)
-    x_BTW = xp.concatenate(
-        [halves[:, n : n + 2 * T : 2] for n in range(WINDOW // half_hop)], axis=-1
-    )
+    slices = [halves[:, n : n + 2 * T : 2] for n in range(WINDOW // half_hop)]
+    x_BTW = xp.concatenate(slices, axis=-1)
     x_BTW = x_BTW - _PRE_EMPHASIS * xp.concatenate([x_BTW[..., :1], x_BTW[..., :-1]], axis=-1)
     x_BTW = x_BTW * tables["hann_W"]
     power_BTK = power(x_BTW) if power else power_spectrum(xp, x_BTW)
