@@ -1,8 +1,6 @@
 """The result files: the reference's, under its names, and ours beside them."""
 
-import hashlib
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +8,11 @@ from algoperf.records.csv_writer import write_csv
 from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes, profiles
 from algoperf.scoring.board import Board
+from algoperf.scoring.file_names import file_stems
 from algoperf.scoring.standings import Standing, Standings
 from algoperf.storage.files import replacing
 
 NOTES_FILE = "notes.txt"
-_MAX_STEM_BYTES = 150
-
-
-def file_stems(names: Collection[str]) -> dict[str, str]:
-    """Names that are valid and distinct on any file system."""
-    lowered = [name.casefold() for name in names]
-
-    def stem(name: str) -> str:
-        safe = re.sub(r'[/\\:*?"<>|]', "_", name).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
-        if safe == name and lowered.count(name.casefold()) == 1:
-            return name
-        return f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-    return {name: stem(name) for name in names}
 
 
 def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_figure: bool) -> None:

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 
 from algoperf.scoring import outcomes
 from algoperf.scoring.board import Board
-from algoperf.scoring.outputs import file_stems
+from algoperf.scoring.file_names import file_stems
 from algoperf.scoring.report import charts, views
 from algoperf.scoring.report.charts import Chart
 from algoperf.scoring.standings import Standings
