@@ -97,8 +97,10 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     if len(trials) == 1 if settings.trials is None else settings.trials:
         for entry, its in trials.items():
             for workload, group in outcomes.by_workload(its).items():
-                table, goal = outcomes.trials_table(group), group[0].goal
-                title = f"{entry} on {workload}, to a validation {goal.metric} of {goal.target:g}"
+                table, target = outcomes.trials_table(group), group[0].targets.validation
+                title = (
+                    f"{entry} on {workload}, to a validation {target.metric} of {target.value:g}"
+                )
                 console.print_table(title, table.columns, table.rows, ["Study"])
     times = standings.times()
     console.print_wide_table(standings.times_title, times.columns, times.rows)

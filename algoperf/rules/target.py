@@ -13,6 +13,11 @@ class Target:
     value: float
     higher_is_better: bool
 
+    @property
+    def sign(self) -> int:
+        """Returns 1 or -1: a value times this is higher when the value is better."""
+        return 1 if self.higher_is_better else -1
+
     def is_beaten(self, measured: float) -> bool:
         """Returns whether `measured` is strictly better. Only such an eval ends a trial."""
         # Both comparisons are false for NaN.

@@ -30,9 +30,9 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
         trials = logs.gather(folder, chosen, notes)
         setting = benchmark.choose(trials, chosen, notes)
         trials = [
-            trial.with_curve(setting.goals[trial.place.workload].metric)
+            trial.with_curve(setting.targets[trial.place.workload].metric)
             for trial in trials
-            if trial.place.workload in setting.goals
+            if trial.place.workload in setting.targets
         ]
     cells = times.times_to_target(trials, setting, chosen.by, chosen.procedure)
     if chosen.against:

@@ -77,7 +77,7 @@ def _wrong_rules(board: Board, trials: list[TrialLog]) -> None:
 
     def other_target(trial: TrialLog) -> Iterator[str]:
         workload, own = trial.place.workload, trial.facts.target
-        target = benchmark.goals[workload].target
+        target = benchmark.targets[workload].validation.value
         if own is not None and not math.isclose(own, target):
             yield f"{workload} to {own}, not {target}"
 
@@ -137,9 +137,10 @@ def _unfinished_or_damaged(board: Board, trials: list[TrialLog]) -> None:
 def _suspicions(board: Board, trial: TrialLog) -> Iterator[str]:
     if (curve := trial.curve) is None or not len(curve.seconds):
         return
-    goal = board.benchmark.goals[trial.place.workload]
+    targets = board.benchmark.targets[trial.place.workload]
+    target = targets.validation
     budget = board.benchmark.budget_sec(trial.place.workload, trial.ruleset) or 0
-    hit = goal.first_hit(curve.validation, goal.target)
+    hit = targets.first_hit(curve)
     if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY * budget:
         yield "These misses end well before the budget, so they may be running or have crashed:"
     if hit is None and trial.facts.status == Status.STEP_LIMIT:
@@ -152,14 +153,14 @@ def _suspicions(board: Board, trial: TrialLog) -> Iterator[str]:
             "Check --rules and --self_tuning_ruleset:"
         )
     values = curve.validation[np.abs(curve.validation) < 1e9]
-    decimals = len(repr(goal.target).partition(".")[2])
+    decimals = len(repr(target.value).partition(".")[2])
     if decimals > 1 and (values.round(decimals - 1) == values).all():
         kept = next(k for k in range(1, decimals) if (values.round(k) == values).all())
-        if (np.abs(values - goal.target) <= 0.5 * 10.0**-kept).any():
+        if (np.abs(values - target.value) <= 0.5 * 10.0**-kept).any():
             yield "These logs were rounded, so a hit cannot be told from a near miss:"
-    elif hit and not goal.higher_is_better:
+    elif hit and not target.higher_is_better:
         value = float(curve.validation[hit])  # If it lost its last digits, it is lower: better.
-        if goal.target != value == round(value, 2):
+        if target.value != value == round(value, 2):
             yield "These hits have far fewer digits than the other rows, and may have been cut:"
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names
-from algoperf.scoring import targets as goals
+from algoperf.scoring import targets
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
-from algoperf.scoring.targets import Goal
+from algoperf.scoring.targets import WorkloadTargets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +19,14 @@ class Benchmark:
     rules: rules.Rules
     base: list[str]  # A score is a mean over these, whoever ran them.
     held_out: dict[str, str]  # Each held-out variant's base.
-    goals: dict[str, Goal]  # Also of workloads that were run but do not count.
+    targets: dict[str, WorkloadTargets]  # Also of workloads that were run but do not count.
 
     @property
     def scored(self) -> list[str]:
         return sorted([*self.base, *self.held_out])
 
     def budget_sec(self, workload: str, ruleset: str | None) -> float | None:
-        budget = self.goals[workload].budget_sec
+        budget = self.targets[workload].budget_sec
         return budget and self.rules.budget_factor(ruleset) * budget
 
 
@@ -49,14 +49,14 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
             run[trial.place.workload].append(trial)
 
     base, variants = list(version.base_workloads), list(version.held_out_workloads)
-    known, fixed = goals.of_rules(version), {*base, *version.bases}
+    known, fixed = targets.of_rules(version), {*base, *version.bases}
     if options.workload_targets:
-        file = goals.read_targets_file(options.workload_targets, version)
-        base, variants, known = file.base, file.held_out, file.goals
+        file = targets.read_targets_file(options.workload_targets, version)
+        base, variants, known = file.base, file.held_out, file.targets
         fixed |= {*base, *variants}
     for name in sorted(run.keys() - fixed):
-        if goal := goals.of_records(name, run[name], version, notes):
-            known[name] = goal
+        if recorded := targets.of_records(name, run[name], version, notes):
+            known[name] = recorded
     notes.about(
         "These workloads are left out, as no target is known. --workload_targets can give one:",
         run.keys() - known.keys(),
@@ -77,12 +77,12 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
             f"No trial is of a workload that is scored ({', '.join(base)}). "
             f"The trials are of: {', '.join(sorted(run))}."
         )
-    return Benchmark(rules=version, base=sorted(base), held_out=held_out, goals=known)
+    return Benchmark(rules=version, base=sorted(base), held_out=held_out, targets=known)
 
 
 def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str:
     """The one that most trials' records fit. Among equals it is the newest."""
-    if options.against or goals.is_for_rules_05(options.workload_targets):
+    if options.against or targets.is_for_rules_05(options.workload_targets):
         return "0.5"
     evaluated = [trial for trial in trials if trial.facts.has_evals]
     votes = collections.Counter(version for trial in evaluated for version in versions_of(trial))

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from algoperf.records.evals import Curve
+from algoperf.rules.target import Target
 from algoperf.scoring.board import Board
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.standings import TextTable, amount
-from algoperf.scoring.targets import Goal
+from algoperf.scoring.targets import WorkloadTargets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Progress:
 class TrialOutcome:
     trial: TrialLog
     curve: Curve
-    goal: Goal
+    targets: WorkloadTargets
     validation: Progress
     test: Progress
 
@@ -41,13 +42,13 @@ def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
     outcomes: dict[str, list[TrialOutcome]] = {entry: [] for entry in board.scores}
     for trial in sorted(board.trials, key=_order):
         if (curve := trial.curve) is not None:
-            goal = board.benchmark.goals[trial.place.workload]
+            targets = board.benchmark.targets[trial.place.workload]
             outcome = TrialOutcome(
                 trial=trial,
                 curve=curve,
-                goal=goal,
-                validation=_progress(curve, curve.validation, goal, goal.target),
-                test=_progress(curve, curve.test, goal, goal.test_target),
+                targets=targets,
+                validation=_progress(curve, curve.validation, targets, targets.validation),
+                test=_progress(curve, curve.test, targets, targets.test),
             )
             outcomes[trial.place.submission].append(outcome)
     return {entry: found for entry, found in outcomes.items() if found}
@@ -58,14 +59,24 @@ def _order(trial: TrialLog) -> tuple[str, int, str, int]:
     return place.workload, len(place.study), place.study, place.number
 
 
-def _progress(curve: Curve, values: np.ndarray, goal: Goal, target: float | None) -> Progress:
-    best, hit = goal.best_row(values), goal.first_hit(values, target)
+def _progress(
+    curve: Curve, values: np.ndarray, targets: WorkloadTargets, target: Target | None
+) -> Progress:
+    """Summarises one split's `values`. A split with no target still has a best value."""
+    best = _best_row(values, targets.validation)
+    hit = None if target is None else target.first_hit(values.tolist())
     return Progress(
         best=math.nan if best is None else float(values[best]),
         seconds_to_best=math.inf if best is None else float(curve.seconds[best]),
         seconds_to_target=math.inf if hit is None else float(curve.seconds[hit]),
         steps_to_target=math.inf if hit is None else float(curve.steps[hit]),
     )
+
+
+def _best_row(values: np.ndarray, target: Target) -> int | None:
+    """Returns the first row that has the best finite value, or None if no value is finite."""
+    rows = np.flatnonzero(np.isfinite(values))
+    return int(rows[np.argmax(target.sign * values[rows])]) if len(rows) else None
 
 
 def by_workload(outcomes: list[TrialOutcome]) -> dict[str, list[TrialOutcome]]:
@@ -85,7 +96,7 @@ def step_time_sec(outcomes: list[TrialOutcome]) -> float:
 
 def trials_table(outcomes: list[TrialOutcome]) -> TextTable:
     """Of one entry on one workload."""
-    columns = ["Study", "Trial", f"Best {outcomes[0].goal.metric}", "Seconds", "Steps"]
+    columns = ["Study", "Trial", f"Best {outcomes[0].targets.metric}", "Seconds", "Steps"]
     rows = [
         [
             *(outcome.trial.place.study, str(outcome.trial.place.number)),

@@ -55,12 +55,12 @@ def _write_summaries(board: Board, folder: Path) -> None:
 def _summary_row(
     outcome: outcomes.TrialOutcome, step_time: float, with_test: bool
 ) -> dict[str, Any]:
-    place, goal = outcome.trial.place, outcome.goal
+    place, targets = outcome.trial.place, outcome.targets
 
     def split(name: str, progress: outcomes.Progress, target: float | None) -> dict[str, Any]:
         prefix = "validation" if name == "val" else name
         return {
-            f"{name} target metric name": f"{prefix}/{goal.metric}",
+            f"{name} target metric name": f"{prefix}/{targets.metric}",
             f"{name} target metric value": target,
             f"{name} target reached": progress.reached,
             f"best metric value on {name}": progress.best,
@@ -71,10 +71,10 @@ def _summary_row(
     return {
         "workload": "_".join(filter(None, (place.workload, place.framework))),
         "trial": f"trial_{place.number}",
-        **split("val", outcome.validation, goal.target),
-        **(split("test", outcome.test, goal.test_target) if with_test else {}),
+        **split("val", outcome.validation, targets.validation.value),
+        **(split("test", outcome.test, targets.test_value) if with_test else {}),
         "step_time (s)": step_time,
-        "step_hint": goal.step_hint,
+        "step_hint": targets.step_hint,
         "study": place.study,
         "steps to target on val": outcome.validation.steps_to_target,
     }

@@ -1,13 +1,14 @@
 """The target of each workload: from the rules, from a targets file, or from the trials' records."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from algoperf.errors import UsageError
+from algoperf.records.evals import Curve
 from algoperf.rules import Rules
 from algoperf.rules.target import Target
 from algoperf.scoring.logs import TrialLog
@@ -16,30 +17,46 @@ from algoperf.user_files import as_number, read_json
 
 
 @dataclass(frozen=True, kw_only=True)
-class Goal:
-    metric: str
-    higher_is_better: bool
-    target: float
-    test_target: float | None = None
-    budget_sec: float | None = None  # Of external tuning.
+class WorkloadTargets:
+    """What a workload asks of a trial: its targets, and the time allowed to reach them."""
+
+    validation: Target
+    test: Target | None = None  # It appears in the summaries, but does not affect a score.
+    budget_sec: float | None = None  # Under external tuning. Self-tuning gets a multiple of it.
     step_hint: float | None = None
 
-    def first_hit(self, values: np.ndarray, target: float | None) -> int | None:
-        """The first row that equals or beats the target. NaN and infinity never do."""
-        if target is None:
-            return None
-        wanted = Target(metric=self.metric, value=target, higher_is_better=self.higher_is_better)
-        return wanted.first_hit(values.tolist())
+    @classmethod
+    def from_values(
+        cls,
+        *,
+        metric: str,
+        higher_is_better: bool,
+        target: float,
+        test_target: float | None,
+        budget_sec: float | None,
+        step_hint: float | None,
+    ) -> "WorkloadTargets":
+        """Builds both splits' targets, which share one metric and one direction."""
+        validation = Target(metric=metric, value=target, higher_is_better=higher_is_better)
+        test = None if test_target is None else replace(validation, value=test_target)
+        return cls(validation=validation, test=test, budget_sec=budget_sec, step_hint=step_hint)
 
-    def best_row(self, values: np.ndarray) -> int | None:
-        rows = np.flatnonzero(np.isfinite(values))
-        best = np.argmax if self.higher_is_better else np.argmin
-        return int(rows[best(values[rows])]) if len(rows) else None
+    @property
+    def metric(self) -> str:
+        return self.validation.metric
+
+    @property
+    def test_value(self) -> float | None:
+        return None if self.test is None else self.test.value
+
+    def first_hit(self, curve: Curve) -> int | None:
+        """Returns the row of a trial's first eval that reaches the validation target, or None."""
+        return self.validation.first_hit(curve.validation.tolist())
 
 
-def of_rules(rules: Rules) -> dict[str, Goal]:
+def of_rules(rules: Rules) -> dict[str, WorkloadTargets]:
     return {
-        name: Goal(
+        name: WorkloadTargets.from_values(
             metric=figures["target_metric_name"],
             higher_is_better=rules.higher_is_better[figures["target_metric_name"]],
             target=figures["validation_target_value"],
@@ -51,10 +68,12 @@ def of_rules(rules: Rules) -> dict[str, Goal]:
     }
 
 
-def of_records(name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes) -> Goal | None:
+def of_records(
+    name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes
+) -> WorkloadTargets | None:
     """One target for all of a workload's trials, since times to different ones do not compare."""
-    goals = [
-        Goal(
+    recorded = [
+        WorkloadTargets.from_values(
             metric=facts.metric,
             higher_is_better=direction,
             target=facts.target,
@@ -67,25 +86,29 @@ def of_records(name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes
         and facts.target is not None
         and (direction := _direction(facts.metric, facts.higher_is_better, rules)) is not None
     ]
-    if len(kinds := {(goal.metric, goal.higher_is_better) for goal in goals}) > 1:
+    metrics = {(targets.metric, targets.validation.higher_is_better) for targets in recorded}
+    if len(metrics) > 1:
         raise UsageError(
-            f"The trials of {name} aim at different metrics: {sorted(kinds)}. Choose one with "
+            f"The trials of {name} aim at different metrics: {sorted(metrics)}. Choose one with "
             "--workload_targets, or leave some out with --exclude_submissions."
         )
-    if not goals:
+    if not recorded:
         return None
-    hardest = max(goals, key=_hardness)
-    if len(targets := sorted({goal.target for goal in goals})) > 1:
+    hardest = max(recorded, key=_hardness)
+    if len(values := sorted({targets.validation.value for targets in recorded})) > 1:
         notes.say(
-            f"The trials of {name} record different targets, {targets}, and all are held to "
-            f"{hardest.target}. One that stopped at an easier target may count as a miss."
+            f"The trials of {name} record different targets, {values}, and all are held to "
+            f"{hardest.validation.value}. One that stopped at an easier target may count as a miss."
         )
     return hardest
 
 
-def _hardness(goal: Goal) -> tuple[float, float, str]:
-    sign = 1 if goal.higher_is_better else -1
-    return sign * goal.target, -(goal.budget_sec or np.inf), repr(goal)
+def _hardness(targets: WorkloadTargets) -> tuple[float, float, str]:
+    """Returns a sort key that grows with a harder target, and then with a shorter budget."""
+    target = targets.validation
+    # Any fixed order will do for what is left, so that the order of the trials cannot matter.
+    tie_break = repr((targets.test_value, targets.budget_sec, targets.step_hint))
+    return target.sign * target.value, -(targets.budget_sec or np.inf), tie_break
 
 
 def _direction(metric: str, declared: bool | None, rules: Rules) -> bool | None:
@@ -96,7 +119,7 @@ def _direction(metric: str, declared: bool | None, rules: Rules) -> bool | None:
 class TargetsFile:
     base: list[str]
     held_out: list[str]
-    goals: dict[str, Goal]
+    targets: dict[str, WorkloadTargets]
 
 
 def is_for_rules_05(targets_file: Path | None) -> bool:
@@ -113,21 +136,25 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
     known = {"benchmark_version", "base_workloads", "held_out_workloads", "workloads"}
     if stray := [key for key in content if key not in known and not key.startswith("_")]:
         raise UsageError(f"{origin} has the key {stray[0]!r}, but may have only {sorted(known)}.")
-    goals = of_rules(rules)
+    targets = of_rules(rules)
     for name, figures in content["workloads"].items():
-        goals[name] = _goal_in_file(figures, goals.get(name), rules, f"{origin}: {name}")
+        targets[name] = _targets_in_file(figures, targets.get(name), rules, f"{origin}: {name}")
     held_out = content.get("held_out_workloads", [])
     base = content.get("base_workloads", list(content["workloads"]))
     for key, names in (("base_workloads", base), ("held_out_workloads", held_out)):
-        if not isinstance(names, list) or not all(isinstance(n, str) and n in goals for n in names):
+        if not isinstance(names, list) or not all(
+            isinstance(n, str) and n in targets for n in names
+        ):
             raise UsageError(f'{origin}: {key} must be a list of names from "workloads".')
     base = [name for name in dict.fromkeys(base) if name not in held_out]
     if not base:
         raise UsageError(f"{origin} has no base workload.")
-    return TargetsFile(base=base, held_out=held_out, goals=goals)
+    return TargetsFile(base=base, held_out=held_out, targets=targets)
 
 
-def _goal_in_file(figures: Any, usual: Goal | None, rules: Rules, origin: str) -> Goal:
+def _targets_in_file(
+    figures: Any, usual: WorkloadTargets | None, rules: Rules, origin: str
+) -> WorkloadTargets:
     figures = figures if isinstance(figures, Mapping) else {}
     metric, declared = figures.get("target_metric_name"), figures.get("higher_is_better")
     target = as_number(figures.get("validation_target_value"))
@@ -137,11 +164,11 @@ def _goal_in_file(figures: Any, usual: Goal | None, rules: Rules, origin: str) -
         )
     if not isinstance(direction := _direction(metric, declared, rules), bool):
         raise UsageError(f'{origin} needs "higher_is_better": true or false for {metric}.')
-    return Goal(
+    return WorkloadTargets.from_values(
         metric=metric,
         higher_is_better=direction,
         target=target,
-        test_target=usual.test_target if usual and usual.metric == metric else None,
+        test_target=usual.test_value if usual and usual.metric == metric else None,
         budget_sec=usual.budget_sec if usual else None,
         step_hint=as_number(figures.get("step_hint")) or (usual.step_hint if usual else None),
     )

@@ -79,8 +79,7 @@ def _study(trials: list[TrialLog], benchmark: Benchmark, by: str, written: bool)
     hits = []
     for trial in trials:
         assert trial.curve is not None
-        goal = benchmark.goals[trial.place.workload]
-        row = goal.first_hit(trial.curve.validation, goal.target)
+        row = benchmark.targets[trial.place.workload].first_hit(trial.curve)
         budget = benchmark.budget_sec(trial.place.workload, trial.ruleset)
         if row is None or (written and budget and trial.curve.seconds[row] > budget):
             continue

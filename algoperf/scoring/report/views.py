@@ -9,12 +9,12 @@ import numpy as np
 
 from algoperf.records.discovery import printable
 from algoperf.records.evals import Curve
+from algoperf.rules.target import Target
 from algoperf.scoring import profiles
 from algoperf.scoring.board import Board
 from algoperf.scoring.outcomes import TrialOutcome, by_workload
 from algoperf.scoring.report.charts import Axis, Chart, Dot, Series
 from algoperf.scoring.standings import amount, tally
-from algoperf.scoring.targets import Goal
 from algoperf.scoring.times import Cell
 
 _MAX_POINTS = 150
@@ -109,7 +109,7 @@ def _study_leaders(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
 
     def badness(outcome: TrialOutcome) -> tuple[float, float]:
         study, best = cell.studies[outcome.trial.place.study], outcome.validation.best
-        shortfall = -best if outcome.goal.higher_is_better else best
+        shortfall = -outcome.targets.validation.sign * best
         time = study.time if study.best_trial is outcome.trial else math.inf
         return time, math.inf if math.isnan(best) else shortfall
 
@@ -120,11 +120,11 @@ def _study_leaders(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
 
 
 def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], measure: str) -> Chart:
-    goal, series, dots = shown[0][1].goal, [], []
+    target, series, dots = shown[0][1].targets.validation, [], []
     for number, outcome, faint in shown:
         curve, label = outcome.curve, _label(outcome)
         x, y = curve.steps if measure == "steps" else curve.seconds, curve.validation
-        hit = goal.first_hit(y, goal.target)
+        hit = outcome.targets.first_hit(curve)
         rows = np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int)
         rows = np.union1d(rows, [hit or 0])
         values = np.where(np.isfinite(y), y, np.nan)[rows]
@@ -133,26 +133,26 @@ def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], mea
             label = f"{label}: target at {amount(x[hit])}"
             dots.append(Dot(entry=number, label=label, x=x[hit], y=y[hit]))
     longest = max(float(line.x.max()) for line in series)
-    y_range = _near_the_target(goal, [outcome.curve for _, outcome, _ in shown])
+    y_range = _near_the_target(target, [outcome.curve for _, outcome, _ in shown])
     return Chart(
         title=workload,
         x=Axis(MEASURES[measure], 0, 1.02 * longest or 1),
-        y=Axis.around(goal.metric, [*y_range, *(dot.y for dot in dots)]),
+        y=Axis.around(target.metric, [*y_range, *(dot.y for dot in dots)]),
         series=sorted(series, key=lambda line: (not line.faint, -line.entry)),
         dots=dots[::-1],
-        target=goal.target,
+        target=target.value,
     )
 
 
-def _near_the_target(goal: Goal, shown: list[Curve]) -> list[float]:
+def _near_the_target(target: Target, shown: list[Curve]) -> list[float]:
     """The first evals and a diverged trial are far off, and would squeeze the rest flat."""
-    sign = 1 if goal.higher_is_better else -1
+    sign = target.sign
     merits = [sign * curve.validation[np.isfinite(curve.validation)] for curve in shown]
     merits = [values for values in merits if len(values)]
     if not merits:
-        return [goal.target]
+        return [target.value]
     floor = np.median([np.quantile(values, 0.1, method="higher") for values in merits])
-    return [goal.target, sign * float(floor), sign * float(max(map(np.max, merits)))]
+    return [target.value, sign * float(floor), sign * float(max(map(np.max, merits)))]
 
 
 def _label(outcome: TrialOutcome) -> str:
@@ -167,7 +167,7 @@ def hyperparameter_names(group: list[TrialOutcome]) -> list[str]:
 
 def sensitivities(entry: int, group: list[TrialOutcome]) -> Iterator[Chart]:
     """The best metric of each trial against each numeric hyperparameter that varies."""
-    goal = group[0].goal
+    target = group[0].targets.validation
     for name in hyperparameter_names(group):
         dots = [
             Dot(
@@ -186,9 +186,9 @@ def sensitivities(entry: int, group: list[TrialOutcome]) -> Iterator[Chart]:
             yield Chart(
                 title="",
                 x=Axis.around(printable(name), values, log=0 < 10 * min(values) <= max(values)),
-                y=Axis.around(f"best {goal.metric}", [goal.target, *(dot.y for dot in dots)]),
+                y=Axis.around(f"best {target.metric}", [target.value, *(dot.y for dot in dots)]),
                 dots=dots,
-                target=goal.target,
+                target=target.value,
             )
 
 
