@@ -10,9 +10,10 @@ from typing import Any
 from algoperf.cli import console, suite_run
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError
 from algoperf.fields import flag, passed_on, same_flag
+from algoperf.records.suite_folder import CalibrationOutput
 from algoperf.runner.settings import Settings as Run
 from algoperf.storage import client
-from algoperf.storage.files import to_json, write_json
+from algoperf.storage.files import to_json
 from algoperf.suites import calibration
 from algoperf.suites.calibration import Calibration
 from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
@@ -56,12 +57,14 @@ def main(settings: Settings) -> int:
     console.set_up_logging()
     suite, root = settings.load(**{**_OWN, **settings.options}), settings.experiment_dir
     as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
-    folder = settings.output_dir or Path("suite_results" if client.is_url(root) else root)
+    output = CalibrationOutput.default_for(root)
+    if settings.output_dir:
+        output = CalibrationOutput(settings.output_dir)
 
     def campaign(phase: str, its: Suite) -> SuiteRun:
         place = f"{root}/{phase}" if client.is_url(root) else Path(root, phase)
         its = replace(its, name=f"{suite.name}, {phase}")
-        return SuiteRun(its, place, folder / phase / "_suite", dry_run=settings.dry_run)
+        return SuiteRun(its, place, output.of_phase(phase), dry_run=settings.dry_run)
 
     tuning = campaign("tuning", calibration.tuning_suite(suite, root))
     if settings.dry_run:
@@ -77,19 +80,19 @@ def main(settings: Settings) -> int:
         return FAILED
 
     found = calibration.conclude(reruns)
-    calibration.write_suite(folder / "calibrated.yaml", as_written, found)
+    output.write_suite(calibration.calibrated_yaml(as_written, found))
     for its in found:
-        write_json(folder / f"{its.workload}.json", its.settings)
+        output.write_workload_config(its.workload, its.settings)
     if settings.json:
         print(to_json(found))
     else:
-        _print(found, folder)
+        _print(found, output)
     if lost := len(tuning.missing):
         print(f"error: {lost} tuning job(s) failed, and were left out.", file=sys.stderr)
     return FAILED if lost else DONE
 
 
-def _print(found: Sequence[Calibration], folder: Path) -> None:
+def _print(found: Sequence[Calibration], output: CalibrationOutput) -> None:
     def row(its: Calibration) -> list[str]:
         values, settings = its.best_values, its.settings
         return [
@@ -102,7 +105,6 @@ def _print(found: Sequence[Calibration], folder: Path) -> None:
 
     columns = ["Workload", "Best", "Steps", "Target", "Reruns", "Step hint", "Budget"]
     console.print_table("Calibration", columns, map(row, found))
-    suite, config = (
-        shlex.quote(str(folder / n)) for n in ("calibrated.yaml", f"{found[0].workload}.json")
-    )
+    suite = shlex.quote(str(output.suite_file))
+    config = shlex.quote(str(output.workload_config_file(found[0].workload)))
     print(f"To use them: algoperf suite run {suite}\nor in one run: --workload_config={config}")

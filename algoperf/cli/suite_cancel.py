@@ -13,7 +13,8 @@ __all__ = ["Settings", "main"]
 
 
 def main(settings: Settings) -> int:
-    settings.journal().is_cancelled = True  # First, or `suite run` would start the jobs again.
+    # This comes first, or a running `suite run` would restart the jobs as they stop.
+    settings.journal().folder.set_cancelled(True)
     journal = settings.journal()
     alive = [name for name, state in journal.states().items() if state is not JobState.ENDED]
     stop_and_wait(make_executor(journal.options, Path()), [journal.handles[n] for n in alive])

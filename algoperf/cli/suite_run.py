@@ -15,15 +15,16 @@ from algoperf import rules
 from algoperf.cli import console, score
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, passed_on, same_flag
+from algoperf.records.suite_folder import SuiteFolder, SuiteOutput, linked_trials
 from algoperf.runner.settings import Settings as Run
 from algoperf.runner.signals import StopRequest
 from algoperf.scoring.standings import Standings
 from algoperf.storage.files import to_json
-from algoperf.suites import expectations, results
+from algoperf.suites import expectations
 from algoperf.suites.expectations import Verdict
-from algoperf.suites.junit import write_junit
+from algoperf.suites.junit import junit_xml
 from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
-from algoperf.suites.run import SuiteRun, default_output_dir
+from algoperf.suites.run import SuiteRun
 from algoperf.suites.state import SuiteState
 from algoperf.suites.suite import load_suite
 
@@ -52,19 +53,21 @@ def main(settings: Settings) -> int:
         require_writable(path.parent, "--save_baseline")
         if path.is_dir():
             raise UsageError(f"--save_baseline {path} is a folder; give the path of a file.")
-    output_dir = settings.output_dir or default_output_dir(settings.experiment_dir)
-    if not settings.dry_run and output_dir.is_dir():  # Or a refused run would seem to have passed.
-        (output_dir / "junit.xml").unlink(missing_ok=True)
+    output = SuiteOutput(
+        settings.output_dir or SuiteFolder(settings.experiment_dir).default_output_dir
+    )
+    if not settings.dry_run:
+        output.remove_junit()  # An old one would make a refused run seem to have passed.
     suite = load_suite(settings.suite, settings.options, settings.flags)
     with console.without_repeats():
-        campaign = SuiteRun(suite, settings.experiment_dir, output_dir, dry_run=settings.dry_run)
+        campaign = SuiteRun(suite, settings.experiment_dir, output, dry_run=settings.dry_run)
     if settings.dry_run:
         print_dry_run(campaign, settings.json)
         return DONE
-    (output_dir / "report" / "report.html").unlink(missing_ok=True)
+    output.remove_report_page()
     if (judged := carry_out(campaign, settings.json)) is None:
         return STOPPED
-    write_junit(output_dir / "junit.xml", suite.name, judged)
+    output.write_junit(junit_xml(suite.name, judged))
     has_failed = any(verdict.outcome == "failed" for verdict in judged)
     if settings.save_baseline and has_failed:
         logging.warning("A check has failed, so %s is not written.", settings.save_baseline)
@@ -75,7 +78,7 @@ def main(settings: Settings) -> int:
         print(to_json({"checks": judged, "scores": standings and standings.as_json()}))
     else:
         print_verdicts(campaign, judged)
-        print(f"The checks are also in {output_dir / 'junit.xml'}")
+        print(f"The checks are also in {output.junit}")
     return FAILED if has_failed else DONE
 
 
@@ -138,7 +141,7 @@ def _print_plan(campaign: SuiteRun) -> None:
 def _report(campaign: SuiteRun, quietly: bool) -> Standings | None:
     from algoperf.scoring import report
 
-    jobs, folder = campaign.jobs, campaign.output_dir / "report"
+    jobs, folder = campaign.jobs, campaign.output.report
     evaluated = [j for j in jobs if (c := campaign.results[j.name].curve) and len(c.steps)]
     if not evaluated:
         return None
@@ -147,7 +150,7 @@ def _report(campaign: SuiteRun, quietly: bool) -> Standings | None:
     if set(workloads) == {*its.base_workloads, *its.held_out_workloads}:
         workloads = []
     known = {*its.workloads, *(job.workload for job in evaluated)}
-    with results.only(campaign.experiment_dir, (job.name for job in jobs)) as trials:
+    with linked_trials(campaign.experiment_dir, (job.name for job in jobs)) as trials:
         settings = score.Settings(
             submission_directory=trials,
             output_dir=folder,

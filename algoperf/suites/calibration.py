@@ -13,7 +13,6 @@ import yaml
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.runner.loading.workload import WORKLOAD_FILE
-from algoperf.storage.files import replacing
 from algoperf.suites.options import DEVICES, SuiteOptions
 from algoperf.suites.overrides import Overrides
 from algoperf.suites.plan import NO_BUDGET_SEC, Job, plan_jobs
@@ -158,7 +157,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calib
     )
 
 
-def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -> None:
+def calibrated_yaml(suite: Suite, calibrations: Sequence[Calibration]) -> str:
     """The suite, with the new figures, and the flags and hardware with which they were measured."""
     measured = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
     workloads = []
@@ -178,8 +177,7 @@ def write_suite(path: Path, suite: Suite, calibrations: Sequence[Calibration]) -
         "submissions": [_as_table(entry) for entry in suite.submissions],
         "workloads": workloads,
     }
-    with replacing(path) as file:
-        yaml.safe_dump(table, file, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(table, sort_keys=False, allow_unicode=True)
 
 
 def _as_table(entry: Entry) -> dict[str, Any]:

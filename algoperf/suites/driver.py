@@ -45,7 +45,9 @@ class Driver:
     def run(self, should_stop: Callable[[], bool]) -> bool:
         """Returns false if it was stopped or cancelled first."""
         try:
-            return self._run(lambda: should_stop() or self._journal.is_cancelled, should_stop)
+            return self._run(
+                lambda: should_stop() or self._journal.folder.is_cancelled(), should_stop
+            )
         finally:
             self._wind_down()
 
@@ -153,7 +155,7 @@ class Driver:
     def _wind_down(self) -> None:
         """A cluster's jobs go on without this process, and the next one takes them up."""
         handles = [its for name, its in self._journal.handles.items() if name in self._jobs]
-        if handles and (not self._executor.outlives_us or self._journal.is_cancelled):
+        if handles and (not self._executor.outlives_us or self._journal.folder.is_cancelled()):
             logging.warning("Stopping %d job(s) at a checkpoint.", len(handles))
             stop_and_wait(self._executor, handles)
 

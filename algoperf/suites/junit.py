@@ -2,15 +2,13 @@
 
 import collections
 from collections.abc import Sequence
-from pathlib import Path
 from xml.etree import ElementTree
 
 from algoperf.records.discovery import printable
-from algoperf.storage.files import replacing
 from algoperf.suites.expectations import Verdict
 
 
-def write_junit(path: Path, name: str, verdicts: Sequence[Verdict]) -> None:
+def junit_xml(name: str, verdicts: Sequence[Verdict]) -> str:
     counts = collections.Counter(verdict.outcome for verdict in verdicts)
     totals = {"tests": len(verdicts), "failures": counts["failed"], "skipped": counts["skipped"]}
     totals["errors"], seconds = 0, sum(verdict.seconds for verdict in verdicts)
@@ -26,5 +24,4 @@ def write_junit(path: Path, name: str, verdicts: Sequence[Verdict]) -> None:
         if verdict.outcome != "passed":
             said.set("message", said.text)
     ElementTree.indent(root)
-    with replacing(path) as file:
-        print(ElementTree.tostring(root, "unicode"), file=file)
+    return ElementTree.tostring(root, "unicode") + "\n"

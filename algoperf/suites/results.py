@@ -1,8 +1,6 @@
 """What a job has left in its folder. A job is judged by that, and never by its exit status."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,16 +43,6 @@ def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, 
 def read_result(experiment_dir: Path | str, name: str) -> JobResult:
     with bucket_store.on_disk(f"{experiment_dir}/{name}") as folder:
         return _read(folder)
-
-
-@contextlib.contextmanager
-def only(experiment_dir: Path | str, names: Iterable[str]) -> Iterator[Path]:
-    """A folder to score, without the trials that other suites have left beside these."""
-    with bucket_store.on_disk(experiment_dir) as root, tempfile.TemporaryDirectory() as links:
-        for name in (name for name in names if (root / name).is_dir()):
-            Path(links, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(links, name).symlink_to((root / name).absolute())
-        yield Path(links)
 
 
 def _read(folder: Path) -> JobResult:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.errors import UsageError, require_writable
+from algoperf.records.suite_folder import SuiteFolder, SuiteOutput
 from algoperf.storage import client
 from algoperf.suites import expectations, preflight
 from algoperf.suites.driver import Driver
@@ -14,23 +15,19 @@ from algoperf.suites.executors.base import JobState
 from algoperf.suites.options import DEVICES
 from algoperf.suites.plan import Job, plan_jobs
 from algoperf.suites.results import JobResult, read_results
-from algoperf.suites.state import FOLDER, JobRecord, SuiteState, sole_driver
+from algoperf.suites.state import JobRecord, SuiteState
 from algoperf.suites.suite import Suite
-
-
-def default_output_dir(experiment_dir: Path | str) -> Path:
-    return Path("suite_results") if client.is_url(experiment_dir) else Path(experiment_dir, FOLDER)
 
 
 class SuiteRun:
     """Making one writes nothing. A dry run needs no data, no cluster and no bucket."""
 
     def __init__(
-        self, suite: Suite, experiment_dir: Path | str, output_dir: Path, *, dry_run: bool
+        self, suite: Suite, experiment_dir: Path | str, output: SuiteOutput, *, dry_run: bool
     ) -> None:
-        self.suite, self.experiment_dir, self.output_dir = suite, experiment_dir, output_dir
+        self.suite, self.experiment_dir, self.output = suite, experiment_dir, output
         self.jobs = plan_jobs(suite, experiment_dir)
-        self.executor = make_executor(suite.options, output_dir / "logs")
+        self.executor = make_executor(suite.options, output.logs)
         self.placement = self.executor.describe(self.jobs)
         path = suite.options.baseline
         self._baseline = expectations.read_baseline(path) if path else None
@@ -63,9 +60,8 @@ class SuiteRun:
 
     def run(self, should_stop: Callable[[], bool]) -> list[expectations.Verdict] | None:
         """None if it was stopped or cancelled."""
-        is_remote = client.is_url(self.experiment_dir)
-        with sole_driver(self.output_dir if is_remote else default_output_dir(self.experiment_dir)):
-            self.output_dir.mkdir(parents=True, exist_ok=True)
+        with SuiteFolder(self.experiment_dir).locked(self.output.path):
+            self.output.create()
             self._read_results()
             journal = self._take_up_journal()
             if not Driver(self.jobs, self.results, self.executor, journal).run(should_stop):
@@ -76,7 +72,7 @@ class SuiteRun:
     def _require_runnable(self) -> None:
         if not client.is_url(self.experiment_dir):
             require_writable(Path(self.experiment_dir), "--experiment_dir")
-        require_writable(self.output_dir, "--output_dir")
+        require_writable(self.output.path, "--output_dir")
         self.executor.check(self.jobs)
 
     def _read_results(self) -> None:
@@ -111,7 +107,7 @@ class SuiteRun:
             name: its for name, its in journal.notes.items() if its.launches and name not in notes
         }
         journal.suite, journal.options, journal.notes = self.suite.name, options, notes | others
-        journal.is_cancelled = False
+        journal.folder.set_cancelled(False)
         journal.write()
         return journal
 

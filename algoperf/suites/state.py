@@ -1,26 +1,19 @@
 """_suite/suite.json: what was asked for, and where each job was sent."""
 
-import contextlib
-import errno
-import fcntl
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from algoperf.errors import UsageError, did_you_mean_path, require_format
+from algoperf.records.suite_folder import SuiteFolder
 from algoperf.storage import client
-from algoperf.storage.files import replacing, to_json
-from algoperf.storage.objects import Objects
+from algoperf.storage.files import to_json
 from algoperf.suites.executors import make_executor
 from algoperf.suites.executors.base import Executor, JobState
 from algoperf.suites.options import SuiteOptions
 
 FORMAT_VERSION = 1
-FOLDER = "_suite"
-
-_FILE, _CANCELLED = "suite.json", "cancelled"
 
 
 @dataclass(kw_only=True)
@@ -46,14 +39,14 @@ class SuiteState:
     @classmethod
     def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "SuiteState":
         journal = cls(experiment_dir=experiment_dir)
-        if (content := journal._read(_FILE)) is None:
+        if (content := journal.folder.read_state()) is None:
             if must_exist:
                 hint = (
                     "" if client.is_url(experiment_dir) else did_you_mean_path(Path(experiment_dir))
                 )
                 raise UsageError(f"No suite has been started in {experiment_dir}.{hint}")
             return journal
-        path = f"{experiment_dir}/{FOLDER}/{_FILE}"
+        path = journal.folder.state_path
         try:
             fields = json.loads(content)
             require_format(path, fields["format_version"], FORMAT_VERSION)
@@ -64,6 +57,10 @@ class SuiteState:
                 f"{path} is damaged ({error!r}). Once no job runs, delete it: no result is in it."
             ) from None
         return journal
+
+    @property
+    def folder(self) -> SuiteFolder:
+        return SuiteFolder(self.experiment_dir)
 
     @property
     def handles(self) -> dict[str, str]:
@@ -83,44 +80,4 @@ class SuiteState:
             "options": self.options,
             "jobs": self.notes,
         }
-        self._write(_FILE, to_json(fields))
-
-    @property
-    def is_cancelled(self) -> bool:
-        """A file of its own, since another process sets it."""
-        return bool(self._read(_CANCELLED))
-
-    @is_cancelled.setter
-    def is_cancelled(self, value: bool) -> None:
-        self._write(_CANCELLED, "`algoperf suite run` takes this back.\n" * value)
-
-    def _read(self, name: str) -> bytes | None:
-        if client.is_url(self.experiment_dir):
-            return Objects(f"{self.experiment_dir}/{FOLDER}").read(name)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return Path(self.experiment_dir, FOLDER, name).read_bytes()
-        return None
-
-    def _write(self, name: str, text: str) -> None:
-        if client.is_url(self.experiment_dir):
-            Objects(f"{self.experiment_dir}/{FOLDER}").write(name, text.encode())
-            return
-        path = Path(self.experiment_dir, FOLDER, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(text)
-
-
-@contextlib.contextmanager
-def sole_driver(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some file systems have no locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UsageError(
-                    f"Another `algoperf suite run` is at work in {folder}. Let it end, or see "
-                    "`algoperf suite status` and `algoperf suite cancel`."
-                ) from None
-        yield
+        self.folder.write_state(to_json(fields))

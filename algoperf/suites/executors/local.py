@@ -16,7 +16,7 @@ from absl import logging
 
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.errors import BAD_USAGE, UsageError
-from algoperf.records import machine
+from algoperf.records import machine, suite_folder
 from algoperf.suites.executors.base import Executor, JobState, Started, with_variables
 from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
@@ -88,7 +88,7 @@ class Local(Executor):
                     member.send_signal(signal.SIGKILL if at_once else signal.SIGTERM)
 
     def log_of(self, job: Job, handle: str = "") -> str:
-        return str(self.logs / f"{job.name.replace('/', '.')}.log")
+        return str(suite_folder.job_log(self.logs, job.name))
 
     @functools.cached_property
     def _slots(self) -> list[Slot]:
@@ -114,15 +114,10 @@ class Local(Executor):
         return with_variables(variables, [self.python(job), *launcher, *job.arguments])
 
     def _start(self, job: Job, slot: Slot) -> str:
-        log = Path(self.log_of(job))
-        log.parent.mkdir(parents=True, exist_ok=True)
-        if log.exists():
-            with log.with_suffix(".earlier.log").open("ab") as earlier:
-                earlier.write(log.read_bytes())
         # If this process is itself a task of a launcher's, its jobs are no ranks of that launch.
         variables = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
         pin = getattr(os, "sched_setaffinity", None)
-        with log.open("wb") as file:
+        with suite_folder.open_job_log(Path(self.log_of(job))) as file:
             child = subprocess.Popen(
                 self._command(job, slot),
                 stdin=subprocess.DEVNULL,

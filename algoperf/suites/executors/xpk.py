@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from algoperf.errors import UsageError
+from algoperf.records.suite_folder import SuiteFolder
 from algoperf.storage import client
 from algoperf.suites.executors.base import (
     Executor,
@@ -177,8 +178,8 @@ class Xpk(Executor):
         return [*self._xpk(verb, **common, **own, command=" ".join(map(quoted, inside))), *more]
 
     def _pathways(self, job: Job) -> dict[str, object]:
-        options, results = self.options, str(job.flags["experiment_dir"]).rstrip("/")
-        scratch = options.pathways_gcs_location or f"{results}/_suite/pathways"
+        options, folder = self.options, SuiteFolder(job.flags["experiment_dir"])
+        scratch = options.pathways_gcs_location or folder.pathways_scratch
         if not re.fullmatch(r"gs://[\w./-]+", scratch, re.ASCII):
             raise UsageError("--use_pathways needs a plain gs:// URL as --pathways_gcs_location.")
         return {
