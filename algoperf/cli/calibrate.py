@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf.cli import console, suite_run
+from algoperf.cli import console
+from algoperf.cli.suite_run import print_dry_run, run_jobs
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError
 from algoperf.fields import flag, passed_on, same_flag
 from algoperf.records.suite_folder import CalibrationOutput
@@ -20,7 +21,7 @@ from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
 from algoperf.suites.run import SuiteRun
 from algoperf.suites.suite import Suite, load_suite, make_suite
 
-_OWN = {
+_DEFAULT_OPTIONS = {
     "submissions": calibration.STANDARD_ALGORITHMS,
     "trials": calibration.TRIALS,
     "studies": calibration.SEEDS,
@@ -55,56 +56,61 @@ class Settings:
 @console.without_repeats()
 def main(settings: Settings) -> int:
     console.set_up_logging()
-    suite, root = settings.load(**{**_OWN, **settings.options}), settings.experiment_dir
-    as_written = settings.load(**{k: v for k, v in settings.options.items() if k not in _OWN})
+    suite, root = settings.load(**{**_DEFAULT_OPTIONS, **settings.options}), settings.experiment_dir
+    original_suite = settings.load(
+        **{k: v for k, v in settings.options.items() if k not in _DEFAULT_OPTIONS}
+    )
     output = CalibrationOutput.default_for(root)
     if settings.output_dir:
         output = CalibrationOutput(settings.output_dir)
 
-    def campaign(phase: str, its: Suite) -> SuiteRun:
-        place = f"{root}/{phase}" if client.is_url(root) else Path(root, phase)
-        its = replace(its, name=f"{suite.name}, {phase}")
-        return SuiteRun(its, place, output.of_phase(phase), dry_run=settings.dry_run)
+    def phase_run(phase: str, phase_suite: Suite) -> SuiteRun:
+        phase_dir = f"{root}/{phase}" if client.is_url(root) else Path(root, phase)
+        phase_suite = replace(phase_suite, name=f"{suite.name}, {phase}")
+        return SuiteRun(phase_suite, phase_dir, output.of_phase(phase), dry_run=settings.dry_run)
 
-    tuning = campaign("tuning", calibration.tuning_suite(suite, root))
+    tuning = phase_run("tuning", calibration.tuning_suite(suite, root))
     if settings.dry_run:
-        suite_run.print_dry_run(tuning, settings.json)
+        print_dry_run(tuning, settings.json)
         return DONE
-    if suite_run.carry_out(tuning, settings.json) is None:
+    if run_jobs(tuning, settings.json) is None:
         return STOPPED
-    reruns = campaign("reruns", calibration.rerun_suite(suite, tuning))
-    if suite_run.carry_out(reruns, settings.json) is None:
+    reruns = phase_run("reruns", calibration.rerun_suite(suite, tuning))
+    if run_jobs(reruns, settings.json) is None:
         return STOPPED
-    if reruns.missing:
-        print(f"error: {len(reruns.missing)} rerun(s) failed, so nothing is set.", file=sys.stderr)
+    if reruns.unfinished_jobs:
+        print(
+            f"error: {len(reruns.unfinished_jobs)} rerun(s) failed, so nothing is set.",
+            file=sys.stderr,
+        )
         return FAILED
 
-    found = calibration.conclude(reruns)
-    output.write_suite(calibration.calibrated_yaml(as_written, found))
-    for its in found:
-        output.write_workload_config(its.workload, its.settings)
+    calibrations = calibration.conclude(reruns)
+    output.write_suite(calibration.calibrated_yaml(original_suite, calibrations))
+    for result in calibrations:
+        output.write_workload_config(result.workload, result.settings)
     if settings.json:
-        print(to_json(found))
+        print(to_json(calibrations))
     else:
-        _print(found, output)
-    if lost := len(tuning.missing):
-        print(f"error: {lost} tuning job(s) failed, and were left out.", file=sys.stderr)
-    return FAILED if lost else DONE
+        _print_results(calibrations, output)
+    if failed_count := len(tuning.unfinished_jobs):
+        print(f"error: {failed_count} tuning job(s) failed, and were left out.", file=sys.stderr)
+    return FAILED if failed_count else DONE
 
 
-def _print(found: Sequence[Calibration], output: CalibrationOutput) -> None:
-    def row(its: Calibration) -> list[str]:
-        values, settings = its.best_values, its.settings
+def _print_results(calibrations: Sequence[Calibration], output: CalibrationOutput) -> None:
+    def row(result: Calibration) -> list[str]:
+        values, settings = result.best_values, result.settings
         return [
-            *(its.workload, its.algorithm, f"{its.steps:,}"),
-            f"{its.metric} {settings['validation_target_value']:g}",
+            *(result.workload, result.algorithm, f"{result.steps:,}"),
+            f"{result.metric} {settings['validation_target_value']:g}",
             f"{min(values):.4g} to {max(values):.4g}",
             f"{settings['step_hint']:,}",
             console.duration(settings["max_allowed_runtime_sec"]),
         ]
 
     columns = ["Workload", "Best", "Steps", "Target", "Reruns", "Step hint", "Budget"]
-    console.print_table("Calibration", columns, map(row, found))
+    console.print_table("Calibration", columns, map(row, calibrations))
     suite = shlex.quote(str(output.suite_file))
-    config = shlex.quote(str(output.workload_config_file(found[0].workload)))
+    config = shlex.quote(str(output.workload_config_file(calibrations[0].workload)))
     print(f"To use them: algoperf suite run {suite}\nor in one run: --workload_config={config}")

@@ -11,7 +11,7 @@ from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
 from algoperf.scoring import logs, outcomes, outputs
 from algoperf.scoring.options import ScoringOptions
-from algoperf.scoring.standings import Standings, amount, standings_of
+from algoperf.scoring.standings import Standings, format_time, standings_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
 from algoperf.storage.files import to_json
 
@@ -88,15 +88,15 @@ def score_and_save(settings: Settings) -> Standings:
 
 def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     """The notes come first, so that the leaderboard is what stays on the screen."""
-    rest = f", in {settings.output_dir / outputs.NOTES_FILE}"
-    print(standings.notes.as_text(_DETAILS_SHOWN, rest), file=sys.stderr, flush=True)
+    where_the_rest_is = f", in {settings.output_dir / outputs.NOTES_FILE}"
+    print(standings.notes.as_text(_DETAILS_SHOWN, where_the_rest_is), file=sys.stderr, flush=True)
     if settings.json:
         print(to_json(standings.as_json()))
         return
     trials = outcomes.outcomes_of(standings.board)
     if len(trials) == 1 if settings.trials is None else settings.trials:
-        for entry, its in trials.items():
-            for workload, group in outcomes.by_workload(its).items():
+        for entry, entry_trials in trials.items():
+            for workload, group in outcomes.by_workload(entry_trials).items():
                 table, target = outcomes.trials_table(group), group[0].targets.validation
                 title = (
                     f"{entry} on {workload}, to a validation {target.metric} of {target.value:g}"
@@ -117,7 +117,10 @@ def _print_speedup(standings: Standings, entry: str) -> None:
     console.print_table(
         f"{entry} against {standings.base}",
         ["Workload", entry, standings.base, "Ratio"],
-        ([w, amount(a), amount(b), f"{a / b:.4f}"] for w, (a, b) in speedup.times.items()),
+        (
+            [workload, format_time(time), format_time(base_time), f"{time / base_time:.4f}"]
+            for workload, (time, base_time) in speedup.times.items()
+        ),
     )
     if g := speedup.time_ratio:
         print(f"g = {g:.7f}. As announced, 1 - g = {1 - g:.1%}; as written, 1 / g = {1 / g:.4f}.\n")

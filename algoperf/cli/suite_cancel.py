@@ -14,10 +14,12 @@ __all__ = ["Settings", "main"]
 
 def main(settings: Settings) -> int:
     # This comes first, or a running `suite run` would restart the jobs as they stop.
-    settings.journal().folder.set_cancelled(True)
-    journal = settings.journal()
-    alive = [name for name, state in journal.states().items() if state is not JobState.ENDED]
-    stop_and_wait(make_executor(journal.options, Path()), [journal.handles[n] for n in alive])
-    said = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
-    print(to_json({"stopped": alive}) if settings.json else said)
+    settings.read_state().folder.set_cancelled(True)
+    suite_state = settings.read_state()
+    alive = [name for name, state in suite_state.states().items() if state is not JobState.ENDED]
+    stop_and_wait(
+        make_executor(suite_state.options, Path()), [suite_state.handles[name] for name in alive]
+    )
+    message = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
+    print(to_json({"stopped": alive}) if settings.json else message)
     return DONE

@@ -60,67 +60,67 @@ def main(settings: Settings) -> int:
         output.remove_junit()  # An old one would make a refused run seem to have passed.
     suite = load_suite(settings.suite, settings.options, settings.flags)
     with console.without_repeats():
-        campaign = SuiteRun(suite, settings.experiment_dir, output, dry_run=settings.dry_run)
+        suite_run = SuiteRun(suite, settings.experiment_dir, output, dry_run=settings.dry_run)
     if settings.dry_run:
-        print_dry_run(campaign, settings.json)
+        print_dry_run(suite_run, settings.json)
         return DONE
     output.remove_report_page()
-    if (judged := carry_out(campaign, settings.json)) is None:
+    if (verdicts := run_jobs(suite_run, settings.json)) is None:
         return STOPPED
-    output.write_junit(junit_xml(suite.name, judged))
-    has_failed = any(verdict.outcome == "failed" for verdict in judged)
+    output.write_junit(junit_xml(suite.name, verdicts))
+    has_failed = any(verdict.outcome == "failed" for verdict in verdicts)
     if settings.save_baseline and has_failed:
         logging.warning("A check has failed, so %s is not written.", settings.save_baseline)
     elif settings.save_baseline:
-        expectations.write_baseline(settings.save_baseline, campaign.results)
-    standings = _report(campaign, settings.json)
+        expectations.write_baseline(settings.save_baseline, suite_run.results)
+    standings = _score_and_report(suite_run, settings.json)
     if settings.json:
-        print(to_json({"checks": judged, "scores": standings and standings.as_json()}))
+        print(to_json({"checks": verdicts, "scores": standings and standings.as_json()}))
     else:
-        print_verdicts(campaign, judged)
+        print_verdicts(suite_run, verdicts)
         print(f"The checks are also in {output.junit}")
     return FAILED if has_failed else DONE
 
 
-def carry_out(campaign: SuiteRun, as_json: bool) -> list[Verdict] | None:
+def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        _print_plan(campaign)
+        _print_plan(suite_run)
     stop = StopRequest()
     stop.is_patient = True
     with stop.listening():
-        judged = campaign.run(lambda: stop.made)
-    if judged is None and stop.made and campaign.executor.outlives_us:
-        place = shlex.quote(str(campaign.experiment_dir))
-        logging.warning("The jobs go on. `algoperf suite cancel %s` stops them.", place)
-    if judged is None:
+        verdicts = suite_run.run(lambda: stop.made)
+    if verdicts is None and stop.made and suite_run.executor.jobs_outlive_driver:
+        folder = shlex.quote(str(suite_run.experiment_dir))
+        logging.warning("The jobs go on. `algoperf suite cancel %s` stops them.", folder)
+    if verdicts is None:
         logging.warning("Stopped before the end. The same command goes on from here.")
-    return judged
+    return verdicts
 
 
-def print_dry_run(campaign: SuiteRun, as_json: bool) -> None:
-    commands = {job.name: campaign.executor.command(job) for job in campaign.missing}
+def print_dry_run(suite_run: SuiteRun, as_json: bool) -> None:
+    commands = {job.name: suite_run.executor.command(job) for job in suite_run.unfinished_jobs}
     if as_json:
-        budgets, limits = campaign.worst_case_hours()
+        budgets, limits = suite_run.worst_case_hours()
         hours = {"budget_hours": budgets, "time_limit_hours": limits}
-        print(to_json({"jobs": len(campaign.jobs), **hours, "commands": commands}))
+        print(to_json({"jobs": len(suite_run.jobs), **hours, "commands": commands}))
     else:
-        _print_plan(campaign)
+        _print_plan(suite_run)
         print(*commands.values(), sep="\n")
 
 
-def _print_plan(campaign: SuiteRun) -> None:
-    suite, missing = campaign.suite, campaign.missing
-    left = collections.Counter(job.workload for job in missing)
+def _print_plan(suite_run: SuiteRun) -> None:
+    suite, unfinished = suite_run.suite, suite_run.unfinished_jobs
+    unfinished_counts = collections.Counter(job.workload for job in unfinished)
     rows = []
-    for name in dict.fromkeys(job.workload for job in campaign.jobs):
-        jobs = [job for job in campaign.jobs if job.workload == name]
+    for name in dict.fromkeys(job.workload for job in suite_run.jobs):
+        jobs = [job for job in suite_run.jobs if job.workload == name]
         columns = (
             [job.framework for job in jobs],
             [f"{n:,}" if (n := job.flags.get("max_global_steps")) else "-" for job in jobs],
             [console.duration(s) if (s := job.budget_sec) else "?" for job in jobs],
         )
         cells = (", ".join(dict.fromkeys(column)) for column in columns)
-        rows.append([name, *cells, str(len(jobs)), str(left[name])])
+        rows.append([name, *cells, str(len(jobs)), str(unfinished_counts[name])])
     names = ", ".join(entry.name for entry in suite.submissions)
     console.print_table(
         f"{suite.name}: {suite.options.studies} study(s) of {names}",
@@ -128,34 +128,36 @@ def _print_plan(campaign: SuiteRun) -> None:
         rows,
         ["Frameworks"],
     )
-    budgets, limits = campaign.worst_case_hours()
-    lines = [f"{len(missing)} of {len(campaign.jobs)} jobs are to run, {campaign.placement}."]
-    if missing:
+    budgets, limits = suite_run.worst_case_hours()
+    lines = [f"{len(unfinished)} of {len(suite_run.jobs)} jobs are to run, {suite_run.placement}."]
+    if unfinished:
         training = "no known bound" if budgets is None else f"{budgets:,.2f}"
-        rest = f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
-        lines.append(f"Worst case in machine hours: {training} for training; {rest}.")
+        with_evals = (
+            f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
+        )
+        lines.append(f"Worst case in machine hours: {training} for training; {with_evals}.")
     console.print_text(*lines, "")
     sys.stdout.flush()
 
 
-def _report(campaign: SuiteRun, quietly: bool) -> Standings | None:
+def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
     from algoperf.scoring import report
 
-    jobs, folder = campaign.jobs, campaign.output.report
-    evaluated = [j for j in jobs if (c := campaign.results[j.name].curve) and len(c.steps)]
+    jobs, folder = suite_run.jobs, suite_run.output.report
+    evaluated = [j for j in jobs if (c := suite_run.results[j.name].curve) and len(c.steps)]
     if not evaluated:
         return None
-    its = rules.load(jobs[0].settings.rules)
+    suite_rules = rules.load(jobs[0].settings.rules)
     workloads = list(dict.fromkeys(job.workload for job in jobs))
-    if set(workloads) == {*its.base_workloads, *its.held_out_workloads}:
+    if set(workloads) == {*suite_rules.base_workloads, *suite_rules.held_out_workloads}:
         workloads = []
-    known = {*its.workloads, *(job.workload for job in evaluated)}
-    with linked_trials(campaign.experiment_dir, (job.name for job in jobs)) as trials:
+    known_workloads = {*suite_rules.workloads, *(job.workload for job in evaluated)}
+    with linked_trials(suite_run.experiment_dir, (job.name for job in jobs)) as trials:
         settings = score.Settings(
             submission_directory=trials,
             output_dir=folder,
-            rules=its.version,
-            workloads=[name for name in workloads if name in known],
+            rules=suite_rules.version,
+            workloads=[name for name in workloads if name in known_workloads],
             trials=False,
         )
         try:
@@ -169,14 +171,14 @@ def _report(campaign: SuiteRun, quietly: bool) -> Standings | None:
     return standings
 
 
-def print_verdicts(campaign: SuiteRun, judged: Sequence[Verdict]) -> None:
-    notes = SuiteState.read(campaign.experiment_dir).notes
-    for verdict in (verdict for verdict in judged if verdict.outcome == "failed"):
+def print_verdicts(suite_run: SuiteRun, verdicts: Sequence[Verdict]) -> None:
+    records = SuiteState.read(suite_run.experiment_dir).jobs
+    for verdict in (verdict for verdict in verdicts if verdict.outcome == "failed"):
         print(f"FAILED {verdict.subject}: {verdict.check}: {verdict.message}.")
-        if verdict.check in ("finishes", "time_limit") and (log := notes[verdict.subject].log):
+        if verdict.check in ("finishes", "time_limit") and (log := records[verdict.subject].log):
             print(f"  Its log is {log}")
-    skipped = collections.Counter((v.check, v.message) for v in judged if v.outcome == "skipped")
+    skipped = collections.Counter((v.check, v.message) for v in verdicts if v.outcome == "skipped")
     for (check, message), count in skipped.items():
         print(f"Skipped {check} for {count} job(s): {message}.")
-    counts = collections.Counter(verdict.outcome for verdict in judged)
+    counts = collections.Counter(verdict.outcome for verdict in verdicts)
     print(f"{counts['passed']} checks passed, and {counts['failed']} failed.")

@@ -22,25 +22,28 @@ class Settings:
     experiment_dir: Path | str | None = flag(None, "The same.", url=True)
     json: bool = flag(False, "Print JSON.")
 
-    def journal(self) -> SuiteState:
+    def read_state(self) -> SuiteState:
         if not (place := self.experiment_dir or self.place):
             raise UsageError("Name the suite's folder, as in --experiment_dir=experiments.")
         return SuiteState.read(place, must_exist=True)
 
 
 def main(settings: Settings) -> int:
-    journal = settings.journal()
-    states, results = journal.states(), read_results(journal.experiment_dir, journal.notes)
+    suite_state = settings.read_state()
+    states, results = (
+        suite_state.states(),
+        read_results(suite_state.experiment_dir, suite_state.jobs),
+    )
     jobs = {
-        name: _standing(note, states.get(name), results[name])
-        for name, note in journal.notes.items()
+        name: _job_status(record, states.get(name), results[name])
+        for name, record in suite_state.jobs.items()
     }
     counts = collections.Counter(job["state"] for job in jobs.values())
     if settings.json:
-        print(to_json({"suite": journal.suite, "counts": counts, "jobs": jobs}))
+        print(to_json({"suite": suite_state.suite, "counts": counts, "jobs": jobs}))
         return DONE
     console.print_table(
-        f"{journal.suite} ({journal.options.executor})",
+        f"{suite_state.suite} ({suite_state.options.executor})",
         ["Job", "State", "Launches", "Step", "Best", "Remark"],
         ([name, *map(_cell, job.values())] for name, job in jobs.items()),
         ["Remark"],
@@ -49,19 +52,19 @@ def main(settings: Settings) -> int:
     return DONE
 
 
-def _standing(note: JobRecord, state: JobState | None, result: JobResult) -> dict[str, Any]:
-    summary, remark = result.summary, note.failure
+def _job_status(record: JobRecord, state: JobState | None, result: JobResult) -> dict[str, Any]:
+    summary, remark = result.summary, record.failure
     if state in (JobState.QUEUED, JobState.RUNNING):
         name = str(state)
-    elif note.failure:
+    elif record.failure:
         name = "failed"
-    elif summary and result.is_complete(note.flags.get("max_global_steps")):
+    elif summary and result.is_complete(record.flags.get("max_global_steps")):
         name, remark = "done", summary.status
     else:
-        name = "stopped" if note.launches else "waiting"
+        name = "stopped" if record.launches else "waiting"
     return {
         "state": name,
-        "launches": note.launches,
+        "launches": record.launches,
         "global_step": summary and summary.global_step,
         "best_validation_value": summary and summary.best_validation_value,
         "remark": remark,

@@ -37,9 +37,9 @@ class Rules:
 
 @functools.cache
 def load(version: str = DEFAULT_VERSION) -> Rules:
-    figures = tomllib.loads(Path(__file__).with_name("rules.toml").read_text(encoding="utf-8"))
+    document = tomllib.loads(Path(__file__).with_name("rules.toml").read_text(encoding="utf-8"))
     workloads, bases = {}, {}
-    for base, table in figures["workloads"].items():
+    for base, table in document["workloads"].items():
         variants = table.pop("variants", {})
         workloads[base] = {
             key: value[version] if isinstance(value, dict) else value
@@ -49,5 +49,5 @@ def load(version: str = DEFAULT_VERSION) -> Rules:
         for suffix, targets in variants.items():
             workloads[f"{base}_{suffix}"] = workloads[base] | targets
             bases[f"{base}_{suffix}"] = base
-    settings = figures["common"] | figures["versions"][version]
+    settings = document["common"] | document["versions"][version]
     return Rules(version=version, workloads=workloads, bases=bases, **settings)

@@ -25,20 +25,27 @@ __all__ = ["Board", "score", "write_report"]
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
     """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
-    chosen, notes = ScoringOptions(**options), Notes()
-    with bucket_store.on_disk(source) as folder, _collector_paused():
-        trials = logs.gather(folder, chosen, notes)
-        setting = benchmark.choose(trials, chosen, notes)
+    scoring_options, notes = ScoringOptions(**options), Notes()
+    with bucket_store.on_disk(source) as folder, _gc_paused():
+        trials = logs.gather(folder, scoring_options, notes)
+        scored_benchmark = benchmark.choose(trials, scoring_options, notes)
         trials = [
-            trial.with_curve(setting.targets[trial.place.workload].metric)
+            trial.with_curve(scored_benchmark.targets[trial.place.workload].metric)
             for trial in trials
-            if trial.place.workload in setting.targets
+            if trial.place.workload in scored_benchmark.targets
         ]
-    cells = times.times_to_target(trials, setting, chosen.by, chosen.procedure)
-    if chosen.against:
-        taken, excluded = times.studies_of(trials), as_names(chosen.exclude_submissions)
-        cells |= published.published_cells(setting, taken, excluded, notes)
-    board = Board(options=chosen, benchmark=setting, trials=trials, cells=cells, notes=notes)
+    cells = times.times_to_target(
+        trials, scored_benchmark, scoring_options.by, scoring_options.procedure
+    )
+    if scoring_options.against:
+        own_entries, excluded = (
+            times.studies_of(trials),
+            as_names(scoring_options.exclude_submissions),
+        )
+        cells |= published.published_cells(scored_benchmark, own_entries, excluded, notes)
+    board = Board(
+        options=scoring_options, benchmark=scored_benchmark, trials=trials, cells=cells, notes=notes
+    )
     audit.audit(board)
     return board
 
@@ -51,12 +58,12 @@ def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool 
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Reading makes no cycles, and walking all trials again and again is worse than linear."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()

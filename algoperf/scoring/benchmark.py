@@ -37,47 +37,70 @@ def versions_of(trial: TrialLog) -> list[str]:
     name, budget = trial.place.workload, trial.facts.budget_sec
     if budget is None or name not in rules.load().workloads:
         return list(rules.VERSIONS)
-    figures = {version: rules.load(version).workloads[name] for version in rules.VERSIONS}
-    return [v for v, known in figures.items() if known.get("max_allowed_runtime_sec") == budget]
+    settings_by_version = {
+        version: rules.load(version).workloads[name] for version in rules.VERSIONS
+    }
+    return [
+        version
+        for version, settings in settings_by_version.items()
+        if settings.get("max_allowed_runtime_sec") == budget
+    ]
 
 
 def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) -> Benchmark:
-    version = rules.load(options.rules or _implied_version(trials, options))
-    run = collections.defaultdict(list)
+    chosen_rules = rules.load(options.rules or _implied_version(trials, options))
+    trials_by_workload = collections.defaultdict(list)
     for trial in trials:
         if trial.facts.has_evals:
-            run[trial.place.workload].append(trial)
+            trials_by_workload[trial.place.workload].append(trial)
 
-    base, variants = list(version.base_workloads), list(version.held_out_workloads)
-    known, fixed = targets.of_rules(version), {*base, *version.bases}
+    base, variants = list(chosen_rules.base_workloads), list(chosen_rules.held_out_workloads)
+    known_targets, predefined = targets.from_rules(chosen_rules), {*base, *chosen_rules.bases}
     if options.workload_targets:
-        file = targets.read_targets_file(options.workload_targets, version)
-        base, variants, known = file.base, file.held_out, file.targets
-        fixed |= {*base, *variants}
-    for name in sorted(run.keys() - fixed):
-        if recorded := targets.of_records(name, run[name], version, notes):
-            known[name] = recorded
-    notes.about(
+        targets_file = targets.read_targets_file(options.workload_targets, chosen_rules)
+        base, variants, known_targets = (
+            targets_file.base,
+            targets_file.held_out,
+            targets_file.targets,
+        )
+        predefined |= {*base, *variants}
+    for name in sorted(trials_by_workload.keys() - predefined):
+        if recorded_targets := targets.from_records(
+            name, trials_by_workload[name], chosen_rules, notes
+        ):
+            known_targets[name] = recorded_targets
+    notes.add_list(
         "These workloads are left out, as no target is known. --workload_targets can give one:",
-        run.keys() - known.keys(),
+        trials_by_workload.keys() - known_targets.keys(),
     )
 
-    held_out = {v: _base_of(v, base) for v in variants} if options.held_out else {}
-    if asked := as_names(options.workloads):
-        base, held_out = _subset(asked, held_out, known, run, notes)
-    elif run.keys().isdisjoint(base) and not (options.workload_targets or options.against):
-        base, held_out = _those_run(known.keys() & run.keys(), notes), {}
-    else:
-        notes.about(
-            "These workloads do not count towards the score. --workloads can name them:",
-            (run.keys() & known.keys()) - {*base, *held_out},
+    held_out = (
+        {variant: _base_of(variant, base) for variant in variants} if options.held_out else {}
+    )
+    if requested := as_names(options.workloads):
+        base, held_out = _requested_workloads(
+            requested, held_out, known_targets, trials_by_workload, notes
         )
-    if run.keys().isdisjoint(base):
+    elif trials_by_workload.keys().isdisjoint(base) and not (
+        options.workload_targets or options.against
+    ):
+        base, held_out = (
+            _fall_back_to_workloads_run(known_targets.keys() & trials_by_workload.keys(), notes),
+            {},
+        )
+    else:
+        notes.add_list(
+            "These workloads do not count towards the score. --workloads can name them:",
+            (trials_by_workload.keys() & known_targets.keys()) - {*base, *held_out},
+        )
+    if trials_by_workload.keys().isdisjoint(base):
         raise UsageError(
             f"No trial is of a workload that is scored ({', '.join(base)}). "
-            f"The trials are of: {', '.join(sorted(run))}."
+            f"The trials are of: {', '.join(sorted(trials_by_workload))}."
         )
-    return Benchmark(rules=version, base=sorted(base), held_out=held_out, targets=known)
+    return Benchmark(
+        rules=chosen_rules, base=sorted(base), held_out=held_out, targets=known_targets
+    )
 
 
 def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str:
@@ -93,44 +116,49 @@ def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str
 
 
 def _base_of(variant: str, base: list[str]) -> str:
-    owners = [name for name in base if variant.startswith(f"{name}_")]
-    if not owners:
+    candidates = [name for name in base if variant.startswith(f"{name}_")]
+    if not candidates:
         raise UsageError(
             f"--workload_targets: the held-out workload {variant} must be named <base>_<suffix>, "
             "after one of the base_workloads."
         )
-    return max(owners, key=len)
+    return max(candidates, key=len)
 
 
-def _subset(
-    asked: list[str],
+def _requested_workloads(
+    requested: list[str],
     held_out: dict[str, str],
-    known: Collection[str],
-    run: Collection[str],
+    known_workloads: Collection[str],
+    workloads_run: Collection[str],
     notes: Notes,
 ) -> tuple[list[str], dict[str, str]]:
     """A base brings its held-out variant along. Any other variant counts in its own right."""
-    asked = [n if n in known else n.removesuffix("_jax").removesuffix("_pytorch") for n in asked]
-    for name in asked:
-        if name not in known:
-            hint = did_you_mean(name, known) or " --workload_targets can give one."
+    requested = [
+        n if n in known_workloads else n.removesuffix("_jax").removesuffix("_pytorch")
+        for n in requested
+    ]
+    for name in requested:
+        if name not in known_workloads:
+            hint = did_you_mean(name, known_workloads) or " --workload_targets can give one."
             raise UsageError(f"--workloads: no target is known for {name!r}.{hint}")
-    held_out = {variant: base for variant, base in held_out.items() if base in asked}
-    if held_out and not any(variant in run or variant in asked for variant in held_out):
-        notes.say("None of the held-out variants was run, so the held-out rule is not applied.")
+    held_out = {variant: base for variant, base in held_out.items() if base in requested}
+    if held_out and not any(
+        variant in workloads_run or variant in requested for variant in held_out
+    ):
+        notes.add("None of the held-out variants was run, so the held-out rule is not applied.")
         held_out = {}
-    base = [name for name in dict.fromkeys(asked) if name not in held_out]
-    notes.say(f"Scored on {', '.join(base)} only, so these are not benchmark scores.")
+    base = [name for name in dict.fromkeys(requested) if name not in held_out]
+    notes.add(f"Scored on {', '.join(base)} only, so these are not benchmark scores.")
     return base, held_out
 
 
-def _those_run(names: Collection[str], notes: Notes) -> list[str]:
+def _fall_back_to_workloads_run(names: Collection[str], notes: Notes) -> list[str]:
     if not names:
         raise UsageError(
             "No target is known for any workload that was run. Give them in --workload_targets; "
             "see docs/scoring.md."
         )
-    notes.say(
+    notes.add(
         "None of the benchmark's base workloads was run, so the scores are over those that were: "
         f"{', '.join(sorted(names))}. --workloads fixes the set."
     )

@@ -13,7 +13,7 @@ from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
-from algoperf.scoring.times import Cell, Key
+from algoperf.scoring.times import Cell, CellKey
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, MAX_REPLICATES
 
 
@@ -24,7 +24,7 @@ class Board:
     options: ScoringOptions
     benchmark: Benchmark
     trials: list[TrialLog]
-    cells: dict[Key, Cell]
+    cells: dict[CellKey, Cell]
     notes: Notes = field(default_factory=Notes)
 
     def __repr__(self) -> str:
@@ -32,10 +32,13 @@ class Board:
 
     @property
     def title(self) -> str:
-        how = "as published" if self.options.procedure == "published" else "as written"
+        procedure = "as published" if self.options.procedure == "published" else "as written"
         count = len(self.benchmark.base)
         workloads = self.benchmark.base[0] if count == 1 else f"{count} workloads"
-        return f"Rules {self.benchmark.rules.version} {how}, by {self.options.by}, on {workloads}"
+        return (
+            f"Rules {self.benchmark.rules.version} {procedure}, by {self.options.by}, on "
+            f"{workloads}"
+        )
 
     @cached_property
     def scorer(self) -> profiles.Scorer:
@@ -44,7 +47,9 @@ class Board:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        names = sorted({t.place.submission for t in self.trials} | {e for e, _ in self.cells})
+        names = sorted(
+            {trial.place.submission for trial in self.trials} | {entry for entry, _ in self.cells}
+        )
         scores = self.scorer.scores(self._times(names)).tolist()
         return dict(sorted(zip(names, scores, strict=True), key=lambda item: -item[1]))
 
@@ -59,7 +64,10 @@ class Board:
     @property
     def times(self) -> dict[str, dict[str, float]]:
         """Medians over studies, before any elimination. A workload that was not run is absent."""
-        return {e: {w: cell.time for w, cell in self.cells_of(e).items()} for e in self.scores}
+        return {
+            entry: {workload: cell.time for workload, cell in self.cells_of(entry).items()}
+            for entry in self.scores
+        }
 
     @property
     def study_times(self) -> dict[str, dict[str, dict[str, float]]]:
@@ -75,7 +83,7 @@ class Board:
     def ratios(self) -> dict[str, dict[str, float]]:
         """To the best time on each base workload, after the eliminations."""
         rows = self._by_entry(self.scorer.ratios(self._times(self.entries)))
-        return {e: dict(zip(self.scorer.base, row, strict=True)) for e, row in rows.items()}
+        return {entry: dict(zip(self.scorer.base, row, strict=True)) for entry, row in rows.items()}
 
     @property
     def profiles(self) -> dict[str, list[float]]:
@@ -105,12 +113,15 @@ class Board:
         """(left out, overtaken, overtaker), since a score depends on who else has entered."""
         names = self.entries
         swaps = uncertainty.swaps_without_each_entry(self._times(names), self.scorer)
-        return [(names[dropped], names[a], names[b]) for dropped, a, b in swaps]
+        return [
+            (names[left_out], names[overtaken], names[overtaker])
+            for left_out, overtaken, overtaker in swaps
+        ]
 
     def baseline(self, name: str | None = None) -> str:
         """The named entry, or else one that is named like a baseline, or else the leader."""
-        usual = (known for known in speedups.USUAL_BASELINES if known in self.scores)
-        return self.entry(name) if name else next(usual, self.entries[0])
+        baselines = (baseline for baseline in speedups.USUAL_BASELINES if baseline in self.scores)
+        return self.entry(name) if name else next(baselines, self.entries[0])
 
     def entry(self, name: str) -> str:
         if name not in self.scores:
@@ -119,7 +130,7 @@ class Board:
         return name
 
     def speedups(self, base: str | None = None) -> dict[str, speedups.Speedup]:
-        rulesets = {t.place.submission: t.ruleset for t in self.trials if t.ruleset}
+        rulesets = {trial.place.submission: trial.ruleset for trial in self.trials if trial.ruleset}
 
         def budget_of(entry: str, workload: str) -> float | None:
             in_seconds = self.options.by == "time"

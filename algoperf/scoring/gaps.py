@@ -10,69 +10,82 @@ from algoperf.scoring.notes import Notes
 
 
 def gaps_of(board: Board, evaluated: list[TrialLog]) -> Notes:
-    groups, gaps = times.grouped(evaluated), Notes()
-    _workloads(board, gaps)
-    _studies(board, groups, gaps)
-    _trials(board, groups, gaps)
+    groups, gaps = times.group_by_study(evaluated), Notes()
+    _note_missing_workloads(board, gaps)
+    _note_study_counts(board, groups, gaps)
+    _note_trial_counts(board, groups, gaps)
     return gaps
 
 
-def _workloads(board: Board, gaps: Notes) -> None:
+def _note_missing_workloads(board: Board, gaps: Notes) -> None:
     scored, entries = board.benchmark.scored, times.studies_of(board.trials)
     absent = {entry: [w for w in scored if (entry, w) not in board.cells] for entry in entries}
-    by_nobody = [w for w in scored if all(w in workloads for workloads in absent.values())]
-    if by_nobody:
-        gaps.say(
-            f"Not run, so counted as misses: {', '.join(by_nobody)}. --workloads scores a subset."
+    run_by_nobody = [w for w in scored if all(w in workloads for workloads in absent.values())]
+    if run_by_nobody:
+        gaps.add(
+            f"Not run, so counted as misses: {', '.join(run_by_nobody)}. --workloads scores a "
+            "subset."
         )
-    others = {entry: [w for w in its if w not in by_nobody] for entry, its in absent.items()}
-    gaps.about(
+    run_by_others = {
+        entry: [w for w in workloads if w not in run_by_nobody]
+        for entry, workloads in absent.items()
+    }
+    gaps.add_list(
         "These workloads are missing, and count as misses:",
-        (f"{entry}: {', '.join(workloads)}" for entry, workloads in others.items() if workloads),
+        (
+            f"{entry}: {', '.join(workloads)}"
+            for entry, workloads in run_by_others.items()
+            if workloads
+        ),
     )
     held_out = board.benchmark.held_out.items()
-    if any(v in its and base not in its for its in absent.values() for v, base in held_out):
-        gaps.say(
+    if any(
+        v in workloads and base not in workloads
+        for workloads in absent.values()
+        for v, base in held_out
+    ):
+        gaps.add(
             "A missing held-out variant voids its base workload, unless you pass --noheld_out."
         )
 
 
-def _studies(board: Board, groups: times.Groups, gaps: Notes) -> None:
-    wanted, studies, lines = board.benchmark.rules.studies, times.studies_of(board.trials), []
-    for (entry, workload), found in groups.items():
-        lacking = ", ".join(times.lacking(studies[entry], found))
-        if len(found) != wanted or lacking:
+def _note_study_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -> None:
+    required, studies, lines = board.benchmark.rules.studies, times.studies_of(board.trials), []
+    for (entry, workload), studies_with_evals in groups.items():
+        lacking = ", ".join(times.missing_studies(studies[entry], studies_with_evals))
+        if len(studies_with_evals) != required or lacking:
             lines.append(
-                f"{entry} on {workload} has {len(found)}{lacking and ', without '}{lacking}"
+                f"{entry} on {workload} has "
+                f"{len(studies_with_evals)}{lacking and ', without '}{lacking}"
             )
     is_published = board.options.procedure == "published"
     effect = "is left out of the median, which can flatter" if is_published else "is a miss"
-    gaps.about(f"The rules ask for {wanted} studies. One with no evals {effect}:", lines)
+    gaps.add_list(f"The rules ask for {required} studies. One with no evals {effect}:", lines)
 
 
-def _trials(board: Board, groups: times.Groups, gaps: Notes) -> None:
+def _note_trial_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -> None:
     usual, lines = board.benchmark.rules.trials_per_study, []
-    for (entry, workload), found in groups.items():
-        for study, group in found.items():
-            wanted, place = (
+    for (entry, workload), studies in groups.items():
+        for study, group in studies.items():
+            required, place = (
                 1 if group[0].ruleset == "self" else usual,
                 f"{entry}, {study}, {workload}",
             )
-            if len(group) > wanted:
+            if len(group) > required:
                 lines.append(f"{place} has {len(group)}, an advantage")
-            elif len(group) < wanted:
+            elif len(group) < required:
                 numbers = sorted(trial.place.number for trial in group)
                 lines.append(f"{place} has only trial {', '.join(map(str, numbers))}")
-    gaps.about(
+    gaps.add_list(
         f"The rules ask for {usual} evaluated trials in a study, or 1 under --self_tuning_ruleset:",
         lines,
     )
 
 
-def doubtful_levels(board: Board) -> None:
+def note_ambiguous_folders(board: Board) -> None:
     """Folders alone cannot tell a submission's studies from a group of submissions."""
     studies = times.studies_of(board.trials)
-    board.notes.about(
+    board.notes.add_list(
         "These folders are taken as studies. If they are submissions, score the folder above them:",
         (
             f"{', '.join(sorted(names))} in {entry}"
@@ -81,7 +94,7 @@ def doubtful_levels(board: Board) -> None:
         ),
     )
     if len(studies) > 1 and len({re.sub(r"\d+$", "", entry) for entry in studies}) == 1:
-        board.notes.about(
+        board.notes.add_list(
             "These folders are taken as submissions. If they are studies, score DIR's parent:",
             (entry for entry, names in studies.items() if names == {entry}),
         )

@@ -51,15 +51,18 @@ def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog
     if source.is_file() and source.name != evals.FILE_NAME:
         trials = _load(source)
     else:
-        found = discovery.find_trials(source.parent if source.is_file() else source)
-        notes.about("These folders are passed over:", found.passed_over)
-        trials = [TrialLog(place=p, facts=read_facts(path), path=path) for p, path in found.trials]
+        search = discovery.find_trials(source.parent if source.is_file() else source)
+        notes.add_list("These folders are passed over:", search.passed_over)
+        trials = [
+            TrialLog(place=place, facts=read_facts(path), path=path)
+            for place, path in search.trials
+        ]
     if not any(trial.facts.has_evals for trial in trials):
         raise UsageError(
             f"{source} holds no evals. They lie in <submission>/<study>/<workload>_<framework>/"
             f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path."
         )
-    return _selected(_of_one_ruleset(trials, options, notes), options, notes)
+    return _apply_selection(_of_one_ruleset(trials, options, notes), options, notes)
 
 
 def _of_one_ruleset(
@@ -67,37 +70,41 @@ def _of_one_ruleset(
 ) -> list[TrialLog]:
     if options.self_tuning_ruleset is None:
         return trials
-    wanted = "self" if options.self_tuning_ruleset else "external"
-    others = [t.place.submission for t in trials if t.ruleset not in (None, wanted)]
-    if len(others) == len(trials):
-        raise UsageError(f"No trial is of the {wanted} ruleset. Drop --self_tuning_ruleset.")
-    notes.about(f"Trials that are not of the {wanted} ruleset are left out of:", others)
-    kept = (trial for trial in trials if trial.ruleset in (None, wanted))
-    return [replace(t, place=replace(t.place, ruleset=wanted)) for t in kept]
+    ruleset = "self" if options.self_tuning_ruleset else "external"
+    left_out = [t.place.submission for t in trials if t.ruleset not in (None, ruleset)]
+    if len(left_out) == len(trials):
+        raise UsageError(f"No trial is of the {ruleset} ruleset. Drop --self_tuning_ruleset.")
+    notes.add_list(f"Trials that are not of the {ruleset} ruleset are left out of:", left_out)
+    kept_trials = (trial for trial in trials if trial.ruleset in (None, ruleset))
+    return [replace(t, place=replace(t.place, ruleset=ruleset)) for t in kept_trials]
 
 
-def _selected(trials: list[TrialLog], options: ScoringOptions, notes: Notes) -> list[TrialLog]:
+def _apply_selection(
+    trials: list[TrialLog], options: ScoringOptions, notes: Notes
+) -> list[TrialLog]:
     """An entry can be named by its folder, or as the board shows it."""
     entries = _entry_names(trials, notes)
-    names = [{t.place.submission, entry} for t, entry in zip(trials, entries, strict=True)]
-    known = set().union(*names)
+    names = [{trial.place.submission, entry} for trial, entry in zip(trials, entries, strict=True)]
+    known_names = set().union(*names)
     include, exclude = map(as_names, (options.include_submissions, options.exclude_submissions))
-    for name in (name for name in (*include, *exclude) if name not in known):
-        hint = did_you_mean(name, known) or f" There are: {', '.join(sorted(known))}."
+    for name in (name for name in (*include, *exclude) if name not in known_names):
+        hint = did_you_mean(name, known_names) or f" There are: {', '.join(sorted(known_names))}."
         if name in include:
             raise UsageError(f"--include_submissions: there is no submission {name!r}.{hint}")
         if not options.against:  # There it may name a published entry.
-            notes.say(f"--exclude_submissions: there is no submission {name!r}.{hint}")
-    chosen = [
+            notes.add(f"--exclude_submissions: there is no submission {name!r}.{hint}")
+    selection = [
         (trial, entry)
-        for trial, entry, its in zip(trials, entries, names, strict=True)
-        if its.isdisjoint(exclude) and not (include and its.isdisjoint(include))
+        for trial, entry, aliases in zip(trials, entries, names, strict=True)
+        if aliases.isdisjoint(exclude) and not (include and aliases.isdisjoint(include))
     ]
-    if not chosen:
+    if not selection:
         raise UsageError("--include_submissions and --exclude_submissions leave nothing to score.")
     return [
-        t if entry == t.place.submission else replace(t, place=replace(t.place, submission=entry))
-        for t, entry in chosen
+        trial
+        if entry == trial.place.submission
+        else replace(trial, place=replace(trial.place, submission=entry))
+        for trial, entry in selection
     ]
 
 
@@ -105,25 +112,29 @@ def _entry_names(trials: list[TrialLog], notes: Notes) -> list[str]:
     """To pool two frameworks or rulesets would give a submission twice the trials."""
     frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
     rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
-    for trial in (t for t in trials if t.facts.has_evals):
+    for trial in (trial for trial in trials if trial.facts.has_evals):
         place = trial.place
         frameworks[place.submission, place.workload] |= {place.framework} - {None}
         rulesets[place.submission] |= {trial.ruleset} - {None}
-    clashes = [key for key, seen in frameworks.items() if len(seen) > 1]
-    in_both = {submission for submission, _ in clashes}
-    notes.about(
+    clashes = [key for key, values in frameworks.items() if len(values) > 1]
+    split_by_framework = {submission for submission, _ in clashes}
+    notes.add_list(
         "These submissions are split into an entry for each framework or ruleset:",
         [f"{submission} ran {workload} in both frameworks" for submission, workload in clashes]
-        + [f"{name} ran under both rulesets" for name, seen in rulesets.items() if len(seen) > 1],
+        + [
+            f"{name} ran under both rulesets"
+            for name, values in rulesets.items()
+            if len(values) > 1
+        ],
     )
 
     def name(trial: TrialLog) -> str:
         submission = trial.place.submission
-        marks = (
-            trial.place.framework if submission in in_both else None,
+        labels = (
+            trial.place.framework if submission in split_by_framework else None,
             trial.ruleset if len(rulesets[submission]) > 1 else None,
         )
-        return submission + "".join(f" ({mark})" for mark in marks if mark)
+        return submission + "".join(f" ({label})" for label in labels if label)
 
     return [name(trial) for trial in trials]
 

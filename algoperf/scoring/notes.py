@@ -11,10 +11,10 @@ class Note:
 
 
 class Notes(list[Note]):
-    def say(self, text: str) -> None:
+    def add(self, text: str) -> None:
         self.append(Note(text))
 
-    def about(self, text: str, details: Iterable[str]) -> None:
+    def add_list(self, text: str, details: Iterable[str]) -> None:
         """Says nothing if there are no details."""
         if listed := tuple(sorted(set(details))):
             self.append(Note(text, listed))

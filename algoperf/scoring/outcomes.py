@@ -10,12 +10,12 @@ from algoperf.records.evals import Curve
 from algoperf.rules.target import Target
 from algoperf.scoring.board import Board
 from algoperf.scoring.logs import TrialLog
-from algoperf.scoring.standings import TextTable, amount
+from algoperf.scoring.standings import TextTable, format_time
 from algoperf.scoring.targets import WorkloadTargets
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class SplitOutcome:
     """On one split. What never happened took an infinite time."""
 
     best: float
@@ -33,39 +33,39 @@ class TrialOutcome:
     trial: TrialLog
     curve: Curve
     targets: WorkloadTargets
-    validation: Progress
-    test: Progress
+    validation: SplitOutcome
+    test: SplitOutcome
 
 
 def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
     """Of each entry's trials that have an eval file, by workload, study and number."""
     outcomes: dict[str, list[TrialOutcome]] = {entry: [] for entry in board.scores}
-    for trial in sorted(board.trials, key=_order):
+    for trial in sorted(board.trials, key=_sort_key):
         if (curve := trial.curve) is not None:
             targets = board.benchmark.targets[trial.place.workload]
             outcome = TrialOutcome(
                 trial=trial,
                 curve=curve,
                 targets=targets,
-                validation=_progress(curve, curve.validation, targets, targets.validation),
-                test=_progress(curve, curve.test, targets, targets.test),
+                validation=_split_outcome(curve, curve.validation, targets, targets.validation),
+                test=_split_outcome(curve, curve.test, targets, targets.test),
             )
             outcomes[trial.place.submission].append(outcome)
-    return {entry: found for entry, found in outcomes.items() if found}
+    return {entry: group for entry, group in outcomes.items() if group}
 
 
-def _order(trial: TrialLog) -> tuple[str, int, str, int]:
+def _sort_key(trial: TrialLog) -> tuple[str, int, str, int]:
     place = trial.place
     return place.workload, len(place.study), place.study, place.number
 
 
-def _progress(
+def _split_outcome(
     curve: Curve, values: np.ndarray, targets: WorkloadTargets, target: Target | None
-) -> Progress:
+) -> SplitOutcome:
     """Summarises one split's `values`. A split with no target still has a best value."""
     best = _best_row(values, targets.validation)
     hit = None if target is None else target.first_hit(values.tolist())
-    return Progress(
+    return SplitOutcome(
         best=math.nan if best is None else float(values[best]),
         seconds_to_best=math.inf if best is None else float(curve.seconds[best]),
         seconds_to_target=math.inf if hit is None else float(curve.seconds[hit]),
@@ -88,8 +88,8 @@ def by_workload(outcomes: list[TrialOutcome]) -> dict[str, list[TrialOutcome]]:
 
 def step_time_sec(outcomes: list[TrialOutcome]) -> float:
     """The median over all stretches between evals, the first counted from zero."""
-    seconds = np.concatenate([np.diff(o.curve.seconds, prepend=0) for o in outcomes])
-    steps = np.concatenate([np.diff(o.curve.steps, prepend=0) for o in outcomes])
+    seconds = np.concatenate([np.diff(outcome.curve.seconds, prepend=0) for outcome in outcomes])
+    steps = np.concatenate([np.diff(outcome.curve.steps, prepend=0) for outcome in outcomes])
     rates = seconds[steps > 0] / steps[steps > 0]
     return float(np.median(rates)) if len(rates) else math.nan
 
@@ -101,7 +101,7 @@ def trials_table(outcomes: list[TrialOutcome]) -> TextTable:
         [
             *(outcome.trial.place.study, str(outcome.trial.place.number)),
             "none" if math.isnan(progress.best) else f"{progress.best:.6g}",
-            *map(amount, (progress.seconds_to_target, progress.steps_to_target)),
+            *map(format_time, (progress.seconds_to_target, progress.steps_to_target)),
         ]
         for outcome in outcomes
         for progress in [outcome.validation]

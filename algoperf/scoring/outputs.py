@@ -17,7 +17,7 @@ NOTES_FILE = "notes.txt"
 
 def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_figure: bool) -> None:
     board = standings.board
-    standings.notes.about(
+    standings.notes.add_list(
         f"{folder} also has files from an earlier scoring, which this one does not replace:",
         _stale_files(board, folder, with_scores),
     )
@@ -35,9 +35,9 @@ def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_fig
 
 def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
     entries = {trial.place.submission for trial in board.trials if trial.curve is not None}
-    fresh = {f"{stem}_summary.csv" for stem in file_stems(entries).values()}
-    found = [*folder.glob("*_summary.csv"), *([] if with_scores else folder.glob("scores.csv"))]
-    return [printable(path.name) for path in found if path.name not in fresh]
+    new_names = {f"{stem}_summary.csv" for stem in file_stems(entries).values()}
+    paths = [*folder.glob("*_summary.csv"), *([] if with_scores else folder.glob("scores.csv"))]
+    return [printable(path.name) for path in paths if path.name not in new_names]
 
 
 def _write_summaries(board: Board, folder: Path) -> None:
@@ -57,7 +57,7 @@ def _summary_row(
 ) -> dict[str, Any]:
     place, targets = outcome.trial.place, outcome.targets
 
-    def split(name: str, progress: outcomes.Progress, target: float | None) -> dict[str, Any]:
+    def split(name: str, progress: outcomes.SplitOutcome, target: float | None) -> dict[str, Any]:
         prefix = "validation" if name == "val" else name
         return {
             f"{name} target metric name": f"{prefix}/{targets.metric}",

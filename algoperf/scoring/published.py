@@ -8,28 +8,28 @@ from pathlib import Path
 from algoperf.errors import UsageError
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.times import Cell, Key, StudyTime
+from algoperf.scoring.times import Cell, CellKey, StudyTime
 
 
 def published_cells(
-    benchmark: Benchmark, taken: Collection[str], excluded: Collection[str], notes: Notes
-) -> dict[Key, Cell]:
-    board = json.loads(Path(__file__).with_name("published.json").read_bytes())
-    if unknown := [w for w in benchmark.scored if w not in board["workloads"]]:
+    benchmark: Benchmark, own_entries: Collection[str], excluded: Collection[str], notes: Notes
+) -> dict[CellKey, Cell]:
+    leaderboard = json.loads(Path(__file__).with_name("published.json").read_bytes())
+    if unknown := [w for w in benchmark.scored if w not in leaderboard["workloads"]]:
         raise UsageError(
             f"The published entries have no time on {unknown[0]}. Drop it from --workloads."
         )
-    notes.say(
+    notes.add(
         f"The published entries were tuned externally, and timed by the reference on "
-        f"{board['hardware']}. Seconds compare only within one ruleset, harness and kind of "
+        f"{leaderboard['hardware']}. Seconds compare only within one ruleset, harness and kind of "
         "hardware, so take this ranking as a rough guide. "
         "Their times are medians, which the bootstrap holds fixed."
     )
     return {
-        (f"{name} (published)" if name in taken else name, workload): Cell(
+        (f"{name} (published)" if name in own_entries else name, workload): Cell(
             {"median": StudyTime(math.inf if time is None else time, None)}, is_published=True
         )
-        for name, times in board["times_to_target_sec"].items()
+        for name, times in leaderboard["times_to_target_sec"].items()
         if name not in excluded
-        for workload, time in zip(board["workloads"], times, strict=True)
+        for workload, time in zip(leaderboard["workloads"], times, strict=True)
     }

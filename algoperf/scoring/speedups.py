@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from algoperf.scoring.times import Cell, Key
+from algoperf.scoring.times import Cell, CellKey
 
 USUAL_BASELINES = ("prize_qualification_baseline", "baseline", "nadamw")
 
@@ -17,12 +17,12 @@ class Speedup:
     @property
     def time_ratio(self) -> float | None:
         """g, a geometric mean. Announcements quote 1 - g, and the written rules 1 / g."""
-        ratios = [ours / theirs for ours, theirs in self.times.values()]
+        ratios = [time / base_time for time, base_time in self.times.values()]
         return statistics.geometric_mean(ratios) if ratios else None
 
 
 def speedup(
-    cells: Mapping[Key, Cell],
+    cells: Mapping[CellKey, Cell],
     pair: tuple[str, str],
     workloads: Sequence[str],
     budget_of: Callable[[str, str], float | None],
@@ -35,6 +35,14 @@ def speedup(
             return cell.time
         return math.inf if budget is None else budget + 1
 
-    run = [w for w in workloads if any((entry, w) in cells for entry in pair)]
-    times = {workload: (time(pair[0], workload), time(pair[1], workload)) for workload in run}
-    return Speedup({w: both for w, both in times.items() if 0 < min(both) <= max(both) < math.inf})
+    workloads_run = [w for w in workloads if any((entry, w) in cells for entry in pair)]
+    times = {
+        workload: (time(pair[0], workload), time(pair[1], workload)) for workload in workloads_run
+    }
+    return Speedup(
+        {
+            w: time_pair
+            for w, time_pair in times.items()
+            if 0 < min(time_pair) <= max(time_pair) < math.inf
+        }
+    )

@@ -32,11 +32,11 @@ class Standing:
 
     def as_record(self) -> dict[str, Any]:
         """Flat and unrounded, for CSV and JSON."""
-        noise, unknown = self.bootstrap, (None, None)
+        bootstrap, no_interval = self.bootstrap, (None, None)
         intervals = {
-            "score": noise.score_interval if noise else unknown,
-            "rank": noise.rank_interval if noise else unknown,
-            "rank_without_a_workload": self.ranks_without_a_workload or unknown,
+            "score": bootstrap.score_interval if bootstrap else no_interval,
+            "rank": bootstrap.rank_interval if bootstrap else no_interval,
+            "rank_without_a_workload": self.ranks_without_a_workload or no_interval,
         }
         ends = {
             f"{name}_{end}": value
@@ -48,8 +48,8 @@ class Standing:
             "rank": self.rank,
             "score": self.score,
             **ends,
-            "p_first": noise and noise.p_first,
-            "p_beats_next": noise and noise.p_beats_next,
+            "p_first": bootstrap and bootstrap.p_first,
+            "p_beats_next": bootstrap and bootstrap.p_beats_next,
             "time_ratio_to_base": self.speedup.time_ratio,
         }
 
@@ -65,28 +65,32 @@ class Standings:
 
     def leaderboard(self) -> TextTable:
         """A column that nobody has a value for is left out."""
-        rows = [self._shown(row) for row in self.rows]
+        rows = [self._format_row(row) for row in self.rows]
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
         return TextTable(columns, [[row[name] for name in columns] for row in rows])
 
-    def _shown(self, row: Standing) -> dict[str, str]:
-        noise = row.bootstrap if len(self.rows) > 1 else None
+    def _format_row(self, row: Standing) -> dict[str, str]:
+        bootstrap = row.bootstrap if len(self.rows) > 1 else None
         ratio = row.speedup.time_ratio if len(self.rows) > 1 else None
-        beats_next = noise and noise.p_beats_next
+        beats_next = bootstrap and bootstrap.p_beats_next
         return {
             "#": str(row.rank),
             "Submission": row.submission,
             "Score": f"{row.score:.4f}",
-            "95% interval": _span(row.bootstrap.score_interval, ".2f") if row.bootstrap else "",
-            "Ranks": _span(noise.rank_interval) if noise else "",
-            "P(first)": f"{noise.p_first:.2f}" if noise else "",
+            "95% interval": _format_interval(row.bootstrap.score_interval, ".2f")
+            if row.bootstrap
+            else "",
+            "Ranks": _format_interval(bootstrap.rank_interval) if bootstrap else "",
+            "P(first)": f"{bootstrap.p_first:.2f}" if bootstrap else "",
             "P(> next)": "" if beats_next is None else f"{beats_next:.2f}",
-            "Drop one": _span(row.ranks_without_a_workload if len(self.rows) > 1 else None),
-            self._saved: "" if ratio is None else f"{round(100 * (1 - ratio))}%",
+            "Drop one": _format_interval(
+                row.ranks_without_a_workload if len(self.rows) > 1 else None
+            ),
+            self._saved_column: "" if ratio is None else f"{round(100 * (1 - ratio))}%",
         }
 
     @property
-    def _saved(self) -> str:
+    def _saved_column(self) -> str:
         return f"{self.board.options.by.capitalize()} saved"
 
     def legend(self) -> list[str]:
@@ -97,16 +101,16 @@ class Standings:
             "Ranks": "the same interval, for the rank.",
             "P(> next)": "how often the entry beats the one below it in those resamplings.",
             "Drop one": "the range of ranks with any one workload left out.",
-            self._saved: f"1 - g, where g is the geometric mean of {self.board.options.by} to "
-            f"target over that of {self.base}. "
+            self._saved_column: "1 - g, where g is the geometric mean of "
+            f"{self.board.options.by} to target over that of {self.base}. "
             + (
                 "Only workloads that both reached count."
                 if self.board.options.by == "steps"
                 else "A miss counts as the budget."
             ),
         }
-        shown = self.leaderboard().columns
-        return [f"{name}: {meaning}" for name, meaning in meanings.items() if name in shown]
+        columns = self.leaderboard().columns
+        return [f"{name}: {meaning}" for name, meaning in meanings.items() if name in columns]
 
     def times(self) -> TextTable:
         """Entries by workloads."""
@@ -120,8 +124,8 @@ class Standings:
         return f"{unit} to target: the median over studies, with hits/studies"
 
     def workloads_run(self) -> list[str]:
-        run = {workload for _, workload in self.board.cells}
-        return [workload for workload in self.board.benchmark.scored if workload in run]
+        workloads = {workload for _, workload in self.board.cells}
+        return [workload for workload in self.board.benchmark.scored if workload in workloads]
 
     def as_json(self) -> dict[str, Any]:
         board = self.board
@@ -148,24 +152,29 @@ def standings_of(
     board: Board, base: str | None = None, replicates: int = DEFAULT_REPLICATES, seed: int = 0
 ) -> Standings:
     speedups, ranks = board.speedups(base), board.ranks
-    noise = board.bootstrap(replicates, seed) if replicates else {}
-    without = [list(scores.values()) for scores in board.without_each_workload().values()]
-    spans = [(min(r), max(r)) for r in profiles.ranks(np.array(without)).T.tolist()]
+    bootstraps = board.bootstrap(replicates, seed) if replicates else {}
+    scores_without_each = [
+        list(scores.values()) for scores in board.without_each_workload().values()
+    ]
+    spans = [(min(r), max(r)) for r in profiles.ranks(np.array(scores_without_each)).T.tolist()]
     rows = [
         Standing(
             submission=entry,
             rank=ranks[entry],
             score=score,
-            bootstrap=noise.get(entry),
-            ranks_without_a_workload=spans[s] if spans else None,
+            bootstrap=bootstraps.get(entry),
+            ranks_without_a_workload=spans[place] if spans else None,
             speedup=speedups[entry],
         )
-        for s, (entry, score) in enumerate(board.scores.items())
+        for place, (entry, score) in enumerate(board.scores.items())
     ]
     notes = Notes(board.notes)
-    notes.about(
+    notes.add_list(
         "Scores are relative to the field, and this order depends on who else has entered:",
-        (f"without {gone}, {b} passes {a}" for gone, a, b in board.swaps_without_each_entry()),
+        (
+            f"without {left_out}, {overtaker} passes {overtaken}"
+            for left_out, overtaken, overtaker in board.swaps_without_each_entry()
+        ),
     )
     return Standings(
         board=board,
@@ -177,20 +186,20 @@ def standings_of(
     )
 
 
-def amount(value: float) -> str:
+def format_time(value: float) -> str:
     """A time or a step count."""
     if value == math.inf:
         return "miss"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def tally(cell: Cell) -> str:
+def format_hits(cell: Cell) -> str:
     return "" if cell.is_published else f"{cell.hits}/{len(cell.studies)}"
 
 
 def _time_cell(cell: Cell | None) -> str:
-    return "not run" if cell is None else f"{amount(cell.time)} {tally(cell)}".strip()
+    return "not run" if cell is None else f"{format_time(cell.time)} {format_hits(cell)}".strip()
 
 
-def _span(interval: tuple[float, float] | None, form: str = "") -> str:
+def _format_interval(interval: tuple[float, float] | None, form: str = "") -> str:
     return "-".join(dict.fromkeys(format(end, form) for end in interval or ()))

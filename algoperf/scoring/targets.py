@@ -54,21 +54,21 @@ class WorkloadTargets:
         return self.validation.first_hit(curve.validation.tolist())
 
 
-def of_rules(rules: Rules) -> dict[str, WorkloadTargets]:
+def from_rules(rules: Rules) -> dict[str, WorkloadTargets]:
     return {
         name: WorkloadTargets.from_values(
-            metric=figures["target_metric_name"],
-            higher_is_better=rules.higher_is_better[figures["target_metric_name"]],
-            target=figures["validation_target_value"],
-            test_target=figures.get("test_target_value"),
-            budget_sec=figures.get("max_allowed_runtime_sec"),
-            step_hint=figures.get("step_hint"),
+            metric=settings["target_metric_name"],
+            higher_is_better=rules.higher_is_better[settings["target_metric_name"]],
+            target=settings["validation_target_value"],
+            test_target=settings.get("test_target_value"),
+            budget_sec=settings.get("max_allowed_runtime_sec"),
+            step_hint=settings.get("step_hint"),
         )
-        for name, figures in rules.workloads.items()
+        for name, settings in rules.workloads.items()
     }
 
 
-def of_records(
+def from_records(
     name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes
 ) -> WorkloadTargets | None:
     """One target for all of a workload's trials, since times to different ones do not compare."""
@@ -96,7 +96,7 @@ def of_records(
         return None
     hardest = max(recorded, key=_hardness)
     if len(values := sorted({targets.validation.value for targets in recorded})) > 1:
-        notes.say(
+        notes.add(
             f"The trials of {name} record different targets, {values}, and all are held to "
             f"{hardest.validation.value}. One that stopped at an easier target may count as a miss."
         )
@@ -111,8 +111,8 @@ def _hardness(targets: WorkloadTargets) -> tuple[float, float, str]:
     return target.sign * target.value, -(targets.budget_sec or np.inf), tie_break
 
 
-def _direction(metric: str, declared: bool | None, rules: Rules) -> bool | None:
-    return rules.higher_is_better.get(metric) if declared is None else declared
+def _direction(metric: str, declared_direction: bool | None, rules: Rules) -> bool | None:
+    return rules.higher_is_better.get(metric) if declared_direction is None else declared_direction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,17 +133,21 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
     content, origin = read_json(path, "--workload_targets"), f"--workload_targets {path}"
     if not isinstance(content, dict) or not isinstance(content.get("workloads"), dict):
         raise UsageError(f'{origin} must hold an object with "workloads"; see docs/scoring.md.')
-    known = {"benchmark_version", "base_workloads", "held_out_workloads", "workloads"}
-    if stray := [key for key in content if key not in known and not key.startswith("_")]:
-        raise UsageError(f"{origin} has the key {stray[0]!r}, but may have only {sorted(known)}.")
-    targets = of_rules(rules)
-    for name, figures in content["workloads"].items():
-        targets[name] = _targets_in_file(figures, targets.get(name), rules, f"{origin}: {name}")
+    allowed_keys = {"benchmark_version", "base_workloads", "held_out_workloads", "workloads"}
+    if unknown_keys := [
+        key for key in content if key not in allowed_keys and not key.startswith("_")
+    ]:
+        raise UsageError(
+            f"{origin} has the key {unknown_keys[0]!r}, but may have only {sorted(allowed_keys)}."
+        )
+    targets = from_rules(rules)
+    for name, settings in content["workloads"].items():
+        targets[name] = _targets_in_file(settings, targets.get(name), rules, f"{origin}: {name}")
     held_out = content.get("held_out_workloads", [])
     base = content.get("base_workloads", list(content["workloads"]))
     for key, names in (("base_workloads", base), ("held_out_workloads", held_out)):
         if not isinstance(names, list) or not all(
-            isinstance(n, str) and n in targets for n in names
+            isinstance(name, str) and name in targets for name in names
         ):
             raise UsageError(f'{origin}: {key} must be a list of names from "workloads".')
     base = [name for name in dict.fromkeys(base) if name not in held_out]
@@ -153,11 +157,11 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
 
 
 def _targets_in_file(
-    figures: Any, usual: WorkloadTargets | None, rules: Rules, origin: str
+    settings: Any, default: WorkloadTargets | None, rules: Rules, origin: str
 ) -> WorkloadTargets:
-    figures = figures if isinstance(figures, Mapping) else {}
-    metric, declared = figures.get("target_metric_name"), figures.get("higher_is_better")
-    target = as_number(figures.get("validation_target_value"))
+    settings = settings if isinstance(settings, Mapping) else {}
+    metric, declared = settings.get("target_metric_name"), settings.get("higher_is_better")
+    target = as_number(settings.get("validation_target_value"))
     if not isinstance(metric, str) or target is None:
         raise UsageError(
             f"{origin} needs a target_metric_name, and a number as its validation_target_value."
@@ -168,7 +172,7 @@ def _targets_in_file(
         metric=metric,
         higher_is_better=direction,
         target=target,
-        test_target=usual.test_value if usual and usual.metric == metric else None,
-        budget_sec=usual.budget_sec if usual else None,
-        step_hint=as_number(figures.get("step_hint")) or (usual.step_hint if usual else None),
+        test_target=default.test_value if default and default.metric == metric else None,
+        budget_sec=default.budget_sec if default else None,
+        step_hint=as_number(settings.get("step_hint")) or (default.step_hint if default else None),
     )

@@ -11,8 +11,8 @@ from algoperf.records.discovery import unstamped
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import TrialLog
 
-Key: TypeAlias = tuple[str, str]  # Entry and workload.
-Groups: TypeAlias = dict[Key, dict[str, list[TrialLog]]]  # And then by study.
+CellKey: TypeAlias = tuple[str, str]  # Entry and workload.
+TrialsByStudy: TypeAlias = dict[CellKey, dict[str, list[TrialLog]]]  # And then by study.
 
 
 class StudyTime(NamedTuple):
@@ -44,47 +44,51 @@ def studies_of(trials: Iterable[TrialLog]) -> dict[str, set[str]]:
     return dict(studies)
 
 
-def grouped(trials: Iterable[TrialLog]) -> Groups:
+def group_by_study(trials: Iterable[TrialLog]) -> TrialsByStudy:
     """Those that have an eval file."""
-    groups: Groups = collections.defaultdict(dict)
+    groups: TrialsByStudy = collections.defaultdict(dict)
     for trial in (trial for trial in trials if trial.curve is not None):
         place = trial.place
         groups[place.submission, place.workload].setdefault(place.study, []).append(trial)
     return groups
 
 
-def lacking(studies: Iterable[str], found: Iterable[str]) -> list[str]:
+def missing_studies(all_studies: Iterable[str], studies_with_evals: Iterable[str]) -> list[str]:
     """Each workload is a launch of its own, so one study can have many time stamps."""
-    return sorted(set(map(unstamped, studies)) - set(map(unstamped, found)))
+    return sorted(set(map(unstamped, all_studies)) - set(map(unstamped, studies_with_evals)))
 
 
 def times_to_target(
     trials: list[TrialLog], benchmark: Benchmark, by: str, procedure: str
-) -> dict[Key, Cell]:
+) -> dict[CellKey, Cell]:
     """A workload on which an entry has no eval file has no cell."""
-    written, all_studies, cells = procedure == "written", studies_of(trials), {}
-    for key, groups in grouped(trials).items():
-        studies = {name: _study(group, benchmark, by, written) for name, group in groups.items()}
-        if written:  # Otherwise, deleting a study that failed would raise the score.
-            names = lacking(all_studies[key[0]], studies)
-            short = benchmark.rules.studies - len(studies) - len(names)
-            names += [f"missing/{n + 1}" for n in range(short)]
-            studies = dict.fromkeys(names, StudyTime(math.inf, None)) | studies
+    as_written, all_studies, cells = procedure == "written", studies_of(trials), {}
+    for key, groups in group_by_study(trials).items():
+        studies = {
+            name: _study_time(group, benchmark, by, as_written) for name, group in groups.items()
+        }
+        if as_written:  # Otherwise, deleting a study that failed would raise the score.
+            absent = missing_studies(all_studies[key[0]], studies)
+            shortfall = benchmark.rules.studies - len(studies) - len(absent)
+            absent += [f"missing/{n + 1}" for n in range(shortfall)]
+            studies = dict.fromkeys(absent, StudyTime(math.inf, None)) | studies
         cells[key] = Cell(studies)
     return cells
 
 
-def _study(trials: list[TrialLog], benchmark: Benchmark, by: str, written: bool) -> StudyTime:
+def _study_time(
+    trials: list[TrialLog], benchmark: Benchmark, by: str, as_written: bool
+) -> StudyTime:
     """The rules say the fastest trial. The leaderboards took the one that hit in fewest evals."""
     hits = []
     for trial in trials:
         assert trial.curve is not None
         row = benchmark.targets[trial.place.workload].first_hit(trial.curve)
         budget = benchmark.budget_sec(trial.place.workload, trial.ruleset)
-        if row is None or (written and budget and trial.curve.seconds[row] > budget):
+        if row is None or (as_written and budget and trial.curve.seconds[row] > budget):
             continue
         time = float((trial.curve.steps if by == "steps" else trial.curve.seconds)[row])
-        hits.append((0 if written else row, time, trial))
+        hits.append((0 if as_written else row, time, trial))
     if not hits:
         return StudyTime(math.inf, None)
     return StudyTime(*min(hits, key=lambda hit: hit[:2])[1:])

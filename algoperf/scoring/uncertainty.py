@@ -28,15 +28,15 @@ def bootstrap(
 ) -> dict[str, Bootstrap]:
     """Resamples each entry's study times on each workload. Entries come in the board's order."""
     generator = np.random.default_rng([abs(seed), seed < 0])
-    ordered = [[sorted(times) for times in cells] for cells in studies.values()]
+    sorted_times = [[sorted(times) for times in cells] for cells in studies.values()]
     # Draws are dealt by the times themselves, so that no name or file order can change them.
-    dealing = sorted(range(len(ordered)), key=ordered.__getitem__)
-    scores_RS = np.empty((replicates, len(ordered)))
+    draw_order = sorted(range(len(sorted_times)), key=sorted_times.__getitem__)
+    scores_RS = np.empty((replicates, len(sorted_times)))
     for first in range(0, replicates, _REPLICATES_AT_ONCE):
         count = min(_REPLICATES_AT_ONCE, replicates - first)
-        times_RSW = np.empty((count, len(ordered), len(scorer.workloads)))
-        for s in dealing:
-            for w, times in enumerate(ordered[s]):
+        times_RSW = np.empty((count, len(sorted_times), len(scorer.workloads)))
+        for s in draw_order:
+            for w, times in enumerate(sorted_times[s]):
                 times_RSW[:, s, w] = _resampled_medians(times, count, generator)
         scores_RS[first : first + count] = scorer.scores(times_RSW)
 

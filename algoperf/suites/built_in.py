@@ -7,32 +7,38 @@ from typing import Any
 
 from algoperf import rules
 
-_HERE = Path(__file__).parent
+_PACKAGE_DIR = Path(__file__).parent
 
 
 def suites() -> dict[str, dict[str, Any]]:
-    found = {path.stem: _read(path) for path in sorted(_HERE.glob("definitions/*.toml"))}
+    tables = {path.stem: _read(path) for path in sorted(_PACKAGE_DIR.glob("definitions/*.toml"))}
     for kind in ("official", "qualification"):
-        found[kind] = _of_rules(kind, rules.load(), "external")
+        tables[kind] = _from_rules(kind, rules.load(), "external")
         for version, ruleset in itertools.product(rules.VERSIONS, ("external", "self")):
-            found[f"{kind}_{version}_{ruleset}"] = _of_rules(kind, rules.load(version), ruleset)
-    return found
+            tables[f"{kind}_{version}_{ruleset}"] = _from_rules(kind, rules.load(version), ruleset)
+    return tables
 
 
 def _read(path: Path) -> dict[str, Any]:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
-def _of_rules(kind: str, its: rules.Rules, ruleset: str) -> dict[str, Any]:
-    whole = kind == "official"
-    workloads = [*its.base_workloads, *its.held_out_workloads] if whole else its.qualification_set
-    title = "The whole benchmark" if whole else "The qualification set"
+def _from_rules(kind: str, version_rules: rules.Rules, ruleset: str) -> dict[str, Any]:
+    is_official = kind == "official"
+    workloads = (
+        [*version_rules.base_workloads, *version_rules.held_out_workloads]
+        if is_official
+        else version_rules.qualification_set
+    )
+    title = "The whole benchmark" if is_official else "The qualification set"
     return {
-        "description": f"{title} under rules {its.version}, with {ruleset} tuning",
+        "description": f"{title} under rules {version_rules.version}, with {ruleset} tuning",
         "submissions": ["nadamw"],
         "workloads": list(workloads),
-        "studies": its.studies if whole else its.qualification_studies[ruleset],
-        "trials": its.trials_per_study,
-        "hardware": its.hardware,
-        "flags": {"rules": its.version, "tuning_ruleset": ruleset},
+        "studies": version_rules.studies
+        if is_official
+        else version_rules.qualification_studies[ruleset],
+        "trials": version_rules.trials_per_study,
+        "hardware": version_rules.hardware,
+        "flags": {"rules": version_rules.version, "tuning_ruleset": ruleset},
     }

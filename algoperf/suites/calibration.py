@@ -41,33 +41,37 @@ class Calibration:
 
 def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
     """One search for each algorithm, in a workload's first framework, for a fixed step count."""
-    jobs, workloads, imposed = plan_jobs(suite, experiment_dir), [], {}
+    jobs, workloads, forced_overrides = plan_jobs(suite, experiment_dir), [], {}
     for workload in suite.workloads:
-        first = next((job for job in jobs if job.workload == workload.name), None)
-        if first is None:
+        first_job = next((job for job in jobs if job.workload == workload.name), None)
+        if first_job is None:
             raise UsageError(f"{workload.name} runs in none of --frameworks. Pass others.")
-        workloads.append(replace(workload, frameworks=[first.framework]))
-        fixed = _fixed_steps(_steps(suite, first), _EVALS_IN_TUNING)
-        imposed[workload.name] = fixed | Overrides(flags={"validation_only": True})
+        workloads.append(replace(workload, frameworks=[first_job.framework]))
+        fixed_steps = _fixed_steps(_steps(suite, first_job), _EVALS_IN_TUNING)
+        forced_overrides[workload.name] = fixed_steps | Overrides(flags={"validation_only": True})
     options = replace(suite.options, studies=1, baseline=None)
-    return replace(suite, options=options, workloads=workloads, imposed=imposed)
+    return replace(suite, options=options, workloads=workloads, forced_overrides=forced_overrides)
 
 
 def rerun_suite(suite: Suite, tuning: SuiteRun) -> Suite:
     """Each workload's best point, with new seeds, in every framework."""
     winners = {workload.name: _best_job(tuning, workload.name) for workload in suite.workloads}
-    imposed = {
+    forced_overrides = {
         name: _fixed_steps(job.flags["max_global_steps"], _EVALS_IN_A_RERUN)
         | Overrides(flags={} if job.point is None else {"hparams": dict(job.point)})
         for name, job in winners.items()
     }
     submissions = [
-        replace(entry, workloads=won)
+        replace(entry, workloads=workloads_won)
         for entry in suite.submissions
-        if (won := [name for name, job in winners.items() if job.submission == entry.name])
+        if (
+            workloads_won := [name for name, job in winners.items() if job.submission == entry.name]
+        )
     ]
     options = replace(suite.options, seed=suite.options.seed + 1, trials=1, baseline=None)
-    return replace(suite, options=options, submissions=submissions, imposed=imposed)
+    return replace(
+        suite, options=options, submissions=submissions, forced_overrides=forced_overrides
+    )
 
 
 def conclude(reruns: SuiteRun) -> list[Calibration]:
@@ -98,17 +102,17 @@ def _fixed_steps(steps: int, evals: int) -> Overrides:
 
 def _best_job(tuning: SuiteRun, workload: str) -> Job:
     """A point that crashed or diverged has lost, and does not stop the calibration."""
-    missing = {job.name for job in tuning.missing}
+    unfinished = {job.name for job in tuning.unfinished_jobs}
     scores = {
         job.name: _signed(summary, summary.best_validation_value)
         for job in tuning.jobs
-        if job.workload == workload and job.name not in missing
+        if job.workload == workload and job.name not in unfinished
         if (summary := tuning.results[job.name].summary) and summary.diverged_at_step is None
         if summary.best_validation_value is not None
     }
     if not scores:
         raise OSError(f"No tuning trial of {workload} ran to its end without diverging.")
-    return max((job for job in tuning.jobs if job.name in scores), key=lambda j: scores[j.name])
+    return max((job for job in tuning.jobs if job.name in scores), key=lambda job: scores[job.name])
 
 
 def _signed(summary: Summary, value: float) -> float:
@@ -117,8 +121,8 @@ def _signed(summary: Summary, value: float) -> float:
 
 def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calibration:
     runs = [(job, s, results[job.name].curve) for job in jobs if (s := results[job.name].summary)]
-    job, first, _ = runs[0]
-    sign, steps = _signed(first, 1), job.flags["max_global_steps"]
+    job, first_summary, _ = runs[0]
+    sign, steps = _signed(first_summary, 1), job.flags["max_global_steps"]
     # A rerun that had no finite eval is the worst, and not absent.
     values = [-sign * math.inf if (v := s.best_validation_value) is None else v for _, s, _ in runs]
     if not math.isfinite(target := statistics.median(values)):
@@ -147,7 +151,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calib
         settings["test_target_value"] = sign * min(tests)
     return Calibration(
         workload=job.workload,
-        metric=first.target_metric_name,
+        metric=first_summary.target_metric_name,
         steps=steps,
         algorithm=job.submission,
         point=job.point,
@@ -159,21 +163,21 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calib
 
 def calibrated_yaml(suite: Suite, calibrations: Sequence[Calibration]) -> str:
     """The suite, with the new figures, and the flags and hardware with which they were measured."""
-    measured = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
+    measured_flags = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
     workloads = []
-    for entry, found in zip(suite.workloads, calibrations, strict=True):
-        layer = entry.layer | Overrides(flags=measured)
-        flags: dict[str, Any] = {"workload_config": found.settings}
-        if "max_global_steps" in (suite.layer | entry.layer).flags:
-            flags["max_global_steps"] = found.settings["step_hint"]
-        workloads.append(_as_table(replace(entry, layer=layer | Overrides(flags=flags))))
+    for entry, calibration in zip(suite.workloads, calibrations, strict=True):
+        overrides = entry.overrides | Overrides(flags=measured_flags)
+        flags: dict[str, Any] = {"workload_config": calibration.settings}
+        if "max_global_steps" in (suite.overrides | entry.overrides).flags:
+            flags["max_global_steps"] = calibration.settings["step_hint"]
+        workloads.append(_as_table(replace(entry, overrides=overrides | Overrides(flags=flags))))
     machine = {name: getattr(suite.options, name) for name in (*DEVICES, "cores", "memory_gib")}
-    changed = {k: v for k, v in machine.items() if v != getattr(SuiteOptions(), k)}
-    others = {k: v for k, v in suite.written.items() if k not in (*machine, "hardware")}
+    machine_options = {k: v for k, v in machine.items() if v != getattr(SuiteOptions(), k)}
+    other_options = {k: v for k, v in suite.file_options.items() if k not in (*machine, "hardware")}
     table = {
         "format_version": FORMAT_VERSION,
-        **_plain(others | changed | {"frameworks": suite.frameworks}),
-        **_tables_of(suite.layer),
+        **_with_absolute_paths(other_options | machine_options | {"frameworks": suite.frameworks}),
+        **_tables_of(suite.overrides),
         "submissions": [_as_table(entry) for entry in suite.submissions],
         "workloads": workloads,
     }
@@ -187,12 +191,14 @@ def _as_table(entry: Entry) -> dict[str, Any]:
         "path": str(Path(entry.path).absolute()) if is_file else entry.path,
     }
     only = {"frameworks": entry.frameworks, "workloads": entry.workloads}
-    return table | {key: names for key, names in only.items() if names} | _tables_of(entry.layer)
+    return (
+        table | {key: names for key, names in only.items() if names} | _tables_of(entry.overrides)
+    )
 
 
-def _tables_of(layer: Overrides) -> dict[str, Any]:
-    return {key: _plain(table) for key, table in vars(layer).items() if table}
+def _tables_of(overrides: Overrides) -> dict[str, Any]:
+    return {key: _with_absolute_paths(table) for key, table in vars(overrides).items() if table}
 
 
-def _plain(table: Mapping[str, Any]) -> dict[str, Any]:
+def _with_absolute_paths(table: Mapping[str, Any]) -> dict[str, Any]:
     return {k: str(v.absolute()) if isinstance(v, Path) else v for k, v in table.items()}

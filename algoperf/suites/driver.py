@@ -17,8 +17,8 @@ _GRACE_SEC = 60  # For a job that is told to stop to write its checkpoint.
 _MAX_FAILED_POLLS = 20
 
 
-def over_the_limit(journal: SuiteState) -> str:
-    return f"it passed the time limit of {journal.options.time_limit}"
+def time_limit_failure(suite_state: SuiteState) -> str:
+    return f"it passed the time limit of {suite_state.options.time_limit}"
 
 
 class Driver:
@@ -27,60 +27,62 @@ class Driver:
         jobs: Sequence[Job],
         results: Mapping[str, JobResult],
         executor: Executor,
-        journal: SuiteState,
+        suite_state: SuiteState,
     ) -> None:
-        self._jobs, self._executor, self._journal = {j.name: j for j in jobs}, executor, journal
-        self._options, self._notes = journal.options, journal.notes
+        self._jobs, self._executor, self._state = {j.name: j for j in jobs}, executor, suite_state
+        self._options, self._records = suite_state.options, suite_state.jobs
         self._spent_sec = {name: results[name].wall_sec for name in self._jobs}
         self._restarts = dict.fromkeys(self._jobs, 0)
         self._stopped_at: dict[str, float] = {}
         self._failed_polls = 0
         self._waiting: list[Job] = []
         for job in jobs:
-            note = self._notes[job.name]
-            note.failure = None
-            if not note.handle and not results[job.name].is_complete(job.settings.max_global_steps):
+            record = self._records[job.name]
+            record.failure = None
+            if not record.handle and not results[job.name].is_complete(
+                job.settings.max_global_steps
+            ):
                 self._queue(job)
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
         """Returns false if it was stopped or cancelled first."""
         try:
             return self._run(
-                lambda: should_stop() or self._journal.folder.is_cancelled(), should_stop
+                lambda: should_stop() or self._state.folder.is_cancelled(), should_stop
             )
         finally:
             self._wind_down()
 
-    def _run(self, is_called_off: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
+    def _run(self, must_end: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
         polled_at = time.monotonic()
-        while self._waiting or self._journal.handles.keys() & self._jobs.keys():
+        while self._waiting or self._state.handles.keys() & self._jobs.keys():
             states = self._poll()
             # Only after the poll: a job that `cancel` has ended must not be taken for a crash.
-            if is_called_off():
+            if must_end():
                 return False
             elapsed, polled_at = time.monotonic() - polled_at, time.monotonic()
             for name, state in states.items():
-                self._follow(name, state, elapsed)
-            self._submit(is_called_off)
+                self._handle_state(name, state, elapsed)
+            self._submit(must_end)
             deadline = time.monotonic() + self._executor.poll_sec
-            while self._journal.handles and time.monotonic() < deadline and not should_stop():
+            while self._state.handles and time.monotonic() < deadline and not should_stop():
                 time.sleep(0.1)
-        self._journal.write()
+        self._state.write()
         return True
 
     def _queue(self, job: Job) -> None:
-        if self._is_late(job.name):
-            self._fail(job.name, over_the_limit(self._journal))
+        if self._is_over_time_limit(job.name):
+            self._fail(job.name, time_limit_failure(self._state))
         else:
             self._waiting.append(job)
 
-    def _is_late(self, name: str) -> bool:
+    def _is_over_time_limit(self, name: str) -> bool:
         limit = self._options.time_limit_sec
         return limit is not None and self._spent_sec[name] > limit
 
     def _poll(self) -> dict[str, JobState]:
         try:
-            states = self._journal.states(self._executor)
+            states = self._state.states(self._executor)
         except OSError as error:  # A scheduler that is silent for a while has not lost the jobs.
             self._failed_polls += 1
             if self._failed_polls > _MAX_FAILED_POLLS:
@@ -90,58 +92,60 @@ class Driver:
         self._failed_polls = 0
         return states
 
-    def _submit(self, is_called_off: Callable[[], bool]) -> None:
-        taken = list(self._journal.handles.values())
+    def _submit(self, must_end: Callable[[], bool]) -> None:
+        handles = list(self._state.handles.values())
         if not self._waiting or self._failed_polls:
             return
-        for batch in self._executor.submit(list(self._waiting), taken):
+        for batch in self._executor.submit(list(self._waiting), handles):
             for job, handle in batch:
-                note = self._notes[job.name]
-                note.handle, note.log = handle, self._executor.log_of(job, handle)
-                note.launches += 1
+                record = self._records[job.name]
+                record.handle, record.log = handle, self._executor.log_of(job, handle)
+                record.launches += 1
                 self._waiting.remove(job)
                 logging.info("Started %s", job.name)
-            self._journal.write()
-            if is_called_off():
+            self._state.write()
+            if must_end():
                 return
 
-    def _follow(self, name: str, state: JobState, elapsed_sec: float) -> None:
-        note = self._notes[name]
-        assert note.handle
+    def _handle_state(self, name: str, state: JobState, elapsed_sec: float) -> None:
+        record = self._records[name]
+        assert record.handle
         if state in (JobState.ENDED, JobState.REFUSED):
-            note.handle = None
+            record.handle = None
             if name in self._jobs:  # Or else an earlier, larger suite left it running.
-                self._ended(self._jobs[name], may_restart=state is JobState.ENDED)
-            self._journal.write()
+                self._handle_end(self._jobs[name], may_restart=state is JobState.ENDED)
+            self._state.write()
         elif state is JobState.RUNNING and name in self._jobs:
             self._spent_sec[name] += elapsed_sec
-            if self._is_late(name) and name not in self._stopped_at:
+            if self._is_over_time_limit(name) and name not in self._stopped_at:
                 self._stopped_at[name] = time.monotonic()
-                self._executor.stop([note.handle])
+                self._executor.stop([record.handle])
             elif time.monotonic() - self._stopped_at.get(name, float("inf")) > _GRACE_SEC:
-                self._executor.stop([note.handle], at_once=True)
+                self._executor.stop([record.handle], at_once=True)
 
-    def _ended(self, job: Job, *, may_restart: bool) -> None:
-        name, result = job.name, read_result(self._journal.experiment_dir, job.name)
+    def _handle_end(self, job: Job, *, may_restart: bool) -> None:
+        name, result = job.name, read_result(self._state.experiment_dir, job.name)
         if name in self._stopped_at:
-            self._fail(name, over_the_limit(self._journal))
+            self._fail(name, time_limit_failure(self._state))
         elif result.summary and result.is_complete(job.settings.max_global_steps):
-            left = len(self._waiting) + len(self._journal.handles)
-            logging.info("Finished %s: %s. %d to go.", name, result.summary.status, left)
+            remaining = len(self._waiting) + len(self._state.handles)
+            logging.info("Finished %s: %s. %d to go.", name, result.summary.status, remaining)
         elif may_restart and self._restarts[name] < self._options.max_restarts:
             self._restarts[name] += 1
             counts = self._restarts[name], self._options.max_restarts
-            logging.warning("%s: %s. Restart %d of %d.", name, self._why(name, result), *counts)
+            logging.warning(
+                "%s: %s. Restart %d of %d.", name, self._failure_reason(name, result), *counts
+            )
             self._queue(job)
         else:
-            self._fail(name, self._why(name, result))
+            self._fail(name, self._failure_reason(name, result))
 
     def _fail(self, name: str, reason: str) -> None:
-        self._notes[name].failure = reason
+        self._records[name].failure = reason
         logging.error("%s failed: %s.", name, reason)
 
-    def _why(self, name: str, result: JobResult) -> str:
-        summary, last_line = result.summary, _last_line(self._notes[name].log)
+    def _failure_reason(self, name: str, result: JobResult) -> str:
+        summary, last_line = result.summary, _last_line(self._records[name].log)
         if last_line.startswith("error: "):
             reason = last_line.removeprefix("error: ")
         elif summary and summary.status is Status.FAILED and summary.error:
@@ -154,8 +158,10 @@ class Driver:
 
     def _wind_down(self) -> None:
         """A cluster's jobs go on without this process, and the next one takes them up."""
-        handles = [its for name, its in self._journal.handles.items() if name in self._jobs]
-        if handles and (not self._executor.outlives_us or self._journal.folder.is_cancelled()):
+        handles = [handle for name, handle in self._state.handles.items() if name in self._jobs]
+        if handles and (
+            not self._executor.jobs_outlive_driver or self._state.folder.is_cancelled()
+        ):
             logging.warning("Stopping %d job(s) at a checkpoint.", len(handles))
             stop_and_wait(self._executor, handles)
 
@@ -163,7 +169,9 @@ class Driver:
 def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
     deadline = time.monotonic() + _GRACE_SEC
     executor.stop(handles)
-    while not executor.outlives_us and JobState.RUNNING in executor.states(handles).values():
+    while (
+        not executor.jobs_outlive_driver and JobState.RUNNING in executor.states(handles).values()
+    ):
         if time.monotonic() > deadline:
             executor.stop(handles, at_once=True)
         time.sleep(executor.poll_sec)

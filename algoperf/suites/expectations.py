@@ -12,7 +12,7 @@ from algoperf.records.summary import Summary
 from algoperf.rules.target import Target
 from algoperf.storage.files import write_json
 from algoperf.suites import overrides
-from algoperf.suites.driver import over_the_limit
+from algoperf.suites.driver import time_limit_failure
 from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult
 from algoperf.suites.state import SuiteState
@@ -20,9 +20,16 @@ from algoperf.user_files import as_number, read_json
 
 BASELINE_VERSION = 1
 
-_SETUP = ("device_kind", "device_count", "batch_size", "workload_config", "fake_data", "precision")
+_SETUP_KEYS = (
+    "device_kind",
+    "device_count",
+    "batch_size",
+    "workload_config",
+    "fake_data",
+    "precision",
+)
 
-Outcome = Literal["passed", "failed", "skipped"]
+CheckOutcome = Literal["passed", "failed", "skipped"]
 Baseline = Mapping[str, Mapping[str, Any]]
 
 
@@ -30,7 +37,7 @@ Baseline = Mapping[str, Mapping[str, Any]]
 class Verdict:
     subject: str  # The folder of a job, or of a study's trials.
     check: str
-    outcome: Outcome
+    outcome: CheckOutcome
     message: str
     seconds: float = 0.0
 
@@ -38,31 +45,35 @@ class Verdict:
 def judge(
     jobs: Sequence[Job],
     results: Mapping[str, JobResult],
-    journal: SuiteState,
+    suite_state: SuiteState,
     baseline: Baseline | None,
 ) -> list[Verdict]:
     verdicts: list[Verdict] = []
-    searches = collections.defaultdict(list)
+    studies = collections.defaultdict(list)
     for job in jobs:
-        verdicts += _of_job(job, results[job.name], journal, baseline)
-        searches[job.search].append(job)
-    for its in searches.values():
-        complete = (j for j in its if results[j.name].is_complete(j.settings.max_global_steps))
-        verdicts += _of_search(its[0], [results[job.name] for job in complete])
+        verdicts += _check_job(job, results[job.name], suite_state, baseline)
+        studies[job.study_folder].append(job)
+    for study_jobs in studies.values():
+        complete = (
+            j for j in study_jobs if results[j.name].is_complete(j.settings.max_global_steps)
+        )
+        verdicts += _check_study(study_jobs[0], [results[job.name] for job in complete])
     return verdicts
 
 
-def _if(passed: object) -> Outcome:
+def _outcome(passed: object) -> CheckOutcome:
     return "passed" if passed else "failed"
 
 
-def _of_job(
-    job: Job, result: JobResult, journal: SuiteState, baseline: Baseline | None
+def _check_job(
+    job: Job, result: JobResult, suite_state: SuiteState, baseline: Baseline | None
 ) -> Iterator[Verdict]:
     name, summary, expect = job.name, result.summary, job.expect
-    failure, limit = journal.notes[name].failure, journal.options.time_limit_sec
-    if failure == over_the_limit(journal) or (limit and result.wall_sec > limit):
-        yield Verdict(name, "time_limit", "failed", over_the_limit(journal), result.wall_sec)
+    failure, limit = suite_state.jobs[name].failure, suite_state.options.time_limit_sec
+    if failure == time_limit_failure(suite_state) or (limit and result.wall_sec > limit):
+        yield Verdict(
+            name, "time_limit", "failed", time_limit_failure(suite_state), result.wall_sec
+        )
         return
     if not (summary and result.is_complete(job.settings.max_global_steps)):
         yield Verdict(name, "finishes", "failed", failure or "it has no result", result.wall_sec)
@@ -72,40 +83,51 @@ def _of_job(
     if expect.get("finite"):
         step = summary.diverged_at_step
         message = "it did not diverge" if step is None else f"it had diverged by step {step:,}"
-        yield Verdict(name, "finite", _if(step is None), message)
+        yield Verdict(name, "finite", _outcome(step is None), message)
     if "goodput" in expect:
         share = (summary.goodput or {}).get("fraction", 0.0)
         message = f"goodput is {share:.3f}, and at least {expect['goodput']:g} is expected"
-        yield Verdict(name, "goodput", _if(share >= expect["goodput"]), message)
+        yield Verdict(name, "goodput", _outcome(share >= expect["goodput"]), message)
     if "throughput" in expect:
-        yield Verdict(name, "throughput", *_throughput(job, result, baseline))
+        yield Verdict(name, "throughput", *_check_throughput(job, result, baseline))
 
 
-def _throughput(job: Job, result: JobResult, baseline: Baseline | None) -> tuple[Outcome, str]:
+def _check_throughput(
+    job: Job, result: JobResult, baseline: Baseline | None
+) -> tuple[CheckOutcome, str]:
     if baseline is None:
         return "skipped", "there is no --baseline to compare with"
-    if (earlier := baseline.get(job.name)) is None:
+    if (baseline_job := baseline.get(job.name)) is None:
         return "failed", "the baseline lacks this job"
-    for key in (k for k in _SETUP if k in earlier and earlier[k] != result.launch.get(k)):
-        return "failed", f"{key} is {result.launch.get(key)}, and was {earlier[key]}"
-    rate, before = result.examples_per_sec or 0.0, float(earlier["examples_per_sec"])
-    return _if(rate >= job.expect["throughput"] * before), (
-        f"{rate:,.1f} examples/s is {rate / before:.3f} of the baseline's {before:,.1f}, and at "
+    for key in (
+        k for k in _SETUP_KEYS if k in baseline_job and baseline_job[k] != result.launch.get(k)
+    ):
+        return "failed", f"{key} is {result.launch.get(key)}, and was {baseline_job[key]}"
+    rate, baseline_rate = result.examples_per_sec or 0.0, float(baseline_job["examples_per_sec"])
+    return _outcome(rate >= job.expect["throughput"] * baseline_rate), (
+        f"{rate:,.1f} examples/s is {rate / baseline_rate:.3f} of the baseline's "
+        f"{baseline_rate:,.1f}, and at "
         f"least {job.expect['throughput']:g} is expected"
     )
 
 
-def _of_search(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
+def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
     """One trial is enough, as in a score."""
     summaries = [result.summary for result in results if result.summary]
     if job.expect.get("target"):
         hits = sum(summary.time_to_target_sec is not None for summary in summaries)
-        yield Verdict(job.search, "target", _if(hits), f"{hits} trial(s) reached the target")
+        yield Verdict(
+            job.study_folder, "target", _outcome(hits), f"{hits} trial(s) reached the target"
+        )
     for metric in (m for m in job.expect if m not in (*overrides.SWITCHES, *overrides.SHARES)):
-        yield Verdict(job.search, metric, *_final_value(metric, job.expect[metric], results))
+        yield Verdict(
+            job.study_folder, metric, *_check_final_value(metric, job.expect[metric], results)
+        )
 
 
-def _final_value(metric: str, bound: float, results: Sequence[JobResult]) -> tuple[Outcome, str]:
+def _check_final_value(
+    metric: str, bound: float, results: Sequence[JobResult]
+) -> tuple[CheckOutcome, str]:
     finals: list[tuple[float, Summary]] = [
         (float(result.curve.validation[-1]), result.summary)
         for result in results
@@ -114,18 +136,19 @@ def _final_value(metric: str, bound: float, results: Sequence[JobResult]) -> tup
     ]
     if not finals:
         return "failed", f"no trial ended with a finite {metric} as its target metric"
-    higher = bool(finals[0][1].higher_is_better)
-    target = Target(metric=metric, value=bound, higher_is_better=higher)
+    higher_is_better = bool(finals[0][1].higher_is_better)
+    target = Target(metric=metric, value=bound, higher_is_better=higher_is_better)
     best = target.best(value for value, _ in finals)
-    return _if(target.is_hit(best)), (
-        f"the last validation {metric} is {best:.6g}, and at {'least' if higher else 'most'} "
+    return _outcome(target.is_hit(best)), (
+        f"the last validation {metric} is {best:.6g}, and at "
+        f"{'least' if higher_is_better else 'most'} "
         f"{bound:g} is expected"
     )
 
 
 def write_baseline(path: Path, results: Mapping[str, JobResult]) -> None:
     jobs = {
-        name: {"examples_per_sec": rate, **{key: result.launch.get(key) for key in _SETUP}}
+        name: {"examples_per_sec": rate, **{key: result.launch.get(key) for key in _SETUP_KEYS}}
         for name, result in results.items()
         if result.summary and result.summary.status.is_result and (rate := result.examples_per_sec)
     }

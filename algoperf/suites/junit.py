@@ -19,9 +19,9 @@ def junit_xml(name: str, verdicts: Sequence[Verdict]) -> str:
         names = {"classname": printable(verdict.subject), "name": verdict.check}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{verdict.seconds:.3f}")
         tag = {"passed": "system-out", "failed": "failure", "skipped": "skipped"}[verdict.outcome]
-        said = ElementTree.SubElement(case, tag)
-        said.text = printable(verdict.message)
+        element = ElementTree.SubElement(case, tag)
+        element.text = printable(verdict.message)
         if verdict.outcome != "passed":
-            said.set("message", said.text)
+            element.set("message", element.text)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode") + "\n"

@@ -23,7 +23,7 @@ KEYS = ("flags", "env", "expect")
 SWITCHES, SHARES = ("target", "finite"), ("throughput", "goodput")
 
 _JSON_FLAGS = ("workload_config", "hparams")
-_SEARCHES = ("hparams", "tuning_search_space")
+_SEARCH_FLAGS = ("hparams", "tuning_search_space")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,22 +33,22 @@ class Overrides:
     expect: Mapping[str, float] = field(default_factory=dict)
 
     def __or__(self, higher: "Overrides") -> "Overrides":
-        flags, theirs = dict(self.flags), higher.flags
-        if theirs.get("tuning_ruleset") == "self" or theirs.keys() & set(_SEARCHES):
-            flags = {name: value for name, value in flags.items() if name not in _SEARCHES}
-        config = flags.get("workload_config", {}) | theirs.get("workload_config", {})
+        flags, higher_flags = dict(self.flags), higher.flags
+        if higher_flags.get("tuning_ruleset") == "self" or higher_flags.keys() & set(_SEARCH_FLAGS):
+            flags = {name: value for name, value in flags.items() if name not in _SEARCH_FLAGS}
+        config = flags.get("workload_config", {}) | higher_flags.get("workload_config", {})
         return Overrides(
-            flags={**flags, **theirs, **({"workload_config": config} if config else {})},
+            flags={**flags, **higher_flags, **({"workload_config": config} if config else {})},
             env={**self.env, **higher.env},
             expect={**self.expect, **higher.expect},
         )
 
 
-def of_command_line(flags: Mapping[str, Any]) -> Overrides:
+def from_command_line(flags: Mapping[str, Any]) -> Overrides:
     return Overrides(flags=_with_json_parsed(flags, Path()))
 
 
-def of_table(table: Mapping[str, Any], folder: Path) -> Overrides:
+def from_table(table: Mapping[str, Any], folder: Path) -> Overrides:
     flags, env, expect = (_table(table, key) for key in KEYS)
     for name in flags.keys() & SET_BY_THE_SUITE.keys():
         raise UsageError(f"flags cannot hold {name}. {SET_BY_THE_SUITE[name]}")
@@ -62,13 +62,13 @@ def of_table(table: Mapping[str, Any], folder: Path) -> Overrides:
         raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
     require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
     return Overrides(
-        flags=_with_json_parsed(typed(Settings, texts, folder), folder),
+        flags=_with_json_parsed(parse_fields(Settings, texts, folder), folder),
         env={name: _as_text(name, value) for name, value in env.items()},
         expect={name: _bound(name, value) for name, value in expect.items()},
     )
 
 
-def typed(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def parse_fields(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A file's values, checked as those of flags are. Its paths start from its own folder."""
     fields, types = {f.name: f for f in dataclasses.fields(settings)}, types_of(settings)
     values = {
@@ -78,16 +78,16 @@ def typed(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, A
     }
     for name, value in values.items():
         if isinstance(value, Path):
-            values[name] = from_folder(folder, value)
+            values[name] = resolve_path(folder, value)
         elif (name == "preset" and value not in PRESETS) or (name in PROGRAMS and "/" in value):
-            values[name] = str(from_folder(folder, value).absolute())
+            values[name] = str(resolve_path(folder, value).absolute())
     return values
 
 
-def from_folder(folder: Path, path: Path | str) -> Path:
-    ours = folder / os.path.expanduser(path)
+def resolve_path(folder: Path, path: Path | str) -> Path:
+    resolved_path = folder / os.path.expanduser(path)
     is_built_in = Path(path).parts[:1] == ("algorithms",) and or_built_in(Path(path)).exists()
-    return Path(path) if is_built_in and not ours.exists() else ours
+    return Path(path) if is_built_in and not resolved_path.exists() else resolved_path
 
 
 def require_known(table: Collection[str], known: Collection[str], where: str) -> None:
@@ -97,9 +97,9 @@ def require_known(table: Collection[str], known: Collection[str], where: str) ->
 
 
 def _table(table: Mapping[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(found := table.get(key) or {}, dict):
-        raise UsageError(f"{key} must be a table of names and values, not {found!r:.60}.")
-    return found
+    if not isinstance(value := table.get(key) or {}, dict):
+        raise UsageError(f"{key} must be a table of names and values, not {value!r:.60}.")
+    return value
 
 
 def _as_text(name: str, value: Any) -> str:
@@ -114,7 +114,7 @@ def _with_json_parsed(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for name in flags.keys() & set(_JSON_FLAGS):
         text = flags[name]
         if text != "tiny" and not text.lstrip().startswith(("{", "[")):
-            text = str(from_folder(folder, text))
+            text = str(resolve_path(folder, text))
         is_point = name == "hparams"
         parsed[name] = read_json_or_file(text, "--hparams") if is_point else read_overrides(text)
     return parsed

@@ -43,14 +43,14 @@ class Job:
         return self.framework.startswith("xla")
 
     @property
-    def search(self) -> str:
+    def study_folder(self) -> str:
         """The folder of its study's trials, below the experiment's."""
         return f"{self.entry}/study_{self.study}/{self.workload}_{self.flags['framework']}"
 
     @property
     def name(self) -> str:
         """Its own folder."""
-        return f"{self.search}/trial_{self.trial}"
+        return f"{self.study_folder}/trial_{self.trial}"
 
     @property
     def settings(self) -> Settings:
@@ -65,8 +65,8 @@ class Job:
     def workload_setting(self, name: str) -> float | None:
         """As far as it is known with no code of the user's loaded."""
         settings = self.settings
-        known = rules.load(settings.rules).workloads.get(settings.workload, {})
-        return as_number({**known, **json.loads(settings.workload_config or "{}")}.get(name))
+        defaults = rules.load(settings.rules).workloads.get(settings.workload, {})
+        return as_number({**defaults, **json.loads(settings.workload_config or "{}")}.get(name))
 
     @property
     def budget_sec(self) -> float | None:
@@ -77,24 +77,26 @@ class Job:
 
 def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
     """Study by study, so that a suite which is cut short has whole ones."""
-    cells = [
+    first_study_jobs = [
         job
         for workload, submission in itertools.product(suite.workloads, suite.submissions)
         if workload.name in (submission.workloads or [workload.name])
         for job in _first_study(suite, submission, workload, experiment_dir)
     ]
-    if not cells:
+    if not first_study_jobs:
         raise UsageError(
             f"No submission and workload of {suite.name} run in {' or '.join(suite.frameworks)}. "
             "Pass other --frameworks."
         )
-    if len(cells) * suite.options.studies > MAX_JOBS:
+    if len(first_study_jobs) * suite.options.studies > MAX_JOBS:
         raise UsageError(f"{suite.name} has more than the limit of {MAX_JOBS:,} jobs. Split it.")
-    names = [job.name for job in cells]
+    names = [job.name for job in first_study_jobs]
     if len(set(names)) < len(names):
         raise UsageError(f"{suite.name}: a submission's name ends like an XLA entry's. Rename it.")
     studies = range(suite.options.studies)
-    return [_in_study(job, study, suite.options.seed) for study in studies for job in cells]
+    return [
+        _in_study(job, study, suite.options.seed) for study in studies for job in first_study_jobs
+    ]
 
 
 def _in_study(job: Job, study: int, seed: int) -> Job:
@@ -109,8 +111,8 @@ def _in_study(job: Job, study: int, seed: int) -> Job:
 def _first_study(
     suite: Suite, submission: Entry, workload: Entry, experiment_dir: Path | str
 ) -> Iterator[Job]:
-    layer = suite.layer_for(submission, workload)
-    if layer.flags.get("device") == "xla":
+    overrides = suite.overrides_for(submission, workload)
+    if overrides.flags.get("device") == "xla":
         raise UsageError("For torch_xla, put xla among the frameworks in place of device.")
     for name in _frameworks_for(suite, submission, workload):
         if name == "pytorch" and suite.options.tpu_type:
@@ -119,7 +121,7 @@ def _first_study(
         flags: dict[str, Any] = {
             "workload": workload.path.replace("{framework}", framework),
             "submission_path": submission.path.replace("{framework}", framework),
-            **{k: _as_flag(v) for k, v in layer.flags.items()},
+            **{k: _as_flag(v) for k, v in overrides.flags.items()},
             **FRAMEWORKS[name],
             "experiment_dir": experiment_dir,
             "experiment_name": submission.name,
@@ -130,7 +132,7 @@ def _first_study(
         except UsageError as error:
             raise UsageError(f"{submission.name} on {workload.name}: {error}") from None
         for index, point in enumerate(points):
-            only = {"hparam_start_index": index, "hparam_end_index": index + 1}
+            slice_flags = {"hparam_start_index": index, "hparam_end_index": index + 1}
             yield Job(
                 submission=submission.name,
                 framework=name,
@@ -138,9 +140,9 @@ def _first_study(
                 study=0,
                 trial=index + 1,
                 point=point,
-                flags=flags | (only if len(points) > 1 else {}),
-                env=layer.env,
-                expect=layer.expect,
+                flags=flags | (slice_flags if len(points) > 1 else {}),
+                env=overrides.env,
+                expect=overrides.expect,
             )
 
 

@@ -1,4 +1,4 @@
-"""What a job has left in its folder. A job is judged by that, and never by its exit status."""
+"""What a job has left in its folder. A job is verdicts by that, and never by its exit status."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -33,17 +33,20 @@ class SuiteRun:
         self._baseline = expectations.read_baseline(path) if path else None
         if not dry_run:
             self._require_runnable()
-        is_here = self.executor.sees_our_files and not dry_run
-        self._data = preflight.check_workloads(self.jobs, data_is_here=is_here)
+        data_is_here = self.executor.shares_file_system and not dry_run
+        self._data = preflight.check_workloads(self.jobs, data_is_here=data_is_here)
         self.results: dict[str, JobResult] = {}
         if not (dry_run and client.is_url(experiment_dir)):
             self._read_results()
-            notes, missing = SuiteState.read(experiment_dir).notes, {j.name for j in self.missing}
-            for job in (j for j in self.jobs if j.name in notes and j.name not in missing):
-                preflight.require_same_setup(job, notes[job.name].setup, self._setup(job))
+            records, unfinished = (
+                SuiteState.read(experiment_dir).jobs,
+                {j.name for j in self.unfinished_jobs},
+            )
+            for job in (j for j in self.jobs if j.name in records and j.name not in unfinished):
+                preflight.require_same_setup(job, records[job.name].setup, self._setup(job))
 
     @property
-    def missing(self) -> list[Job]:
+    def unfinished_jobs(self) -> list[Job]:
         def is_complete(job: Job) -> bool:
             result = self.results.get(job.name)
             return bool(result and result.is_complete(job.flags.get("max_global_steps")))
@@ -52,7 +55,7 @@ class SuiteRun:
 
     def worst_case_hours(self) -> tuple[float | None, float | None]:
         """Machine hours of the missing jobs: by their budgets, and by the time limit."""
-        options, budgets = self.suite.options, [job.budget_sec for job in self.missing]
+        options, budgets = self.suite.options, [job.budget_sec for job in self.unfinished_jobs]
         limit, per_sec = options.time_limit_sec, options.nodes * options.num_slices / 3600
         capped = [min(budget, limit or budget) for budget in budgets if budget is not None]
         by_budgets = per_sec * sum(capped) if len(capped) == len(budgets) else None
@@ -63,11 +66,11 @@ class SuiteRun:
         with SuiteFolder(self.experiment_dir).locked(self.output.path):
             self.output.create()
             self._read_results()
-            journal = self._take_up_journal()
-            if not Driver(self.jobs, self.results, self.executor, journal).run(should_stop):
+            suite_state = self._update_state()
+            if not Driver(self.jobs, self.results, self.executor, suite_state).run(should_stop):
                 return None
         self._read_results()
-        return expectations.judge(self.jobs, self.results, journal, self._baseline)
+        return expectations.judge(self.jobs, self.results, suite_state, self._baseline)
 
     def _require_runnable(self) -> None:
         if not client.is_url(self.experiment_dir):
@@ -79,38 +82,52 @@ class SuiteRun:
         self.results = read_results(self.experiment_dir, (job.name for job in self.jobs))
         preflight.require_same_trials(self.jobs, self.results, self._data)
 
-    def _take_up_journal(self) -> SuiteState:
+    def _update_state(self) -> SuiteState:
         """A job that an earlier go has left running is waited for, and not started twice."""
-        journal, options = SuiteState.read(self.experiment_dir), self.suite.options
-        before = journal.options
-        for name in (name for name, state in journal.states().items() if state is JobState.ENDED):
-            journal.notes[name].handle = None
-        has_moved = (before.executor, before.cluster) != (options.executor, options.cluster)
-        if journal.handles and has_moved:
+        suite_state, options = SuiteState.read(self.experiment_dir), self.suite.options
+        earlier_options = suite_state.options
+        for name in (
+            name for name, state in suite_state.states().items() if state is JobState.ENDED
+        ):
+            suite_state.jobs[name].handle = None
+        has_moved = (earlier_options.executor, earlier_options.cluster) != (
+            options.executor,
+            options.cluster,
+        )
+        if suite_state.handles and has_moved:
             raise UsageError(
-                f"{self.experiment_dir} still has jobs on {before.cluster or before.executor}. "
+                f"{self.experiment_dir} still has jobs on "
+                f"{earlier_options.cluster or earlier_options.executor}. "
                 "Wait for them, or run `algoperf suite cancel`."
             )
-        notes, missing = {}, {job.name for job in self.missing}
+        records, unfinished = {}, {job.name for job in self.unfinished_jobs}
         for job in self.jobs:
-            new = JobRecord(
+            new_record = JobRecord(
                 flags=dict(job.flags), command=self.executor.command(job), setup=self._setup(job)
             )
-            old = journal.notes.get(job.name, new)
-            if old.handle:
-                preflight.require_same_launch(job, old, new)
-            is_to_start = job.name in missing and not old.handle
-            notes[job.name] = (
-                replace(new, launches=old.launches, log=old.log) if is_to_start else old
+            old_record = suite_state.jobs.get(job.name, new_record)
+            if old_record.handle:
+                preflight.require_same_launch(job, old_record, new_record)
+            needs_launch = job.name in unfinished and not old_record.handle
+            records[job.name] = (
+                replace(new_record, launches=old_record.launches, log=old_record.log)
+                if needs_launch
+                else old_record
             )
-        others = {
-            name: its for name, its in journal.notes.items() if its.launches and name not in notes
+        unlisted_records = {
+            name: record
+            for name, record in suite_state.jobs.items()
+            if record.launches and name not in records
         }
-        journal.suite, journal.options, journal.notes = self.suite.name, options, notes | others
-        journal.folder.set_cancelled(False)
-        journal.write()
-        return journal
+        suite_state.suite, suite_state.options, suite_state.jobs = (
+            self.suite.name,
+            options,
+            records | unlisted_records,
+        )
+        suite_state.folder.set_cancelled(False)
+        suite_state.write()
+        return suite_state
 
     def _setup(self, job: Job) -> dict[str, Any]:
-        ours = {name: getattr(self.suite.options, name) for name in (*DEVICES, "cores")}
-        return ours | {"env": dict(job.env)}
+        resources = {name: getattr(self.suite.options, name) for name in (*DEVICES, "cores")}
+        return resources | {"env": dict(job.env)}

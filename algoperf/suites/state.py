@@ -34,29 +34,34 @@ class SuiteState:
     experiment_dir: Path | str
     suite: str = ""
     options: SuiteOptions = field(default_factory=SuiteOptions)
-    notes: dict[str, JobRecord] = field(default_factory=dict)
+    jobs: dict[str, JobRecord] = field(default_factory=dict)
 
     @classmethod
     def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "SuiteState":
-        journal = cls(experiment_dir=experiment_dir)
-        if (content := journal.folder.read_state()) is None:
+        suite_state = cls(experiment_dir=experiment_dir)
+        if (content := suite_state.folder.read_state()) is None:
             if must_exist:
                 hint = (
                     "" if client.is_url(experiment_dir) else did_you_mean_path(Path(experiment_dir))
                 )
                 raise UsageError(f"No suite has been started in {experiment_dir}.{hint}")
-            return journal
-        path = journal.folder.state_path
+            return suite_state
+        path = suite_state.folder.state_path
         try:
             fields = json.loads(content)
             require_format(path, fields["format_version"], FORMAT_VERSION)
-            journal.suite, journal.options = fields["suite"], SuiteOptions(**fields["options"])
-            journal.notes = {name: JobRecord(**note) for name, note in fields["jobs"].items()}
+            suite_state.suite, suite_state.options = (
+                fields["suite"],
+                SuiteOptions(**fields["options"]),
+            )
+            suite_state.jobs = {
+                name: JobRecord(**record) for name, record in fields["jobs"].items()
+            }
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
                 f"{path} is damaged ({error!r}). Once no job runs, delete it: no result is in it."
             ) from None
-        return journal
+        return suite_state
 
     @property
     def folder(self) -> SuiteFolder:
@@ -64,20 +69,20 @@ class SuiteState:
 
     @property
     def handles(self) -> dict[str, str]:
-        return {name: note.handle for name, note in self.notes.items() if note.handle}
+        return {name: record.handle for name, record in self.jobs.items() if record.handle}
 
     def states(self, executor: Executor | None = None) -> dict[str, JobState]:
         """Of the jobs that have a handle. By default it asks where they were sent."""
         if not (handles := self.handles):
             return {}
-        found = (executor or make_executor(self.options, Path())).states([*handles.values()])
-        return {name: found[handle] for name, handle in handles.items()}
+        states = (executor or make_executor(self.options, Path())).states([*handles.values()])
+        return {name: states[handle] for name, handle in handles.items()}
 
     def write(self) -> None:
         fields = {
             "format_version": FORMAT_VERSION,
             "suite": self.suite,
             "options": self.options,
-            "jobs": self.notes,
+            "jobs": self.jobs,
         }
         self.folder.write_state(to_json(fields))

@@ -34,7 +34,7 @@ class Entry:
     path: str  # A built-in name, or a file in whose path {framework} may stand.
     frameworks: list[str] = field(default_factory=list)  # If any, it runs only in these.
     workloads: list[str] = field(default_factory=list)  # The same, for a submission.
-    layer: Overrides = field(default_factory=Overrides)
+    overrides: Overrides = field(default_factory=Overrides)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,23 +44,25 @@ class Suite:
     submissions: list[Entry]
     workloads: list[Entry]
     frameworks: list[str]
-    layer: Overrides
+    overrides: Overrides
     command_line: Overrides
-    written: dict[str, Any]  # The file's own options.
-    imposed: Mapping[str, Overrides] = field(default_factory=dict)  # By workload, above all else.
+    file_options: dict[str, Any]  # The file's own options.
+    forced_overrides: Mapping[str, Overrides] = field(
+        default_factory=dict
+    )  # By workload, above all else.
 
-    def layer_for(self, submission: Entry, workload: Entry) -> Overrides:
-        ours = self.layer | workload.layer | submission.layer | self.command_line
-        return ours | self.imposed.get(workload.name, Overrides())
+    def overrides_for(self, submission: Entry, workload: Entry) -> Overrides:
+        merged = self.overrides | workload.overrides | submission.overrides | self.command_line
+        return merged | self.forced_overrides.get(workload.name, Overrides())
 
 
 def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:
     """`options` and `flags` are what the command line gives, with no defaults."""
-    known, path = built_in.suites(), Path(name).expanduser()
-    if name in known:
-        return make_suite(name, known[name], Path(), options, flags)
+    built_in_suites, path = built_in.suites(), Path(name).expanduser()
+    if name in built_in_suites:
+        return make_suite(name, built_in_suites[name], Path(), options, flags)
     if not path.exists() and "/" not in name and path.suffix not in (".toml", ".yaml", ".yml"):
-        hint = did_you_mean(name, known) or " `algoperf list` shows those."
+        hint = did_you_mean(name, built_in_suites) or " `algoperf list` shows those."
         raise UsageError(f"{name!r} is neither a file nor a built-in suite.{hint}")
     return make_suite(name, read_document(path, "The suite"), path.parent, options, flags)
 
@@ -72,100 +74,110 @@ def make_suite(
     options: Mapping[str, Any],
     flags: Mapping[str, Any],
 ) -> Suite:
-    command_line = overrides.of_command_line(flags)
+    command_line = overrides.from_command_line(flags)
     try:
-        written, layer = _read_top_level(table, folder)
-        version = (layer | command_line).flags.get("rules", rules.DEFAULT_VERSION)
-        listed = {axis: _entries(axis, table.get(axis), folder, version) for axis in _AXES}
-        for entry in listed["submissions"]:
-            names = [workload.name for workload in listed["workloads"]]
+        file_options, file_overrides = _read_top_level(table, folder)
+        version = (file_overrides | command_line).flags.get("rules", rules.DEFAULT_VERSION)
+        entries = {axis: _entries(axis, table.get(axis), folder, version) for axis in _AXES}
+        for entry in entries["submissions"]:
+            names = [workload.name for workload in entries["workloads"]]
             overrides.require_known(entry.workloads, names, f"the workloads of {entry.name}")
-        theirs, its_layer = _hardware(None if "hardware" in options else written.get("hardware"))
+        file_preset_options, file_preset_overrides = _hardware_preset(
+            None if "hardware" in options else file_options.get("hardware")
+        )
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-    ours, our_layer = _hardware(options.get("hardware"))
-    chosen = SuiteOptions(**{**theirs, **written, **ours, **options})
+    flag_preset_options, flag_preset_overrides = _hardware_preset(options.get("hardware"))
+    suite_options = SuiteOptions(
+        **{**file_preset_options, **file_options, **flag_preset_options, **options}
+    )
     for axis in _AXES:
         if axis in options:
-            listed[axis] = _chosen(axis, as_names(options[axis]), listed[axis], version)
-        if not listed[axis]:
+            entries[axis] = _select_entries(axis, as_names(options[axis]), entries[axis], version)
+        if not entries[axis]:
             raise UsageError(f"{name} has no {axis}. List them there, or pass --{axis}.")
-        names = [entry.name.casefold() for entry in listed[axis]]
-        for twice in (entry for entry in listed[axis] if names.count(entry.name.casefold()) > 1):
+        names = [entry.name.casefold() for entry in entries[axis]]
+        for twice in (entry for entry in entries[axis] if names.count(entry.name.casefold()) > 1):
             raise UsageError(f"{name}: two {axis} are named {twice.name!r}. Rename or drop one.")
     return Suite(
         name=name,
-        options=chosen,
-        submissions=listed["submissions"],
-        workloads=listed["workloads"],
-        frameworks=_frameworks(chosen.frameworks),
-        layer=its_layer | layer | our_layer,
+        options=suite_options,
+        submissions=entries["submissions"],
+        workloads=entries["workloads"],
+        frameworks=_frameworks(suite_options.frameworks),
+        overrides=file_preset_overrides | file_overrides | flag_preset_overrides,
         command_line=command_line,
-        written=written,
+        file_options=file_options,
     )
 
 
 def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], Overrides]:
     if (version := str(table.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UsageError(f"format_version is {version:.20}, and this algoperf reads only 1.")
-    ours = types_of(SuiteOptions)
-    for key in table.keys() & types_of(Settings).keys() - ours.keys():
+    option_types = types_of(SuiteOptions)
+    for key in table.keys() & types_of(Settings).keys() - option_types.keys():
         advice = overrides.SET_BY_THE_SUITE.get(key, "Move it under flags.")
         raise UsageError(f"{key} is a flag of the runner. {advice}")
     overrides.require_known(
-        table, [*ours, *overrides.KEYS, "description", "format_version"], "a suite"
+        table, [*option_types, *overrides.KEYS, "description", "format_version"], "a suite"
     )
-    plain = {key: value for key, value in table.items() if key in ours and key not in _AXES}
-    if plain.get("frameworks"):
-        plain["frameworks"] = ",".join(_frameworks(plain["frameworks"]))
-    written = overrides.typed(SuiteOptions, plain, folder)
-    SuiteOptions(**written)
-    return written, overrides.of_table(table, folder)
+    values = {
+        key: value for key, value in table.items() if key in option_types and key not in _AXES
+    }
+    if values.get("frameworks"):
+        values["frameworks"] = ",".join(_frameworks(values["frameworks"]))
+    file_options = overrides.parse_fields(SuiteOptions, values, folder)
+    SuiteOptions(**file_options)
+    return file_options, overrides.from_table(table, folder)
 
 
-def _hardware(name: str | None) -> tuple[dict[str, Any], Overrides]:
+def _hardware_preset(name: str | None) -> tuple[dict[str, Any], Overrides]:
     if name is None:
         return {}, Overrides()
     return _read_top_level(hardware.suite_settings(name), Path())
 
 
-def _names(given: Any) -> list[str]:
-    return as_names(given if isinstance(given, str) else [str(name) for name in _as_list(given)])
+def _names(value: Any) -> list[str]:
+    return as_names(value if isinstance(value, str) else [str(name) for name in _as_list(value)])
 
 
-def _frameworks(given: Any) -> list[str]:
-    names = _names(given)
+def _frameworks(value: Any) -> list[str]:
+    names = _names(value)
     for name in (name for name in names or [""] if name not in FRAMEWORKS):
         raise UsageError(f"frameworks cannot hold {name!r}; there are {', '.join(FRAMEWORKS)}.")
     return names
 
 
-def _as_list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given]
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
-def _entries(axis: str, given: Any, folder: Path, version: str) -> list[Entry]:
+def _entries(axis: str, value: Any, folder: Path, version: str) -> list[Entry]:
     """From a list of names and tables, or from a table of tables by name."""
-    if isinstance(given, dict) and all(isinstance(its, dict | None) for its in given.values()):
-        given = [{"name": name, **(its or {})} for name, its in given.items()]
-    items = as_names(given) if isinstance(given, str | None) else _as_list(given)
+    if isinstance(value, dict) and all(isinstance(table, dict | None) for table in value.values()):
+        value = [{"name": name, **(table or {})} for name, table in value.items()]
+    items = as_names(value) if isinstance(value, str | None) else _as_list(value)
     entries = [_entry(axis, item, folder) for item in items]
     if axis == "workloads":
-        listed = {entry.name for entry in entries}
-        others = [name for name in rules.load(version).base_workloads if name not in listed]
+        listed_names = {entry.name for entry in entries}
+        unlisted_names = [
+            name for name in rules.load(version).base_workloads if name not in listed_names
+        ]
         entries = [
             replace(entry, name=name, path=name) if entry.path == BENCHMARK else entry
             for entry in entries
-            for name in (others if entry.path == BENCHMARK else [entry.name])
+            for name in (unlisted_names if entry.path == BENCHMARK else [entry.name])
         ]
     return entries
 
 
-def _chosen(axis: str, names: list[str], listed: list[Entry], version: str) -> list[Entry]:
-    known = {entry.name: entry for entry in listed}
-    named = _entries(axis, [name for name in names if name not in known], Path(), version)
-    named = [known.get(entry.path, entry) for entry in named]
-    return [*(known[name] for name in names if name in known), *named]
+def _select_entries(
+    axis: str, names: list[str], file_entries: list[Entry], version: str
+) -> list[Entry]:
+    by_name = {entry.name: entry for entry in file_entries}
+    new_entries = _entries(axis, [name for name in names if name not in by_name], Path(), version)
+    new_entries = [by_name.get(entry.path, entry) for entry in new_entries]
+    return [*(by_name[name] for name in names if name in by_name), *new_entries]
 
 
 def _entry(axis: str, item: Any, folder: Path) -> Entry:
@@ -177,14 +189,14 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
     path = str(table.get("path", table.get("name")))
     if axis == "workloads":
         if WORKLOAD_FILE.fullmatch(path):
-            path = str(overrides.from_folder(folder, path))
+            path = str(overrides.resolve_path(folder, path))
         name = name_of(path.replace("{framework}", "jax"))
         if "path" in table and table.get("name", name) != name:
             raise UsageError(f"the workload {path} is named {name}, after its file. Drop its name.")
     else:
-        place = in_folder(Path(overrides.from_folder(folder, path)))
-        if path not in algorithms.BUILT_IN and (not path.isidentifier() or os.path.isfile(place)):
-            path = str(place)
+        file = in_folder(Path(overrides.resolve_path(folder, path)))
+        if path not in algorithms.BUILT_IN and (not path.isidentifier() or os.path.isfile(file)):
+            path = str(file)
         name = str(table["name"]) if table.keys() >= {"name", "path"} else _name_of_file(path)
     if not _NAME.fullmatch(name):
         raise UsageError(
@@ -196,7 +208,7 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
         path=path,
         frameworks=_frameworks(table["frameworks"]) if table.get("frameworks") else [],
         workloads=_names(table.get("workloads") or []),
-        layer=overrides.of_table(table, folder),
+        overrides=overrides.from_table(table, folder),
     )
 
 

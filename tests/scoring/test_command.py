@@ -107,8 +107,8 @@ def test_names_stay_text_in_files_and_on_the_terminal(tmp_path, capsys):
     printed = command(capsys, "score", field(tmp_path, {name: {"ogbg": 5} for name in names}))
     assert r"[red]\x1b[2J" in printed.out
     assert "\x1b" not in printed.out + printed.err
-    shown = {row["submission"] for row in read_csv(OUT / "scores.csv")}
-    assert {"'=1+1", r'a,"b"\nc', r"\udcff"} <= shown
+    names_in_csv = {row["submission"] for row in read_csv(OUT / "scores.csv")}
+    assert {"'=1+1", r'a,"b"\nc', r"\udcff"} <= names_in_csv
     assert len({path.name.lower() for path in OUT.glob("*_summary.csv")}) == len(names)
 
 
@@ -163,13 +163,13 @@ def test_a_bad_targets_file_is_explained(root, capsys, targets, advice):
 )
 def test_the_references_scripts_run_and_import_no_framework(root, tmp_path, script):
     flags = ["--submission_directory", root, "--output_dir", tmp_path / "out", "--comparison", "a"]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-X", "importtime", *script, *flags],
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
-    assert "a against baseline" in done.stdout
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "a against baseline" in process.stdout
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert "numpy" in imported
     assert imported.isdisjoint({"torch", "jax", "tensorflow", "pandas"})

@@ -48,7 +48,7 @@ def test_a_stamped_submission_is_merged_and_a_stamped_study_is_its_own(tmp_path)
         timed(tmp_path / f"a{stamp}/study_{at}", "ogbg", 1 + at)
         timed(tmp_path / f"b/study_0{stamp}", "ogbg", 1 + at)
         timed(tmp_path / f"c{stamp}", "ogbg", 1 + at)
-    assert {entry: list(its.values()) for entry, its in studies(tmp_path).items()} == {
+    assert {entry: list(times.values()) for entry, times in studies(tmp_path).items()} == {
         name: [1, 2, 3] for name in "abc"
     }
 
@@ -116,9 +116,9 @@ def test_clutter_changes_nothing(tmp_path):
     (tmp_path / "a/study_1").symlink_to("unmounted")
     os.mkfifo(good.with_name("trial_2") / "eval_measurements.csv")
     assert studies(tmp_path) == {"a": {"study_0": 7}}
-    said = notes(scoring.score(tmp_path))
+    text = notes(scoring.score(tmp_path))
     assert all(
-        text in said for text in ("trial_1_old is not named", "a/study_1 is a link to nothing")
+        note in text for note in ("trial_1_old is not named", "a/study_1 is a link to nothing")
     )
 
 
@@ -156,15 +156,15 @@ def test_the_references_budget_tells_its_rules_and_mixtures_are_named(tmp_path):
     summary = {"rules": "1.0", "status": "running", "unofficial": ["the data is fake"]}
     other = meta(11303, "A100", validation_target_value=0.1)
     timed(tmp_path / "b/study_0", "ogbg", 7, meta_data_0=other, summary=summary)
-    said = notes(scoring.score(tmp_path))
+    text = notes(scoring.score(tmp_path))
     for line in [
         *("rules 0.6: a", "8 x V100: a", "8 x A100: b", "reference: a", "the data is fake: b"),
         *("ogbg to 0.1, not 0.28098: b", "b/study_0/ogbg_jax/trial_1: running"),
     ]:
-        assert f"  - {line}\n" in said
+        assert f"  - {line}\n" in text
 
 
-def own(root, name, target, metric="regret"):
+def own_workload(root, name, target, metric="regret"):
     facts = {"target_metric_name": metric, "validation_target_value": target}
     rows = [(1, 9.0), (2, 0.5), (3, 0.1)]
     trial(
@@ -173,13 +173,13 @@ def own(root, name, target, metric="regret"):
 
 
 def test_a_users_workload_has_one_target_from_its_records(tmp_path):
-    own(tmp_path, "a", 0.5)
+    own_workload(tmp_path, "a", 0.5)
     assert scoring.score(tmp_path).times == {"a": {"toy": 2}}
-    own(tmp_path, "b", 0.2)
+    own_workload(tmp_path, "b", 0.2)
     board = scoring.score(tmp_path)
     assert board.times == {"a": {"toy": 3}, "b": {"toy": 3}}
     assert "all are held to 0.2" in notes(board)
-    own(tmp_path, "c", 0.2, "loss")
+    own_workload(tmp_path, "c", 0.2, "loss")
     with pytest.raises(UsageError, match="different metrics"):
         scoring.score(tmp_path)
 

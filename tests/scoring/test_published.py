@@ -56,28 +56,32 @@ def test_alternative_scores(archive, expected, name, options):
 
 
 def test_speedups(board, expected):
-    known = {e: g for e, g in expected["time_ratio_geomean_vs_baseline"].items() if g}
-    assert flat({entry: board.speedups()[entry].time_ratio for entry in known}) == same(known)
+    ratios = {e: g for e, g in expected["time_ratio_geomean_vs_baseline"].items() if g}
+    assert flat({entry: board.speedups()[entry].time_ratio for entry in ratios}) == same(ratios)
 
 
 def test_uncertainty(board, expected):
     assert flat(board.without_each_workload()) == same(expected["leave_one_workload_out"])
     swap = ("caspr_adaptive", "shampoo_submission", "schedule_free_adamw")
     assert swap in board.swaps_without_each_entry()
-    for entry, ours in board.bootstrap().items():
-        theirs = expected["bootstrap"]["submissions"][entry]
-        assert [*ours.score_interval, ours.p_first, ours.p_beats_next] == pytest.approx(
-            [*theirs["ci95"], theirs["p_first"], theirs.get("p_beats_next")],
+    for entry, bootstrap in board.bootstrap().items():
+        published = expected["bootstrap"]["submissions"][entry]
+        assert [
+            *bootstrap.score_interval,
+            bootstrap.p_first,
+            bootstrap.p_beats_next,
+        ] == pytest.approx(
+            [*published["ci95"], published["p_first"], published.get("p_beats_next")],
             abs=expected["bootstrap"]["tolerance"],
         )
 
 
 def test_what_is_odd_about_them_is_said(board):
-    said = logs.notes(board)
-    assert "lawa_ema scores 0.3434, not 0.3384" in said
-    assert "caspr_adaptive: criteo1tb, criteo1tb_embed_init, wmt_glu_tanh" in said
-    assert "lawa_ema on librispeech_deepspeech has 3" in said
-    assert "schedule_free_adamw/study_2 has trials that are in no workload's folder" in said
+    text = logs.notes(board)
+    assert "lawa_ema scores 0.3434, not 0.3384" in text
+    assert "caspr_adaptive: criteo1tb, criteo1tb_embed_init, wmt_glu_tanh" in text
+    assert "lawa_ema on librispeech_deepspeech has 3" in text
+    assert "schedule_free_adamw/study_2 has trials that are in no workload's folder" in text
 
 
 def test_one_submission_against_the_embedded_times_gets_its_place(archive, expected):

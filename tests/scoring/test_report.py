@@ -42,7 +42,7 @@ def opened(browser, path, **device):
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
+def two_entries(tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     for name, pace in (("fast", 1), (NAME, 2)):
         for study, number in ((s, n) for s in range(3) for n in (1, 2)):
@@ -61,8 +61,8 @@ def two(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def report(two, tmp_path_factory):
-    board = scoring.score(two, workloads="ogbg")
+def report(two_entries, tmp_path_factory):
+    board = scoring.score(two_entries, workloads="ogbg")
     return scoring.write_report(board, tmp_path_factory.mktemp("report"), figures=False)
 
 
@@ -114,8 +114,8 @@ def test_it_fits_a_phone_in_light_and_in_dark(browser, report, request, entries)
 
 
 @pytest.mark.slow
-def test_each_figure_is_a_pdf_and_a_png_that_is_not_blank(two, capsys):
-    command(capsys, "report", two, "--output_dir=out")
+def test_each_figure_is_a_pdf_and_a_png_that_is_not_blank(two_entries, capsys):
+    command(capsys, "report", two_entries, "--output_dir=out")
     pictures = sorted(Path("out/figures").glob("*.png"))
     assert len(pictures) == 8
     for path in pictures:

@@ -14,18 +14,18 @@ SUBMISSION = """
 
     submission = wrap(lambda params, h: torch.optim.SGD(params, h.rate, momentum=0.9))
 
-    def update_params(**given):
-        here, rate = pathlib.Path(__file__).parent, given["hyperparameters"].rate
-        if rate == 0.02 and given["global_step"] > 20:
-            if (here / "hold").exists():
-                (here / "held").touch()
+    def update_params(**arguments):
+        folder, rate = pathlib.Path(__file__).parent, arguments["hyperparameters"].rate
+        if rate == 0.02 and arguments["global_step"] > 20:
+            if (folder / "hold").exists():
+                (folder / "held").touch()
                 time.sleep(0.3)
-            if (here / "crash").exists():
-                (here / "crash").unlink()
+            if (folder / "crash").exists():
+                (folder / "crash").unlink()
                 os._exit(9)
-        if rate == 0.03 and (here / "fail").exists():
+        if rate == 0.03 and (folder / "fail").exists():
             raise ValueError("out of luck")
-        return submission.update_params(**given)
+        return submission.update_params(**arguments)
 """
 
 SUITE = """

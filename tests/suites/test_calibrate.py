@@ -36,9 +36,12 @@ def test_the_target_is_the_median_of_the_best_points_reruns_with_a_third_more_ti
     }
 
     bench.path, bench.root = bench.root / "calibrated.yaml", bench.folder / "next"
-    for its in bench.flags().values():
-        assert (json.loads(its["workload_config"]), its["max_global_steps"]) == (settings, "40")
-        assert its["submission_path"] == str(bench.submission)
+    for job_flags in bench.flags().values():
+        assert (json.loads(job_flags["workload_config"]), job_flags["max_global_steps"]) == (
+            settings,
+            "40",
+        )
+        assert job_flags["submission_path"] == str(bench.submission)
 
 
 def test_by_default_it_tunes_the_standard_algorithms_for_three_quarters_of_the_hint(

@@ -38,7 +38,7 @@ def xpk(tmp_path, monkeypatch):
 def containers(value):
     if isinstance(value, dict):
         yield from value.get("containers", [])
-    for item in value.values() if isinstance(value, dict) else value * isinstance(value, list):
+    for item in value.values() if isinstance(value, dict) else value:
         if isinstance(item, dict | list):
             yield from containers(item)
 
@@ -58,8 +58,8 @@ def test_xpk_accepts_the_command_and_the_one_in_its_manifest_runs(bench, xpk, pa
     ).items()
     manifest = bench.folder / "manifest.yaml"
     dry = f"{command} --dry-run --output-manifest-file={manifest}"
-    done = subprocess.run(["bash", "-c", dry], cwd=bench.folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    process = subprocess.run(["bash", "-c", dry], cwd=bench.folder, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
 
     text = manifest.read_text()
     assert ("gcr.io/p/server" in text, "gs://b/scratch" in text) == (pathways, pathways)
@@ -85,11 +85,11 @@ def test_names_are_valid_distinct_stable_and_short(bench):
         commands = bench.commands(*XPK, "--frameworks=jax,xla", "--trials=2", *more).values()
         return [shlex.split(command)[6].removeprefix("--workload=") for command in commands]
 
-    found = workloads()
-    assert len(set(found)) == 8
-    assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,26}[a-z0-9]", name) for name in found)
-    assert workloads("--studies=2")[:8] == found
-    assert not set(workloads("--experiment_dir=gs://b/other")) & set(found)
+    workload_names = workloads()
+    assert len(set(workload_names)) == 8
+    assert all(re.fullmatch(r"[a-z][-a-z0-9]{0,26}[a-z0-9]", name) for name in workload_names)
+    assert workloads("--studies=2")[:8] == workload_names
+    assert not set(workloads("--experiment_dir=gs://b/other")) & set(workload_names)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_states_are_read_from_the_table_that_xpk_prints(xpk, tmp_path, monkeypat
         {
             "metadata": {"ownerReferences": [{"name": name}]},
             "status": {
-                "conditions": [{"type": t, "status": "True", "message": "a  b"} for t in its]
+                "conditions": [{"type": t, "status": "True", "message": "a  b"} for t in types]
             },
         }
-        for name, its in conditions.items()
+        for name, types in conditions.items()
     ]
     answer = support.write(tmp_path / "answer.json", json.dumps({"items": items}))
     for name, body in {"kubectl": f"cat {answer}", "gcloud": "echo us-central2"}.items():

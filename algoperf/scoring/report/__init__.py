@@ -11,7 +11,7 @@ PAGE = "report.html"
 
 def write(standings: Standings, folder: Path, *, figures: bool) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in {PAGE: page.render(standings), **tables.for_a_paper(standings)}.items():
+    for name, text in {PAGE: page.render(standings), **tables.render_all(standings)}.items():
         with replacing(folder / name) as file:
             file.write(text)
     if figures:

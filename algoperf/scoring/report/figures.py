@@ -69,7 +69,9 @@ def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
         curves = views.curves(board, trials, measure)
         if curves := [chart for chart in curves if chart.title in board.benchmark.scored]:
             yield f"curves_by_{measure}", _grid(curves, board, trials)
-    if spent := {entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))}:
+    if spent := {
+        entry: seconds for entry, group in trials.items() if (seconds := views.time_spent(group))
+    }:
         yield "where_the_time_went", _time_spent(spent)
     for entry, stem in file_stems(trials).items():
         panels = [
@@ -86,18 +88,18 @@ def profile(board: Board) -> Figure:
     return _grid([views.profile(board)], board, board.scores)
 
 
-def _short(name: str) -> str:
+def _shorten(name: str) -> str:
     half = _MAX_NAME // 2
     return name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
 def _labels(names: Collection[str]) -> list[str]:
     """Short and distinct. The names of a sweep can differ anywhere, so those are numbered."""
-    short = list(map(_short, names))
+    short = list(map(_shorten, names))
     return [f"{s} #{n}" if short.count(s) > 1 else s for n, s in enumerate(short, 1)]
 
 
-def _pen(number: int) -> dict[str, Any]:
+def _line_style(number: int) -> dict[str, Any]:
     return {"color": charts.colour(number), "dashes": charts.dashes(number) or (None, None)}
 
 
@@ -106,24 +108,26 @@ def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> 
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     labels = zip(board.entries, _labels(board.entries), strict=True)
-    named = {label: n for n, (entry, label) in enumerate(labels) if entry in in_legend}
-    across = max(1, min(4, 90 // max(map(len, named), default=1)))
-    height = rows * (2.9 if columns == 1 else 1.8) + 0.18 * math.ceil(len(named) / across)
+    legend_places = {label: n for n, (entry, label) in enumerate(labels) if entry in in_legend}
+    legend_columns = max(1, min(4, 90 // max(map(len, legend_places), default=1)))
+    height = rows * (2.9 if columns == 1 else 1.8) + 0.18 * math.ceil(
+        len(legend_places) / legend_columns
+    )
     figure = Figure((_WIDTH_INCHES, height))
-    for at, chart in enumerate(panels, 1):
-        _draw(chart, figure.add_subplot(rows, columns, at))
-    if named:
-        lines = [Line2D([], [], **_pen(number)) for number in named.values()]
-        figure.legend(lines, list(named), loc="outside lower center", ncols=across)
+    for position, chart in enumerate(panels, 1):
+        _draw(chart, figure.add_subplot(rows, columns, position))
+    if legend_places:
+        lines = [Line2D([], [], **_line_style(number)) for number in legend_places.values()]
+        figure.legend(lines, list(legend_places), loc="outside lower center", ncols=legend_columns)
     return figure
 
 
 def _draw(chart: Chart, axes: Axes) -> None:
-    axes.set_title(_short(chart.title), loc="right" if len(chart.title) > 24 else "center")
-    axes.set(xlabel=_short(chart.x.label), ylabel=_short(chart.y.label))
+    axes.set_title(_shorten(chart.title), loc="right" if len(chart.title) > 24 else "center")
+    axes.set(xlabel=_shorten(chart.x.label), ylabel=_shorten(chart.y.label))
     axes.set_xscale("log" if chart.x.log else "linear")
-    for axis, ours in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
-        ticks = dict(ours.ticks())
+    for axis, chart_axis in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        ticks = dict(chart_axis.ticks())
         axis.set_ticks(list(ticks), list(ticks.values()))
     axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high), axisbelow=True)
     axes.minorticks_off()
@@ -132,10 +136,10 @@ def _draw(chart: Chart, axes: Axes) -> None:
         axes.axhline(chart.target, color="black", linewidth=0.7, dashes=(5, 4))
     reach = 1000 * (chart.y.high - chart.y.low)  # The renderer overflows on a diverged loss.
     for line in chart.series:
-        pen = _pen(line.entry)
-        pen.update({"linewidth": 0.6, "alpha": 0.35} if line.faint else {})
+        style = _line_style(line.entry)
+        style.update({"linewidth": 0.6, "alpha": 0.35} if line.faint else {})
         y = np.clip(line.y, chart.y.low - reach, chart.y.high + reach)
-        axes.plot(line.x, y, marker="." if len(y) == 1 else "", **pen)
+        axes.plot(line.x, y, marker="." if len(y) == 1 else "", **style)
     if dots := chart.dots:
         edges = [charts.colour(dot.entry) for dot in dots]
         faces = [edge if dot.filled else "white" for dot, edge in zip(dots, edges, strict=True)]
@@ -144,7 +148,7 @@ def _draw(chart: Chart, axes: Axes) -> None:
         )
 
 
-def _rows(
+def _figure_with_rows(
     names: Collection[str], inches: float, width: float = _WIDTH_INCHES
 ) -> tuple[Figure, Axes]:
     """A figure with a labelled row for each name, the first at the top."""
@@ -157,13 +161,13 @@ def _rows(
 
 @_style()
 def _leaderboard(standings: Standings) -> Figure:
-    figure, axes = _rows(standings.board.scores, 0.22)
-    for at, row in enumerate(standings.rows):
-        colour = charts.colour(at)
+    figure, axes = _figure_with_rows(standings.board.scores, 0.22)
+    for place, row in enumerate(standings.rows):
+        colour = charts.colour(place)
         if row.bootstrap:
-            axes.hlines(at, *row.bootstrap.score_interval, colour, linewidth=5, alpha=0.4)
-        axes.plot(row.score, at, "o", color=colour, markersize=5, clip_on=False)
-        axes.text(1.02, at, f"{row.score:.4f}", va="center")
+            axes.hlines(place, *row.bootstrap.score_interval, colour, linewidth=5, alpha=0.4)
+        axes.plot(row.score, place, "o", color=colour, markersize=5, clip_on=False)
+        axes.text(1.02, place, f"{row.score:.4f}", va="center")
     label = "score, with its 95% interval" if standings.replicates else "score"
     axes.set(xlim=(0, 1), xlabel=label, axisbelow=True)
     figure.suptitle(standings.board.title, size=8)
@@ -175,7 +179,7 @@ def _leaderboard(standings: Standings) -> Figure:
 def _heat_table(standings: Standings) -> Figure:
     workloads = standings.workloads_run()
     table = views.heat_table(standings.board, workloads)
-    figure, axes = _rows(table, 0.32, width=max(5, 1.8 + 0.62 * len(workloads)))
+    figure, axes = _figure_with_rows(table, 0.32, width=max(5, 1.8 + 0.62 * len(workloads)))
     heat = [
         [math.nan if cell.heat is None else cell.heat for cell in row] for row in table.values()
     ]
@@ -183,9 +187,9 @@ def _heat_table(standings: Standings) -> Figure:
     axes.pcolormesh(*edges, heat, cmap="Blues", vmin=-0.2, vmax=1.9)
     for y, row in enumerate(table.values()):
         for x, cell in enumerate(row):
-            text = f"({cell.text})" if cell.is_void else cell.text
-            axes.text(x, y, f"{text}\n{cell.tally}".strip(), ha="center", va="center", size=6.5)
-    names = (textwrap.fill(_short(name).replace("_", " "), 11) for name in workloads)
+            text = f"({cell.text})" if cell.is_eliminated else cell.text
+            axes.text(x, y, f"{text}\n{cell.hits}".strip(), ha="center", va="center", size=6.5)
+    names = (textwrap.fill(_shorten(name).replace("_", " "), 11) for name in workloads)
     axes.set_xticks(range(len(workloads)), list(names), size=6.5)
     figure.suptitle(standings.times_title, size=8)
     axes.set(xlabel="A figure in brackets earns no score.")
@@ -196,10 +200,12 @@ def _heat_table(standings: Standings) -> Figure:
 
 @_style()
 def _time_spent(spent: dict[str, dict[str, float]]) -> Figure:
-    figure, axes = _rows(spent, 0.22)
+    figure, axes = _figure_with_rows(spent, 0.22)
     left = np.zeros(len(spent))
     for account, (name, colour) in views.ACCOUNTS.items():
-        shares = np.array([100 * its.get(account, 0) / sum(its.values()) for its in spent.values()])
+        shares = np.array(
+            [100 * seconds.get(account, 0) / sum(seconds.values()) for seconds in spent.values()]
+        )
         if shares.any():
             axes.barh(range(len(spent)), shares, left=left, color=colour, label=name)
             left += shares

@@ -13,7 +13,7 @@ import algoperf
 from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes
 from algoperf.scoring.report import charts, views
-from algoperf.scoring.standings import Standings, TextTable, amount
+from algoperf.scoring.standings import Standings, TextTable, format_time
 
 _FILES = resources.files(__package__)
 
@@ -26,7 +26,10 @@ def render(standings: Standings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"amount": amount, "percent": lambda share: f"{100 * share:.2f}%"}
+    environment.filters |= {
+        "format_time": format_time,
+        "percent": lambda share: f"{100 * share:.2f}%",
+    }
     environment.globals |= {"charts": charts, "views": views, "outcomes": outcomes}
     environment.globals |= {"path_of": _path_of, "trials_table": _trials_table}
     board, trials = standings.board, outcomes.outcomes_of(standings.board)
@@ -36,8 +39,8 @@ def render(standings: Standings) -> str:
         board=board,
         trials=trials,
         curves={measure: views.curves(board, trials, measure) for measure in views.MEASURES},
-        spent={entry: sec for entry, its in trials.items() if (sec := views.time_spent(its))},
-        goodput={entry: sec for entry, its in trials.items() if (sec := views.goodput(its))},
+        spent={entry: sec for entry, group in trials.items() if (sec := views.time_spent(group))},
+        goodput={entry: sec for entry, group in trials.items() if (sec := views.goodput(group))},
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=algoperf.__version__,

@@ -16,7 +16,7 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
 }
 
 
-def for_a_paper(standings: Standings) -> dict[str, str]:
+def render_all(standings: Standings) -> dict[str, str]:
     """By file name."""
     title, times = standings.board.title, standings.times()
     tables = {

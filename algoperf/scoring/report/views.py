@@ -14,7 +14,7 @@ from algoperf.scoring import profiles
 from algoperf.scoring.board import Board
 from algoperf.scoring.outcomes import TrialOutcome, by_workload
 from algoperf.scoring.report.charts import Axis, Chart, Dot, Series
-from algoperf.scoring.standings import amount, tally
+from algoperf.scoring.standings import format_hits, format_time
 from algoperf.scoring.times import Cell
 
 _MAX_POINTS = 150
@@ -67,44 +67,51 @@ def profile(board: Board) -> Chart:
 @dataclass(frozen=True, kw_only=True)
 class HeatCell:
     text: str
-    tally: str
+    hits: str
     heat: float | None  # 1 for the best time, falling to 0 at four times that; None for no time.
-    is_void: bool  # It reached the target, but the held-out or the 4x rule takes that away.
+    is_eliminated: bool  # It reached the target, but the held-out or the 4x rule takes that away.
 
 
 def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
-    best = {w: min(c.time for (_, its), c in board.cells.items() if its == w) for w in workloads}
+    best = {w: min(c.time for (_, name), c in board.cells.items() if name == w) for w in workloads}
 
-    def shown(entry: str, workload: str) -> HeatCell:
+    def heat_cell(entry: str, workload: str) -> HeatCell:
         if (cell := board.cells.get((entry, workload))) is None:
-            return HeatCell(text="not run", tally="", heat=None, is_void=False)
+            return HeatCell(text="not run", hits="", heat=None, is_eliminated=False)
         heat, reached = None, cell.time < math.inf
         if reached:
             ratio = cell.time / best[workload] if best[workload] else 1
             heat = max(0.0, 1 - math.log(ratio, profiles.MAX_RATIO))
-        is_void = reached and board.ratios[entry].get(workload) == math.inf
-        return HeatCell(text=amount(cell.time), tally=tally(cell), heat=heat, is_void=is_void)
+        is_eliminated = reached and board.ratios[entry].get(workload) == math.inf
+        return HeatCell(
+            text=format_time(cell.time),
+            hits=format_hits(cell),
+            heat=heat,
+            is_eliminated=is_eliminated,
+        )
 
-    return {entry: [shown(entry, workload) for workload in workloads] for entry in board.scores}
+    return {entry: [heat_cell(entry, workload) for workload in workloads] for entry in board.scores}
 
 
 def curves(board: Board, outcomes: dict[str, list[TrialOutcome]], measure: str) -> list[Chart]:
     """For each workload, the best trial of each entry's median study, and faintly the others'."""
-    shown: dict[str, list[tuple[int, TrialOutcome, bool]]] = collections.defaultdict(list)
-    for entry, its in outcomes.items():
-        for workload, group in by_workload(its).items():
-            leaders = _study_leaders(group, board.cells[entry, workload])
-            median = leaders[len(leaders) // 2] if leaders else None
-            shown[workload] += [
+    drawn_trials: dict[str, list[tuple[int, TrialOutcome, bool]]] = collections.defaultdict(list)
+    for entry, entry_outcomes in outcomes.items():
+        for workload, group in by_workload(entry_outcomes).items():
+            best_trials = _best_trial_of_each_study(group, board.cells[entry, workload])
+            median = best_trials[len(best_trials) // 2] if best_trials else None
+            drawn_trials[workload] += [
                 (board.entries.index(entry), outcome, outcome is not median)
-                for outcome in leaders
+                for outcome in best_trials
                 if outcome is median or len(outcomes) <= MAX_ENTRIES_WITH_ALL_STUDIES
             ]
-    ordered = sorted(shown, key=lambda name: (name not in board.benchmark.scored, name))
-    return [_curve_chart(name, shown[name], measure) for name in ordered if shown[name]]
+    workloads = sorted(drawn_trials, key=lambda name: (name not in board.benchmark.scored, name))
+    return [
+        _curve_chart(name, drawn_trials[name], measure) for name in workloads if drawn_trials[name]
+    ]
 
 
-def _study_leaders(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
+def _best_trial_of_each_study(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
     """The trial that set each study's time, or else came closest. The best study is first."""
 
     def badness(outcome: TrialOutcome) -> tuple[float, float]:
@@ -113,15 +120,17 @@ def _study_leaders(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
         time = study.time if study.best_trial is outcome.trial else math.inf
         return time, math.inf if math.isnan(best) else shortfall
 
-    leaders: dict[str, TrialOutcome] = {}
+    best_trials: dict[str, TrialOutcome] = {}
     for outcome in sorted((o for o in group if len(o.curve.seconds)), key=badness):
-        leaders.setdefault(outcome.trial.place.study, outcome)
-    return list(leaders.values())
+        best_trials.setdefault(outcome.trial.place.study, outcome)
+    return list(best_trials.values())
 
 
-def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], measure: str) -> Chart:
-    target, series, dots = shown[0][1].targets.validation, [], []
-    for number, outcome, faint in shown:
+def _curve_chart(
+    workload: str, drawn_trials: list[tuple[int, TrialOutcome, bool]], measure: str
+) -> Chart:
+    target, series, dots = drawn_trials[0][1].targets.validation, [], []
+    for number, outcome, faint in drawn_trials:
         curve, label = outcome.curve, _label(outcome)
         x, y = curve.steps if measure == "steps" else curve.seconds, curve.validation
         hit = outcome.targets.first_hit(curve)
@@ -130,10 +139,10 @@ def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], mea
         values = np.where(np.isfinite(y), y, np.nan)[rows]
         series.append(Series(entry=number, label=label, x=x[rows], y=values, faint=faint))
         if hit is not None and not faint:
-            label = f"{label}: target at {amount(x[hit])}"
+            label = f"{label}: target at {format_time(x[hit])}"
             dots.append(Dot(entry=number, label=label, x=x[hit], y=y[hit]))
     longest = max(float(line.x.max()) for line in series)
-    y_range = _near_the_target(target, [outcome.curve for _, outcome, _ in shown])
+    y_range = _near_the_target(target, [outcome.curve for _, outcome, _ in drawn_trials])
     return Chart(
         title=workload,
         x=Axis(MEASURES[measure], 0, 1.02 * longest or 1),
@@ -144,15 +153,17 @@ def _curve_chart(workload: str, shown: list[tuple[int, TrialOutcome, bool]], mea
     )
 
 
-def _near_the_target(target: Target, shown: list[Curve]) -> list[float]:
+def _near_the_target(target: Target, drawn_curves: list[Curve]) -> list[float]:
     """The first evals and a diverged trial are far off, and would squeeze the rest flat."""
     sign = target.sign
-    merits = [sign * curve.validation[np.isfinite(curve.validation)] for curve in shown]
-    merits = [values for values in merits if len(values)]
-    if not merits:
+    signed_values = [
+        sign * curve.validation[np.isfinite(curve.validation)] for curve in drawn_curves
+    ]
+    signed_values = [values for values in signed_values if len(values)]
+    if not signed_values:
         return [target.value]
-    floor = np.median([np.quantile(values, 0.1, method="higher") for values in merits])
-    return [target.value, sign * float(floor), sign * float(max(map(np.max, merits)))]
+    floor = np.median([np.quantile(values, 0.1, method="higher") for values in signed_values])
+    return [target.value, sign * float(floor), sign * float(max(map(np.max, signed_values)))]
 
 
 def _label(outcome: TrialOutcome) -> str:
@@ -203,6 +214,6 @@ def goodput(group: list[TrialOutcome]) -> dict[str, float]:
 
 def _totals(trials: Iterable[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
     totals = dict.fromkeys(names, 0.0)
-    for name, seconds in (item for its in trials for item in its.items()):
+    for name, seconds in (item for trial in trials for item in trial.items()):
         totals[name if name in totals else "other"] += seconds
     return {name: seconds for name, seconds in totals.items() if seconds > 0}

@@ -13,10 +13,12 @@ from algoperf.errors import UsageError
 from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
-Started = list[tuple[Job, str]]  # Each with its handle.
+StartedJobs = list[tuple[Job, str]]  # Each with its handle.
 
 _PACKAGES = {"pytorch": "torch", "jax": "jax", "xla": "torch_xla"}
-_FIND = "import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))"
+_PRINT_MISSING_PACKAGES = (
+    "import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))"
+)
 
 
 class JobState(enum.StrEnum):
@@ -30,8 +32,8 @@ class Executor(abc.ABC):
     """A job is known by a *handle*: text, from which another process can find it too."""
 
     poll_sec: float
-    outlives_us = True
-    sees_our_files = True
+    jobs_outlive_driver = True
+    shares_file_system = True
 
     def __init__(self, options: SuiteOptions, logs: Path) -> None:
         self.options, self.logs = options, logs
@@ -45,7 +47,7 @@ class Executor(abc.ABC):
         """As a shell would take it."""
 
     @abc.abstractmethod
-    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
         """Starts as many as there is room for, and yields each lot as soon as it is under way."""
 
     @abc.abstractmethod
@@ -60,23 +62,26 @@ class Executor(abc.ABC):
 
     def check(self, jobs: Sequence[Job]) -> None:
         """That the jobs can be started from this machine."""
-        needs: dict[str, set[str]] = {}
+        packages_by_python: dict[str, set[str]] = {}
         for job in jobs:
             package = _PACKAGES[job.framework.partition("_")[0]]
-            needs.setdefault(self.python(job), {"algoperf"}).add(package)
-        for python, packages in needs.items():
+            packages_by_python.setdefault(self.python(job), {"algoperf"}).add(package)
+        for python, packages in packages_by_python.items():
             require_program(python, "Give --python or --xla_python a Python interpreter.")
-            if absent := output_of([python, "-c", _FIND, *sorted(packages)]).split():
+            if missing_packages := output_of(
+                [python, "-c", _PRINT_MISSING_PACKAGES, *sorted(packages)]
+            ).split():
                 raise UsageError(
-                    f"{python} lacks {' and '.join(absent)}. Install that, pass other "
+                    f"{python} lacks {' and '.join(missing_packages)}. Install that, pass other "
                     "--frameworks, or name another interpreter in --python or --xla_python."
                 )
 
     def python(self, job: Job) -> str:
-        beside = Path(sys.prefix).with_name(".venv-xla") / "bin" / "python"
-        given = (job.is_xla and self.options.xla_python) or self.options.python
+        xla_venv_python = Path(sys.prefix).with_name(".venv-xla") / "bin" / "python"
+        configured_python = (job.is_xla and self.options.xla_python) or self.options.python
         return os.path.expanduser(
-            given or (str(beside) if job.is_xla and beside.exists() else sys.executable)
+            configured_python
+            or (str(xla_venv_python) if job.is_xla and xla_venv_python.exists() else sys.executable)
         )
 
     def ranks(self, job: Job, gpus: int) -> int:
@@ -85,10 +90,10 @@ class Executor(abc.ABC):
 
     def environment(self, job: Job, threads: int | None) -> dict[str, str]:
         """The thread count is fixed, since it changes the last bits of a CPU's results."""
-        ours = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         if job.is_xla and not (self.options.tpu_type or "CPU_NUM_DEVICES" in os.environ):
-            ours["CPU_NUM_DEVICES"] = "4"  # With one device there would be nothing to shard.
-        return ours | dict(job.env)
+            variables["CPU_NUM_DEVICES"] = "4"  # With one device there would be nothing to shard.
+        return variables | dict(job.env)
 
 
 def with_variables(variables: Mapping[str, str], command: Sequence[str]) -> list[str]:
@@ -102,7 +107,7 @@ def require_program(name: str, advice: str) -> None:
 
 def output_of(command: Sequence[str]) -> str:
     """With no input, so that a question fails and does not wait."""
-    done = subprocess.run(
+    process = subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -110,7 +115,7 @@ def output_of(command: Sequence[str]) -> str:
         errors="replace",
         start_new_session=True,  # Ctrl-C must not cut off a job's submission halfway.
     )
-    if done.returncode:
-        said = "\n".join((done.stdout + done.stderr).strip().splitlines()[-10:])
-        raise OSError(f"`{' '.join(command[:3])}` exited with {done.returncode}:\n{said}")
-    return done.stdout
+    if process.returncode:
+        last_lines = "\n".join((process.stdout + process.stderr).strip().splitlines()[-10:])
+        raise OSError(f"`{' '.join(command[:3])}` exited with {process.returncode}:\n{last_lines}")
+    return process.stdout

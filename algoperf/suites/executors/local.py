@@ -17,7 +17,7 @@ from absl import logging
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.errors import BAD_USAGE, UsageError
 from algoperf.records import machine, suite_folder
-from algoperf.suites.executors.base import Executor, JobState, Started, with_variables
+from algoperf.suites.executors.base import Executor, JobState, StartedJobs, with_variables
 from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
@@ -34,7 +34,7 @@ class Local(Executor):
     """A handle is `<host> <process id> <its start> <its cores>`."""
 
     poll_sec = 0.2
-    outlives_us = False
+    jobs_outlive_driver = False
 
     def __init__(self, options: SuiteOptions, logs: Path) -> None:
         super().__init__(options, logs)
@@ -61,13 +61,13 @@ class Local(Executor):
     def command(self, job: Job) -> str:
         return shlex.join(self._command(job, self._slots[0]))
 
-    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
-        busy = {int(core) for handle in running for core in handle.split()[3:]}
-        free = [slot for slot in self._slots if busy.isdisjoint(slot.cores)]
-        if len(free) > len(jobs):  # With a choice, keep clear of whatever else runs here.
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
+        busy_cores = {int(core) for handle in running for core in handle.split()[3:]}
+        free_slots = [slot for slot in self._slots if busy_cores.isdisjoint(slot.cores)]
+        if len(free_slots) > len(jobs):  # With a choice, keep clear of whatever else runs here.
             load = dict(enumerate(psutil.cpu_percent(0.1, percpu=True)))
-            free.sort(key=lambda slot: sum(load.get(core, 0) for core in slot.cores))
-        for job, slot in zip(jobs, free, strict=False):
+            free_slots.sort(key=lambda slot: sum(load.get(core, 0) for core in slot.cores))
+        for job, slot in zip(jobs, free_slots, strict=False):
             yield [(job, self._start(job, slot))]
 
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
@@ -94,15 +94,22 @@ class Local(Executor):
     def _slots(self) -> list[Slot]:
         """At least one, which for a plan may be larger than this machine."""
         options, cores, gpus = self.options, _cores(), _gpus()
-        wanted = min(1, len(gpus)) if options.gpus is None else options.gpus
-        by_devices = 1 if options.tpu_type else max(1, len(gpus) // wanted) if wanted else None
-        count = min(by_devices or len(cores), options.parallel or len(cores))
-        width = options.cores or max(len(cores) // count if by_devices else 1, options.ranks or 1)
-        cores += range(max(cores) + 1, max(cores) + 1 + width - len(cores))
-        gpus += map(str, range(len(gpus), wanted))
+        gpus_per_job = min(1, len(gpus)) if options.gpus is None else options.gpus
+        jobs_by_devices = (
+            1 if options.tpu_type else max(1, len(gpus) // gpus_per_job) if gpus_per_job else None
+        )
+        count = min(jobs_by_devices or len(cores), options.parallel or len(cores))
+        cores_per_job = options.cores or max(
+            len(cores) // count if jobs_by_devices else 1, options.ranks or 1
+        )
+        cores += range(max(cores) + 1, max(cores) + 1 + cores_per_job - len(cores))
+        gpus += map(str, range(len(gpus), gpus_per_job))
         return [
-            Slot(cores[at * width :][:width], gpus[at * wanted :][:wanted])
-            for at in range(min(count, len(cores) // width))
+            Slot(
+                cores[index * cores_per_job :][:cores_per_job],
+                gpus[index * gpus_per_job :][:gpus_per_job],
+            )
+            for index in range(min(count, len(cores) // cores_per_job))
         ]
 
     def _command(self, job: Job, slot: Slot) -> list[str]:
@@ -141,14 +148,18 @@ def _identity(process: psutil.Process) -> tuple[str, int, int]:
 
 
 def _process(handle: str) -> psutil.Process | None:
-    host, pid, began = handle.split()[:3]
+    host, pid, recorded_start = handle.split()[:3]
     if host != socket.gethostname():
         message = "Some jobs were started on %s. If they still run, only that machine can tell."
         logging.log_first_n(logging.WARNING, message, 1, host)
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(int(pid))
-        here, _, its = _identity(process)
-        if here == host and abs(its - int(began)) < 150 and process.status() != "zombie":
+        this_host, _, process_start = _identity(process)
+        if (
+            this_host == host
+            and abs(process_start - int(recorded_start)) < 150
+            and process.status() != "zombie"
+        ):
             return process
     return None
 

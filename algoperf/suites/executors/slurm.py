@@ -14,7 +14,7 @@ from algoperf.errors import STOPPED, UsageError, require_packages
 from algoperf.suites.executors.base import (
     Executor,
     JobState,
-    Started,
+    StartedJobs,
     output_of,
     require_program,
     with_variables,
@@ -35,8 +35,10 @@ class Slurm(Executor):
     poll_sec = 10.0
 
     def describe(self, jobs: Sequence[Job]) -> str:
-        kinds = dict.fromkeys(self._sbatch(job) for job in {j.framework: j for j in jobs}.values())
-        return f"on Slurm, in arrays with {' or '.join(kinds)}"
+        sbatch_flags = dict.fromkeys(
+            self._sbatch(job) for job in {j.framework: j for j in jobs}.values()
+        )
+        return f"on Slurm, in arrays with {' or '.join(sbatch_flags)}"
 
     def check(self, jobs: Sequence[Job]) -> None:
         require_packages("--executor=slurm", "submitit")
@@ -48,31 +50,42 @@ class Slurm(Executor):
     def command(self, job: Job) -> str:
         return shlex.join(["srun", *self._command(job)])
 
-    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
         # Or importing it would close all of this process's log handlers.
         os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
         import submitit
 
         for _, group in itertools.groupby(sorted(jobs, key=self._sbatch), self._sbatch):
-            alike = list(group)
-            for lot in (alike[at : at + _MAX_ARRAY] for at in range(0, len(alike), _MAX_ARRAY)):
+            similar_jobs = list(group)
+            for array_jobs in (
+                similar_jobs[start : start + _MAX_ARRAY]
+                for start in range(0, len(similar_jobs), _MAX_ARRAY)
+            ):
                 array = submitit.SlurmExecutor(self.logs / "slurm")
-                array.update_parameters(**self._parameters(lot[0]))
-                tasks = [SlurmCommand(self._command(job), *self._requeues(job)) for job in lot]
+                array.update_parameters(**self._parameters(array_jobs[0]))
+                tasks = [
+                    SlurmCommand(self._command(job), *self._requeues(job)) for job in array_jobs
+                ]
                 try:
-                    submitted = array.submit_array(tasks)
+                    slurm_jobs = array.submit_array(tasks)
                 except submitit.core.utils.FailedJobError as error:
                     raise OSError(f"Slurm refused the jobs. {error}") from None
-                yield [(job, its.job_id) for job, its in zip(lot, submitted, strict=True)]
+                yield [
+                    (job, slurm_job.job_id)
+                    for job, slurm_job in zip(array_jobs, slurm_jobs, strict=True)
+                ]
         self.poll_sec = 0.5
 
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
         """From squeue, since sacct needs accounting. It leaves out the jobs that have ended."""
         self.poll_sec = min(Slurm.poll_sec, 1.1 * self.poll_sec)  # Quick only after a submission.
-        asked = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
-        listed = dict(line.split() for line in output_of([*asked, "--format=%i %T"]).splitlines())
+        squeue = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
+        slurm_states = dict(
+            line.split() for line in output_of([*squeue, "--format=%i %T"]).splitlines()
+        )
         states = {
-            k: JobState.RUNNING if its in _RUNNING else JobState.QUEUED for k, its in listed.items()
+            handle: JobState.RUNNING if state in _RUNNING else JobState.QUEUED
+            for handle, state in slurm_states.items()
         }
         return {handle: states.get(handle, JobState.ENDED) for handle in handles}
 
@@ -89,8 +102,8 @@ class Slurm(Executor):
         limit, allocation = options.time_limit_sec, seconds_in(options.slurm_time or "")
         if limit and not allocation:  # Then the end of the allocation is the time limit.
             return options.max_restarts, 0
-        planned = int((limit or 2 * (job.budget_sec or 0)) // (allocation or _DAY_SEC))
-        return options.max_restarts + planned, options.max_restarts + planned
+        renewals = int((limit or 2 * (job.budget_sec or 0)) // (allocation or _DAY_SEC))
+        return options.max_restarts + renewals, options.max_restarts + renewals
 
     def _cores(self, job: Job) -> int:
         """Of each task."""
@@ -107,7 +120,7 @@ class Slurm(Executor):
         seconds = seconds_in(options.slurm_time or "") or (
             limit + _WARNING_SEC if limit else _DAY_SEC
         )
-        given = {
+        parameters = {
             "job_name": "algoperf",
             "nodes": options.nodes,
             "ntasks_per_node": self.ranks(job, options.gpus or 0),
@@ -118,13 +131,13 @@ class Slurm(Executor):
             "time": math.ceil(seconds / 60),
             "signal_delay_s": min(_WARNING_SEC, math.ceil(seconds / 4)),
             "array_parallelism": options.parallel or _MAX_ARRAY,
-            "additional_parameters": {"requeue": True} | self._more(),
+            "additional_parameters": {"requeue": True} | self._extra_parameters(),
         }
         if not (options.slurm_partition or "").isprintable():
             raise UsageError("slurm_partition must be one line of text.")
-        return {name: value for name, value in given.items() if value}
+        return {name: value for name, value in parameters.items() if value}
 
-    def _more(self) -> dict[str, str | bool]:
+    def _extra_parameters(self) -> dict[str, str | bool]:
         text = self.options.slurm_args or ""
         try:
             words = [re.fullmatch(r"--([a-z][-a-z]*)(?:=(.+))?", w) for w in shlex.split(text)]
@@ -137,11 +150,15 @@ class Slurm(Executor):
         return {word[1]: word[2] or True for word in words if word}
 
     def _sbatch(self, job: Job) -> str:
-        given = self._parameters(job)
-        given |= given.pop("additional_parameters")
-        shown = {k.replace("_", "-"): v for k, v in given.items()}
-        ours = ("job-name", "signal-delay-s", "array-parallelism")
-        words = (f"--{k}" if v is True else f"--{k}={v}" for k, v in shown.items() if k not in ours)
+        parameters = self._parameters(job)
+        parameters |= parameters.pop("additional_parameters")
+        flags = {k.replace("_", "-"): v for k, v in parameters.items()}
+        hidden_flags = ("job-name", "signal-delay-s", "array-parallelism")
+        words = (
+            f"--{k}" if v is True else f"--{k}={v}"
+            for k, v in flags.items()
+            if k not in hidden_flags
+        )
         return shlex.join(words)
 
 

@@ -13,7 +13,7 @@ from algoperf.storage import client
 from algoperf.suites.executors.base import (
     Executor,
     JobState,
-    Started,
+    StartedJobs,
     output_of,
     require_program,
     with_variables,
@@ -24,7 +24,7 @@ from algoperf.suites.plan import Job
 MAX_NAME = 28
 _GRACE_SEC = 300  # For a preempted job to write its checkpoint.
 _UNLISTED_SEC = 180  # A new workload takes a moment to appear.
-_NEEDED = ("cluster", "project", "zone", "tpu_type")
+_REQUIRED_OPTIONS = ("cluster", "project", "zone", "tpu_type")
 
 
 def workload_name(job: Job) -> str:
@@ -36,7 +36,7 @@ def workload_name(job: Job) -> str:
     return f"{head[: MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
 
 
-def quoted(word: str) -> str:
+def quote(word: str) -> str:
     """For bash, and such that neither YAML nor Kubernetes, which expands $(NAME), changes it."""
     if word.isascii() and word.isprintable() and "$" not in word:
         return shlex.quote(word)
@@ -49,11 +49,11 @@ class Xpk(Executor):
     """A handle is `<workload> <when it was created>`."""
 
     poll_sec = 30
-    sees_our_files = False
+    shares_file_system = False
 
     def describe(self, jobs: Sequence[Job]) -> str:
         options = self.options
-        absent = [name for name in _NEEDED if not getattr(options, name)]
+        absent = [name for name in _REQUIRED_OPTIONS if not getattr(options, name)]
         if absent := absent + ["docker_image"] * (not self._image):
             raise UsageError(
                 f"--executor=xpk needs --{', --'.join(absent)}, on the command line or in the "
@@ -78,31 +78,33 @@ class Xpk(Executor):
     def command(self, job: Job) -> str:
         return shlex.join(self._create(job))
 
-    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[Started]:
+    def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
         room = self.options.parallel - len(running) if self.options.parallel else len(jobs)
         if room <= 0:
             return
-        listed = self._listed()
+        workloads = self._list_workloads()
         for job in jobs[:room]:
             name = workload_name(job)
-            if listed.get(name) is JobState.ENDED:
+            if workloads.get(name) is JobState.ENDED:
                 output_of(self._delete(name))
-            if listed.get(name, JobState.ENDED) is JobState.ENDED:  # One that is alive is taken up.
+            if (
+                workloads.get(name, JobState.ENDED) is JobState.ENDED
+            ):  # One that is alive is taken up.
                 output_of(self._create(job))
             yield [(job, f"{name} {int(time.time())}")]
 
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
-        listed, states = self._listed(), {}
+        workloads, states = self._list_workloads(), {}
         for handle in handles:
-            name, created = handle.split()
-            is_new = time.time() - int(created) < _UNLISTED_SEC
-            states[handle] = listed.get(name, JobState.QUEUED if is_new else JobState.ENDED)
+            name, created_at = handle.split()
+            is_new = time.time() - int(created_at) < _UNLISTED_SEC
+            states[handle] = workloads.get(name, JobState.QUEUED if is_new else JobState.ENDED)
         return states
 
     def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
-        listed = self._listed() if handles and not at_once else {}
+        workloads = self._list_workloads() if handles and not at_once else {}
         for name in (handle.split()[0] for handle in handles):
-            if name in listed:
+            if name in workloads:
                 output_of(self._delete(name))
 
     def python(self, job: Job) -> str:
@@ -123,51 +125,61 @@ class Xpk(Executor):
 
     def _xpk(self, verb: str, **flags: object) -> list[str]:
         options = self.options
-        place = {
+        location = {
             name: getattr(options, name) for name in ("cluster", "project", "zone", "namespace")
         }
-        for name, value in place.items():  # XPK puts these into shell commands as they are.
+        for name, value in location.items():  # XPK puts these into shell commands as they are.
             if value and not re.fullmatch(r"[\w.:-]+", value, re.ASCII):
                 raise UsageError(f"{name} is {value!r}, but takes only letters, digits and .:-_")
-        given = {name: value for name, value in (place | flags).items() if value is not None}
-        words = (f"--{name.replace('_', '-')}={value}" for name, value in given.items())
+        values = {name: value for name, value in (location | flags).items() if value is not None}
+        words = (f"--{name.replace('_', '-')}={value}" for name, value in values.items())
         return [options.xpk_path, "workload", verb, *words]
 
     def _delete(self, name: str) -> list[str]:
         return self._xpk("delete", workload=name)
 
-    def _listed(self) -> dict[str, JobState]:
+    def _list_workloads(self) -> dict[str, JobState]:
         output = output_of(self._xpk("list"))
         rows = [re.split(r"\s{2,}", line.strip()) for line in output.splitlines()]
         header = next((row for row in rows if "Status" in row), None)
         if header is None:
             raise OSError(f"`xpk workload list` printed no table:\n{output[-500:]}")
-        at, states = (
+        column, states = (
             header.index("Status"),
             {"Finished": JobState.ENDED, "Admitted": JobState.RUNNING},
         )
-        return {row[0]: states.get(row[at], JobState.QUEUED) for row in rows if len(row) > at}
+        return {
+            row[0]: states.get(row[column], JobState.QUEUED) for row in rows if len(row) > column
+        }
 
     def _create(self, job: Job) -> list[str]:
         options, variables = self.options, self.environment(job, None)
         if options.use_pathways:
-            verb, own = "create-pathways", self._pathways(job)
+            verb, verb_flags = "create-pathways", self._pathways(job)
         else:
-            verb, own = "create", {"max_restarts": options.max_restarts}
+            verb, verb_flags = "create", {"max_restarts": options.max_restarts}
             variables = {"LIBTPU_INIT_ARGS": self._xla_flags or ""} | variables
             variables = {name: value for name, value in variables.items() if value}
         # With exec, the SIGTERM of a preemption reaches the runner.
         limit = options.time_limit_sec
-        timed = ["timeout", "--foreground", f"{limit:.0f}"] if limit else []
-        inside = ["exec", *timed, *with_variables(variables, [self.python(job), *job.arguments])]
-        for image in (self._image, own.get("server_image"), own.get("proxy_server_image")):
+        timeout = ["timeout", "--foreground", f"{limit:.0f}"] if limit else []
+        container_command = [
+            "exec",
+            *timeout,
+            *with_variables(variables, [self.python(job), *job.arguments]),
+        ]
+        for image in (
+            self._image,
+            verb_flags.get("server_image"),
+            verb_flags.get("proxy_server_image"),
+        ):
             if image and not re.fullmatch(r"[\w.:/@-]+", str(image), re.ASCII):
                 raise UsageError(f"{image!r} cannot be the name of an image.")
         try:
-            more = shlex.split(options.xpk_args or "")
+            extra_arguments = shlex.split(options.xpk_args or "")
         except ValueError as error:
             raise UsageError(f"xpk_args cannot be split into words: {error}.") from None
-        common = {
+        common_flags = {
             "workload": workload_name(job),
             "tpu_type": options.tpu_type,
             "num_slices": options.num_slices,
@@ -175,7 +187,12 @@ class Xpk(Executor):
             "priority": options.priority,
             "termination_grace_period_seconds": _GRACE_SEC,
         }
-        return [*self._xpk(verb, **common, **own, command=" ".join(map(quoted, inside))), *more]
+        return [
+            *self._xpk(
+                verb, **common_flags, **verb_flags, command=" ".join(map(quote, container_command))
+            ),
+            *extra_arguments,
+        ]
 
     def _pathways(self, job: Job) -> dict[str, object]:
         options, folder = self.options, SuiteFolder(job.flags["experiment_dir"])
