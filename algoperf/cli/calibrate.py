@@ -30,12 +30,23 @@ _DEFAULT_OPTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    suite: str | None = flag(None, "SUITE: whose workloads to calibrate.", positional="SUITE")
-    workload: str | None = flag(None, "In place of a suite: a name, or a .py file.")
-    framework: str | None = flag(None, "The same as --frameworks.")
+    suite: str | None = flag(
+        None,
+        "SUITE: the suite whose workloads to calibrate, as a file or a built-in name.",
+        positional="SUITE",
+    )
+    workload: str | None = flag(
+        None,
+        "A workload to calibrate, as a built-in name or a .py file. With it, no SUITE is needed.",
+    )
+    framework: str | None = flag(
+        None, "The framework to calibrate in. It is another name for --frameworks."
+    )
     experiment_dir: Path | str = same_flag(Run, "experiment_dir")
     output_dir: Path | None = flag(
-        None, "For the new suite. If unset, experiment_dir, or for a bucket suite_results."
+        None,
+        "The folder for calibrated.yaml and each workload's JSON file. If unset, "
+        "--experiment_dir, or ./suite_results if that is a bucket.",
     )
     dry_run: bool = flag(False, "Print the plan and the commands of the tuning, and start nothing.")
     json: bool = flag(False, "Print JSON in place of tables.")
@@ -78,11 +89,9 @@ def main(settings: Settings) -> int:
     reruns = phase_run("reruns", calibration.rerun_suite(suite, tuning))
     if run_jobs(reruns, settings.json) is None:
         return STOPPED
-    if reruns.unfinished_jobs:
-        print(
-            f"error: {len(reruns.unfinished_jobs)} rerun(s) failed, so nothing is set.",
-            file=sys.stderr,
-        )
+    if failed_count := len(reruns.unfinished_jobs):
+        message = f"{failed_count} rerun(s) failed, so no target or budget was set."
+        print(f"error: {message} Run the same command again to retry them.", file=sys.stderr)
         return FAILED
 
     calibrations = calibration.conclude(reruns)
@@ -94,7 +103,11 @@ def main(settings: Settings) -> int:
     else:
         _print_results(calibrations, output)
     if failed_count := len(tuning.unfinished_jobs):
-        print(f"error: {failed_count} tuning job(s) failed, and were left out.", file=sys.stderr)
+        print(
+            f"error: {failed_count} tuning job(s) failed, so the best hyperparameters were chosen "
+            "without them.",
+            file=sys.stderr,
+        )
     return FAILED if failed_count else DONE
 
 
@@ -113,4 +126,5 @@ def _print_results(calibrations: Sequence[Calibration], output: CalibrationOutpu
     console.print_table("Calibration", columns, map(row, calibrations))
     suite = shlex.quote(str(output.suite_file))
     config = shlex.quote(str(output.workload_config_file(calibrations[0].workload)))
-    print(f"To use them: algoperf suite run {suite}\nor in one run: --workload_config={config}")
+    print(f"To run the suite with these targets and budgets: algoperf suite run {suite}")
+    print(f"To use them in one `algoperf run`, pass --workload_config={config}")

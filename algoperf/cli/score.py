@@ -22,33 +22,55 @@ _DETAILS_SHOWN = 6
 class Settings(ScoringOptions):
     submission_directory: Path | str | None = flag(
         None,
-        "DIR: the results, at any level from one trial up. It may be a gs:// or s3:// URL.",
+        "DIR: the folder of results to score. It may hold one trial or many submissions, and may "
+        "be a gs:// or s3:// URL.",
         positional="DIR",
         url=True,
     )
-    output_dir: Path = flag(Path("scoring_results"), "Where the files go.")
-    replicates: int = flag(DEFAULT_REPLICATES, "Of the bootstrap; 0 turns it off.", minimum=0)
-    seed: int = flag(0, "Of the bootstrap.")
+    output_dir: Path = flag(Path("scoring_results"), "The folder to write the result files to.")
+    replicates: int = flag(
+        DEFAULT_REPLICATES,
+        "How many times the bootstrap resamples the studies to get error bars. 0 turns it off.",
+        minimum=0,
+    )
+    seed: int = flag(0, "The random seed of the bootstrap that gives the error bars.")
     base: str | None = flag(
         None,
         "The submission that speed-ups are measured against. If unset, one named "
         "prize_qualification_baseline, baseline or nadamw, or else the leader.",
     )
-    comparison: str | None = flag(None, "Print this submission's speed-up on each workload.")
-    trials: bool | None = flag(None, "Print each trial. If unset, only for a lone submission.")
+    comparison: str | None = flag(
+        None, "A submission whose speed-up over --base is printed for each workload."
+    )
+    trials: bool | None = flag(
+        None, "Print a row for each trial. If unset, do so only when there is one submission."
+    )
     figures: bool = flag(True, "Draw the PDF and PNG figures.")
     json: bool = flag(False, "Print JSON in place of tables.")
     compute_performance_profiles: bool = flag(
-        True, "If false, the only result files are the summaries and the notes."
+        True,
+        "Write the scores, times and performance profiles to files. If false, write only the "
+        "summaries of the trials and the notes.",
     )
     save_results_to_filename: Path | None = flag(
-        None, "Save the parsed logs as JSON lines, under this name in output_dir."
+        None,
+        "Save the parsed logs to a JSON Lines file of this name in --output_dir, so that they can "
+        "be scored later without the folder.",
     )
     load_results_from_filename: Path | None = flag(
-        None, "Score such a file from output_dir, in place of DIR."
+        None,
+        "The name of a file in --output_dir that --save_results_to_filename wrote. It is scored "
+        "in place of DIR.",
     )
-    results_txt: Path | None = flag(None, "Score such a file from anywhere, in place of DIR.")
-    save_results: bool = flag(False, "No effect: speedups.csv is always written.")
+    results_txt: Path | None = flag(
+        None,
+        "The path of a file that --save_results_to_filename wrote. It is scored in place of DIR.",
+    )
+    save_results: bool = flag(
+        False,
+        "Has no effect, since speedups.csv is written with the scores. It is accepted so that "
+        "commands for MLCommons' scripts keep working.",
+    )
 
     @property
     def source(self) -> Path | str:
@@ -88,18 +110,20 @@ def score_and_save(settings: Settings) -> Standings:
 
 def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     """The notes come first, so that the leaderboard is what stays on the screen."""
-    where_the_rest_is = f", in {settings.output_dir / outputs.NOTES_FILE}"
+    where_the_rest_is = f", listed in {settings.output_dir / outputs.NOTES_FILE}"
     print(standings.notes.as_text(_DETAILS_SHOWN, where_the_rest_is), file=sys.stderr, flush=True)
     if settings.json:
         print(to_json(standings.as_json()))
         return
     trials = outcomes.outcomes_of(standings.board)
-    if len(trials) == 1 if settings.trials is None else settings.trials:
+    prints_trials = len(trials) == 1 if settings.trials is None else settings.trials
+    if prints_trials:
         for entry, entry_trials in trials.items():
             for workload, group in outcomes.by_workload(entry_trials).items():
                 table, target = outcomes.trials_table(group), group[0].targets.validation
                 title = (
-                    f"{entry} on {workload}, to a validation {target.metric} of {target.value:g}"
+                    f"Trials of {entry} on {workload}, with their seconds and steps to a "
+                    f"validation {target.metric} of {target.value:g}"
                 )
                 console.print_table(title, table.columns, table.rows, ["Study"])
     times = standings.times()
@@ -123,4 +147,9 @@ def _print_speedup(standings: Standings, entry: str) -> None:
         ),
     )
     if g := speedup.time_ratio:
-        print(f"g = {g:.7f}. As announced, 1 - g = {1 - g:.1%}; as written, 1 / g = {1 / g:.4f}.\n")
+        console.print_text(
+            f"The geometric mean of the ratios is g = {g:.7f}. MLCommons' announcements quote the "
+            f"saving, 1 - g = {1 - g:.1%}. The written rules define the speed-up as 1 / g = "
+            f"{1 / g:.4f}.",
+            "",
+        )

@@ -20,6 +20,8 @@ def main(settings: Settings) -> int:
     stop_and_wait(
         make_executor(suite_state.options, Path()), [suite_state.handles[name] for name in alive]
     )
-    message = f"Stopped {len(alive)} job(s). `algoperf suite run` goes on from their checkpoints."
+    message = (
+        f"Stopped {len(alive)} job(s). `algoperf suite run` resumes them from their checkpoints."
+    )
     print(to_json({"stopped": alive}) if settings.json else message)
     return DONE

@@ -32,16 +32,22 @@ from algoperf.suites.suite import load_suite
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     suite: str = flag(
-        REQUIRED, "SUITE: a TOML or YAML file, or a name from `algoperf list`.", positional="SUITE"
+        REQUIRED,
+        "SUITE: the suite to run, as a TOML or YAML file, or a built-in name from `algoperf list`.",
+        positional="SUITE",
     )
     experiment_dir: Path | str = same_flag(Run, "experiment_dir")
     output_dir: Path | None = flag(
         None,
-        "For the jobs' logs, the report and junit.xml. If unset, _suite in experiment_dir, or for "
-        "a bucket suite_results.",
+        "The folder for the jobs' logs, the report and junit.xml. If unset, _suite in "
+        "--experiment_dir, or ./suite_results if that is a bucket.",
     )
     dry_run: bool = flag(False, "Print the plan and each command, and start nothing.")
-    save_baseline: Path | None = flag(None, "Write each job's throughput to this file.")
+    save_baseline: Path | None = flag(
+        None,
+        "A file to write each job's throughput to, for a later --baseline. It is written only if "
+        "no check fails.",
+    )
     json: bool = flag(False, "Print JSON in place of tables.")
     options: Mapping[str, Any] = passed_on(SuiteOptions)
     flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
@@ -70,7 +76,9 @@ def main(settings: Settings) -> int:
     output.write_junit(junit_xml(suite.name, verdicts))
     has_failed = any(verdict.outcome == "failed" for verdict in verdicts)
     if settings.save_baseline and has_failed:
-        logging.warning("A check has failed, so %s is not written.", settings.save_baseline)
+        logging.warning(
+            "A check has failed, so the baseline %s is not written.", settings.save_baseline
+        )
     elif settings.save_baseline:
         expectations.write_baseline(settings.save_baseline, suite_run.results)
     standings = _score_and_report(suite_run, settings.json)
@@ -91,9 +99,13 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
         verdicts = suite_run.run(lambda: stop.made)
     if verdicts is None and stop.made and suite_run.executor.jobs_outlive_driver:
         folder = shlex.quote(str(suite_run.experiment_dir))
-        logging.warning("The jobs go on. `algoperf suite cancel %s` stops them.", folder)
+        logging.warning(
+            "The jobs keep running on the cluster. `algoperf suite cancel %s` stops them.", folder
+        )
     if verdicts is None:
-        logging.warning("Stopped before the end. The same command goes on from here.")
+        logging.warning(
+            "The suite was stopped before its end. Run the same command again to resume it."
+        )
     return verdicts
 
 
@@ -122,22 +134,30 @@ def _print_plan(suite_run: SuiteRun) -> None:
         cells = (", ".join(dict.fromkeys(column)) for column in columns)
         rows.append([name, *cells, str(len(jobs)), str(unfinished_counts[name])])
     names = ", ".join(entry.name for entry in suite.submissions)
+    studies = "1 study" if suite.options.studies == 1 else f"{suite.options.studies} studies"
     console.print_table(
-        f"{suite.name}: {suite.options.studies} study(s) of {names}",
+        f"{suite.name}: {studies} of {names}",
         ["Workload", "Frameworks", "Step limit", "Budget", "Jobs", "To run"],
         rows,
         ["Frameworks"],
     )
-    budgets, limits = suite_run.worst_case_hours()
     lines = [f"{len(unfinished)} of {len(suite_run.jobs)} jobs are to run, {suite_run.placement}."]
     if unfinished:
-        training = "no known bound" if budgets is None else f"{budgets:,.2f}"
-        with_evals = (
-            f"{limits:,.2f} with evals, by the time limit" if limits else "evals come on top"
-        )
-        lines.append(f"Worst case in machine hours: {training} for training; {with_evals}.")
+        lines.append(_describe_worst_case(*suite_run.worst_case_hours()))
     console.print_text(*lines, "")
     sys.stdout.flush()
+
+
+def _describe_worst_case(budget_hours: float | None, time_limit_hours: float | None) -> str:
+    if budget_hours is None:
+        training = "Some jobs have no known budget, so their training time has no known bound."
+    else:
+        training = f"Worst case in machine hours: {budget_hours:,.2f} for training."
+    if not time_limit_hours:
+        return f"{training} Evals take extra time."
+    return (
+        f"{training} With evals, the time limit allows up to {time_limit_hours:,.2f} machine hours."
+    )
 
 
 def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
@@ -173,12 +193,14 @@ def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
 
 def print_verdicts(suite_run: SuiteRun, verdicts: Sequence[Verdict]) -> None:
     records = SuiteState.read(suite_run.experiment_dir).jobs
-    for verdict in (verdict for verdict in verdicts if verdict.outcome == "failed"):
+    for verdict in verdicts:
+        if verdict.outcome != "failed":
+            continue
         print(f"FAILED {verdict.subject}: {verdict.check}: {verdict.message}.")
         if verdict.check in ("finishes", "time_limit") and (log := records[verdict.subject].log):
             print(f"  Its log is {log}")
     skipped = collections.Counter((v.check, v.message) for v in verdicts if v.outcome == "skipped")
     for (check, message), count in skipped.items():
-        print(f"Skipped {check} for {count} job(s): {message}.")
+        print(f"Skipped the {check} check for {count} job(s): {message}.")
     counts = collections.Counter(verdict.outcome for verdict in verdicts)
     print(f"{counts['passed']} checks passed, and {counts['failed']} failed.")

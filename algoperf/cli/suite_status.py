@@ -17,10 +17,15 @@ from algoperf.suites.state import JobRecord, SuiteState
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     place: Path | str | None = flag(
-        None, "DIR: the suite's experiment_dir, unless that is given.", positional="DIR", url=True
+        None,
+        "DIR: the folder or URL that the suite was run with as its --experiment_dir.",
+        positional="DIR",
+        url=True,
     )
-    experiment_dir: Path | str | None = flag(None, "The same.", url=True)
-    json: bool = flag(False, "Print JSON.")
+    experiment_dir: Path | str | None = flag(
+        None, "Another way to give DIR, the suite's folder or URL.", url=True
+    )
+    json: bool = flag(False, "Print JSON in place of text.")
 
     def read_state(self) -> SuiteState:
         if not (place := self.experiment_dir or self.place):

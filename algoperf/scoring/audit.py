@@ -19,8 +19,11 @@ from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 
 _UNFINISHED = [status.value for status in Status if not status.is_result]
+# An entry that needs this many times fewer steps than the others may do many updates in each.
 _SUSPECT_STEP_RATIO = 10
-_EARLY_END_SHARE = 0.75  # Of the budget. No eval period is near a quarter of one.
+# A miss that ends before this share of its budget was cut short. The usual gap between a trial's
+# last eval and its budget is one eval period, which is far less than the remaining quarter.
+_EARLY_END_SHARE = 0.75
 
 
 def audit(board: Board) -> None:
@@ -34,29 +37,39 @@ def audit(board: Board) -> None:
     _note_doubtful_trials(board, trials)
     _note_other_procedure(board)
     if board.options.against and any(trial.ruleset == "self" for trial in evaluated):
-        board.notes.add("The rulesets are mixed: the published entries were tuned externally.")
+        board.notes.add(
+            "The tuning rulesets are mixed: some of your trials are self-tuning, and the "
+            "published entries were tuned externally. The rules never rank the two kinds together."
+        )
     if board.options.by == "steps":
         _note_steps(board)
     gaps = gaps_of(board, evaluated)
     if gaps and board.options.strict:
-        raise UsageError(f"--strict is set, and the logs are not whole.\n{gaps.as_text(5)}".strip())
+        raise UsageError(
+            "--strict is set, and the logs do not have the workloads, studies and trials that the "
+            "rules ask for. Complete them, or drop --strict.\n" + gaps.as_text(5).rstrip()
+        )
     board.notes.extend(gaps)
     if len(board.scores) == 1:
         board.notes.add(
-            "Scores are relative to the field, so a lone entry gets the share of workloads that it "
-            "reached. --against=published gives it a field on the benchmark's workloads."
+            f"{board.entries[0]} is the only entry. A score compares entries with each other, so "
+            "this one is just the share of workloads on which it reached the target. On the "
+            "benchmark's workloads, --against=published adds entries to compare with."
         )
 
 
-def _entries_by_value(
-    trials: Iterable[TrialLog], values_of: Callable[[TrialLog], Iterable[object]]
+def _sentences_by_fact(
+    trials: Iterable[TrialLog], facts_of: Callable[[TrialLog], Iterable[str]]
 ) -> list[str]:
-    """A line for each value that occurs, with the entries that have it."""
+    """Returns a sentence for each distinct fact, which names the entries that it is true of.
+
+    `facts_of` words a trial's facts as the ends of sentences, such as "ran under rules 0.6".
+    """
     entries = collections.defaultdict(set)
     for trial in trials:
-        for value in filter(None, values_of(trial)):
-            entries[value].add(trial.place.submission)
-    return [f"{value}: {', '.join(sorted(names))}" for value, names in entries.items()]
+        for fact in facts_of(trial):
+            entries[fact].add(trial.place.submission)
+    return [f"{', '.join(sorted(names))} {fact}" for fact, names in entries.items()]
 
 
 def _note_other_rules(board: Board, trials: list[TrialLog]) -> None:
@@ -65,52 +78,81 @@ def _note_other_rules(board: Board, trials: list[TrialLog]) -> None:
     workloads_run = {trial.place.workload for trial in board.trials}
     if not board.options.rules and version != "0.5" and len(old_variants & workloads_run) > 1:
         board.notes.add(
-            f"These logs have held-out variants of rules 0.5, but are scored under {version}. "
-            "You may want --rules=0.5."
+            "These logs include held-out workloads of rules 0.5, but are scored under rules "
+            f"{version}, which have none. Pass --rules=0.5 to make them count."
         )
     if not board.options.rules and "finewebedu_lm" in set(benchmark.base) - workloads_run:
-        board.notes.add("Rules 1.0 count finewebedu_lm. For logs from before it, set --rules.")
+        board.notes.add(
+            "No entry ran finewebedu_lm, which rules 1.0 added, so it counts as a miss for all. "
+            "If the logs are from before it was added, pass --rules=0.6 or --rules=0.5."
+        )
 
     def other_versions(trial: TrialLog) -> Iterator[str]:
-        if version not in (versions := versions_of(trial)):
-            yield f"rules {' or '.join(versions)}" if versions else "a budget of no known rules"
+        if not (versions := versions_of(trial)):
+            yield "ran with a time budget that no version of the rules has"
+        elif version not in versions:
+            yield f"ran under rules {' or '.join(versions)}"
 
     def other_target(trial: TrialLog) -> Iterator[str]:
         workload, recorded_value = trial.place.workload, trial.facts.target
         target = benchmark.targets[workload].validation.value
         if recorded_value is not None and not math.isclose(recorded_value, target):
-            yield f"{workload} to {recorded_value}, not {target}"
+            yield f"ran {workload} to a target of {recorded_value}, but {target} is scored"
 
     board.notes.add_list(
-        f"Scored under rules {version}, but some trials ran under others:",
-        _entries_by_value(trials, other_versions),
+        f"The scores follow rules {version}, but some trials ran under other rules. Budgets and "
+        "hardware differ between versions, so their times may not compare:",
+        _sentences_by_fact(trials, other_versions),
     )
     board.notes.add_list(
-        "Some trials ran to another target than the one that is scored:",
-        _entries_by_value(trials, other_target),
+        "Some trials ran with a different target from the one that is scored. A trial that "
+        "stopped at an easier target may count as a miss:",
+        _sentences_by_fact(trials, other_target),
     )
 
 
 def _note_mixtures(trials: list[TrialLog], notes: Notes) -> None:
-    told = {trial.place.submission for trial in trials if trial.facts.hardware}
-    unknown = {t.place.submission: "not recorded" for t in trials if t.place.submission not in told}
-    for text, lines in {
-        "The hardware may be mixed, and then seconds do not compare, though --by=steps does:": (
-            _entries_by_value(
-                trials, lambda trial: [trial.facts.hardware or unknown.get(trial.place.submission)]
-            )
-        ),
-        "The harnesses are mixed, and they bill different overheads to a submission:": (
-            _entries_by_value(trials, lambda trial: [trial.facts.harness])
-        ),
-        "The rulesets are mixed, but the rules score them apart: set --self_tuning_ruleset.": (
-            _entries_by_value(trials, lambda trial: [trial.ruleset])
-        ),
-    }.items():
-        if len(lines) > 1:
-            notes.add_list(text, lines)
+    """Notes trials whose hardware, harness or ruleset differ, and trials that are unofficial."""
+    entries_with_hardware = {trial.place.submission for trial in trials if trial.facts.hardware}
+
+    def hardware(trial: TrialLog) -> Iterator[str]:
+        if trial.facts.hardware:
+            yield f"ran on {trial.facts.hardware}"
+        elif trial.place.submission not in entries_with_hardware:
+            yield "recorded no hardware"
+
+    def harness(trial: TrialLog) -> Iterator[str]:
+        if trial.facts.harness:
+            yield f"ran in the {trial.facts.harness} harness"
+
+    def ruleset(trial: TrialLog) -> Iterator[str]:
+        if trial.ruleset:
+            yield f"ran under the {trial.ruleset}-tuning ruleset"
+
+    def unofficial(trial: TrialLog) -> Iterator[str]:
+        return (f"ran unofficially: {reason}" for reason in trial.facts.unofficial if reason)
+
+    if len(sentences := _sentences_by_fact(trials, hardware)) > 1:
+        notes.add_list(
+            "The hardware may be mixed. Seconds on different hardware do not compare, so consider "
+            "scoring with --by=steps:",
+            sentences,
+        )
+    if len(sentences := _sentences_by_fact(trials, harness)) > 1:
+        notes.add_list(
+            "The harnesses are mixed. Each adds different overheads to a submission's time, so "
+            "their times may not compare:",
+            sentences,
+        )
+    if len(sentences := _sentences_by_fact(trials, ruleset)) > 1:
+        notes.add_list(
+            "The tuning rulesets are mixed, but the rules rank each one separately. Pass "
+            "--self_tuning_ruleset=true or false to score only one:",
+            sentences,
+        )
     notes.add_list(
-        "Some trials are unofficial:", _entries_by_value(trials, lambda t: t.facts.unofficial)
+        "Some trials are unofficial, so scores that use them are not benchmark results:",
+        _sentences_by_fact(trials, unofficial),
     )
 
 
@@ -123,15 +165,17 @@ def _note_doubtful_trials(board: Board, trials: list[TrialLog]) -> None:
     for text, folders in sorted(folders_by_doubt.items()):
         notes.add_list(text, folders)
     notes.add_list(
-        "These trials have not finished, and count as far as they got:",
+        "These trials have not finished. They are scored on the evals that they have so far, so a "
+        "miss may yet become a hit:",
         (
-            f"{trial.place.folder}: {trial.facts.status}"
+            f"{trial.place.folder} has the status '{trial.facts.status}'"
             for trial in trials
             if trial.facts.status in _UNFINISHED
         ),
     )
     notes.add_list(
-        "These logs are damaged or odd:",
+        "These trials have damaged or unusual logs. They are scored on what could be read, so "
+        "check their times:",
         (
             f"{trial.place.folder} {flaw}"
             for trial in trials
@@ -148,26 +192,41 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
     budget = board.benchmark.budget_sec(trial.place.workload, trial.ruleset) or 0
     hit = targets.first_hit(curve)
     if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY_END_SHARE * budget:
-        yield "These misses end well before the budget, so they may be running or have crashed:"
+        yield (
+            "These trials count as misses, but their logs end well before the time budget. They "
+            "may be running still, or may have crashed:"
+        )
     if hit is None and trial.facts.status == Status.STEP_LIMIT:
         study = board.cells[trial.place.submission, trial.place.workload].studies[trial.place.study]
         if (curve.steps if board.options.by == "steps" else curve.seconds)[-1] < study.time:
-            yield "These misses were ended by --max_global_steps, and might still have counted:"
+            yield (
+                "These trials count as misses, but --max_global_steps ended them early. With more "
+                "steps, they might have improved their study's time:"
+            )
     if hit is not None and budget and curve.seconds[hit] > budget + 1:
         yield (
-            "These hits come after the budget, and so look slower than a miss in a speed-up. "
-            "Check --rules and --self_tuning_ruleset:"
+            "These trials reached the target only after the budget had run out. The published "
+            "procedure counts their times, and the written rules count a miss. In a speed-up, "
+            "such a time is worse than a miss. Check that --rules and --self_tuning_ruleset fit "
+            "these logs:"
         )
     values = curve.validation[np.abs(curve.validation) < 1e9]
     decimals = len(repr(target.value).partition(".")[2])
     if decimals > 1 and (values.round(decimals - 1) == values).all():
         kept_decimals = next(k for k in range(1, decimals) if (values.round(k) == values).all())
         if (np.abs(values - target.value) <= 0.5 * 10.0**-kept_decimals).any():
-            yield "These logs were rounded, so a hit cannot be told from a near miss:"
+            yield (
+                "The validation values of these trials were rounded to fewer digits than the "
+                "target has. A hit cannot be told from a near miss, so their times may be wrong:"
+            )
     elif hit and not target.higher_is_better:
-        value = float(curve.validation[hit])  # If it lost its last digits, it is lower: better.
+        # Losing its last digits lowers a value, which here can turn a miss into a hit.
+        value = float(curve.validation[hit])
         if target.value != value == round(value, 2):
-            yield "These hits have far fewer digits than the other rows, and may have been cut:"
+            yield (
+                "In these trials, the value that reached the target has far fewer digits than the "
+                "other rows. It may have been cut off, in which case the hit may be false:"
+            )
 
 
 def _note_other_procedure(board: Board) -> None:
@@ -175,26 +234,33 @@ def _note_other_procedure(board: Board) -> None:
     cells = times.times_to_target(board.trials, board.benchmark, board.options.by, procedure)
     other_board = replace(board, cells=board.cells | cells)
     differences = [
-        f"{entry} scores {other_board.scores[entry]:.4f}, not {score:.4f}"
+        f"{entry} would score {other_board.scores[entry]:.4f} instead of {score:.4f}"
         for entry, score in board.scores.items()
         if other_board.scores[entry] != score
     ]
-    other_times = other_board.times
+    other_times, unit = other_board.times, "steps" if board.options.by == "steps" else "s"
+
+    def describe(time: float) -> str:
+        return "a miss" if time == math.inf else f"{time:.6g} {unit}"
+
     differences += [
-        f"{entry} takes {other_times[entry][workload]:.6g} on {workload}, not {time:.6g}"
+        f"{entry} would get {describe(other_times[entry][workload])} on {workload} instead of "
+        f"{describe(time)}"
         for entry, row in board.times.items()
         for workload, time in row.items()
         if other_times[entry][workload] != time
     ]
-    name = (
-        "The written rules differ" if procedure == "written" else "The published procedure differs"
+    board.notes.add_list(
+        "The published leaderboards were not scored exactly as the rules are written, and here "
+        f"that matters. With --procedure={procedure}, these figures would change:",
+        differences,
     )
-    board.notes.add_list(f"{name} here (--procedure={procedure}):", differences)
 
 
 def _note_steps(board: Board) -> None:
     board.notes.add(
-        "Scoring by steps is unofficial. A step is one call of update_params, at any batch size."
+        "These scores count steps, so they are unofficial: the benchmark counts seconds. A step "
+        "is one call of update_params, whatever its batch size or cost."
     )
     steps, suspects = board.times, collections.defaultdict(list)
     for workload in board.benchmark.scored:
@@ -208,6 +274,7 @@ def _note_steps(board: Board) -> None:
             if other_counts and count * _SUSPECT_STEP_RATIO <= statistics.median(other_counts):
                 suspects[entry].append(workload)
     board.notes.add_list(
-        "These take under a tenth of the field's steps, and may do many updates in each:",
+        "These entries took at most a tenth of the other entries' median steps. They may do many "
+        "updates in each step, which would make their scores too good:",
         (f"{entry} on {', '.join(workloads)}" for entry, workloads in suspects.items()),
     )

@@ -37,66 +37,57 @@ def versions_of(trial: TrialLog) -> list[str]:
     name, budget = trial.place.workload, trial.facts.budget_sec
     if budget is None or name not in rules.load().workloads:
         return list(rules.VERSIONS)
-    settings_by_version = {
-        version: rules.load(version).workloads[name] for version in rules.VERSIONS
-    }
     return [
         version
-        for version, settings in settings_by_version.items()
-        if settings.get("max_allowed_runtime_sec") == budget
+        for version in rules.VERSIONS
+        if rules.load(version).workloads[name].get("max_allowed_runtime_sec") == budget
     ]
 
 
 def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) -> Benchmark:
+    """Returns the rules, workloads and targets to score by, from the options and the trials."""
     chosen_rules = rules.load(options.rules or _implied_version(trials, options))
     trials_by_workload = collections.defaultdict(list)
     for trial in trials:
         if trial.facts.has_evals:
             trials_by_workload[trial.place.workload].append(trial)
+    workloads_run = set(trials_by_workload)
 
     base, variants = list(chosen_rules.base_workloads), list(chosen_rules.held_out_workloads)
-    known_targets, predefined = targets.from_rules(chosen_rules), {*base, *chosen_rules.bases}
+    known_targets = targets.from_rules(chosen_rules)
+    predefined = {*base, *chosen_rules.bases}  # What trials record cannot change these targets.
     if options.workload_targets:
-        targets_file = targets.read_targets_file(options.workload_targets, chosen_rules)
-        base, variants, known_targets = (
-            targets_file.base,
-            targets_file.held_out,
-            targets_file.targets,
-        )
+        file = targets.read_targets_file(options.workload_targets, chosen_rules)
+        base, variants, known_targets = file.base, file.held_out, file.targets
         predefined |= {*base, *variants}
-    for name in sorted(trials_by_workload.keys() - predefined):
-        if recorded_targets := targets.from_records(
-            name, trials_by_workload[name], chosen_rules, notes
-        ):
-            known_targets[name] = recorded_targets
+    for name in sorted(workloads_run - predefined):
+        if recorded := targets.from_records(name, trials_by_workload[name], chosen_rules, notes):
+            known_targets[name] = recorded
     notes.add_list(
-        "These workloads are left out, as no target is known. --workload_targets can give one:",
-        trials_by_workload.keys() - known_targets.keys(),
+        "These workloads are left out of the scores, because no target is known for them. You can "
+        "give one in --workload_targets:",
+        workloads_run - known_targets.keys(),
     )
 
-    held_out = (
-        {variant: _base_of(variant, base) for variant in variants} if options.held_out else {}
-    )
+    held_out = {name: _base_of(name, base) for name in variants} if options.held_out else {}
+    scorable = workloads_run & known_targets.keys()
     if requested := as_names(options.workloads):
         base, held_out = _requested_workloads(
-            requested, held_out, known_targets, trials_by_workload, notes
+            requested, held_out, known_targets, workloads_run, notes
         )
-    elif trials_by_workload.keys().isdisjoint(base) and not (
-        options.workload_targets or options.against
-    ):
-        base, held_out = (
-            _fall_back_to_workloads_run(known_targets.keys() & trials_by_workload.keys(), notes),
-            {},
-        )
+    elif workloads_run.isdisjoint(base) and not (options.workload_targets or options.against):
+        base, held_out = _fall_back_to_workloads_run(scorable, notes), {}
     else:
         notes.add_list(
-            "These workloads do not count towards the score. --workloads can name them:",
-            (trials_by_workload.keys() & known_targets.keys()) - {*base, *held_out},
+            "These workloads were run, but do not count towards the scores. To score them, name "
+            "them in --workloads:",
+            scorable - {*base, *held_out},
         )
-    if trials_by_workload.keys().isdisjoint(base):
+    if workloads_run.isdisjoint(base):
         raise UsageError(
-            f"No trial is of a workload that is scored ({', '.join(base)}). "
-            f"The trials are of: {', '.join(sorted(trials_by_workload))}."
+            f"The logs have no trial of any workload that is scored ({', '.join(base)}). They "
+            f"have trials of {', '.join(sorted(workloads_run))}. Name some of those in "
+            "--workloads."
         )
     return Benchmark(
         rules=chosen_rules, base=sorted(base), held_out=held_out, targets=known_targets
@@ -110,8 +101,12 @@ def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str
     evaluated = [trial for trial in trials if trial.facts.has_evals]
     votes = collections.Counter(version for trial in evaluated for version in versions_of(trial))
     held_out = rules.load("0.5").held_out_workloads
-    if any(t.place.workload in held_out and t.facts.budget_sec for t in evaluated):
-        votes.update(["0.5"] if votes["0.5"] == votes["0.6"] > votes["1.0"] else [])
+    ran_held_out = any(
+        trial.place.workload in held_out and trial.facts.budget_sec for trial in evaluated
+    )
+    # Some budgets are the same under 0.5 and 0.6, but only 0.5 has held-out workloads.
+    if ran_held_out and votes["0.5"] == votes["0.6"] > votes["1.0"]:
+        votes["0.5"] += 1
     return max(reversed(rules.VERSIONS), key=votes.__getitem__)
 
 
@@ -145,21 +140,25 @@ def _requested_workloads(
     if held_out and not any(
         variant in workloads_run or variant in requested for variant in held_out
     ):
-        notes.add("None of the held-out variants was run, so the held-out rule is not applied.")
+        notes.add(
+            "No entry ran a held-out variant of these workloads. So they are scored without their "
+            "variants, although the rules count the two only together."
+        )
         held_out = {}
     base = [name for name in dict.fromkeys(requested) if name not in held_out]
-    notes.add(f"Scored on {', '.join(base)} only, so these are not benchmark scores.")
+    notes.add(f"The scores cover only {', '.join(base)}, so they are not benchmark scores.")
     return base, held_out
 
 
 def _fall_back_to_workloads_run(names: Collection[str], notes: Notes) -> list[str]:
     if not names:
         raise UsageError(
-            "No target is known for any workload that was run. Give them in --workload_targets; "
+            "No target is known for any workload that was run. Give targets in --workload_targets; "
             "see docs/scoring.md."
         )
     notes.add(
-        "None of the benchmark's base workloads was run, so the scores are over those that were: "
-        f"{', '.join(sorted(names))}. --workloads fixes the set."
+        "No entry ran any of the benchmark's base workloads, so these are not benchmark scores. "
+        f"They cover the workloads that were run: {', '.join(sorted(names))}. To keep that set "
+        "the same as you add results, name it in --workloads."
     )
     return list(names)

@@ -32,12 +32,11 @@ class Board:
 
     @property
     def title(self) -> str:
-        procedure = "as published" if self.options.procedure == "published" else "as written"
         count = len(self.benchmark.base)
         workloads = self.benchmark.base[0] if count == 1 else f"{count} workloads"
         return (
-            f"Rules {self.benchmark.rules.version} {procedure}, by {self.options.by}, on "
-            f"{workloads}"
+            f"Rules {self.benchmark.rules.version} ({self.options.procedure} procedure), scored "
+            f"by {self.options.by} on {workloads}"
         )
 
     @cached_property
@@ -97,7 +96,9 @@ class Board:
         self, replicates: int = DEFAULT_REPLICATES, seed: int = 0
     ) -> dict[str, uncertainty.Bootstrap]:
         if not 0 < replicates <= MAX_REPLICATES:
-            raise UsageError(f"The replicates must be 1 to {MAX_REPLICATES:,}, not {replicates}.")
+            raise UsageError(
+                f"The bootstrap takes 1 to {MAX_REPLICATES:,} replicates, not {replicates}."
+            )
         studies = {
             entry: [list(times.get(w, {}).values()) for w in self.scorer.workloads]
             for entry, times in self.study_times.items()

@@ -18,75 +18,104 @@ def gaps_of(board: Board, evaluated: list[TrialLog]) -> Notes:
 
 
 def _note_missing_workloads(board: Board, gaps: Notes) -> None:
-    scored, entries = board.benchmark.scored, times.studies_of(board.trials)
-    absent = {entry: [w for w in scored if (entry, w) not in board.cells] for entry in entries}
-    run_by_nobody = [w for w in scored if all(w in workloads for workloads in absent.values())]
+    scored = board.benchmark.scored
+    missing_by_entry = {
+        entry: [workload for workload in scored if (entry, workload) not in board.cells]
+        for entry in times.studies_of(board.trials)
+    }
+    run_by_nobody = [
+        workload
+        for workload in scored
+        if all(workload in missing for missing in missing_by_entry.values())
+    ]
     if run_by_nobody:
         gaps.add(
-            f"Not run, so counted as misses: {', '.join(run_by_nobody)}. --workloads scores a "
-            "subset."
+            f"These logs have no trials of {', '.join(run_by_nobody)}. A workload that was not "
+            "run counts as a miss, which lowers the scores. To score only some workloads, name "
+            "them in --workloads."
         )
-    run_by_others = {
-        entry: [w for w in workloads if w not in run_by_nobody]
-        for entry, workloads in absent.items()
-    }
+    sentences = []
+    for entry, missing in missing_by_entry.items():
+        if run_by_others := [workload for workload in missing if workload not in run_by_nobody]:
+            sentences.append(f"{entry} did not run {', '.join(run_by_others)}")
     gaps.add_list(
-        "These workloads are missing, and count as misses:",
-        (
-            f"{entry}: {', '.join(workloads)}"
-            for entry, workloads in run_by_others.items()
-            if workloads
-        ),
+        "Some entries lack workloads that others ran. Each of those counts as a miss, which "
+        "lowers the entry's score:",
+        sentences,
     )
-    held_out = board.benchmark.held_out.items()
-    if any(
-        v in workloads and base not in workloads
-        for workloads in absent.values()
-        for v, base in held_out
-    ):
+    ran_a_base_without_its_variant = any(
+        variant in missing and base not in missing
+        for missing in missing_by_entry.values()
+        for variant, base in board.benchmark.held_out.items()
+    )
+    if ran_a_base_without_its_variant:
         gaps.add(
-            "A missing held-out variant voids its base workload, unless you pass --noheld_out."
+            "An entry that ran a base workload but not its held-out variant gets a miss on the "
+            "base workload too. Pass --noheld_out to score without the variants."
         )
 
 
 def _note_study_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -> None:
-    required, studies, lines = board.benchmark.rules.studies, times.studies_of(board.trials), []
-    for (entry, workload), studies_with_evals in groups.items():
-        lacking = ", ".join(times.missing_studies(studies[entry], studies_with_evals))
-        if len(studies_with_evals) != required or lacking:
-            lines.append(
-                f"{entry} on {workload} has "
-                f"{len(studies_with_evals)}{lacking and ', without '}{lacking}"
-            )
-    is_published = board.options.procedure == "published"
-    effect = "is left out of the median, which can flatter" if is_published else "is a miss"
-    gaps.add_list(f"The rules ask for {required} studies. One with no evals {effect}:", lines)
+    required, all_studies = board.benchmark.rules.studies, times.studies_of(board.trials)
+    sentences = []
+    for (entry, workload), studies in groups.items():
+        sentence = f"{entry} has evals in {_count(len(studies), 'study', 'studies')} of {workload}"
+        if missing := times.missing_studies(all_studies[entry], studies):
+            sentences.append(f"{sentence}, and none in {', '.join(missing)}")
+        elif len(studies) != required:
+            sentences.append(sentence)
+    if board.options.procedure == "published":
+        effect = "is left out of the median, so these times may be too good"
+    else:
+        effect = "counts as a miss, so these times may be too poor"
+    gaps.add_list(
+        f"The rules ask for {required} studies of each workload, and take the median of their "
+        "times. These entries have a different number, or a study with no evals. A missing study "
+        f"{effect}:",
+        sentences,
+    )
 
 
 def _note_trial_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -> None:
-    usual, lines = board.benchmark.rules.trials_per_study, []
+    too_many, too_few = [], []
     for (entry, workload), studies in groups.items():
-        for study, group in studies.items():
-            required, place = (
-                1 if group[0].ruleset == "self" else usual,
-                f"{entry}, {study}, {workload}",
-            )
-            if len(group) > required:
-                lines.append(f"{place} has {len(group)}, an advantage")
-            elif len(group) < required:
-                numbers = sorted(trial.place.number for trial in group)
-                lines.append(f"{place} has only trial {', '.join(map(str, numbers))}")
+        for study, trials in studies.items():
+            is_self_tuning = trials[0].ruleset == "self"
+            required = 1 if is_self_tuning else board.benchmark.rules.trials_per_study
+            if len(trials) > required:
+                too_many.append(
+                    f"{entry} ran {len(trials)} trials in {study} of {workload}, where the rules "
+                    f"allow {required}"
+                )
+            elif len(trials) < required:
+                numbers = ", ".join(map(str, sorted(trial.place.number for trial in trials)))
+                noun = "trial" if len(trials) == 1 else "trials"
+                too_few.append(
+                    f"{entry} has evals only for {noun} {numbers} in {study} of {workload}"
+                )
     gaps.add_list(
-        f"The rules ask for {usual} evaluated trials in a study, or 1 under --self_tuning_ruleset:",
-        lines,
+        "Some studies have more trials than the rules allow. A study takes its best trial, so "
+        "their times may be too good:",
+        too_many,
     )
+    gaps.add_list(
+        f"Some studies have fewer than the {board.benchmark.rules.trials_per_study} trials that "
+        "the rules ask for. A study takes its best trial, so their times may be too poor. If "
+        "these are self-tuning trials, which need only one, pass --self_tuning_ruleset:",
+        too_few,
+    )
+
+
+def _count(number: int, singular: str, plural: str) -> str:
+    return f"{number} {singular if number == 1 else plural}"
 
 
 def note_ambiguous_folders(board: Board) -> None:
     """Folders alone cannot tell a submission's studies from a group of submissions."""
     studies = times.studies_of(board.trials)
     board.notes.add_list(
-        "These folders are taken as studies. If they are submissions, score the folder above them:",
+        "These folders are read as studies of one submission, so they share one score. If they "
+        "are separate submissions, score the folder that directly holds them:",
         (
             f"{', '.join(sorted(names))} in {entry}"
             for entry, names in studies.items()
@@ -95,6 +124,7 @@ def note_ambiguous_folders(board: Board) -> None:
     )
     if len(studies) > 1 and len({re.sub(r"\d+$", "", entry) for entry in studies}) == 1:
         board.notes.add_list(
-            "These folders are taken as submissions. If they are studies, score DIR's parent:",
+            "These folders are read as separate submissions, so each gets its own score. If they "
+            "are studies of one submission, score the parent of the folder that you named:",
             (entry for entry, names in studies.items() if names == {entry}),
         )

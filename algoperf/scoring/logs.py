@@ -40,8 +40,8 @@ class TrialLog:
             return replace(self, curve=evals.read_curve(self.path, metric))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
             raise UsageError(
-                f"The saved results have no validation/{metric} for {self.place.folder}. "
-                "Score the folder of logs itself."
+                f"The saved results do not have the column validation/{metric} for "
+                f"{self.place.folder}. Score the original folder of logs instead."
             )
         return self
 
@@ -52,14 +52,16 @@ def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog
         trials = _load(source)
     else:
         search = discovery.find_trials(source.parent if source.is_file() else source)
-        notes.add_list("These folders are passed over:", search.passed_over)
+        notes.add_list(
+            "These folders were skipped, so nothing in them is scored:", search.passed_over
+        )
         trials = [
             TrialLog(place=place, facts=read_facts(path), path=path)
             for place, path in search.trials
         ]
     if not any(trial.facts.has_evals for trial in trials):
         raise UsageError(
-            f"{source} holds no evals. They lie in <submission>/<study>/<workload>_<framework>/"
+            f"{source} holds no evals. Scoring reads <submission>/<study>/<workload>_<framework>/"
             f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path."
         )
     return _apply_selection(_of_one_ruleset(trials, options, notes), options, notes)
@@ -73,8 +75,15 @@ def _of_one_ruleset(
     ruleset = "self" if options.self_tuning_ruleset else "external"
     left_out = [t.place.submission for t in trials if t.ruleset not in (None, ruleset)]
     if len(left_out) == len(trials):
-        raise UsageError(f"No trial is of the {ruleset} ruleset. Drop --self_tuning_ruleset.")
-    notes.add_list(f"Trials that are not of the {ruleset} ruleset are left out of:", left_out)
+        raise UsageError(
+            f"--self_tuning_ruleset selects the {ruleset}-tuning ruleset, but no trial ran under "
+            "it. Drop the flag."
+        )
+    notes.add_list(
+        f"Only trials of the {ruleset}-tuning ruleset are scored. These submissions have trials "
+        "of the other ruleset, which are left out:",
+        left_out,
+    )
     kept_trials = (trial for trial in trials if trial.ruleset in (None, ruleset))
     return [replace(t, place=replace(t.place, ruleset=ruleset)) for t in kept_trials]
 
@@ -87,12 +96,17 @@ def _apply_selection(
     names = [{trial.place.submission, entry} for trial, entry in zip(trials, entries, strict=True)]
     known_names = set().union(*names)
     include, exclude = map(as_names, (options.include_submissions, options.exclude_submissions))
-    for name in (name for name in (*include, *exclude) if name not in known_names):
+    for name in (*include, *exclude):
+        if name in known_names:
+            continue
         hint = did_you_mean(name, known_names) or f" There are: {', '.join(sorted(known_names))}."
         if name in include:
             raise UsageError(f"--include_submissions: there is no submission {name!r}.{hint}")
-        if not options.against:  # There it may name a published entry.
-            notes.add(f"--exclude_submissions: there is no submission {name!r}.{hint}")
+        if not options.against:  # With --against, the name may be that of a published entry.
+            notes.add(
+                f"--exclude_submissions names {name!r}, but there is no such submission, so that "
+                f"name excludes nothing.{hint}"
+            )
     selection = [
         (trial, entry)
         for trial, entry, aliases in zip(trials, entries, names, strict=True)
@@ -112,14 +126,17 @@ def _entry_names(trials: list[TrialLog], notes: Notes) -> list[str]:
     """To pool two frameworks or rulesets would give a submission twice the trials."""
     frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
     rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
-    for trial in (trial for trial in trials if trial.facts.has_evals):
+    for trial in trials:
+        if not trial.facts.has_evals:
+            continue
         place = trial.place
         frameworks[place.submission, place.workload] |= {place.framework} - {None}
         rulesets[place.submission] |= {trial.ruleset} - {None}
     clashes = [key for key, values in frameworks.items() if len(values) > 1]
     split_by_framework = {submission for submission, _ in clashes}
     notes.add_list(
-        "These submissions are split into an entry for each framework or ruleset:",
+        "These submissions get a separate entry for each framework or ruleset, since pooling "
+        "their trials would give them an advantage:",
         [f"{submission} ran {workload} in both frameworks" for submission, workload in clashes]
         + [
             f"{name} ran under both rulesets"

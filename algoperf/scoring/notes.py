@@ -19,11 +19,11 @@ class Notes(list[Note]):
         if listed := tuple(sorted(set(details))):
             self.append(Note(text, listed))
 
-    def as_text(self, max_details: int | None = None, rest: str = "") -> str:
+    def as_text(self, max_details: int | None = None, where_to_find_more: str = "") -> str:
         lines = []
         for note in self:
             shown = note.details[:max_details]
             lines += [note.text, *(f"  - {detail}" for detail in shown)]
             if hidden := len(note.details) - len(shown):
-                lines.append(f"  - and {hidden} more{rest}")
+                lines.append(f"  - and {hidden} more{where_to_find_more}")
         return "".join(f"{line}\n" for line in lines)

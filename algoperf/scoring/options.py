@@ -13,45 +13,67 @@ from algoperf.fields import check_fields, flag
 class ScoringOptions:
     rules: str | None = flag(
         None,
-        "The version of the rules. If unset, the one that the trials record, or else 1.0.",
+        "The version of the benchmark's rules to score by. If unset, the version that most trials "
+        "recorded, or else 1.0.",
         choices=rules.VERSIONS,
     )
     procedure: str = flag(
         "published",
-        "Score as the leaderboards were scored, or by the written rules.",
+        "Whether to score as the published leaderboards were scored, or exactly as the rules are "
+        "written. They differ in a study's best trial, late hits and missing studies.",
         choices=("published", "written"),
     )
-    by: str = flag("time", "What a trial is measured in.", choices=("time", "steps"))
+    by: str = flag(
+        "time",
+        "Whether to rank by the seconds or by the steps taken to reach the target. Steps are "
+        "unofficial, but compare across hardware.",
+        choices=("time", "steps"),
+    )
     integral: str = flag(
         "trapezoid",
-        "Of the performance profile: on 100 points, as published, or exact.",
+        "How a performance profile is averaged into a score: by the trapezoid rule on 100 points, "
+        "as in the published leaderboards, or exactly.",
         choices=("trapezoid", "exact"),
     )
-    workloads: str | Sequence[str] | None = flag(None, "Score only these, separated by commas.")
-    held_out: bool = flag(True, "Apply the held-out variants of rules 0.5.")
+    workloads: str | Sequence[str] | None = flag(
+        None,
+        "The workloads to score, separated by commas. If unset, all base workloads of the rules.",
+    )
+    held_out: bool = flag(
+        True,
+        "Count a base workload only if its held-out variant also reached its target in time, as "
+        "rules 0.5 require.",
+    )
     workload_targets: Path | None = flag(
-        None, "A JSON file of workloads and targets, in place of those of the rules."
+        None,
+        "A JSON file with the workloads to score and their targets, which replace those of the "
+        "rules.",
     )
     include_submissions: str | Sequence[str] | None = flag(
-        None, "Score only these, separated by commas."
+        None, "The submissions to score, separated by commas. If unset, all of them."
     )
     exclude_submissions: str | Sequence[str] | None = flag(
-        None, "Leave out these, separated by commas."
+        None, "The submissions to leave out, separated by commas."
     )
     self_tuning_ruleset: bool | None = flag(
         None,
-        "Score only the self-tuning trials, or only the others. It also sets the ruleset of a "
-        "trial that records none.",
+        "If true, score only self-tuning trials, and if false, only externally tuned ones. A "
+        "trial that recorded no ruleset is taken to have the chosen one. If unset, score both.",
     )
     against: str | None = flag(
-        None, "Rank among the published v0.5 external-tuning entries.", choices=("published",)
+        None,
+        "Add the published entries of the v0.5 external-tuning competition to the leaderboard, "
+        "and score under rules 0.5.",
+        choices=("published",),
     )
     strict: bool = flag(False, "Refuse logs with missing or extra workloads, studies or trials.")
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.against and self.by == "steps":
-            raise UsageError("The published entries have times only, so drop --by=steps.")
+            raise UsageError(
+                "--against=published has times only, and no step counts. Drop --by=steps."
+            )
         if self.against and (self.rules not in (None, "0.5") or self.workload_targets):
             raise UsageError(
                 "--against=published scores under rules 0.5, with their targets. Drop --rules and "

@@ -18,7 +18,8 @@ NOTES_FILE = "notes.txt"
 def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_figure: bool) -> None:
     board = standings.board
     standings.notes.add_list(
-        f"{folder} also has files from an earlier scoring, which this one does not replace:",
+        f"{folder} still has these files from an earlier scoring. They were not rewritten, so "
+        "they do not belong to these results:",
         _stale_files(board, folder, with_scores),
     )
     _write_summaries(board, folder)

@@ -20,10 +20,10 @@ def published_cells(
             f"The published entries have no time on {unknown[0]}. Drop it from --workloads."
         )
     notes.add(
-        f"The published entries were tuned externally, and timed by the reference on "
+        "The published entries were tuned externally, and timed by MLCommons' harness on "
         f"{leaderboard['hardware']}. Seconds compare only within one ruleset, harness and kind of "
-        "hardware, so take this ranking as a rough guide. "
-        "Their times are medians, which the bootstrap holds fixed."
+        "hardware, so take this ranking as a rough guide. Only their median times are used, so "
+        "the error bars leave out the noise in their studies."
     )
     return {
         (f"{name} (published)" if name in own_entries else name, workload): Cell(

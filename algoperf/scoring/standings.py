@@ -70,22 +70,21 @@ class Standings:
         return TextTable(columns, [[row[name] for name in columns] for row in rows])
 
     def _format_row(self, row: Standing) -> dict[str, str]:
-        bootstrap = row.bootstrap if len(self.rows) > 1 else None
-        ratio = row.speedup.time_ratio if len(self.rows) > 1 else None
+        """Returns a row's cells by column name. A lone entry gets no cell that compares it."""
+        has_rivals = len(self.rows) > 1
+        bootstrap = row.bootstrap if has_rivals else None
+        ratio = row.speedup.time_ratio if has_rivals else None
         beats_next = bootstrap and bootstrap.p_beats_next
+        score_interval = row.bootstrap.score_interval if row.bootstrap else None
         return {
             "#": str(row.rank),
             "Submission": row.submission,
             "Score": f"{row.score:.4f}",
-            "95% interval": _format_interval(row.bootstrap.score_interval, ".2f")
-            if row.bootstrap
-            else "",
+            "95% interval": _format_interval(score_interval, ".2f"),
             "Ranks": _format_interval(bootstrap.rank_interval) if bootstrap else "",
             "P(first)": f"{bootstrap.p_first:.2f}" if bootstrap else "",
             "P(> next)": "" if beats_next is None else f"{beats_next:.2f}",
-            "Drop one": _format_interval(
-                row.ranks_without_a_workload if len(self.rows) > 1 else None
-            ),
+            "Drop one": _format_interval(row.ranks_without_a_workload if has_rivals else None),
             self._saved_column: "" if ratio is None else f"{round(100 * (1 - ratio))}%",
         }
 
@@ -94,19 +93,29 @@ class Standings:
         return f"{self.board.options.by.capitalize()} saved"
 
     def legend(self) -> list[str]:
-        """What the leaderboard's columns mean."""
+        """Returns a line of explanation for each column that the leaderboard shows."""
+        measure = self.board.options.by
+        if measure == "steps":
+            misses = "Only workloads on which both reached the target count."
+        else:
+            misses = "A miss counts as the whole time budget."
         meanings = {
-            "95% interval": f"from {self.replicates:,} resamplings of the studies, with seed "
-            f"{self.seed}. With few studies it is rough, and with one it has no width.",
-            "Ranks": "the same interval, for the rank.",
-            "P(> next)": "how often the entry beats the one below it in those resamplings.",
-            "Drop one": "the range of ranks with any one workload left out.",
-            self._saved_column: "1 - g, where g is the geometric mean of "
-            f"{self.board.options.by} to target over that of {self.base}. "
-            + (
-                "Only workloads that both reached count."
-                if self.board.options.by == "steps"
-                else "A miss counts as the budget."
+            "Score": (
+                "from 0 to 1, relative to the other entries. An entry scores 1 if it is the "
+                "fastest on every workload."
+            ),
+            "95% interval": (
+                f"the range of the score when the studies are resampled {self.replicates:,} "
+                f"times, with seed {self.seed}. It is rough with few studies, and has no width "
+                "with only one."
+            ),
+            "Ranks": "the 95% interval of the rank, from the same resamplings.",
+            "P(first)": "the share of resamplings in which the entry is first, alone or tied.",
+            "P(> next)": "the share of resamplings in which the entry beats the one below it.",
+            "Drop one": "the entry's best and worst rank when any one workload is left out.",
+            self._saved_column: (
+                f"the share of {measure} to target that the entry saves compared with "
+                f"{self.base}, from the geometric mean of their ratios on each workload. {misses}"
             ),
         }
         columns = self.leaderboard().columns
@@ -121,7 +130,7 @@ class Standings:
     @property
     def times_title(self) -> str:
         unit = "Steps" if self.board.options.by == "steps" else "Seconds"
-        return f"{unit} to target: the median over studies, with hits/studies"
+        return f"{unit} to target (median over studies; 2/3 means that 2 of 3 studies reached it)"
 
     def workloads_run(self) -> list[str]:
         workloads = {workload for _, workload in self.board.cells}
@@ -170,9 +179,10 @@ def standings_of(
     ]
     notes = Notes(board.notes)
     notes.add_list(
-        "Scores are relative to the field, and this order depends on who else has entered:",
+        "Each score is relative to the other entries, so the order of some pairs depends on who "
+        "else is on the leaderboard:",
         (
-            f"without {left_out}, {overtaker} passes {overtaken}"
+            f"without {left_out}, {overtaker} would rank above {overtaken}"
             for left_out, overtaken, overtaker in board.swaps_without_each_entry()
         ),
     )

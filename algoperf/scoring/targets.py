@@ -88,17 +88,22 @@ def from_records(
     ]
     metrics = {(targets.metric, targets.validation.higher_is_better) for targets in recorded}
     if len(metrics) > 1:
+        descriptions = (
+            f"{metric} ({'higher' if higher_is_better else 'lower'} is better)"
+            for metric, higher_is_better in sorted(metrics)
+        )
         raise UsageError(
-            f"The trials of {name} aim at different metrics: {sorted(metrics)}. Choose one with "
-            "--workload_targets, or leave some out with --exclude_submissions."
+            f"The trials of {name} record different metrics: {', '.join(descriptions)}. Choose "
+            "one with --workload_targets, or leave some trials out with --exclude_submissions."
         )
     if not recorded:
         return None
     hardest = max(recorded, key=_hardness)
     if len(values := sorted({targets.validation.value for targets in recorded})) > 1:
         notes.add(
-            f"The trials of {name} record different targets, {values}, and all are held to "
-            f"{hardest.validation.value}. One that stopped at an easier target may count as a miss."
+            f"The trials of {name} record different targets: {', '.join(map(str, values))}. All "
+            f"are scored against the hardest, {hardest.validation.value}, so a trial that stopped "
+            "at an easier target may count as a miss."
         )
     return hardest
 
@@ -134,12 +139,11 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
     if not isinstance(content, dict) or not isinstance(content.get("workloads"), dict):
         raise UsageError(f'{origin} must hold an object with "workloads"; see docs/scoring.md.')
     allowed_keys = {"benchmark_version", "base_workloads", "held_out_workloads", "workloads"}
-    if unknown_keys := [
-        key for key in content if key not in allowed_keys and not key.startswith("_")
-    ]:
-        raise UsageError(
-            f"{origin} has the key {unknown_keys[0]!r}, but may have only {sorted(allowed_keys)}."
-        )
+    for key in content:
+        if key not in allowed_keys and not key.startswith("_"):
+            raise UsageError(
+                f"{origin} has the key {key!r}, but may have only {sorted(allowed_keys)}."
+            )
     targets = from_rules(rules)
     for name, settings in content["workloads"].items():
         targets[name] = _targets_in_file(settings, targets.get(name), rules, f"{origin}: {name}")
@@ -152,7 +156,7 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
             raise UsageError(f'{origin}: {key} must be a list of names from "workloads".')
     base = [name for name in dict.fromkeys(base) if name not in held_out]
     if not base:
-        raise UsageError(f"{origin} has no base workload.")
+        raise UsageError(f"{origin} has no base workload. List at least one that is not held out.")
     return TargetsFile(base=base, held_out=held_out, targets=targets)
 
 

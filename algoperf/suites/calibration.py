@@ -45,7 +45,10 @@ def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
     for workload in suite.workloads:
         first_job = next((job for job in jobs if job.workload == workload.name), None)
         if first_job is None:
-            raise UsageError(f"{workload.name} runs in none of --frameworks. Pass others.")
+            raise UsageError(
+                f"{workload.name} does not run in {' or '.join(suite.frameworks)}. Pass other "
+                "--frameworks."
+            )
         workloads.append(replace(workload, frameworks=[first_job.framework]))
         fixed_steps = _fixed_steps(_steps(suite, first_job), _EVALS_IN_TUNING)
         forced_overrides[workload.name] = fixed_steps | Overrides(flags={"validation_only": True})
@@ -86,7 +89,10 @@ def _steps(suite: Suite, job: Job) -> int:
         return int(steps)
     if hint := job.workload_setting("step_hint"):
         return max(1, round(hint / ALLOWANCE))
-    raise UsageError(f"Give the steps for which to train {job.workload}, as --max_global_steps.")
+    raise UsageError(
+        f"{job.workload} has no known step hint. Give the number of steps to train it for in "
+        "--max_global_steps."
+    )
 
 
 def _fixed_steps(steps: int, evals: int) -> Overrides:
@@ -111,7 +117,10 @@ def _best_job(tuning: SuiteRun, workload: str) -> Job:
         if summary.best_validation_value is not None
     }
     if not scores:
-        raise OSError(f"No tuning trial of {workload} ran to its end without diverging.")
+        raise OSError(
+            f"No tuning trial of {workload} ran to its end without diverging. Check the jobs' "
+            "logs, or tune with more --trials."
+        )
     return max((job for job in tuning.jobs if job.name in scores), key=lambda job: scores[job.name])
 
 

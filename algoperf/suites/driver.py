@@ -18,7 +18,7 @@ _MAX_FAILED_POLLS = 20
 
 
 def time_limit_failure(suite_state: SuiteState) -> str:
-    return f"it passed the time limit of {suite_state.options.time_limit}"
+    return f"the job exceeded its time limit of {suite_state.options.time_limit}"
 
 
 class Driver:
@@ -87,7 +87,7 @@ class Driver:
             self._failed_polls += 1
             if self._failed_polls > _MAX_FAILED_POLLS:
                 raise
-            logging.warning("The jobs' states are unknown for now: %s", error)
+            logging.warning("Could not read the jobs' states, and will try again: %s", error)
             return {}
         self._failed_polls = 0
         return states
@@ -129,7 +129,12 @@ class Driver:
             self._fail(name, time_limit_failure(self._state))
         elif result.summary and result.is_complete(job.settings.max_global_steps):
             remaining = len(self._waiting) + len(self._state.handles)
-            logging.info("Finished %s: %s. %d to go.", name, result.summary.status, remaining)
+            logging.info(
+                "Finished %s with the status %s. %d job(s) are left.",
+                name,
+                result.summary.status,
+                remaining,
+            )
         elif may_restart and self._restarts[name] < self._options.max_restarts:
             self._restarts[name] += 1
             counts = self._restarts[name], self._options.max_restarts
@@ -151,9 +156,11 @@ class Driver:
         elif summary and summary.status is Status.FAILED and summary.error:
             reason = summary.error.splitlines()[0]
         elif summary and summary.status in (Status.RUNNING, Status.INTERRUPTED):
-            reason = "it was killed" if summary.status is Status.RUNNING else "it was told to stop"
+            was_killed = summary.status is Status.RUNNING
+            reason = "the job was killed" if was_killed else "the job was told to stop"
         else:
-            reason = f"it ended with no result, after: {last_line or 'no output'}"
+            output = f"its last output was: {last_line}" if last_line else "printed nothing"
+            reason = f"the job ended with no result, and {output}"
         return printable(reason).rstrip(".")
 
     def _wind_down(self) -> None:
@@ -162,7 +169,7 @@ class Driver:
         if handles and (
             not self._executor.jobs_outlive_driver or self._state.folder.is_cancelled()
         ):
-            logging.warning("Stopping %d job(s) at a checkpoint.", len(handles))
+            logging.warning("Stopping %d job(s). Each writes a checkpoint first.", len(handles))
             stop_and_wait(self._executor, handles)
 
 

@@ -76,13 +76,16 @@ def _check_job(
         )
         return
     if not (summary and result.is_complete(job.settings.max_global_steps)):
-        yield Verdict(name, "finishes", "failed", failure or "it has no result", result.wall_sec)
+        yield Verdict(
+            name, "finishes", "failed", failure or "the job has no result", result.wall_sec
+        )
         return
-    ending = f"{summary.status} at step {summary.global_step:,}"
+    ending = f"the trial ended at step {summary.global_step:,} with the status {summary.status}"
     yield Verdict(name, "finishes", "passed", ending, result.wall_sec)
     if expect.get("finite"):
         step = summary.diverged_at_step
-        message = "it did not diverge" if step is None else f"it had diverged by step {step:,}"
+        ending = "did not diverge" if step is None else f"had diverged by step {step:,}"
+        message = f"the trial {ending}"
         yield Verdict(name, "finite", _outcome(step is None), message)
     if "goodput" in expect:
         share = (summary.goodput or {}).get("fraction", 0.0)
@@ -98,11 +101,13 @@ def _check_throughput(
     if baseline is None:
         return "skipped", "there is no --baseline to compare with"
     if (baseline_job := baseline.get(job.name)) is None:
-        return "failed", "the baseline lacks this job"
-    for key in (
-        k for k in _SETUP_KEYS if k in baseline_job and baseline_job[k] != result.launch.get(k)
-    ):
-        return "failed", f"{key} is {result.launch.get(key)}, and was {baseline_job[key]}"
+        return "failed", "the --baseline file has no entry for this job; save a new baseline"
+    for key in _SETUP_KEYS:
+        if key in baseline_job and baseline_job[key] != result.launch.get(key):
+            return "failed", (
+                f"{key} is {result.launch.get(key)}, but was {baseline_job[key]} in the baseline, "
+                "so their throughputs do not compare"
+            )
     rate, baseline_rate = result.examples_per_sec or 0.0, float(baseline_job["examples_per_sec"])
     return _outcome(rate >= job.expect["throughput"] * baseline_rate), (
         f"{rate:,.1f} examples/s is {rate / baseline_rate:.3f} of the baseline's "
@@ -117,9 +122,14 @@ def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
     if job.expect.get("target"):
         hits = sum(summary.time_to_target_sec is not None for summary in summaries)
         yield Verdict(
-            job.study_folder, "target", _outcome(hits), f"{hits} trial(s) reached the target"
+            job.study_folder,
+            "target",
+            _outcome(hits),
+            f"{hits} trial(s) of this study reached the target, and at least 1 is expected",
         )
-    for metric in (m for m in job.expect if m not in (*overrides.SWITCHES, *overrides.SHARES)):
+    for metric in job.expect:
+        if metric in (*overrides.SWITCHES, *overrides.SHARES):
+            continue
         yield Verdict(
             job.study_folder, metric, *_check_final_value(metric, job.expect[metric], results)
         )
@@ -135,12 +145,16 @@ def _check_final_value(
         if len(result.curve.validation) and math.isfinite(result.curve.validation[-1])
     ]
     if not finals:
-        return "failed", f"no trial ended with a finite {metric} as its target metric"
+        return (
+            "failed",
+            f"no trial of this study ended with a finite validation {metric}, or {metric} is not "
+            "the workload's target metric",
+        )
     higher_is_better = bool(finals[0][1].higher_is_better)
     target = Target(metric=metric, value=bound, higher_is_better=higher_is_better)
     best = target.best(value for value, _ in finals)
     return _outcome(target.is_hit(best)), (
-        f"the last validation {metric} is {best:.6g}, and at "
+        f"the best final validation {metric} in this study is {best:.6g}, and at "
         f"{'least' if higher_is_better else 'most'} "
         f"{bound:g} is expected"
     )
@@ -165,4 +179,7 @@ def read_baseline(path: Path) -> Baseline:
         )
         if all(rate and rate > 0 for rate in rates):
             return jobs
-    raise UsageError(f"--baseline {path} is not a file from this version's --save_baseline.")
+    raise UsageError(
+        f"--baseline {path} is not a file that --save_baseline of this version wrote. Save the "
+        "baseline again."
+    )

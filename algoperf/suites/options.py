@@ -18,15 +18,18 @@ FRAMEWORKS = {
 
 # The runner's flags that a suite sets for each job.
 SET_BY_THE_SUITE = {
-    "framework": "Use frameworks.",
-    "spmd_sharding": "Use frameworks, which has xla, xla_spatial and xla_mixed.",
-    "workload": "Use workloads.",
-    "submission_path": "Use submissions.",
-    "rng_seed": "Use seed.",
-    **dict.fromkeys(("num_tuning_trials", "hparam_start_index", "hparam_end_index"), "Use trials."),
+    "framework": "Use frameworks instead.",
+    "spmd_sharding": "Use frameworks instead, with xla, xla_spatial or xla_mixed.",
+    "workload": "Use workloads instead.",
+    "submission_path": "Use submissions instead.",
+    "rng_seed": "Use seed instead.",
+    **dict.fromkeys(
+        ("num_tuning_trials", "hparam_start_index", "hparam_end_index"), "Use trials instead."
+    ),
     **dict.fromkeys(
         ("experiment_dir", "experiment_name", "append_timestamp", "overwrite", "resume_last_run"),
-        "A suite always goes on from what is in --experiment_dir; to start again, name another.",
+        "A suite names its own folders, and always resumes what is in --experiment_dir. To start "
+        "afresh, pass another --experiment_dir.",
     ),
     "json": "A job's results are in its summary.json.",
 }
@@ -41,70 +44,137 @@ _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(d|h|min|m|s) ?")
 @dataclass(frozen=True, kw_only=True)
 class SuiteOptions:
     submissions: str | None = flag(
-        None, "Separated by commas: the suite's entries, built-in algorithms or .py files."
+        None,
+        "The submissions to run, separated by commas. Each is an entry of the suite, a built-in "
+        "algorithm or a .py file.",
     )
-    workloads: str | None = flag(None, "The same for workloads.")
-    frameworks: str = flag("pytorch", f"Separated by commas: {', '.join(FRAMEWORKS)}.")
-    studies: int = flag(1, "Repeats of the whole search, each with its own seed.", minimum=1)
-    trials: int = flag(1, "Points of the search in each study.", minimum=1)
-    seed: int = flag(0, "Each study's seed derives from it.")
+    workloads: str | None = flag(
+        None,
+        "The workloads to run, separated by commas. Each is an entry of the suite, a built-in "
+        "workload or a .py file.",
+    )
+    frameworks: str = flag(
+        "pytorch", f"The frameworks to run in, separated by commas, from {', '.join(FRAMEWORKS)}."
+    )
+    studies: int = flag(
+        1,
+        "How many times to repeat the whole hyperparameter search, each time with a new seed.",
+        minimum=1,
+    )
+    trials: int = flag(1, "How many sets of hyperparameters to try in each study.", minimum=1)
+    seed: int = flag(0, "The seed from which each study's own seed is derived.")
     time_limit: str | None = flag(
         None, "The wall time that a job may take over all its restarts, such as 90m or 14h."
     )
-    max_restarts: int = flag(3, "How often a crashed or preempted job is resumed.", minimum=0)
-    baseline: Path | None = flag(None, "A file from --save_baseline, to compare throughput with.")
-
-    executor: str = flag("local", "Where the jobs run.", choices=("local", "slurm", "xpk"))
-    parallel: int | None = flag(None, "The most jobs at once. If unset, all that fit.", minimum=1)
-    python: str | None = flag(None, "The jobs' interpreter. If unset, this one, or XPK's python.")
-    xla_python: str | None = flag(
-        None, "That of XLA jobs. If unset, the one in a .venv-xla beside this environment, if any."
+    max_restarts: int = flag(
+        3,
+        "How many times a crashed or preempted job is resumed before it counts as failed.",
+        minimum=0,
+    )
+    baseline: Path | None = flag(
+        None,
+        "A file that --save_baseline wrote. A `throughput` expectation compares each job with it.",
     )
 
-    hardware: str | None = flag(None, "Values for the next seven, from `algoperf list`.")
-    nodes: int = flag(1, "Slurm nodes for a job.", minimum=1)
+    executor: str = flag(
+        "local",
+        "Where the jobs run: on this machine, on a Slurm cluster, or on TPUs through XPK.",
+        choices=("local", "slurm", "xpk"),
+    )
+    parallel: int | None = flag(
+        None, "The most jobs to run at once. If unset, as many as fit.", minimum=1
+    )
+    python: str | None = flag(
+        None,
+        "The Python interpreter that runs the jobs. If unset, the current one, or under XPK the "
+        "image's `python`.",
+    )
+    xla_python: str | None = flag(
+        None,
+        "The Python interpreter for torch_xla jobs. If unset, --python, or else the one in a "
+        ".venv-xla folder beside the current environment, if there is one.",
+    )
+
+    hardware: str | None = flag(
+        None,
+        "A preset, such as 4xA100 or v4-8, that sets --gpus or --tpu_type for each job. `algoperf "
+        "list` shows the presets.",
+    )
+    nodes: int = flag(1, "The number of Slurm nodes for each job.", minimum=1)
     gpus: int | None = flag(
         None,
-        "A job's GPUs on each node. If unset, one if this machine runs it and has any.",
+        "The number of GPUs that a job gets on each node. If unset, a local job gets one if this "
+        "machine has any, and a Slurm job gets none.",
         minimum=0,
     )
     cores: int | None = flag(
         None,
-        "A job's cores on each node. If unset, one for each process, or its GPUs' share.",
+        "The number of cores that a job gets on each node. If unset, one for each process. A job "
+        "with GPUs then gets an equal share of this machine's cores, or on Slurm 8 for each GPU.",
         minimum=1,
     )
     ranks: int | None = flag(
-        None, "A PyTorch job's processes on each node. If unset, one for each GPU.", minimum=1
+        None,
+        "The number of processes that a PyTorch job starts on each node. If unset, one for each "
+        "GPU.",
+        minimum=1,
     )
-    memory_gib: int | None = flag(None, "What to ask Slurm for on each node.", minimum=1)
-    tpu_type: str | None = flag(None, "Such as v4-8. On this machine, jobs then take turns.")
-    num_slices: int = flag(1, "TPU slices for a job.", minimum=1)
+    memory_gib: int | None = flag(
+        None, "The memory, in GiB, to request from Slurm on each node of a job.", minimum=1
+    )
+    tpu_type: str | None = flag(
+        None,
+        "The type of TPU for each job, such as v4-8. If it is set, local jobs run one at a time.",
+    )
+    num_slices: int = flag(1, "The number of TPU slices for each job.", minimum=1)
 
-    slurm_partition: str | None = flag(None, "Where to queue.")
+    slurm_partition: str | None = flag(None, "The Slurm partition to submit the jobs to.")
     slurm_time: str | None = flag(
         None,
-        "Of one allocation, before whose end a job saves itself and is requeued. If unset, "
-        "time_limit, or else 24h.",
+        "The length of one Slurm allocation, such as 12h. Shortly before it ends, a job writes a "
+        "checkpoint and is requeued. If unset, --time_limit, or else 24h.",
     )
-    slurm_args: str | None = flag(None, "More for sbatch, as in '--account=lab --qos=high'.")
+    slurm_args: str | None = flag(
+        None, "Extra arguments for sbatch, as in '--account=lab --qos=high'."
+    )
 
-    cluster: str | None = flag(None, "XPK's cluster.")
-    project: str | None = flag(None, "Its project.")
-    zone: str | None = flag(None, "Its zone.")
-    namespace: str | None = flag(None, "The Kubernetes namespace.")
-    docker_image: str | None = flag(None, "The runner's image; see the Dockerfile.")
-    priority: str = flag(
-        "medium", "In XPK's queue.", choices=("very-low", "low", "medium", "high", "very-high")
+    cluster: str | None = flag(None, "The Kubernetes cluster that XPK submits the jobs to.")
+    project: str | None = flag(None, "The Google Cloud project of the XPK cluster.")
+    zone: str | None = flag(None, "The Google Cloud zone of the XPK cluster.")
+    namespace: str | None = flag(None, "The Kubernetes namespace for XPK's jobs.")
+    docker_image: str | None = flag(
+        None, "The container image in which XPK runs each job. Build it from algoperf's Dockerfile."
     )
-    xla_flags: str | None = flag(None, "For libtpu, or for the Pathways proxy.")
-    xpk_path: str = flag("xpk", "The program.")
-    xpk_args: str | None = flag(None, "More for creating a workload, as in '--spot'.")
-    use_pathways: bool = flag(False, "Run under Pathways. If false, the next four do nothing.")
-    pathways_runner_image: str | None = flag(None, "If unset, docker_image.")
-    pathways_server_image: str | None = flag(None, "If unset, XPK's choice.")
-    pathways_proxy_server_image: str | None = flag(None, "If unset, XPK's choice.")
+    priority: str = flag(
+        "medium",
+        "The priority of the jobs in XPK's queue.",
+        choices=("very-low", "low", "medium", "high", "very-high"),
+    )
+    xla_flags: str | None = flag(
+        None,
+        "XLA flags for XPK's jobs, separated by spaces. They go to libtpu, or under Pathways to "
+        "its proxy server.",
+    )
+    xpk_path: str = flag("xpk", "The name or path of the xpk program.")
+    xpk_args: str | None = flag(None, "Extra arguments for `xpk workload create`, as in '--spot'.")
+    use_pathways: bool = flag(
+        False,
+        "Run XPK's jobs under Pathways, which needs JAX. If false, the --pathways_* flags have no "
+        "effect.",
+    )
+    pathways_runner_image: str | None = flag(
+        None, "The container image that runs a job under Pathways. If unset, --docker_image."
+    )
+    pathways_server_image: str | None = flag(
+        None, "The container image of the Pathways server. If unset, XPK chooses one."
+    )
+    pathways_proxy_server_image: str | None = flag(
+        None, "The container image of the Pathways proxy server. If unset, XPK chooses one."
+    )
     pathways_gcs_location: str | None = flag(
-        None, "Pathways' scratch space. If unset, in a gs:// experiment_dir."
+        None,
+        "A gs:// URL for Pathways' scratch files. If unset, _suite/pathways in --experiment_dir, "
+        "which must then be a gs:// URL.",
     )
 
     def __post_init__(self) -> None:

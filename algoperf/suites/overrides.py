@@ -50,16 +50,21 @@ def from_command_line(flags: Mapping[str, Any]) -> Overrides:
 
 def from_table(table: Mapping[str, Any], folder: Path) -> Overrides:
     flags, env, expect = (_table(table, key) for key in KEYS)
-    for name in flags.keys() & SET_BY_THE_SUITE.keys():
-        raise UsageError(f"flags cannot hold {name}. {SET_BY_THE_SUITE[name]}")
+    for name in flags:
+        if name in SET_BY_THE_SUITE:
+            raise UsageError(
+                f"flags cannot hold {name}, which the suite sets for each job. "
+                f"{SET_BY_THE_SUITE[name]}"
+            )
     require_known(flags, types_of(Settings), "flags")
     texts = {
         k: json.dumps(v) if k in _JSON_FLAGS and type(v) is dict else v for k, v in flags.items()
     }
-    for name in (name for name in env if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
-        raise UsageError(f"env has {name!r}, which cannot name an environment variable.")
-    for name in (name for name, value in env.items() if isinstance(value, float)):
-        raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UsageError(f"env has {name!r}, which cannot name an environment variable.")
+        if isinstance(value, float):
+            raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
     require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
     return Overrides(
         flags=_with_json_parsed(parse_fields(Settings, texts, folder), folder),
@@ -91,9 +96,10 @@ def resolve_path(folder: Path, path: Path | str) -> Path:
 
 
 def require_known(table: Collection[str], known: Collection[str], where: str) -> None:
-    for name in (name for name in table if name not in known):
-        hint = did_you_mean(name.lstrip("-"), known) or " docs/suites.md lists what it can."
-        raise UsageError(f"{where} cannot hold {name!r}.{hint}")
+    for name in table:
+        if name not in known:
+            hint = did_you_mean(name.lstrip("-"), known) or " docs/suites.md lists what is allowed."
+            raise UsageError(f"{where} cannot hold {name!r}.{hint}")
 
 
 def _table(table: Mapping[str, Any], key: str) -> dict[str, Any]:

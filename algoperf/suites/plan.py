@@ -36,7 +36,7 @@ class Job:
     @property
     def entry(self) -> str:
         """XLA's trials are PyTorch's to the scorer, so they need a folder of their own."""
-        return self.submission + f"_{self.framework}" * self.is_xla
+        return f"{self.submission}_{self.framework}" if self.is_xla else self.submission
 
     @property
     def is_xla(self) -> bool:
@@ -92,7 +92,11 @@ def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
         raise UsageError(f"{suite.name} has more than the limit of {MAX_JOBS:,} jobs. Split it.")
     names = [job.name for job in first_study_jobs]
     if len(set(names)) < len(names):
-        raise UsageError(f"{suite.name}: a submission's name ends like an XLA entry's. Rename it.")
+        raise UsageError(
+            f"{suite.name}: two jobs would share a folder. XLA jobs are stored as "
+            "<submission>_<framework>, such as adamw_xla, and another submission has that name. "
+            "Rename that submission."
+        )
     studies = range(suite.options.studies)
     return [
         _in_study(job, study, suite.options.seed) for study in studies for job in first_study_jobs
@@ -113,7 +117,7 @@ def _first_study(
 ) -> Iterator[Job]:
     overrides = suite.overrides_for(submission, workload)
     if overrides.flags.get("device") == "xla":
-        raise UsageError("For torch_xla, put xla among the frameworks in place of device.")
+        raise UsageError("A suite cannot set device=xla. To use torch_xla, list xla in frameworks.")
     for name in _frameworks_for(suite, submission, workload):
         if name == "pytorch" and suite.options.tpu_type:
             raise UsageError("On TPUs, PyTorch runs through XLA. Pass --frameworks=xla or jax.")

@@ -38,12 +38,11 @@ class SuiteRun:
         self.results: dict[str, JobResult] = {}
         if not (dry_run and client.is_url(experiment_dir)):
             self._read_results()
-            records, unfinished = (
-                SuiteState.read(experiment_dir).jobs,
-                {j.name for j in self.unfinished_jobs},
-            )
-            for job in (j for j in self.jobs if j.name in records and j.name not in unfinished):
-                preflight.require_same_setup(job, records[job.name].setup, self._setup(job))
+            records = SuiteState.read(experiment_dir).jobs
+            unfinished = {job.name for job in self.unfinished_jobs}
+            for job in self.jobs:
+                if job.name in records and job.name not in unfinished:
+                    preflight.require_same_setup(job, records[job.name].setup, self._setup(job))
 
     @property
     def unfinished_jobs(self) -> list[Job]:
@@ -85,19 +84,14 @@ class SuiteRun:
     def _update_state(self) -> SuiteState:
         """A job that an earlier go has left running is waited for, and not started twice."""
         suite_state, options = SuiteState.read(self.experiment_dir), self.suite.options
-        earlier_options = suite_state.options
-        for name in (
-            name for name, state in suite_state.states().items() if state is JobState.ENDED
-        ):
-            suite_state.jobs[name].handle = None
-        has_moved = (earlier_options.executor, earlier_options.cluster) != (
-            options.executor,
-            options.cluster,
-        )
+        for name, job_state in suite_state.states().items():
+            if job_state is JobState.ENDED:
+                suite_state.jobs[name].handle = None
+        old_executor, old_cluster = suite_state.options.executor, suite_state.options.cluster
+        has_moved = (old_executor, old_cluster) != (options.executor, options.cluster)
         if suite_state.handles and has_moved:
             raise UsageError(
-                f"{self.experiment_dir} still has jobs on "
-                f"{earlier_options.cluster or earlier_options.executor}. "
+                f"{self.experiment_dir} still has jobs on {old_cluster or old_executor}. "
                 "Wait for them, or run `algoperf suite cancel`."
             )
         records, unfinished = {}, {job.name for job in self.unfinished_jobs}

@@ -41,9 +41,8 @@ class SuiteState:
         suite_state = cls(experiment_dir=experiment_dir)
         if (content := suite_state.folder.read_state()) is None:
             if must_exist:
-                hint = (
-                    "" if client.is_url(experiment_dir) else did_you_mean_path(Path(experiment_dir))
-                )
+                is_url = client.is_url(experiment_dir)
+                hint = "" if is_url else did_you_mean_path(Path(experiment_dir))
                 raise UsageError(f"No suite has been started in {experiment_dir}.{hint}")
             return suite_state
         path = suite_state.folder.state_path
@@ -59,7 +58,8 @@ class SuiteState:
             }
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
-                f"{path} is damaged ({error!r}). Once no job runs, delete it: no result is in it."
+                f"{path} is damaged ({error!r}). Wait until no job is running, and then delete "
+                "it. It holds no results."
             ) from None
         return suite_state
 

@@ -16,7 +16,7 @@ from algoperf.runner.loading.workload import WORKLOAD_FILE, name_of
 from algoperf.runner.settings import Settings
 from algoperf.suites import built_in, overrides
 from algoperf.suites.file_formats import read_document
-from algoperf.suites.options import FRAMEWORKS, SuiteOptions
+from algoperf.suites.options import FRAMEWORKS, SET_BY_THE_SUITE, SuiteOptions
 from algoperf.suites.overrides import Overrides
 
 FORMAT_VERSION = 1
@@ -47,9 +47,8 @@ class Suite:
     overrides: Overrides
     command_line: Overrides
     file_options: dict[str, Any]  # The file's own options.
-    forced_overrides: Mapping[str, Overrides] = field(
-        default_factory=dict
-    )  # By workload, above all else.
+    # Calibration sets these, by workload. They take precedence even over the command line.
+    forced_overrides: Mapping[str, Overrides] = field(default_factory=dict)
 
     def overrides_for(self, submission: Entry, workload: Entry) -> Overrides:
         merged = self.overrides | workload.overrides | submission.overrides | self.command_line
@@ -62,7 +61,7 @@ def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) 
     if name in built_in_suites:
         return make_suite(name, built_in_suites[name], Path(), options, flags)
     if not path.exists() and "/" not in name and path.suffix not in (".toml", ".yaml", ".yml"):
-        hint = did_you_mean(name, built_in_suites) or " `algoperf list` shows those."
+        hint = did_you_mean(name, built_in_suites) or " `algoperf list` shows the built-in suites."
         raise UsageError(f"{name!r} is neither a file nor a built-in suite.{hint}")
     return make_suite(name, read_document(path, "The suite"), path.parent, options, flags)
 
@@ -96,9 +95,7 @@ def make_suite(
             entries[axis] = _select_entries(axis, as_names(options[axis]), entries[axis], version)
         if not entries[axis]:
             raise UsageError(f"{name} has no {axis}. List them there, or pass --{axis}.")
-        names = [entry.name.casefold() for entry in entries[axis]]
-        for twice in (entry for entry in entries[axis] if names.count(entry.name.casefold()) > 1):
-            raise UsageError(f"{name}: two {axis} are named {twice.name!r}. Rename or drop one.")
+        _require_distinct_names(name, axis, entries[axis])
     return Suite(
         name=name,
         options=suite_options,
@@ -111,13 +108,25 @@ def make_suite(
     )
 
 
+def _require_distinct_names(suite_name: str, axis: str, entries: list[Entry]) -> None:
+    """Refuses names that differ only in case, since some file systems would merge their folders."""
+    names = [entry.name.casefold() for entry in entries]
+    for entry in entries:
+        if names.count(entry.name.casefold()) > 1:
+            raise UsageError(
+                f"{suite_name}: two {axis} are named {entry.name!r}. Rename or drop one."
+            )
+
+
 def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], Overrides]:
     if (version := str(table.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UsageError(f"format_version is {version:.20}, and this algoperf reads only 1.")
     option_types = types_of(SuiteOptions)
-    for key in table.keys() & types_of(Settings).keys() - option_types.keys():
-        advice = overrides.SET_BY_THE_SUITE.get(key, "Move it under flags.")
-        raise UsageError(f"{key} is a flag of the runner. {advice}")
+    runner_flags = types_of(Settings).keys() - option_types.keys()
+    for key in table:
+        if key in runner_flags:
+            advice = SET_BY_THE_SUITE.get(key, "Move it under flags.")
+            raise UsageError(f"{key} is a flag of `algoperf run`, not a key of a suite. {advice}")
     overrides.require_known(
         table, [*option_types, *overrides.KEYS, "description", "format_version"], "a suite"
     )
@@ -127,7 +136,7 @@ def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, A
     if values.get("frameworks"):
         values["frameworks"] = ",".join(_frameworks(values["frameworks"]))
     file_options = overrides.parse_fields(SuiteOptions, values, folder)
-    SuiteOptions(**file_options)
+    SuiteOptions(**file_options)  # Raises for a bad value, even one that a flag will replace.
     return file_options, overrides.from_table(table, folder)
 
 
@@ -143,8 +152,9 @@ def _names(value: Any) -> list[str]:
 
 def _frameworks(value: Any) -> list[str]:
     names = _names(value)
-    for name in (name for name in names or [""] if name not in FRAMEWORKS):
-        raise UsageError(f"frameworks cannot hold {name!r}; there are {', '.join(FRAMEWORKS)}.")
+    for name in names or [""]:
+        if name not in FRAMEWORKS:
+            raise UsageError(f"frameworks cannot hold {name!r}; there are {', '.join(FRAMEWORKS)}.")
     return names
 
 
@@ -184,7 +194,9 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
     table = {"path": item} if isinstance(item, str) else item
     if not isinstance(table, dict) or not isinstance(table.get("path", table.get("name")), str):
         raise UsageError(f"{axis} has {item!r:.60}, where a name or a path must be.")
-    keys = ["name", "path", "frameworks", *overrides.KEYS, *["workloads"] * (axis == "submissions")]
+    keys = ["name", "path", "frameworks", *overrides.KEYS]
+    if axis == "submissions":
+        keys.append("workloads")
     overrides.require_known(table, keys, f"an entry of {axis}")
     path = str(table.get("path", table.get("name")))
     if axis == "workloads":

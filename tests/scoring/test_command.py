@@ -26,7 +26,7 @@ def root(tmp_path):
 def test_the_references_files_have_its_columns(root, capsys):
     printed = command(capsys, "score", root, "--workloads=wmt,ogbg,fastmri")
     assert "30 2/3" in printed.out
-    assert "baseline: wmt" in printed.err
+    assert "baseline did not run wmt" in printed.err
     assert [list(row.values()) for row in read_csv(OUT / "scores.csv")] == [
         ["a", str(2 / 3)],
         ["baseline", str(133 / 594)],
@@ -121,7 +121,7 @@ def test_names_stay_text_in_files_and_on_the_terminal(tmp_path, capsys):
         (".", "holds no evals"),
         ("{root} --rules=2026", "0.5, 0.6, 1.0"),
         ("{root} --workloads=ogb", "Did you mean ogbg?"),
-        ("{root} --workloads=cifar", "The trials are of: fastmri, ogbg, wmt"),
+        ("{root} --workloads=cifar", "They have trials of fastmri, ogbg, wmt"),
         ("{root} --include_submissions=baselin", "Did you mean baseline?"),
         ("{root} --exclude_submissions=a,baseline", "nothing to score"),
         ("{root} --base=b", "There are: a, baseline"),
@@ -129,7 +129,7 @@ def test_names_stay_text_in_files_and_on_the_terminal(tmp_path, capsys):
         ("{root} --against=published --by=steps", "times only"),
         ("{root} --against=published --rules=1.0", "under rules 0.5"),
         ("{root} --replicates=10000000", "1,000,000"),
-        ("{root} --strict", "not whole"),
+        ("{root} --strict", "Complete them, or drop --strict"),
         ("{root} --output_dir=/dev/null/out", "--output_dir"),
     ],
 )

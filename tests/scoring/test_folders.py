@@ -66,7 +66,7 @@ def test_levels_that_could_be_read_two_ways_are_pointed_out(tmp_path):
     for name in ("sweep/run_1", "sweep/run_2"):
         timed(tmp_path / name, "ogbg", 5)
     assert "run_1, run_2 in sweep" in notes(scoring.score(tmp_path))
-    assert "taken as submissions" in notes(scoring.score(tmp_path / "sweep"))
+    assert "read as separate submissions" in notes(scoring.score(tmp_path / "sweep"))
 
 
 def test_one_stray_trial_does_not_change_the_rules(tmp_path):
@@ -75,7 +75,7 @@ def test_one_stray_trial_does_not_change_the_rules(tmp_path):
     timed(tmp_path / "b/study_0", "ogbg", 7)
     board = scoring.score(tmp_path)
     assert board.title.startswith("Rules 0.6")
-    assert "not recorded: b" in notes(board)
+    assert "b recorded no hardware" in notes(board)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +158,13 @@ def test_the_references_budget_tells_its_rules_and_mixtures_are_named(tmp_path):
     timed(tmp_path / "b/study_0", "ogbg", 7, meta_data_0=other, summary=summary)
     text = notes(scoring.score(tmp_path))
     for line in [
-        *("rules 0.6: a", "8 x V100: a", "8 x A100: b", "reference: a", "the data is fake: b"),
-        *("ogbg to 0.1, not 0.28098: b", "b/study_0/ogbg_jax/trial_1: running"),
+        "a ran under rules 0.6",
+        "a ran on 8 x V100",
+        "b ran on 8 x A100",
+        "a ran in the reference harness",
+        "b ran unofficially: the data is fake",
+        "b ran ogbg to a target of 0.1, but 0.28098 is scored",
+        "b/study_0/ogbg_jax/trial_1 has the status 'running'",
     ]:
         assert f"  - {line}\n" in text
 
@@ -178,7 +183,7 @@ def test_a_users_workload_has_one_target_from_its_records(tmp_path):
     own_workload(tmp_path, "b", 0.2)
     board = scoring.score(tmp_path)
     assert board.times == {"a": {"toy": 3}, "b": {"toy": 3}}
-    assert "all are held to 0.2" in notes(board)
+    assert "All are scored against the hardest, 0.2" in notes(board)
     own_workload(tmp_path, "c", 0.2, "loss")
     with pytest.raises(UsageError, match="different metrics"):
         scoring.score(tmp_path)
@@ -196,9 +201,8 @@ def test_a_development_workload_uses_its_records_or_else_the_rules(tmp_path):
 def test_an_unknown_workload_is_named_until_a_targets_file_gives_it_a_target(tmp_path):
     root = field(tmp_path / "logs", {"a": {"ogbg": 7, "ogbg_gelu": MISS}})
     trial(root / "a/study_0/toy_jax/trial_1", [(1, 9.0), (2, 0.5)], "loss")
-    assert "no target is known. --workload_targets can give one:\n  - toy" in notes(
-        scoring.score(root)
-    )
+    expected = "no target is known for them. You can give one in --workload_targets:\n  - toy"
+    assert expected in notes(scoring.score(root))
     targets = {
         "benchmark_version": "0.6",
         "base_workloads": ["toy", "ogbg"],
@@ -234,6 +238,6 @@ def test_our_own_trials_score_as_their_summaries_say(run):
 def test_a_miss_that_a_step_limit_made_is_pointed_out_unless_its_study_was_faster(run):
     flags = {"experiment_name": "nadamw/study_0", "num_tuning_trials": 2, "max_global_steps": 2}
     run(hparam_end_index=1, **flags)
-    assert "misses were ended by --max_global_steps" in notes(scoring.score(run.root))
+    assert "misses, but --max_global_steps ended them" in notes(scoring.score(run.root))
     trial(run.root / "nadamw/study_0/digits_pytorch/trial_2", [(9, 1.0)], "accuracy")
     assert "--max_global_steps" not in notes(scoring.score(run.root, by="steps"))

@@ -66,11 +66,8 @@ def test_uncertainty(board, expected):
     assert swap in board.swaps_without_each_entry()
     for entry, bootstrap in board.bootstrap().items():
         published = expected["bootstrap"]["submissions"][entry]
-        assert [
-            *bootstrap.score_interval,
-            bootstrap.p_first,
-            bootstrap.p_beats_next,
-        ] == pytest.approx(
+        measured = [*bootstrap.score_interval, bootstrap.p_first, bootstrap.p_beats_next]
+        assert measured == pytest.approx(
             [*published["ci95"], published["p_first"], published.get("p_beats_next")],
             abs=expected["bootstrap"]["tolerance"],
         )
@@ -78,9 +75,9 @@ def test_uncertainty(board, expected):
 
 def test_what_is_odd_about_them_is_said(board):
     text = logs.notes(board)
-    assert "lawa_ema scores 0.3434, not 0.3384" in text
-    assert "caspr_adaptive: criteo1tb, criteo1tb_embed_init, wmt_glu_tanh" in text
-    assert "lawa_ema on librispeech_deepspeech has 3" in text
+    assert "lawa_ema would score 0.3434 instead of 0.3384" in text
+    assert "caspr_adaptive did not run criteo1tb, criteo1tb_embed_init, wmt_glu_tanh" in text
+    assert "lawa_ema has evals in 3 studies of librispeech_deepspeech" in text
     assert "schedule_free_adamw/study_2 has trials that are in no workload's folder" in text
 
 

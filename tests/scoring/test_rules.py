@@ -45,7 +45,7 @@ def test_as_published_the_earliest_row_wins_and_then_the_smaller_time(tmp_path):
     timed(tmp_path / "a/study_1", "ogbg", 5)
     timed(tmp_path / "a/study_2", "ogbg", MISS)
     assert (time_of(tmp_path), time_of(tmp_path, procedure="written")) == (90, 80)
-    assert "a takes 80 on ogbg, not 90" in notes(scoring.score(tmp_path))
+    assert "a would get 80 s on ogbg instead of 90 s" in notes(scoring.score(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_a_workloads_time_is_the_median_over_studies(tmp_path, studies, median):
 def test_deleting_failed_studies_helps_only_as_published_and_is_pointed_out(tmp_path):
     board = scoring.score(field(tmp_path, {"a": {"ogbg": [7], "wmt": 7}}), workloads="ogbg,wmt")
     assert board.scores == {"a": 1}
-    assert "a on ogbg has 1, without study_1, study_2" in notes(board)
-    assert "a scores 0.5000, not 1.0000" in notes(board)
+    assert "a has evals in 1 study of ogbg, and none in study_1, study_2" in notes(board)
+    assert "a would score 0.5000 instead of 1.0000" in notes(board)
     assert time_of(tmp_path / "a" / "study_0", procedure="written") == MISS
 
 
@@ -104,9 +104,8 @@ def test_a_failed_variant_that_is_not_held_out_harms_nobody(tmp_path):
     board = scoring.score(field(tmp_path, {"a": {"ogbg": 5, "ogbg_gelu": MISS}, "b": {"ogbg": 5}}))
     assert board.scores == {"a": 1 / 9, "b": 1 / 9}
     assert board.ranks == {"a": 1, "b": 1}
-    assert "do not count towards the score. --workloads can name them:\n  - ogbg_gelu" in notes(
-        board
-    )
+    expected = "count towards the scores. To score them, name them in --workloads:\n  - ogbg_gelu"
+    assert f"do not {expected}" in notes(board)
 
 
 def test_the_qualification_set_scores_under_any_rules(tmp_path):
@@ -124,9 +123,9 @@ def test_strict_wants_the_versions_own_counts(tmp_path):
     assert scoring.score(tmp_path, rules="0.5", **options).scores == {"a": 1}
     with pytest.raises(UsageError, match="ask for 3 studies"):
         scoring.score(tmp_path, rules="0.6", **options)
-    with pytest.raises(UsageError, match="has 5, an advantage"):
+    with pytest.raises(UsageError, match=r"a ran 5 trials in study_0 .* the rules allow 1"):
         scoring.score(tmp_path, rules="0.5", self_tuning_ruleset=True, **options)
-    with pytest.raises(UsageError, match="Not run"):
+    with pytest.raises(UsageError, match="These logs have no trials of criteo1tb"):
         scoring.score(tmp_path, rules="0.5", strict=True)
 
 

@@ -37,10 +37,8 @@ def test_the_target_is_the_median_of_the_best_points_reruns_with_a_third_more_ti
 
     bench.path, bench.root = bench.root / "calibrated.yaml", bench.folder / "next"
     for job_flags in bench.flags().values():
-        assert (json.loads(job_flags["workload_config"]), job_flags["max_global_steps"]) == (
-            settings,
-            "40",
-        )
+        assert json.loads(job_flags["workload_config"]) == settings
+        assert job_flags["max_global_steps"] == "40"
         assert job_flags["submission_path"] == str(bench.submission)
 
 

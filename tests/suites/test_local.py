@@ -120,5 +120,7 @@ def test_a_passed_time_limit_fails_functional_by_name(bench):
     bench.path = "functional"
     more = "--workloads=imagenet_vit", "--frameworks=pytorch", "--max_global_steps=1000000"
     printed = bench.run(*more, "--time_limit=1s", expect=1).out
-    assert "imagenet_vit_pytorch/trial_1: time_limit: it passed the time limit of 1s" in printed
+    assert (
+        "imagenet_vit_pytorch/trial_1: time_limit: the job exceeded its time limit of 1s" in printed
+    )
     assert 'failures="1"' in (bench.root / "_suite/junit.xml").read_text()

@@ -59,8 +59,10 @@ def profile(board: Board) -> Chart:
         y = np.repeat(np.arange(len(finite) + 1) / len(ratios), 2)
         start = 2 * finite.count(1)
         series.append(Series(entry=number, label=entry, x=x[start:], y=y[start:]))
-    x_axis = Axis(f"τ: {board.options.by} to target, over the best", 1, profiles.MAX_RATIO)
-    y_axis = Axis("share of workloads within τ", -0.02, 1.02)
+    x_axis = Axis(
+        f"τ: {board.options.by} to target, as a multiple of the best entry's", 1, profiles.MAX_RATIO
+    )
+    y_axis = Axis("share of workloads within τ of the best", -0.02, 1.02)
     return Chart(title="", x=x_axis, y=y_axis, series=series[::-1])
 
 
@@ -139,7 +141,7 @@ def _curve_chart(
         values = np.where(np.isfinite(y), y, np.nan)[rows]
         series.append(Series(entry=number, label=label, x=x[rows], y=values, faint=faint))
         if hit is not None and not faint:
-            label = f"{label}: target at {format_time(x[hit])}"
+            label = f"{label}: reached the target at {format_time(x[hit])}"
             dots.append(Dot(entry=number, label=label, x=x[hit], y=y[hit]))
     longest = max(float(line.x.max()) for line in series)
     y_range = _near_the_target(target, [outcome.curve for _, outcome, _ in drawn_trials])

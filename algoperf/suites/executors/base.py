@@ -72,7 +72,8 @@ class Executor(abc.ABC):
                 [python, "-c", _PRINT_MISSING_PACKAGES, *sorted(packages)]
             ).split():
                 raise UsageError(
-                    f"{python} lacks {' and '.join(missing_packages)}. Install that, pass other "
+                    f"{python} lacks {' and '.join(missing_packages)}. Install it there, pass "
+                    "other "
                     "--frameworks, or name another interpreter in --python or --xla_python."
                 )
 

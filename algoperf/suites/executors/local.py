@@ -53,8 +53,9 @@ class Local(Executor):
         slot, cores, gpus = self._slots[0], len(_cores()), len(_gpus())
         if len(slot.cores) > cores or len(slot.gpus) > gpus:
             raise UsageError(
-                f"A job needs {len(slot.cores)} core(s) and {len(slot.gpus)} GPU(s), and there are "
-                f"{cores} and {gpus} here. Pass another --hardware, --cores, --gpus or --executor."
+                f"Each job needs {len(slot.cores)} core(s) and {len(slot.gpus)} GPU(s), but this "
+                f"machine has {cores} core(s) and {gpus} GPU(s). Pass another --hardware, "
+                "--cores, --gpus or --executor."
             )
         super().check(jobs)
 
@@ -150,7 +151,10 @@ def _identity(process: psutil.Process) -> tuple[str, int, int]:
 def _process(handle: str) -> psutil.Process | None:
     host, pid, recorded_start = handle.split()[:3]
     if host != socket.gethostname():
-        message = "Some jobs were started on %s. If they still run, only that machine can tell."
+        message = (
+            "Some jobs were started on the machine %s. They cannot be seen from here, so they are "
+            "treated as ended. Check there that they are not still running."
+        )
         logging.log_first_n(logging.WARNING, message, 1, host)
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(int(pid))

@@ -173,7 +173,10 @@ class SlurmCommand:
 
         restarts, signals = int(os.environ.get("SLURM_RESTART_COUNT", 0)), []
         if restarts > self._max_restarts:
-            raise SystemExit(f"error: Slurm has restarted it {restarts} times; see max_restarts.")
+            raise SystemExit(
+                f"error: Slurm has restarted this job {restarts} times, which is more than "
+                "--max_restarts allows."
+            )
         run = subprocess.Popen(self._command, stdin=subprocess.DEVNULL)
 
         # submitit's own handlers would ignore SIGTERM, and requeue before a checkpoint is whole.

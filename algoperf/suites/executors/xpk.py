@@ -54,20 +54,25 @@ class Xpk(Executor):
     def describe(self, jobs: Sequence[Job]) -> str:
         options = self.options
         absent = [name for name in _REQUIRED_OPTIONS if not getattr(options, name)]
-        if absent := absent + ["docker_image"] * (not self._image):
+        if not self._image:
+            absent.append("docker_image")
+        if absent:
             raise UsageError(
                 f"--executor=xpk needs --{', --'.join(absent)}, on the command line or in the "
-                "suite. --hardware=v4-8 and the like also give a tpu_type."
+                "suite. A preset such as --hardware=v4-8 also sets --tpu_type."
             )
         if options.use_pathways and (others := {job.framework for job in jobs} - {"jax"}):
             raise UsageError(f"Pathways runs only JAX, not {min(others)}. Pass --frameworks=jax.")
-        self._create(jobs[0])
-        how = "under Pathways " * options.use_pathways
+        self._create(jobs[0])  # Building a command checks the options that go into it.
+        how = "under Pathways " if options.use_pathways else ""
         tpus = f"{options.num_slices} x {options.tpu_type}"
         return f"on {options.cluster} {how}through XPK, each on {tpus}"
 
     def check(self, jobs: Sequence[Job]) -> None:
-        require_program(self.options.xpk_path, "Install xpk apart, and pass it as --xpk_path.")
+        require_program(
+            self.options.xpk_path,
+            "Install xpk in an environment of its own, and pass its path in --xpk_path.",
+        )
         is_mounted = "--storage" in (self.options.xpk_args or "") and not self.options.use_pathways
         if not (client.is_url(jobs[0].flags["experiment_dir"]) or is_mounted):
             raise UsageError(
@@ -119,8 +124,11 @@ class Xpk(Executor):
     def _xla_flags(self) -> str | None:
         """XPK writes each word into its manifest as it is."""
         words = (self.options.xla_flags or "").split()
-        for word in (w for w in words if not re.fullmatch(r"--\w+(=[\w.,/=+:-]*\w)?", w, re.ASCII)):
-            raise UsageError(f"xla_flags has {word!r}, but takes only plain --name=value words.")
+        for word in words:
+            if not re.fullmatch(r"--\w+(=[\w.,/=+:-]*\w)?", word, re.ASCII):
+                raise UsageError(
+                    f"xla_flags has {word!r}, but takes only plain --name=value words."
+                )
         return " ".join(words) or None
 
     def _xpk(self, verb: str, **flags: object) -> list[str]:
@@ -144,10 +152,8 @@ class Xpk(Executor):
         header = next((row for row in rows if "Status" in row), None)
         if header is None:
             raise OSError(f"`xpk workload list` printed no table:\n{output[-500:]}")
-        column, states = (
-            header.index("Status"),
-            {"Finished": JobState.ENDED, "Admitted": JobState.RUNNING},
-        )
+        column = header.index("Status")
+        states = {"Finished": JobState.ENDED, "Admitted": JobState.RUNNING}
         return {
             row[0]: states.get(row[column], JobState.QUEUED) for row in rows if len(row) > column
         }
@@ -174,7 +180,10 @@ class Xpk(Executor):
             verb_flags.get("proxy_server_image"),
         ):
             if image and not re.fullmatch(r"[\w.:/@-]+", str(image), re.ASCII):
-                raise UsageError(f"{image!r} cannot be the name of an image.")
+                raise UsageError(
+                    f"{image!r} is not a valid name for a container image. Use only letters, "
+                    "digits and .:/@-_"
+                )
         try:
             extra_arguments = shlex.split(options.xpk_args or "")
         except ValueError as error:
