@@ -1,4 +1,7 @@
-"""`algoperf calibrate`."""
+"""`algoperf calibrate` measures targets and time budgets for workloads on this hardware.
+
+It runs two suites, the tuning and the reruns. suites/calibration.py has the method.
+"""
 
 import shlex
 import sys
@@ -30,6 +33,8 @@ _DEFAULT_OPTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The flags of `algoperf calibrate`."""
+
     suite: str | None = flag(
         None,
         "SUITE: the suite whose workloads to calibrate, as a file or a built-in name.",
@@ -54,6 +59,7 @@ class Settings:
     flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
 
     def load(self, **options: Any) -> Suite:
+        """Returns the named suite, or a suite for --workload, with `options` applied."""
         shorthands = {"workloads": self.workload, "frameworks": self.framework}
         options |= {name: value for name, value in shorthands.items() if value}
         if self.suite:
@@ -68,6 +74,7 @@ class Settings:
 def main(settings: Settings) -> int:
     console.set_up_logging()
     suite, root = settings.load(**{**_DEFAULT_OPTIONS, **settings.options}), settings.experiment_dir
+    # The suite that is written at the end keeps its own submissions, trials and studies.
     original_suite = settings.load(
         **{k: v for k, v in settings.options.items() if k not in _DEFAULT_OPTIONS}
     )

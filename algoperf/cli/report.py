@@ -1,4 +1,4 @@
-"""`algoperf report`."""
+"""`algoperf report` does what `algoperf score` does, and also writes a page and figures."""
 
 from algoperf.cli.score import Settings, score_and_save, show
 from algoperf.errors import DONE

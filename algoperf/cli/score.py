@@ -1,4 +1,4 @@
-"""`algoperf score`."""
+"""`algoperf score` ranks the submissions in a folder, prints tables and writes CSV files."""
 
 import dataclasses
 import sys
@@ -20,6 +20,8 @@ _DETAILS_SHOWN = 6
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ScoringOptions):
+    """The flags of `algoperf score` and `algoperf report`."""
+
     submission_directory: Path | str | None = flag(
         None,
         "DIR: the folder of results to score. It may hold one trial or many submissions, and may "
@@ -74,6 +76,7 @@ class Settings(ScoringOptions):
 
     @property
     def source(self) -> Path | str:
+        """Returns what to score: a file of saved results if one is named, or else DIR."""
         name = self.load_results_from_filename
         if saved := self.results_txt or (name and self.output_dir / name):
             require_file(saved, "The file of saved results")
@@ -90,6 +93,7 @@ def main(settings: Settings) -> int:
 
 
 def score_and_save(settings: Settings) -> Standings:
+    """Scores the results, and writes the result files to --output_dir."""
     folder = settings.output_dir
     require_writable(folder, "--output_dir")
     options = {
@@ -97,7 +101,7 @@ def score_and_save(settings: Settings) -> Standings:
     }
     board = scoring.score(settings.source, **options)
     if settings.comparison:
-        board.entry(settings.comparison)
+        board.entry(settings.comparison)  # Refuses an unknown name before anything is written.
     standings = standings_of(board, settings.base, settings.replicates, settings.seed)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -109,7 +113,10 @@ def score_and_save(settings: Settings) -> Standings:
 
 
 def show(standings: Standings, settings: Settings, closing_line: str) -> None:
-    """The notes come first, so that the leaderboard is what stays on the screen."""
+    """Prints the notes to standard error, and then the tables or JSON to standard output.
+
+    The notes come first, so that the leaderboard is what stays on the screen.
+    """
     where_the_rest_is = f", listed in {settings.output_dir / outputs.NOTES_FILE}"
     print(standings.notes.as_text(_DETAILS_SHOWN, where_the_rest_is), file=sys.stderr, flush=True)
     if settings.json:
@@ -137,6 +144,7 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
 
 
 def _print_speedup(standings: Standings, entry: str) -> None:
+    """Prints one entry's time beside the base entry's on each workload, and the mean ratio."""
     speedup = standings.board.speedups(standings.base)[entry]
     console.print_table(
         f"{entry} against {standings.base}",

@@ -1,4 +1,4 @@
-"""`algoperf suite cancel`."""
+"""`algoperf suite cancel` stops a suite's jobs, and any `suite run` that is driving them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`algoperf suite run`."""
+"""`algoperf suite run` runs a suite's jobs, checks its expectations and writes a report."""
 
 import collections
 import contextlib
@@ -31,6 +31,8 @@ from algoperf.suites.suite import load_suite
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The flags of `algoperf suite run`."""
+
     suite: str = flag(
         REQUIRED,
         "SUITE: the suite to run, as a TOML or YAML file, or a built-in name from `algoperf list`.",
@@ -91,6 +93,7 @@ def main(settings: Settings) -> int:
 
 
 def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
+    """Prints the plan, runs the jobs, and returns the verdicts, or None if it was stopped."""
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         _print_plan(suite_run)
     stop = StopRequest()
@@ -110,6 +113,7 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
 
 
 def print_dry_run(suite_run: SuiteRun, as_json: bool) -> None:
+    """Prints the plan, and the command of each job that has not finished."""
     commands = {job.name: suite_run.executor.command(job) for job in suite_run.unfinished_jobs}
     if as_json:
         budgets, limits = suite_run.worst_case_hours()
@@ -121,6 +125,7 @@ def print_dry_run(suite_run: SuiteRun, as_json: bool) -> None:
 
 
 def _print_plan(suite_run: SuiteRun) -> None:
+    """Prints a row for each workload, where the jobs will run, and their worst-case cost."""
     suite, unfinished = suite_run.suite, suite_run.unfinished_jobs
     unfinished_counts = collections.Counter(job.workload for job in unfinished)
     rows = []
@@ -161,6 +166,7 @@ def _describe_worst_case(budget_hours: float | None, time_limit_hours: float | N
 
 
 def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
+    """Scores this suite's trials and writes their report, or returns None if it cannot."""
     from algoperf.scoring import report
 
     jobs, folder = suite_run.jobs, suite_run.output.report
@@ -170,7 +176,7 @@ def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
     suite_rules = rules.load(jobs[0].settings.rules)
     workloads = list(dict.fromkeys(job.workload for job in jobs))
     if set(workloads) == {*suite_rules.base_workloads, *suite_rules.held_out_workloads}:
-        workloads = []
+        workloads = []  # Naming them would add a note that these are not benchmark scores.
     known_workloads = {*suite_rules.workloads, *(job.workload for job in evaluated)}
     with linked_trials(suite_run.experiment_dir, (job.name for job in jobs)) as trials:
         settings = score.Settings(
@@ -192,6 +198,7 @@ def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
 
 
 def print_verdicts(suite_run: SuiteRun, verdicts: Sequence[Verdict]) -> None:
+    """Prints each failed check, the reasons for skipped ones, and the totals."""
     records = SuiteState.read(suite_run.experiment_dir).jobs
     for verdict in verdicts:
         if verdict.outcome != "failed":

@@ -1,4 +1,4 @@
-"""`algoperf suite status`."""
+"""`algoperf suite status` shows the state of each job of a suite."""
 
 import collections
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from algoperf.suites.state import JobRecord, SuiteState
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The flags of `algoperf suite status` and `algoperf suite cancel`."""
+
     place: Path | str | None = flag(
         None,
         "DIR: the folder or URL that the suite was run with as its --experiment_dir.",
@@ -58,6 +60,7 @@ def main(settings: Settings) -> int:
 
 
 def _job_status(record: JobRecord, state: JobState | None, result: JobResult) -> dict[str, Any]:
+    """Returns a job's row, from its record, its executor's answer and its trial's files."""
     summary, remark = result.summary, record.failure
     if state in (JobState.QUEUED, JobState.RUNNING):
         name = str(state)

@@ -1,4 +1,4 @@
-"""The presets of --hardware. Their figures are in hardware.toml."""
+"""Reads the presets of --hardware from hardware.toml."""
 
 import tomllib
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Devices:
 
     model: str
     count: int
-    memory_gib: float  # Of each.
+    memory_gib: float  # The memory that a program can use on each device.
     compute_capability: int | None = None  # The major version, for an NVIDIA GPU.
 
     @property
@@ -26,6 +26,7 @@ class Devices:
 
 
 def presets() -> dict[str, dict[str, Any]]:
+    """Returns each preset's table, by the preset's name."""
     return tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
 
 

@@ -1,8 +1,11 @@
-"""Scores folders of trials, ours or the reference's. It needs no framework. See docs/scoring.md.
+"""Scores folders of trials, whether algoperf or MLCommons' reference harness wrote them.
 
-board = scoring.score("experiments", rules="0.5")
-board.scores, board.times, board.bootstrap()
-scoring.write_report(board, "report")
+`score` reads the trials and returns a `Board`, and `write_report` turns a board into a web page.
+Neither needs PyTorch or JAX. docs/scoring.md explains how a score is made.
+
+The modules follow the steps: `logs` reads the trials, `benchmark` decides which workloads count,
+`times` finds each time to target, `profiles` turns times into scores, `uncertainty` adds error
+bars, and `audit` writes the notes.
 """
 
 import contextlib
@@ -24,7 +27,36 @@ __all__ = ["Board", "score", "write_report"]
 
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
-    """Scores a folder, a URL or saved results. The keywords are flags of `algoperf score`."""
+    r"""Scores the trials in a folder, and returns their leaderboard.
+
+    Args:
+        source: A folder of results at any level from one trial up, its gs:// or s3:// URL, or a
+            file that `algoperf score --save_results_to_filename` wrote.
+        **options: Flags of `algoperf score`, without their dashes: `rules`, `procedure`, `by`,
+            `integral`, `workloads`, `held_out`, `workload_targets`, `include_submissions`,
+            `exclude_submissions`, `self_tuning_ruleset`, `against` and `strict`.
+
+    Raises:
+        algoperf.errors.UsageError: If an option is bad, or the logs cannot be scored.
+
+    Example:
+        Two submissions reach the target accuracy on `digits`, one in half the time of the other.
+        In a log, the column `score` is the submission time in seconds.
+
+        >>> import pathlib, tempfile
+        >>> from algoperf import scoring
+        >>> with tempfile.TemporaryDirectory() as results:
+        ...     for name, seconds in (("fast", 2), ("slow", 4)):
+        ...         trial = pathlib.Path(results, name, "study_0/digits_jax/trial_1")
+        ...         trial.mkdir(parents=True)
+        ...         log = f"global_step,score,validation/accuracy\n100,{seconds},0.985\n"
+        ...         _ = (trial / "eval_measurements.csv").write_text(log)
+        ...     board = scoring.score(results)
+        >>> board.times
+        {'fast': {'digits': 2.0}, 'slow': {'digits': 4.0}}
+        >>> {entry: round(score, 2) for entry, score in board.scores.items()}
+        {'fast': 1.0, 'slow': 0.67}
+    """
     scoring_options, notes = ScoringOptions(**options), Notes()
     with bucket_store.on_disk(source) as folder, _gc_paused():
         trials = logs.gather(folder, scoring_options, notes)
@@ -51,7 +83,28 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
 
 
 def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool = True) -> Path:
-    """Writes the report, its figures and its tables, and returns the path of the page."""
+    r"""Writes a board's report, and returns the path of its page, report.html.
+
+    Beside the page go the leaderboard and the times to target, as Markdown and LaTeX tables.
+
+    Args:
+        board: A leaderboard from `score`.
+        folder: The folder to write to. It is created if it does not exist.
+        figures: Whether to also save each chart as PDF and PNG, in the subfolder `figures`.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from algoperf import scoring
+        >>> with tempfile.TemporaryDirectory() as results:
+        ...     trial = pathlib.Path(results, "adamw/study_0/digits_jax/trial_1")
+        ...     trial.mkdir(parents=True)
+        ...     log = "global_step,score,validation/accuracy\n100,2,0.985\n"
+        ...     _ = (trial / "eval_measurements.csv").write_text(log)
+        ...     board = scoring.score(results)
+        ...     page = scoring.write_report(board, f"{results}/report", figures=False)
+        ...     page.name, page.with_name("leaderboard.tex").exists()
+        ('report.html', True)
+    """
     from algoperf.scoring import report
 
     return report.write(standings_of(board), Path(folder).expanduser(), figures=figures)
@@ -59,7 +112,11 @@ def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool 
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Reading makes no cycles, and walking all trials again and again is worse than linear."""
+    """Turns Python's garbage collector off while the logs are read.
+
+    Reading creates no reference cycles, and the collector would walk all trials again and again, so
+    that the time would grow faster than their number.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

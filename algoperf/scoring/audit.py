@@ -1,4 +1,4 @@
-"""Finds what is missing from the logs, what does not belong together, and what could mislead."""
+"""Writes the notes on a board: what its logs lack, what they mix, and what could mislead."""
 
 import collections
 import math
@@ -27,7 +27,10 @@ _EARLY_END_SHARE = 0.75
 
 
 def audit(board: Board) -> None:
-    """Adds to the board's notes, the gravest first."""
+    """Adds all notes about the logs to the board, the most serious first.
+
+    Under --strict, it raises UsageError if workloads, studies or trials are missing or extra.
+    """
     scored = set(board.benchmark.scored)
     trials = [trial for trial in board.trials if trial.place.workload in scored]
     evaluated = [trial for trial in trials if trial.curve is not None]
@@ -73,6 +76,7 @@ def _sentences_by_fact(
 
 
 def _note_other_rules(board: Board, trials: list[TrialLog]) -> None:
+    """Notes signs that the trials ran under other rules or targets than those scored."""
     benchmark, version = board.benchmark, board.benchmark.rules.version
     old_variants = set(rules.load("0.5").held_out_workloads)
     workloads_run = {trial.place.workload for trial in board.trials}
@@ -157,6 +161,7 @@ def _note_mixtures(trials: list[TrialLog], notes: Notes) -> None:
 
 
 def _note_doubtful_trials(board: Board, trials: list[TrialLog]) -> None:
+    """Notes trials that are unfinished or damaged, or whose hit or miss is in doubt."""
     notes = board.notes
     folders_by_doubt = collections.defaultdict(list)
     for trial in trials:
@@ -185,6 +190,7 @@ def _note_doubtful_trials(board: Board, trials: list[TrialLog]) -> None:
 
 
 def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
+    """Yields the heading of a note for each reason to doubt this trial's hit or miss."""
     if (curve := trial.curve) is None or not len(curve.seconds):
         return
     targets = board.benchmark.targets[trial.place.workload]
@@ -210,6 +216,7 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
             "such a time is worse than a miss. Check that --rules and --self_tuning_ruleset fit "
             "these logs:"
         )
+    # Rounding a huge value from a diverged trial could overflow, so those are left out.
     values = curve.validation[np.abs(curve.validation) < 1e9]
     decimals = len(repr(target.value).partition(".")[2])
     if decimals > 1 and (values.round(decimals - 1) == values).all():
@@ -230,6 +237,7 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
 
 
 def _note_other_procedure(board: Board) -> None:
+    """Notes each score and time that the other --procedure would change."""
     procedure = "written" if board.options.procedure == "published" else "published"
     cells = times.times_to_target(board.trials, board.benchmark, board.options.by, procedure)
     other_board = replace(board, cells=board.cells | cells)
@@ -258,6 +266,7 @@ def _note_other_procedure(board: Board) -> None:
 
 
 def _note_steps(board: Board) -> None:
+    """Notes that steps are unofficial, and names entries with suspiciously few of them."""
     board.notes.add(
         "These scores count steps, so they are unofficial: the benchmark counts seconds. A step "
         "is one call of update_params, whatever its batch size or cost."

@@ -1,4 +1,4 @@
-"""Which rules apply, and which workloads count."""
+"""Decides which version of the rules applies, and which workloads count for a score."""
 
 import collections
 from collections.abc import Collection, Sequence
@@ -16,22 +16,29 @@ from algoperf.scoring.targets import WorkloadTargets
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """The rules, workloads and targets that a leaderboard is scored by."""
+
     rules: rules.Rules
-    base: list[str]  # A score is a mean over these, whoever ran them.
-    held_out: dict[str, str]  # Each held-out variant's base.
-    targets: dict[str, WorkloadTargets]  # Also of workloads that were run but do not count.
+    base: list[str]  # A score averages over these workloads, whether or not an entry ran them.
+    held_out: dict[str, str]  # Maps each held-out variant to its base workload.
+    targets: dict[str, WorkloadTargets]  # This also has workloads that do not count.
 
     @property
     def scored(self) -> list[str]:
+        """Returns every workload that affects a score: the base ones and the held-out ones."""
         return sorted([*self.base, *self.held_out])
 
     def budget_sec(self, workload: str, ruleset: str | None) -> float | None:
+        """Returns the time that a trial may use under a tuning ruleset, or None if unknown."""
         budget = self.targets[workload].budget_sec
         return budget and self.rules.budget_factor(ruleset) * budget
 
 
 def versions_of(trial: TrialLog) -> list[str]:
-    """The rules that it may have run under. The reference records no version, but a budget."""
+    """Returns the versions of the rules that a trial may have run under.
+
+    The reference records no version, so its trials are recognised by the budget that they record.
+    """
     if trial.facts.rules:
         return [trial.facts.rules]
     name, budget = trial.place.workload, trial.facts.budget_sec
@@ -95,7 +102,7 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
 
 
 def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str:
-    """The one that most trials' records fit. Among equals it is the newest."""
+    """Returns the version of the rules that fits the most trials, or the newest in a tie."""
     if options.against or targets.is_for_rules_05(options.workload_targets):
         return "0.5"
     evaluated = [trial for trial in trials if trial.facts.has_evals]
@@ -111,6 +118,7 @@ def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str
 
 
 def _base_of(variant: str, base: list[str]) -> str:
+    """Returns the longest of the base workloads' names that the variant's name starts with."""
     candidates = [name for name in base if variant.startswith(f"{name}_")]
     if not candidates:
         raise UsageError(
@@ -127,7 +135,10 @@ def _requested_workloads(
     workloads_run: Collection[str],
     notes: Notes,
 ) -> tuple[list[str], dict[str, str]]:
-    """A base brings its held-out variant along. Any other variant counts in its own right."""
+    """Returns the base and the held-out workloads for the names in --workloads.
+
+    A base workload brings its held-out variant along. Any other variant counts as a base itself.
+    """
     requested = [
         n if n in known_workloads else n.removesuffix("_jax").removesuffix("_pytorch")
         for n in requested
@@ -151,6 +162,7 @@ def _requested_workloads(
 
 
 def _fall_back_to_workloads_run(names: Collection[str], notes: Notes) -> list[str]:
+    """Returns the workloads that were run as the base ones, and notes that it did so."""
     if not names:
         raise UsageError(
             "No target is known for any workload that was run. Give targets in --workload_targets; "

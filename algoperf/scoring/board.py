@@ -1,4 +1,4 @@
-"""A leaderboard, and all that can be asked of it."""
+"""Defines `Board`, the leaderboard that `scoring.score` returns."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,7 +19,40 @@ from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, MAX_REPLICATES
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Board:
-    """docs/scoring.md lists its public members. Each mapping has the entries best first."""
+    r"""A leaderboard: each entry's score, the times behind it, and how certain it is.
+
+    Get one from `scoring.score`. An *entry* is a submission on the leaderboard. Each mapping lists
+    the best entry first. Times are in seconds, or in steps under `by="steps"`. A *miss*, which is
+    a failure to reach the target, is `math.inf`.
+
+    The public members are `entries`, `scores`, `ranks`, `times`, `study_times`, `ratios`,
+    `profiles`, `notes`, `bootstrap`, `without_each_workload`, `swaps_without_each_entry` and
+    `speedups`.
+
+    Attributes:
+        notes: Warnings about the scores, such as missing or unofficial trials. Read them before
+            you trust a score. It is a list in which each note has a `text`, and a tuple of
+            `details` that name the trials or entries. `notes.as_text()` formats them all.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from algoperf import scoring
+        >>> with tempfile.TemporaryDirectory() as results:
+        ...     for name, seconds in (("baseline", 4), ("mine", 3)):
+        ...         trial = pathlib.Path(results, name, "study_0/digits_jax/trial_1")
+        ...         trial.mkdir(parents=True)
+        ...         log = f"global_step,score,validation/accuracy\n100,{seconds},0.985\n"
+        ...         _ = (trial / "eval_measurements.csv").write_text(log)
+        ...     board = scoring.score(results)
+        >>> board.ranks
+        {'mine': 1, 'baseline': 2}
+        >>> round(board.speedups(base="baseline")["mine"].time_ratio, 2)
+        0.75
+        >>> board.bootstrap(replicates=100)["mine"].p_first
+        1.0
+        >>> board.notes[-1].details[-1]
+        'mine has evals only for trial 1 in study_0 of digits'
+    """
 
     options: ScoringOptions
     benchmark: Benchmark
@@ -32,6 +65,7 @@ class Board:
 
     @property
     def title(self) -> str:
+        """Returns a heading that names the rules, the procedure, the measure and the workloads."""
         count = len(self.benchmark.base)
         workloads = self.benchmark.base[0] if count == 1 else f"{count} workloads"
         return (
@@ -46,6 +80,7 @@ class Board:
 
     @cached_property
     def scores(self) -> dict[str, float]:
+        """Each entry's score, from 0 to 1."""
         names = sorted(
             {trial.place.submission for trial in self.trials} | {entry for entry, _ in self.cells}
         )
@@ -54,15 +89,21 @@ class Board:
 
     @property
     def entries(self) -> list[str]:
+        """The names of the entries, best first."""
         return list(self.scores)
 
     @property
     def ranks(self) -> dict[str, int]:
+        """Each entry's rank, from 1. Entries with equal scores share a rank."""
         return self._by_entry(profiles.ranks(np.array(list(self.scores.values()))))
 
     @property
     def times(self) -> dict[str, dict[str, float]]:
-        """Medians over studies, before any elimination. A workload that was not run is absent."""
+        """Each entry's time to target on each workload, as the median over its studies.
+
+        These are the times before the rules eliminate slow ones. A workload that an entry did not
+        run is absent.
+        """
         return {
             entry: {workload: cell.time for workload, cell in self.cells_of(entry).items()}
             for entry in self.scores
@@ -70,6 +111,7 @@ class Board:
 
     @property
     def study_times(self) -> dict[str, dict[str, dict[str, float]]]:
+        """The time of each study's best trial, by entry, workload and study."""
         return {
             entry: {
                 workload: {name: study.time for name, study in cell.studies.items()}
@@ -80,21 +122,36 @@ class Board:
 
     @cached_property
     def ratios(self) -> dict[str, dict[str, float]]:
-        """To the best time on each base workload, after the eliminations."""
+        """Each entry's time on each base workload, divided by the best entry's.
+
+        A time that the rules eliminate has an infinite ratio, as a miss has.
+        """
         rows = self._by_entry(self.scorer.ratios(self._times(self.entries)))
         return {entry: dict(zip(self.scorer.base, row, strict=True)) for entry, row in rows.items()}
 
     @property
     def profiles(self) -> dict[str, list[float]]:
-        """At each of `profiles.TAUS`."""
+        """Each entry's performance profile, at each τ in `numpy.linspace(1, 4, 100)`.
+
+        The profile at τ is the share of workloads on which the entry's ratio is at most τ.
+        """
         return self._by_entry(profiles.profile(self.scorer.ratios(self._times(self.entries))))
 
     def cells_of(self, entry: str) -> dict[str, Cell]:
+        """Returns an entry's results on the scored workloads that it ran."""
         return {w: self.cells[entry, w] for w in self.scorer.workloads if (entry, w) in self.cells}
 
     def bootstrap(
         self, replicates: int = DEFAULT_REPLICATES, seed: int = 0
     ) -> dict[str, uncertainty.Bootstrap]:
+        """Returns each entry's error bars, from scoring resampled studies again and again.
+
+        Each result has `score_interval`, `rank_interval`, `p_first` and `p_beats_next`.
+
+        Args:
+            replicates: How many times to resample, from 1 to 1,000,000.
+            seed: The seed of the resampling.
+        """
         if not 0 < replicates <= MAX_REPLICATES:
             raise UsageError(
                 f"The bootstrap takes 1 to {MAX_REPLICATES:,} replicates, not {replicates}."
@@ -106,12 +163,16 @@ class Board:
         return uncertainty.bootstrap(studies, self.scorer, replicates, seed)
 
     def without_each_workload(self) -> dict[str, dict[str, float]]:
-        """The scores with each base workload left out."""
+        """Returns, for each base workload, the scores with that workload left out."""
         dropped = uncertainty.without_each_workload(self._times(self.entries), self.scorer)
         return {workload: self._by_entry(scores) for workload, scores in dropped.items()}
 
     def swaps_without_each_entry(self) -> list[tuple[str, str, str]]:
-        """(left out, overtaken, overtaker), since a score depends on who else has entered."""
+        """Returns the pairs of entries whose order depends on a third entry being present.
+
+        Each is a triple of names, `(left out, overtaken, overtaker)`. Such swaps can happen because
+        a score is relative to the best time on each workload.
+        """
         names = self.entries
         swaps = uncertainty.swaps_without_each_entry(self._times(names), self.scorer)
         return [
@@ -120,17 +181,30 @@ class Board:
         ]
 
     def baseline(self, name: str | None = None) -> str:
-        """The named entry, or else one that is named like a baseline, or else the leader."""
+        """Returns the entry that speed-ups are measured against.
+
+        That is `name` if it is given, or else an entry named like a baseline, or else the leader.
+        """
         baselines = (baseline for baseline in speedups.USUAL_BASELINES if baseline in self.scores)
         return self.entry(name) if name else next(baselines, self.entries[0])
 
     def entry(self, name: str) -> str:
+        """Returns `name` if it is an entry, and otherwise raises UsageError with a hint."""
         if name not in self.scores:
             hint = did_you_mean(name, self.scores) or f" There are: {', '.join(self.scores)}."
             raise UsageError(f"There is no submission {name!r}.{hint}")
         return name
 
     def speedups(self, base: str | None = None) -> dict[str, speedups.Speedup]:
+        """Returns each entry's speed-up over a base entry.
+
+        Each result has `time_ratio`, the geometric mean of the entry's time divided by the base's,
+        and `times`, the pair of times on each workload.
+
+        Args:
+            base: The entry to compare with. By default it is the one named
+                `prize_qualification_baseline`, `baseline` or `nadamw`, or else the leader.
+        """
         rulesets = {trial.place.submission: trial.ruleset for trial in self.trials if trial.ruleset}
 
         def budget_of(entry: str, workload: str) -> float | None:
@@ -144,8 +218,10 @@ class Board:
         }
 
     def _times(self, names: list[str]) -> np.ndarray:
+        """Returns the times as an array of [entry, workload], with a miss for one not run."""
         cells = ([self.cells.get((name, w)) for w in self.scorer.workloads] for name in names)
         return np.array([[cell.time if cell else math.inf for cell in row] for row in cells])
 
     def _by_entry(self, values: np.ndarray) -> dict[str, Any]:
+        """Labels the rows of an array with the entries' names, best first."""
         return dict(zip(self.scores, values.tolist(), strict=True))

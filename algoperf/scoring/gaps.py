@@ -1,4 +1,4 @@
-"""The workloads, studies and trials that the rules ask for and the logs lack."""
+"""Compares the workloads, studies and trials in the logs with those that the rules ask for."""
 
 import re
 
@@ -10,6 +10,7 @@ from algoperf.scoring.notes import Notes
 
 
 def gaps_of(board: Board, evaluated: list[TrialLog]) -> Notes:
+    """Returns notes on the workloads, studies and trials that are missing or extra."""
     groups, gaps = times.group_by_study(evaluated), Notes()
     _note_missing_workloads(board, gaps)
     _note_study_counts(board, groups, gaps)
@@ -111,7 +112,10 @@ def _count(number: int, singular: str, plural: str) -> str:
 
 
 def note_ambiguous_folders(board: Board) -> None:
-    """Folders alone cannot tell a submission's studies from a group of submissions."""
+    """Notes folders that could be either studies or submissions, and how they were read.
+
+    Paths alone cannot tell one submission's studies from a group of submissions.
+    """
     studies = times.studies_of(board.trials)
     board.notes.add_list(
         "These folders are read as studies of one submission, so they share one score. If they "
@@ -122,7 +126,8 @@ def note_ambiguous_folders(board: Board) -> None:
             if len(set(map(unstamped, names))) > 1 and not any(map(is_study_name, names))
         ),
     )
-    if len(studies) > 1 and len({re.sub(r"\d+$", "", entry) for entry in studies}) == 1:
+    differ_only_by_number = len({re.sub(r"\d+$", "", entry) for entry in studies}) == 1
+    if len(studies) > 1 and differ_only_by_number:
         board.notes.add_list(
             "These folders are read as separate submissions, so each gets its own score. If they "
             "are studies of one submission, score the parent of the folder that you named:",

@@ -1,4 +1,4 @@
-"""The trials to be scored: from folders or from a saved file, grouped into entries."""
+"""Reads the trials to score, from folders or a saved file, and assigns each to an entry."""
 
 import collections
 import dataclasses
@@ -26,16 +26,20 @@ _SERIES = ("seconds", "steps", "validation", "test")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TrialLog:
+    """One trial as scoring sees it: where it belongs, how it was run, and its evals."""
+
     place: Place
     facts: TrialFacts
-    path: str | None = None  # None for one from a saved file.
+    path: str | None = None  # The trial's folder, or None if it came from a saved file.
     curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
 
     @property
     def ruleset(self) -> str | None:
+        """Returns the tuning ruleset that the trial recorded, or else one that its path names."""
         return self.facts.ruleset or self.place.ruleset
 
     def with_curve(self, metric: str) -> "TrialLog":
+        """Returns this trial with its evals of `metric` read into `curve`."""
         if self.path and self.facts.has_evals:
             return replace(self, curve=evals.read_curve(self.path, metric))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
@@ -47,7 +51,10 @@ class TrialLog:
 
 
 def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog]:
-    """The trials that the options select. Each `place.submission` is an entry on the board."""
+    """Returns the trials that the options select, without reading their eval files yet.
+
+    Each trial's `place.submission` is the name of its entry on the leaderboard.
+    """
     if source.is_file() and source.name != evals.FILE_NAME:
         trials = _load(source)
     else:
@@ -70,6 +77,7 @@ def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog
 def _of_one_ruleset(
     trials: list[TrialLog], options: ScoringOptions, notes: Notes
 ) -> list[TrialLog]:
+    """Keeps the trials of the ruleset that --self_tuning_ruleset chooses, if it is set."""
     if options.self_tuning_ruleset is None:
         return trials
     ruleset = "self" if options.self_tuning_ruleset else "external"
@@ -91,7 +99,10 @@ def _of_one_ruleset(
 def _apply_selection(
     trials: list[TrialLog], options: ScoringOptions, notes: Notes
 ) -> list[TrialLog]:
-    """An entry can be named by its folder, or as the board shows it."""
+    """Keeps the included submissions' trials, and labels each with the name of its entry.
+
+    The flags may name a submission by its folder, or one entry as the leaderboard shows it.
+    """
     entries = _entry_names(trials, notes)
     names = [{trial.place.submission, entry} for trial, entry in zip(trials, entries, strict=True)]
     known_names = set().union(*names)
@@ -123,7 +134,11 @@ def _apply_selection(
 
 
 def _entry_names(trials: list[TrialLog], notes: Notes) -> list[str]:
-    """To pool two frameworks or rulesets would give a submission twice the trials."""
+    """Returns the name of each trial's entry, such as `adamw` or `adamw (jax)`.
+
+    A submission is split if it ran one workload in two frameworks, or ran under two rulesets.
+    Pooling those would give it twice the trials.
+    """
     frameworks: dict[tuple[str, str], set[str | None]] = collections.defaultdict(set)
     rulesets: dict[str, set[str | None]] = collections.defaultdict(set)
     for trial in trials:
@@ -157,7 +172,7 @@ def _entry_names(trials: list[TrialLog], notes: Notes) -> list[str]:
 
 
 def save(trials: list[TrialLog], path: Path) -> None:
-    """As JSON lines: a header, and then a trial to a line."""
+    """Writes the trials as JSON Lines: a header, and then one trial on each line."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         print(json.dumps({"format_version": FORMAT_VERSION, "trials": len(trials)}), file=file)
@@ -167,10 +182,12 @@ def save(trials: list[TrialLog], path: Path) -> None:
 
 
 def _as_list(series: np.ndarray) -> list[float | None]:
+    """Returns a series as a list for JSON, with None for each value that is not finite."""
     return np.where(np.isfinite(series), series, None).tolist()  # type: ignore[call-overload]
 
 
 def _load(path: Path) -> list[TrialLog]:
+    """Reads the trials from a file that `save` wrote."""
     try:
         if path.stat().st_size > _MAX_SAVED_BYTES:
             raise ValueError("it is over the limit of 2 GiB")
@@ -191,6 +208,7 @@ def _load(path: Path) -> list[TrialLog]:
 
 
 def _saved_trial(fields: dict[str, Any]) -> TrialLog:
+    """Rebuilds a trial from one line of a saved file."""
     if curve := fields["curve"]:
         series = np.array([curve[name] for name in _SERIES], float)
         curve = Curve(**curve | dict(zip(_SERIES, series, strict=True)))

@@ -1,4 +1,4 @@
-"""What can be chosen about a scoring. Each field is a flag, and a keyword of `scoring.score`."""
+"""Defines the options that affect scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from algoperf.fields import check_fields, flag
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions:
+    """How to score. Each field is a flag of `algoperf score`, and a keyword of `scoring.score`."""
+
     rules: str | None = flag(
         None,
         "The version of the benchmark's rules to score by. If unset, the version that most trials "

@@ -1,4 +1,4 @@
-"""What each trial achieved, whatever that does for a score."""
+"""Summarises what each trial achieved, whether or not the trial affects a score."""
 
 import collections
 import math
@@ -16,7 +16,10 @@ from algoperf.scoring.targets import WorkloadTargets
 
 @dataclass(frozen=True, kw_only=True)
 class SplitOutcome:
-    """On one split. What never happened took an infinite time."""
+    """A trial's best value on one split, and when it reached that value and the target.
+
+    The time of something that never happened is infinite.
+    """
 
     best: float
     seconds_to_best: float
@@ -30,6 +33,8 @@ class SplitOutcome:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialOutcome:
+    """One trial, with what it achieved on the validation and the test split."""
+
     trial: TrialLog
     curve: Curve
     targets: WorkloadTargets
@@ -38,7 +43,10 @@ class TrialOutcome:
 
 
 def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
-    """Of each entry's trials that have an eval file, by workload, study and number."""
+    """Returns the outcomes of each entry's trials, sorted by workload, study and number.
+
+    Trials with no eval file are left out, and so is an entry that has no others.
+    """
     outcomes: dict[str, list[TrialOutcome]] = {entry: [] for entry in board.scores}
     for trial in sorted(board.trials, key=_sort_key):
         if (curve := trial.curve) is not None:
@@ -55,6 +63,7 @@ def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
 
 
 def _sort_key(trial: TrialLog) -> tuple[str, int, str, int]:
+    """Orders trials by workload, study and number, with study_2 before study_10."""
     place = trial.place
     return place.workload, len(place.study), place.study, place.number
 
@@ -87,7 +96,10 @@ def by_workload(outcomes: list[TrialOutcome]) -> dict[str, list[TrialOutcome]]:
 
 
 def step_time_sec(outcomes: list[TrialOutcome]) -> float:
-    """The median over all stretches between evals, the first counted from zero."""
+    """Returns the median time of a step, over all the intervals between these trials' evals.
+
+    A trial's first interval starts at step 0 and time 0.
+    """
     seconds = np.concatenate([np.diff(outcome.curve.seconds, prepend=0) for outcome in outcomes])
     steps = np.concatenate([np.diff(outcome.curve.steps, prepend=0) for outcome in outcomes])
     rates = seconds[steps > 0] / steps[steps > 0]
@@ -95,7 +107,7 @@ def step_time_sec(outcomes: list[TrialOutcome]) -> float:
 
 
 def trials_table(outcomes: list[TrialOutcome]) -> TextTable:
-    """Of one entry on one workload."""
+    """Returns a table with a row for each trial of one entry on one workload."""
     columns = ["Study", "Trial", f"Best {outcomes[0].targets.metric}", "Seconds", "Steps"]
     rows = [
         [

@@ -1,4 +1,7 @@
-"""The result files: the reference's, under its names, and ours beside them."""
+"""Writes the result files of `algoperf score`.
+
+The files that the reference's scorer also writes keep its names and columns.
+"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +19,7 @@ NOTES_FILE = "notes.txt"
 
 
 def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_figure: bool) -> None:
+    """Writes the trials' summaries and the notes, and if asked, the scores and their figure."""
     board = standings.board
     standings.notes.add_list(
         f"{folder} still has these files from an earlier scoring. They were not rewritten, so "
@@ -35,6 +39,7 @@ def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_fig
 
 
 def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
+    """Returns the result files in `folder` that this scoring will not overwrite."""
     entries = {trial.place.submission for trial in board.trials if trial.curve is not None}
     new_names = {f"{stem}_summary.csv" for stem in file_stems(entries).values()}
     paths = [*folder.glob("*_summary.csv"), *([] if with_scores else folder.glob("scores.csv"))]
@@ -42,6 +47,7 @@ def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
 
 
 def _write_summaries(board: Board, folder: Path) -> None:
+    """Writes `<entry>_summary.csv` for each entry, with a row for each trial."""
     trials = outcomes.outcomes_of(board)
     for entry, stem in file_stems(trials).items():
         rows = [
@@ -82,6 +88,7 @@ def _summary_row(
 
 
 def _write_scores(standings: Standings, folder: Path) -> None:
+    """Writes the CSV files of scores, times, profiles, error bars and speed-ups."""
     board = standings.board
 
     def by_entry(name: str, rows: Mapping[str, Mapping[Any, Any]], columns: Iterable[Any]) -> None:
@@ -110,9 +117,10 @@ def _speedup_row(row: Standing, base: str) -> dict[str, Any]:
 
 
 def _time_column(board: Board) -> str:
-    """What the reference calls the measure, in the names of its files."""
+    """Returns the reference's name for the measure, which appears in the names of its files."""
     return "global_step" if board.options.by == "steps" else "score"
 
 
 def _write(path: Path, rows: list[dict[Any, Any]]) -> None:
+    """Writes rows as CSV, with the keys of the first row as the header."""
     write_csv(path, [list(rows[0]), *(list(row.values()) for row in rows)])

@@ -1,7 +1,8 @@
-"""From times to ratios, performance profiles and scores.
+"""Turns times to target into ratios, performance profiles and scores.
 
-S is the entries, W the scored workloads, B the base ones and T the values of tau. A miss is an
-infinite time. Axes in front of S, such as a bootstrap's replicates, are carried through.
+An array's name ends in its axes: S is the entries, W the scored workloads, B the base workloads
+and T the values of tau. A miss is an infinite time. Any axes in front of S, such as a bootstrap's
+replicates, are carried through.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,16 +16,22 @@ TAUS = np.linspace(1, MAX_RATIO, 100)
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
+    """Computes scores from an array of times, whose last axis follows `workloads`."""
+
     workloads: Sequence[str]
-    held_out: Mapping[str, str]  # Each variant's base.
-    exact: bool = False
+    held_out: Mapping[str, str]  # Maps each held-out variant to its base workload.
+    exact: bool = False  # Whether to integrate exactly, and not by the trapezoid rule.
 
     @property
     def base(self) -> list[str]:
         return [name for name in self.workloads if name not in self.held_out]
 
     def ratios(self, times_SW: np.ndarray) -> np.ndarray:
-        """[S, B]: each time over the best that survives the held-out rule and the 4x rule."""
+        """Returns each time on a base workload divided by the best one, with the shape [S, B].
+
+        First the rules turn two kinds of time into misses: one that is over four times the best,
+        and one on a base workload whose held-out variant is a miss.
+        """
         t_SW, at = times_SW.copy(), self.workloads.index
         pairs = [(at(variant), at(base)) for variant, base in self.held_out.items()]
         for v, b in pairs:  # An entry that failed the base must not set the pace on its variant.
@@ -41,7 +48,7 @@ class Scorer:
         return self.area(self.ratios(times_SW))
 
     def area(self, ratios_SB: np.ndarray) -> np.ndarray:
-        """Under each entry's profile, as a share of the whole."""
+        """Returns the scores: the average of each entry's profile over tau from 1 to 4."""
         if self.exact:
             credit_SB = np.maximum(0, (MAX_RATIO - ratios_SB) / (MAX_RATIO - 1))
             return np.sort(credit_SB).mean(-1)
@@ -52,11 +59,11 @@ class Scorer:
 
 
 def profile(ratios_SB: np.ndarray) -> np.ndarray:
-    """[S, T]: the share of workloads within tau times the best."""
+    """Returns the share of workloads whose ratio is at most tau, with the shape [S, T]."""
     return (ratios_SB[..., None] <= TAUS).mean(-2)
 
 
 def ranks(scores_S: np.ndarray) -> np.ndarray:
-    """One more than the number of higher scores."""
+    """Returns each score's rank, which is one more than the number of higher scores."""
     higher = (scores_S[..., [s]] > scores_S for s in range(scores_S.shape[-1]))
     return sum(higher, start=np.ones(scores_S.shape, int))

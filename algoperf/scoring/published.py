@@ -1,4 +1,4 @@
-"""The entries of the published v0.5 external-tuning leaderboard."""
+"""Loads the times of the published v0.5 external-tuning entries, for --against=published."""
 
 import json
 import math
@@ -14,6 +14,10 @@ from algoperf.scoring.times import Cell, CellKey, StudyTime
 def published_cells(
     benchmark: Benchmark, own_entries: Collection[str], excluded: Collection[str], notes: Notes
 ) -> dict[CellKey, Cell]:
+    """Returns each published entry's time on each workload, and notes how far they compare.
+
+    A published entry that shares a name with one of `own_entries` gets " (published)" added.
+    """
     leaderboard = json.loads(Path(__file__).with_name("published.json").read_bytes())
     if unknown := [w for w in benchmark.scored if w not in leaderboard["workloads"]]:
         raise UsageError(

@@ -1,4 +1,7 @@
-"""How much sooner one entry reaches the targets than another, with no eliminations."""
+"""Measures how much sooner one entry reaches the targets than another.
+
+Unlike a score, a speed-up also counts times that are over four times the best.
+"""
 
 import math
 import statistics
@@ -12,11 +15,17 @@ USUAL_BASELINES = ("prize_qualification_baseline", "baseline", "nadamw")
 
 @dataclass(frozen=True)
 class Speedup:
-    times: dict[str, tuple[float, float]]  # By workload: the entry's and the base's.
+    """One entry's times beside those of a base entry."""
+
+    times: dict[str, tuple[float, float]]  # The entry's time and the base's, by workload.
 
     @property
     def time_ratio(self) -> float | None:
-        """g, a geometric mean. Announcements quote 1 - g, and the written rules 1 / g."""
+        """Returns g, the geometric mean of the entry's time divided by the base entry's.
+
+        MLCommons' announcements quote 1 - g, and the written rules define 1 / g. It is None if the
+        two have no workload to compare.
+        """
         ratios = [time / base_time for time, base_time in self.times.values()]
         return statistics.geometric_mean(ratios) if ratios else None
 
@@ -27,7 +36,11 @@ def speedup(
     workloads: Sequence[str],
     budget_of: Callable[[str, str], float | None],
 ) -> Speedup:
-    """A miss takes the budget and a second. With no budget, as in steps, it drops the workload."""
+    """Compares the first entry of `pair` with the second, on the workloads that either ran.
+
+    A miss counts as the budget plus one second. If there is no budget, as when scoring by steps, a
+    miss drops its workload from the comparison.
+    """
 
     def time(entry: str, workload: str) -> float:
         cell, budget = cells.get((entry, workload)), budget_of(entry, workload)

@@ -1,4 +1,4 @@
-"""The leaderboard as it is shown: one table, for the terminal, the page, Markdown and LaTeX."""
+"""Formats a board as the tables that the terminal, the page, Markdown and LaTeX all show."""
 
 import dataclasses
 import math
@@ -17,12 +17,16 @@ from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
 
 @dataclass(frozen=True)
 class TextTable:
+    """A table whose cells are already formatted as text."""
+
     columns: list[str]
     rows: list[list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
+    """One entry's row of the leaderboard."""
+
     submission: str
     rank: int
     score: float
@@ -31,7 +35,7 @@ class Standing:
     speedup: Speedup
 
     def as_record(self) -> dict[str, Any]:
-        """Flat and unrounded, for CSV and JSON."""
+        """Returns the row as a flat mapping of unrounded values, for CSV and JSON."""
         bootstrap, no_interval = self.bootstrap, (None, None)
         intervals = {
             "score": bootstrap.score_interval if bootstrap else no_interval,
@@ -56,15 +60,17 @@ class Standing:
 
 @dataclass(frozen=True, kw_only=True)
 class Standings:
+    """A board together with its error bars and speed-ups, ready to be shown."""
+
     board: Board
     rows: list[Standing]
-    base: str
+    base: str  # The entry that speed-ups are measured against.
     replicates: int
     seed: int
     notes: Notes
 
     def leaderboard(self) -> TextTable:
-        """A column that nobody has a value for is left out."""
+        """Returns the table of scores, without any column that is empty for all entries."""
         rows = [self._format_row(row) for row in self.rows]
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
         return TextTable(columns, [[row[name] for name in columns] for row in rows])
@@ -122,7 +128,7 @@ class Standings:
         return [f"{name}: {meaning}" for name, meaning in meanings.items() if name in columns]
 
     def times(self) -> TextTable:
-        """Entries by workloads."""
+        """Returns the table of times to target, with entries as rows and workloads as columns."""
         workloads, cells = self.workloads_run(), self.board.cells
         rows = [[e, *(_time_cell(cells.get((e, w))) for w in workloads)] for e in self.board.scores]
         return TextTable(["Submission", *workloads], rows)
@@ -133,10 +139,12 @@ class Standings:
         return f"{unit} to target (median over studies; 2/3 means that 2 of 3 studies reached it)"
 
     def workloads_run(self) -> list[str]:
+        """Returns the scored workloads that at least one entry ran."""
         workloads = {workload for _, workload in self.board.cells}
         return [workload for workload in self.board.benchmark.scored if workload in workloads]
 
     def as_json(self) -> dict[str, Any]:
+        """Returns what `algoperf score --json` prints."""
         board = self.board
         return {
             "rules": board.benchmark.rules.version,
@@ -160,6 +168,7 @@ class Standings:
 def standings_of(
     board: Board, base: str | None = None, replicates: int = DEFAULT_REPLICATES, seed: int = 0
 ) -> Standings:
+    """Computes a board's error bars and speed-ups. `replicates=0` skips the bootstrap."""
     speedups, ranks = board.speedups(base), board.ranks
     bootstraps = board.bootstrap(replicates, seed) if replicates else {}
     scores_without_each = [
@@ -197,13 +206,14 @@ def standings_of(
 
 
 def format_time(value: float) -> str:
-    """A time or a step count."""
+    """Formats a time or a step count, and writes an infinite one as "miss"."""
     if value == math.inf:
         return "miss"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def format_hits(cell: Cell) -> str:
+    """Returns "2/3" if two of three studies reached the target, or "" for a published time."""
     return "" if cell.is_published else f"{cell.hits}/{len(cell.studies)}"
 
 
@@ -212,4 +222,5 @@ def _time_cell(cell: Cell | None) -> str:
 
 
 def _format_interval(interval: tuple[float, float] | None, form: str = "") -> str:
+    """Formats an interval as "1-3", or as one number if both ends look the same."""
     return "-".join(dict.fromkeys(format(end, form) for end in interval or ()))

@@ -1,4 +1,4 @@
-"""The target of each workload: from the rules, from a targets file, or from the trials' records."""
+"""Finds each workload's targets: in the rules, in a targets file, or in the trials' records."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -55,6 +55,7 @@ class WorkloadTargets:
 
 
 def from_rules(rules: Rules) -> dict[str, WorkloadTargets]:
+    """Returns the targets of every workload that the rules know."""
     return {
         name: WorkloadTargets.from_values(
             metric=settings["target_metric_name"],
@@ -71,7 +72,10 @@ def from_rules(rules: Rules) -> dict[str, WorkloadTargets]:
 def from_records(
     name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes
 ) -> WorkloadTargets | None:
-    """One target for all of a workload's trials, since times to different ones do not compare."""
+    """Returns the hardest targets that a workload's trials recorded, or None if none did.
+
+    All trials are scored against the same target, since times to different ones do not compare.
+    """
     recorded = [
         WorkloadTargets.from_values(
             metric=facts.metric,
@@ -117,24 +121,33 @@ def _hardness(targets: WorkloadTargets) -> tuple[float, float, str]:
 
 
 def _direction(metric: str, declared_direction: bool | None, rules: Rules) -> bool | None:
+    """Returns whether higher is better: as declared, or else as the rules say, or else None."""
     return rules.higher_is_better.get(metric) if declared_direction is None else declared_direction
 
 
 @dataclass(frozen=True, kw_only=True)
 class TargetsFile:
+    """The workloads and targets that a --workload_targets file asks for."""
+
     base: list[str]
     held_out: list[str]
     targets: dict[str, WorkloadTargets]
 
 
 def is_for_rules_05(targets_file: Path | None) -> bool:
-    """The reference labels the targets of both later versions 0.6, so only this label tells."""
+    """Returns whether a targets file says that it is for rules 0.5.
+
+    No other label identifies a version: the reference labels the files of both 0.6 and 1.0 as 0.6.
+    """
     content = targets_file and read_json(targets_file, "--workload_targets")
     return isinstance(content, dict) and str(content.get("benchmark_version")).lstrip("v") == "0.5"
 
 
 def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
-    """The reference's format. It has no budgets, so those stay the rules' own."""
+    """Reads a --workload_targets file, which is in the reference's format.
+
+    The format has no budgets, so those still come from the rules.
+    """
     content, origin = read_json(path, "--workload_targets"), f"--workload_targets {path}"
     if not isinstance(content, dict) or not isinstance(content.get("workloads"), dict):
         raise UsageError(f'{origin} must hold an object with "workloads"; see docs/scoring.md.')
@@ -163,6 +176,7 @@ def read_targets_file(path: Path, rules: Rules) -> TargetsFile:
 def _targets_in_file(
     settings: Any, default: WorkloadTargets | None, rules: Rules, origin: str
 ) -> WorkloadTargets:
+    """Checks one workload's entry in a targets file, and fills its gaps from `default`."""
     settings = settings if isinstance(settings, Mapping) else {}
     metric, declared = settings.get("target_metric_name"), settings.get("higher_is_better")
     target = as_number(settings.get("validation_target_value"))

@@ -1,4 +1,7 @@
-"""From evals to a time to target for each entry and workload. Under --by=steps, times are steps."""
+"""Finds each entry's time to target on each workload, from its trials' evals.
+
+Under --by=steps, every "time" here is a number of steps.
+"""
 
 import collections
 import math
@@ -11,33 +14,37 @@ from algoperf.records.discovery import unstamped
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import TrialLog
 
-CellKey: TypeAlias = tuple[str, str]  # Entry and workload.
-TrialsByStudy: TypeAlias = dict[CellKey, dict[str, list[TrialLog]]]  # And then by study.
+CellKey: TypeAlias = tuple[str, str]  # An entry and a workload.
+TrialsByStudy: TypeAlias = dict[CellKey, dict[str, list[TrialLog]]]
 
 
 class StudyTime(NamedTuple):
+    """The time to target of one study, which is that of its best trial."""
+
     time: float  # Infinite for a miss.
-    best_trial: TrialLog | None  # The one that set the time.
+    best_trial: TrialLog | None  # None for a miss, and for a published time.
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One entry on one workload."""
+    """The result of one entry on one workload: one cell of the table of times."""
 
     studies: dict[str, StudyTime]
-    is_published: bool = False  # If so, its one study stands for the median of five.
+    is_published: bool = False  # A published cell has one "study": the median of five.
 
     @property
     def time(self) -> float:
+        """Returns the median of the studies' times, which is the time that is scored."""
         return statistics.median(study.time for study in self.studies.values())
 
     @property
     def hits(self) -> int:
+        """Returns the number of studies that reached the target."""
         return sum(study.time < math.inf for study in self.studies.values())
 
 
 def studies_of(trials: Iterable[TrialLog]) -> dict[str, set[str]]:
-    """Each entry's studies, even those in which nothing was evaluated."""
+    """Returns the names of each entry's studies, including those that have no evals."""
     studies = collections.defaultdict(set)
     for trial in trials:
         studies[trial.place.submission].add(trial.place.study)
@@ -45,7 +52,7 @@ def studies_of(trials: Iterable[TrialLog]) -> dict[str, set[str]]:
 
 
 def group_by_study(trials: Iterable[TrialLog]) -> TrialsByStudy:
-    """Those that have an eval file."""
+    """Groups the trials that have an eval file by entry and workload, and then by study."""
     groups: TrialsByStudy = collections.defaultdict(dict)
     for trial in (trial for trial in trials if trial.curve is not None):
         place = trial.place
@@ -54,20 +61,24 @@ def group_by_study(trials: Iterable[TrialLog]) -> TrialsByStudy:
 
 
 def missing_studies(all_studies: Iterable[str], studies_with_evals: Iterable[str]) -> list[str]:
-    """Each workload is a launch of its own, so one study can have many time stamps."""
+    """Returns the names in `all_studies` that have no evals, ignoring time stamps.
+
+    Each workload is a launch of its own, so one study's folders can have different time stamps.
+    """
     return sorted(set(map(unstamped, all_studies)) - set(map(unstamped, studies_with_evals)))
 
 
 def times_to_target(
     trials: list[TrialLog], benchmark: Benchmark, by: str, procedure: str
 ) -> dict[CellKey, Cell]:
-    """A workload on which an entry has no eval file has no cell."""
+    """Returns a cell for each entry and workload that has at least one eval file."""
     as_written, all_studies, cells = procedure == "written", studies_of(trials), {}
     for key, groups in group_by_study(trials).items():
         studies = {
             name: _study_time(group, benchmark, by, as_written) for name, group in groups.items()
         }
-        if as_written:  # Otherwise, deleting a study that failed would raise the score.
+        if as_written:
+            # A missing study is a miss, so that deleting a failed one cannot raise the score.
             absent = missing_studies(all_studies[key[0]], studies)
             shortfall = benchmark.rules.studies - len(studies) - len(absent)
             absent += [f"missing/{n + 1}" for n in range(shortfall)]
@@ -79,7 +90,11 @@ def times_to_target(
 def _study_time(
     trials: list[TrialLog], benchmark: Benchmark, by: str, as_written: bool
 ) -> StudyTime:
-    """The rules say the fastest trial. The leaderboards took the one that hit in fewest evals."""
+    """Picks a study's best trial, and returns its time to target.
+
+    The written rules take the fastest trial that reached the target within its budget. The
+    published leaderboards took the trial that reached it in the fewest evals, whatever the budget.
+    """
     hits = []
     for trial in trials:
         assert trial.curve is not None

@@ -1,4 +1,7 @@
-"""How much of a leaderboard is noise. The axes are named as in profiles.py, with R replicates."""
+"""Measures how much a leaderboard depends on chance, and on its workloads and entries.
+
+Arrays name their axes as in profiles.py, and R is the bootstrap's replicates.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,21 +18,24 @@ _REPLICATES_AT_ONCE = 2000
 
 @dataclass(frozen=True, kw_only=True)
 class Bootstrap:
-    """Of one entry. Intervals run from the 2.5th to the 97.5th percentile."""
+    """One entry's error bars. Each interval runs from the 2.5th to the 97.5th percentile."""
 
     score_interval: tuple[float, float]
     rank_interval: tuple[int, int]
-    p_first: float
-    p_beats_next: float | None  # The entry below it on the board.
+    p_first: float  # The share of resamplings in which the entry is first, alone or tied.
+    p_beats_next: float | None  # The share in which it beats the next entry. None for the last.
 
 
 def bootstrap(
     studies: Mapping[str, Sequence[Sequence[float]]], scorer: Scorer, replicates: int, seed: int
 ) -> dict[str, Bootstrap]:
-    """Resamples each entry's study times on each workload. Entries come in the board's order."""
+    """Resamples each entry's studies on each workload, rescores, and returns the error bars.
+
+    `studies` has each entry's study times on each workload, with the best entry first.
+    """
     generator = np.random.default_rng([abs(seed), seed < 0])
     sorted_times = [[sorted(times) for times in cells] for cells in studies.values()]
-    # Draws are dealt by the times themselves, so that no name or file order can change them.
+    # Entries draw in the order of their times, so that names and file order cannot change a result.
     draw_order = sorted(range(len(sorted_times)), key=sorted_times.__getitem__)
     scores_RS = np.empty((replicates, len(sorted_times)))
     for first in range(0, replicates, _REPLICATES_AT_ONCE):
@@ -60,6 +66,7 @@ def bootstrap(
 def _resampled_medians(
     times: Sequence[float], count: int, generator: np.random.Generator
 ) -> np.ndarray | float:
+    """Returns the medians of `count` resamplings of sorted times, or one if all agree."""
     if not times or times[0] == times[-1]:
         return times[0] if times else np.inf
     n = len(times)
@@ -68,7 +75,7 @@ def _resampled_medians(
 
 
 def without_each_workload(times_SW: np.ndarray, scorer: Scorer) -> dict[str, np.ndarray]:
-    """The scores [S] when a base workload is dropped, and its variant with it."""
+    """Returns the scores, of shape [S], with each base workload and its variant left out."""
     ratios_SB, base = scorer.ratios(times_SW), scorer.base
     if len(base) < 2:
         return {}
@@ -76,7 +83,7 @@ def without_each_workload(times_SW: np.ndarray, scorer: Scorer) -> dict[str, np.
 
 
 def swaps_without_each_entry(times_SW: np.ndarray, scorer: Scorer) -> list[tuple[int, int, int]]:
-    """(dropped, a, b) wherever a is ahead of b, but falls behind when that entry is dropped."""
+    """Returns each `(dropped, a, b)` where entry a leads b, but trails it without `dropped`."""
     if len(times_SW) < 3:
         return []
     scores_S, swaps = scorer.scores(times_SW), []

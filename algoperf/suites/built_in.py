@@ -1,4 +1,4 @@
-"""The suites that come with the package."""
+"""Lists the suites that come with the package."""
 
 import itertools
 import tomllib
@@ -11,6 +11,7 @@ _PACKAGE_DIR = Path(__file__).parent
 
 
 def suites() -> dict[str, dict[str, Any]]:
+    """Returns each built-in suite by name, as the table that a suite file would hold."""
     tables = {path.stem: _read(path) for path in sorted(_PACKAGE_DIR.glob("definitions/*.toml"))}
     for kind in ("official", "qualification"):
         tables[kind] = _from_rules(kind, rules.load(), "external")
@@ -24,6 +25,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _from_rules(kind: str, version_rules: rules.Rules, ruleset: str) -> dict[str, Any]:
+    """Builds the "official" or the "qualification" suite of one version and tuning ruleset."""
     is_official = kind == "official"
     workloads = (
         [*version_rules.base_workloads, *version_rules.held_out_workloads]

@@ -1,4 +1,8 @@
-"""Sets targets and budgets as AlgoPerf did (Dahl et al., 2023, arXiv:2306.07179, section 5)."""
+"""Sets targets and budgets as AlgoPerf did (Dahl et al., 2023, arXiv:2306.07179, section 5).
+
+Standard algorithms are tuned for a fixed number of steps, and the best trial is rerun with new
+seeds. The reruns' median result is the target, and their median time, plus a third, is the budget.
+"""
 
 import math
 import statistics
@@ -22,25 +26,27 @@ from algoperf.suites.suite import FORMAT_VERSION, Entry, Suite
 
 STANDARD_ALGORITHMS = "adamw,nadamw,momentum,nesterov"
 TRIALS, SEEDS = 10, 5
-ALLOWANCE = 4 / 3
+ALLOWANCE = 4 / 3  # A submission gets this multiple of the time and steps that set the target.
 
 _EVALS_IN_TUNING, _EVALS_IN_A_RERUN, _EVALS_IN_A_BUDGET = 4, 10, 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """The new targets and budget of one workload, and the measurements behind them."""
+
     workload: str
     metric: str
     steps: int
-    algorithm: str
-    point: Mapping[str, Any] | None
-    best_values: list[float]  # Of the reruns.
-    seconds: dict[str, float]  # Their median in each framework.
-    settings: dict[str, Any]  # For --workload_config.
+    algorithm: str  # The algorithm that won the tuning.
+    point: Mapping[str, Any] | None  # The winning hyperparameters.
+    best_values: list[float]  # Each rerun's best validation value.
+    seconds: dict[str, float]  # The reruns' median submission time in each framework.
+    settings: dict[str, Any]  # The new figures, in the form that --workload_config takes.
 
 
 def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
-    """One search for each algorithm, in a workload's first framework, for a fixed step count."""
+    """Returns the suite that tunes each algorithm once, in each workload's first framework."""
     jobs, workloads, forced_overrides = plan_jobs(suite, experiment_dir), [], {}
     for workload in suite.workloads:
         first_job = next((job for job in jobs if job.workload == workload.name), None)
@@ -57,20 +63,20 @@ def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
 
 
 def rerun_suite(suite: Suite, tuning: SuiteRun) -> Suite:
-    """Each workload's best point, with new seeds, in every framework."""
+    """Returns the suite that reruns each workload's best trial in every framework.
+
+    The reruns use new seeds.
+    """
     winners = {workload.name: _best_job(tuning, workload.name) for workload in suite.workloads}
     forced_overrides = {
         name: _fixed_steps(job.flags["max_global_steps"], _EVALS_IN_A_RERUN)
         | Overrides(flags={} if job.point is None else {"hparams": dict(job.point)})
         for name, job in winners.items()
     }
-    submissions = [
-        replace(entry, workloads=workloads_won)
-        for entry in suite.submissions
-        if (
-            workloads_won := [name for name, job in winners.items() if job.submission == entry.name]
-        )
-    ]
+    submissions = []
+    for entry in suite.submissions:
+        if workloads_won := [name for name, job in winners.items() if job.submission == entry.name]:
+            submissions.append(replace(entry, workloads=workloads_won))
     options = replace(suite.options, seed=suite.options.seed + 1, trials=1, baseline=None)
     return replace(
         suite, options=options, submissions=submissions, forced_overrides=forced_overrides
@@ -78,6 +84,7 @@ def rerun_suite(suite: Suite, tuning: SuiteRun) -> Suite:
 
 
 def conclude(reruns: SuiteRun) -> list[Calibration]:
+    """Returns each workload's calibration, from its finished reruns."""
     names = [workload.name for workload in reruns.suite.workloads]
     return [
         _calibration([j for j in reruns.jobs if j.workload == n], reruns.results) for n in names
@@ -85,6 +92,7 @@ def conclude(reruns: SuiteRun) -> list[Calibration]:
 
 
 def _steps(suite: Suite, job: Job) -> int:
+    """Returns the steps to train for: --max_global_steps, or else 3/4 of the step hint."""
     if steps := suite.command_line.flags.get("max_global_steps"):
         return int(steps)
     if hint := job.workload_setting("step_hint"):
@@ -96,6 +104,7 @@ def _steps(suite: Suite, job: Job) -> int:
 
 
 def _fixed_steps(steps: int, evals: int) -> Overrides:
+    """Returns flags that make a trial train for exactly `steps`, whatever its target and budget."""
     flags = {
         "max_global_steps": steps,
         "eval_every_steps": math.ceil(steps / evals),
@@ -107,7 +116,10 @@ def _fixed_steps(steps: int, evals: int) -> Overrides:
 
 
 def _best_job(tuning: SuiteRun, workload: str) -> Job:
-    """A point that crashed or diverged has lost, and does not stop the calibration."""
+    """Returns the tuning job with the best validation value on a workload.
+
+    A job that crashed or diverged is left out, and does not stop the calibration.
+    """
     unfinished = {job.name for job in tuning.unfinished_jobs}
     scores = {
         job.name: _signed(summary, summary.best_validation_value)
@@ -125,14 +137,16 @@ def _best_job(tuning: SuiteRun, workload: str) -> Job:
 
 
 def _signed(summary: Summary, value: float) -> float:
+    """Returns `value`, negated if lower is better, so that a higher result is always better."""
     return value if summary.higher_is_better else -value
 
 
 def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calibration:
+    """Derives one workload's targets and budget from its reruns."""
     runs = [(job, s, results[job.name].curve) for job in jobs if (s := results[job.name].summary)]
     job, first_summary, _ = runs[0]
     sign, steps = _signed(first_summary, 1), job.flags["max_global_steps"]
-    # A rerun that had no finite eval is the worst, and not absent.
+    # A rerun with no finite eval counts as the worst result. Dropping it would inflate the median.
     values = [-sign * math.inf if (v := s.best_validation_value) is None else v for _, s, _ in runs]
     if not math.isfinite(target := statistics.median(values)):
         raise OSError(f"Most reruns of {job.workload} diverged. Tune with more --trials.")
@@ -149,7 +163,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calib
         "max_allowed_runtime_sec": float(f"{budget_sec:.3g}"),
         "eval_period_time_sec": float(f"{budget_sec / _EVALS_IN_A_BUDGET:.2g}"),
     }
-    # The test target is the worst of those reruns that met the validation target.
+    # The test target is the worst test result among the reruns that met the validation target.
     tests = [
         float(np.max(sign * finite))
         for (_, _, curve), value in zip(runs, values, strict=True)
@@ -171,7 +185,7 @@ def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calib
 
 
 def calibrated_yaml(suite: Suite, calibrations: Sequence[Calibration]) -> str:
-    """The suite, with the new figures, and the flags and hardware with which they were measured."""
+    """Returns a suite file with the new figures, and the flags and hardware that they came from."""
     measured_flags = {k: v for k, v in suite.command_line.flags.items() if k != "max_global_steps"}
     workloads = []
     for entry, calibration in zip(suite.workloads, calibrations, strict=True):
@@ -194,6 +208,7 @@ def calibrated_yaml(suite: Suite, calibrations: Sequence[Calibration]) -> str:
 
 
 def _as_table(entry: Entry) -> dict[str, Any]:
+    """Returns an entry as a suite file would write it."""
     is_file = WORKLOAD_FILE.fullmatch(entry.path)
     table = {
         "name": entry.name,
@@ -206,6 +221,7 @@ def _as_table(entry: Entry) -> dict[str, Any]:
 
 
 def _tables_of(overrides: Overrides) -> dict[str, Any]:
+    """Returns those of the `flags`, `env` and `expect` tables that are not empty."""
     return {key: _with_absolute_paths(table) for key, table in vars(overrides).items() if table}
 
 

@@ -1,4 +1,4 @@
-"""Keeps a suite's jobs going until each has a result or has failed."""
+"""Starts, watches and restarts a suite's jobs, until each has a result or has failed."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +13,21 @@ from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult, read_result
 from algoperf.suites.state import SuiteState
 
-_GRACE_SEC = 60  # For a job that is told to stop to write its checkpoint.
+_GRACE_SEC = 60  # A job that is told to stop gets this long to write its checkpoint.
 _MAX_FAILED_POLLS = 20
 
 
 def time_limit_failure(suite_state: SuiteState) -> str:
+    """Returns the failure that is recorded for a job that ran past the time limit."""
     return f"the job exceeded its time limit of {suite_state.options.time_limit}"
 
 
 class Driver:
+    """Polls an executor in a loop, and keeps the suite's state file up to date.
+
+    It submits waiting jobs, restarts those that end with no result, and enforces the time limit.
+    """
+
     def __init__(
         self,
         jobs: Sequence[Job],
@@ -45,7 +51,7 @@ class Driver:
                 self._queue(job)
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
-        """Returns false if it was stopped or cancelled first."""
+        """Runs the jobs to their end and returns True, or False if it is stopped or cancelled."""
         try:
             return self._run(
                 lambda: should_stop() or self._state.folder.is_cancelled(), should_stop
@@ -57,7 +63,7 @@ class Driver:
         polled_at = time.monotonic()
         while self._waiting or self._state.handles.keys() & self._jobs.keys():
             states = self._poll()
-            # Only after the poll: a job that `cancel` has ended must not be taken for a crash.
+            # Check this after the poll, so that a job that `cancel` ended is not taken for a crash.
             if must_end():
                 return False
             elapsed, polled_at = time.monotonic() - polled_at, time.monotonic()
@@ -71,6 +77,7 @@ class Driver:
         return True
 
     def _queue(self, job: Job) -> None:
+        """Puts a job in line to be started, or fails it if its time is already used up."""
         if self._is_over_time_limit(job.name):
             self._fail(job.name, time_limit_failure(self._state))
         else:
@@ -81,6 +88,7 @@ class Driver:
         return limit is not None and self._spent_sec[name] > limit
 
     def _poll(self) -> dict[str, JobState]:
+        """Returns the state of each started job, or nothing if the executor does not answer."""
         try:
             states = self._state.states(self._executor)
         except OSError as error:  # A scheduler that is silent for a while has not lost the jobs.
@@ -93,6 +101,7 @@ class Driver:
         return states
 
     def _submit(self, must_end: Callable[[], bool]) -> None:
+        """Starts as many waiting jobs as the executor has room for, and records their handles."""
         handles = list(self._state.handles.values())
         if not self._waiting or self._failed_polls:
             return
@@ -108,11 +117,12 @@ class Driver:
                 return
 
     def _handle_state(self, name: str, state: JobState, elapsed_sec: float) -> None:
+        """Acts on one job's polled state: handles its end, or holds it to the time limit."""
         record = self._records[name]
         assert record.handle
         if state in (JobState.ENDED, JobState.REFUSED):
             record.handle = None
-            if name in self._jobs:  # Or else an earlier, larger suite left it running.
+            if name in self._jobs:  # Any other job was left running by an earlier suite.
                 self._handle_end(self._jobs[name], may_restart=state is JobState.ENDED)
             self._state.write()
         elif state is JobState.RUNNING and name in self._jobs:
@@ -124,6 +134,7 @@ class Driver:
                 self._executor.stop([record.handle], at_once=True)
 
     def _handle_end(self, job: Job, *, may_restart: bool) -> None:
+        """Decides whether a job that has ended is finished, is restarted or has failed."""
         name, result = job.name, read_result(self._state.experiment_dir, job.name)
         if name in self._stopped_at:
             self._fail(name, time_limit_failure(self._state))
@@ -150,6 +161,7 @@ class Driver:
         logging.error("%s failed: %s.", name, reason)
 
     def _failure_reason(self, name: str, result: JobResult) -> str:
+        """Returns why a job ended with no result, from its log and its summary."""
         summary, last_line = result.summary, _last_line(self._records[name].log)
         if last_line.startswith("error: "):
             reason = last_line.removeprefix("error: ")
@@ -164,7 +176,10 @@ class Driver:
         return printable(reason).rstrip(".")
 
     def _wind_down(self) -> None:
-        """A cluster's jobs go on without this process, and the next one takes them up."""
+        """Stops the jobs that are still running, if they are local or the suite was cancelled.
+
+        Otherwise a cluster's jobs keep running, and the next `suite run` picks them up.
+        """
         handles = [handle for name, handle in self._state.handles.items() if name in self._jobs]
         if handles and (
             not self._executor.jobs_outlive_driver or self._state.folder.is_cancelled()
@@ -174,6 +189,7 @@ class Driver:
 
 
 def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
+    """Tells jobs to stop. Local jobs are waited for, and killed if they take too long."""
     deadline = time.monotonic() + _GRACE_SEC
     executor.stop(handles)
     while (
@@ -185,7 +201,11 @@ def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
 
 
 def _last_line(log: str | None) -> str:
-    """Or the last of the runner's errors near the end, since a launcher may add its own."""
+    """Returns the line of a log that best explains why its job ended.
+
+    That is the last `error: ` line near the end, since a launcher such as torchrun may print more
+    after it. If there is none, it is the last line.
+    """
     if not (log and Path(log).is_file()):
         return ""
     with open(log, "rb") as file:

@@ -1,4 +1,4 @@
-"""Holds a suite's results to its expectations."""
+"""Checks a suite's results against the expectations in its `expect` tables."""
 
 import collections
 import math
@@ -20,6 +20,7 @@ from algoperf.user_files import as_number, read_json
 
 BASELINE_VERSION = 1
 
+# Two throughputs compare only if their jobs agree on all of these.
 _SETUP_KEYS = (
     "device_kind",
     "device_count",
@@ -35,6 +36,8 @@ Baseline = Mapping[str, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one check on one job or study."""
+
     subject: str  # The folder of a job, or of a study's trials.
     check: str
     outcome: CheckOutcome
@@ -48,6 +51,7 @@ def judge(
     suite_state: SuiteState,
     baseline: Baseline | None,
 ) -> list[Verdict]:
+    """Returns the verdict of every check, first on each job and then on each study."""
     verdicts: list[Verdict] = []
     studies = collections.defaultdict(list)
     for job in jobs:
@@ -68,6 +72,7 @@ def _outcome(passed: object) -> CheckOutcome:
 def _check_job(
     job: Job, result: JobResult, suite_state: SuiteState, baseline: Baseline | None
 ) -> Iterator[Verdict]:
+    """Checks that a job finished in time, and if it did, its own expectations."""
     name, summary, expect = job.name, result.summary, job.expect
     failure, limit = suite_state.jobs[name].failure, suite_state.options.time_limit_sec
     if failure == time_limit_failure(suite_state) or (limit and result.wall_sec > limit):
@@ -98,6 +103,7 @@ def _check_job(
 def _check_throughput(
     job: Job, result: JobResult, baseline: Baseline | None
 ) -> tuple[CheckOutcome, str]:
+    """Compares a job's examples per second with those of the same job in the baseline."""
     if baseline is None:
         return "skipped", "there is no --baseline to compare with"
     if (baseline_job := baseline.get(job.name)) is None:
@@ -117,7 +123,7 @@ def _check_throughput(
 
 
 def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
-    """One trial is enough, as in a score."""
+    """Checks the expected target and metrics. As in a score, one good trial is enough."""
     summaries = [result.summary for result in results if result.summary]
     if job.expect.get("target"):
         hits = sum(summary.time_to_target_sec is not None for summary in summaries)
@@ -138,6 +144,7 @@ def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
 def _check_final_value(
     metric: str, bound: float, results: Sequence[JobResult]
 ) -> tuple[CheckOutcome, str]:
+    """Checks whether any trial's last validation value is at least as good as `bound`."""
     finals: list[tuple[float, Summary]] = [
         (float(result.curve.validation[-1]), result.summary)
         for result in results
@@ -161,6 +168,7 @@ def _check_final_value(
 
 
 def write_baseline(path: Path, results: Mapping[str, JobResult]) -> None:
+    """Saves each finished job's throughput, and the setup that it was measured with."""
     jobs = {
         name: {"examples_per_sec": rate, **{key: result.launch.get(key) for key in _SETUP_KEYS}}
         for name, result in results.items()
@@ -171,6 +179,7 @@ def write_baseline(path: Path, results: Mapping[str, JobResult]) -> None:
 
 
 def read_baseline(path: Path) -> Baseline:
+    """Returns each job's throughput and setup from a file that `write_baseline` wrote."""
     content = read_json(path, "--baseline")
     jobs = content.get("jobs") if isinstance(content, dict) else None
     if isinstance(jobs, dict) and content.get("format_version") == BASELINE_VERSION:

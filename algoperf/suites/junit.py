@@ -1,4 +1,4 @@
-"""Verdicts as JUnit XML, which CI services show."""
+"""Formats a suite's verdicts as JUnit XML, which CI services can display."""
 
 import collections
 from collections.abc import Sequence

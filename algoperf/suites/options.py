@@ -1,4 +1,4 @@
-"""A suite's own settings. Each field is a key of a suite file, and a flag that beats it."""
+"""Defines the settings of a suite as a whole, as opposed to the flags of its jobs."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from algoperf.errors import UsageError
 from algoperf.fields import flag
 
-# The runner's flags for each way to run a model.
+# Each name that `frameworks` can hold stands for these flags of `algoperf run`.
 FRAMEWORKS = {
     "pytorch": {"framework": "pytorch"},
     "jax": {"framework": "jax"},
@@ -16,7 +16,7 @@ FRAMEWORKS = {
     "xla_mixed": {"framework": "pytorch", "device": "xla", "spmd_sharding": "batch,spatial"},
 }
 
-# The runner's flags that a suite sets for each job.
+# A user cannot give a suite these flags of `algoperf run`. Each maps to advice for the error.
 SET_BY_THE_SUITE = {
     "framework": "Use frameworks instead.",
     "spmd_sharding": "Use frameworks instead, with xla, xla_spatial or xla_mixed.",
@@ -34,7 +34,9 @@ SET_BY_THE_SUITE = {
     "json": "A job's results are in its summary.json.",
 }
 
-DEVICES = ("nodes", "gpus", "ranks", "tpu_type", "num_slices")  # Times depend on these.
+# Times compare only between jobs that agree on these options.
+DEVICES = ("nodes", "gpus", "ranks", "tpu_type", "num_slices")
+# These options name programs. In a suite file, a path in one is relative to the file.
 PROGRAMS = ("python", "xla_python", "xpk_path")
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
@@ -43,6 +45,11 @@ _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?(d|h|min|m|s) ?")
 
 @dataclass(frozen=True, kw_only=True)
 class SuiteOptions:
+    """What a suite runs and where. Each field is a key of a suite file, and also a flag.
+
+    A flag takes precedence over the file.
+    """
+
     submissions: str | None = flag(
         None,
         "The submissions to run, separated by commas. Each is an entry of the suite, a built-in "
@@ -188,6 +195,7 @@ class SuiteOptions:
 
 
 def seconds_in(duration: str) -> float | None:
+    """Returns the seconds in a duration such as "1h30m", or None if it is not one."""
     text = duration.strip().lower()
     if not text or _PART.sub("", text):
         return None

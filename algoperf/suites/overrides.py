@@ -1,4 +1,8 @@
-"""What one level of a suite says about its jobs, and how a higher level beats a lower."""
+"""Reads and merges the `flags`, `env` and `expect` tables of a suite.
+
+They can be given at several levels: in a hardware preset, at the top of the file, in an entry, and
+on the command line.
+"""
 
 import dataclasses
 import json
@@ -20,6 +24,7 @@ from algoperf.user_files import as_number, read_json_or_file
 from algoperf.workloads.overrides import read_overrides
 
 KEYS = ("flags", "env", "expect")
+# An expectation is a switch (true or false), a share of some whole, or else a bound on a metric.
 SWITCHES, SHARES = ("target", "finite"), ("throughput", "goodput")
 
 _JSON_FLAGS = ("workload_config", "hparams")
@@ -28,11 +33,18 @@ _SEARCH_FLAGS = ("hparams", "tuning_search_space")
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    flags: Mapping[str, Any] = field(default_factory=dict)  # The runner's. JSON is parsed.
+    """The flags, environment variables and expectations that one level of a suite sets."""
+
+    flags: Mapping[str, Any] = field(default_factory=dict)  # Flags of `algoperf run`.
     env: Mapping[str, str] = field(default_factory=dict)
     expect: Mapping[str, float] = field(default_factory=dict)
 
     def __or__(self, higher: "Overrides") -> "Overrides":
+        """Merges two levels, with `higher` taking precedence.
+
+        `workload_config` is merged key by key. If `higher` chooses the hyperparameters in any way,
+        the lower level's choice is dropped.
+        """
         flags, higher_flags = dict(self.flags), higher.flags
         if higher_flags.get("tuning_ruleset") == "self" or higher_flags.keys() & set(_SEARCH_FLAGS):
             flags = {name: value for name, value in flags.items() if name not in _SEARCH_FLAGS}
@@ -49,6 +61,7 @@ def from_command_line(flags: Mapping[str, Any]) -> Overrides:
 
 
 def from_table(table: Mapping[str, Any], folder: Path) -> Overrides:
+    """Reads and checks the three tables at one level of a suite file that lies in `folder`."""
     flags, env, expect = (_table(table, key) for key in KEYS)
     for name in flags:
         if name in SET_BY_THE_SUITE:
@@ -74,7 +87,10 @@ def from_table(table: Mapping[str, Any], folder: Path) -> Overrides:
 
 
 def parse_fields(settings: type, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A file's values, checked as those of flags are. Its paths start from its own folder."""
+    """Parses a file's values as the fields of `settings`, with the checks that flags get.
+
+    Relative paths start from `folder`, which holds the file.
+    """
     fields, types = {f.name: f for f in dataclasses.fields(settings)}, types_of(settings)
     values = {
         name: from_text(fields[name], types[name], _as_text(name, value))
@@ -90,12 +106,14 @@ def parse_fields(settings: type, table: Mapping[str, Any], folder: Path) -> dict
 
 
 def resolve_path(folder: Path, path: Path | str) -> Path:
+    """Returns `path` relative to `folder`, unless it can only mean a built-in algorithm's file."""
     resolved_path = folder / os.path.expanduser(path)
     is_built_in = Path(path).parts[:1] == ("algorithms",) and or_built_in(Path(path)).exists()
     return Path(path) if is_built_in and not resolved_path.exists() else resolved_path
 
 
 def require_known(table: Collection[str], known: Collection[str], where: str) -> None:
+    """Raises UsageError for the first name in `table` that is not one of `known`."""
     for name in table:
         if name not in known:
             hint = did_you_mean(name.lstrip("-"), known) or " docs/suites.md lists what is allowed."
@@ -109,13 +127,17 @@ def _table(table: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _as_text(name: str, value: Any) -> str:
+    """Returns a value from a file as it would be typed on a command line."""
     if isinstance(value, dict | list | None) or "\0" in str(value):
         raise UsageError(f"{name} takes one plain value, not {value!r:.60}.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def _with_json_parsed(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """So that a job's command holds the values, and not the name of a file that may change."""
+    """Returns the flags with `workload_config` and `hparams` read into values.
+
+    A job's command then holds the values themselves, and not the name of a file that may change.
+    """
     parsed = dict(flags)
     for name in flags.keys() & set(_JSON_FLAGS):
         text = flags[name]
@@ -127,6 +149,7 @@ def _with_json_parsed(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _bound(name: str, value: Any) -> float:
+    """Checks and returns the value of one expectation."""
     if name in SWITCHES:
         if not isinstance(value, bool):
             raise UsageError(f"expect: {name} must be true or false, not {value!r:.60}.")

@@ -1,4 +1,4 @@
-"""From a suite to its jobs. A job is one trial, and one `algoperf run`."""
+"""Expands a suite into its jobs. A job is one trial, run by one `algoperf run` command."""
 
 import itertools
 import json
@@ -18,24 +18,29 @@ from algoperf.suites.suite import Entry, Suite
 from algoperf.user_files import as_number
 
 MAX_JOBS = 10_000
-NO_BUDGET_SEC = 10**7  # For a job that only its step count is to end.
+NO_BUDGET_SEC = 10**7  # A budget this long means that only the step limit ends a job.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """One trial of a suite, with all that is needed to start it and to check its result."""
+
     submission: str
     framework: str  # A key of FRAMEWORKS.
     workload: str
     study: int
     trial: int
-    point: Mapping[str, Any] | None
-    flags: Mapping[str, Any]  # All that its command has.
+    point: Mapping[str, Any] | None  # The trial's hyperparameters, or None under self-tuning.
+    flags: Mapping[str, Any]  # Every flag of the job's `algoperf run` command.
     env: Mapping[str, str]
     expect: Mapping[str, float]
 
     @property
     def entry(self) -> str:
-        """XLA's trials are PyTorch's to the scorer, so they need a folder of their own."""
+        """Returns the name of this job's submission folder, which is its name on a leaderboard.
+
+        XLA jobs get a folder of their own, since scoring would otherwise pool them with PyTorch's.
+        """
         return f"{self.submission}_{self.framework}" if self.is_xla else self.submission
 
     @property
@@ -44,12 +49,12 @@ class Job:
 
     @property
     def study_folder(self) -> str:
-        """The folder of its study's trials, below the experiment's."""
+        """Returns the folder of this job's study and workload, relative to --experiment_dir."""
         return f"{self.entry}/study_{self.study}/{self.workload}_{self.flags['framework']}"
 
     @property
     def name(self) -> str:
-        """Its own folder."""
+        """Returns the job's name, which is its trial's folder relative to --experiment_dir."""
         return f"{self.study_folder}/trial_{self.trial}"
 
     @property
@@ -58,25 +63,29 @@ class Job:
 
     @property
     def arguments(self) -> list[str]:
-        """For a Python interpreter."""
+        """Returns the arguments that make a Python interpreter run this job."""
         texts = {k: json.dumps(v) if isinstance(v, bool) else v for k, v in self.flags.items()}
         return ["-m", "algoperf", "run", *(f"--{name}={text}" for name, text in texts.items())]
 
     def workload_setting(self, name: str) -> float | None:
-        """As far as it is known with no code of the user's loaded."""
+        """Returns a numeric setting of the workload, from --workload_config or the rules.
+
+        It is None if only the user's own workload file has it, since planning loads no user code.
+        """
         settings = self.settings
         defaults = rules.load(settings.rules).workloads.get(settings.workload, {})
         return as_number({**defaults, **json.loads(settings.workload_config or "{}")}.get(name))
 
     @property
     def budget_sec(self) -> float | None:
+        """Returns the submission time that the job may use, or None if no limit is known."""
         settings, budget = self.settings, self.workload_setting("max_allowed_runtime_sec")
         factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
         return factor * budget if budget and budget < NO_BUDGET_SEC else None
 
 
 def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
-    """Study by study, so that a suite which is cut short has whole ones."""
+    """Returns the suite's jobs study by study, so that a suite cut short has whole studies."""
     first_study_jobs = [
         job
         for workload, submission in itertools.product(suite.workloads, suite.submissions)
@@ -104,7 +113,11 @@ def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
 
 
 def _in_study(job: Job, study: int, seed: int) -> Job:
-    """All submissions get the same seeds, and a seed stays when the suite gains entries."""
+    """Returns the job as it runs in one study, with that study's folder and seed.
+
+    The seed does not depend on the submission, so all get the same seeds, and adding entries to the
+    suite changes none.
+    """
     flags = {
         "experiment_name": f"{job.entry}/study_{study}",
         "rng_seed": derive_seed("suite", seed, job.workload, study) % 2**31,
@@ -115,6 +128,7 @@ def _in_study(job: Job, study: int, seed: int) -> Job:
 def _first_study(
     suite: Suite, submission: Entry, workload: Entry, experiment_dir: Path | str
 ) -> Iterator[Job]:
+    """Yields one study's jobs for a submission and a workload: each trial in each framework."""
     overrides = suite.overrides_for(submission, workload)
     if overrides.flags.get("device") == "xla":
         raise UsageError("A suite cannot set device=xla. To use torch_xla, list xla in frameworks.")
@@ -155,6 +169,7 @@ def _as_flag(value: Any) -> Any:
 
 
 def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[str]:
+    """Returns those of the suite's frameworks in which this pair can run."""
     names = [
         name
         for name in suite.frameworks
@@ -163,13 +178,14 @@ def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[st
     path = or_built_in(Path(submission.path))
     if submission.path in algorithms.BUILT_IN or not path.is_file():
         return names
-    # A file runs in those that it is written for. With none left, the runner says what is wrong.
+    # A file runs only in the frameworks that it imports. If that leaves none, all are kept, so that
+    # the runner reports the mismatch.
     written_for = frameworks_of(path)
     return [name for name in names if FRAMEWORKS[name]["framework"] in written_for] or names
 
 
 def _complete_search(flags: dict[str, Any], trials: int) -> list[Any]:
-    """Adds the flags of the search, and returns its points."""
+    """Adds the hyperparameter search's flags to `flags`, and returns each trial's values."""
     settings = Settings(**flags)
     path = find_submission(settings)
     if not (settings.self_tuning or settings.hparams):

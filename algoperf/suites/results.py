@@ -1,4 +1,7 @@
-"""What a job has left in its folder. A job is verdicts by that, and never by its exit status."""
+"""Reads what each job has written to its trial's folder.
+
+A job is judged by those files, and never by its exit status.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ from algoperf.records.summary import Summary, read_summary
 
 @dataclass(frozen=True, kw_only=True)
 class JobResult:
+    """What a job's trial folder holds so far."""
+
     summary: Summary | None
     launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
     curve: evals.Curve | None
@@ -21,14 +26,14 @@ class JobResult:
 
     @property
     def wall_sec(self) -> float:
-        """Over all launches, without the waits between them."""
+        """Returns the job's wall time over all its launches, without the waits between them."""
         if not (self.summary and (goodput := self.summary.goodput)):
             return self.summary.wall_sec if self.summary else 0.0
         return goodput["wall_sec"] - goodput["seconds"]["infrastructure_recovery"]
 
     @property
     def examples_per_sec(self) -> float | None:
-        """In the steps after the first, which compiles."""
+        """Returns the training throughput, leaving out the first step, which compiles."""
         if not self.summary or self.summary.global_step < 2 or "batch_size" not in self.launch:
             return None
         seconds = self.summary.seconds["update"] + self.summary.seconds["input_wait"]

@@ -1,4 +1,4 @@
-"""One go at a suite: the plan, the checks, the jobs and the verdicts."""
+"""Runs one invocation of a suite: it plans, checks, runs the jobs and returns the verdicts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,11 @@ from algoperf.suites.suite import Suite
 
 
 class SuiteRun:
-    """Making one writes nothing. A dry run needs no data, no cluster and no bucket."""
+    """One invocation of a suite in an experiment folder.
+
+    Constructing it plans and checks the jobs, and writes nothing. `run` then starts them. A dry run
+    needs no data, no cluster and no bucket.
+    """
 
     def __init__(
         self, suite: Suite, experiment_dir: Path | str, output: SuiteOutput, *, dry_run: bool
@@ -53,7 +57,11 @@ class SuiteRun:
         return [job for job in self.jobs if not is_complete(job)]
 
     def worst_case_hours(self) -> tuple[float | None, float | None]:
-        """Machine hours of the missing jobs: by their budgets, and by the time limit."""
+        """Returns two bounds on the machine hours that the unfinished jobs can take.
+
+        The first adds up their training budgets, and the second their time limits, which also cover
+        evals. Each is None if it is not known.
+        """
         options, budgets = self.suite.options, [job.budget_sec for job in self.unfinished_jobs]
         limit, per_sec = options.time_limit_sec, options.nodes * options.num_slices / 3600
         capped = [min(budget, limit or budget) for budget in budgets if budget is not None]
@@ -61,7 +69,7 @@ class SuiteRun:
         return by_budgets, limit and per_sec * limit * len(budgets)
 
     def run(self, should_stop: Callable[[], bool]) -> list[expectations.Verdict] | None:
-        """None if it was stopped or cancelled."""
+        """Runs the unfinished jobs and returns all verdicts, or None if stopped or cancelled."""
         with SuiteFolder(self.experiment_dir).locked(self.output.path):
             self.output.create()
             self._read_results()
@@ -78,11 +86,16 @@ class SuiteRun:
         self.executor.check(self.jobs)
 
     def _read_results(self) -> None:
+        """Reads the jobs' results, and refuses any that came from different settings."""
         self.results = read_results(self.experiment_dir, (job.name for job in self.jobs))
         preflight.require_same_trials(self.jobs, self.results, self._data)
 
     def _update_state(self) -> SuiteState:
-        """A job that an earlier go has left running is waited for, and not started twice."""
+        """Merges this invocation's jobs into suite.json, and returns the new state.
+
+        A job that an earlier invocation left running keeps its handle, so that it is waited for and
+        not started twice.
+        """
         suite_state, options = SuiteState.read(self.experiment_dir), self.suite.options
         for name, job_state in suite_state.states().items():
             if job_state is JobState.ENDED:
@@ -123,5 +136,6 @@ class SuiteRun:
         return suite_state
 
     def _setup(self, job: Job) -> dict[str, Any]:
+        """Returns what affects a job's speed but is not among its flags."""
         resources = {name: getattr(self.suite.options, name) for name in (*DEVICES, "cores")}
         return resources | {"env": dict(job.env)}

@@ -1,4 +1,4 @@
-"""_suite/suite.json: what was asked for, and where each job was sent."""
+"""Defines the content of _suite/suite.json: what a suite asked for, and where each job is."""
 
 import json
 from dataclasses import dataclass, field
@@ -18,9 +18,9 @@ FORMAT_VERSION = 1
 
 @dataclass(kw_only=True)
 class JobRecord:
-    """About one job."""
+    """What a suite remembers about one job from one invocation to the next."""
 
-    flags: dict[str, Any]  # As resolved, with the seed.
+    flags: dict[str, Any]  # The flags of its `algoperf run`, including the seed.
     command: str
     setup: dict[str, Any]  # Its devices, cores and environment variables.
     handle: str | None = None  # The executor's name for it, from its start until it is seen to end.
@@ -31,6 +31,8 @@ class JobRecord:
 
 @dataclass(kw_only=True)
 class SuiteState:
+    """The content of suite.json, which `suite run`, `status` and `cancel` share."""
+
     experiment_dir: Path | str
     suite: str = ""
     options: SuiteOptions = field(default_factory=SuiteOptions)
@@ -38,6 +40,7 @@ class SuiteState:
 
     @classmethod
     def read(cls, experiment_dir: Path | str, *, must_exist: bool = False) -> "SuiteState":
+        """Reads an experiment's suite.json, or returns an empty state if there is none."""
         suite_state = cls(experiment_dir=experiment_dir)
         if (content := suite_state.folder.read_state()) is None:
             if must_exist:
@@ -69,10 +72,14 @@ class SuiteState:
 
     @property
     def handles(self) -> dict[str, str]:
+        """Returns the handle of each job that was started and has not been seen to end."""
         return {name: record.handle for name, record in self.jobs.items() if record.handle}
 
     def states(self, executor: Executor | None = None) -> dict[str, JobState]:
-        """Of the jobs that have a handle. By default it asks where they were sent."""
+        """Asks an executor for the state of each job that has a handle.
+
+        By default it asks the executor that the jobs were sent to.
+        """
         if not (handles := self.handles):
             return {}
         states = (executor or make_executor(self.options, Path())).states([*handles.values()])

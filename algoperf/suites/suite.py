@@ -1,4 +1,4 @@
-"""A suite: its file, with the command line laid over it."""
+"""Reads a suite from its file, and applies the command line's settings on top."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from algoperf.suites.options import FRAMEWORKS, SET_BY_THE_SUITE, SuiteOptions
 from algoperf.suites.overrides import Overrides
 
 FORMAT_VERSION = 1
-BENCHMARK = "benchmark"  # Among the workloads: those of the rules that are built in.
+BENCHMARK = "benchmark"  # As a workload's name, this stands for all base workloads.
 
 _AXES = ("submissions", "workloads")
 _NAME = re.compile(r"[^\W_][^/\\,\x00-\x1f\x7f]{0,99}(?<! )")
@@ -28,35 +28,42 @@ _NAME = re.compile(r"[^\W_][^/\\,\x00-\x1f\x7f]{0,99}(?<! )")
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A submission or a workload."""
+    """One submission or workload that a suite lists, with its own settings."""
 
     name: str
-    path: str  # A built-in name, or a file in whose path {framework} may stand.
-    frameworks: list[str] = field(default_factory=list)  # If any, it runs only in these.
-    workloads: list[str] = field(default_factory=list)  # The same, for a submission.
+    path: str  # A built-in name, or a file's path, which may contain {framework}.
+    frameworks: list[str] = field(default_factory=list)  # If not empty, it runs only in these.
+    workloads: list[str] = field(default_factory=list)  # If not empty, it runs only on these.
     overrides: Overrides = field(default_factory=Overrides)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
+    """A checked suite, with its file, hardware preset and command line combined."""
+
     name: str
     options: SuiteOptions
     submissions: list[Entry]
     workloads: list[Entry]
     frameworks: list[str]
-    overrides: Overrides
+    overrides: Overrides  # From the top level of the file, and from the hardware preset.
     command_line: Overrides
-    file_options: dict[str, Any]  # The file's own options.
+    file_options: dict[str, Any]  # The options that the file itself sets.
     # Calibration sets these, by workload. They take precedence even over the command line.
     forced_overrides: Mapping[str, Overrides] = field(default_factory=dict)
 
     def overrides_for(self, submission: Entry, workload: Entry) -> Overrides:
+        """Merges the overrides of every level, for one submission on one workload."""
         merged = self.overrides | workload.overrides | submission.overrides | self.command_line
         return merged | self.forced_overrides.get(workload.name, Overrides())
 
 
 def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:
-    """`options` and `flags` are what the command line gives, with no defaults."""
+    """Returns the built-in suite or the suite file of this name.
+
+    `options` are the suite's options from the command line, and `flags` are its flags for the jobs.
+    Neither holds any defaults.
+    """
     built_in_suites, path = built_in.suites(), Path(name).expanduser()
     if name in built_in_suites:
         return make_suite(name, built_in_suites[name], Path(), options, flags)
@@ -73,6 +80,7 @@ def make_suite(
     options: Mapping[str, Any],
     flags: Mapping[str, Any],
 ) -> Suite:
+    """Builds a suite from a file's parsed `table`, whose relative paths start from `folder`."""
     command_line = overrides.from_command_line(flags)
     try:
         file_options, file_overrides = _read_top_level(table, folder)
@@ -119,6 +127,7 @@ def _require_distinct_names(suite_name: str, axis: str, entries: list[Entry]) ->
 
 
 def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], Overrides]:
+    """Checks the top level of a suite file, and returns its options and its overrides."""
     if (version := str(table.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise UsageError(f"format_version is {version:.20}, and this algoperf reads only 1.")
     option_types = types_of(SuiteOptions)
@@ -141,16 +150,19 @@ def _read_top_level(table: Mapping[str, Any], folder: Path) -> tuple[dict[str, A
 
 
 def _hardware_preset(name: str | None) -> tuple[dict[str, Any], Overrides]:
+    """Returns the options and overrides that a preset sets, or empty ones for None."""
     if name is None:
         return {}, Overrides()
     return _read_top_level(hardware.suite_settings(name), Path())
 
 
 def _names(value: Any) -> list[str]:
+    """Returns the names in a list, or in text that separates them by commas."""
     return as_names(value if isinstance(value, str) else [str(name) for name in _as_list(value)])
 
 
 def _frameworks(value: Any) -> list[str]:
+    """Returns the names of frameworks in a list or text, and refuses an unknown one."""
     names = _names(value)
     for name in names or [""]:
         if name not in FRAMEWORKS:
@@ -163,7 +175,10 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _entries(axis: str, value: Any, folder: Path, version: str) -> list[Entry]:
-    """From a list of names and tables, or from a table of tables by name."""
+    """Parses a suite's submissions or workloads, as `axis` says.
+
+    `value` is a list of names and tables, or a table of tables by name.
+    """
     if isinstance(value, dict) and all(isinstance(table, dict | None) for table in value.values()):
         value = [{"name": name, **(table or {})} for name, table in value.items()]
     items = as_names(value) if isinstance(value, str | None) else _as_list(value)
@@ -184,6 +199,10 @@ def _entries(axis: str, value: Any, folder: Path, version: str) -> list[Entry]:
 def _select_entries(
     axis: str, names: list[str], file_entries: list[Entry], version: str
 ) -> list[Entry]:
+    """Returns the entries that --submissions or --workloads names.
+
+    One that the suite's file lists keeps its settings from there.
+    """
     by_name = {entry.name: entry for entry in file_entries}
     new_entries = _entries(axis, [name for name in names if name not in by_name], Path(), version)
     new_entries = [by_name.get(entry.path, entry) for entry in new_entries]
@@ -191,6 +210,7 @@ def _select_entries(
 
 
 def _entry(axis: str, item: Any, folder: Path) -> Entry:
+    """Parses one submission or workload, which is a name, a path or a table."""
     table = {"path": item} if isinstance(item, str) else item
     if not isinstance(table, dict) or not isinstance(table.get("path", table.get("name")), str):
         raise UsageError(f"{axis} has {item!r:.60}, where a name or a path must be.")
@@ -225,7 +245,10 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
 
 
 def _name_of_file(path: str) -> str:
-    """The last part of the path that says more than `submission` or a framework."""
+    """Names a submission after the last part of its path that says which one it is.
+
+    For example, `mine/jax/submission.py` is named `mine`.
+    """
     file = Path(path).absolute()
     parts = (re.sub(r"[._]?\{framework\}_?", "", p) for p in (*file.parts[:-1], file.stem)[::-1])
     return next(part for part in parts if part not in ("", "submission", "pytorch", "jax"))

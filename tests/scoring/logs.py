@@ -11,7 +11,7 @@ BASE = list(rules.load("0.6").base_workloads)
 
 
 def trial(folder, rows, metric="mean_average_precision", **files):
-    """`rows` are (seconds, validation value), at steps 1, 100, 200 and so on."""
+    """Writes a trial whose `rows` are (seconds, validation value), at steps 1, 100, 200 and on."""
     folder.mkdir(parents=True, exist_ok=True)
     lines = [f"global_step,score,validation/{metric},validation/num_examples"]
     lines += [f"{100 * i or 1},{sec!r},{value!r},10" for i, (sec, value) in enumerate(rows)]
@@ -22,7 +22,7 @@ def trial(folder, rows, metric="mean_average_precision", **files):
 
 
 def timed(experiment, workload, seconds, number=1, framework="_jax", **files):
-    """A trial that meets the workload's target exactly, at its second eval."""
+    """Writes a trial that meets the workload's target exactly, at its second eval."""
     figures = rules.load().workloads[workload]
     metric, target = figures["target_metric_name"], figures["validation_target_value"]
     short = target * (0.5 if rules.load().higher_is_better[metric] else 2)
@@ -31,7 +31,10 @@ def timed(experiment, workload, seconds, number=1, framework="_jax", **files):
 
 
 def field(root, times):
-    """`times[submission][workload]` is a time for each study, or one for all three."""
+    """Writes many submissions' trials, one to a study.
+
+    `times[submission][workload]` is a time for each study, or one time for all three.
+    """
     for submission, workloads in times.items():
         for workload, studies in workloads.items():
             for at, seconds in enumerate(studies if isinstance(studies, list) else [studies] * 3):

@@ -91,6 +91,8 @@ def test_results_stored_in_format_1_still_open(capsys, name):
 
 
 class Trap:
+    """Creates the folder `sprung` if it is ever unpickled."""
+
     def __reduce__(self):
         return os.mkdir, ("sprung",)
 

@@ -46,6 +46,8 @@ TRIALS = [f"sgd/study_0/digits_pytorch/trial_{number}" for number in (1, 2, 3)]
 
 
 class Bench:
+    """Writes that suite to a folder, and drives `algoperf suite` on it."""
+
     def __init__(self, folder, capsys):
         self.folder, self.root, self._capsys = folder, folder / "results", capsys
         self.path = support.write(folder / "suite.toml", SUITE)
@@ -80,7 +82,7 @@ class Bench:
         return [job["state"] for job in self.ask("status")["jobs"].values()]
 
     def run_by_hand(self, *more):
-        """The dry run's commands, in this process."""
+        """Runs the commands of the suite's dry run in this process, without the suite."""
         for flags in self.flags(*more).values():
             assert main(["run", *(f"--{name}={value}" for name, value in flags.items())]) == 0
         self._capsys.readouterr()

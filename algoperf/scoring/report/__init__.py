@@ -1,4 +1,4 @@
-"""The report: one page, and its figures and tables in forms that a paper can take."""
+"""Writes the report: one web page, and its figures and tables as files for a paper."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ PAGE = "report.html"
 
 
 def write(standings: Standings, folder: Path, *, figures: bool) -> Path:
+    """Writes the page, the tables and, if asked, the figures, and returns the page's path."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in {PAGE: page.render(standings), **tables.render_all(standings)}.items():
         with replacing(folder / name) as file:

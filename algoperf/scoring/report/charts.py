@@ -1,4 +1,4 @@
-"""A chart as data. The page draws it as SVG, and the figures with matplotlib."""
+"""Describes charts as plain data, which the page draws as SVG and figures.py with matplotlib."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-# Each colour for a light and for a dark background. The first seven follow Okabe and Ito's.
+# Each pair is a colour for a light background, and its counterpart for a dark one. The first seven
+# follow Okabe and Ito's palette for colour-blind readers.
 COLOURS = [
     ("#0072b2", "#56b4e9"),
     ("#d55e00", "#ff8a3d"),
@@ -21,19 +22,23 @@ COLOURS = [
     ("#c2184a", "#ff6188"),
     ("#8896a3", "#8896a3"),
 ]
-DASHES = [(), (5, 2), (1, 2)]  # For when the colours run out.
+DASHES = [(), (5, 2), (1, 2)]  # These tell entries apart once the colours repeat.
 
 
 def colour(number: int) -> str:
+    """Returns the colour, on a light background, of the entry at this place on the board."""
     return COLOURS[number % len(COLOURS)][0]
 
 
 def dashes(number: int) -> tuple[int, ...]:
+    """Returns the dash pattern of the entry at this place on the board."""
     return DASHES[number // len(COLOURS) % len(DASHES)]
 
 
 @dataclass(frozen=True)
 class Axis:
+    """The label, range and scale of one axis."""
+
     label: str
     low: float
     high: float
@@ -41,7 +46,7 @@ class Axis:
 
     @classmethod
     def around(cls, label: str, values: Iterable[float], log: bool = False) -> "Axis":
-        """With a margin, and with some width even for one value."""
+        """Returns an axis that holds the values with a margin, and has width even for one value."""
         scaled = [math.log10(v) if log else v for v in values if abs(v) < 1e300] or [0.0]
         low, high = min(scaled), max(scaled)
         margin = 0.06 * (high - low if high - low > 1e-9 * abs(high) + 1e-300 else abs(high) or 1)
@@ -49,11 +54,12 @@ class Axis:
         return cls(label, 10**low, 10**high, True) if log else cls(label, low, high)
 
     def share(self, values: np.ndarray | float) -> np.ndarray:
-        """How far along the axis each value lies."""
+        """Returns how far along the axis each value lies, from 0 at its low end to 1."""
         scale = np.log if self.log else np.asarray
         return (scale(values) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
     def ticks(self) -> list[tuple[float, str]]:
+        """Returns a few round values on the axis, each with its label."""
         if self.log:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             sparse = powers[:: math.ceil(len(powers) / 4) or 1]
@@ -70,7 +76,9 @@ class Axis:
 
 @dataclass(frozen=True, kw_only=True)
 class Series:
-    entry: int  # Its place on the board, which sets its colour.
+    """One line in a chart."""
+
+    entry: int  # The entry's place on the board, which sets the colour.
     label: str
     x: np.ndarray
     y: np.ndarray  # NaN breaks a line.
@@ -79,6 +87,8 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Dot:
+    """One marked point in a chart."""
+
     entry: int
     label: str
     x: float
@@ -88,6 +98,8 @@ class Dot:
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
+    """The axes, lines and dots of one chart, and perhaps a horizontal line at the target."""
+
     title: str
     x: Axis
     y: Axis

@@ -1,4 +1,4 @@
-"""The report's charts as PDF and PNG files."""
+"""Draws the report's charts with matplotlib, and saves them as PDF and PNG files."""
 
 import contextlib
 import math
@@ -29,6 +29,7 @@ _ELIMINATED_CAPTION = "A figure in brackets reached the target, but the rules co
 
 @contextlib.contextmanager
 def _style() -> Iterator[None]:
+    """Applies the figures' style, and restores the user's matplotlib settings afterwards."""
     settings = {
         "text.parse_math": False,  # A name may have dollar signs.
         "text.usetex": False,
@@ -49,10 +50,11 @@ def _style() -> Iterator[None]:
 
 @_style()
 def save(figure: Figure, *paths: Path) -> None:
+    """Saves a figure to each path. A PDF gets no date, so the same logs give the same file."""
     for path in paths:
         undated = {"CreationDate": None} if path.suffix == ".pdf" else {}
         figure.savefig(path, dpi=200, metadata=undated)
-        figure.set_layout_engine("none")  # It takes half of the time, and once is enough.
+        figure.set_layout_engine("none")  # Layout is half of the work, and need not be redone.
 
 
 def save_all(standings: Standings, folder: Path) -> None:
@@ -62,6 +64,7 @@ def save_all(standings: Standings, folder: Path) -> None:
 
 
 def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
+    """Yields each figure of the report, with the stem of its file name."""
     board, trials = standings.board, outcomes.outcomes_of(standings.board)
     yield "leaderboard", _leaderboard(standings)
     yield "performance_profile", profile(board)
@@ -86,16 +89,18 @@ def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
 
 
 def profile(board: Board) -> Figure:
+    """Draws the performance profiles of all entries."""
     return _grid([views.profile(board)], board, board.scores)
 
 
 def _shorten(name: str) -> str:
+    """Cuts the middle out of a name that is too long for a figure."""
     half = _MAX_NAME // 2
     return name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
 def _labels(names: Collection[str]) -> list[str]:
-    """Short and distinct. The names of a sweep can differ anywhere, so those are numbered."""
+    """Shortens names for a figure, and numbers those that would then look the same."""
     short = list(map(_shorten, names))
     return [f"{s} #{n}" if short.count(s) > 1 else s for n, s in enumerate(short, 1)]
 
@@ -106,6 +111,7 @@ def _line_style(number: int) -> dict[str, Any]:
 
 @_style()
 def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> Figure:
+    """Draws charts three to a row, above a legend of the entries in `in_legend`."""
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     labels = zip(board.entries, _labels(board.entries), strict=True)
@@ -135,7 +141,8 @@ def _draw(chart: Chart, axes: Axes) -> None:
     axes.grid()
     if chart.target is not None:
         axes.axhline(chart.target, color="black", linewidth=0.7, dashes=(5, 4))
-    reach = 1000 * (chart.y.high - chart.y.low)  # The renderer overflows on a diverged loss.
+    # Values far outside the axis are clipped, since a diverged loss would overflow the renderer.
+    reach = 1000 * (chart.y.high - chart.y.low)
     for line in chart.series:
         style = _line_style(line.entry)
         style.update({"linewidth": 0.6, "alpha": 0.35} if line.faint else {})
@@ -152,7 +159,7 @@ def _draw(chart: Chart, axes: Axes) -> None:
 def _figure_with_rows(
     names: Collection[str], inches: float, width: float = _WIDTH_INCHES
 ) -> tuple[Figure, Axes]:
-    """A figure with a labelled row for each name, the first at the top."""
+    """Returns an empty figure with a labelled row, `inches` high, for each name."""
     figure = Figure((width, 1.1 + inches * len(names)))
     axes = figure.add_subplot()
     axes.set_yticks(range(len(names)), _labels(names))
@@ -162,6 +169,7 @@ def _figure_with_rows(
 
 @_style()
 def _leaderboard(standings: Standings) -> Figure:
+    """Draws each entry's score as a dot, on a bar for its 95% interval."""
     figure, axes = _figure_with_rows(standings.board.scores, 0.22)
     for place, row in enumerate(standings.rows):
         colour = charts.colour(place)
@@ -178,6 +186,7 @@ def _leaderboard(standings: Standings) -> Figure:
 
 @_style()
 def _heat_table(standings: Standings) -> Figure:
+    """Draws the table of times to target, with a stronger colour for a better time."""
     workloads = standings.workloads_run()
     table = views.heat_table(standings.board, workloads)
     figure, axes = _figure_with_rows(table, 0.32, width=max(5, 1.8 + 0.62 * len(workloads)))
@@ -201,6 +210,7 @@ def _heat_table(standings: Standings) -> Figure:
 
 @_style()
 def _time_spent(spent: dict[str, dict[str, float]]) -> Figure:
+    """Draws a bar for each entry that splits its wall time by activity."""
     figure, axes = _figure_with_rows(spent, 0.22)
     left = np.zeros(len(spent))
     for account, (name, colour) in views.ACCOUNTS.items():

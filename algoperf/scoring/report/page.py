@@ -1,8 +1,13 @@
-"""Fills in page.html. Jinja escapes every value, and the page's policy lets nothing else run."""
+"""Renders report.html from the template page.html.
+
+Names in the logs cannot inject code: Jinja escapes every value, and the page's content security
+policy lets only page.js run.
+"""
 
 import base64
 import hashlib
 import json
+import math
 from importlib import resources
 from typing import Any
 
@@ -48,7 +53,7 @@ def render(standings: Standings) -> str:
 
 
 def _path_of(series: charts.Series, chart: charts.Chart) -> str:
-    """In a square of 1000, which the page stretches to the size of the plot."""
+    """Returns a line as SVG path data, in a 1000 x 1000 square that the page stretches to fit."""
     with np.errstate(over="ignore"):
         xs, ys = (
             1000 * chart.x.share(series.x),
@@ -56,13 +61,15 @@ def _path_of(series: charts.Series, chart: charts.Chart) -> str:
         )
     commands, drawing = [], False
     for x, y in zip(xs.tolist(), ys.tolist(), strict=True):
-        if y == y:  # A stretch starts with a dot, so that a lone eval shows.
+        has_value = not math.isnan(y)
+        if has_value:  # Each unbroken run of values starts with a dot, so that a lone eval shows.
             commands.append(f"L{x:.0f} {y:.0f}" if drawing else f"M{x:.0f} {y:.0f}h0")
-        drawing = y == y
+        drawing = has_value
     return "".join(commands)
 
 
 def _trials_table(group: list[outcomes.TrialOutcome]) -> TextTable:
+    """Returns the table of one workload's trials, with a column for each hyperparameter."""
     table, names = outcomes.trials_table(group), views.hyperparameter_names(group)
     points = (outcome.trial.facts.hyperparameters for outcome in group)
     rows = [
@@ -73,6 +80,7 @@ def _trials_table(group: list[outcomes.TrialOutcome]) -> TextTable:
 
 
 def _value(value: Any) -> str:
+    """Formats a hyperparameter's value for a table cell."""
     if isinstance(value, float):
         return f"{value:.4g}"
     return printable(value if isinstance(value, str) else json.dumps(value))[:200]

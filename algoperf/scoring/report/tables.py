@@ -1,4 +1,4 @@
-"""Tables as Markdown and LaTeX, in which a name is only ever text."""
+"""Formats tables as Markdown and LaTeX, escaping names so that none is read as markup."""
 
 import re
 
@@ -17,7 +17,7 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
 
 
 def render_all(standings: Standings) -> dict[str, str]:
-    """By file name."""
+    """Returns the text of each table in each format, by file name."""
     title, times = standings.board.title, standings.times()
     tables = {
         "leaderboard": (standings.leaderboard(), " ".join([f"{title}.", *standings.legend()])),

@@ -1,4 +1,4 @@
-"""What the report shows, worked out once for the page and for the figures."""
+"""Works out the report's charts and tables as data, for both the page and the figures."""
 
 import collections
 import math
@@ -21,8 +21,8 @@ _MAX_POINTS = 150
 MAX_ENTRIES_WITH_ALL_STUDIES = 4
 _MAX_HYPERPARAMETERS = 24
 MEASURES = {"time": "submission time (s)", "steps": "steps"}
-# A label and a colour for each. The blues and greens are on the submission's clock, and the
-# reference records only their sum.
+# Each account of a trial's wall time has a label and a colour. The blue and green accounts make up
+# the submission time. The reference records only their sum, which is shown as "training".
 ACCOUNTS = {
     "submission": ("training", "#14568a"),
     "update": ("update", "#1f77b4"),
@@ -35,7 +35,7 @@ ACCOUNTS = {
     "checkpoint": ("checkpoint", "#b23a3a"),
     "other": ("other", "#6d7883"),
 }
-# The same for the categories of goodput.
+# Each category of goodput has a label and a colour too.
 GOODPUT = {
     "productive": ("steps that were kept", "#1f77b4"),
     "program_startup": ("compiling", "#4d5fc1"),
@@ -52,6 +52,7 @@ GOODPUT = {
 
 
 def profile(board: Board) -> Chart:
+    """Returns the chart of each entry's performance profile, drawn as exact steps."""
     series = []
     for number, (entry, ratios) in enumerate(board.ratios.items()):
         finite = sorted(r for r in ratios.values() if r <= profiles.MAX_RATIO)
@@ -68,13 +69,16 @@ def profile(board: Board) -> Chart:
 
 @dataclass(frozen=True, kw_only=True)
 class HeatCell:
+    """One coloured cell in the table of times to target."""
+
     text: str
     hits: str
     heat: float | None  # 1 for the best time, falling to 0 at four times that; None for no time.
-    is_eliminated: bool  # It reached the target, but the held-out or the 4x rule takes that away.
+    is_eliminated: bool  # The target was reached, but the rules count this time as a miss.
 
 
 def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
+    """Returns each entry's row in the coloured table of times to target."""
     best = {w: min(c.time for (_, name), c in board.cells.items() if name == w) for w in workloads}
 
     def heat_cell(entry: str, workload: str) -> HeatCell:
@@ -96,7 +100,11 @@ def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
 
 
 def curves(board: Board, outcomes: dict[str, list[TrialOutcome]], measure: str) -> list[Chart]:
-    """For each workload, the best trial of each entry's median study, and faintly the others'."""
+    """Returns a chart of validation curves for each workload, against time or steps.
+
+    It shows the best trial of each entry's median study. If there are few entries, it also shows
+    the best trials of their other studies, faintly.
+    """
     drawn_trials: dict[str, list[tuple[int, TrialOutcome, bool]]] = collections.defaultdict(list)
     for entry, entry_outcomes in outcomes.items():
         for workload, group in by_workload(entry_outcomes).items():
@@ -114,7 +122,7 @@ def curves(board: Board, outcomes: dict[str, list[TrialOutcome]], measure: str) 
 
 
 def _best_trial_of_each_study(group: list[TrialOutcome], cell: Cell) -> list[TrialOutcome]:
-    """The trial that set each study's time, or else came closest. The best study is first."""
+    """Returns the trial that set each study's time, or else came closest, best study first."""
 
     def badness(outcome: TrialOutcome) -> tuple[float, float]:
         study, best = cell.studies[outcome.trial.place.study], outcome.validation.best
@@ -131,6 +139,7 @@ def _best_trial_of_each_study(group: list[TrialOutcome], cell: Cell) -> list[Tri
 def _curve_chart(
     workload: str, drawn_trials: list[tuple[int, TrialOutcome, bool]], measure: str
 ) -> Chart:
+    """Returns one workload's chart, from triples of (entry's place, trial, whether faint)."""
     target, series, dots = drawn_trials[0][1].targets.validation, [], []
     for number, outcome, faint in drawn_trials:
         curve, label = outcome.curve, _label(outcome)
@@ -156,7 +165,10 @@ def _curve_chart(
 
 
 def _near_the_target(target: Target, drawn_curves: list[Curve]) -> list[float]:
-    """The first evals and a diverged trial are far off, and would squeeze the rest flat."""
+    """Returns the values that the vertical axis must include to show the range near the target.
+
+    Early evals and diverged trials lie far from the target, and would squeeze the rest flat.
+    """
     sign = target.sign
     signed_values = [
         sign * curve.validation[np.isfinite(curve.validation)] for curve in drawn_curves
@@ -174,12 +186,13 @@ def _label(outcome: TrialOutcome) -> str:
 
 
 def hyperparameter_names(group: list[TrialOutcome]) -> list[str]:
+    """Returns the names of these trials' hyperparameters, up to as many as the report shows."""
     names = dict.fromkeys(name for o in group for name in o.trial.facts.hyperparameters)
     return list(names)[:_MAX_HYPERPARAMETERS]
 
 
 def sensitivities(entry: int, group: list[TrialOutcome]) -> Iterator[Chart]:
-    """The best metric of each trial against each numeric hyperparameter that varies."""
+    """Yields a chart of the trials' best values against each numeric hyperparameter that varies."""
     target = group[0].targets.validation
     for name in hyperparameter_names(group):
         dots = [
@@ -206,15 +219,17 @@ def sensitivities(entry: int, group: list[TrialOutcome]) -> Iterator[Chart]:
 
 
 def time_spent(group: list[TrialOutcome]) -> dict[str, float]:
-    """Seconds by account, over the trials that record them."""
+    """Returns the seconds in each of `ACCOUNTS`, summed over the trials that record them."""
     return _totals((o.trial.facts.accounts or o.curve.accounts for o in group), ACCOUNTS)
 
 
 def goodput(group: list[TrialOutcome]) -> dict[str, float]:
+    """Returns the seconds in each category of `GOODPUT`, summed over the trials."""
     return _totals((outcome.trial.facts.goodput for outcome in group), GOODPUT)
 
 
 def _totals(trials: Iterable[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
+    """Sums seconds by name, counts an unknown name as "other", and drops totals of zero."""
     totals = dict.fromkeys(names, 0.0)
     for name, seconds in (item for trial in trials for item in trial.items()):
         totals[name if name in totals else "other"] += seconds

@@ -1,4 +1,4 @@
-"""The places where jobs can run."""
+"""Executors start and stop a suite's jobs: on this machine, on Slurm or through XPK."""
 
 from pathlib import Path
 
@@ -12,4 +12,5 @@ _BY_NAME: dict[str, type[Executor]] = {"local": Local, "slurm": Slurm, "xpk": Xp
 
 
 def make_executor(options: SuiteOptions, logs: Path) -> Executor:
+    """Returns the executor that --executor names, with `logs` as its folder for job logs."""
     return _BY_NAME[options.executor](options, logs)

@@ -1,4 +1,4 @@
-"""What the driver needs of a place where jobs run."""
+"""Defines the interface between the driver and an executor, and what executors share."""
 
 import abc
 import enum
@@ -13,7 +13,7 @@ from algoperf.errors import UsageError
 from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
-StartedJobs = list[tuple[Job, str]]  # Each with its handle.
+StartedJobs = list[tuple[Job, str]]  # Each job comes with its handle.
 
 _PACKAGES = {"pytorch": "torch", "jax": "jax", "xla": "torch_xla"}
 _PRINT_MISSING_PACKAGES = (
@@ -22,46 +22,56 @@ _PRINT_MISSING_PACKAGES = (
 
 
 class JobState(enum.StrEnum):
+    """What an executor knows about a job that it has started."""
+
     QUEUED = "queued"
     RUNNING = "running"
     ENDED = "ended"
-    REFUSED = "refused"  # It ended on bad input, so that a restart would be no use.
+    REFUSED = "refused"  # The job rejected its input, so a restart would not help.
 
 
 class Executor(abc.ABC):
-    """A job is known by a *handle*: text, from which another process can find it too."""
+    """Starts, polls and stops jobs in one kind of place, such as a Slurm cluster.
 
-    poll_sec: float
-    jobs_outlive_driver = True
-    shares_file_system = True
+    A started job is known by its *handle*: a string with which any process can find the job again.
+    """
+
+    poll_sec: float  # How long the driver waits between calls of `states`.
+    jobs_outlive_driver = True  # Whether jobs keep running after `suite run` is stopped.
+    shares_file_system = True  # Whether jobs see this machine's files, such as the data.
 
     def __init__(self, options: SuiteOptions, logs: Path) -> None:
         self.options, self.logs = options, logs
 
     @abc.abstractmethod
     def describe(self, jobs: Sequence[Job]) -> str:
-        """What each job gets. Raises UsageError for settings that cannot work anywhere."""
+        """Returns a phrase that says where the jobs run, and with what resources.
+
+        It raises UsageError for settings that could not work on any machine.
+        """
 
     @abc.abstractmethod
     def command(self, job: Job) -> str:
-        """As a shell would take it."""
+        """Returns the shell command that starts a job, for dry runs and for suite.json."""
 
     @abc.abstractmethod
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
-        """Starts as many as there is room for, and yields each lot as soon as it is under way."""
+        """Starts as many jobs as there is room for, and yields each batch once it has started."""
 
     @abc.abstractmethod
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
-        """Raises OSError if that cannot be found out now."""
+        """Returns the state of each handle's job, or raises OSError if it cannot tell now."""
 
     @abc.abstractmethod
-    def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None: ...
+    def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
+        """Tells jobs to write a checkpoint and stop. With `at_once`, local jobs are killed."""
 
     def log_of(self, job: Job, handle: str) -> str | None:
+        """Returns the path of a job's log, or None if the log is not on this machine."""
         return None
 
     def check(self, jobs: Sequence[Job]) -> None:
-        """That the jobs can be started from this machine."""
+        """Raises UsageError if this machine lacks a program or package to start the jobs."""
         packages_by_python: dict[str, set[str]] = {}
         for job in jobs:
             package = _PACKAGES[job.framework.partition("_")[0]]
@@ -78,6 +88,7 @@ class Executor(abc.ABC):
                 )
 
     def python(self, job: Job) -> str:
+        """Returns the Python interpreter that runs a job."""
         xla_venv_python = Path(sys.prefix).with_name(".venv-xla") / "bin" / "python"
         configured_python = (job.is_xla and self.options.xla_python) or self.options.python
         return os.path.expanduser(
@@ -86,11 +97,17 @@ class Executor(abc.ABC):
         )
 
     def ranks(self, job: Job, gpus: int) -> int:
-        """On each node. One process of JAX or XLA drives all of a node's devices."""
+        """Returns the number of processes that a job has on each node.
+
+        Only PyTorch needs several: one process of JAX or XLA drives all of a node's devices.
+        """
         return (self.options.ranks or gpus or 1) if job.framework == "pytorch" else 1
 
     def environment(self, job: Job, threads: int | None) -> dict[str, str]:
-        """The thread count is fixed, since it changes the last bits of a CPU's results."""
+        """Returns the environment variables to set for a job.
+
+        The number of threads is fixed, because it changes the last bits of results on a CPU.
+        """
         variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         if job.is_xla and not (self.options.tpu_type or "CPU_NUM_DEVICES" in os.environ):
             variables["CPU_NUM_DEVICES"] = "4"  # With one device there would be nothing to shard.
@@ -98,6 +115,7 @@ class Executor(abc.ABC):
 
 
 def with_variables(variables: Mapping[str, str], command: Sequence[str]) -> list[str]:
+    """Returns the command with `env NAME=value ...` in front of it."""
     return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
 
 
@@ -107,7 +125,10 @@ def require_program(name: str, advice: str) -> None:
 
 
 def output_of(command: Sequence[str]) -> str:
-    """With no input, so that a question fails and does not wait."""
+    """Runs a command and returns its standard output, or raises OSError if it fails.
+
+    The command gets no input, so that one that asks a question fails and does not hang.
+    """
     process = subprocess.run(
         command,
         stdin=subprocess.DEVNULL,

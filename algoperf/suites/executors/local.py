@@ -1,4 +1,4 @@
-"""Jobs on this machine, side by side, each with cores and GPUs of its own."""
+"""Runs jobs side by side on this machine, each with cores and GPUs of its own."""
 
 import contextlib
 import functools
@@ -26,12 +26,14 @@ _TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-ba
 
 @dataclass(frozen=True)
 class Slot:
+    """The cores and GPUs that one job has to itself."""
+
     cores: list[int]
     gpus: list[str]
 
 
 class Local(Executor):
-    """A handle is `<host> <process id> <its start> <its cores>`."""
+    """Runs each job as a child process. A handle is `<host> <pid> <start time> <cores>`."""
 
     poll_sec = 0.2
     jobs_outlive_driver = False
@@ -65,7 +67,7 @@ class Local(Executor):
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
         busy_cores = {int(core) for handle in running for core in handle.split()[3:]}
         free_slots = [slot for slot in self._slots if busy_cores.isdisjoint(slot.cores)]
-        if len(free_slots) > len(jobs):  # With a choice, keep clear of whatever else runs here.
+        if len(free_slots) > len(jobs):  # With slots to spare, prefer the idlest cores.
             load = dict(enumerate(psutil.cpu_percent(0.1, percpu=True)))
             free_slots.sort(key=lambda slot: sum(load.get(core, 0) for core in slot.cores))
         for job, slot in zip(jobs, free_slots, strict=False):
@@ -93,7 +95,11 @@ class Local(Executor):
 
     @functools.cached_property
     def _slots(self) -> list[Slot]:
-        """At least one, which for a plan may be larger than this machine."""
+        """Divides this machine's cores and GPUs into equal slots, one for each running job.
+
+        There is always at least one slot, even if it is larger than the machine, so that a dry run
+        can plan for other hardware. `check` refuses such a slot before a real run.
+        """
         options, cores, gpus = self.options, _cores(), _gpus()
         gpus_per_job = min(1, len(gpus)) if options.gpus is None else options.gpus
         jobs_by_devices = (
@@ -122,7 +128,8 @@ class Local(Executor):
         return with_variables(variables, [self.python(job), *launcher, *job.arguments])
 
     def _start(self, job: Job, slot: Slot) -> str:
-        # If this process is itself a task of a launcher's, its jobs are no ranks of that launch.
+        """Starts a job pinned to its slot's cores, and returns its handle."""
+        # If this process runs inside a Slurm step, its jobs must not think they are ranks of it.
         variables = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
         pin = getattr(os, "sched_setaffinity", None)
         with suite_folder.open_job_log(Path(self.log_of(job))) as file:
@@ -140,7 +147,10 @@ class Local(Executor):
 
 
 def _identity(process: psutil.Process) -> tuple[str, int, int]:
-    """The start is counted from the boot, which a change of the clock does not move."""
+    """Returns a process's host, id and start time, which together are never reused.
+
+    The start is in hundredths of a second since the boot, so setting the clock does not change it.
+    """
     return (
         socket.gethostname(),
         process.pid,
@@ -149,6 +159,7 @@ def _identity(process: psutil.Process) -> tuple[str, int, int]:
 
 
 def _process(handle: str) -> psutil.Process | None:
+    """Returns the process of a handle if it is still running on this machine, or else None."""
     host, pid, recorded_start = handle.split()[:3]
     if host != socket.gethostname():
         message = (
@@ -169,11 +180,13 @@ def _process(handle: str) -> psutil.Process | None:
 
 
 def _cores() -> list[int]:
+    """Returns the numbers of the cores that this process may use."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(usable_cores())
     return sorted(allowed)[: usable_cores()]
 
 
 def _gpus() -> list[str]:
+    """Returns the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
     return list(map(str, range(machine.describe_gpus()["gpu_count"])))

@@ -1,4 +1,4 @@
-"""Jobs as Slurm arrays, through submitit."""
+"""Runs jobs as Slurm job arrays, which it submits through submitit."""
 
 import itertools
 import math
@@ -23,14 +23,14 @@ from algoperf.suites.options import seconds_in
 from algoperf.suites.plan import Job
 
 _MAX_ARRAY = 1000  # Slurm's default limit.
-_WARNING_SEC = 120  # Before the end of an allocation, a job is told to save itself.
+_WARNING_SEC = 120  # A job is told to write a checkpoint this long before its allocation ends.
 _CORES_FOR_A_GPU = 8
 _DAY_SEC = 86400
 _RUNNING = ("RUNNING", "COMPLETING")
 
 
 class Slurm(Executor):
-    """A handle is Slurm's `<array>_<index>`."""
+    """Submits jobs with sbatch and polls them with squeue. A handle is `<array>_<index>`."""
 
     poll_sec = 10.0
 
@@ -51,7 +51,7 @@ class Slurm(Executor):
         return shlex.join(["srun", *self._command(job)])
 
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
-        # Or importing it would close all of this process's log handlers.
+        # Without this setting, importing submitit closes all of this process's log handlers.
         os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
         import submitit
 
@@ -77,8 +77,12 @@ class Slurm(Executor):
         self.poll_sec = 0.5
 
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
-        """From squeue, since sacct needs accounting. It leaves out the jobs that have ended."""
-        self.poll_sec = min(Slurm.poll_sec, 1.1 * self.poll_sec)  # Quick only after a submission.
+        """Returns each job's state. A job that squeue no longer lists has ended.
+
+        It does not ask sacct, which works only on clusters that have accounting turned on.
+        """
+        # Polls are frequent just after jobs are submitted, and then slow down to spare Slurm.
+        self.poll_sec = min(Slurm.poll_sec, 1.1 * self.poll_sec)
         squeue = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
         slurm_states = dict(
             line.split() for line in output_of([*squeue, "--format=%i %T"]).splitlines()
@@ -90,14 +94,18 @@ class Slurm(Executor):
         return {handle: states.get(handle, JobState.ENDED) for handle in handles}
 
     def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
-        if handles:  # Slurm sends SIGTERM, and SIGKILL when its own patience ends.
+        if handles:  # Slurm sends SIGTERM, and then SIGKILL after its own grace period.
             output_of(["scancel", "--quiet", "--", *handles])
 
     def log_of(self, job: Job, handle: str) -> str:
         return str(self.logs / "slurm" / f"{handle}_0_log.err")
 
     def _requeues(self, job: Job) -> tuple[int, int]:
-        """How many there may be in all, and up to which one a job asks for more time."""
+        """Returns a job's `max_restarts` and `max_renewals`, for its `SlurmCommand`.
+
+        A job that needs several allocations is requeued after each, so those requeues are allowed
+        on top of --max_restarts.
+        """
         options = self.options
         limit, allocation = options.time_limit_sec, seconds_in(options.slurm_time or "")
         if limit and not allocation:  # Then the end of the allocation is the time limit.
@@ -106,7 +114,7 @@ class Slurm(Executor):
         return options.max_restarts + renewals, options.max_restarts + renewals
 
     def _cores(self, job: Job) -> int:
-        """Of each task."""
+        """Returns the number of cores for each of a job's Slurm tasks."""
         ranks, gpus = self.ranks(job, self.options.gpus or 0), self.options.gpus or 0
         return max(1, (self.options.cores or _CORES_FOR_A_GPU * gpus) // ranks)
 
@@ -115,6 +123,7 @@ class Slurm(Executor):
         return with_variables(variables, [self.python(job), *job.arguments])
 
     def _parameters(self, job: Job) -> dict[str, Any]:
+        """Returns the resources to request for a job, as submitit's parameters."""
         options = self.options
         limit = options.time_limit_sec
         seconds = seconds_in(options.slurm_time or "") or (
@@ -138,6 +147,7 @@ class Slurm(Executor):
         return {name: value for name, value in parameters.items() if value}
 
     def _extra_parameters(self) -> dict[str, str | bool]:
+        """Parses --slurm_args into a mapping of sbatch's options."""
         text = self.options.slurm_args or ""
         try:
             words = [re.fullmatch(r"--([a-z][-a-z]*)(?:=(.+))?", w) for w in shlex.split(text)]
@@ -150,6 +160,7 @@ class Slurm(Executor):
         return {word[1]: word[2] or True for word in words if word}
 
     def _sbatch(self, job: Job) -> str:
+        """Returns a job's resources as sbatch flags. Jobs with equal flags can share an array."""
         parameters = self._parameters(job)
         parameters |= parameters.pop("additional_parameters")
         flags = {k.replace("_", "-"): v for k, v in parameters.items()}
@@ -163,7 +174,12 @@ class Slurm(Executor):
 
 
 class SlurmCommand:
-    """What srun starts for each rank. The command is a list, so no shell ever reads it."""
+    """What srun starts for each rank: it runs the job's command, and passes signals on to it.
+
+    When an allocation is about to end, it lets the job write a checkpoint and then requeues it, as
+    long as there have been fewer than `max_renewals` restarts. After more than `max_restarts`, it
+    refuses to run. The command is a list, so no shell ever interprets it.
+    """
 
     def __init__(self, command: list[str], max_restarts: int, max_renewals: int) -> None:
         self._command, self._max_restarts, self._max_renewals = command, max_restarts, max_renewals

@@ -1,4 +1,7 @@
-"""Jobs as workloads on a TPU cluster, through the xpk program, with or without Pathways."""
+"""Runs jobs on a TPU cluster through the xpk program, with or without Pathways.
+
+XPK calls each job a "workload". In this module the word mostly has that meaning.
+"""
 
 import hashlib
 import os
@@ -22,13 +25,16 @@ from algoperf.suites.plan import Job
 
 # XPK allows 40 characters, but Pathways and super-slicing add to a name, and leave 28.
 MAX_NAME = 28
-_GRACE_SEC = 300  # For a preempted job to write its checkpoint.
-_UNLISTED_SEC = 180  # A new workload takes a moment to appear.
+_GRACE_SEC = 300  # A preempted job gets this long to write its checkpoint.
+_UNLISTED_SEC = 180  # A new workload may take this long to appear in XPK's list.
 _REQUIRED_OPTIONS = ("cluster", "project", "zone", "tpu_type")
 
 
 def workload_name(job: Job) -> str:
-    """The hash is of the job's whole folder, so two experiments can share a cluster."""
+    """Returns a short, valid and stable name for a job's XPK workload.
+
+    The name ends in a hash of the job's whole path, so that two experiments can share a cluster.
+    """
     folder = f"{str(job.flags['experiment_dir']).rstrip('/')}/{job.name}"
     suffix = hashlib.sha256(os.fsencode(folder)).hexdigest()[:10]
     words = "-".join(re.findall(r"[a-z0-9]+", f"{job.submission[:7]} {job.workload}".lower()))
@@ -37,7 +43,10 @@ def workload_name(job: Job) -> str:
 
 
 def quote(word: str) -> str:
-    """For bash, and such that neither YAML nor Kubernetes, which expands $(NAME), changes it."""
+    """Quotes a word for bash, in a form that YAML and Kubernetes also leave unchanged.
+
+    Kubernetes would expand `$(NAME)` even inside quotes, so such characters are written as escapes.
+    """
     if word.isascii() and word.isprintable() and "$" not in word:
         return shlex.quote(word)
     plain = re.compile(rb"[-\w ./=:,]")
@@ -46,7 +55,7 @@ def quote(word: str) -> str:
 
 
 class Xpk(Executor):
-    """A handle is `<workload> <when it was created>`."""
+    """Creates an XPK workload for each job. A handle is `<workload> <creation time>`."""
 
     poll_sec = 30
     shares_file_system = False
@@ -92,9 +101,8 @@ class Xpk(Executor):
             name = workload_name(job)
             if workloads.get(name) is JobState.ENDED:
                 output_of(self._delete(name))
-            if (
-                workloads.get(name, JobState.ENDED) is JobState.ENDED
-            ):  # One that is alive is taken up.
+            # A workload that is still queued or running is adopted, and not created again.
+            if workloads.get(name, JobState.ENDED) is JobState.ENDED:
                 output_of(self._create(job))
             yield [(job, f"{name} {int(time.time())}")]
 
@@ -122,7 +130,7 @@ class Xpk(Executor):
 
     @property
     def _xla_flags(self) -> str | None:
-        """XPK writes each word into its manifest as it is."""
+        """Returns --xla_flags, checked strictly because XPK does not escape it in its manifest."""
         words = (self.options.xla_flags or "").split()
         for word in words:
             if not re.fullmatch(r"--\w+(=[\w.,/=+:-]*\w)?", word, re.ASCII):
@@ -132,6 +140,7 @@ class Xpk(Executor):
         return " ".join(words) or None
 
     def _xpk(self, verb: str, **flags: object) -> list[str]:
+        """Returns the command `xpk workload <verb>`, with the cluster's location and `flags`."""
         options = self.options
         location = {
             name: getattr(options, name) for name in ("cluster", "project", "zone", "namespace")
@@ -144,9 +153,11 @@ class Xpk(Executor):
         return [options.xpk_path, "workload", verb, *words]
 
     def _delete(self, name: str) -> list[str]:
+        """Returns the command that deletes a workload."""
         return self._xpk("delete", workload=name)
 
     def _list_workloads(self) -> dict[str, JobState]:
+        """Returns the state of each workload on the cluster, from `xpk workload list`."""
         output = output_of(self._xpk("list"))
         rows = [re.split(r"\s{2,}", line.strip()) for line in output.splitlines()]
         header = next((row for row in rows if "Status" in row), None)
@@ -159,6 +170,7 @@ class Xpk(Executor):
         }
 
     def _create(self, job: Job) -> list[str]:
+        """Returns the command that creates a job's workload."""
         options, variables = self.options, self.environment(job, None)
         if options.use_pathways:
             verb, verb_flags = "create-pathways", self._pathways(job)
@@ -166,9 +178,9 @@ class Xpk(Executor):
             verb, verb_flags = "create", {"max_restarts": options.max_restarts}
             variables = {"LIBTPU_INIT_ARGS": self._xla_flags or ""} | variables
             variables = {name: value for name, value in variables.items() if value}
-        # With exec, the SIGTERM of a preemption reaches the runner.
         limit = options.time_limit_sec
         timeout = ["timeout", "--foreground", f"{limit:.0f}"] if limit else []
+        # With exec, the SIGTERM of a preemption reaches the runner.
         container_command = [
             "exec",
             *timeout,
@@ -204,6 +216,7 @@ class Xpk(Executor):
         ]
 
     def _pathways(self, job: Job) -> dict[str, object]:
+        """Returns the flags that only `xpk workload create-pathways` takes."""
         options, folder = self.options, SuiteFolder(job.flags["experiment_dir"])
         scratch = options.pathways_gcs_location or folder.pathways_scratch
         if not re.fullmatch(r"gs://[\w./-]+", scratch, re.ASCII):
