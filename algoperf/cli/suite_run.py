@@ -170,7 +170,9 @@ def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
     from algoperf.scoring import report
 
     jobs, folder = suite_run.jobs, suite_run.output.report
-    evaluated = [j for j in jobs if (c := suite_run.results[j.name].curve) and len(c.steps)]
+    evaluated = [
+        job for job in jobs if (curve := suite_run.results[job.name].curve) and len(curve.steps)
+    ]
     if not evaluated:
         return None
     suite_rules = rules.load(jobs[0].settings.rules)

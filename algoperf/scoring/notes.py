@@ -20,15 +20,15 @@ class Notes(list[Note]):
 
     def add_list(self, text: str, details: Iterable[str]) -> None:
         """Adds a note with its details sorted and distinct, unless there are no details."""
-        if listed := tuple(sorted(set(details))):
-            self.append(Note(text, listed))
+        if sorted_details := tuple(sorted(set(details))):
+            self.append(Note(text, sorted_details))
 
     def as_text(self, max_details: int | None = None, where_to_find_more: str = "") -> str:
         """Returns the notes as lines of text, with at most `max_details` details for each."""
         lines = []
         for note in self:
-            shown = note.details[:max_details]
-            lines += [note.text, *(f"  - {detail}" for detail in shown)]
-            if hidden := len(note.details) - len(shown):
-                lines.append(f"  - and {hidden} more{where_to_find_more}")
+            details = note.details[:max_details]
+            lines += [note.text, *(f"  - {detail}" for detail in details)]
+            if hidden_count := len(note.details) - len(details):
+                lines.append(f"  - and {hidden_count} more{where_to_find_more}")
         return "".join(f"{line}\n" for line in lines)

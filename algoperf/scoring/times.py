@@ -79,10 +79,10 @@ def times_to_target(
         }
         if as_written:
             # A missing study is a miss, so that deleting a failed one cannot raise the score.
-            absent = missing_studies(all_studies[key[0]], studies)
-            shortfall = benchmark.rules.studies - len(studies) - len(absent)
-            absent += [f"missing/{n + 1}" for n in range(shortfall)]
-            studies = dict.fromkeys(absent, StudyTime(math.inf, None)) | studies
+            missing_names = missing_studies(all_studies[key[0]], studies)
+            shortfall = benchmark.rules.studies - len(studies) - len(missing_names)
+            missing_names += [f"missing/{n + 1}" for n in range(shortfall)]
+            studies = dict.fromkeys(missing_names, StudyTime(math.inf, None)) | studies
         cells[key] = Cell(studies)
     return cells
 

@@ -13,10 +13,12 @@ _PACKAGE_DIR = Path(__file__).parent
 def suites() -> dict[str, dict[str, Any]]:
     """Returns each built-in suite by name, as the table that a suite file would hold."""
     tables = {path.stem: _read(path) for path in sorted(_PACKAGE_DIR.glob("definitions/*.toml"))}
-    for kind in ("official", "qualification"):
-        tables[kind] = _from_rules(kind, rules.load(), "external")
+    for suite_name in ("official", "qualification"):
+        tables[suite_name] = _from_rules(suite_name, rules.load(), "external")
         for version, ruleset in itertools.product(rules.VERSIONS, ("external", "self")):
-            tables[f"{kind}_{version}_{ruleset}"] = _from_rules(kind, rules.load(version), ruleset)
+            tables[f"{suite_name}_{version}_{ruleset}"] = _from_rules(
+                suite_name, rules.load(version), ruleset
+            )
     return tables
 
 
@@ -24,9 +26,9 @@ def _read(path: Path) -> dict[str, Any]:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
-def _from_rules(kind: str, version_rules: rules.Rules, ruleset: str) -> dict[str, Any]:
+def _from_rules(suite_name: str, version_rules: rules.Rules, ruleset: str) -> dict[str, Any]:
     """Builds the "official" or the "qualification" suite of one version and tuning ruleset."""
-    is_official = kind == "official"
+    is_official = suite_name == "official"
     workloads = (
         [*version_rules.base_workloads, *version_rules.held_out_workloads]
         if is_official

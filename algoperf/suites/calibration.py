@@ -143,16 +143,23 @@ def _signed(summary: Summary, value: float) -> float:
 
 def _calibration(jobs: Sequence[Job], results: Mapping[str, JobResult]) -> Calibration:
     """Derives one workload's targets and budget from its reruns."""
-    runs = [(job, s, results[job.name].curve) for job in jobs if (s := results[job.name].summary)]
+    runs = [
+        (job, summary, results[job.name].curve)
+        for job in jobs
+        if (summary := results[job.name].summary)
+    ]
     job, first_summary, _ = runs[0]
     sign, steps = _signed(first_summary, 1), job.flags["max_global_steps"]
     # A rerun with no finite eval counts as the worst result. Dropping it would inflate the median.
-    values = [-sign * math.inf if (v := s.best_validation_value) is None else v for _, s, _ in runs]
+    values = [
+        -sign * math.inf if (value := summary.best_validation_value) is None else value
+        for _, summary, _ in runs
+    ]
     if not math.isfinite(target := statistics.median(values)):
         raise OSError(f"Most reruns of {job.workload} diverged. Tune with more --trials.")
     seconds = {
         framework: statistics.median(
-            s.submission_sec for j, s, _ in runs if j.framework == framework
+            summary.submission_sec for j, summary, _ in runs if j.framework == framework
         )
         for framework in dict.fromkeys(j.framework for j in jobs)
     }
@@ -214,9 +221,9 @@ def _as_table(entry: Entry) -> dict[str, Any]:
         "name": entry.name,
         "path": str(Path(entry.path).absolute()) if is_file else entry.path,
     }
-    only = {"frameworks": entry.frameworks, "workloads": entry.workloads}
+    limits = {"frameworks": entry.frameworks, "workloads": entry.workloads}
     return (
-        table | {key: names for key, names in only.items() if names} | _tables_of(entry.overrides)
+        table | {key: names for key, names in limits.items() if names} | _tables_of(entry.overrides)
     )
 
 

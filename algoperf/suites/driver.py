@@ -45,21 +45,21 @@ class Driver:
         for job in jobs:
             record = self._records[job.name]
             record.failure = None
-            if not record.handle and not results[job.name].is_complete(
-                job.settings.max_global_steps
-            ):
+            is_complete = results[job.name].is_complete(job.settings.max_global_steps)
+            if not record.handle and not is_complete:
                 self._queue(job)
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
         """Runs the jobs to their end and returns True, or False if it is stopped or cancelled."""
         try:
-            return self._run(
-                lambda: should_stop() or self._state.folder.is_cancelled(), should_stop
-            )
+            return self._run(should_stop)
         finally:
             self._wind_down()
 
-    def _run(self, must_end: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
+    def _run(self, should_stop: Callable[[], bool]) -> bool:
+        def must_end() -> bool:
+            return should_stop() or self._state.folder.is_cancelled()
+
         polled_at = time.monotonic()
         while self._waiting or self._state.handles.keys() & self._jobs.keys():
             states = self._poll()
@@ -140,12 +140,8 @@ class Driver:
             self._fail(name, time_limit_failure(self._state))
         elif result.summary and result.is_complete(job.settings.max_global_steps):
             remaining = len(self._waiting) + len(self._state.handles)
-            logging.info(
-                "Finished %s with the status %s. %d job(s) are left.",
-                name,
-                result.summary.status,
-                remaining,
-            )
+            message = "Finished %s with the status %s. %d job(s) are left."
+            logging.info(message, name, result.summary.status, remaining)
         elif may_restart and self._restarts[name] < self._options.max_restarts:
             self._restarts[name] += 1
             counts = self._restarts[name], self._options.max_restarts
@@ -192,9 +188,9 @@ def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
     """Tells jobs to stop. Local jobs are waited for, and killed if they take too long."""
     deadline = time.monotonic() + _GRACE_SEC
     executor.stop(handles)
-    while (
-        not executor.jobs_outlive_driver and JobState.RUNNING in executor.states(handles).values()
-    ):
+    if executor.jobs_outlive_driver:
+        return
+    while JobState.RUNNING in executor.states(handles).values():
         if time.monotonic() > deadline:
             executor.stop(handles, at_once=True)
         time.sleep(executor.poll_sec)

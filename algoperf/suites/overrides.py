@@ -112,11 +112,14 @@ def resolve_path(folder: Path, path: Path | str) -> Path:
     return Path(path) if is_built_in and not resolved_path.exists() else resolved_path
 
 
-def require_known(table: Collection[str], known: Collection[str], where: str) -> None:
+def require_known(table: Collection[str], allowed_names: Collection[str], where: str) -> None:
     """Raises UsageError for the first name in `table` that is not one of `known`."""
     for name in table:
-        if name not in known:
-            hint = did_you_mean(name.lstrip("-"), known) or " docs/suites.md lists what is allowed."
+        if name not in allowed_names:
+            hint = (
+                did_you_mean(name.lstrip("-"), allowed_names)
+                or " docs/suites.md lists what is allowed."
+            )
             raise UsageError(f"{where} cannot hold {name!r}.{hint}")
 
 

@@ -49,8 +49,8 @@ def quote(word: str) -> str:
     """
     if word.isascii() and word.isprintable() and "$" not in word:
         return shlex.quote(word)
-    plain = re.compile(rb"[-\w ./=:,]")
-    parts = (chr(b) if plain.match(bytes([b])) else f"\\x{b:02x}" for b in os.fsencode(word))
+    safe_byte = re.compile(rb"[-\w ./=:,]")
+    parts = (chr(b) if safe_byte.match(bytes([b])) else f"\\x{b:02x}" for b in os.fsencode(word))
     return f"$'{''.join(parts)}'"
 
 
@@ -62,16 +62,19 @@ class Xpk(Executor):
 
     def describe(self, jobs: Sequence[Job]) -> str:
         options = self.options
-        absent = [name for name in _REQUIRED_OPTIONS if not getattr(options, name)]
+        missing_options = [name for name in _REQUIRED_OPTIONS if not getattr(options, name)]
         if not self._image:
-            absent.append("docker_image")
-        if absent:
+            missing_options.append("docker_image")
+        if missing_options:
             raise UsageError(
-                f"--executor=xpk needs --{', --'.join(absent)}, on the command line or in the "
+                f"--executor=xpk needs --{', --'.join(missing_options)}, on the command line or "
+                "in the "
                 "suite. A preset such as --hardware=v4-8 also sets --tpu_type."
             )
-        if options.use_pathways and (others := {job.framework for job in jobs} - {"jax"}):
-            raise UsageError(f"Pathways runs only JAX, not {min(others)}. Pass --frameworks=jax.")
+        if options.use_pathways and (other_frameworks := {job.framework for job in jobs} - {"jax"}):
+            raise UsageError(
+                f"Pathways runs only JAX, not {min(other_frameworks)}. Pass --frameworks=jax."
+            )
         self._create(jobs[0])  # Building a command checks the options that go into it.
         how = "under Pathways " if options.use_pathways else ""
         tpus = f"{options.num_slices} x {options.tpu_type}"
