@@ -31,7 +31,7 @@ def _note_missing_workloads(board: Board, gaps: Notes) -> None:
     ]
     if run_by_nobody:
         gaps.add(
-            f"These logs have no trials of {', '.join(run_by_nobody)}. A workload that was not "
+            f"These logs have no evals of {', '.join(run_by_nobody)}. A workload that was not "
             "run counts as a miss, which lowers the scores. To score only some workloads, name "
             "them in --workloads."
         )

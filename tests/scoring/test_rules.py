@@ -125,7 +125,7 @@ def test_strict_wants_the_versions_own_counts(tmp_path):
         scoring.score(tmp_path, rules="0.6", **options)
     with pytest.raises(UsageError, match=r"a ran 5 trials in study_0 .* the rules allow 1"):
         scoring.score(tmp_path, rules="0.5", self_tuning_ruleset=True, **options)
-    with pytest.raises(UsageError, match="These logs have no trials of criteo1tb"):
+    with pytest.raises(UsageError, match="These logs have no evals of criteo1tb"):
         scoring.score(tmp_path, rules="0.5", strict=True)
 
 

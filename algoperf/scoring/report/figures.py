@@ -24,7 +24,6 @@ from algoperf.scoring.standings import Standings
 
 _WIDTH_INCHES = 6.75  # The text width of a two-column paper.
 _MAX_NAME = 40
-_ELIMINATED_CAPTION = "A figure in brackets reached the target, but the rules count it as a miss."
 
 
 @contextlib.contextmanager
@@ -202,7 +201,7 @@ def _heat_table(standings: Standings) -> Figure:
     names = (textwrap.fill(_shorten(name).replace("_", " "), 11) for name in workloads)
     axes.set_xticks(range(len(workloads)), list(names), size=6.5)
     figure.suptitle(standings.times_title, size=8)
-    axes.set(xlabel=_ELIMINATED_CAPTION)
+    axes.set(xlabel="The rules count a figure in brackets as a miss.")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     return figure

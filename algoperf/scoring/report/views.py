@@ -60,9 +60,7 @@ def profile(board: Board) -> Chart:
         y = np.repeat(np.arange(len(finite) + 1) / len(ratios), 2)
         start = 2 * finite.count(1)
         series.append(Series(entry=number, label=entry, x=x[start:], y=y[start:]))
-    x_axis = Axis(
-        f"τ: {board.options.by} to target, as a multiple of the best entry's", 1, profiles.MAX_RATIO
-    )
+    x_axis = Axis(f"τ: {board.options.by} to target, divided by the best", 1, profiles.MAX_RATIO)
     y_axis = Axis("share of workloads within τ of the best", -0.02, 1.02)
     return Chart(title="", x=x_axis, y=y_axis, series=series[::-1])
 
