@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.compat.source_scan import scan_sources
-from algoperf.diagnose.check import memory, reading, verdicts
+from algoperf.diagnose.check import memory, reading, run_analysis
 from algoperf.diagnose.check.findings import Finding, merged
 from algoperf.diagnose.check.runs import Run, carry_out
 from algoperf.errors import UsageError
@@ -50,13 +50,13 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
 
         resumes = threads.submit(steps_and_resumes)
         carry_out(first, scratch)
-        if ranks and verdicts.went_well(first[0]):
+        if ranks and run_analysis.went_well(first[0]):
             carry_out(ranks, scratch, ranks=2)
-        if verdicts.went_well(first[1]):
+        if run_analysis.went_well(first[1]):
             large = [name for name in workloads if name != _QUICKEST] or workloads
             findings += memory.findings(settings, large)
         runs = [*first, *steps, *resumes.result(), *ranks]
-    findings += verdicts.conclude(runs, found.all_of("dotted") | found.all_of("texts"))
+    findings += run_analysis.conclude(runs, found.all_of("dotted") | found.all_of("texts"))
     if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
         findings += reading.absent_hyperparameters(found, values[0])
     return merged(findings)
@@ -83,12 +83,12 @@ class _Plan:
         return Run(purpose=purpose, flags=self._flags | flags | more)
 
     def watched(self) -> Run:
-        limits = {"max_global_steps": verdicts.WATCHED.stop, "eval_every_steps": 1000}
+        limits = {"max_global_steps": run_analysis.WATCHED.stop, "eval_every_steps": 1000}
         return self.run("watch", _QUICKEST, **limits)
 
     def resumed(self, unbroken: Run) -> Run | None:
         """Leaves its folder as a kill would have, some steps after a checkpoint."""
-        if not verdicts.went_well(unbroken):
+        if not run_analysis.went_well(unbroken):
             return None
         (trial,) = (self._scratch / "steps").glob(
             f"{unbroken.workload}_{self._flags['framework']}/trial_1"

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.diagnose import worker
-from algoperf.diagnose.selftest import photos
-from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
+from algoperf.diagnose.selftest import synthetic_imagenet
+from algoperf.diagnose.selftest.context import CheckOutcome, Mode, Rig
 from algoperf.diagnose.worker import CallError
 from algoperf.records.checkpoints import Checkpoints
 from algoperf.records.summary import Summary, read_summary
@@ -21,7 +21,7 @@ from algoperf.records.summary import Summary, read_summary
 _STEPS, _CHECKPOINT_PERIOD = 120, 20
 _LEAST_ACCURACY = 0.9
 _FEW_STEPS, _SCALING_TOLERANCE = 6, 0.01
-_SMALL = {"tiny": True, "num_classes": photos.CLASSES}
+_SMALL = {"tiny": True, "num_classes": synthetic_imagenet.CLASSES}
 _ONE_CHIP = {
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
     "TPU_VISIBLE_CHIPS": "0",

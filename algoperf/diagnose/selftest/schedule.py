@@ -11,7 +11,7 @@ from pathlib import Path
 from algoperf import rules
 from algoperf.diagnose import worker
 from algoperf.diagnose.selftest import targets
-from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
+from algoperf.diagnose.selftest.context import CheckOutcome, Mode, Rig
 from algoperf.diagnose.selftest.run_checks import RunChecks
 from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.diagnose.selftest.workload_checks import WorkloadChecks

@@ -9,7 +9,7 @@ from algoperf.data.options import GIB
 from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.estimate.forecast import Forecaster
 from algoperf.diagnose.selftest import trials
-from algoperf.diagnose.selftest.rig import CheckOutcome, Mode, Rig
+from algoperf.diagnose.selftest.context import CheckOutcome, Mode, Rig
 from algoperf.diagnose.selftest.trials import Measured
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings

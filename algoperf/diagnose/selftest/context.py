@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from algoperf.diagnose.selftest import photos
+from algoperf.diagnose.selftest import synthetic_imagenet
 from algoperf.diagnose.selftest.targets import DeviceTarget, FoundDevices
 from algoperf.diagnose.worker import Worker
 
@@ -55,7 +55,7 @@ class Rig:
 
     @property
     def photos(self) -> Path:
-        return photos.write_photos(self.scratch / "photos")
+        return synthetic_imagenet.write_photos(self.scratch / "photos")
 
     def cannot_run(self, mode: Mode) -> str | None:
         """Returns why this machine has no way to run in the mode, if it has none."""
