@@ -6,7 +6,7 @@ from typing import Self
 
 from algoperf import rules
 from algoperf.data.options import GIB
-from algoperf.diagnose.estimate import gpu_compiler, tracing
+from algoperf.diagnose.estimate import gpu_compiler, measure
 from algoperf.diagnose.estimate.tracing import Trace, TraceRequest
 from algoperf.diagnose.worker import ON_THE_CPU, CallError, Worker
 from algoperf.errors import UsageError
@@ -109,7 +109,7 @@ class Forecaster:
         return trace
 
     def _call(self, request: TraceRequest) -> Trace:
-        return self._worker.call(tracing.trace, request, timeout_sec=self.patience_sec)
+        return self._worker.call(measure.trace, request, timeout_sec=self.patience_sec)
 
     def _usable_bytes(self, settings: Settings, trace: Trace) -> float:
         has_a_pool = settings.framework == "jax" and not self._devices.are_tpus

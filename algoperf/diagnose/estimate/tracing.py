@@ -2,18 +2,16 @@
 
 import abc
 import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from algoperf import spec
 from algoperf.backends import active
 from algoperf.backends.base import Backend, BackendOptions
-from algoperf.compat import patching
 from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.rules.hardware import Devices
@@ -24,7 +22,6 @@ from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.rng import TrialKeys
 from algoperf.runner.settings import Settings
 from algoperf.runner.state import TrainStateView, TrialState
-from algoperf.runner.telemetry import disk_space
 from algoperf.runner.tuning import read_search
 from algoperf.workloads.base import Workload
 
@@ -181,44 +178,3 @@ def _forget_users_modules(kept: set[str]) -> None:
     for name in sys.modules.keys() - kept:
         if user_code.is_users(sys.modules[name]):
             del sys.modules[name]
-
-
-def trace(request: TraceRequest) -> Trace:
-    """Measures the job. If it branches on an array, both ways are tried, and the larger counts."""
-    tracer_class = importlib.import_module(f"{__package__}.{request.settings.framework}").TRACER
-    traces, errors = [], []
-    for guess in (False, True):
-        with loaded(replace(request, guess=guess), tracer_class) as tracer:
-            try:
-                traces.append(_measured(tracer))
-            except Exception as error:
-                errors.append(error)
-        if not tracer.guessed_branches:
-            break
-    if not traces:
-        raise errors[0]
-    return max(traces, key=lambda one: (one.usage.step_peak, one.usage.optimizer_state))
-
-
-def _measured(tracer: Tracer) -> Trace:
-    context, workload = tracer.context, tracer.workload
-    passes = importlib.import_module(f"algoperf.training.{context.settings.framework}").Passes
-    backward = passes.backward
-
-    def noting_backward(*arguments: Any, **keywords: Any) -> Any:
-        tracer.usage.takes_micro_batches = True
-        return backward(*arguments, **keywords)
-
-    with contextlib.ExitStack() as undo:
-        patching.patch(passes, "backward", noting_backward, undo)
-        usage = tracer.measure()
-    return Trace(
-        usage=usage,
-        batch_size=context.batch_size,
-        divisible_rows=workload.rows_in_a_batch(context.batch_size, "")
-        // context.backend.device_count,
-        eval_batch_size=context.eval_batch_size,
-        budget_sec=context.budget_sec,
-        checkpoints=disk_space.checkpoints_kept(context),
-        jax_memory_fraction=workload.task.jax_memory_fraction,
-    )

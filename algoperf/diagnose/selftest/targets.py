@@ -1,6 +1,5 @@
 """The frameworks that can be tested here, and the devices that each of them finds."""
 
-import importlib
 import importlib.util
 import os
 from dataclasses import dataclass
@@ -52,7 +51,13 @@ class DeviceTarget:
         return variables
 
     def instruments(self) -> ModuleType:
-        return importlib.import_module(f"{__package__}.{self.framework}")
+        if self.framework == "jax":
+            from algoperf.diagnose.selftest import jax
+
+            return jax
+        from algoperf.diagnose.selftest import pytorch
+
+        return pytorch
 
 
 @dataclass(frozen=True, kw_only=True)
