@@ -30,7 +30,7 @@ class Settings(DataSettings):
 def main(settings: Settings) -> int:
     console.set_up_logging()
     if settings.tune:
-        input_speed.require_place_for_preset(settings.output)
+        input_speed.require_writable_preset(settings.output)
     choice = WorkloadChoice(settings.as_run(validation_only=True))
     dataset = choice.dataset()
 

@@ -13,21 +13,21 @@ from algoperf.diagnose import step_speed
 from algoperf.errors import DONE
 from algoperf.fields import flag, same_flag
 from algoperf.runner.settings import DataSettings
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
-    framework: str = same_flag(Run, "framework", default="pytorch")
-    submission_path: str = same_flag(Run, "submission_path", default="nadamw")
-    tuning_ruleset: str = same_flag(Run, "tuning_ruleset")
-    tuning_search_space: Path | None = same_flag(Run, "tuning_search_space")
-    hparams: str | None = same_flag(Run, "hparams")
-    global_batch_size: int | None = same_flag(Run, "global_batch_size")
-    device: str = same_flag(Run, "device")
-    precision: str = same_flag(Run, "precision")
-    torch_compile: bool | None = same_flag(Run, "torch_compile")
+    framework: str = same_flag(RunSettings, "framework", default="pytorch")
+    submission_path: str = same_flag(RunSettings, "submission_path", default="nadamw")
+    tuning_ruleset: str = same_flag(RunSettings, "tuning_ruleset")
+    tuning_search_space: Path | None = same_flag(RunSettings, "tuning_search_space")
+    hparams: str | None = same_flag(RunSettings, "hparams")
+    global_batch_size: int | None = same_flag(RunSettings, "global_batch_size")
+    device: str = same_flag(RunSettings, "device")
+    precision: str = same_flag(RunSettings, "precision")
+    torch_compile: bool | None = same_flag(RunSettings, "torch_compile")
     steps: int = flag(20, "How many to time on each kind of data, after a warm-up.", minimum=1)
     json: bool = flag(False, "Print JSON in place of a table.")
 

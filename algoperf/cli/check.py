@@ -11,7 +11,7 @@ from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.check import preflight
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
 from algoperf.fields import as_names, flag, same_flag
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
 from algoperf.workloads import registry
 
@@ -21,7 +21,7 @@ class Settings(SubmissionFlags):
     workloads: str | None = flag(
         None, "Names separated by commas, or all. If unset, mnist and the benchmark's base ones."
     )
-    rules: str = same_flag(Run, "rules")
+    rules: str = same_flag(RunSettings, "rules")
     json: bool = flag(False, "Print the findings as JSON.")
 
 

@@ -103,7 +103,7 @@ def meters() -> Iterator[Callable[[str, int | None, str], Callable[[int], None]]
         yield meter
 
 
-class _Handler(python_logging.Handler):
+class _StderrHandler(python_logging.Handler):
     def emit(self, record: python_logging.LogRecord) -> None:
         # Looked up each time, because the live display replaces the stream while it is shown.
         print(self.format(record), file=sys.stderr, flush=True)
@@ -134,7 +134,7 @@ def without_repeats() -> Iterator[None]:
 
 def set_up_logging(verbosity: int = logging.INFO, *, may_be_terminal: bool = True) -> None:
     """Shows absl's log, which submissions use too. In a file, lines have absl's time stamps."""
-    handler, terminal = _Handler(), may_be_terminal and sys.stderr.isatty()
+    handler, terminal = _StderrHandler(), may_be_terminal and sys.stderr.isatty()
     handler.setFormatter(_TerminalFormatter() if terminal else logging.PythonFormatter())
     logger = logging.get_absl_logger()
     logger.handlers, logger.propagate = [handler], False

@@ -17,13 +17,13 @@ from algoperf.rules import hardware
 from algoperf.rules.hardware import Devices
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice, name_of
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 from algoperf.runner.tuning import read_search
 from algoperf.storage.files import to_json
 from algoperf.workloads import registry
 
-_MOST_DEVICES = 256
-_QUALITY = {
+_MAX_DEVICES = 256
+_METHOD_NOTES = {
     "fake tensors": (
         "The figures count the tensors of an uncompiled step, as CUDA's kernels would allocate "
         "them. torch.compile usually needs less."
@@ -34,7 +34,7 @@ _QUALITY = {
         "above those of its GPU compiler, which is used for a GPU if algoperf[cuda12] is installed."
     ),
 }
-_LIMITS = (
+_LIMITS_NOTE = (
     "The libraries' workspaces are left out, and so is any work that first happens after the "
     "second step. None of this has been compared with a real device: `algoperf selftest` does that."
 )
@@ -55,11 +55,11 @@ class Settings(SubmissionFlags):
         "The version of the rules. If unset, the newest that uses this hardware, or else 1.0.",
         choices=rules.VERSIONS,
     )
-    workload_config: str | None = same_flag(Run, "workload_config")
-    global_batch_size: int | None = same_flag(Run, "global_batch_size")
-    eval_batch_size: int | None = same_flag(Run, "eval_batch_size")
-    micro_batches: int = same_flag(Run, "micro_batches")
-    precision: str = same_flag(Run, "precision")
+    workload_config: str | None = same_flag(RunSettings, "workload_config")
+    global_batch_size: int | None = same_flag(RunSettings, "global_batch_size")
+    eval_batch_size: int | None = same_flag(RunSettings, "eval_batch_size")
+    micro_batches: int = same_flag(RunSettings, "micro_batches")
+    precision: str = same_flag(RunSettings, "precision")
     json: bool = flag(False, "Print JSON in place of tables.")
 
 
@@ -79,13 +79,13 @@ def main(settings: Settings) -> int:
         for name, one_run in runs.items():
             print(f"Tracing {name} for {devices}.", file=sys.stderr)
             forecasts[name] = forecaster.forecast(one_run)
-    notes = _notes(forecasts, run, devices)
+    notes = _general_notes(forecasts, run, devices)
     if settings.json:
         facts = {"framework": run.framework, "rules": version, "hardware": preset}
         print(to_json({**facts, "devices": devices, "workloads": forecasts, "notes": notes}))
     else:
         _print_tables(f"{run.submission_path} in {run.framework} on {devices}", forecasts, run)
-        console.print_text(*_remarks(forecasts), *notes)
+        console.print_text(*_workload_notes(forecasts), *notes)
     return DONE if all(forecast.fits for forecast in forecasts.values()) else FAILED
 
 
@@ -98,12 +98,12 @@ def _devices(preset: str, settings: Settings) -> Devices:
         )
     devices = devices or Devices(model="device", count=1, memory_gib=0)
     count = settings.device_count or devices.count
-    if count > _MOST_DEVICES:
-        raise UsageError(f"--device_count={count} must be at most {_MOST_DEVICES}.")
+    if count > _MAX_DEVICES:
+        raise UsageError(f"--device_count={count} must be at most {_MAX_DEVICES}.")
     return replace(devices, count=count, memory_gib=settings.device_gib or devices.memory_gib)
 
 
-def _checked_runs(run: Run, workloads: str | None) -> dict[str, Run]:
+def _checked_runs(run: RunSettings, workloads: str | None) -> dict[str, RunSettings]:
     """Returns a run for each workload, after all the checks that need no framework."""
     find_submission(run)
     require_packages("The estimate", *backends.FRAMEWORKS[run.framework])
@@ -115,7 +115,7 @@ def _checked_runs(run: Run, workloads: str | None) -> dict[str, Run]:
     return {name_of(one_run.workload): one_run for one_run in runs}
 
 
-def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: Run) -> None:
+def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: RunSettings) -> None:
     def memory_row(name: str, f: Forecast) -> list[str]:
         parts = f.parameters_gib, f.optimizer_state_gib, f.gradients_gib, f.activations_gib
         sizes = (_number(size, 2) for size in (*parts, f.step_gib, f.eval_gib, f.usable_gib))
@@ -146,7 +146,7 @@ def _number(value: float | None, digits: int) -> str:
     return f"{value:,.{digits}f}" if digits else f"{math.ceil(value):,}"
 
 
-def _remarks(forecasts: Mapping[str, Forecast]) -> list[str]:
+def _workload_notes(forecasts: Mapping[str, Forecast]) -> list[str]:
     lines, workloads_by_caveat = [], dict[str, list[str]]()
     for name, forecast in forecasts.items():
         if forecast.error:
@@ -158,7 +158,9 @@ def _remarks(forecasts: Mapping[str, Forecast]) -> list[str]:
     return lines + [f"{', '.join(names)}: {text}" for text, names in workloads_by_caveat.items()]
 
 
-def _notes(forecasts: Mapping[str, Forecast], run: Run, devices: Devices) -> list[str]:
+def _general_notes(
+    forecasts: Mapping[str, Forecast], run: RunSettings, devices: Devices
+) -> list[str]:
     traced = [forecast for forecast in forecasts.values() if forecast.method]
     if not traced:
         return []
@@ -169,8 +171,8 @@ def _notes(forecasts: Mapping[str, Forecast], run: Run, devices: Devices) -> lis
         f"A score takes {trials} trials of each: at most {math.ceil(hours):,} device hours, not "
         f"counting evals, and {math.ceil(disk):,} GiB of checkpoints. "
         "--save_intermediate_checkpoints=false keeps only one for each trial.",
-        *dict.fromkeys(_QUALITY[forecast.method or ""] for forecast in traced),
+        *dict.fromkeys(_METHOD_NOTES[forecast.method or ""] for forecast in traced),
     ]
     if devices.are_tpus:
         notes.append("A TPU has a compiler of its own, which pads arrays, so these are rough.")
-    return [*notes, _LIMITS]
+    return [*notes, _LIMITS_NOTE]

@@ -62,7 +62,9 @@ def parse(kind: type[SettingsT], arguments: Sequence[str]) -> SettingsT:
     if absent := [f"--{f.name}" for f in fields if _is_required(f) and given[f.name] is None]:
         raise UsageError(f"These flags are required: {', '.join(absent)}. --help describes them.")
     taken = set(given)
-    return kind(**given, **{field.name: _passed_on(field, values, taken) for field in passing})
+    return kind(
+        **given, **{field.name: _forwarded_flags(field, values, taken) for field in passing}
+    )
 
 
 def describe(kind: type) -> Iterator[tuple[str, str, str]]:
@@ -105,13 +107,13 @@ def _own_fields(kind: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if "of" not in field.metadata]
 
 
-def _passed_on(
+def _forwarded_flags(
     field: dataclasses.Field[Any], values: flags.FlagValues, taken: set[str]
 ) -> dict[str, Any]:
     kind, refused = field.metadata["of"], field.metadata["refused"] or {}
     types, given = types_of(kind), {}
     for its in (its for its in _own_fields(kind) if its.name not in taken):
-        if _is_given(types[its.name], text := values[its.name].value):
+        if _is_set(types[its.name], text := values[its.name].value):
             if its.name in refused:
                 raise UsageError(f"--{its.name} cannot be given here. {refused[its.name]}")
             given[its.name] = from_text(its, types[its.name], text)
@@ -127,13 +129,13 @@ def _define(values: flags.FlagValues, field: dataclasses.Field[Any], kind: type)
         flags.DEFINE_string(name, None, meaning, values)
 
 
-def _is_given(kind: type, text: Any) -> bool:
+def _is_set(kind: type, text: Any) -> bool:
     """An empty value leaves the default, but for a number: there it is an unset shell variable."""
     return text is not None and (text != "" or kind in (int, float))
 
 
 def _value(field: dataclasses.Field[Any], kind: type, given: Any) -> Any:
-    if _is_given(kind, given):
+    if _is_set(kind, given):
         return from_text(field, kind, given)
     default = None if _is_required(field) else field.default
     return default.expanduser() if isinstance(default, Path) else default

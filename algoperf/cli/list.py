@@ -10,10 +10,10 @@ from algoperf.rules.hardware import presets as hardware_presets
 from algoperf.runner.inputs import PRESETS, read_preset
 from algoperf.runner.loading.workload import installed_workloads
 from algoperf.storage.files import to_json
-from algoperf.suites import built_in as launch
+from algoperf.suites import built_in
 from algoperf.workloads import registry
 
-_FACTS = (
+_WORKLOAD_COLUMNS = (
     "target_metric_name",
     "validation_target_value",
     "test_target_value",
@@ -31,17 +31,22 @@ class Settings:
 def main(settings: Settings) -> int:
     tasks = {name: registry.task_for(name, settings.rules) for name in registry.TASKS}
     workloads = {
-        name: {fact: getattr(task, fact) for fact in _FACTS} for name, task in tasks.items()
+        name: {fact: getattr(task, fact) for fact in _WORKLOAD_COLUMNS}
+        for name, task in tasks.items()
     }
     installed = {name: point.value for name, point in installed_workloads().items()}
-    built_in = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
+    descriptions = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
     presets = {name: read_preset(name) for name in PRESETS}
     suites, hardware = (
         {name: table["description"] for name, table in tables.items()}
-        for tables in (launch.suites(), hardware_presets())
+        for tables in (built_in.suites(), hardware_presets())
     )
     if settings.json:
-        lists = {"workloads": workloads, "installed_workloads": installed, "algorithms": built_in}
+        lists = {
+            "workloads": workloads,
+            "installed_workloads": installed,
+            "algorithms": descriptions,
+        }
         more = {"presets": presets, "suites": suites, "hardware": hardware}
         print(to_json({"rules": settings.rules, **lists, **more}))
         return DONE
@@ -52,7 +57,7 @@ def main(settings: Settings) -> int:
     )
     if installed:
         console.print_table("Installed workloads", ["--workload", "From"], installed.items())
-    console.print_table("Algorithms", ["--submission_path", "What"], built_in.items(), ["What"])
+    console.print_table("Algorithms", ["--submission_path", "What"], descriptions.items(), ["What"])
     rows = ([name, f"{p['description']}. {p['source']}."] for name, p in presets.items())
     console.print_table("Input presets", ["--preset", "What"], rows, ["What"])
     console.print_table("Suites", ["SUITE", "What"], suites.items(), ["What"])

@@ -8,14 +8,14 @@ from pathlib import Path
 from algoperf import algorithms
 from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag, same_flag
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     name: Path = flag(REQUIRED, "NAME: the folder to make.", positional="NAME")
     like: str = flag("nadamw", "The algorithm to start from.", choices=tuple(algorithms.BUILT_IN))
-    framework: str = same_flag(Run, "framework", default="pytorch")
+    framework: str = same_flag(RunSettings, "framework", default="pytorch")
 
 
 def main(settings: Settings) -> int:

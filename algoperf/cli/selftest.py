@@ -22,7 +22,7 @@ from algoperf.fields import as_names, flag
 from algoperf.records import accelerators, machine
 from algoperf.storage.files import to_json, write_json
 
-_MOST_MINUTES = 24 * 60
+_MAX_MINUTES = 24 * 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Settings:
 
 def main(settings: Settings) -> int:
     console.set_up_logging(logging.ERROR)
-    if not 0 < settings.minutes <= _MOST_MINUTES:
+    if not 0 < settings.minutes <= _MAX_MINUTES:
         raise UsageError(f"--minutes={settings.minutes:g} must be above 0, and at most a day.")
     if read_launch().launcher == "TPU":
         raise UsageError(

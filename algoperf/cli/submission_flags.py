@@ -8,7 +8,7 @@ from algoperf import algorithms, backends
 from algoperf.diagnose.check import reading
 from algoperf.fields import REQUIRED, flag, same_flag
 from algoperf.runner.loading.submission import in_folder, or_built_in
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +27,10 @@ class SubmissionFlags:
     tuning_search_space: Path | None = flag(
         None, f"If unset, the {algorithms.SPACE} beside the submission or in the folder above."
     )
-    hparams: str | None = same_flag(Run, "hparams")
-    jax_convention: str = same_flag(Run, "jax_convention")
+    hparams: str | None = same_flag(RunSettings, "hparams")
+    jax_convention: str = same_flag(RunSettings, "jax_convention")
 
-    def as_run(self, **more: Any) -> Run:
+    def as_run(self, **more: Any) -> RunSettings:
         """Returns a run's settings, with the framework and the search space that were meant."""
         given, space, framework = self.submission_path, self.tuning_search_space, self.framework
         has_points = given in algorithms.BUILT_IN or space or self.hparams
@@ -39,7 +39,7 @@ class SubmissionFlags:
             given, framework = str(path), framework or reading.framework_of(path)
             if not has_points and self.tuning_ruleset != "self":
                 has_points = space = reading.search_space_of(path)
-        return Run(
+        return RunSettings(
             framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),
             submission_path=given,
             tuning_ruleset=self.tuning_ruleset or ("external" if has_points else "self"),

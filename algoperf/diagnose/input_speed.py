@@ -18,9 +18,9 @@ from algoperf.records import machine
 from algoperf.storage.files import write_json
 from algoperf.workloads.dataset import Dataset
 
-_SOURCE = "Measured with `algoperf bench input --tune`"
+_PRESET_SOURCE = "Measured with `algoperf bench input --tune`"
 _MIN_BLOCKS = 3
-_WORTH_IT = 1.05  # More threads or memory must gain this much to be chosen.
+_MIN_SPEEDUP = 1.05  # More threads or memory must gain this much to be chosen.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,12 +86,12 @@ def tune(
 
 def _cheapest(tried: list[InputSpeed]) -> InputSpeed:
     best = max(speed.images_per_sec for speed in tried)
-    return next(speed for speed in tried if _WORTH_IT * speed.images_per_sec >= best)
+    return next(speed for speed in tried if _MIN_SPEEDUP * speed.images_per_sec >= best)
 
 
-def require_place_for_preset(path: Path) -> None:
+def require_writable_preset(path: Path) -> None:
     require_writable(path.absolute().parent, "--output")
-    if path.exists() and not (path.is_file() and _SOURCE.encode() in path.read_bytes()):
+    if path.exists() and not (path.is_file() and _PRESET_SOURCE.encode() in path.read_bytes()):
         raise UsageError(f"{path} exists, and is not from --tune. Choose another --output.")
 
 
@@ -99,7 +99,7 @@ def write_preset(path: Path, best: InputSpeed, workload: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     preset = {
         "description": f"{resources.usable_cores()} cores of {machine.cpu_model_name()}",
-        "source": f"{_SOURCE} on {workload}: {best.images_per_sec:.0f} images/s",
+        "source": f"{_PRESET_SOURCE} on {workload}: {best.images_per_sec:.0f} images/s",
         "input_workers": best.input_workers,
         "prefetch_batches": best.prefetch_batches,
     }

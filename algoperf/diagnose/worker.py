@@ -24,8 +24,11 @@ from algoperf.errors import UsageError
 T = TypeVar("T")
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
-_LAUNCHERS = "SLURM_", "TORCHELASTIC_", "LOCAL_", "RANK", "WORLD_SIZE"
-_TPU_SLICE = "TPU_WORKER_", "MEGASCALE_"  # libtpu needs these, and a CPU would take them for ranks.
+_LAUNCHER_PREFIXES = "SLURM_", "TORCHELASTIC_", "LOCAL_", "RANK", "WORLD_SIZE"
+_TPU_SLICE_PREFIXES = (
+    "TPU_WORKER_",
+    "MEGASCALE_",
+)  # libtpu needs these, and a CPU would take them for ranks.
 
 
 class CallError(Exception):
@@ -34,7 +37,9 @@ class CallError(Exception):
 
 def environment(more: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables for a child that imports what this process does, and is no rank."""
-    dropped = _LAUNCHERS + (_TPU_SLICE if more.items() >= ON_THE_CPU.items() else ())
+    dropped = _LAUNCHER_PREFIXES + (
+        _TPU_SLICE_PREFIXES if more.items() >= ON_THE_CPU.items() else ()
+    )
     env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     folders = dict.fromkeys([str(Path(algoperf.__file__).parents[1]), *filter(None, sys.path)])
     return env | {"PYTHONPATH": os.pathsep.join(folders)} | dict(more)
@@ -68,17 +73,17 @@ class Worker:
         """Returns the function's result. Raises its UsageError, CallError or TimeoutError."""
         process = self._process or self._start()
         try:
-            self._link.send((function, arguments))
-            if not self._link.poll(max(timeout_sec, 0)):
+            self._connection.send((function, arguments))
+            if not self._connection.poll(max(timeout_sec, 0)):
                 raise TimeoutError(f"it did not end within {timeout_sec:.0f} s")
-            result, error = self._link.recv()
+            result, error = self._connection.recv()
         except (EOFError, ConnectionError):
             status = process.wait()
             self._output.seek(0)
-            failure_hooks = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
+            last_lines = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
             result, error = (
                 None,
-                CallError(f"its process died with status {status}. {failure_hooks}"),
+                CallError(f"its process died with status {status}. {last_lines}"),
             )
         except BaseException:
             self.close()
@@ -93,21 +98,21 @@ class Worker:
         if self._process is not None:
             kill_with_children(self._process)
             self._process = None
-            self._link.close()
+            self._connection.close()
             self._output.close()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        self._link, far_end = multiprocessing.Pipe()
+        self._connection, child_end = multiprocessing.Pipe()
         self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
-        program = f"from {__name__} import serve; serve({far_end.fileno()})"
-        with far_end:
+        program = f"from {__name__} import serve; serve({child_end.fileno()})"
+        with child_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
                 env=environment(self.variables),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[far_end.fileno()],
+                pass_fds=[child_end.fileno()],
             )
         return self._process
 
@@ -116,15 +121,15 @@ def serve(descriptor: int) -> None:
     """Answers calls until the parent closes the connection."""
     flags.FLAGS.mark_as_parsed()
     logging.set_verbosity(logging.WARNING)
-    link = Connection(descriptor)
+    connection = Connection(descriptor)
     while True:
-        function, arguments = link.recv()
+        function, arguments = connection.recv()
         try:
-            link.send((function(*arguments), None))
+            connection.send((function(*arguments), None))
         except (UsageError, CallError) as error:
-            link.send((None, error))
+            connection.send((None, error))
         except (Exception, SystemExit) as error:
-            link.send((None, CallError(describe(error))))
+            connection.send((None, CallError(describe(error))))
 
 
 def describe(error: BaseException) -> str:

@@ -13,7 +13,7 @@ class Finding:
     workloads: tuple[str, ...] = ()
 
 
-def merged(findings: list[Finding]) -> list[Finding]:
+def merge_duplicates(findings: list[Finding]) -> list[Finding]:
     """The gravest first, and one that several workloads gave only once."""
     workloads: dict[tuple[str, ...], list[str]] = {}
     for f in findings:

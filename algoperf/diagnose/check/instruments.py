@@ -16,7 +16,7 @@ class Readings:
     # For each place where the host waited for a value, the steps in which it did.
     syncs: dict[str, set[int]] = field(default_factory=lambda: collections.defaultdict(set))
 
-    def note_sync(self, how: str) -> None:
+    def record_sync(self, how: str) -> None:
         """Only if the submission's code is what asked for it."""
         frame: FrameType | None = sys._getframe(1)
         while frame and not user_code.is_users_file(frame.f_code.co_filename):

@@ -13,8 +13,8 @@ from algoperf.compat.jax import PmapLayout
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.runner.state import TrialState
 
-_READS = ("item", "tolist", "block_until_ready", "__array__", "__format__")
-_READS += ("__bool__", "__float__", "__int__", "__index__")  # type: ignore[assignment]
+_HOST_READS = ("item", "tolist", "block_until_ready", "__array__", "__format__")
+_HOST_READS += ("__bool__", "__float__", "__int__", "__index__")  # type: ignore[assignment]
 _compiles = [0]
 
 
@@ -36,26 +36,29 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self, params: spec.ParameterContainer, batch: spec.Batch) -> Iterator[None]:
-        places = [(self._array_type, name) for name in _READS] + [(np, "asarray"), (np, "array")]
+        places = [(self._array_type, name) for name in _HOST_READS] + [
+            (np, "asarray"),
+            (np, "array"),
+        ]
         with contextlib.ExitStack() as undo:
             for owner, name in places:
                 undo.callback(setattr, owner, name, original := getattr(owner, name))
-                setattr(owner, name, self._noting(original, name.strip("_")))
+                setattr(owner, name, self._recording(original, name.strip("_")))
             yield
 
-    def _noting(self, function: Callable[..., Any], how: str) -> Callable[..., Any]:
+    def _recording(self, function: Callable[..., Any], how: str) -> Callable[..., Any]:
         def noted(*arguments: Any, **keywords: Any) -> Any:
             if arguments and type(arguments[0]) is self._array_type:
-                self._readings.note_sync(how)
+                self._readings.record_sync(how)
             return function(*arguments, **keywords)
 
         return noted
 
 
-def _under_pmap() -> bool:
+def _uses_pmap() -> bool:
     return isinstance(getattr(active.get_backend(), "layout", None), PmapLayout)
 
 
 def replicas_differ(state: TrialState) -> bool:
-    leaves = map(np.asarray, jax.tree.leaves(state.params)) if _under_pmap() else ()
+    leaves = map(np.asarray, jax.tree.leaves(state.params)) if _uses_pmap() else ()
     return any(leaf[0].tobytes() != leaf[-1].tobytes() for leaf in leaves)

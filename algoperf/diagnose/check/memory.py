@@ -30,10 +30,10 @@ def findings(settings: Settings, workloads: Sequence[str]) -> Iterator[Finding]:
                 problem = f"The step could not be traced at full size: {error}"
                 yield Finding("note", "memory", problem, "", (name,))
             else:
-                yield _about_the_state(usage, name, devices.memory_gib)
+                yield _state_size_finding(usage, name, devices.memory_gib)
 
 
-def _about_the_state(usage: Usage, workload: str, device_gib: float) -> Finding:
+def _state_size_finding(usage: Usage, workload: str, device_gib: float) -> Finding:
     state, params = usage.optimizer_state, usage.parameters
     problem = (
         f"At full size the optimizer state takes {state / _MIB:,.0f} MiB, {state / params:.1f} "

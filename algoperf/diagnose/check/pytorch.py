@@ -16,9 +16,14 @@ from algoperf import spec
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.runner.state import TrialState
 
-_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__array__", "__format__"}
-_READS |= {"__bool__", "__float__", "__int__", "__index__"}
-_HOLD_THEIR_NUMBERS = ("aten.pow.Tensor_Scalar", "aten.pow_.Scalar", "aten.select", "aten.slice")
+_HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__array__", "__format__"}
+_HOST_READS |= {"__bool__", "__float__", "__int__", "__index__"}
+_OPS_WITH_STATIC_SCALARS = (
+    "aten.pow.Tensor_Scalar",
+    "aten.pow_.Scalar",
+    "aten.select",
+    "aten.slice",
+)
 
 
 def prepare_process() -> None:
@@ -45,21 +50,21 @@ class Watcher(TorchDispatchMode):
         self._readings = readings
         self._on_device = WeakIdKeyDictionary()
         self._program: list[str] = []
-        self._programs: set[int] = set()
+        self._seen_programs: set[int] = set()
 
     @contextlib.contextmanager
     def watching(self, params: spec.ParameterContainer, batch: spec.Batch) -> Iterator[None]:
         self._on_device.update(dict.fromkeys(_storages([*params.parameters(), batch])))
         self._program.clear()
-        with torch.compiler.set_stance("force_eager"), self, _Reads(self):
+        with torch.compiler.set_stance("force_eager"), self, _HostReadMode(self):
             yield
-        if (program := hash(tuple(self._program))) not in self._programs:
-            self._programs.add(program)
+        if (program := hash(tuple(self._program))) not in self._seen_programs:
+            self._seen_programs.add(program)
             self._readings.compiling_steps.add(self._readings.step)
 
-    def note_read(self, tensor: Any, how: str) -> None:
+    def record_read(self, tensor: Any, how: str) -> None:
         if any(storage in self._on_device for storage in _storages(tensor)):
-            self._readings.note_sync(how)
+            self._readings.record_sync(how)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -67,19 +72,19 @@ class Watcher(TorchDispatchMode):
             pairs = zip(func._schema.arguments, args, strict=False)
             written = [arg for its, arg in pairs if its.alias_info and its.alias_info.is_write]
             self._on_device.update(dict.fromkeys(_storages([result, written])))
-            keeps = str(func).startswith(_HOLD_THEIR_NUMBERS)
+            keeps = str(func).startswith(_OPS_WITH_STATIC_SCALARS)
             shown = (a.shape if isinstance(a, Tensor) else keeps and a for a in tree_leaves(args))
             self._program.append(f"{func}{list(shown)}")
         return result
 
 
-class _Reads(TorchFunctionMode):
+class _HostReadMode(TorchFunctionMode):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _READS:
-            self._watcher.note_read(args[0], name.strip("_"))
+        if (name := getattr(func, "__name__", "")) in _HOST_READS:
+            self._watcher.record_read(args[0], name.strip("_"))
         return func(*args, **kwargs or {})
 
 

@@ -12,9 +12,9 @@ from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.loading.submission import Submission, ask_batch_size
 
-_BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
-_BY_KEYWORD = ("update_params", "prepare_for_eval")
-_DEVICES = 8
+_CALLED_BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
+_CALLED_BY_KEYWORD = ("update_params", "prepare_for_eval")
+_DEVICE_COUNT = 8
 
 
 def framework_of(submission: Path) -> str | None:
@@ -62,18 +62,18 @@ def absent_hyperparameters(found: SourceScan, given: Collection[str]) -> Iterato
 
 
 def signatures(submission: Submission) -> Iterator[Finding]:
-    for name in (*_BY_POSITION, *_BY_KEYWORD):
+    for name in (*_CALLED_BY_POSITION, *_CALLED_BY_KEYWORD):
         if (function := getattr(submission, name)) is None:
             continue
         given = [n for n in inspect.signature(getattr(spec, name)).parameters if n != "train_state"]
         given += ["train_state"] * (name == "update_params" and submission.takes_train_state)
         try:
-            if name in _BY_KEYWORD:
+            if name in _CALLED_BY_KEYWORD:
                 inspect.signature(function).bind(**dict.fromkeys(given))
             else:
                 inspect.signature(function).bind(*given)
         except TypeError as error:
-            how = "by keyword" if name in _BY_KEYWORD else "in this order"
+            how = "by keyword" if name in _CALLED_BY_KEYWORD else "in this order"
             problem = f"{name}() cannot be called as the harness calls it: {error}."
             yield Finding("error", "signature", problem, f"Take, {how}: {', '.join(given)}.")
 
@@ -90,7 +90,7 @@ def batch_sizes(submission: Submission, version: str) -> Iterator[Finding]:
                 fix = "Return a whole number, or raise ValueError for a name that you do not know."
                 yield Finding("error", "batch_size", str(error), fix, (name,))
             continue
-        if size % _DEVICES:
+        if size % _DEVICE_COUNT:
             problem = f"The batch size {size} does not divide among the benchmark's 8 devices."
-            fix = f"Use {size + -size % _DEVICES}."
+            fix = f"Use {size + -size % _DEVICE_COUNT}."
             yield Finding("error", "batch_size", problem, fix, (name,))

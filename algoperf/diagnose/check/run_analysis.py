@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from algoperf.diagnose.check.findings import Finding
-from algoperf.diagnose.check.runs import Run
+from algoperf.diagnose.check.runs import CheckRun
 
 # Past the first hundred steps, in which the reference's baselines read their loss to log it.
-WATCHED = range(101, 111)
-_SETTLED = 3
+WATCHED_STEPS = range(101, 111)
+_WARM_UP_STEPS = 3
 
 
-def went_well(run: Run) -> bool:
+def succeeded(run: CheckRun) -> bool:
     return bool(run.trials) and not any(trial["error"] for trial in run.trials)
 
 
-def conclude(runs: list[Run], mentioned: set[str]) -> list[Finding]:
+def analyse(runs: list[CheckRun], mentioned: set[str]) -> list[Finding]:
     """`mentioned` has the dotted names and the texts of the submission's files."""
     findings = [
         Finding(**f | {"workloads": tuple(f["workloads"])})
@@ -28,13 +28,13 @@ def conclude(runs: list[Run], mentioned: set[str]) -> list[Finding]:
     plain = [run for run in runs if run.purpose in ("points", "steps")]
     for run in runs:
         # What fails in a plain run fails in the others too, and is told once.
-        if run in plain or all(map(went_well, plain)):
+        if run in plain or all(map(succeeded, plain)):
             findings += _failures(run)
-        findings += _of_the_log(run)
+        findings += _log_findings(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
-            findings += _of_a_trial(run, trial)
+            findings += _trial_findings(run, trial)
     unbroken = {run.workload: run for run in runs if run.purpose == "steps"}
-    for run in (run for run in runs if run.purpose == "resume" and went_well(run)):
+    for run in (run for run in runs if run.purpose == "resume" and succeeded(run)):
         if run.trials[0]["params_sha256"] != unbroken[run.workload].trials[0]["params_sha256"]:
             problem = "A trial that is resumed in a new process ends with other parameters."
             fix = (
@@ -42,10 +42,10 @@ def conclude(runs: list[Run], mentioned: set[str]) -> list[Finding]:
                 "from `rng` or the global generators, never from the time or an unseeded one."
             )
             findings.append(Finding("error", "checkpoint", problem, fix, (run.workload,)))
-    return [*findings, *_unread(runs, mentioned)]
+    return [*findings, *_unread_hyperparameters(runs, mentioned)]
 
 
-def _failures(run: Run) -> Iterator[Finding]:
+def _failures(run: CheckRun) -> Iterator[Finding]:
     where = (run.workload,)
     kind = {"resume": "checkpoint", "ranks": "ranks"}.get(run.purpose, "crash")
     when = {"resume": " after a resume", "ranks": " on 2 ranks"}
@@ -64,22 +64,24 @@ def _failures(run: Run) -> Iterator[Finding]:
         elif (
             "'NoneType' object has no attribute" in error and run.flags["tuning_ruleset"] == "self"
         ):
-            problem = f"{error}{_place(run)}. Under self-tuning, `hyperparameters` is None."
+            problem = (
+                f"{error}{_error_location(run)}. Under self-tuning, `hyperparameters` is None."
+            )
             fix = "Build the values in, or pass --tuning_search_space."
             yield Finding("error", "missing_hyperparameter", problem, fix, where)
         else:
             fix = "Mend that line; `algoperf run` with --fake_data shows the whole traceback."
-            problem = f"{subject} raises {error.splitlines()[0]}{_place(run)}"
+            problem = f"{subject} raises {error.splitlines()[0]}{_error_location(run)}"
             yield Finding("error", kind, problem, fix, where)
 
 
-def _place(run: Run) -> str:
+def _error_location(run: CheckRun) -> str:
     frames = re.findall(r'File "([^"]*)", line (\d+)', "\n".join(run.report["log"]))
     own = [f for f in frames if not re.search(r"-packages/|/lib/python|/algoperf/(?!_alg)|<", f[0])]
     return f", at {own[-1][0].rpartition('/')[2]}, line {own[-1][1]}" if own else ""
 
 
-def _of_the_log(run: Run) -> Iterator[Finding]:
+def _log_findings(run: CheckRun) -> Iterator[Finding]:
     """The run's own warnings, which end with their fix."""
     for text in run.report.get("log", []) if run.purpose == "steps" else []:
         problem, _, fix = text.partition(". ")
@@ -91,7 +93,7 @@ def _of_the_log(run: Run) -> Iterator[Finding]:
             yield Finding("error", "signature", text, "Rename it.")
 
 
-def _of_a_trial(run: Run, trial: dict[str, Any]) -> Iterator[Finding]:
+def _trial_findings(run: CheckRun, trial: dict[str, Any]) -> Iterator[Finding]:
     where = (run.workload,)
     if trial["diverged_at_step"] is not None and run.purpose in ("points", "steps"):
         point = f" with point {trial['trial']}" * (trial["hyperparameters"] is not None)
@@ -105,7 +107,7 @@ def _of_a_trial(run: Run, trial: dict[str, Any]) -> Iterator[Finding]:
             "batch, and call the model that you are given, not its .module."
         )
         yield Finding("error", "drift", problem, fix, where)
-    steps = WATCHED if run.purpose == "watch" else range(_SETTLED, trial["global_step"])
+    steps = WATCHED_STEPS if run.purpose == "watch" else range(_WARM_UP_STEPS, trial["global_step"])
     if run.purpose != "resume" and len(set(steps) & set(trial["compiling_steps"])) > max(
         2, len(steps) / 2
     ):
@@ -130,14 +132,12 @@ def _of_a_trial(run: Run, trial: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warning", "host_sync", problem, fix)
 
 
-def _unread(runs: list[Run], mentioned: set[str]) -> Iterator[Finding]:
+def _unread_hyperparameters(runs: list[CheckRun], mentioned: set[str]) -> Iterator[Finding]:
     trials = [trial for run in runs for trial in run.trials]
     if trials and not any(trial["error"] for trial in trials):
         for name in sorted(set.intersection(*(set(t["unread_hyperparameters"]) for t in trials))):
             if mentioned & {name, *(f"{o}.{name}" for o in ("hyperparameters", "hparams", "h"))}:
-                problem = (
-                    f"The hyperparameter {name} is not read in the first {WATCHED.stop} steps."
-                )
+                problem = f"The hyperparameter {name} is not read in the first {WATCHED_STEPS.stop} steps."
                 fix = "That is fine if a later step reads it."
                 yield Finding("warning", "unread_hyperparameter", problem, fix)
                 continue

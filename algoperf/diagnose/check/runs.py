@@ -13,11 +13,11 @@ from typing import Any
 from algoperf.diagnose import worker
 from algoperf.records import machine
 
-_PATIENCE_SEC = 300  # For each run.
+_TIMEOUT_SEC = 300  # For each run.
 
 
 @dataclass(kw_only=True)
-class Run:
+class CheckRun:
     purpose: str  # watch, points, steps, resume or ranks.
     flags: dict[str, Any]
     report: dict[str, Any] = field(default_factory=dict)  # Empty if it was never reached.
@@ -31,7 +31,7 @@ class Run:
         return self.report.get("trials", [])
 
 
-def carry_out(runs: list[Run], scratch: Path, ranks: int = 1) -> None:
+def execute(runs: list[CheckRun], scratch: Path, ranks: int = 1) -> None:
     """Fills in the reports."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     plan, report, output = (folder / name for name in ("plan", "report", "output"))
@@ -46,7 +46,7 @@ def carry_out(runs: list[Run], scratch: Path, ranks: int = 1) -> None:
             for env in _environments(ranks, scratch)
         ]
     try:
-        is_hung = not _wait(processes, report)
+        is_hung = not _wait_for_exit(processes, report)
     finally:
         for process in processes:
             process.kill()
@@ -57,21 +57,21 @@ def carry_out(runs: list[Run], scratch: Path, ranks: int = 1) -> None:
     for run in runs[len(lines) :][:1]:
         last = output.read_text(errors="replace").strip().splitlines()[-1:]
         ending = f"died with status {processes[0].returncode}. {''.join(last)}".rstrip()
-        run.report = {"crash": f"made no progress in {_PATIENCE_SEC} s." if is_hung else ending}
+        run.report = {"crash": f"made no progress in {_TIMEOUT_SEC} s." if is_hung else ending}
 
 
-def _wait(processes: "list[subprocess.Popen[bytes]]", report: Path) -> bool:
+def _wait_for_exit(processes: "list[subprocess.Popen[bytes]]", report: Path) -> bool:
     size, since = 0, time.monotonic()
     while any(process.poll() is None for process in processes):
         if report.stat().st_size != size:
             size, since = report.stat().st_size, time.monotonic()
-        if time.monotonic() - since > _PATIENCE_SEC:
+        if time.monotonic() - since > _TIMEOUT_SEC:
             return False
         time.sleep(0.05)
     return True
 
 
-def _older_emitters() -> str:
+def _fast_compile_flag() -> str:
     """They compile in half the time. XLA aborts at a flag that it does not know."""
     is_known = machine.version_of("jaxlib") in ("0.10.0", "0.10.1", "0.10.2")
     return " --xla_cpu_use_fusion_emitters=false" * is_known
@@ -82,7 +82,7 @@ def _environments(ranks: int, scratch: Path) -> list[dict[str, str]]:
         "JAX_NUM_CPU_DEVICES": "2",
         "OMP_NUM_THREADS": "1",
         # The programs run for a few steps, and are then compiled again for the resume.
-        "XLA_FLAGS": "--xla_backend_optimization_level=0" + _older_emitters(),
+        "XLA_FLAGS": "--xla_backend_optimization_level=0" + _fast_compile_flag(),
         "JAX_COMPILATION_CACHE_DIR": str(scratch / "programs"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
     }

@@ -15,8 +15,10 @@ from algoperf.runner.settings import Settings
 
 # The rest is for the CUDA context, NCCL, the libraries' workspaces and fragmentation.
 _USABLE_SHARE = 0.9
-_PATIENCE_SEC = 900  # For one trace.
-_LEAST_GAIN = 0.98  # If halving the rows leaves more of the peak than this, they are not its cause.
+_TRACE_TIMEOUT_SEC = 900  # For one trace.
+_NO_GAIN_RATIO = (
+    0.98  # If halving the rows leaves more of the peak than this, they are not its cause.
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ class Forecaster:
     """Traces jobs of one framework for one set of devices, in a process that it keeps."""
 
     def __init__(self, devices: Devices, *, use_gpu_compiler: bool = True) -> None:
-        self._devices, self.patience_sec = devices, float(_PATIENCE_SEC)
+        self._devices, self.timeout_sec = devices, float(_TRACE_TIMEOUT_SEC)
         is_possible = (
             devices.compute_capability in gpu_compiler.CHIPS and gpu_compiler.is_installed()
         )
@@ -68,17 +70,17 @@ class Forecaster:
             return Forecast(device_gib=self._devices.memory_gib, error=str(error))
         usage, usable = trace.usage, self._usable_bytes(settings, trace)
         peak = max(usage.step_peak, usage.eval_peak)
-        remedies = []
+        advice = []
         if usage.step_peak > usable:
-            remedies.append(self._step_remedy(settings, trace, usable))
+            advice.append(self._step_advice(settings, trace, usable))
         if usage.eval_peak > usable > usage.persistent:
-            remedies.append(self._eval_remedy(trace, usable))
+            advice.append(self._eval_advice(trace, usable))
         return Forecast(
             peak_gib=peak / GIB,
             device_gib=self._devices.memory_gib,
             usable_gib=usable / GIB,
             fits=peak <= usable,
-            advice=" ".join(remedies) or None,
+            advice=" ".join(advice) or None,
             parameters_gib=usage.parameters / GIB,
             optimizer_state_gib=usage.optimizer_state / GIB,
             gradients_gib=usage.gradients / GIB,
@@ -109,14 +111,14 @@ class Forecaster:
         return trace
 
     def _call(self, request: TraceRequest) -> Trace:
-        return self._worker.call(measure.trace, request, timeout_sec=self.patience_sec)
+        return self._worker.call(measure.trace, request, timeout_sec=self.timeout_sec)
 
     def _usable_bytes(self, settings: Settings, trace: Trace) -> float:
         has_a_pool = settings.framework == "jax" and not self._devices.are_tpus
         share = trace.jax_memory_fraction if has_a_pool else _USABLE_SHARE
         return share * self._devices.memory_gib * GIB
 
-    def _step_remedy(self, settings: Settings, trace: Trace, usable: float) -> str:
+    def _step_advice(self, settings: Settings, trace: Trace, usable: float) -> str:
         """Returns what would make the step fit, which has been traced too."""
         usage, persistent = trace.usage, trace.usage.persistent
         if persistent >= usable:
@@ -132,10 +134,13 @@ class Forecaster:
             least = max(parts + 1, math.ceil(parts * (peak - persistent) / (usable - persistent)))
             parts = next((n for n in range(least, rows + 1) if rows % n == 0), 0)
             try:
-                before, peak = peak, self._peak_in_parts(settings, trace, parts) if parts else peak
+                before, peak = (
+                    peak,
+                    self._peak_with_micro_batches(settings, trace, parts) if parts else peak,
+                )
             except (UsageError, CallError, TimeoutError) as error:
                 return f"A batch in {parts} parts could not be traced: {error}"
-            if peak > max(usable, _LEAST_GAIN * before):
+            if peak > max(usable, _NO_GAIN_RATIO * before):
                 return (
                     f"No smaller batch would fit: the state and the update's own temporaries take "
                     f"{min(peak, before) / GIB:.1f} GiB. Update a few tensors at a time, in place."
@@ -147,14 +152,14 @@ class Forecaster:
             "a step. --micro_batches cannot help, since the submission has its own train step."
         )
 
-    def _peak_in_parts(self, settings: Settings, trace: Trace, parts: int) -> int:
+    def _peak_with_micro_batches(self, settings: Settings, trace: Trace, parts: int) -> int:
         """Traces two of the parts, which need as much as any number do, but for the batch."""
         traced = 2 if trace.usage.takes_micro_batches else 1
         size = trace.batch_size // parts * traced
         usage = self.trace(replace(settings, global_batch_size=size, micro_batches=traced)).usage
         return usage.step_peak + (trace.usage.batch - usage.batch) * trace.usage.takes_micro_batches
 
-    def _eval_remedy(self, trace: Trace, usable: float) -> str:
+    def _eval_advice(self, trace: Trace, usable: float) -> str:
         usage, count = trace.usage, self._devices.count
         persistent = min(usage.persistent, usage.eval_peak - 1)
         halvings = math.ceil(math.log2((usage.eval_peak - persistent) / (usable - persistent)))

@@ -66,12 +66,16 @@ class JaxTracer(Tracer):
         usage.flops = step.flops
         usage.method = f"XLA's {'GPU' if self.request.use_gpu_compiler else 'CPU'} compiler"
         if self.context.settings.precision == "bfloat16":
-            self.note("Attention was traced without cuDNN's fused kernel, which needs less.")
+            self.add_caveat("Attention was traced without cuDNN's fused kernel, which needs less.")
         if not self.request.state_only:
             usage.step_peak = self._step_peak(step)
-            if (one_by_one := step.peak_between_calls(self._share)) > 1.02 * usage.step_peak:
+            if (
+                one_by_one := step.peak_between_calls(self._bytes_in_step)
+            ) > 1.02 * usage.step_peak:
                 usage.step_peak = one_by_one
-                self.note("The step is not jitted as a whole, which costs memory. This is rough.")
+                self.add_caveat(
+                    "The step is not jitted as a whole, which costs memory. This is rough."
+                )
             usage.eval_peak = peak_bytes(self.compiled(self.traced_eval(held)))
         return usage
 
@@ -91,7 +95,7 @@ class JaxTracer(Tracer):
             self.take_step(state, itertools.repeat(batch), rng)
             return state.optimizer_state, state.params, state.model_state
 
-        with self._guessing():
+        with self._guessing_values():
             fresh = Program.of(init, model, rng)
             self._state_layouts = self._output_layouts(fresh)
             first = Program.of(step, self._laid_out((fresh.result, *model)), batch, rng, 0)
@@ -104,7 +108,7 @@ class JaxTracer(Tracer):
             return self.workload._heaviest_eval_work(*model, batch, rng)
 
         batch = self._batch("validation")
-        with self._guessing():
+        with self._guessing_values():
             return Program.of(evaluate, held, batch, self._rng())
 
     def compiled(self, program: Program) -> jax.stages.Compiled:
@@ -121,13 +125,13 @@ class JaxTracer(Tracer):
         if self.request.use_gpu_compiler or peak <= limit:
             return peak
         activations = max(0, peak - self.usage.persistent)
-        self.note(
+        self.add_caveat(
             f"Keeping every activation would take {peak / 2**30:.1f} GiB. The figure assumes that "
             "XLA recomputes some, as it does when memory is short."
         )
         return max(limit, int(peak - _RECOMPUTED_SHARE * activations))
 
-    def _share(self, array: Any) -> int:
+    def _bytes_in_step(self, array: Any) -> int:
         """Returns the bytes that a device has of a value in the step, going by its shape."""
         shape, count = getattr(array, "shape", ()), self.request.devices.count
         rows = self.context.batch_size if self.context.shims.convention == "jit" else count
@@ -164,7 +168,7 @@ class JaxTracer(Tracer):
         return shapes_of(self.keys.one("step")).update(sharding=sharding())
 
     @contextlib.contextmanager
-    def _guessing(self) -> Iterator[None]:
+    def _guessing_values(self) -> Iterator[None]:
         """Answers the submission's reads of a traced value, which a run would answer with it."""
 
         def answering(name: str) -> Callable[..., Any]:

@@ -14,14 +14,14 @@ from algoperf import spec
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.pytorch import PyTorchBackend, unwrap_module
 from algoperf.compat import patching
-from algoperf.diagnose.estimate.meter.pytorch import Meter, tensors_in
+from algoperf.diagnose.estimate.meter.pytorch import AllocationMeter, tensors_in
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
 from algoperf.diagnose.estimate.tracing import Tracer, Usage
 from algoperf.diagnose.worker import CallError
 from algoperf.rules.hardware import Devices
 
 
-class _Backend(PyTorchBackend):
+class _FakeTensorBackend(PyTorchBackend):
     def move(self, module: nn.Module) -> nn.Module:
         return self.replicated(module)
 
@@ -34,12 +34,12 @@ class _Backend(PyTorchBackend):
 
 
 class PyTorchTracer(Tracer):
-    meter: Meter
+    meter: AllocationMeter
 
     @classmethod
     def start_backend(cls, options: BackendOptions, devices: Devices) -> Backend:
         stand_ins.install()
-        return _Backend(options, stand_ins.FirstRank(devices.count))
+        return _FakeTensorBackend(options, stand_ins.FirstRank(devices.count))
 
     def measure(self) -> Usage:
         usage, state = self.usage, self.state
@@ -60,17 +60,21 @@ class PyTorchTracer(Tracer):
                 self.evaluate()
                 usage.eval_peak = meter.peak
         usage.method = "fake tensors"
-        if getattr(state.params, "has_a_hook", False):
-            self.note("The hook for DDP's gradients was not run, so its memory is not counted.")
+        if getattr(state.params, "has_comm_hook", False):
+            self.add_caveat(
+                "The hook for DDP's gradients was not run, so its memory is not counted."
+            )
         if self.context.settings.precision == "bfloat16" and self.request.devices.model == "V100":
-            self.note("A V100 has no fused attention in bfloat16, so it needs more than this.")
+            self.add_caveat(
+                "A V100 has no fused attention in bfloat16, so it needs more than this."
+            )
         return usage
 
     @contextlib.contextmanager
     def on_fake_tensors(self) -> Iterator[None]:
         backend = self.context.backend
         assert isinstance(backend, PyTorchBackend)
-        self.meter = meter = Meter(backend.device, self)
+        self.meter = meter = AllocationMeter(backend.device, self)
 
         def as_array(tensor: Tensor, *_: Any, **__: Any) -> np.ndarray:
             dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat16", "float32")
@@ -86,7 +90,7 @@ class PyTorchTracer(Tracer):
                 patching.patch(FakeTensor, name, read, stack)
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             if backend.device.type == "cpu":
-                stack.enter_context(stand_ins.CudaIsTheCpu(self.note))
+                stack.enter_context(stand_ins.RedirectCudaToCpu(self.add_caveat))
             stack.enter_context(meter)
             yield
 

@@ -25,7 +25,7 @@ from algoperf.runner.state import TrainStateView, TrialState
 from algoperf.runner.tuning import read_search
 from algoperf.workloads.base import Workload
 
-_GUESSES_IN_A_ROW = {False: 1000, True: 25}
+_FLIP_PERIOD = {False: 1000, True: 25}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ class Trace:
     jax_memory_fraction: float
 
 
-class _NoLog:
+class _NullMetricsLogger:
     """Stands in for `workload.metrics_logger`, which rank 0 has in a run."""
 
     def append_scalar_metrics(self, *_: Any, **__: Any) -> None:
@@ -108,7 +108,7 @@ class Tracer(abc.ABC):
         state.optimizer_state = self.context.submission.init_optimizer_state(
             self.workload, state.params, state.model_state, self.hyperparameters, rng
         )
-        self.workload.attach_metrics_logger(_NoLog())
+        self.workload.attach_metrics_logger(_NullMetricsLogger())
 
     def take_step(self, state: TrialState, queue: Iterator[spec.Batch], rng: Any) -> None:
         context, point = self.context, self.hyperparameters
@@ -141,7 +141,7 @@ class Tracer(abc.ABC):
         place = "The optimizer"
         if frame is not None:
             place = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno},"
-        self.note(f"{place} {what}. If the work depends on that, the figures may be wrong.")
+        self.add_caveat(f"{place} {what}. If the work depends on that, the figures may be wrong.")
         self.has_guessed_a_value = True
         return True
 
@@ -150,10 +150,10 @@ class Tracer(abc.ABC):
         if not self.note_guess():
             return False
         self.guessed_branches += 1
-        is_due = self.guessed_branches % _GUESSES_IN_A_ROW[self.request.guess] == 0
+        is_due = self.guessed_branches % _FLIP_PERIOD[self.request.guess] == 0
         return self.request.guess != is_due
 
-    def note(self, caveat: str) -> None:
+    def add_caveat(self, caveat: str) -> None:
         if caveat not in self.usage.caveats:
             self.usage.caveats.append(caveat)
 

@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from algoperf.diagnose.selftest import synthetic_imagenet
-from algoperf.diagnose.selftest.targets import DeviceTarget, FoundDevices
+from algoperf.diagnose.selftest.targets import DeviceInfo, DeviceTarget
 from algoperf.diagnose.worker import Worker
 
 T = TypeVar("T")
 
 # With no warm-up, so that a few steps change every parameter.
-_POINT = {"learning_rate": 1e-3, "one_minus_beta1": 0.1, "beta2": 0.99, "weight_decay": 0.01}
-_POINT |= {"warmup_factor": 0, "dropout_rate": 0.1}
+_HYPERPARAMETERS = {
+    "learning_rate": 1e-3,
+    "one_minus_beta1": 0.1,
+    "beta2": 0.99,
+    "weight_decay": 0.01,
+}
+_HYPERPARAMETERS |= {"warmup_factor": 0, "dropout_rate": 0.1}
 
 
 @dataclass(frozen=True)
@@ -40,24 +45,24 @@ class Mode:
         return self.precision + ", compiled" * self.compiled
 
 
-class Rig:
-    devices: FoundDevices  # Known once the first check has passed.
+class CheckContext:
+    devices: DeviceInfo  # Known once the first check has passed.
 
     def __init__(self, target: DeviceTarget, scratch: Path) -> None:
         self.target, self.scratch = target, scratch
         self.worker = Worker(target.variables())
         self.deadline = 0.0  # Of the check that is under way.
-        self._numbers = itertools.count()
+        self._run_numbers = itertools.count()
 
     @property
     def is_on_the_cpu(self) -> bool:
         return self.devices.platform == "cpu"
 
     @property
-    def photos(self) -> Path:
-        return synthetic_imagenet.write_photos(self.scratch / "photos")
+    def imagenet_dir(self) -> Path:
+        return synthetic_imagenet.write_dataset(self.scratch / "imagenet")
 
-    def cannot_run(self, mode: Mode) -> str | None:
+    def reason_to_skip(self, mode: Mode) -> str | None:
         """Returns why this machine has no way to run in the mode, if it has none."""
         has_compiler = shutil.which(os.environ.get("CXX", "g++"))
         if mode.compiled and self.is_on_the_cpu and not has_compiler:
@@ -88,11 +93,11 @@ class Rig:
             "workload": workload,
             "workload_config": json.dumps(endless | dict(config)),
             "submission_path": "nadamw",
-            "hparams": json.dumps(_POINT | dict(point or {})),
+            "hparams": json.dumps(_HYPERPARAMETERS | dict(point or {})),
             "rng_seed": 0,
             "validation_only": True,
             "stop_at_target": False,
             "cache_dir": self.scratch / "cache",
             "experiment_dir": self.scratch / self.target.name,
-            "experiment_name": str(next(self._numbers)),
+            "experiment_name": str(next(self._run_numbers)),
         }

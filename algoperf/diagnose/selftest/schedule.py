@@ -11,7 +11,7 @@ from pathlib import Path
 from algoperf import rules
 from algoperf.diagnose import worker
 from algoperf.diagnose.selftest import targets
-from algoperf.diagnose.selftest.context import CheckOutcome, Mode, Rig
+from algoperf.diagnose.selftest.context import CheckContext, CheckOutcome, Mode
 from algoperf.diagnose.selftest.run_checks import RunChecks
 from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.diagnose.selftest.workload_checks import WorkloadChecks
@@ -30,16 +30,18 @@ _TINY_SEC, _WHOLE_SEC, _COMPILING_SEC, _CPU_FACTOR = 100, 200, 900, 3
 @dataclass(frozen=True)
 class Check:
     name: str
-    rig: Rig
+    context: CheckContext
     run: Callable[[], CheckOutcome]
     needs: str | None = None  # The name of an earlier check, whose run this one looks at.
 
     @property
-    def patience_sec(self) -> float:
+    def timeout_sec(self) -> float:
         if "compiled" in self.name or "timm" in self.name:
             return _COMPILING_SEC
         is_tiny = any(word in self.name for word in ("kernels", "a run", "several"))
-        factor = _CPU_FACTOR if hasattr(self.rig, "devices") and self.rig.is_on_the_cpu else 1
+        factor = (
+            _CPU_FACTOR if hasattr(self.context, "devices") and self.context.is_on_the_cpu else 1
+        )
         return factor * (_TINY_SEC if is_tiny else _WHOLE_SEC)
 
 
@@ -57,34 +59,34 @@ def run_checks(
     """Yields a result for each check as it ends. `only` has words, of which a name needs one."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as scratch:
-        rigs = [Rig(target, Path(scratch)) for target in chosen]
+        contexts = [CheckContext(target, Path(scratch)) for target in chosen]
         try:
-            for check in _selected(_in_order(rigs), only):
-                for rig in rigs:
-                    if rig is not check.rig:
-                        rig.release_devices()
+            for check in _selected(_in_order(contexts), only):
+                for context in contexts:
+                    if context is not check.context:
+                        context.release_devices()
                 began = time.monotonic()
-                outcome = _outcome(check, deadline)
+                outcome = _run_check(check, deadline)
                 yield CheckReport(
                     check.name, outcome.status, outcome.detail, time.monotonic() - began
                 )
         finally:
-            for rig in rigs:
-                rig.worker.close()
+            for context in contexts:
+                context.worker.close()
 
 
-def _outcome(check: Check, deadline: float) -> CheckOutcome:
-    rig, now = check.rig, time.monotonic()
+def _run_check(check: Check, deadline: float) -> CheckOutcome:
+    context, now = check.context, time.monotonic()
     if deadline - now < _SHORTEST_CHECK_SEC:
         return CheckOutcome("skipped", TIME_WAS_UP)
-    if not (hasattr(rig, "devices") or check.name.endswith("kernels")):
-        return CheckOutcome("skipped", f"{rig.target.name} cannot run a kernel.")
-    rig.deadline = min(deadline, now + check.patience_sec)
+    if not (hasattr(context, "devices") or check.name.endswith("kernels")):
+        return CheckOutcome("skipped", f"{context.target.name} cannot run a kernel.")
+    context.deadline = min(deadline, now + check.timeout_sec)
     try:
         return check.run()
     except TimeoutError:
-        if rig.deadline < deadline:
-            return CheckOutcome("failed", f"It did not end within {check.patience_sec:.0f} s.")
+        if context.deadline < deadline:
+            return CheckOutcome("failed", f"It did not end within {check.timeout_sec:.0f} s.")
         return CheckOutcome("skipped", f"{CUT_OFF}, after {deadline - now:.0f} s.")
     except (worker.CallError, UsageError) as error:
         return CheckOutcome("failed", str(error))
@@ -105,19 +107,21 @@ def _selected(checks: list[Check], only: Sequence[str]) -> list[Check]:
     return [check for check in checks if check.name in wanted]
 
 
-def _in_order(rigs: Sequence[Rig]) -> list[Check]:
+def _in_order(contexts: Sequence[CheckContext]) -> list[Check]:
     """The frameworks take turns by stages, so that each has had its say when the time is up."""
-    stages = itertools.zip_longest(*map(_stages, rigs), fillvalue=[])
+    stages = itertools.zip_longest(*map(_stages, contexts), fillvalue=[])
     return [check for stage in stages for of_a_rig in stage for check in of_a_rig]
 
 
-def _stages(rig: Rig) -> list[list[Check]]:
-    workloads = WorkloadChecks(rig)
+def _stages(context: CheckContext) -> list[list[Check]]:
+    workloads = WorkloadChecks(context)
     others = [name for name in rules.load().base_workloads if name not in _IMAGENET]
-    is_plain_pytorch = rig.target.name == "pytorch"  # The others always compile.
+    is_plain_pytorch = context.target.name == "pytorch"  # The others always compile.
 
     def check(name: str, function: Callable[..., CheckOutcome], *arguments: object) -> Check:
-        return Check(f"{rig.target.name}: {name}", rig, functools.partial(function, *arguments))
+        return Check(
+            f"{context.target.name}: {name}", context, functools.partial(function, *arguments)
+        )
 
     def after(earlier: Check, later: Check) -> Check:
         return replace(later, needs=earlier.name)
@@ -137,7 +141,7 @@ def _stages(rig: Rig) -> list[list[Check]]:
 
     def whole_runs(compiled: bool) -> list[Check]:
         runs, subject = (
-            RunChecks(rig, Mode(compiled=compiled)),
+            RunChecks(context, Mode(compiled=compiled)),
             "a compiled run" if compiled else "a run",
         )
         verbs = runs.learns, runs.repeats, runs.resumes
@@ -147,11 +151,11 @@ def _stages(rig: Rig) -> list[list[Check]]:
     resnet, vit = _IMAGENET
     timm = [check(f"{name} against timm", workloads.against_timm, name) for name in _IMAGENET]
     return [
-        [check("kernels", _kernels, rig)],
+        [check("kernels", _kernels, context)],
         [*steps([resnet], "float32"), of_the_run(resnet, workloads.clock)],
         whole_runs(compiled=False),
         [check("input", workloads.input), *steps([vit], "float32")],
-        [check("several devices", RunChecks(rig, Mode()).scales)],
+        [check("several devices", RunChecks(context, Mode()).scales)],
         steps(others, "float32"),
         [*steps(_IMAGENET, "bfloat16"), *forecasts([resnet])],
         steps([resnet], "float32", compiled=True),
@@ -164,15 +168,15 @@ def _stages(rig: Rig) -> list[list[Check]]:
     ]
 
 
-def _kernels(rig: Rig) -> CheckOutcome:
-    target, present = rig.target, accelerators.find()
+def _kernels(context: CheckContext) -> CheckOutcome:
+    target, present = context.target, accelerators.find()
     try:
-        rig.devices = rig.call(targets.launch_kernels, target)
+        context.devices = context.call(targets.launch_kernels, target)
     except worker.CallError as error:
         advice = f" {present.how_to_use(target.framework)}" if present else ""
         return CheckOutcome("failed", f"{target.versions} cannot run a kernel: {error}{advice}")
-    detail = f"{target.versions} ran a matrix product and a convolution on {rig.devices}."
-    if present and rig.is_on_the_cpu and target.could_use(present):
+    detail = f"{target.versions} ran a matrix product and a convolution on {context.devices}."
+    if present and context.is_on_the_cpu and target.could_use(present):
         advice = present.how_to_use(target.framework)
         return CheckOutcome("failed", f"{detail} It does not see the {present}. {advice}")
     return CheckOutcome("passed", detail)

@@ -8,13 +8,13 @@ from PIL import Image
 
 _COLOURS = (200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60)  # One for each class.
 CLASSES = len(_COLOURS)
-_DISTINCT = 8  # In each class. The other files are links to these.
+_DISTINCT_IMAGES = 8  # In each class. The other files are links to these.
 _COUNTS = {"train": 1024, "val": 16}  # In each class.
-_SIZE = 500, 375  # ImageNet's commonest. With this grain, a file has about its mean of 110 kB.
-_GRAIN = 14
+_SIZE = 500, 375  # ImageNet's commonest. With this noise, a file has about its mean of 110 kB.
+_NOISE_STD = 14
 
 
-def write_photos(root: Path) -> Path:
+def write_dataset(root: Path) -> Path:
     """Writes them below `root` unless they are there, and returns `root`."""
     if root.exists():
         return root
@@ -22,15 +22,15 @@ def write_photos(root: Path) -> Path:
     for split, count in _COUNTS.items():
         for number, colour in enumerate(_COLOURS):
             (folder := root / split / f"n{number:08}").mkdir(parents=True)
-            for index in range(_DISTINCT):
-                _photo(generator, colour).save(folder / f"{index}.JPEG", quality=92)
-            for index in range(_DISTINCT, count):
-                os.symlink(f"{index % _DISTINCT}.JPEG", folder / f"{index}.JPEG")
+            for index in range(_DISTINCT_IMAGES):
+                _random_image(generator, colour).save(folder / f"{index}.JPEG", quality=92)
+            for index in range(_DISTINCT_IMAGES, count):
+                os.symlink(f"{index % _DISTINCT_IMAGES}.JPEG", folder / f"{index}.JPEG")
     return root
 
 
-def _photo(generator: np.random.Generator, colour: tuple[int, int, int]) -> Image.Image:
+def _random_image(generator: np.random.Generator, colour: tuple[int, int, int]) -> Image.Image:
     patches = np.clip(generator.normal(colour, 40, (6, 8, 3)), 0, 255).astype(np.uint8)
     smooth = np.asarray(Image.fromarray(patches).resize(_SIZE, Image.Resampling.BICUBIC))
-    grain = generator.normal(0, _GRAIN, (*smooth.shape[:2], 1))
-    return Image.fromarray(np.clip(smooth + grain, 0, 255).astype(np.uint8))
+    noise = generator.normal(0, _NOISE_STD, (*smooth.shape[:2], 1))
+    return Image.fromarray(np.clip(smooth + noise, 0, 255).astype(np.uint8))

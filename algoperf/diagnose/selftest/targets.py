@@ -61,11 +61,11 @@ class DeviceTarget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FoundDevices:
+class DeviceInfo:
     platform: str
     kind: str
     count: int
-    driven: int  # By one process.
+    per_process: int  # By one process.
     memory_gib: float | None  # Of each, if it is not the host's.
     compute_capability: int | None  # The major version, for an NVIDIA GPU.
 
@@ -80,7 +80,7 @@ def installed() -> list[DeviceTarget]:
     ]
 
 
-def launch_kernels(target: DeviceTarget) -> FoundDevices:
+def launch_kernels(target: DeviceTarget) -> DeviceInfo:
     """Runs a matrix product and a convolution on each device, and compares them with NumPy's.
 
     A build for another generation of GPU starts, and lists its devices, and fails only here.
@@ -98,11 +98,11 @@ def launch_kernels(target: DeviceTarget) -> FoundDevices:
     for number, pair in enumerate(results):
         if not (error := max(map(relative_error, pair, expected))) <= _KERNEL_TOLERANCE:
             raise CallError(f"On device {number}, a result is off by {error:.0%}.")
-    return FoundDevices(
+    return DeviceInfo(
         platform=backend.platform,
         kind=backend.device_kind,
         count=max(len(results), backend.device_count),
-        driven=backend.device_count,
+        per_process=backend.device_count,
         memory_gib=instruments.device_memory_gib(backend),
         compute_capability=instruments.compute_capability(backend),
     )

@@ -23,7 +23,7 @@ _KEEP_THE_ANSWER = (aten.all, aten.any, aten.stack, aten._to_copy, aten.mul, ate
 _NEGATE_THE_ANSWER = (aten.logical_not, aten.bitwise_not)
 
 
-class Meter(TorchDispatchMode):
+class AllocationMeter(TorchDispatchMode):
     def __init__(self, device: torch.device, tracer: Tracer) -> None:
         super().__init__()
         self.live = self.peak = self.flops = 0
@@ -48,7 +48,7 @@ class Meter(TorchDispatchMode):
         result = self._as_if_all_were_selected(operation, *args)
         if result is None:
             result = func(*args, **kwargs)
-        self._note_likely_value(operation, args, result)
+        self._propagate_likely_value(operation, args, result)
         if operation in flop_registry:
             self.flops += flop_registry[operation](*args, **kwargs, out_val=result)
         if func._schema.is_mutable:
@@ -80,7 +80,7 @@ class Meter(TorchDispatchMode):
         self._tracer.note_guess("selects by a mask, which was taken to select everything")
         return result
 
-    def _note_likely_value(self, operation: Any, args: Any, result: Any) -> None:
+    def _propagate_likely_value(self, operation: Any, args: Any, result: Any) -> None:
         """Has a test for NaN or infinity find none, however its result is then reduced."""
         if operation is aten._amp_foreach_non_finite_check_and_unscale_:  # GradScaler's test.
             LIKELY_VALUES[args[1].untyped_storage()] = 0.0

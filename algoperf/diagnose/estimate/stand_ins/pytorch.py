@@ -26,7 +26,7 @@ from algoperf.distributed.group import ControlGroup
 LIKELY_VALUES = WeakIdKeyDictionary()
 
 _CUDA_CALLS = "synchronize", "current_device", "set_device", "empty_cache", "memory_allocated"
-_LARGE = 1 << 20  # Elements. A smaller tensor that goes to the host is there to be logged.
+_LARGE_NUMEL = 1 << 20  # Elements. A smaller tensor that goes to the host is there to be logged.
 
 
 class FirstRank(ControlGroup):
@@ -50,7 +50,7 @@ class FirstRank(ControlGroup):
 class Replica(nn.parallel.DistributedDataParallel):
     """Has DDP's buckets and its face, but not its reducer, which needs real tensors."""
 
-    has_a_hook = False
+    has_comm_hook = False
     __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__  # For deepcopy.
 
     def __init__(self, module: nn.Module) -> None:
@@ -67,21 +67,23 @@ class Replica(nn.parallel.DistributedDataParallel):
         return self.module(*inputs, **keywords)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        self.has_a_hook = True
+        self.has_comm_hook = True
 
 
-class CudaIsTheCpu(TorchFunctionMode):
+class RedirectCudaToCpu(TorchFunctionMode):
     """Lets a submission that names the device "cuda" reach the fake tensors."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(self, add_caveat: Callable[[str], None]) -> None:
+        self._add_caveat = add_caveat
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is Tensor.cuda:
             return args[0]
-        if func is Tensor.cpu and args[0].numel() > _LARGE:
-            self._note("What the submission moves to the host is counted as if on the device.")
+        if func is Tensor.cpu and args[0].numel() > _LARGE_NUMEL:
+            self._add_caveat(
+                "What the submission moves to the host is counted as if on the device."
+            )
         if "device" in kwargs:
             kwargs["device"] = _cpu_for_cuda(kwargs["device"])
         if func in (Tensor.to, torch._C._nn._parse_to) and len(args) > (at := func is Tensor.to):
@@ -153,7 +155,7 @@ def _lstm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x, hidden, cell
 
 
-def _cpu_too(supports_xla: bool = True) -> list[str]:
+def _cpu_and_cuda(supports_xla: bool = True) -> list[str]:
     return ["cpu", "cuda"]
 
 
@@ -177,7 +179,7 @@ def install() -> None:
     torch.autocast.__init__ = autocast_on_the_cpu  # type: ignore[method-assign]
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.optim.") and hasattr(module, "_get_capturable_supported_devices"):
-            vars(module)["_get_capturable_supported_devices"] = _cpu_too
+            vars(module)["_get_capturable_supported_devices"] = _cpu_and_cuda
     # On CUDA, torch.optim updates all tensors at once by default, with temporaries to match.
     optimizer._foreach_supported_types.append(FakeTensor)
-    vars(optimizer)["_get_foreach_kernels_supported_devices"] = _cpu_too
+    vars(optimizer)["_get_foreach_kernels_supported_devices"] = _cpu_and_cuda
