@@ -1,4 +1,4 @@
-"""`algoperf bench input`."""
+"""Implements `algoperf bench input`, which times or tunes data loading without a model."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +17,25 @@ from algoperf.storage.files import to_json
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
+    """Holds the flags of `algoperf bench input`."""
+
     framework: str = flag(
-        "pytorch", "Used only to find a workload of your own.", choices=tuple(FRAMEWORKS)
+        "pytorch",
+        "If --workload is a workload of your own, load its class for this framework. It makes no "
+        "difference to a built-in workload's data.",
+        choices=tuple(FRAMEWORKS),
     )
-    global_batch_size: int = flag(128, "Examples in a batch.", minimum=1)
-    seconds: int = flag(5, "How long each measurement lasts.", minimum=0)
-    tune: bool = flag(False, "Try several settings, and write the best as a preset.")
-    output: Path = flag(Path("input_preset.json"), "Where --tune writes it.")
-    json: bool = flag(False, "Print JSON in place of a table.")
+    global_batch_size: int = flag(128, "Load batches of this many examples.", minimum=1)
+    seconds: int = flag(5, "Run each measurement for at least this many seconds.", minimum=0)
+    tune: bool = flag(
+        False,
+        "Try several values of --input_workers and --prefetch_batches, and write the best to "
+        "--output as a file for --preset.",
+    )
+    output: Path = flag(
+        Path("input_preset.json"), "Under --tune, write the best settings to this JSON file."
+    )
+    json: bool = flag(False, "Print the results as JSON, in place of a table.")
 
 
 def main(settings: Settings) -> int:
@@ -38,27 +49,35 @@ def main(settings: Settings) -> int:
         return input_speed.measure(dataset, options, settings.global_batch_size, settings.seconds)
 
     if settings.tune:
-        best, tried = input_speed.tune(choice.inputs, measure)
+        best, speeds = input_speed.tune(choice.inputs, measure)
         input_speed.write_preset(settings.output, best, settings.workload)
     else:
-        tried = [best := measure(choice.inputs)]
+        speeds = [best := measure(choice.inputs)]
     if settings.json:
-        more = {"tried": tried, "preset": settings.output}
+        tuning = {"tried": speeds, "preset": settings.output}
         facts = {"workload": choice.name, **dataset.facts}
-        print(to_json(facts | vars(best) | (more if settings.tune else {})))
+        print(to_json(facts | vars(best) | (tuning if settings.tune else {})))
         return DONE
     console.print_table(
-        ", ".join([f"Training input of {choice.name}, on the host", *dataset.facts.values()]),
-        ["Workers", "Prefetch", "Examples/s", "CPU ms/example", ""],
+        ", ".join(
+            [
+                f"Loading speed of {choice.name}'s training data, without a model",
+                *dataset.facts.values(),
+            ]
+        ),
+        ["Workers", "Prefetched batches", "Examples/s", "CPU ms/example", ""],
         (
             [
-                *(str(s.input_workers), str(s.prefetch_batches)),
-                *(f"{s.images_per_sec:,.0f}", f"{s.cpu_ms_per_image:.3g}"),
-                "chosen" if settings.tune and s is best else "",
+                *(str(speed.input_workers), str(speed.prefetch_batches)),
+                *(f"{speed.images_per_sec:,.0f}", f"{speed.cpu_ms_per_image:.3g}"),
+                "chosen" if settings.tune and speed is best else "",
             ]
-            for s in tried
+            for speed in speeds
         ),
     )
     if settings.tune:
-        print(f"Use it with --preset={settings.output}")
+        print(
+            f"The chosen settings are in {settings.output}. Use them with "
+            f"--preset={settings.output}"
+        )
     return DONE

@@ -1,4 +1,4 @@
-"""`algoperf bench step`."""
+"""Implements `algoperf bench step`, which finds out what limits the speed of training."""
 
 import contextlib
 import sys
@@ -19,6 +19,8 @@ from algoperf.storage.files import to_json
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
+    """Holds the flags of `algoperf bench step`."""
+
     framework: str = same_flag(RunSettings, "framework", default="pytorch")
     submission_path: str = same_flag(RunSettings, "submission_path", default="nadamw")
     tuning_ruleset: str = same_flag(RunSettings, "tuning_ruleset")
@@ -28,26 +30,36 @@ class Settings(DataSettings):
     device: str = same_flag(RunSettings, "device")
     precision: str = same_flag(RunSettings, "precision")
     torch_compile: bool | None = same_flag(RunSettings, "torch_compile")
-    steps: int = flag(20, "How many to time on each kind of data, after a warm-up.", minimum=1)
-    json: bool = flag(False, "Print JSON in place of a table.")
+    steps: int = flag(
+        20,
+        "Time this many steps on real data, and as many on fake data, each after a warm-up.",
+        minimum=1,
+    )
+    json: bool = flag(False, "Print the results as JSON, in place of a table.")
 
 
 def main(settings: Settings) -> int:
     console.set_up_logging(logging.ERROR)
     print(f"Timing {settings.steps} steps on real data, and then on fake data.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        quick = {"skip_evals": True, "validation_only": True, "save_checkpoints": False}
-        run = settings.as_run(experiment_dir=Path(folder), **quick)
+        only_training = {"skip_evals": True, "validation_only": True, "save_checkpoints": False}
+        run = settings.as_run(experiment_dir=Path(folder), **only_training)
         result = step_speed.compare(run, settings.steps)
     if settings.json:
         print(to_json(result))
         return DONE
     console.print_table(
-        f"A step of {settings.submission_path} on {settings.workload} ({settings.framework})",
-        ["Data", "Step (ms)", "Input wait (ms)", "Examples/s"],
+        f"Mean training step of {settings.submission_path} on {settings.workload} "
+        f"({settings.framework})",
+        ["Data", "Step (ms)", "Of which waiting for input (ms)", "Examples/s"],
         (
-            [name, f"{s.step_ms:,.2f}", f"{s.input_wait_ms:,.2f}", f"{s.images_per_sec:,.0f}"]
-            for name, s in (("fake", result.fake), ("real", result.real))
+            [
+                name,
+                f"{speed.step_ms:,.2f}",
+                f"{speed.input_wait_ms:,.2f}",
+                f"{speed.images_per_sec:,.0f}",
+            ]
+            for name, speed in (("fake", result.fake), ("real", result.real))
         ),
     )
     console.print_text(result.verdict)

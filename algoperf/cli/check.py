@@ -1,4 +1,4 @@
-"""`algoperf check`."""
+"""Implements `algoperf check`, which looks for mistakes in a submission."""
 
 import sys
 from dataclasses import dataclass
@@ -18,11 +18,15 @@ from algoperf.workloads import registry
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(SubmissionFlags):
+    """Holds the flags of `algoperf check`."""
+
     workloads: str | None = flag(
-        None, "Names separated by commas, or all. If unset, mnist and the benchmark's base ones."
+        None,
+        "Try the submission on these workloads: names separated by commas, or all. If unset, it "
+        "is tried on mnist and on the benchmark's workloads without their variants.",
     )
     rules: str = same_flag(RunSettings, "rules")
-    json: bool = flag(False, "Print the findings as JSON.")
+    json: bool = flag(False, "Print the findings as JSON, in place of text.")
 
 
 def main(settings: Settings) -> int:
@@ -32,23 +36,26 @@ def main(settings: Settings) -> int:
     title = f"{run.submission_path} ({run.framework}, {run.tuning_ruleset} tuning)"
     print(f"Checking {title} on {', '.join(workloads)}.", file=sys.stderr)
     findings = preflight.check(run, workloads)
-    errors, warnings = (sum(f.severity == kind for f in findings) for kind in ("error", "warning"))
+    severities = [finding.severity for finding in findings]
+    errors, warnings = severities.count("error"), severities.count("warning")
     if settings.json:
         print(to_json({"passed": not errors, "workloads": workloads, "findings": findings}))
     else:
-        for f in findings:
-            where = f" [{', '.join(f.workloads)}]" * bool(f.workloads)
-            console.print_text(
-                f"{f.severity}{where}: {f.problem}", *[f"  Fix: {f.fix}"] * bool(f.fix)
-            )
+        for finding in findings:
+            where = f" [{', '.join(finding.workloads)}]" if finding.workloads else ""
+            console.print_text(f"{finding.severity}{where}: {finding.problem}")
+            if finding.fix:
+                console.print_text(f"  Fix: {finding.fix}")
         print(f"\n{'Failed' if errors else 'Passed'}: {errors} error(s), {warnings} warning(s).")
     return FAILED if errors else DONE
 
 
 def _workloads(settings: Settings) -> list[str]:
+    """Returns the names of the workloads to check, and refuses a name that is not built in."""
     if settings.workloads == "all":
         return list(registry.TASKS)
     names = as_names(settings.workloads) or ["mnist", *rules.load(settings.rules).base_workloads]
-    for name in (name for name in names if name not in registry.TASKS):
-        raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
+    for name in names:
+        if name not in registry.TASKS:
+            raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
     return names

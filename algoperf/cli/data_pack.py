@@ -1,4 +1,4 @@
-"""`algoperf data pack`."""
+"""Implements `algoperf data pack`, which turns ImageNet's class folders into TFRecord shards."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +13,16 @@ from algoperf.runner.settings import PlaceSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(PlaceSettings):
-    output_dir: Path = flag(REQUIRED, "The folder that will be the new --data_dir.")
+    """Holds the flags of `algoperf data pack`."""
+
+    output_dir: Path = flag(
+        REQUIRED, "Write the shards to this folder, which later runs can take as --data_dir."
+    )
     num_shards: int | None = flag(
-        None, "Of the train split. If unset, one for each 1252 images.", minimum=1
+        None,
+        "Divide the train split into this many files. If unset, there is one for every 1252 "
+        "images, which gives ImageNet its usual 1024.",
+        minimum=1,
     )
 
 
@@ -25,5 +32,5 @@ def main(settings: Settings) -> int:
     data = data_options(settings, replace(input_options(settings), verifying=True))
     with console.meters() as meter:
         remarks = pack(data, settings.output_dir, settings.num_shards, meter)
-    print(*remarks, f"Use it with --data_dir={settings.output_dir}", sep="\n")
+    print(*remarks, f"Train on the shards with --data_dir={settings.output_dir}", sep="\n")
     return DONE

@@ -1,4 +1,4 @@
-"""`algoperf data prepare`."""
+"""Implements `algoperf data prepare`, the only command that downloads anything."""
 
 import sys
 from dataclasses import dataclass
@@ -18,56 +18,114 @@ from algoperf.workloads.task import DEFAULT_DATA_DIR
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    data_dir: Path = flag(Path(DEFAULT_DATA_DIR), "Each data set gets a folder in this one.")
-    mnist: bool = flag(False, "Get MNIST.")
-    fashion_mnist: bool = flag(False, "Get Fashion-MNIST.")
-    cifar: bool = flag(False, "Get CIFAR-10.")
-    imagenet: bool = flag(False, "Get ImageNet, from your own links or tar files.")
-    imagenet_v2: bool | None = flag(None, "Get its test split. If unset, with ImageNet.")
-    criteo1tb: bool = flag(False, "Convert Criteo's click logs, from your own files.")
-    fastmri: bool = flag(False, "Convert fastMRI's single-coil knees, from your links or files.")
-    librispeech: bool = flag(False, "Get and convert LibriSpeech, or the reference's copy of it.")
-    ogbg: bool = flag(False, "Get and convert ogbg-molpcba.")
-    wmt: bool = flag(False, "Get and tokenise WMT's German-English pairs.")
-    finewebedu: bool = flag(False, "Get and tokenise FineWeb-Edu's 10BT sample.")
-    all: bool = flag(False, "Get all of those; Criteo and fastMRI only if you have given them.")
+    """Holds the flags of `algoperf data prepare`."""
+
+    data_dir: Path = flag(
+        Path(DEFAULT_DATA_DIR), "Put each data set in a subfolder of this folder."
+    )
+    mnist: bool = flag(False, "Download MNIST.")
+    fashion_mnist: bool = flag(False, "Download Fashion-MNIST.")
+    cifar: bool = flag(False, "Download CIFAR-10.")
+    imagenet: bool = flag(
+        False,
+        "Prepare ImageNet from the links or tar files that you give in --imagenet_train_url and "
+        "--imagenet_val_url.",
+    )
+    imagenet_v2: bool | None = flag(
+        None,
+        "Download ImageNet-v2, which is ImageNet's test split. If unset, it is downloaded "
+        "whenever ImageNet is prepared.",
+    )
+    criteo1tb: bool = flag(
+        False, "Convert Criteo's click logs, which you have to download yourself. See --raw_dir."
+    )
+    fastmri: bool = flag(
+        False, "Convert fastMRI's single-coil knee scans, from your own download links or files."
+    )
+    librispeech: bool = flag(
+        False,
+        "Download and convert LibriSpeech. A copy that was set up for MLCommons' implementation "
+        "can be converted instead.",
+    )
+    ogbg: bool = flag(False, "Download and convert the molecule graphs of ogbg-molpcba.")
+    wmt: bool = flag(False, "Download and tokenise WMT's German-English sentence pairs.")
+    finewebedu: bool = flag(
+        False, "Download and tokenise FineWeb-Edu's sample of 10 billion tokens."
+    )
+    all: bool = flag(
+        False,
+        "Prepare every data set. Criteo and fastMRI are skipped unless you have supplied their "
+        "files or links.",
+    )
     raw_dir: Path | None = flag(
-        None, "Where the files to convert are. If unset, in <data_dir>/<data set>."
+        None,
+        "Convert the raw files in this folder, in place of downloading them. If unset, the "
+        "command looks for them in <data_dir>/<data set>.",
     )
     framework: str = flag(
         "pytorch",
-        "ImageNet's layout: class folders, or for jax TFDS records. Either serves both frameworks.",
+        "Write ImageNet as class folders (pytorch) or as TFDS records (jax). Both frameworks can "
+        "train on either layout.",
         choices=tuple(FRAMEWORKS),
     )
-    imagenet_train_url: str | None = flag(None, f"Your link to {recipes.TRAIN_TAR}, or its path.")
-    imagenet_val_url: str | None = flag(None, f"Your link to {recipes.VAL_TAR}, or its path.")
+    imagenet_train_url: str | None = flag(
+        None, f"Get ImageNet's {recipes.TRAIN_TAR} from this download link or local path."
+    )
+    imagenet_val_url: str | None = flag(
+        None, f"Get ImageNet's {recipes.VAL_TAR} from this download link or local path."
+    )
     imagenet_val_labels: str | None = flag(
         None,
-        "A link or path to each validation image's synset. If unset, tensorflow-datasets' list.",
+        "Get the class of each ImageNet validation image, such as n01440764, from the list at "
+        "this link or path. If unset, the list that tensorflow-datasets publishes is used.",
     )
-    imagenet_v2_url: str | None = flag(None, "A link or path to ImageNet-v2's archive.")
+    imagenet_v2_url: str | None = flag(
+        None,
+        "Get ImageNet-v2's archive from this link or path. If unset, it is downloaded from its "
+        "public address.",
+    )
     fastmri_knee_singlecoil_train_url: str | None = flag(
-        None, f"Your link to {ARCHIVES['train']}, or its path."
+        None, f"Get fastMRI's {ARCHIVES['train']} from this download link or local path."
     )
     fastmri_knee_singlecoil_val_url: str | None = flag(
-        None, f"Your link to {ARCHIVES['val']}, or its path."
+        None, f"Get fastMRI's {ARCHIVES['val']} from this download link or local path."
     )
     finewebedu_tokenizer_url: str | None = flag(
-        None, f"A link or path to GPT-2's {TOKENIZER_FILE}. If unset, from Hugging Face."
+        None,
+        f"Get GPT-2's {TOKENIZER_FILE}, which FineWeb-Edu needs, from this link or path. If "
+        "unset, it is downloaded from Hugging Face.",
     )
-    mirror: str | None = flag(None, "Download each file from <mirror>/<data set>/<file>.")
+    mirror: str | None = flag(
+        None,
+        "Download from this http(s) URL in place of the public addresses. Each file must be at "
+        "<mirror>/<data set>/<file>.",
+    )
     checksums: Path | None = flag(
-        None, "sha256sum or md5sum output, in place of the published checksums."
+        None,
+        "Verify downloads against this file, which is the output of sha256sum or md5sum. If "
+        "unset, the published checksums are used.",
     )
-    temp_dir: Path | None = flag(None, "For downloaded archives. If unset, <data_dir>/downloads.")
-    skip_download: bool = flag(False, "Use only files that are there already.")
-    num_decompression_threads: int = flag(8, "For unpacking and converting.", minimum=1)
+    temp_dir: Path | None = flag(
+        None, "Keep downloaded archives in this folder. If unset, it is <data_dir>/downloads."
+    )
+    skip_download: bool = flag(
+        False, "Download nothing, and use only the files that are already on this machine."
+    )
+    num_decompression_threads: int = flag(
+        8, "Unpack and convert files on this many threads.", minimum=1
+    )
     interactive_deletion: bool = flag(
-        False, "On a terminal, offer to delete the archives at the end."
+        False,
+        "At the end, ask whether to delete each archive that is no longer needed. It asks only "
+        "on a terminal.",
     )
-    json: bool = flag(False, "Print JSON in place of a table.")
+    json: bool = flag(False, "Print each data set's folder as JSON, in place of a table.")
 
-    fastmri_knee_singlecoil_test_url: str | None = flag(None, "No effect: no run reads it.")
+    fastmri_knee_singlecoil_test_url: str | None = flag(
+        None,
+        "This flag has no effect, because no workload reads fastMRI's test archive. It is "
+        "accepted so that command lines for MLCommons' implementation still run.",
+    )
 
 
 def main(settings: Settings) -> int:
@@ -79,7 +137,9 @@ def main(settings: Settings) -> int:
         print(to_json(folders))
     else:
         rows = ([name, str(folder)] for name, folder in folders.items())
-        console.print_table("Ready", ["Data set", "--data_dir"], rows, ["--data_dir"])
+        console.print_table(
+            "These data sets are ready", ["Data set", "--data_dir"], rows, ["--data_dir"]
+        )
     for path in preparation.downloads():
         print(f"{path} is no longer needed.", file=sys.stderr)
         may_ask = settings.interactive_deletion and sys.stdin.isatty()
@@ -89,11 +149,12 @@ def main(settings: Settings) -> int:
 
 
 def _request(settings: Settings) -> recipes.PrepareRequest:
-    wanted = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
-    wanted["imagenet_v2"] = (
-        wanted["imagenet"] if settings.imagenet_v2 is None else settings.imagenet_v2
+    """Checks the flags, and turns them into a request for the data sets that they select."""
+    selection = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
+    selection["imagenet_v2"] = (
+        selection["imagenet"] if settings.imagenet_v2 is None else settings.imagenet_v2
     )
-    if not any(wanted.values()):
+    if not any(selection.values()):
         raise UsageError(f"Name a data set: --{', --'.join(recipes.DATASETS)} or --all.")
     if settings.mirror and not is_link(settings.mirror):
         raise UsageError(f"--mirror={settings.mirror} must start with http:// or https://.")
@@ -101,8 +162,8 @@ def _request(settings: Settings) -> recipes.PrepareRequest:
     require_writable(settings.data_dir, "--data_dir")
     require_writable(temp_dir, "--temp_dir")
     return recipes.PrepareRequest(
-        datasets=[name for name, is_wanted in wanted.items() if is_wanted],
-        optional=[name for name in wanted if not getattr(settings, name)],
+        datasets=[name for name, is_selected in selection.items() if is_selected],
+        optional=[name for name in selection if not getattr(settings, name)],
         raw_dir=settings.raw_dir,
         data_dir=settings.data_dir,
         temp_dir=temp_dir,

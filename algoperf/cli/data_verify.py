@@ -1,4 +1,4 @@
-"""`algoperf data verify`."""
+"""Implements `algoperf data verify`, which reads a whole data set to find damaged files."""
 
 from dataclasses import dataclass, replace
 
@@ -17,34 +17,41 @@ from algoperf.storage.files import to_json
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
-    workload: str = flag("imagenet_resnet", "The workload whose data this is.")
+    """Holds the flags of `algoperf data verify`."""
+
+    workload: str = flag("imagenet_resnet", "Verify the data set that this workload trains on.")
     framework: str = flag(
-        "pytorch", "Used only to find a workload of your own.", choices=tuple(FRAMEWORKS)
+        "pytorch",
+        "If --workload is a workload of your own, load its class for this framework. It makes no "
+        "difference to a built-in workload's data.",
+        choices=tuple(FRAMEWORKS),
     )
-    json: bool = flag(False, "Print JSON in place of text.")
+    json: bool = flag(False, "Print the results as JSON, in place of text.")
 
 
 def main(settings: Settings) -> int:
     console.set_up_logging()
-    # The kernel stops below its crop, and the index and the disk cache could hide a change.
+    # Read every byte afresh. The C kernel decodes only what a crop needs, and the cached file list
+    # or the disk cache could hide a change.
     inputs = replace(input_options(settings), decoder="pillow", verifying=True, disk_cache_bytes=0)
-    is_chosen = settings.input_workers is not None or settings.preset
-    workers = inputs.workers if is_chosen else resources.usable_cores()
+    user_set_workers = settings.input_workers is not None or settings.preset
+    workers = inputs.workers if user_set_workers else resources.usable_cores()
     dataset = WorkloadChoice(settings.as_run(), inputs).dataset()
-    found: list[str] = []
+    problems: list[str] = []
     with console.meters() as meter:
         for split, source in dataset.whole.items():
             advance = meter(f"Reading {split}", len(source), "examples")
-            found += verify.problems(source, workers if source.needs_decoding else 0, advance)
+            problems += verify.problems(source, workers if source.needs_decoding else 0, advance)
     counts = {split: len(source) for split, source in dataset.whole.items()}
     if settings.json:
-        print(to_json({"examples": counts, "problems": found, "unofficial": dataset.unofficial}))
+        print(to_json({"examples": counts, "problems": problems, "unofficial": dataset.unofficial}))
     else:
-        print(*map(printable, found), sep="\n", end="\n" if found else "")
-        read = ", ".join(f"{count:,} {split}" for split, count in counts.items())
-        print(f"Read {read} examples, and found {len(found) or 'no'} problem(s).")
+        for problem in problems:
+            print(printable(problem))
+        sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+        print(f"Read {sizes} examples, and found {len(problems) or 'no'} problem(s).")
         if dataset.unofficial:
             console.print_text(
                 f"A run on this data is unofficial: {'; '.join(dataset.unofficial)}."
             )
-    return FAILED if found else DONE
+    return FAILED if problems else DONE

@@ -1,4 +1,4 @@
-"""`algoperf doctor`."""
+"""Implements `algoperf doctor`, which checks the installation."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,19 @@ from algoperf.storage.files import to_json
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    json: bool = flag(False, "Print JSON in place of a table.")
+    """Holds the flags of `algoperf doctor`."""
+
+    json: bool = flag(False, "Print the results as JSON, in place of a table.")
 
 
 def main(settings: Settings) -> int:
-    findings = list(examine())
+    diagnoses = list(examine())
     if settings.json:
-        print(to_json(findings))
+        print(to_json(diagnoses))
     else:
         rows = (
-            [f.topic, f.state, f"{f.detail}. {f.advice}" if f.advice else f.detail]
-            for f in findings
+            [d.topic, d.state, f"{d.detail}. {d.advice}" if d.advice else d.detail]
+            for d in diagnoses
         )
-        console.print_table("This machine", ["What", "State", "Detail"], rows, ["Detail"])
-    return FAILED if any(finding.state == "problem" for finding in findings) else DONE
+        console.print_table("This machine", ["Component", "State", "Detail"], rows, ["Detail"])
+    return FAILED if any(diagnosis.state == "problem" for diagnosis in diagnoses) else DONE

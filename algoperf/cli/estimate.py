@@ -1,4 +1,4 @@
-"""`algoperf estimate`."""
+"""Implements `algoperf estimate`, which predicts a submission's memory use and cost."""
 
 import math
 import sys
@@ -23,36 +23,53 @@ from algoperf.storage.files import to_json
 from algoperf.workloads import registry
 
 _MAX_DEVICES = 256
+# What to tell the user about each value of `Forecast.method`.
 _METHOD_NOTES = {
     "fake tensors": (
-        "The figures count the tensors of an uncompiled step, as CUDA's kernels would allocate "
-        "them. torch.compile usually needs less."
+        "The memory figures add up the tensors of an uncompiled step, as CUDA's kernels would "
+        "allocate them. A step under torch.compile usually needs less."
     ),
-    "XLA's GPU compiler": "The figures are those of XLA's compiler for this GPU.",
+    "XLA's GPU compiler": "The memory figures come from XLA's compiler for this GPU.",
     "XLA's CPU compiler": (
-        "The figures are from XLA's CPU compiler. For the baseline they are from 10% below to 40% "
-        "above those of its GPU compiler, which is used for a GPU if algoperf[cuda12] is installed."
+        "The memory figures come from XLA's CPU compiler. For the NAdamW baseline, they range "
+        "from 10% below to 40% above those of its GPU compiler. To use that compiler for a GPU, "
+        "install algoperf[cuda12]."
     ),
 }
 _LIMITS_NOTE = (
-    "The libraries' workspaces are left out, and so is any work that first happens after the "
-    "second step. None of this has been compared with a real device: `algoperf selftest` does that."
+    "The figures leave out the workspaces of libraries such as cuDNN, and any work that first "
+    "happens after the second step. They have never been compared with a real device. If you "
+    "have one, `algoperf selftest` makes that comparison."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(SubmissionFlags):
+    """Holds the flags of `algoperf estimate`."""
+
     hardware: str | None = flag(
-        None, "A preset from `algoperf list`, such as 8xV100. If unset, the rules' hardware."
+        None,
+        "Estimate for this hardware preset from `algoperf list`, such as 8xV100. If unset, it is "
+        "the hardware that the rules specify.",
     )
-    device_count: int | None = flag(None, "Overrides the preset's number of devices.", minimum=1)
-    device_gib: int | None = flag(None, "Overrides the preset's memory of each device.", minimum=1)
+    device_count: int | None = flag(
+        None, "Estimate for this many devices. If unset, --hardware decides.", minimum=1
+    )
+    device_gib: int | None = flag(
+        None,
+        "Estimate for devices with this many GiB of memory each. If unset, --hardware decides.",
+        minimum=1,
+    )
     workloads: str | None = flag(
-        None, "Names or files separated by commas, or all. If unset, the benchmark's base ones."
+        None,
+        "Estimate these workloads: names or .py files separated by commas, or all. If unset, "
+        "they are the benchmark's workloads without their variants.",
     )
     rules: str | None = flag(
         None,
-        "The version of the rules. If unset, the newest that uses this hardware, or else 1.0.",
+        "Use the workloads and time budgets of this version of the benchmark's rules. If unset, "
+        "it is the newest version that specifies your --hardware, or else "
+        f"{rules.DEFAULT_VERSION}.",
         choices=rules.VERSIONS,
     )
     workload_config: str | None = same_flag(RunSettings, "workload_config")
@@ -60,13 +77,15 @@ class Settings(SubmissionFlags):
     eval_batch_size: int | None = same_flag(RunSettings, "eval_batch_size")
     micro_batches: int = same_flag(RunSettings, "micro_batches")
     precision: str = same_flag(RunSettings, "precision")
-    json: bool = flag(False, "Print JSON in place of tables.")
+    json: bool = flag(False, "Print the estimates as JSON, in place of tables.")
 
 
 def main(settings: Settings) -> int:
     console.set_up_logging(logging.ERROR)
-    with_it = [v for v in rules.VERSIONS if rules.load(v).hardware == settings.hardware]
-    version = settings.rules or (with_it[-1] if with_it else rules.DEFAULT_VERSION)
+    matching_versions = [v for v in rules.VERSIONS if rules.load(v).hardware == settings.hardware]
+    version = settings.rules or (
+        matching_versions[-1] if matching_versions else rules.DEFAULT_VERSION
+    )
     preset = settings.hardware or rules.load(version).hardware
     devices = _devices(preset, settings)
     names = "workload_config", "global_batch_size", "eval_batch_size", "micro_batches", "precision"
@@ -76,9 +95,9 @@ def main(settings: Settings) -> int:
 
     forecasts = {}
     with Forecaster(devices) as forecaster:
-        for name, one_run in runs.items():
+        for name, workload_run in runs.items():
             print(f"Tracing {name} for {devices}.", file=sys.stderr)
-            forecasts[name] = forecaster.forecast(one_run)
+            forecasts[name] = forecaster.forecast(workload_run)
     notes = _general_notes(forecasts, run, devices)
     if settings.json:
         facts = {"framework": run.framework, "rules": version, "hardware": preset}
@@ -90,11 +109,12 @@ def main(settings: Settings) -> int:
 
 
 def _devices(preset: str, settings: Settings) -> Devices:
+    """Returns the preset's devices, as changed by --device_count and --device_gib."""
     devices = hardware.devices_of(preset)
     if devices is None and settings.device_gib is None:
         raise UsageError(
-            f"--hardware={preset} names no particular device. Pass --device_gib too, or a preset "
-            "such as 4xA100."
+            f"--hardware={preset} does not say how much memory a device has. Pass --device_gib "
+            "too, or choose a preset such as 4xA100."
         )
     devices = devices or Devices(model="device", count=1, memory_gib=0)
     count = settings.device_count or devices.count
@@ -104,49 +124,73 @@ def _devices(preset: str, settings: Settings) -> Devices:
 
 
 def _checked_runs(run: RunSettings, workloads: str | None) -> dict[str, RunSettings]:
-    """Returns a run for each workload, after all the checks that need no framework."""
+    """Returns the settings of a run for each workload, by name.
+
+    Everything that can be checked without a framework is checked here, so that a mistake is
+    reported before any slow tracing.
+    """
     find_submission(run)
     require_packages("The estimate", *backends.FRAMEWORKS[run.framework])
     names = list(registry.TASKS) if workloads == "all" else as_names(workloads)
     runs = [replace(run, workload=name) for name in names or rules.load(run.rules).base_workloads]
-    for one_run in runs:
-        WorkloadChoice(one_run)
-        read_search(one_run)
-    return {name_of(one_run.workload): one_run for one_run in runs}
+    for workload_run in runs:
+        WorkloadChoice(workload_run)
+        read_search(workload_run)
+    return {name_of(workload_run.workload): workload_run for workload_run in runs}
 
 
 def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: RunSettings) -> None:
-    def memory_row(name: str, f: Forecast) -> list[str]:
-        parts = f.parameters_gib, f.optimizer_state_gib, f.gradients_gib, f.activations_gib
-        sizes = (_number(size, 2) for size in (*parts, f.step_gib, f.eval_gib, f.usable_gib))
-        return [name, *sizes, {True: "yes", False: "NO", None: "unknown"}[f.fits]]
+    def memory_row(name: str, forecast: Forecast) -> list[str]:
+        parts = (
+            forecast.parameters_gib,
+            forecast.optimizer_state_gib,
+            forecast.gradients_gib,
+            forecast.activations_gib,
+        )
+        sizes = (
+            _number(size, 2)
+            for size in (*parts, forecast.step_gib, forecast.eval_gib, forecast.usable_gib)
+        )
+        return [name, *sizes, {True: "yes", False: "NO", None: "unknown"}[forecast.fits]]
 
-    def cost_row(name: str, f: Forecast) -> list[str]:
-        teraflops = f.flops_per_step and f.flops_per_step / 1e12
-        disk = _number(f.checkpoint_gib, 2), _number(f.disk_gib_per_trial, 0)
-        hours = _number(f.device_hours_per_trial, 0)
-        return [name, _number(f.batch_size, 0), _number(teraflops, 2), *disk, hours]
+    def cost_row(name: str, forecast: Forecast) -> list[str]:
+        teraflops = forecast.flops_per_step and forecast.flops_per_step / 1e12
+        disk = _number(forecast.checkpoint_gib, 2), _number(forecast.disk_gib_per_trial, 0)
+        hours = _number(forecast.device_hours_per_trial, 0)
+        return [name, _number(forecast.batch_size, 0), _number(teraflops, 2), *disk, hours]
 
     print()
     console.print_wide_table(
-        f"{title}: GiB on each device",
-        ["Workload", "Params", "State", "Grads", "Activations", "Step", "Eval", "Usable", "Fits"],
+        f"Memory for {title}, in GiB on each device",
+        [
+            "Workload",
+            "Params",
+            "Optimizer",
+            "Grads",
+            "Activations",
+            "Step peak",
+            "Eval peak",
+            "Usable",
+            "Fits",
+        ],
         [memory_row(*item) for item in forecasts.items()],
     )
     console.print_wide_table(
-        f"The cost of a trial that spends its whole budget under rules {run.rules}",
-        ["Workload", "Batch", "TFLOP/step", "Checkpoint GiB", "Disk GiB", "Device hours"],
+        f"Cost of one trial that uses its whole time budget under rules {run.rules}",
+        ["Workload", "Batch size", "TFLOP/step", "Checkpoint GiB", "Disk GiB", "Device hours"],
         [cost_row(*item) for item in forecasts.items()],
     )
 
 
 def _number(value: float | None, digits: int) -> str:
+    """Formats a table cell. With no digits after the point, the value is rounded up."""
     if value is None:
         return "-"
     return f"{value:,.{digits}f}" if digits else f"{math.ceil(value):,}"
 
 
 def _workload_notes(forecasts: Mapping[str, Forecast]) -> list[str]:
+    """Returns the errors, advice and caveats, naming together the workloads that share a caveat."""
     lines, workloads_by_caveat = [], dict[str, list[str]]()
     for name, forecast in forecasts.items():
         if forecast.error:
@@ -161,6 +205,7 @@ def _workload_notes(forecasts: Mapping[str, Forecast]) -> list[str]:
 def _general_notes(
     forecasts: Mapping[str, Forecast], run: RunSettings, devices: Devices
 ) -> list[str]:
+    """Returns the notes on what a whole score costs, and on how far to trust the figures."""
     traced = [forecast for forecast in forecasts.values() if forecast.method]
     if not traced:
         return []
@@ -168,11 +213,14 @@ def _general_notes(
     hours = trials * sum(forecast.device_hours_per_trial or 0 for forecast in traced)
     disk = trials * sum(forecast.disk_gib_per_trial or 0 for forecast in traced)
     notes = [
-        f"A score takes {trials} trials of each: at most {math.ceil(hours):,} device hours, not "
-        f"counting evals, and {math.ceil(disk):,} GiB of checkpoints. "
-        "--save_intermediate_checkpoints=false keeps only one for each trial.",
+        f"An official score needs {trials} trials of each workload. Together they take at most "
+        f"{math.ceil(hours):,} device hours, not counting evals, and {math.ceil(disk):,} GiB of "
+        "checkpoints. To keep only one checkpoint for each trial, run with "
+        "--save_intermediate_checkpoints=false.",
         *dict.fromkeys(_METHOD_NOTES[forecast.method or ""] for forecast in traced),
     ]
     if devices.are_tpus:
-        notes.append("A TPU has a compiler of its own, which pads arrays, so these are rough.")
+        notes.append(
+            "The figures are only a rough guide for a TPU, whose own compiler pads arrays."
+        )
     return [*notes, _LIMITS_NOTE]

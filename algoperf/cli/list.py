@@ -1,4 +1,4 @@
-"""`algoperf list`."""
+"""Implements `algoperf list`, which shows the built-in names that other commands accept."""
 
 from dataclasses import dataclass
 
@@ -24,17 +24,23 @@ _WORKLOAD_COLUMNS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    rules: str = flag(rules.DEFAULT_VERSION, "The version of the rules.", choices=rules.VERSIONS)
-    json: bool = flag(False, "Print JSON in place of tables.")
+    """Holds the flags of `algoperf list`."""
+
+    rules: str = flag(
+        rules.DEFAULT_VERSION,
+        "Show the targets and time budgets of this version of the benchmark's rules.",
+        choices=rules.VERSIONS,
+    )
+    json: bool = flag(False, "Print the lists as JSON, in place of tables.")
 
 
 def main(settings: Settings) -> int:
     tasks = {name: registry.task_for(name, settings.rules) for name in registry.TASKS}
     workloads = {
-        name: {fact: getattr(task, fact) for fact in _WORKLOAD_COLUMNS}
+        name: {column: getattr(task, column) for column in _WORKLOAD_COLUMNS}
         for name, task in tasks.items()
     }
-    installed = {name: point.value for name, point in installed_workloads().items()}
+    installed = {name: entry_point.value for name, entry_point in installed_workloads().items()}
     descriptions = {name: algorithm.description for name, algorithm in algorithms.BUILT_IN.items()}
     presets = {name: read_preset(name) for name in PRESETS}
     suites, hardware = (
@@ -47,19 +53,25 @@ def main(settings: Settings) -> int:
             "installed_workloads": installed,
             "algorithms": descriptions,
         }
-        more = {"presets": presets, "suites": suites, "hardware": hardware}
-        print(to_json({"rules": settings.rules, **lists, **more}))
+        more_lists = {"presets": presets, "suites": suites, "hardware": hardware}
+        print(to_json({"rules": settings.rules, **lists, **more_lists}))
         return DONE
     console.print_table(
         f"Workloads, with their targets under rules {settings.rules}",
         ["--workload", "Metric", "Validation", "Test", "Budget (s)", "Step hint"],
-        ([name, *map(str, facts.values())] for name, facts in workloads.items()),
+        ([name, *map(str, values.values())] for name, values in workloads.items()),
     )
     if installed:
-        console.print_table("Installed workloads", ["--workload", "From"], installed.items())
-    console.print_table("Algorithms", ["--submission_path", "What"], descriptions.items(), ["What"])
-    rows = ([name, f"{p['description']}. {p['source']}."] for name, p in presets.items())
-    console.print_table("Input presets", ["--preset", "What"], rows, ["What"])
-    console.print_table("Suites", ["SUITE", "What"], suites.items(), ["What"])
-    console.print_table("Hardware", ["--hardware", "What"], hardware.items(), ["What"])
+        console.print_table("Installed workloads", ["--workload", "Entry point"], installed.items())
+    console.print_table(
+        "Algorithms", ["--submission_path", "Description"], descriptions.items(), ["Description"]
+    )
+    rows = (
+        [name, f"{preset['description']}. {preset['source']}."] for name, preset in presets.items()
+    )
+    console.print_table("Input presets", ["--preset", "Description"], rows, ["Description"])
+    console.print_table("Suites", ["SUITE", "Description"], suites.items(), ["Description"])
+    console.print_table(
+        "Hardware", ["--hardware", "Description"], hardware.items(), ["Description"]
+    )
     return DONE

@@ -1,4 +1,4 @@
-"""Chooses the command, and turns its outcome into an exit status."""
+"""Finds the command that was asked for, runs it, and turns its outcome into an exit status."""
 
 import importlib
 import sys
@@ -9,34 +9,35 @@ import algoperf
 from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_you_mean
 
 COMMANDS = {
-    "run": "Time a submission on a workload.",
-    "check": "Find a submission's mistakes in minutes, with no data and no accelerator.",
-    "estimate": "Forecast a submission's memory and cost on hardware that is not here.",
-    "selftest": "Exercise this machine's devices with real workloads, and report what works.",
-    "new": "Copy a built-in algorithm into a folder, to edit.",
+    "run": "Train a workload with a submission, and time it to the target.",
+    "check": "Find mistakes in a submission, without data or an accelerator.",
+    "estimate": "Predict a submission's memory use and cost on other hardware.",
+    "selftest": "Test this machine's GPUs or TPUs with short training runs.",
+    "new": "Start a new submission as a copy of a built-in algorithm.",
     "score": "Rank the submissions in a folder of results, with error bars.",
-    "report": "Score a folder, and write a page, figures and tables about it.",
-    "suite run": "Run many trials from one file: here, on Slurm or through XPK.",
-    "suite status": "Show how the jobs of a suite stand.",
-    "suite cancel": "Stop the jobs of a suite.",
-    "calibrate": "Set targets and budgets for a workload, or for a suite on this machine.",
-    "data prepare": "Download, check and unpack data sets.",
-    "data verify": "Read all of a data set, and list every bad file.",
-    "data pack": "Turn ImageNet's class folders into shuffled TFDS shards.",
-    "bench input": "Measure, or tune, the input pipeline alone.",
-    "bench step": "Time steps on fake and on real data, and name the bottleneck.",
-    "list": "Show the built-in workloads, algorithms, suites and presets.",
-    "doctor": "Show what is installed, and what would be faster.",
+    "report": "Score a folder of results, and write a report with figures.",
+    "suite run": "Run the trials that a suite file lists: here, on Slurm or XPK.",
+    "suite status": "Show the status of each job of a suite.",
+    "suite cancel": "Stop the jobs of a suite that are queued or running.",
+    "calibrate": "Derive targets and time budgets for a workload or a suite.",
+    "data prepare": "Download data sets, verify them, and convert them for training.",
+    "data verify": "Read a whole data set, and list every damaged or missing file.",
+    "data pack": "Pack ImageNet's class folders into shuffled TFRecord shards.",
+    "bench input": "Measure or tune the speed of data loading, without a model.",
+    "bench step": "Find out whether the model or data loading is the bottleneck.",
+    "list": "List the built-in workloads, algorithms, suites and presets.",
+    "doctor": "Check this installation, and suggest what to add or repair.",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command in `arguments`, or else in `sys.argv`, and returns its exit status."""
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_USAGE
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+    except BrokenPipeError:  # The output was piped to a program, such as `head`, that has exited.
         sys.stdout = None
         return FAILED
     except OSError as error:
@@ -47,6 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def module_of(command: str) -> ModuleType:
+    """Imports the module of a command, such as `data_pack.py` for "data pack".
+
+    Commands are imported one at a time, so that none pays for the imports of the others.
+    """
     return importlib.import_module(f"{__package__}.{command.replace(' ', '_')}")
 
 
@@ -59,15 +64,15 @@ def _dispatch(arguments: list[str]) -> int:
     if name in (*flags.HELP, "help") or (is_group and name.split()[-1] in flags.HELP):
         lines = "".join(f"  {command:14}{summary}\n" for command, summary in COMMANDS.items())
         print(f"usage: algoperf COMMAND [--flag=value ...]\n\n{lines}")
+        print("A submission is a training algorithm. A workload is a model, data and a target.")
         print("`algoperf COMMAND --help` lists the flags of a command.")
         return DONE
     if name == "--version":
         print(f"algoperf {algoperf.__version__}")
         return DONE
     if name not in COMMANDS:
-        hint = (
-            "" if is_group else did_you_mean(name, COMMANDS)
-        ) or f" The commands are {', '.join(COMMANDS)}."
+        suggestion = "" if is_group else did_you_mean(name, COMMANDS)
+        hint = suggestion or f" The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"There is no command {name!r}.{hint}")
 
     command = module_of(name)

@@ -1,4 +1,4 @@
-"""`algoperf new`."""
+"""Implements `algoperf new`, which copies a built-in algorithm into a folder for editing."""
 
 import os
 import shlex
@@ -13,8 +13,18 @@ from algoperf.runner.settings import Settings as RunSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: Path = flag(REQUIRED, "NAME: the folder to make.", positional="NAME")
-    like: str = flag("nadamw", "The algorithm to start from.", choices=tuple(algorithms.BUILT_IN))
+    """Holds the flags of `algoperf new`."""
+
+    name: Path = flag(
+        REQUIRED,
+        "Create the new submission in this folder. You can also give it as the argument NAME.",
+        positional="NAME",
+    )
+    like: str = flag(
+        "nadamw",
+        "Copy this built-in algorithm, with its search space.",
+        choices=tuple(algorithms.BUILT_IN),
+    )
     framework: str = same_flag(RunSettings, "framework", default="pytorch")
 
 
@@ -24,12 +34,20 @@ def main(settings: Settings) -> int:
         raise UsageError(f"{folder} exists already. Choose another NAME.")
     require_writable(folder, "NAME")
     folder.mkdir(parents=True, exist_ok=True)
-    submission, space = folder / "submission.py", folder / algorithms.SPACE
+    submission, search_space = folder / "submission.py", folder / algorithms.SPACE
     submission.write_bytes(algorithm.submission_path("external", settings.framework).read_bytes())
-    space.write_bytes(algorithm.search_space_path.read_bytes())
-    run = [f"--framework={settings.framework}", "--workload=digits"]
-    run += [f"--submission_path={submission}", f"--tuning_search_space={space}"]
-    run += ["--experiment_dir=experiments", f"--experiment_name={folder.resolve().name}/study_0"]
-    print(f"Wrote {submission} and {space}, a copy of {settings.like}. Edit them, and then:\n")
-    print(f"  algoperf check {shlex.quote(str(submission))}\n  algoperf run {shlex.join(run)}")
+    search_space.write_bytes(algorithm.search_space_path.read_bytes())
+    run_flags = [f"--framework={settings.framework}", "--workload=digits"]
+    run_flags += [f"--submission_path={submission}", f"--tuning_search_space={search_space}"]
+    run_flags += [
+        "--experiment_dir=experiments",
+        f"--experiment_name={folder.resolve().name}/study_0",
+    ]
+    print(
+        f"Wrote {submission} and {search_space} as a copy of {settings.like}. Edit them, and then "
+        "run:\n"
+    )
+    print(
+        f"  algoperf check {shlex.quote(str(submission))}\n  algoperf run {shlex.join(run_flags)}"
+    )
     return DONE

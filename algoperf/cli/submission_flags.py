@@ -1,4 +1,4 @@
-"""The flags by which `check` and `estimate` are given a submission, and what they default to."""
+"""Defines the flags that `check` and `estimate` share, and infers those that are left unset."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,41 +13,53 @@ from algoperf.runner.settings import Settings as RunSettings
 
 @dataclass(frozen=True, kw_only=True)
 class SubmissionFlags:
+    """Holds the flags that name a submission, its framework and its hyperparameters."""
+
     submission_path: str = flag(
         REQUIRED,
-        "SUBMISSION: a .py file, a folder with a submission.py, or a built-in algorithm.",
+        "Examine this submission: a .py file, a folder with a submission.py, or a built-in "
+        "algorithm from `algoperf list`. You can also give it as the argument SUBMISSION.",
         positional="SUBMISSION",
     )
     framework: str | None = flag(
-        None, "If unset, the one that it imports.", choices=tuple(backends.FRAMEWORKS)
+        None,
+        "Name the framework that the submission is written for. If unset, it is jax for a file "
+        "that imports JAX and not PyTorch, and otherwise pytorch if that is installed.",
+        choices=tuple(backends.FRAMEWORKS),
     )
     tuning_ruleset: str | None = flag(
-        None, "If unset, external if there is a search space.", choices=("external", "self")
+        None,
+        "Say whether the submission gets its hyperparameters from a search space (external) or "
+        "takes none (self). If unset, it is external when there is a search space or --hparams.",
+        choices=("external", "self"),
     )
     tuning_search_space: Path | None = flag(
-        None, f"If unset, the {algorithms.SPACE} beside the submission or in the folder above."
+        None,
+        "Draw hyperparameters from this JSON file. If unset, the command looks for "
+        f"{algorithms.SPACE} beside the submission, and then in the folder above.",
     )
     hparams: str | None = same_flag(RunSettings, "hparams")
     jax_convention: str = same_flag(RunSettings, "jax_convention")
 
-    def as_run(self, **more: Any) -> RunSettings:
-        """Returns a run's settings, with the framework and the search space that were meant."""
-        given, space, framework = self.submission_path, self.tuning_search_space, self.framework
-        has_points = given in algorithms.BUILT_IN or space or self.hparams
-        if given not in algorithms.BUILT_IN:
-            path = in_folder(or_built_in(Path(given).expanduser()))
-            given, framework = str(path), framework or reading.framework_of(path)
-            if not has_points and self.tuning_ruleset != "self":
-                has_points = space = reading.search_space_of(path)
+    def as_run(self, **overrides: Any) -> RunSettings:
+        """Returns a run's settings, inferring the framework, ruleset and search space if unset."""
+        submission, space = self.submission_path, self.tuning_search_space
+        framework, is_built_in = self.framework, submission in algorithms.BUILT_IN
+        if not is_built_in:
+            path = in_folder(or_built_in(Path(submission).expanduser()))
+            submission, framework = str(path), framework or reading.framework_of(path)
+            if not (space or self.hparams) and self.tuning_ruleset != "self":
+                space = reading.search_space_of(path)
+        has_hyperparameters = is_built_in or space or self.hparams
         return RunSettings(
             framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),
-            submission_path=given,
-            tuning_ruleset=self.tuning_ruleset or ("external" if has_points else "self"),
+            submission_path=submission,
+            tuning_ruleset=self.tuning_ruleset or ("external" if has_hyperparameters else "self"),
             tuning_search_space=space,
             hparams=self.hparams,
             jax_convention=self.jax_convention,
             workload="mnist",
             experiment_dir=Path(),
             experiment_name="unused",
-            **more,
+            **overrides,
         )
