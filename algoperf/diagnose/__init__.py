@@ -1,1 +1,4 @@
-"""Tools that say what is wrong with a machine or a run."""
+"""Finds problems with a submission or a machine before they cost a long run.
+
+This is the code behind `algoperf check`, `estimate`, `selftest`, `doctor` and `bench`.
+"""

@@ -1,4 +1,4 @@
-"""What is installed, what is missing, and what would be faster."""
+"""Checks the installation: what works, what is missing, and what would make runs faster."""
 
 import os
 import platform
@@ -26,6 +26,11 @@ _PROBE_TIMEOUT_SEC = 120
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Describes one component of the installation, as a row of `algoperf doctor`.
+
+    The state "note" marks something optional that is missing, and "problem" something broken.
+    """
+
     topic: str
     state: Literal["ok", "note", "problem"]
     detail: str
@@ -33,82 +38,103 @@ class Diagnosis:
 
 
 def examine() -> Iterator[Diagnosis]:
+    """Yields a diagnosis of the hardware, of each framework and of each optional package."""
     yield Diagnosis(
         "algoperf", "ok", f"{algoperf.__version__} on Python {platform.python_version()}"
     )
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     cores = f"{usable_cores()} usable cores ({default_worker_count()} for input workers)"
     yield Diagnosis("cpu", "ok", f"{machine.cpu_model_name()}, {cores}, {memory}")
-    if found := accelerators.find():
-        driver = f", driver {found.driver}" if found.driver else ""
-        yield Diagnosis("gpu" if driver else "tpu", "ok", f"{found}{driver}")
+    if accelerator := accelerators.find():
+        driver = f", driver {accelerator.driver}" if accelerator.driver else ""
+        yield Diagnosis("gpu" if driver else "tpu", "ok", f"{accelerator}{driver}")
     else:
-        yield Diagnosis("gpu", "note", "nvidia-smi finds none", "ImageNet at full size needs one.")
+        yield Diagnosis(
+            "gpu", "note", "nvidia-smi finds no GPU", "You need one to train ImageNet at full size."
+        )
 
-    yield from (_framework(name, found) for name in backends.FRAMEWORKS)
+    yield from (_framework(name, accelerator) for name in backends.FRAMEWORKS)
     if machine.version_of("torch_xla"):
-        yield _framework("xla", found)
+        yield _framework("xla", accelerator)
     if all(map(backends.missing_packages, backends.FRAMEWORKS)):
-        yield Diagnosis("framework", "problem", "none is installed", "A run needs one of the two.")
+        yield Diagnosis(
+            "framework",
+            "problem",
+            "neither PyTorch nor JAX is installed",
+            "A run needs one of them.",
+        )
     if isinstance(reason := kernel.find(), str):
-        advice = f"It decodes over twice as fast as Pillow. {kernel.HOW_TO_BUILD}."
-        yield Diagnosis("image kernel", "note", f"not in use, as {reason}", advice)
+        advice = (
+            "This optional C extension decodes JPEGs over twice as fast as Pillow. "
+            f"{kernel.HOW_TO_BUILD}."
+        )
+        yield Diagnosis("image kernel", "note", f"not in use, because {reason}", advice)
     else:
-        yield Diagnosis("image kernel", "ok", "built, and agrees with Pillow")
+        yield Diagnosis("image kernel", "ok", "built, and gives the same pixels as Pillow")
     yield _optional(
         "jpeg",
         features.check_feature("libjpeg_turbo")
         and f"Pillow {features.version('pil')}, libjpeg-turbo",
-        "Pillow's own wheel has libjpeg-turbo, which decodes faster.",
+        "Install Pillow from its official wheel, which decodes faster with libjpeg-turbo.",
     )
     yield _optional(
         "c++ compiler",
         shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++"),
-        "--torch_compile needs one: install g++.",
+        "--torch_compile needs a C++ compiler, so install g++ if you want it.",
     )
-    for topic, package, use in (
-        ("digits", "scikit-learn", "its data"),
+    for topic, package, purpose in (
+        ("digits", "scikit-learn", "the digits workload"),
         ("gs://", "gcsfs", "data in Google Cloud Storage"),
         ("s3://", "s3fs", "data in S3"),
         ("wandb", "wandb", "--use_wandb"),
     ):
         version = machine.version_of(package)
         yield _optional(
-            topic, version and f"{package} {version}", f"For {use}: pip install {package}"
+            topic, version and f"{package} {version}", f"For {purpose}: pip install {package}"
         )
     folder = FashionMnistTask.system_folder
     yield _optional(
         "fashion_mnist",
         folder and folder.is_dir() and str(folder),
-        "Install Debian's dataset-fashion-mnist, or pass --data_dir.",
+        "To train on it, install Debian's package dataset-fashion-mnist, or run `algoperf data "
+        "prepare --fashion_mnist`.",
     )
 
 
-def _optional(topic: str, found: object, advice: str) -> Diagnosis:
-    return (
-        Diagnosis(topic, "ok", str(found))
-        if found
-        else Diagnosis(topic, "note", "not found", advice)
-    )
+def _optional(topic: str, detail: object, advice: str) -> Diagnosis:
+    """Returns the diagnosis of an optional component, which is missing if `detail` is false."""
+    if detail:
+        return Diagnosis(topic, "ok", str(detail))
+    return Diagnosis(topic, "note", "not found", advice)
 
 
-def _framework(name: str, present: Accelerators | None) -> Diagnosis:
-    """Starts it in a process of its own, where a broken install can crash harmlessly."""
+def _framework(name: str, accelerator: Accelerators | None) -> Diagnosis:
+    """Returns whether a framework is installed, can run kernels and sees the accelerator.
+
+    The framework starts in a child process, where a broken install can crash harmlessly.
+    """
     target = targets.DeviceTarget(name)
-    line = present.install_line(target.framework) if present else f"pip install '.[{name}]'"
+    install = (
+        accelerator.install_line(target.framework) if accelerator else f"pip install '.[{name}]'"
+    )
     if missing := backends.missing_packages(target.framework):
-        return Diagnosis(name, "note", f"lacks {', '.join(missing)}", line)
+        return Diagnosis(
+            name, "note", f"not installed (no {', '.join(missing)})", f"To use it: {install}"
+        )
     try:
         with Worker(target.variables()) as worker:
             devices = worker.call(targets.launch_kernels, target, timeout_sec=_PROBE_TIMEOUT_SEC)
     except TimeoutError:
-        detail = f"{target.versions} hangs at start"
+        detail = f"{target.versions} did not start within {_PROBE_TIMEOUT_SEC} s"
         return Diagnosis(name, "problem", detail, "Check the device's driver.")
     except (CallError, UsageError) as error:
-        advice = f"Unless the device is in use, run `{line}` in a new environment."
+        advice = (
+            f"Check that no other job holds the device. If none does, run `{install}` in a new "
+            "environment."
+        )
         return Diagnosis(name, "problem", f"{target.versions} cannot run a kernel: {error}", advice)
     detail = f"{target.versions} on {devices}"
-    if present and devices.platform == "cpu" and target.could_use(present):
-        advice = f"It does not see the {present}. {present.how_to_use(target.framework)}"
+    if accelerator and devices.platform == "cpu" and target.could_use(accelerator):
+        advice = f"It does not see the {accelerator}. {accelerator.how_to_use(target.framework)}"
         return Diagnosis(name, "note", detail, advice)
-    return Diagnosis(name, "ok", f"{detail}, which ran a matrix product and a convolution")
+    return Diagnosis(name, "ok", f"{detail}, tested with a matrix product and a convolution")

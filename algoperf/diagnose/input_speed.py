@@ -1,4 +1,4 @@
-"""How fast the training stream runs with no model behind it, and with which settings."""
+"""Measures how fast training batches load without a model, and tunes the loader's settings."""
 
 import contextlib
 import math
@@ -18,13 +18,16 @@ from algoperf.records import machine
 from algoperf.storage.files import write_json
 from algoperf.workloads.dataset import Dataset
 
+# This text marks a preset file as written by --tune, which may then overwrite it.
 _PRESET_SOURCE = "Measured with `algoperf bench input --tune`"
 _MIN_BLOCKS = 3
-_MIN_SPEEDUP = 1.05  # More threads or memory must gain this much to be chosen.
+_MIN_SPEEDUP = 1.05  # A setting that takes more threads or memory must be this much faster.
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputSpeed:
+    """Holds one measurement and its settings. Here an image means an example of any kind."""
+
     input_workers: int
     prefetch_batches: int
     images: int
@@ -33,32 +36,33 @@ class InputSpeed:
 
 
 def cpu_sec() -> float:
-    """Of this process and its workers."""
+    """Returns the CPU seconds that this process and its input worker processes have used."""
     workers = (
-        p
-        for p in psutil.Process().children()
-        if "algoperf.data.pipeline.worker_process" in p.cmdline()
+        child
+        for child in psutil.Process().children()
+        if "algoperf.data.pipeline.worker_process" in child.cmdline()
     )
     return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
 
 def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: float) -> InputSpeed:
+    """Loads training batches for at least `seconds`, after a warm-up, and returns the speed."""
     source = dataset.sources["train"]
     stream = dataset.task.train_stream(source, batch_size, seed=0)
     stream = replace(stream, block_batches=batches_per_block(source, batch_size))
     with (
-        contextlib.closing(WorkerPool(options.workers)) as loaders,
-        contextlib.closing(stream.blocks(loaders, options.prefetch_batches)) as blocks,
+        contextlib.closing(WorkerPool(options.workers)) as pool,
+        contextlib.closing(stream.blocks(pool, options.prefetch_batches)) as blocks,
     ):
-        # What was read ahead comes from memory, so a bucket shows its speed only in what follows.
-        ahead = math.ceil(source.examples_ahead / batch_size)
-        for _ in range(2 + ahead):
+        # Examples that were read ahead come from memory. Skip them, or they would hide a slow
+        # bucket.
+        batches_ahead = math.ceil(source.examples_ahead / batch_size)
+        for _ in range(2 + batches_ahead):
             next(blocks)
         start, cpu_start = time.perf_counter(), cpu_sec()
         for count, _ in enumerate(blocks, 1):
-            if (elapsed := time.perf_counter() - start) >= seconds and count >= max(
-                _MIN_BLOCKS, 2 * ahead
-            ):
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds and count >= max(_MIN_BLOCKS, 2 * batches_ahead):
                 break
         cpu, images = cpu_sec() - cpu_start, count * stream.block_batches * batch_size
     return InputSpeed(
@@ -71,31 +75,39 @@ def measure(dataset: Dataset, options: InputOptions, batch_size: int, seconds: f
 
 
 def tune(
-    options: InputOptions, trial: Callable[[InputOptions], InputSpeed]
+    options: InputOptions, measure_with: Callable[[InputOptions], InputSpeed]
 ) -> tuple[InputSpeed, list[InputSpeed]]:
-    """The choice, and all that were tried: first the workers, and then the prefetch."""
+    """Returns the measurement of the best settings, and a list of all measurements.
+
+    It chooses the number of workers first, and then how many batches to prefetch.
+    """
     cores = resources.usable_cores()
     counts = sorted(
         {max(1, count) for count in (cores // 4, cores // 2, cores - 1, cores, 2 * cores)}
     )
-    tried = [trial(replace(options, workers=count, prefetch_batches=2)) for count in counts]
-    options = replace(options, workers=_cheapest(tried).input_workers)
-    deeper = [trial(replace(options, prefetch_batches=depth)) for depth in (4, 8)]
-    return _cheapest([_cheapest(tried), *deeper]), tried + deeper
+    by_workers = [
+        measure_with(replace(options, workers=count, prefetch_batches=2)) for count in counts
+    ]
+    options = replace(options, workers=_cheapest(by_workers).input_workers)
+    by_prefetch = [measure_with(replace(options, prefetch_batches=depth)) for depth in (4, 8)]
+    return _cheapest([_cheapest(by_workers), *by_prefetch]), by_workers + by_prefetch
 
 
-def _cheapest(tried: list[InputSpeed]) -> InputSpeed:
-    best = max(speed.images_per_sec for speed in tried)
-    return next(speed for speed in tried if _MIN_SPEEDUP * speed.images_per_sec >= best)
+def _cheapest(speeds: list[InputSpeed]) -> InputSpeed:
+    """Returns the first measurement that is nearly as fast as the best. Cheaper ones come first."""
+    best = max(speed.images_per_sec for speed in speeds)
+    return next(speed for speed in speeds if _MIN_SPEEDUP * speed.images_per_sec >= best)
 
 
 def require_writable_preset(path: Path) -> None:
+    """Raises a UsageError if `path` cannot be written, or is a file that --tune did not write."""
     require_writable(path.absolute().parent, "--output")
     if path.exists() and not (path.is_file() and _PRESET_SOURCE.encode() in path.read_bytes()):
         raise UsageError(f"{path} exists, and is not from --tune. Choose another --output.")
 
 
 def write_preset(path: Path, best: InputSpeed, workload: str) -> None:
+    """Writes the settings of a measurement as a file for --preset."""
     path.parent.mkdir(parents=True, exist_ok=True)
     preset = {
         "description": f"{resources.usable_cores()} cores of {machine.cpu_model_name()}",

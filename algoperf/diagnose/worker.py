@@ -1,6 +1,7 @@
-"""Calls functions in a process of their own, where a crash or a hang costs only that call.
+"""Calls functions in a child process, so that a crash or a hang costs only that one call.
 
-A framework reads its settings once, when it starts. So each set of them needs a new process too.
+A framework reads its environment variables once, when it starts. A child process is therefore also
+the only way to try it with other variables.
 """
 
 import contextlib
@@ -25,28 +26,30 @@ T = TypeVar("T")
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
 _LAUNCHER_PREFIXES = "SLURM_", "TORCHELASTIC_", "LOCAL_", "RANK", "WORLD_SIZE"
-_TPU_SLICE_PREFIXES = (
-    "TPU_WORKER_",
-    "MEGASCALE_",
-)  # libtpu needs these, and a CPU would take them for ranks.
+# libtpu needs these variables, but a child on the CPU would conclude that it is one of many ranks.
+_TPU_SLICE_PREFIXES = "TPU_WORKER_", "MEGASCALE_"
 
 
 class CallError(Exception):
-    """The function raised an error, or its process died. The message says which, and where."""
+    """Reports that a called function raised an error or that its process died, and where."""
 
 
-def environment(more: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variables for a child that imports what this process does, and is no rank."""
+def environment(overrides: Mapping[str, str]) -> dict[str, str]:
+    """Returns the environment for a child process that can import all that this process can.
+
+    The variables of torchrun and Slurm are dropped, or the child would think that it is a rank of
+    this process's job.
+    """
     dropped = _LAUNCHER_PREFIXES + (
-        _TPU_SLICE_PREFIXES if more.items() >= ON_THE_CPU.items() else ()
+        _TPU_SLICE_PREFIXES if overrides.items() >= ON_THE_CPU.items() else ()
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     folders = dict.fromkeys([str(Path(algoperf.__file__).parents[1]), *filter(None, sys.path)])
-    return env | {"PYTHONPATH": os.pathsep.join(folders)} | dict(more)
+    return env | {"PYTHONPATH": os.pathsep.join(folders)} | dict(overrides)
 
 
 def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
-    """Ends a process and all that it has started, also those that torchrun has set apart."""
+    """Kills a process and all its descendants, even those that torchrun put in another group."""
     if process.poll() is None:
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()
@@ -57,7 +60,10 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
 
 
 class Worker:
-    """A process that starts at the first call, and again at the call after any that failed."""
+    """Runs functions in one child process, which starts at the first call.
+
+    A call that fails ends the process, and the next call starts a new one.
+    """
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.variables = variables
@@ -70,21 +76,22 @@ class Worker:
         self.close()
 
     def call(self, function: Callable[..., T], *arguments: Any, timeout_sec: float) -> T:
-        """Returns the function's result. Raises its UsageError, CallError or TimeoutError."""
+        """Calls the function in the child process, and returns its result.
+
+        A UsageError is raised again here. Any other error, or the death of the process, raises a
+        CallError. A call that takes over `timeout_sec` raises a TimeoutError.
+        """
         process = self._process or self._start()
         try:
             self._connection.send((function, arguments))
             if not self._connection.poll(max(timeout_sec, 0)):
-                raise TimeoutError(f"it did not end within {timeout_sec:.0f} s")
+                raise TimeoutError(f"it did not finish within {timeout_sec:.0f} s")
             result, error = self._connection.recv()
         except (EOFError, ConnectionError):
             status = process.wait()
             self._output.seek(0)
             last_lines = " ".join(self._output.read().strip().splitlines()[-3:])[-600:]
-            result, error = (
-                None,
-                CallError(f"its process died with status {status}. {last_lines}"),
-            )
+            result, error = None, CallError(f"The process died with status {status}. {last_lines}")
         except BaseException:
             self.close()
             raise
@@ -94,7 +101,7 @@ class Worker:
         return result
 
     def close(self) -> None:
-        """Ends the process, and all that it has started."""
+        """Kills the child process, if there is one, and all that it has started."""
         if self._process is not None:
             kill_with_children(self._process)
             self._process = None
@@ -118,7 +125,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
-    """Answers calls until the parent closes the connection."""
+    """Runs in the child process, and answers calls until the parent closes the connection."""
     flags.FLAGS.mark_as_parsed()
     logging.set_verbosity(logging.WARNING)
     connection = Connection(descriptor)
@@ -133,14 +140,20 @@ def serve(descriptor: int) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """Returns the error's first line, with the innermost place that is outside the libraries."""
+    """Returns the error's type, its first line, and its innermost location outside a library."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = ("-packages/torch", "-packages/jax", "-packages/flax", "/lib/python3.", "<")
-    own = [
+    non_library = [
         frame
         for frame in frames
         if "/algoperf/" in frame.filename or not any(part in frame.filename for part in libraries)
     ]
-    outside = [frame for frame in own if "/diagnose/" not in frame.filename] or own
-    place = f" (at {Path(outside[-1].filename).name}, line {outside[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}{place}"
+    candidates = [
+        frame for frame in non_library if "/diagnose/" not in frame.filename
+    ] or non_library
+    location = (
+        f" (at {Path(candidates[-1].filename).name}, line {candidates[-1].lineno})"
+        if non_library
+        else ""
+    )
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}{location}"

@@ -1,4 +1,4 @@
-"""Flags, mistakes, and the commands that need no framework."""
+"""Tests the parsing of flags, the messages for mistakes, and commands that need no framework."""
 
 import json
 import os
@@ -137,28 +137,28 @@ def test_a_value_after_a_switch_is_not_silently_dropped():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "shown"),
+    ("arguments", "expected"),
     [(["--help"], "doctor"), (["run", "-h"], "--rng_seed"), (["list"], "nadamw")],
 )
-def test_help_and_list_need_no_framework(arguments, shown):
+def test_help_and_list_need_no_framework(arguments, expected):
     command = [sys.executable, "-X", "importtime", "-m", "algoperf", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert shown in done.stdout
-    assert not heavy_imports(done.stderr)
+    process = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert expected in process.stdout
+    assert not heavy_imports(process.stderr)
 
 
 @pytest.mark.slow
 def test_a_run_imports_only_its_own_framework_and_keeps_the_users_environment(
     run, framework, imagenet, tmp_path
 ):
-    ours = "--xla_cpu_enable_fast_math=false"
+    users_flags = "--xla_cpu_enable_fast_math=false"
     report = "import os; print('flags:', os.environ['XLA_FLAGS'])"
     reexport = (
         f"from algoperf.algorithms.baselines.self_tuning.{framework}_nadamw_full_budget import *"
     )
     result = run.in_new_process(
         launcher=["-X", "importtime"],
-        env={"XLA_FLAGS": ours},
+        env={"XLA_FLAGS": users_flags},
         submission_path=support.write(tmp_path / "s.py", f"{reexport}\n{report}"),
         tuning_ruleset="self",
         framework=framework,
@@ -172,7 +172,7 @@ def test_a_run_imports_only_its_own_framework_and_keeps_the_users_environment(
         heavy_imports(result.err)
         == {"pytorch": {"torch"}, "jax": {"jax", "flax", "optax"}}[framework]
     )
-    assert f"flags: {ours}\n" in result.out
+    assert f"flags: {users_flags}\n" in result.out
 
 
 def test_list_gives_each_workloads_figures_as_json(capsys):
@@ -223,15 +223,15 @@ def test_a_terminal_gets_a_live_display_in_which_text_stays_text(run):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
         os.close(terminal)
-        shown = b""
+        output = b""
         with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 - how a terminal ends
             while True:
-                shown += os.read(reader, 65536)
+                output += os.read(reader, 65536)
     os.close(reader)
     assert process.returncode == 0
-    assert b"validation/accuracy: target 0.97, latest" in shown
-    assert b"note=[red]x[/bold]" in shown
-    assert b"Time since start" not in shown
+    assert b"validation/accuracy: target 0.97, latest" in output
+    assert b"note=[red]x[/bold]" in output
+    assert b"Time since start" not in output
 
 
 def test_a_flag_file_may_have_comments_and_commas_at_the_ends_of_its_lines(tmp_path):

@@ -1,3 +1,5 @@
+"""Builds the trace requests that the tests of `estimate` and of the back ends share."""
+
 from pathlib import Path
 
 from algoperf import rules
@@ -11,6 +13,7 @@ RULES = {"8xV100": "0.6", "4xA100": "1.0", "1xA100": "1.0"}
 
 
 def request(framework, workload, preset="4xA100", submission="nadamw", **flags):
+    """Returns a request to trace the submission on a hardware preset, under that preset's rules."""
     settings = Settings(
         framework=framework,
         workload=workload,
@@ -29,7 +32,7 @@ def request(framework, workload, preset="4xA100", submission="nadamw", **flags):
 
 
 def on_the_rules_hardware():
-    """Each workload of the benchmark, with its variants, and each preset that must hold it."""
+    """Returns each benchmark workload and variant, paired with each preset that it must fit."""
     return [
         (name, preset)
         for preset in ("4xA100", "8xV100")

@@ -1,4 +1,4 @@
-"""`algoperf check` finds planted mistakes, and nothing in a sound submission."""
+"""Tests that `algoperf check` finds planted mistakes, and nothing in a sound submission."""
 
 import json
 
@@ -15,14 +15,15 @@ JAX_STEP = "    state, update = optimizer_state\n"
 NOISE = "    next(model.parameters()).data += 0.001 * %s\n"
 
 
-def case(name, text, *pairs, found, marks=full, space='[{"rate": 0.1}]'):
-    return pytest.param(changed(text, *pairs), space, found, id=name, marks=marks)
+def case(name, text, *pairs, expected, marks=full, space='[{"rate": 0.1}]'):
+    """Returns a test case: a submission changed by pairs of old and new text, and its findings."""
+    return pytest.param(changed(text, *pairs), space, expected, id=name, marks=marks)
 
 
 CASES = [
-    case("sound pytorch", PYTORCH, found={}),
-    case("sound pmap", PMAP, found={}),
-    case("sound jit", JIT, found={}),
+    case("sound pytorch", PYTORCH, expected={}),
+    case("sound pmap", PMAP, expected={}),
+    case("sound jit", JIT, expected={}),
     case(
         "six at once",
         PYTORCH,
@@ -32,7 +33,7 @@ CASES = [
         *(STEP, STEP + NOISE % "batch['inputs'].mean().abs().pow(1 + global_step / 99)"),
         *(STEP, STEP + "    if loss > 99:\n        pass\n"),
         space='[{"rate": 0.1, "wieght_decay": 0}]',
-        found={
+        expected={
             "private_member": "line 10, uses workload._param_shapes",
             "unread_hyperparameter": "wieght_decay is never read",
             "checkpoint": "ends with other parameters",
@@ -48,7 +49,7 @@ CASES = [
         *("total, count, grads = jax.lax.psum((total, count, grads)", "_ = jax.lax.psum((total,)"),
         *(JAX_STEP, JAX_STEP + "    update = functools.partial(update)\n"),
         *("if global_step <= 100:", "if float(loss[0]) < 0:"),
-        found={
+        expected={
             "drift": "drift apart",
             "recompile": "Each step is compiled anew",
             "host_sync": "(float), the host waits",
@@ -60,43 +61,63 @@ CASES = [
         JIT,
         *("jax.jit(step,", "jax.jit(lambda *arguments: step(*arguments),"),
         *("if global_step <= 100:", "if True:"),
-        found={"recompile": "Each step is compiled anew", "host_sync": "(item), the host waits"},
+        expected={"recompile": "Each step is compiled anew", "host_sync": "(item), the host waits"},
         marks=slow,
     ),
-    case("signature", PYTORCH, "loss_type, ", "", found={"signature": "'loss_type'"}),
+    case("signature", PYTORCH, "loss_type, ", "", expected={"signature": "'loss_type'"}),
     case(
-        "order", PYTORCH, "hyperparameters, rng):", "rng):", found={"signature": "init_optimizer"}
+        "order",
+        PYTORCH,
+        "hyperparameters, rng):",
+        "rng):",
+        expected={"signature": "init_optimizer"},
     ),
     case(
         "missing",
         PYTORCH,
         "s.rate",
         "s.rates",
-        found={"missing_hyperparameter": "mean rate?"},
+        expected={"missing_hyperparameter": "mean rate?"},
         marks=slow,
     ),
     case(
-        "nan", PYTORCH, STEP, STEP + NOISE % "torch.tensor(-1).sqrt()", found={"non_finite": "NaN"}
+        "nan",
+        PYTORCH,
+        STEP,
+        STEP + NOISE % "torch.tensor(-1).sqrt()",
+        expected={"non_finite": "NaN"},
     ),
-    case("crash", PYTORCH, STEP, "    1 / 0\n", found={"crash": "by zero, at submission.py, line"}),
-    case("exit", PYTORCH, STEP, "    import os; os._exit(7)\n", found={"crash": "with status 7"}),
     case(
-        "import", PYTORCH, "import torch\n", "import torch, absent\n", found={"loading": "absent"}
+        "crash", PYTORCH, STEP, "    1 / 0\n", expected={"crash": "by zero, at submission.py, line"}
     ),
     case(
-        "batch size", PYTORCH, "return 8", "return 12", found={"batch_size": "12 does not divide"}
+        "exit", PYTORCH, STEP, "    import os; os._exit(7)\n", expected={"crash": "with status 7"}
+    ),
+    case(
+        "import",
+        PYTORCH,
+        "import torch\n",
+        "import torch, absent\n",
+        expected={"loading": "absent"},
+    ),
+    case(
+        "batch size",
+        PYTORCH,
+        "return 8",
+        "return 12",
+        expected={"batch_size": "12 does not divide"},
     ),
     case(
         "an iterator",
         PYTORCH,
         *(INIT, '    return {"rates": iter([1]), "optimizer"'),
-        found={"checkpoint": "['rates'] (a list_iterator)"},
+        expected={"checkpoint": "['rates'] (a list_iterator)"},
     ),
     case(
         "search space",
         PYTORCH,
         space='{"rate": {"min": 0, "max": 1, "scaling": "log"}}',
-        found={"search_space": "rate"},
+        expected={"search_space": "rate"},
         marks=(),
     ),
 ]
@@ -125,7 +146,7 @@ def test_what_only_a_late_step_would_read_is_a_warning(tmp_path, capsys):
     point = '--hparams={"rate": 0.1, "decay": 1}'
     printed = command(capsys, "check", path, point, "--workloads=mnist").out
     assert "warning: The hyperparameter decay is not read in the first" in printed
-    assert "warning: The submission has hyperparameters.tpyo, which" in printed
+    assert "warning: The submission uses hyperparameters.tpyo, which" in printed
 
 
 @slow

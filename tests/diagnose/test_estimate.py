@@ -1,4 +1,4 @@
-"""`algoperf estimate`, against sizes that can be worked out by hand."""
+"""Tests `algoperf estimate` against sizes that can be worked out by hand."""
 
 import json
 
@@ -102,7 +102,8 @@ OWN_STEP = """
     loss.backward()
 """
 ADAM = "torch.optim.Adam(params.parameters())"
-# What makes the optimizer, what else is kept, the update, and the state as a multiple of the model.
+# Each style has the code that makes the optimizer, the code for other state that is kept, the
+# update, and the expected size of all that state as a multiple of the parameters'.
 STYLES = {
     "a branch": (ADAM, "None", "if loss < 100: optimizer.step()", 2),
     "a guard": (ADAM, "None", "assert not loss > 100; optimizer.step()", 2),
@@ -136,8 +137,8 @@ def forecast_of(forecaster, folder, optimizer, kept, update):
         init=f'return {{"optimizer": {optimizer}, "kept": {kept}}}',
         update=f'{OWN_STEP}    kept = optimizer_state["kept"]\n    {update}',
     )
-    wanted = request("pytorch", "mnist", submission=path, tuning_ruleset="self")
-    return forecaster.forecast(wanted.settings)
+    trace_request = request("pytorch", "mnist", submission=path, tuning_ruleset="self")
+    return forecaster.forecast(trace_request.settings)
 
 
 @slow
@@ -191,11 +192,12 @@ def test_temporaries_that_no_batch_would_mend_are_named(capsys, tmp_path):
 @full
 def test_shampoos_state_is_divided_among_the_ranks(capsys):
     flags = "shampoo", "--workloads=imagenet_vit", "--global_batch_size=8"
-    one, eight = (
+    one_rank, eight_ranks = (
         estimate(capsys, *flags, f"--device_count={count}")["imagenet_vit"] for count in (1, 8)
     )
-    # The blocks are divided by their own sizes, which their factors do not follow.
-    assert 3 < one["optimizer_state_gib"] / eight["optimizer_state_gib"] <= 8
+    # The ranks get equal shares of the blocks by size, but a block's factors are not proportional
+    # to its size, so the state shrinks by less than 8.
+    assert 3 < one_rank["optimizer_state_gib"] / eight_ranks["optimizer_state_gib"] <= 8
 
 
 @full

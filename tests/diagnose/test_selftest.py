@@ -1,4 +1,4 @@
-"""`algoperf selftest` and `doctor`, scaled down to a CPU."""
+"""Tests `algoperf selftest` and `doctor` on a CPU, where their checks use small models."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def selftest(capsys, *arguments, expect=0):
 
 @pytest.fixture
 def in_every_process(tmp_path, monkeypatch):
-    """Has each new Python process run some code first."""
+    """Returns a function that makes every new Python process run some code first."""
 
     def install(code):
         monkeypatch.syspath_prepend(write(tmp_path / "site" / "sitecustomize.py", code).parent)
@@ -62,12 +62,12 @@ def test_a_failure_hides_no_later_check_and_results_are_written_as_they_come(
         f"""
         import os, shutil
         from algoperf.diagnose.selftest import trials
-        usual = trials.run
+        original = trials.run
         def run(target, settings, *more):
             if settings.precision == "float32":
                 shutil.copy({str(output)!r}, {str(tmp_path / "so_far.json")!r})
                 os.abort()
-            return usual(target, settings, *more)
+            return original(target, settings, *more)
         trials.run = run
         """
     )
@@ -86,18 +86,18 @@ def test_a_failure_hides_no_later_check_and_results_are_written_as_they_come(
 
 
 FAULTS = {
-    "kernels": "import torch; usual = torch.conv2d\n"
-    "torch.nn.functional.conv2d = lambda *arguments: usual(*arguments).flip(-1)",
+    "kernels": "import torch; original = torch.conv2d\n"
+    "torch.nn.functional.conv2d = lambda *arguments: original(*arguments).flip(-1)",
     "fastmri, bfloat16": "import torch; from algoperf.workloads import pytorch\n"
     "pytorch._widened = lambda x: x.float() * (2 if x.dtype == torch.bfloat16 else 1)",
-    "clock": "import time; from algoperf.runner import clock; usual = clock.Clock.__init__\n"
-    "clock.Clock.__init__ = lambda s, w, _, o: usual(s, w, lambda: 50 * time.monotonic(), o)",
+    "clock": "import time; from algoperf.runner import clock; original = clock.Clock.__init__\n"
+    "clock.Clock.__init__ = lambda s, w, _, o: original(s, w, lambda: 50 * time.monotonic(), o)",
     "a run learns": "from algoperf.training import common\n"
     "common.warmup_cosine = lambda *_: lambda step: 0.0",
     "a run repeats": "import os; from algoperf.training import common\n"
     "common.warmup_cosine = lambda *_: lambda step: 0.01 + os.getpid() * 1e-9",
-    "a run resumes": "from algoperf.runner import trial; usual = trial.open_queue\n"
-    "trial.open_queue = lambda *arguments: usual(*arguments[:-1], 0)",
+    "a run resumes": "from algoperf.runner import trial; original = trial.open_queue\n"
+    "trial.open_queue = lambda *arguments: original(*arguments[:-1], 0)",
     "input": "import time; from algoperf.training import common\n"
     "common.data_selection = lambda _, queue, *rest: time.sleep(0.5) or next(queue)",
     "several devices": "from algoperf.backends.pytorch import PyTorchBackend\n"

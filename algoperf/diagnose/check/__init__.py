@@ -1,5 +1,7 @@
-"""`algoperf check`: real steps on tiny workloads, in processes of their own, and what they show.
+"""Finds a submission's mistakes for `algoperf check`, by training tiny workloads on the CPU.
 
-`preflight.py` starts those processes and draws the conclusions. `probe.py` is what they run, with
-the instruments of `pytorch.py` or `jax.py`.
+`preflight.py` plans the runs, `runs.py` starts a process for them, and `probe.py` is what that
+process executes. It watches each step with `pytorch.py` or `jax.py`. `run_analysis.py` then turns
+its reports into findings. `reading.py` has the checks that need no training step, and `memory.py`
+reports the size of the optimizer state.
 """

@@ -1,4 +1,4 @@
-"""Sees on a CPU what a JAX step would do to an accelerator."""
+"""Detects, on a CPU, the recompilations and host syncs that would slow a JAX step on a GPU."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,12 +13,15 @@ from algoperf.compat.jax import PmapLayout
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.runner.state import TrialState
 
+# These methods of an array make the host wait until the device has computed its value.
 _HOST_READS = ("item", "tolist", "block_until_ready", "__array__", "__format__")
 _HOST_READS += ("__bool__", "__float__", "__int__", "__index__")  # type: ignore[assignment]
 _compiles = [0]
 
 
 def prepare_process() -> None:
+    """Starts counting the programs that XLA compiles in this process."""
+
     def on_event(event: str, duration_secs: float, **_: Any) -> None:
         _compiles[0] += event.endswith("backend_compile_duration")
 
@@ -26,33 +29,37 @@ def prepare_process() -> None:
 
 
 def compiles() -> int:
+    """Returns how many programs XLA has compiled since `prepare_process`."""
     return _compiles[0]
 
 
 class Watcher:
+    """Records each time that a step reads an array's value on the host."""
+
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
         self._array_type = type(jax.numpy.zeros(()))
 
     @contextlib.contextmanager
     def watching(self, params: spec.ParameterContainer, batch: spec.Batch) -> Iterator[None]:
-        places = [(self._array_type, name) for name in _HOST_READS] + [
+        """Wraps the functions that read an array for the duration of one step."""
+        readers = [(self._array_type, name) for name in _HOST_READS] + [
             (np, "asarray"),
             (np, "array"),
         ]
         with contextlib.ExitStack() as undo:
-            for owner, name in places:
+            for owner, name in readers:
                 undo.callback(setattr, owner, name, original := getattr(owner, name))
                 setattr(owner, name, self._recording(original, name.strip("_")))
             yield
 
-    def _recording(self, function: Callable[..., Any], how: str) -> Callable[..., Any]:
-        def noted(*arguments: Any, **keywords: Any) -> Any:
+    def _recording(self, function: Callable[..., Any], operation: str) -> Callable[..., Any]:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
             if arguments and type(arguments[0]) is self._array_type:
-                self._readings.record_sync(how)
+                self._readings.record_sync(operation)
             return function(*arguments, **keywords)
 
-        return noted
+        return wrapper
 
 
 def _uses_pmap() -> bool:
@@ -60,5 +67,6 @@ def _uses_pmap() -> bool:
 
 
 def replicas_differ(state: TrialState) -> bool:
+    """Returns whether the first and last device hold different parameters under `pmap`."""
     leaves = map(np.asarray, jax.tree.leaves(state.params)) if _uses_pmap() else ()
     return any(leaf[0].tobytes() != leaf[-1].tobytes() for leaf in leaves)

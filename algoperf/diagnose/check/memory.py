@@ -1,4 +1,4 @@
-"""Notes the size of the optimizer state at full size, as `algoperf estimate` traces it."""
+"""Reports how much memory the optimizer state takes with each workload's full-size model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,23 +17,29 @@ _MIB = 1 << 20
 
 
 def findings(settings: Settings, workloads: Sequence[str]) -> Iterator[Finding]:
+    """Yields a finding for each workload, from a trace like that of `algoperf estimate`."""
     devices = hardware.devices_of(rules.load(settings.rules).hardware)
     assert devices is not None
     with Forecaster(devices) as forecaster:
         for name in workloads:
-            # The state does not depend on the batch, and the submission may have no size for it.
+            # Use a small batch of our own: the state does not depend on it, and the submission
+            # may have no batch size for this workload.
             size = 2 * max(devices.count, registry.TASKS[name].smallest_batch_size)
             run = replace(settings, workload=name, global_batch_size=size)
             try:
                 usage = forecaster.trace(run, state_only=True).usage
             except (UsageError, CallError, TimeoutError) as error:
-                problem = f"The step could not be traced at full size: {error}"
+                problem = (
+                    "The optimizer state's size is unknown, because a step of the full-size "
+                    f"model could not be traced: {error}"
+                )
                 yield Finding("note", "memory", problem, "", (name,))
             else:
                 yield _state_size_finding(usage, name, devices.memory_gib)
 
 
 def _state_size_finding(usage: Usage, workload: str, device_gib: float) -> Finding:
+    """Returns a note of the state's size, or a warning if it leaves little room on a device."""
     state, params = usage.optimizer_state, usage.parameters
     problem = (
         f"At full size the optimizer state takes {state / _MIB:,.0f} MiB, {state / params:.1f} "
@@ -42,7 +48,8 @@ def _state_size_finding(usage: Usage, workload: str, device_gib: float) -> Findi
     if usage.persistent < 0.75 * device_gib * 1024 * _MIB:
         return Finding("note", "memory", problem, "", (workload,))
     fix = (
-        f"That leaves little of a {device_gib:.0f} GiB GPU. `algoperf estimate` says whether a "
-        "step fits. If not, divide the state among the ranks, or keep it in bfloat16."
+        f"With the parameters and gradients, that fills most of a {device_gib:.0f} GiB GPU. Run "
+        "`algoperf estimate` to see whether a step fits. If it does not, shard the state among "
+        "the devices, or keep it in bfloat16."
     )
     return Finding("warning", "memory", problem, fix, (workload,))

@@ -1,4 +1,4 @@
-"""Plans the runs of a check, and has them carried out."""
+"""Plans and executes the runs of `algoperf check`, and collects all the findings."""
 
 import json
 import tempfile
@@ -22,7 +22,7 @@ from algoperf.workloads import registry
 
 _SMALLEST_WORKLOAD = "mnist"
 _STEPS, _RESUME_STEP, _BATCH_SIZE = 8, 4, 8
-_POINTS = 5
+_POINTS = 5  # How many sets of hyperparameters to try.
 _SUBMISSION_FLAGS = (
     "framework",
     "submission_path",
@@ -33,45 +33,53 @@ _SUBMISSION_FLAGS = (
 
 
 def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
-    """Of `settings`, only what says which submission, which points and which rules is used."""
-    found = scan_sources(find_submission(settings))
-    findings = list(reading.private_members(found))
+    """Returns the findings for a submission on these workloads, with the most severe first.
+
+    Only the settings that choose the submission, its hyperparameters and the rules are used.
+    `CheckRun` describes the five kinds of run.
+    """
+    scan = scan_sources(find_submission(settings))
+    findings = list(reading.private_members(scan))
     try:
         values = read_search(replace(settings, num_tuning_trials=_POINTS)).values
     except UsageError as error:
-        fix = "docs/submissions.md shows the two forms of a search space."
+        fix = "Write the search space in one of the two forms that docs/submissions.md shows."
         return merge_duplicates([*findings, Finding("error", "search_space", str(error), fix)])
 
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as threads:
-        plan = _RunPlanner(settings, scratch := Path(name))
-        first = [
-            plan.watched(),
-            plan.run("points", _SMALLEST_WORKLOAD, num_tuning_trials=len(values)),
-        ]
-        steps = [plan.run("steps", workload) for workload in workloads]
-        ranks = [plan.run("ranks", _SMALLEST_WORKLOAD)] * (settings.framework == "pytorch")
+        planner = _RunPlanner(settings, scratch := Path(name))
+        watch = planner.watched()
+        points = planner.run("points", _SMALLEST_WORKLOAD, num_tuning_trials=len(values))
+        steps = [planner.run("steps", workload) for workload in workloads]
+        ranks = (
+            [planner.run("ranks", _SMALLEST_WORKLOAD)] if settings.framework == "pytorch" else []
+        )
 
         def steps_and_resumes() -> list[CheckRun]:
             execute(steps, scratch)
-            if resumes := [run for step in steps if (run := plan.resumed(step))]:
+            if resumes := [run for step in steps if (run := planner.resumed(step))]:
                 execute(resumes, scratch)
             return resumes
 
         resumes = threads.submit(steps_and_resumes)
-        execute(first, scratch)
-        if ranks and run_analysis.succeeded(first[0]):
+        execute([watch, points], scratch)
+        if ranks and run_analysis.succeeded(watch):
             execute(ranks, scratch, ranks=2)
-        if run_analysis.succeeded(first[1]):
-            large = [name for name in workloads if name != _SMALLEST_WORKLOAD] or workloads
-            findings += memory.findings(settings, large)
-        runs = [*first, *steps, *resumes.result(), *ranks]
-    findings += run_analysis.analyse(runs, found.all_of("dotted") | found.all_of("texts"))
+        if run_analysis.succeeded(points):
+            large_workloads = [
+                name for name in workloads if name != _SMALLEST_WORKLOAD
+            ] or workloads
+            findings += memory.findings(settings, large_workloads)
+        runs = [watch, points, *steps, *resumes.result(), *ranks]
+    findings += run_analysis.analyse(runs, scan.all_of("dotted") | scan.all_of("texts"))
     if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
-        findings += reading.absent_hyperparameters(found, values[0])
+        findings += reading.absent_hyperparameters(scan, values[0])
     return merge_duplicates(findings)
 
 
 class _RunPlanner:
+    """Makes the flags of each run: a few steps of a tiny model, on fake data and on the CPU."""
+
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._scratch = scratch
         self._flags = {
@@ -81,7 +89,8 @@ class _RunPlanner:
         self._flags |= {"experiment_dir": scratch, "fake_data": True, "rng_seed": 0}
         self._flags |= {"device": "cpu", "input_workers": 0, "global_batch_size": _BATCH_SIZE}
 
-    def run(self, purpose: str, workload: str, **more: Any) -> CheckRun:
+    def run(self, purpose: str, workload: str, **overrides: Any) -> CheckRun:
+        """Returns a run whose time budget is so large that only its step limit ends it."""
         config = {
             "tiny": True,
             "max_allowed_runtime_sec": registry.TASKS[workload].max_allowed_runtime_sec + 3600,
@@ -90,22 +99,27 @@ class _RunPlanner:
         flags |= {"workload_config": json.dumps(config), "validation_only": True}
         flags |= {"eval_every_steps": _RESUME_STEP - 1, "checkpoint_every_steps": _RESUME_STEP}
         flags |= {"save_checkpoints": purpose == "steps"}
-        return CheckRun(purpose=purpose, flags=self._flags | flags | more)
+        return CheckRun(purpose=purpose, flags=self._flags | flags | overrides)
 
     def watched(self) -> CheckRun:
+        """Returns the longer run in which host syncs and recompilations are watched for."""
         limits = {"max_global_steps": run_analysis.WATCHED_STEPS.stop, "eval_every_steps": 1000}
         return self.run("watch", _SMALLEST_WORKLOAD, **limits)
 
-    def resumed(self, unbroken: CheckRun) -> CheckRun | None:
-        """Leaves its folder as a kill would have, some steps after a checkpoint."""
-        if not run_analysis.succeeded(unbroken):
+    def resumed(self, original: CheckRun) -> CheckRun | None:
+        """Returns a run that resumes `original` from the middle, or None if `original` failed.
+
+        It first rewinds the trial's folder to look as if a kill had come some steps after a
+        checkpoint.
+        """
+        if not run_analysis.succeeded(original):
             return None
         (trial,) = (self._scratch / "steps").glob(
-            f"{unbroken.workload}_{self._flags['framework']}/trial_1"
+            f"{original.workload}_{self._flags['framework']}/trial_1"
         )
         checkpoints = Checkpoints(trial)
         for step in (step for step in checkpoints.steps() if step > _RESUME_STEP):
             checkpoints.remove(step)
         if summary := read_summary(trial):
             replace(summary, status=Status.RUNNING).write(trial)
-        return CheckRun(purpose="resume", flags=unbroken.flags | {"resume_last_run": True})
+        return CheckRun(purpose="resume", flags=original.flags | {"resume_last_run": True})

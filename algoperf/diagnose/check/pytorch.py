@@ -1,4 +1,4 @@
-"""Sees on a CPU what a PyTorch step would do to an accelerator."""
+"""Detects, on a CPU, the recompilations and host syncs that would slow a PyTorch step on a GPU."""
 
 import contextlib
 import sys
@@ -16,8 +16,10 @@ from algoperf import spec
 from algoperf.diagnose.check.instruments import Readings
 from algoperf.runner.state import TrialState
 
+# These methods of a tensor make the host wait until the device has computed its value.
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__array__", "__format__"}
 _HOST_READS |= {"__bool__", "__float__", "__int__", "__index__"}
+# torch_xla compiles the Python numbers that these operations receive into the program.
 _OPS_WITH_STATIC_SCALARS = (
     "aten.pow.Tensor_Scalar",
     "aten.pow_.Scalar",
@@ -27,23 +29,29 @@ _OPS_WITH_STATIC_SCALARS = (
 
 
 def prepare_process() -> None:
-    """A submission's own `torch.compile` is traced and counted, but no kernels are built."""
+    """Makes `torch.compile` trace and count graphs without building kernels, which is slow."""
     compile = torch.compile
 
-    def cheaply(*arguments: Any, **keywords: Any) -> Any:
-        kept = {name: keywords[name] for name in ("dynamic", "fullgraph") if name in keywords}
-        return compile(*arguments, backend="eager", **kept)
+    def compile_eagerly(*arguments: Any, **keywords: Any) -> Any:
+        options = {name: keywords[name] for name in ("dynamic", "fullgraph") if name in keywords}
+        return compile(*arguments, backend="eager", **options)
 
-    torch.compile = cheaply
+    torch.compile = compile_eagerly
 
 
 def compiles() -> int:
+    """Returns how many graphs `torch.compile` has traced in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils.counters["stats"]["unique_graphs"] if utils else 0
 
 
 class Watcher(TorchDispatchMode):
-    """Follows which tensors would be on the device, and which program XLA would make of a step."""
+    """Records a step's host syncs, and whether torch_xla would compile the step again.
+
+    On a CPU every tensor is on the host. So a tensor counts as being on the device if it was
+    computed from the parameters or the batch. A step counts as a new XLA program if its sequence of
+    operations and shapes has not been seen before.
+    """
 
     def __init__(self, readings: Readings) -> None:
         super().__init__()
@@ -54,6 +62,7 @@ class Watcher(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self, params: spec.ParameterContainer, batch: spec.Batch) -> Iterator[None]:
+        """Watches the operations of one step."""
         self._on_device.update(dict.fromkeys(_storages([*params.parameters(), batch])))
         self._program.clear()
         with torch.compiler.set_stance("force_eager"), self, _HostReadMode(self):
@@ -62,23 +71,31 @@ class Watcher(TorchDispatchMode):
             self._seen_programs.add(program)
             self._readings.compiling_steps.add(self._readings.step)
 
-    def record_read(self, tensor: Any, how: str) -> None:
+    def record_read(self, tensor: Any, operation: str) -> None:
+        """Records a host sync if the tensor would be on the device."""
         if any(storage in self._on_device for storage in _storages(tensor)):
-            self._readings.record_sync(how)
+            self._readings.record_sync(operation)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if any(storage in self._on_device for storage in _storages([args, kwargs])):
             pairs = zip(func._schema.arguments, args, strict=False)
-            written = [arg for its, arg in pairs if its.alias_info and its.alias_info.is_write]
+            written = [
+                arg for schema, arg in pairs if schema.alias_info and schema.alias_info.is_write
+            ]
             self._on_device.update(dict.fromkeys(_storages([result, written])))
-            keeps = str(func).startswith(_OPS_WITH_STATIC_SCALARS)
-            shown = (a.shape if isinstance(a, Tensor) else keeps and a for a in tree_leaves(args))
-            self._program.append(f"{func}{list(shown)}")
+            has_static_scalars = str(func).startswith(_OPS_WITH_STATIC_SCALARS)
+            signature = (
+                leaf.shape if isinstance(leaf, Tensor) else has_static_scalars and leaf
+                for leaf in tree_leaves(args)
+            )
+            self._program.append(f"{func}{list(signature)}")
         return result
 
 
 class _HostReadMode(TorchFunctionMode):
+    """Tells the watcher of calls such as `tolist`, which a dispatch mode does not see."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
 
@@ -89,11 +106,12 @@ class _HostReadMode(TorchFunctionMode):
 
 
 def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
+    """Yields the storage of each plain, dense tensor in the tree."""
     for leaf in tree_leaves(tree):
         if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout is torch.strided:
             yield leaf.untyped_storage()
 
 
 def replicas_differ(state: TrialState) -> bool:
-    """One process has one replica. Ranks are compared by the run itself."""
+    """Returns False, since a process has only one replica. The run itself compares the ranks."""
     return False

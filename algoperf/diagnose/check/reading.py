@@ -1,4 +1,4 @@
-"""What can be told of a submission without taking a step."""
+"""Checks a submission without training it, from its source code and its functions' signatures."""
 
 import ast
 import inspect
@@ -14,23 +14,28 @@ from algoperf.runner.loading.submission import Submission, ask_batch_size
 
 _CALLED_BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
 _CALLED_BY_KEYWORD = ("update_params", "prepare_for_eval")
-_DEVICE_COUNT = 8
+_DEVICE_COUNT = 8  # A batch has to divide among this many devices.
 
 
 def framework_of(submission: Path) -> str | None:
-    """None unless it is plainly for JAX. A PyTorch submission may borrow a schedule from optax."""
-    found = scan_sources(submission)
-    is_jax = any(word in name for name in found.all_of("imports") for word in ("jax", "optax"))
-    return "jax" if is_jax and not found.uses("torch") else None
+    """Returns "jax" if the submission imports JAX or optax and does not use torch, and else None.
+
+    A submission that uses both is taken for PyTorch, since it may borrow a schedule from optax.
+    """
+    scan = scan_sources(submission)
+    is_jax = any(word in name for name in scan.all_of("imports") for word in ("jax", "optax"))
+    return "jax" if is_jax and not scan.uses("torch") else None
 
 
 def search_space_of(submission: Path) -> Path | None:
-    beside = (folder / algorithms.SPACE for folder in submission.absolute().parents[:2])
-    return next(filter(os.path.isfile, beside), None)
+    """Returns the search space file beside the submission or in the folder above, or None."""
+    candidates = (folder / algorithms.SPACE for folder in submission.absolute().parents[:2])
+    return next(filter(os.path.isfile, candidates), None)
 
 
-def private_members(found: SourceScan) -> Iterator[Finding]:
-    for source in found.sources:
+def private_members(scan: SourceScan) -> Iterator[Finding]:
+    """Yields an error for each use of a private attribute of the workload."""
+    for source in scan.sources:
         for node in ast.walk(source.tree):
             match node:
                 case (
@@ -41,56 +46,75 @@ def private_members(found: SourceScan) -> Iterator[Finding]:
                     )
                 ) if owner.endswith("workload") and name.startswith("_") and name[:2] != "__":
                     public = name[1:].replace("param_types", "model_params_types")
-                    instead = f"workload.{public}" if hasattr(spec.Workload, public) else None
+                    replacement = "the public members that docs/submissions.md lists"
+                    if hasattr(spec.Workload, public):
+                        replacement = f"workload.{public}"
                     yield Finding(
                         "error",
                         "private_member",
                         f"{source.path.name}, line {node.lineno}, uses workload.{name}, which is "
-                        "private. The rules forbid that, and it differs between harnesses.",
-                        f"Use {instead or 'the public members that docs/submissions.md lists'}.",
+                        "private. The rules forbid that, and it may not exist in another harness.",
+                        f"Use {replacement}.",
                     )
 
 
-def absent_hyperparameters(found: SourceScan, given: Collection[str]) -> Iterator[Finding]:
-    """Also those that only a late step would read. A name in quotes is taken for a `hasattr`."""
-    dotted = (name.partition(".") for name in sorted(found.all_of("dotted")))
+def absent_hyperparameters(scan: SourceScan, available: Collection[str]) -> Iterator[Finding]:
+    """Yields a warning for each `hyperparameters.name` in the source that the search space lacks.
+
+    This also finds names that only a late step would read. A name that appears in quotes too is
+    accepted, since the code probably guards it with `hasattr`.
+    """
+    dotted = (name.partition(".") for name in sorted(scan.all_of("dotted")))
     for name in (name for owner, _, name in dotted if owner == "hyperparameters"):
-        if name not in {*given, *found.all_of("texts"), *dir(tuple)} and name[0] != "_":
-            problem = f"The submission has hyperparameters.{name}, which the search space lacks."
-            fix = f"Add it there, or read it with getattr and a default.{did_you_mean(name, given)}"
+        if name not in {*available, *scan.all_of("texts"), *dir(tuple)} and name[0] != "_":
+            problem = f"The submission uses hyperparameters.{name}, which the search space lacks."
+            fix = "Add it to the search space, or read it with getattr and a default."
+            fix += did_you_mean(name, available)
             yield Finding("warning", "missing_hyperparameter", problem, fix)
 
 
 def signatures(submission: Submission) -> Iterator[Finding]:
+    """Yields an error for each function that cannot take the arguments that the harness passes."""
     for name in (*_CALLED_BY_POSITION, *_CALLED_BY_KEYWORD):
         if (function := getattr(submission, name)) is None:
             continue
-        given = [n for n in inspect.signature(getattr(spec, name)).parameters if n != "train_state"]
-        given += ["train_state"] * (name == "update_params" and submission.takes_train_state)
+        specified = inspect.signature(getattr(spec, name)).parameters
+        parameters = [parameter for parameter in specified if parameter != "train_state"]
+        if name == "update_params" and submission.takes_train_state:
+            parameters.append("train_state")
         try:
             if name in _CALLED_BY_KEYWORD:
-                inspect.signature(function).bind(**dict.fromkeys(given))
+                inspect.signature(function).bind(**dict.fromkeys(parameters))
             else:
-                inspect.signature(function).bind(*given)
+                inspect.signature(function).bind(*parameters)
         except TypeError as error:
-            how = "by keyword" if name in _CALLED_BY_KEYWORD else "in this order"
+            convention = "by keyword" if name in _CALLED_BY_KEYWORD else "in this order"
             problem = f"{name}() cannot be called as the harness calls it: {error}."
-            yield Finding("error", "signature", problem, f"Take, {how}: {', '.join(given)}.")
+            fix = f"Have it accept these arguments {convention}: {', '.join(parameters)}."
+            yield Finding("error", "signature", problem, fix)
 
 
 def batch_sizes(submission: Submission, version: str) -> Iterator[Finding]:
+    """Yields a finding for each workload of the rules whose batch size is missing or unusable."""
     for name in rules.load(version).base_workloads:
         try:
             size = ask_batch_size(submission.get_batch_size, [name])
         except UsageError as error:
             if "has no answer" in str(error):
-                problem = "get_batch_size has no answer, so the submission cannot score there."
-                yield Finding("warning", "batch_size", problem, "Return one for each.", (name,))
+                problem = (
+                    "get_batch_size has no answer for these workloads, so the submission cannot "
+                    "be scored on them."
+                )
+                fix = "Return a batch size for every workload of the benchmark."
+                yield Finding("warning", "batch_size", problem, fix, (name,))
             else:
-                fix = "Return a whole number, or raise ValueError for a name that you do not know."
+                fix = (
+                    "Return a whole number, or raise ValueError for a workload that you do not "
+                    "support."
+                )
                 yield Finding("error", "batch_size", str(error), fix, (name,))
             continue
         if size % _DEVICE_COUNT:
             problem = f"The batch size {size} does not divide among the benchmark's 8 devices."
-            fix = f"Use {size + -size % _DEVICE_COUNT}."
+            fix = f"Use a multiple of 8, such as {size + -size % _DEVICE_COUNT}."
             yield Finding("error", "batch_size", problem, fix, (name,))

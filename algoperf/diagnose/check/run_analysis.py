@@ -1,4 +1,4 @@
-"""Turns what the runs of a check saw into findings."""
+"""Turns the reports of a check's runs into findings."""
 
 import re
 from collections.abc import Iterator
@@ -7,82 +7,103 @@ from typing import Any
 from algoperf.diagnose.check.findings import Finding
 from algoperf.diagnose.check.runs import CheckRun
 
-# Past the first hundred steps, in which the reference's baselines read their loss to log it.
+# Watching starts after step 100, because the reference's baselines read and log their loss in
+# every step until then.
 WATCHED_STEPS = range(101, 111)
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS = 3  # Any submission may compile during these.
 
 
 def succeeded(run: CheckRun) -> bool:
+    """Returns whether the run had at least one trial, and none of its trials raised an error."""
     return bool(run.trials) and not any(trial["error"] for trial in run.trials)
 
 
-def analyse(runs: list[CheckRun], mentioned: set[str]) -> list[Finding]:
-    """`mentioned` has the dotted names and the texts of the submission's files."""
+def analyse(runs: list[CheckRun], source_names: set[str]) -> list[Finding]:
+    """Returns the findings from all the runs.
+
+    `source_names` has the dotted names and the string literals in the submission's source code.
+    """
     findings = [
-        Finding(**f | {"workloads": tuple(f["workloads"])})
+        Finding(**fields | {"workloads": tuple(fields["workloads"])})
         for run in runs
-        for f in run.report.get("findings", [])
+        for fields in run.report.get("findings", [])
     ]
     if any(finding.kind == "signature" for finding in findings):
         return findings
-    plain = [run for run in runs if run.purpose in ("points", "steps")]
+    basic_runs = [run for run in runs if run.purpose in ("points", "steps")]
     for run in runs:
-        # What fails in a plain run fails in the others too, and is told once.
-        if run in plain or all(map(succeeded, plain)):
+        # A failure of a basic run would recur in the other runs, so it is reported only once.
+        if run in basic_runs or all(map(succeeded, basic_runs)):
             findings += _failures(run)
         findings += _log_findings(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
             findings += _trial_findings(run, trial)
-    unbroken = {run.workload: run for run in runs if run.purpose == "steps"}
+    originals = {run.workload: run for run in runs if run.purpose == "steps"}
     for run in (run for run in runs if run.purpose == "resume" and succeeded(run)):
-        if run.trials[0]["params_sha256"] != unbroken[run.workload].trials[0]["params_sha256"]:
-            problem = "A trial that is resumed in a new process ends with other parameters."
+        if run.trials[0]["params_sha256"] != originals[run.workload].trials[0]["params_sha256"]:
+            problem = (
+                "A trial that is resumed from a checkpoint ends with other parameters than an "
+                "uninterrupted one."
+            )
             fix = (
-                "Keep all that changes in the optimizer state, not in globals, and take randomness "
-                "from `rng` or the global generators, never from the time or an unseeded one."
+                "Keep every value that changes during training in the optimizer state, not in "
+                "global variables. Draw random numbers from `rng` or the global generators, "
+                "never from the time or an unseeded generator."
             )
             findings.append(Finding("error", "checkpoint", problem, fix, (run.workload,)))
-    return [*findings, *_unread_hyperparameters(runs, mentioned)]
+    return [*findings, *_unread_hyperparameters(runs, source_names)]
 
 
 def _failures(run: CheckRun) -> Iterator[Finding]:
-    where = (run.workload,)
+    """Yields an error if the run was refused, crashed or hung, and one for each failed trial."""
+    workloads = (run.workload,)
     kind = {"resume": "checkpoint", "ranks": "ranks"}.get(run.purpose, "crash")
-    when = {"resume": " after a resume", "ranks": " on 2 ranks"}
-    subject = f"The submission{when.get(run.purpose, '')}"
+    subject = {
+        "resume": "After a resume from a checkpoint, the submission",
+        "ranks": "When it runs in 2 processes, the submission",
+    }.get(run.purpose, "The submission")
     if refusal := run.report.get("refusal"):
-        yield Finding("error", kind.replace("crash", "loading"), refusal, "", where)
+        yield Finding("error", "loading" if kind == "crash" else kind, refusal, "", workloads)
     if crash := run.report.get("crash"):
-        fix = "Every rank has to make the same collective calls." * (run.purpose == "ranks")
-        fix = fix or "`algoperf run` with --fake_data --workload_config=tiny shows all its output."
-        yield Finding("error", kind, f"{subject} {crash}", fix, where)
+        fix = "To see all its output, use `algoperf run` with --fake_data --workload_config=tiny."
+        if run.purpose == "ranks":
+            fix = "Make sure that every process makes the same collective calls, in the same order."
+        yield Finding("error", kind, f"{subject} {crash}", fix, workloads)
+    is_self_tuning = run.flags["tuning_ruleset"] == "self"
     for error in (trial["error"] for trial in run.trials if trial["error"] and not refusal):
         if match := re.search(r"has no hyperparameter ('\w+')\.(.*)", error):
-            problem = f"The submission reads {match[1]}, which the search space lacks.{match[2]}"
-            fix = "Add it there, or read it with getattr and a default."
-            yield Finding("error", "missing_hyperparameter", problem, fix, where)
-        elif (
-            "'NoneType' object has no attribute" in error and run.flags["tuning_ruleset"] == "self"
-        ):
+            problem = (
+                f"The submission reads the hyperparameter {match[1]}, which the search space "
+                f"lacks.{match[2]}"
+            )
+            fix = "Add it to the search space, or read it with getattr and a default."
+            yield Finding("error", "missing_hyperparameter", problem, fix, workloads)
+        elif is_self_tuning and "'NoneType' object has no attribute" in error:
             problem = (
                 f"{error}{_error_location(run)}. Under self-tuning, `hyperparameters` is None."
             )
-            fix = "Build the values in, or pass --tuning_search_space."
-            yield Finding("error", "missing_hyperparameter", problem, fix, where)
+            fix = "Write the values into the submission, or pass --tuning_search_space."
+            yield Finding("error", "missing_hyperparameter", problem, fix, workloads)
         else:
-            fix = "Mend that line; `algoperf run` with --fake_data shows the whole traceback."
             problem = f"{subject} raises {error.splitlines()[0]}{_error_location(run)}"
-            yield Finding("error", kind, problem, fix, where)
+            fix = "To see the whole traceback, use `algoperf run` with --fake_data."
+            yield Finding("error", kind, problem, fix, workloads)
 
 
 def _error_location(run: CheckRun) -> str:
+    """Returns ", at FILE, line N" for the last frame of the user's code in the log, or ""."""
     frames = re.findall(r'File "([^"]*)", line (\d+)', "\n".join(run.report["log"]))
-    own = [f for f in frames if not re.search(r"-packages/|/lib/python|/algoperf/(?!_alg)|<", f[0])]
-    return f", at {own[-1][0].rpartition('/')[2]}, line {own[-1][1]}" if own else ""
+    for path, line in reversed(frames):
+        if not re.search(r"-packages/|/lib/python|/algoperf/(?!_alg)|<", path):
+            return f", at {path.rpartition('/')[2]}, line {line}"
+    return ""
 
 
 def _log_findings(run: CheckRun) -> Iterator[Finding]:
-    """The run's own warnings, which end with their fix."""
+    """Yields findings for the warnings that the run logged about checkpoints or function names.
+
+    A warning about checkpoints states the problem in its first sentence, and the fix in the rest.
+    """
     for text in run.report.get("log", []) if run.purpose == "steps" else []:
         problem, _, fix = text.partition(". ")
         if text.startswith("Checkpoints cannot hold"):
@@ -90,59 +111,82 @@ def _log_findings(run: CheckRun) -> Iterator[Finding]:
         elif text.startswith(("Checkpoints do not hold", "The submission changes")):
             yield Finding("warning", "checkpoint", f"{problem}.", fix, (run.workload,))
         elif "but the harness looks for" in text:
-            yield Finding("error", "signature", text, "Rename it.")
+            yield Finding(
+                "error", "signature", text, "Give the function the name that the harness looks for."
+            )
 
 
 def _trial_findings(run: CheckRun, trial: dict[str, Any]) -> Iterator[Finding]:
-    where = (run.workload,)
+    """Yields findings on divergence, drifting replicas, recompilation and host syncs."""
+    workloads = (run.workload,)
     if trial["diverged_at_step"] is not None and run.purpose in ("points", "steps"):
-        point = f" with point {trial['trial']}" * (trial["hyperparameters"] is not None)
-        problem = f"The parameters or the loss are NaN or infinite within a few steps{point}."
-        fix = "Look for a division by 0 in step 1, a root of a negative number, or too high a rate."
-        yield Finding("error", "non_finite", problem, fix, where)
-    if trial["replicas_differ"] or any("ranks' parameters" in r for r in trial["unofficial"]):
-        problem = "The parameters drift apart between ranks or devices."
+        problem = "The parameters or the loss become NaN or infinite within a few steps"
+        if trial["hyperparameters"] is not None:
+            problem += f", with the hyperparameters of trial {trial['trial']}"
         fix = (
-            "Reduce over them (all_reduce, or psum under pmap) whatever an update takes from the "
-            "batch, and call the model that you are given, not its .module."
+            "Look for a division by 0 in step 1, the root of a negative number, or a learning rate "
+            "that is too high."
         )
-        yield Finding("error", "drift", problem, fix, where)
-    steps = WATCHED_STEPS if run.purpose == "watch" else range(_WARM_UP_STEPS, trial["global_step"])
-    if run.purpose != "resume" and len(set(steps) & set(trial["compiling_steps"])) > max(
-        2, len(steps) / 2
-    ):
-        is_for_xla = run.purpose == "watch" and trial["framework"] == "pytorch"
-        problem = "On XLA, each step would be" if is_for_xla else "Each step is"
+        yield Finding("error", "non_finite", f"{problem}.", fix, workloads)
+
+    ranks_differ = any("ranks' parameters" in reason for reason in trial["unofficial"])
+    if trial["replicas_differ"] or ranks_differ:
+        problem = "The copies of the parameters on different devices drift apart."
         fix = (
-            "Jit or compile a function once, outside the step, and fix the shapes. Pass a number "
-            "that changes as an array, not as a static argument, an exponent or an index."
+            "Reduce over all devices (with all_reduce, or psum under pmap) every value that the "
+            "update computes from the batch. Call the model that you are given, not its .module."
         )
-        severity = "warning" if is_for_xla else "error"
-        yield Finding(severity, "recompile", f"{problem} compiled anew.", fix, where)  # type: ignore[arg-type]
-    places = {
-        p.partition(" (")[0]: p
-        for p, its in reversed(trial["syncs"].items())  # The first at a line is the one it wrote.
-        if len(set(its) & set(steps)) > len(steps) / 2
+        yield Finding("error", "drift", problem, fix, workloads)
+
+    is_watched = run.purpose == "watch"
+    steps = set(WATCHED_STEPS if is_watched else range(_WARM_UP_STEPS, trial["global_step"]))
+    keeps_compiling = len(steps & set(trial["compiling_steps"])) > max(2, len(steps) / 2)
+    if keeps_compiling and run.purpose != "resume":
+        fix = (
+            "Jit or compile each function once, outside the step, and keep shapes constant. Pass a "
+            "number that changes as an array, not as a static argument, an exponent or an index."
+        )
+        if is_watched and trial["framework"] == "pytorch":
+            problem = "On XLA devices such as TPUs, each step would be compiled anew."
+            yield Finding("warning", "recompile", problem, fix, workloads)
+        else:
+            yield Finding("error", "recompile", "Each step is compiled anew.", fix, workloads)
+
+    # One line can cause several syncs. Going backwards keeps the first, which the user wrote.
+    sync_by_line = {
+        sync.partition(" (")[0]: sync
+        for sync, sync_steps in reversed(trial["syncs"].items())
+        if len(steps & set(sync_steps)) > len(steps) / 2
     }
-    for place in reversed(places.values()):
-        problem = f"At {place}, the host waits for the device in each step."
+    for sync in reversed(sync_by_line.values()):
+        problem = f"At {sync}, the host waits for the device in each step, which slows training."
         fix = (
-            "Keep the value on the device (`where` in place of `if`), or read it only now and then."
+            "Keep the value on the device, for example with `where` in place of `if`, or read it "
+            "only now and then."
         )
         yield Finding("warning", "host_sync", problem, fix)
 
 
-def _unread_hyperparameters(runs: list[CheckRun], mentioned: set[str]) -> Iterator[Finding]:
+def _unread_hyperparameters(runs: list[CheckRun], source_names: set[str]) -> Iterator[Finding]:
+    """Yields a finding for each hyperparameter that no trial read, unless a trial failed.
+
+    It is only a warning if the source code names the hyperparameter, as a later step may read it.
+    """
     trials = [trial for run in runs for trial in run.trials]
-    if trials and not any(trial["error"] for trial in trials):
-        for name in sorted(set.intersection(*(set(t["unread_hyperparameters"]) for t in trials))):
-            if mentioned & {name, *(f"{o}.{name}" for o in ("hyperparameters", "hparams", "h"))}:
-                problem = f"The hyperparameter {name} is not read in the first {WATCHED_STEPS.stop} steps."
-                fix = "That is fine if a later step reads it."
-                yield Finding("warning", "unread_hyperparameter", problem, fix)
-                continue
-            fix = "Check its spelling on both sides, or remove it from the search space."
+    if not trials or any(trial["error"] for trial in trials):
+        return
+    unread = set.intersection(*(set(trial["unread_hyperparameters"]) for trial in trials))
+    for name in sorted(unread):
+        spellings = {name, *(f"{owner}.{name}" for owner in ("hyperparameters", "hparams", "h"))}
+        if source_names & spellings:
+            problem = (
+                f"The hyperparameter {name} is not read in the first {WATCHED_STEPS.stop} steps."
+            )
+            fix = "Nothing needs to change if a later step reads it."
+            yield Finding("warning", "unread_hyperparameter", problem, fix)
+        else:
+            problem = f"The hyperparameter {name} is never read, so tuning it does nothing."
+            fix = "Check its spelling in the code and in the search space, or remove it."
             if name == "dropout_rate":
                 fix = "Pass it to workload.model_fn as dropout_rate=, or remove it."
-            problem = f"The hyperparameter {name} is never read, so tuning it does nothing."
             yield Finding("error", "unread_hyperparameter", problem, fix)

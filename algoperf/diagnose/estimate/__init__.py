@@ -1,5 +1,6 @@
-"""`algoperf estimate`: what a submission will need on hardware that is not here.
+"""Predicts a submission's memory use and cost on other hardware, for `algoperf estimate`.
 
-`forecast.py` draws the conclusions. It has `tracing.py` run the real workload and submission in a
-process of their own, on arrays that have shapes and no values, with `pytorch.py` or `jax.py`.
+The method is tracing: the real workload and submission run on arrays that have shapes but no
+values. `forecast.py` has a worker process call `measure.py`, and draws the conclusions.
+`tracing.py` loads the run, and `pytorch.py` or `jax.py` traces it.
 """

@@ -1,4 +1,4 @@
-"""Says whether each workload fits the hardware, what would make it fit, and what it costs."""
+"""Predicts whether a workload fits the hardware, what would make it fit, and what it costs."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -13,19 +13,19 @@ from algoperf.errors import UsageError
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings
 
-# The rest is for the CUDA context, NCCL, the libraries' workspaces and fragmentation.
+# A run can use this share of a device's memory. The rest goes to the CUDA context, NCCL, the
+# libraries' workspaces and fragmentation.
 _USABLE_SHARE = 0.9
-_TRACE_TIMEOUT_SEC = 900  # For one trace.
-_NO_GAIN_RATIO = (
-    0.98  # If halving the rows leaves more of the peak than this, they are not its cause.
-)
+_TRACE_TIMEOUT_SEC = 900
+# If a smaller batch leaves more than this share of the peak, the batch is not what causes it.
+_NO_GAIN_RATIO = 0.98
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """What one workload needs. docs/accelerators.md describes each field."""
+    """Holds the predictions for one workload. docs/accelerators.md describes each field."""
 
-    peak_gib: float | None = None  # None, like `fits`, if it could not be traced.
+    peak_gib: float | None = None  # This and `fits` are None if tracing failed.
     device_gib: float
     usable_gib: float | None = None
     fits: bool | None = None
@@ -47,14 +47,14 @@ class Forecast:
 
 
 class Forecaster:
-    """Traces jobs of one framework for one set of devices, in a process that it keeps."""
+    """Makes forecasts for one framework and one set of devices, reusing one worker process."""
 
     def __init__(self, devices: Devices, *, use_gpu_compiler: bool = True) -> None:
         self._devices, self.timeout_sec = devices, float(_TRACE_TIMEOUT_SEC)
-        is_possible = (
+        has_gpu_compiler = (
             devices.compute_capability in gpu_compiler.CHIPS and gpu_compiler.is_installed()
         )
-        self._uses_gpu_compiler = use_gpu_compiler and is_possible
+        self._uses_gpu_compiler = use_gpu_compiler and has_gpu_compiler
         self._worker = Worker(ON_THE_CPU | {"TF_CPP_MIN_LOG_LEVEL": "2"})
 
     def __enter__(self) -> Self:
@@ -64,6 +64,7 @@ class Forecaster:
         self._worker.close()
 
     def forecast(self, settings: Settings) -> Forecast:
+        """Returns the forecast for a run. If tracing fails, the forecast's `error` says why."""
         try:
             trace = self.trace(settings)
         except (UsageError, CallError, TimeoutError) as error:
@@ -97,9 +98,12 @@ class Forecaster:
         )
 
     def trace(self, settings: Settings, *, state_only: bool = False) -> Trace:
-        """Returns what the job takes. Raises UsageError, CallError or TimeoutError."""
-        quiet = replace(settings, fake_data=True, device="cpu", input_workers=0)
-        request = TraceRequest(settings=quiet, devices=self._devices, state_only=state_only)
+        """Traces a run in the worker, and returns its raw measurements.
+
+        Raises UsageError, CallError or TimeoutError if that fails.
+        """
+        on_fake_data = replace(settings, fake_data=True, device="cpu", input_workers=0)
+        request = TraceRequest(settings=on_fake_data, devices=self._devices, state_only=state_only)
         failure = None
         if self._uses_gpu_compiler and settings.framework == "jax" and not state_only:
             try:
@@ -107,43 +111,50 @@ class Forecaster:
             except CallError as error:  # Some programs need a library that only a GPU host has.
                 failure = f"XLA's GPU compiler failed, so its CPU compiler was used: {error}"
         trace = self._call(request)
-        trace.usage.caveats.extend(filter(None, [failure]))
+        if failure:
+            trace.usage.caveats.append(failure)
         return trace
 
     def _call(self, request: TraceRequest) -> Trace:
         return self._worker.call(measure.trace, request, timeout_sec=self.timeout_sec)
 
     def _usable_bytes(self, settings: Settings, trace: Trace) -> float:
+        """Returns how much of a device's memory a run can use. On a GPU, JAX has a fixed pool."""
         has_a_pool = settings.framework == "jax" and not self._devices.are_tpus
         share = trace.jax_memory_fraction if has_a_pool else _USABLE_SHARE
         return share * self._devices.memory_gib * GIB
 
     def _step_advice(self, settings: Settings, trace: Trace, usable: float) -> str:
-        """Returns what would make the step fit, which has been traced too."""
+        """Returns advice for a step that does not fit. Any suggested size has been traced."""
         usage, persistent = trace.usage, trace.usage.persistent
         if persistent >= usable:
             return (
-                f"The state alone is too large: the parameters, their gradients and the optimizer "
-                f"state take {persistent / GIB:.1f} GiB, whatever the batch. Divide the optimizer "
+                "The state alone is too large: the parameters, their gradients and the optimizer "
+                f"state take {persistent / GIB:.1f} GiB at any batch size. Shard the optimizer "
                 "state among the devices, or keep it in bfloat16."
             )
         rows, peak = trace.divisible_rows, usage.step_peak
         parts = settings.micro_batches
         while peak > usable:
-            # Activations shrink with the rows, so no fewer parts than this can do.
-            least = max(parts + 1, math.ceil(parts * (peak - persistent) / (usable - persistent)))
-            parts = next((n for n in range(least, rows + 1) if rows % n == 0), 0)
+            # Activations shrink at best in proportion to the batch, so fewer parts cannot fit.
+            min_parts = max(
+                parts + 1, math.ceil(parts * (peak - persistent) / (usable - persistent))
+            )
+            parts = next((n for n in range(min_parts, rows + 1) if rows % n == 0), 0)
             try:
-                before, peak = (
-                    peak,
-                    self._peak_with_micro_batches(settings, trace, parts) if parts else peak,
-                )
+                previous_peak = peak
+                if parts:
+                    peak = self._peak_with_micro_batches(settings, trace, parts)
             except (UsageError, CallError, TimeoutError) as error:
-                return f"A batch in {parts} parts could not be traced: {error}"
-            if peak > max(usable, _NO_GAIN_RATIO * before):
                 return (
-                    f"No smaller batch would fit: the state and the update's own temporaries take "
-                    f"{min(peak, before) / GIB:.1f} GiB. Update a few tensors at a time, in place."
+                    f"Splitting the batch into {parts} parts might help, but that could not be "
+                    f"traced: {error}"
+                )
+            if peak > max(usable, _NO_GAIN_RATIO * previous_peak):
+                return (
+                    "No smaller batch would fit: the state and the update's temporary arrays "
+                    f"take {min(peak, previous_peak) / GIB:.1f} GiB. Update the parameters in "
+                    "place, a few tensors at a time."
                 )
         if trace.usage.takes_micro_batches:
             return f"--micro_batches={parts} would fit, with {peak / GIB:.1f} GiB for a step."
@@ -153,18 +164,29 @@ class Forecaster:
         )
 
     def _peak_with_micro_batches(self, settings: Settings, trace: Trace, parts: int) -> int:
-        """Traces two of the parts, which need as much as any number do, but for the batch."""
-        traced = 2 if trace.usage.takes_micro_batches else 1
-        size = trace.batch_size // parts * traced
-        usage = self.trace(replace(settings, global_batch_size=size, micro_batches=traced)).usage
-        return usage.step_peak + (trace.usage.batch - usage.batch) * trace.usage.takes_micro_batches
+        """Returns a step's peak in bytes if it takes the batch in `parts` micro-batches.
+
+        Only two micro-batches are traced, since more add nothing but the rest of the input batch.
+        A submission with its own train step is traced with a batch that is `parts` times smaller.
+        """
+        takes_micro_batches = trace.usage.takes_micro_batches
+        traced_parts = 2 if takes_micro_batches else 1
+        size = trace.batch_size // parts * traced_parts
+        smaller = replace(settings, global_batch_size=size, micro_batches=traced_parts)
+        usage = self.trace(smaller).usage
+        rest_of_batch = trace.usage.batch - usage.batch if takes_micro_batches else 0
+        return usage.step_peak + rest_of_batch
 
     def _eval_advice(self, trace: Trace, usable: float) -> str:
+        """Returns advice for an eval that does not fit, by halving its batch until it would."""
         usage, count = trace.usage, self._devices.count
         persistent = min(usage.persistent, usage.eval_peak - 1)
         halvings = math.ceil(math.log2((usage.eval_peak - persistent) / (usable - persistent)))
         size = max(1, (trace.eval_batch_size >> halvings) // count) * count
-        return f"An eval needs --eval_batch_size={size} or less. A run would find that by itself."
+        return (
+            f"An eval needs --eval_batch_size={size} or less. Without that flag, a run halves its "
+            "eval batch size whenever an eval runs out of memory."
+        )
 
 
 def trials_in_a_score(settings: Settings) -> int:

@@ -10,33 +10,38 @@ from algoperf.runner.telemetry import disk_space
 
 
 def trace(request: TraceRequest) -> Trace:
-    """Measures the job. If it branches on an array, both ways are tried, and the larger counts."""
+    """Traces a run, and returns its measurements.
+
+    If the submission branches on an array's value, the run is traced once for each answer, and the
+    trace that needs more memory is returned.
+    """
     tracer_class = _tracer_class(request.settings.framework)
     traces, errors = [], []
     for guess in (False, True):
         with loaded(replace(request, guess=guess), tracer_class) as tracer:
             try:
-                traces.append(_measured(tracer))
+                traces.append(_measure(tracer))
             except Exception as error:
                 errors.append(error)
         if not tracer.guessed_branches:
             break
     if not traces:
         raise errors[0]
-    return max(traces, key=lambda one: (one.usage.step_peak, one.usage.optimizer_state))
+    return max(traces, key=lambda t: (t.usage.step_peak, t.usage.optimizer_state))
 
 
-def _measured(tracer: Tracer) -> Trace:
+def _measure(tracer: Tracer) -> Trace:
+    """Runs the tracer, and also finds out whether the submission supports --micro_batches."""
     context, workload = tracer.context, tracer.workload
     passes = _passes_class(context.settings.framework)
     backward = passes.backward
 
-    def noting_backward(*arguments: Any, **keywords: Any) -> Any:
+    def recording_backward(*arguments: Any, **keywords: Any) -> Any:
         tracer.usage.takes_micro_batches = True
         return backward(*arguments, **keywords)
 
     with contextlib.ExitStack() as undo:
-        patching.patch(passes, "backward", noting_backward, undo)
+        patching.patch(passes, "backward", recording_backward, undo)
         usage = tracer.measure()
     return Trace(
         usage=usage,

@@ -1,4 +1,4 @@
-"""Runs a PyTorch job on fake tensors, and counts the memory that they would take."""
+"""Runs a PyTorch submission on fake tensors, and counts the memory that real ones would take."""
 
 import contextlib
 import gc
@@ -22,18 +22,22 @@ from algoperf.rules.hardware import Devices
 
 
 class _FakeTensorBackend(PyTorchBackend):
+    """Acts as rank 0's back end, but moves no model, and uses a stand-in for DDP."""
+
     def move(self, module: nn.Module) -> nn.Module:
         return self.replicated(module)
 
     def replicated(self, module: nn.Module) -> nn.Module:
-        is_wanted = self.uses_ddp and module is unwrap_module(module)
-        return stand_ins.Replica(module) if is_wanted else module
+        needs_wrapping = self.uses_ddp and module is unwrap_module(module)
+        return stand_ins.Replica(module) if needs_wrapping else module
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
         return self.uses_ddp, 0, self.device, self.device_count
 
 
 class PyTorchTracer(Tracer):
+    """Measures a PyTorch run by executing it on fake tensors, which have shapes but no values."""
+
     meter: AllocationMeter
 
     @classmethod
@@ -62,16 +66,17 @@ class PyTorchTracer(Tracer):
         usage.method = "fake tensors"
         if getattr(state.params, "has_comm_hook", False):
             self.add_caveat(
-                "The hook for DDP's gradients was not run, so its memory is not counted."
+                "The submission's DDP communication hook was not run, so its memory is not counted."
             )
         if self.context.settings.precision == "bfloat16" and self.request.devices.model == "V100":
             self.add_caveat(
-                "A V100 has no fused attention in bfloat16, so it needs more than this."
+                "A V100 has no fused attention in bfloat16, so a real run may need more memory."
             )
         return usage
 
     @contextlib.contextmanager
     def on_fake_tensors(self) -> Iterator[None]:
+        """Makes new tensors fake, counts their memory, and makes up any value that is read."""
         backend = self.context.backend
         assert isinstance(backend, PyTorchBackend)
         self.meter = meter = AllocationMeter(backend.device, self)
@@ -83,7 +88,7 @@ class PyTorchTracer(Tracer):
         reads = {
             "numpy": as_array,
             "tolist": lambda tensor: as_array(tensor).tolist(),
-            "__format__": lambda tensor, how: format(meter.guess(tensor), how),
+            "__format__": lambda tensor, format_spec: format(meter.guess(tensor), format_spec),
         }
         with contextlib.ExitStack() as stack:
             for name, read in reads.items():
@@ -102,12 +107,14 @@ class PyTorchTracer(Tracer):
         return self._training_batches()
 
     def evaluate(self) -> None:
+        """Runs `prepare_for_eval` and the part of an eval that takes the most memory."""
         state, rng = self.state, self.keys.one("eval")
         self.prepare_for_eval(state, rng)
         batch = next(self.open_queue("validation"))
         self.workload._heaviest_eval_work(state.params, state.model_state, batch, rng)
 
     def _training_batches(self) -> Iterator[spec.Batch]:
+        """Yields training batches, marked as input so that they do not count as optimizer state."""
         queue = None
         while True:
             self.meter.is_loading = True
@@ -117,28 +124,36 @@ class PyTorchTracer(Tracer):
             yield next(queue)
 
     def _require_an_update(self, weights: list[torch.UntypedStorage]) -> None:
-        """Refuses a trace in which a made-up value has had the submission skip its update."""
-        now = (p.untyped_storage() for p in self.state.params.parameters())
-        pairs = zip(weights, now, strict=False)
+        """Raises a CallError if a made-up value caused the submission to skip its update.
+
+        Such a trace would miss the optimizer's memory. `weights` has the parameters' storages from
+        before the steps.
+        """
+        new_weights = (p.untyped_storage() for p in self.state.params.parameters())
+        pairs = zip(weights, new_weights, strict=False)
         has_updated = any(new is not old or old in self.meter.written for old, new in pairs)
         if self.has_guessed_a_value and self.meter.flops and not has_updated:
             raise CallError(f"The step updated no parameter. {self.usage.caveats[0]}")
 
     def _measure_state(self) -> None:
-        """Counts as the optimizer's state all that outlives a step and is not the model's."""
+        """Measures the parameters, the gradients, the optimizer state and a checkpoint.
+
+        Every tensor that outlives a step counts as optimizer state, unless it belongs to the model
+        or to a batch.
+        """
         usage, model = self.usage, self.state.params
         parameters, buckets = list(model.parameters()), getattr(model, "buckets", [])
         gradients = [p.grad for p in parameters if p.grad is not None]
         usage.parameters = sum(p.nbytes for p in parameters)
         usage.gradients = sum(p.nbytes for p in parameters if p.requires_grad)
         usage.gradients += sum(bucket.nbytes for bucket in buckets)
-        of_the_model = (*parameters, *gradients, *buckets, *model.buffers())
-        known = {id(tensor.untyped_storage()) for tensor in of_the_model}
+        model_tensors = (*parameters, *gradients, *buckets, *model.buffers())
+        model_storages = {id(tensor.untyped_storage()) for tensor in model_tensors}
         gc.collect()
         usage.optimizer_state = sum(
             storage.nbytes()
             for storage, is_input in self.meter.storages.items()
-            if not is_input and id(storage) not in known
+            if not is_input and id(storage) not in model_storages
         )
         kept_gradients = sum(gradient.nbytes for gradient in gradients)
         usage.checkpoint = usage.parameters + kept_gradients + usage.optimizer_state

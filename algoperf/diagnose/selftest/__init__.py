@@ -1,5 +1,6 @@
-"""`algoperf selftest`: real trials on this machine's devices, and whether they behave.
+"""Tests this machine's devices with short, real trials, for `algoperf selftest`.
 
-`schedule.py` orders the checks and keeps to the time. `workload_checks.py` and `run_checks.py` are
-the checks. `trials.py` is what the first have a worker run, with `pytorch.py` or `jax.py`.
+`schedule.py` orders the checks and enforces the time limit. The checks in `run_checks.py` start
+`algoperf run` as a user would. Those in `workload_checks.py` have a worker process call
+`trials.py`, which measures a trial with the help of `pytorch.py` or `jax.py`.
 """

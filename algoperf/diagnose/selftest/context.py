@@ -1,4 +1,4 @@
-"""What the checks of one framework share: its devices, a worker, a folder and the time left."""
+"""Defines what the self-test's checks share: their context, their modes and their outcomes."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ from algoperf.diagnose.worker import Worker
 
 T = TypeVar("T")
 
-# With no warm-up, so that a few steps change every parameter.
+# The learning rate has no warm-up, so that a few steps change every parameter.
 _HYPERPARAMETERS = {
     "learning_rate": 1e-3,
     "one_minus_beta1": 0.1,
@@ -28,30 +28,37 @@ _HYPERPARAMETERS |= {"warmup_factor": 0, "dropout_rate": 0.1}
 
 @dataclass(frozen=True)
 class CheckOutcome:
+    """Says how a check ended, with a sentence for the user on what it measured."""
+
     status: Literal["passed", "failed", "skipped"]
     detail: str
 
     @classmethod
     def of(cls, has_passed: bool, detail: str) -> "CheckOutcome":
+        """Returns a pass or a failure, according to `has_passed`."""
         return cls("passed" if has_passed else "failed", detail)
 
 
 @dataclass(frozen=True)
 class Mode:
+    """Says in which precision a model runs, and whether under torch.compile."""
+
     precision: str = "float32"
-    compiled: bool = False  # JAX and XLA always are.
+    compiled: bool = False  # JAX and torch_xla always compile, whatever this says.
 
     def __str__(self) -> str:
-        return self.precision + ", compiled" * self.compiled
+        return f"{self.precision}, compiled" if self.compiled else self.precision
 
 
 class CheckContext:
-    devices: DeviceInfo  # Known once the first check has passed.
+    """Holds what one framework's checks share: its devices, a worker, a folder and a deadline."""
+
+    devices: DeviceInfo  # The "kernels" check sets this once a kernel has run.
 
     def __init__(self, target: DeviceTarget, scratch: Path) -> None:
         self.target, self.scratch = target, scratch
         self.worker = Worker(target.variables())
-        self.deadline = 0.0  # Of the check that is under way.
+        self.deadline = 0.0  # The current check must end by this `time.monotonic()`.
         self._run_numbers = itertools.count()
 
     @property
@@ -60,40 +67,51 @@ class CheckContext:
 
     @property
     def imagenet_dir(self) -> Path:
+        """Returns a folder of generated JPEGs in ImageNet's layout, written on first use."""
         return synthetic_imagenet.write_dataset(self.scratch / "imagenet")
 
     def reason_to_skip(self, mode: Mode) -> str | None:
-        """Returns why this machine has no way to run in the mode, if it has none."""
+        """Returns why this machine cannot run in the mode, or None if it can."""
         has_compiler = shutil.which(os.environ.get("CXX", "g++"))
         if mode.compiled and self.is_on_the_cpu and not has_compiler:
-            return "torch.compile needs a C++ compiler: install g++."
+            return "torch.compile needs a C++ compiler. Install g++ to run this check."
         if mode.precision == "bfloat16" and (self.devices.compute_capability or 8) < 8:
-            return "GPUs before the A100 only emulate bfloat16."
+            return "This GPU is older than the A100, so it can only emulate bfloat16."
         return None
 
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls the function in the worker process, within the time that the check has left."""
         return self.worker.call(function, *arguments, timeout_sec=self.seconds_left())
 
     def release_devices(self) -> None:
-        """Ends the worker, which may hold a device's memory or all of a TPU."""
+        """Ends the worker process, which may hold a GPU's memory or a whole TPU.
+
+        A worker that is known to be on the CPU holds neither, and is kept.
+        """
         if not (hasattr(self, "devices") and self.is_on_the_cpu):
             self.worker.close()
 
     def flags(
-        self, workload: str, config: Mapping[str, Any], point: Mapping[str, float] | None = None
+        self,
+        workload: str,
+        config: Mapping[str, Any],
+        hyperparameters: Mapping[str, float] | None = None,
     ) -> dict[str, Any]:
-        """Returns the flags of a short run, in a new folder, that only its step limit ends."""
-        endless = {"max_allowed_runtime_sec": 10**6, "eval_period_time_sec": 10**6}
+        """Returns the flags of a NAdamW run in a new folder, which neither time nor a target ends.
+
+        `config` overrides the workload's settings, and `hyperparameters` the default ones.
+        """
+        no_time_limits = {"max_allowed_runtime_sec": 10**6, "eval_period_time_sec": 10**6}
         return {
             "framework": self.target.framework,
             "device": self.target.device,
             "workload": workload,
-            "workload_config": json.dumps(endless | dict(config)),
+            "workload_config": json.dumps(no_time_limits | dict(config)),
             "submission_path": "nadamw",
-            "hparams": json.dumps(_HYPERPARAMETERS | dict(point or {})),
+            "hparams": json.dumps(_HYPERPARAMETERS | dict(hyperparameters or {})),
             "rng_seed": 0,
             "validation_only": True,
             "stop_at_target": False,

@@ -1,4 +1,4 @@
-"""Checks of whole runs, started as a user starts them: learning, repeating, resuming, scaling."""
+"""Checks that runs of `algoperf run` learn, repeat, resume and scale to several devices."""
 
 import csv
 import os
@@ -22,6 +22,7 @@ _STEPS, _CHECKPOINT_PERIOD = 120, 20
 _MIN_ACCURACY = 0.9
 _SCALING_STEPS, _SCALING_TOLERANCE = 6, 0.01
 _TINY_CONFIG = {"tiny": True, "num_classes": synthetic_imagenet.CLASSES}
+# These variables hide all GPUs or TPU chips but one.
 _ONE_CHIP = {
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
     "TPU_VISIBLE_CHIPS": "0",
@@ -31,66 +32,84 @@ _ONE_CHIP = {
 
 
 class RunChecks:
+    """Holds the checks that start `algoperf run` in a new process, as a user would.
+
+    `learns`, `repeats` and `resumes` must run in that order, because each uses the run of the one
+    before. Their names are part of the names that the user sees.
+    """
+
     def __init__(self, context: CheckContext, mode: Mode) -> None:
         self._context, self._mode = context, mode
         self._uninterrupted: Path | None = None
         self._killed_flags: dict[str, Any] | None = None
 
     def learns(self) -> CheckOutcome:
-        """Trains a small ResNet to tell the drawn JPEGs' classes apart."""
+        """Checks that a small ResNet learns to classify the generated JPEGs."""
         if reason := self._context.reason_to_skip(self._mode):
             return CheckOutcome("skipped", reason)
         self._uninterrupted = self._run(self._deterministic_flags())
         first, *_, last = _eval_values(self._uninterrupted, "validation/accuracy")
         return CheckOutcome.of(
             last >= _MIN_ACCURACY,
-            f"In {_STEPS} steps on drawn JPEGs, a small ResNet's accuracy went from {first:.2f} to "
-            f"{last:.2f} (at least {_MIN_ACCURACY}).",
+            f"In {_STEPS} steps on generated JPEGs, a small ResNet's accuracy went from "
+            f"{first:.2f} to {last:.2f}. It has to reach {_MIN_ACCURACY}.",
         )
 
     def repeats(self) -> CheckOutcome:
-        """Runs that again in a new process, and kills it once it has written a checkpoint."""
+        """Checks that a second such run writes the same first checkpoint, and kills it there."""
         if self._uninterrupted is None:
-            return CheckOutcome("skipped", "It needs the run that learns.")
+            return CheckOutcome(
+                "skipped", "This check needs the run from the 'learns' check, which did not finish."
+            )
         flags = self._deterministic_flags()
         checkpoints = Checkpoints(_trial_folder(flags))
         self._run(flags, kill_when=lambda: bool(checkpoints.steps()))
         self._killed_flags, step = flags, checkpoints.steps()[0]
         first, second = (
-            of_a_run.open(step).files["model.npz"]
-            for of_a_run in (Checkpoints(self._uninterrupted), checkpoints)
+            run_checkpoints.open(step).files["model.npz"]
+            for run_checkpoints in (Checkpoints(self._uninterrupted), checkpoints)
         )
         return CheckOutcome.of(
             first == second,
-            f"At step {step}, two runs under --deterministic have {_describe_comparison(first, second)}.",
+            f"At step {step}, two runs under --deterministic have "
+            f"{_describe_comparison(first, second)}.",
         )
 
     def resumes(self) -> CheckOutcome:
-        """Resumes the run that was killed, and compares its end with the unbroken one's."""
+        """Checks that the killed run, once resumed, ends exactly as the uninterrupted one."""
         if self._uninterrupted is None or self._killed_flags is None:
-            return CheckOutcome("skipped", "It needs the run that repeats.")
+            return CheckOutcome(
+                "skipped",
+                "This check needs the run from the 'repeats' check, which did not finish.",
+            )
         step = Checkpoints(_trial_folder(self._killed_flags)).steps()[0]
         if step == _STEPS:
-            return CheckOutcome("skipped", "The run had ended before it could be killed.")
+            return CheckOutcome(
+                "skipped",
+                "The run finished before it could be killed, so there was nothing to resume.",
+            )
         resumed = self._run(self._killed_flags | {"resume_last_run": True})
         first, second = (
             _summary(folder).params_sha256 for folder in (self._uninterrupted, resumed)
         )
         return CheckOutcome.of(
             first == second,
-            f"Resumed from step {step} after SIGKILL, it and the unbroken run end with "
-            f"{_describe_comparison(first, second)}.",
+            f"After a kill and a resume from step {step}, the run and an uninterrupted one end "
+            f"with {_describe_comparison(first, second)}.",
         )
 
     def scales(self) -> CheckOutcome:
-        """Compares a small ViT on all devices with one on a single device.
+        """Checks that a small ViT reaches the same loss on all devices as on one.
 
-        It has no batch norm, whose statistics would be each rank's own.
+        The model is a ViT because it has no batch norm, whose statistics would differ between
+        ranks.
         """
         context = self._context
         count = 2 if context.is_on_the_cpu else context.devices.count
         if count == 1:
-            return CheckOutcome("skipped", "There is only one device.")
+            return CheckOutcome(
+                "skipped", "This check needs several devices, and this machine has only one."
+            )
 
         def losses(devices: int) -> list[float]:
             flags = context.flags(
@@ -106,13 +125,15 @@ class RunChecks:
             return _eval_values(self._run(flags, variables, launcher), "validation/loss")
 
         method = "DDP" if context.target.name == "pytorch" else "SPMD"
-        (start, one), (_, several) = losses(1), losses(count)
-        # Against how far the loss has moved, or a run that did not train would agree too.
-        difference = abs(several - one) / abs(one - start)
+        (start_loss, single_loss), (_, parallel_loss) = losses(1), losses(count)
+        # The difference is relative to how far the loss has moved. Otherwise two runs that barely
+        # trained would agree too.
+        difference = abs(parallel_loss - single_loss) / abs(single_loss - start_loss)
         return CheckOutcome.of(
             difference <= _SCALING_TOLERANCE * (1 if context.is_on_the_cpu else 5),
-            f"In {_SCALING_STEPS} steps the loss went from {start:.5f} to {one:.5f} on one device, and "
-            f"to {several:.5f} on {count} under {method}.",
+            f"In {_SCALING_STEPS} steps the loss went from {start_loss:.5f} to {single_loss:.5f} "
+            f"on one device, and to {parallel_loss:.5f} on {count} devices under {method}. The "
+            "two should agree.",
         )
 
     def _common_flags(self, batch_size: int) -> dict[str, Any]:
@@ -123,6 +144,7 @@ class RunChecks:
         }
 
     def _deterministic_flags(self) -> dict[str, Any]:
+        """Returns the flags of the run that learns, repeats and resumes, with a new folder."""
         context = self._context
         flags = context.flags("imagenet_resnet", _TINY_CONFIG, {"learning_rate": 0.01})
         flags |= self._common_flags(8 * context.devices.per_process) | {"deterministic": True}
@@ -135,7 +157,11 @@ class RunChecks:
         launcher: Sequence[str] = (),
         kill_when: Callable[[], bool] = lambda: False,
     ) -> Path:
-        """Runs `algoperf run` in a new process, and returns the trial's folder."""
+        """Runs `algoperf run` in a new process, and returns the trial's folder.
+
+        The process is killed as soon as `kill_when` returns True. If it fails, a CallError quotes
+        its log.
+        """
         context = self._context
         context.release_devices()
         command = [sys.executable, *launcher, "-m", "algoperf", "run"]
@@ -154,17 +180,18 @@ class RunChecks:
                 errors = (
                     line for line in lines if re.search(r"^error: (?!Traceback)|Error: ", line)
                 )
-                telling = list(dict.fromkeys(errors))[:2] or lines[-3:]
-                raise CallError(f"The run ended with status {status}. {' '.join(telling)[:600]}")
+                excerpt = list(dict.fromkeys(errors))[:2] or lines[-3:]
+                raise CallError(f"The run ended with status {status}. {' '.join(excerpt)[:600]}")
         finally:
             worker.kill_with_children(process)
         return _trial_folder(flags)
 
 
 def _torchrun(ranks: int) -> list[str]:
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={uuid.uuid4()}"
+    """Returns the arguments for Python that start `ranks` processes on this machine."""
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={uuid.uuid4()}"
     local = "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
-    return ["-m", "torch.distributed.run", *meeting, *local]
+    return ["-m", "torch.distributed.run", *rendezvous, *local]
 
 
 def _trial_folder(flags: Mapping[str, Any]) -> Path:
@@ -179,6 +206,7 @@ def _summary(trial: Path) -> Summary:
 
 
 def _eval_values(trial: Path, column: str) -> list[float]:
+    """Returns one metric's value at each eval of the trial."""
     with (trial / "eval_measurements.csv").open(newline="") as file:
         return [float(row[column] or "nan") for row in csv.DictReader(file)]
 

@@ -1,4 +1,4 @@
-"""The frameworks that can be tested here, and the devices that each of them finds."""
+"""Finds the frameworks that can be tested here, and tests that each can run a kernel."""
 
 import importlib.util
 import os
@@ -14,12 +14,14 @@ from algoperf.distributed.group import ControlGroup
 from algoperf.records import accelerators, machine
 from algoperf.records.accelerators import Accelerators
 
-_KERNEL_TOLERANCE = 0.02  # A TPU multiplies in bfloat16.
+_KERNEL_TOLERANCE = 0.02  # This is loose, because a TPU multiplies in bfloat16.
 
 
 @dataclass(frozen=True)
 class DeviceTarget:
-    name: str  # pytorch, jax, or xla for PyTorch through torch_xla.
+    """Names one way to reach the devices: pytorch, jax, or xla for PyTorch through torch_xla."""
+
+    name: str
 
     @property
     def framework(self) -> str:
@@ -27,30 +29,37 @@ class DeviceTarget:
 
     @property
     def device(self) -> str:
-        """The value of --device."""
+        """Returns the value for --device."""
         return "xla" if self.name == "xla" else "auto"
 
     @property
     def versions(self) -> str:
-        packages = [*backends.FRAMEWORKS[self.framework], *["torch_xla"] * (self.name == "xla")]
+        """Returns the names and versions of the framework's packages, as text."""
+        packages = list(backends.FRAMEWORKS[self.framework])
+        if self.name == "xla":
+            packages.append("torch_xla")
         return ", ".join(f"{package} {machine.version_of(package)}" for package in packages)
 
-    def could_use(self, present: Accelerators) -> bool:
-        is_tpu = present.driver is None
+    def could_use(self, accelerator: Accelerators) -> bool:
+        """Returns whether this target is meant for the accelerator. JAX can use both kinds."""
+        is_tpu = accelerator.driver is None
         return self.name == "jax" or is_tpu == (self.name == "xla")
 
     def variables(self) -> dict[str, str]:
-        """Returns what a process that runs it needs in its environment."""
+        """Returns the environment variables that a process needs to run this target."""
         variables = {"TF_CPP_MIN_LOG_LEVEL": "2"}
-        if self.name == "jax" and (chosen := os.environ.get("JAX_PLATFORMS", "")):
-            # The CPU gives the outputs that the device's are compared with.
-            variables["JAX_PLATFORMS"] = chosen if "cpu" in chosen else f"{chosen},cpu"
+        if self.name == "jax" and (platforms := os.environ.get("JAX_PLATFORMS", "")):
+            # The checks also need the CPU, to compare the device's outputs with its own.
+            variables["JAX_PLATFORMS"] = platforms if "cpu" in platforms else f"{platforms},cpu"
         if self.name == "xla" and "PJRT_DEVICE" not in os.environ:
-            present = accelerators.find()
-            variables["PJRT_DEVICE"] = "TPU" if present and self.could_use(present) else "CPU"
+            accelerator = accelerators.find()
+            variables["PJRT_DEVICE"] = (
+                "TPU" if accelerator and self.could_use(accelerator) else "CPU"
+            )
         return variables
 
     def instruments(self) -> ModuleType:
+        """Returns this package's `jax.py` or `pytorch.py`, which offer the same operations."""
         if self.framework == "jax":
             from algoperf.diagnose.selftest import jax
 
@@ -62,28 +71,32 @@ class DeviceTarget:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
+    """Describes the devices that a framework has found on this machine."""
+
     platform: str
     kind: str
     count: int
-    per_process: int  # By one process.
-    memory_gib: float | None  # Of each, if it is not the host's.
-    compute_capability: int | None  # The major version, for an NVIDIA GPU.
+    per_process: int  # One process drives this many of them.
+    memory_gib: float | None  # This is for each device, and None for a CPU.
+    compute_capability: int | None  # This is the major version, for an NVIDIA GPU.
 
     def __str__(self) -> str:
         return f"{self.count} x {self.kind}"
 
 
 def installed() -> list[DeviceTarget]:
+    """Returns the targets whose packages are installed."""
     names = [name for name in backends.FRAMEWORKS if not backends.missing_packages(name)]
-    return [
-        DeviceTarget(name) for name in names + ["xla"] * bool(importlib.util.find_spec("torch_xla"))
-    ]
+    if importlib.util.find_spec("torch_xla"):
+        names.append("xla")
+    return [DeviceTarget(name) for name in names]
 
 
 def launch_kernels(target: DeviceTarget) -> DeviceInfo:
-    """Runs a matrix product and a convolution on each device, and compares them with NumPy's.
+    """Runs a matrix product and a convolution on each device, and describes the devices.
 
-    A build for another generation of GPU starts, and lists its devices, and fails only here.
+    Raises a CallError if a result differs from NumPy's. Listing the devices would not be enough: a
+    framework that was built for another generation of GPU fails only when it runs a kernel.
     """
     backend = backends.start(target.framework, BackendOptions(device=target.device), ControlGroup())
     generator = np.random.default_rng(0)
@@ -97,7 +110,10 @@ def launch_kernels(target: DeviceTarget) -> DeviceInfo:
     results = instruments.product_and_convolution(backend, matrix, images_BCHW, kernel_OCHW)
     for number, pair in enumerate(results):
         if not (error := max(map(relative_error, pair, expected))) <= _KERNEL_TOLERANCE:
-            raise CallError(f"On device {number}, a result is off by {error:.0%}.")
+            raise CallError(
+                f"On device {number}, a matrix product or a convolution differs from NumPy's by "
+                f"{error:.0%}."
+            )
     return DeviceInfo(
         platform=backend.platform,
         kind=backend.device_kind,
@@ -109,6 +125,6 @@ def launch_kernels(target: DeviceTarget) -> DeviceInfo:
 
 
 def relative_error(measured: np.ndarray, expected: np.ndarray) -> float:
-    """Returns the norm of the difference over that of `expected`, or infinity if either has NaN."""
+    """Returns `|measured - expected| / |expected|` in the L2 norm, or infinity if that is NaN."""
     difference = np.linalg.norm(measured.astype(np.float64) - expected) / np.linalg.norm(expected)
     return float(difference) if np.isfinite(difference) else np.inf

@@ -1,4 +1,4 @@
-"""Compiles a JAX function for GPUs that are only described."""
+"""Compiles a JAX function for GPUs that this machine does not have, from a description of them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,15 +12,16 @@ from jax.sharding import Mesh, NamedSharding
 from algoperf.diagnose.estimate.gpu_compiler import CHIPS
 from algoperf.rules.hardware import Devices
 
-# As in a run, but that timing the candidates for a kernel needs a GPU.
+# These are a run's options, except that autotuning is off, because it times kernels on a real GPU.
 _OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 @functools.cache
 def _mesh(devices: Devices) -> Mesh:
+    """Returns a mesh of GPUs that XLA can compile for, but cannot run anything on."""
     assert devices.compute_capability is not None
     cores, shared_kib, block_kib, cache_mib, bandwidth = CHIPS[devices.compute_capability]
-    figures = {
+    properties = {
         "core_count": cores,
         "fpus_per_core": 64,
         "clock_rate_ghz": 1.41,
@@ -40,7 +41,7 @@ def _mesh(devices: Devices) -> Mesh:
         "device_memory_size": int(devices.memory_gib * 2**30),
         "cuda_compute_capability": f"{{ major: {devices.compute_capability} }}",
     }
-    chip = " ".join(f"{name}: {value}" for name, value in figures.items())
+    chip = " ".join(f"{name}: {value}" for name, value in properties.items())
     target = (
         f'platform_name: "CUDA" device_description_str: "{devices.model}" '
         f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {chip} }}"
@@ -54,7 +55,11 @@ def _mesh(devices: Devices) -> Mesh:
 def compile_for(
     devices: Devices, function: Callable[..., Any], arrays: Sequence[Any], donated: Sequence[int]
 ) -> jax.stages.Compiled:
-    """Compiles a function whose shardings name as many CPU devices as there are to be GPUs."""
+    """Compiles a function for the GPUs.
+
+    `arrays` must be sharded over as many CPU devices as there are GPUs. `donated` has the positions
+    of the arrays whose memory the function may reuse.
+    """
     exported = jax.export.export(jax.jit(function), platforms=["cuda"])(*arrays)
     on_gpus = [a.update(sharding=NamedSharding(_mesh(devices), a.sharding.spec)) for a in arrays]
     jitted = jax.jit(exported.call, donate_argnums=donated, keep_unused=True)

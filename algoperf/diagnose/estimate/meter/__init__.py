@@ -1,1 +1,1 @@
-"""Counts what fake tensors would take of a device, and answers reads of their values."""
+"""Counts the memory that fake tensors would take on a device, and makes up their values."""

@@ -1,1 +1,1 @@
-"""A traced function, and what can be read off it without compiling it."""
+"""Analyses a traced JAX function without compiling it."""

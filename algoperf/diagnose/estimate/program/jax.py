@@ -1,4 +1,4 @@
-"""A JAX function as a jaxpr: its donations, its FLOPs and the arrays between its calls."""
+"""Traces a JAX function to a jaxpr, and reads its donations, FLOPs and live arrays from that."""
 
 import itertools
 import math
@@ -12,7 +12,11 @@ from jax.extend import core
 
 @dataclass(frozen=True)
 class Program:
-    """A traced function of flat arrays, and the tree of shapes and Python values that it gave."""
+    """Holds a function that was traced to a jaxpr.
+
+    `arrays` is the flat list of its array arguments. `result` is the tree that it returned, with
+    each array replaced by its shape and type.
+    """
 
     jaxpr: core.ClosedJaxpr
     arrays: list[jax.ShapeDtypeStruct]
@@ -20,7 +24,7 @@ class Program:
 
     @classmethod
     def of(cls, function: Callable[..., Any], *trees: Any) -> "Program":
-        """Traces a function whose arguments and result may also hold functions and numbers."""
+        """Traces `function(*trees)`. Its arguments and result need not hold only arrays."""
         results = []
 
         def on_arrays(*arrays: Any) -> list[Any]:
@@ -31,8 +35,8 @@ class Program:
         return cls(jaxpr, arrays_in(trees), shapes_of(results[0]))
 
     def donated(self) -> list[int]:
-        """Returns the positions of the arrays whose memory the function gives up to a `jit`."""
-        given_up = {
+        """Returns the positions of the arguments that the function donates to a jitted call."""
+        donated_ids = {
             id(variable)
             for equation in self.jaxpr.eqns
             for variable, is_donated in zip(
@@ -40,22 +44,27 @@ class Program:
             )
             if is_donated
         }
-        return [n for n, variable in enumerate(self.jaxpr.jaxpr.invars) if id(variable) in given_up]
+        return [
+            n for n, variable in enumerate(self.jaxpr.jaxpr.invars) if id(variable) in donated_ids
+        ]
 
     def peak_between_calls(self, size: Callable[[Any], int]) -> int:
-        """Returns the most that the arrays take which pass from one `jit` or operation to another.
+        """Returns the peak bytes of the arrays that pass between top-level operations and `jit`s.
 
-        Those cannot be fused away, and an argument lives to the end unless it is donated.
+        In a step that is not jitted as a whole, XLA cannot fuse those arrays away. An argument
+        lives to the end unless it is donated. `size` gives an array's bytes on one device.
         """
         jaxpr, donated = self.jaxpr.jaxpr, self.donated()
         last_use = {id(v): n for n, equation in enumerate(jaxpr.eqns) for v in equation.invars}
-        kept = [v for n, v in enumerate(jaxpr.invars) if n not in donated] + list(jaxpr.outvars)
-        last_use |= {id(v): len(jaxpr.eqns) for v in kept}
+        never_freed = [v for n, v in enumerate(jaxpr.invars) if n not in donated] + list(
+            jaxpr.outvars
+        )
+        last_use |= {id(v): len(jaxpr.eqns) for v in never_freed}
         live = {id(v): size(v.aval) for v in jaxpr.invars}
         peak = 0
         for n, equation in enumerate(jaxpr.eqns):
-            flags = equation.params.get("donated_invars", ())
-            for variable in itertools.compress(equation.invars, flags):
+            is_donated = equation.params.get("donated_invars", ())
+            for variable in itertools.compress(equation.invars, is_donated):
                 live.pop(id(variable), None)
             live |= {id(v): size(v.aval) for v in equation.outvars}
             peak = max(peak, sum(live.values()))
@@ -78,11 +87,14 @@ def arrays_in(tree: Any) -> list[Any]:
 
 
 def _with_arrays(tree: Any, arrays: Any) -> Any:
+    """Returns the tree with its arrays replaced, in order, by `arrays`."""
     remaining = iter(arrays)
     return jax.tree.map(lambda leaf: next(remaining) if is_array(leaf) else leaf, tree)
 
 
 def shapes_of(tree: Any) -> Any:
+    """Returns the tree with each array replaced by its shape and type."""
+
     def shape_of(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=array.weak_type)
 
@@ -90,7 +102,10 @@ def shapes_of(tree: Any) -> Any:
 
 
 def _flops(jaxpr: core.Jaxpr) -> int:
-    """Counts the products and convolutions. XLA's own count takes a loop's body only once."""
+    """Counts the FLOPs of the matrix products and convolutions.
+
+    XLA's own count will not do, because it includes the body of a loop only once.
+    """
     total = 0
     for equation in jaxpr.eqns:
         name, options = equation.primitive.name, equation.params
@@ -101,8 +116,10 @@ def _flops(jaxpr: core.Jaxpr) -> int:
         elif name == "conv_general_dilated":
             outputs = shapes[1][options["dimension_numbers"].rhs_spec[0]]
             # A dilated input is mostly zeros, which are not multiplied.
-            each = math.prod(shapes[1]) // outputs / math.prod(options["lhs_dilation"])
-            total += int(2 * math.prod(shapes[-1]) * each)
+            products_per_output = (
+                math.prod(shapes[1]) // outputs / math.prod(options["lhs_dilation"])
+            )
+            total += int(2 * math.prod(shapes[-1]) * products_per_output)
         repeats = options["mesh"].size if name == "shard_map" else options.get("length", 1)
         inner = [_flops(body) for body in core.jaxprs_in_params(options)]
         total += repeats * max(inner, default=0)

@@ -1,1 +1,1 @@
-"""What takes the place of a GPU's kernels, and of the other ranks, while a step is traced."""
+"""Provides stand-ins for a GPU's kernels and for the other ranks, while a step is traced."""

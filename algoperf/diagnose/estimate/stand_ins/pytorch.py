@@ -1,8 +1,10 @@
-"""Makes PyTorch on fake tensors allocate as one rank on a CUDA device would.
+"""Makes PyTorch allocate fake tensors as one rank on a CUDA device would.
 
-The fake tensors are on the CPU, since autograd on fake CUDA tensors needs a CUDA driver or a
-compiled extension. Where a CPU has other kernels than CUDA, these stand-ins take their place.
-B batch, T frames, N heads, L queries, M keys, H hidden width.
+The fake tensors are on the CPU, because autograd on fake CUDA tensors needs a CUDA driver or a
+compiled extension. Where the CPU's kernels allocate differently from CUDA's, the stand-ins in this
+file replace them. They keep similar memory, but do not compute the same values.
+
+Shapes: B batch, T frames, D features, V vocabulary, L length of the labels.
 """
 
 import functools
@@ -22,15 +24,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from algoperf.distributed.env import Launch
 from algoperf.distributed.group import ControlGroup
 
-# What a read of a fake tensor should give, by its storage, where that is known.
+# This maps a fake tensor's storage to the value that reading it should give, where one is known.
 LIKELY_VALUES = WeakIdKeyDictionary()
 
 _CUDA_CALLS = "synchronize", "current_device", "set_device", "empty_cache", "memory_allocated"
-_LARGE_NUMEL = 1 << 20  # Elements. A smaller tensor that goes to the host is there to be logged.
+# A tensor with at most this many elements is assumed to go to the host only to be logged.
+_LARGE_NUMEL = 1 << 20
 
 
 class FirstRank(ControlGroup):
-    """Rank 0 of ranks that are not there, and that would all say what it says."""
+    """Acts as rank 0 of a group whose other ranks do not exist, and always agree with it."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -38,7 +41,8 @@ class FirstRank(ControlGroup):
             self.size, self.launch = size, Launch(launcher="variables", size=size, local_size=size)
             self.launch.export()
         if size > 1 and not dist.is_initialized():
-            import torch.distributed._tools.fake_collectives  # Each registers what it names.
+            # Importing these registers the fake collectives and the fake process group.
+            import torch.distributed._tools.fake_collectives
             import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
             dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
@@ -48,7 +52,10 @@ class FirstRank(ControlGroup):
 
 
 class Replica(nn.parallel.DistributedDataParallel):
-    """Has DDP's buckets and its face, but not its reducer, which needs real tensors."""
+    """Stands in for DDP, with its interface and buckets but not its reducer.
+
+    The reducer needs real tensors.
+    """
 
     has_comm_hook = False
     __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__  # For deepcopy.
@@ -71,7 +78,7 @@ class Replica(nn.parallel.DistributedDataParallel):
 
 
 class RedirectCudaToCpu(TorchFunctionMode):
-    """Lets a submission that names the device "cuda" reach the fake tensors."""
+    """Replaces the device "cuda" by the CPU, where the fake tensors are, in all torch calls."""
 
     def __init__(self, add_caveat: Callable[[str], None]) -> None:
         self._add_caveat = add_caveat
@@ -82,16 +89,19 @@ class RedirectCudaToCpu(TorchFunctionMode):
             return args[0]
         if func is Tensor.cpu and args[0].numel() > _LARGE_NUMEL:
             self._add_caveat(
-                "What the submission moves to the host is counted as if on the device."
+                "Tensors that the submission moves to the host are counted as if they stayed on "
+                "the device."
             )
         if "device" in kwargs:
             kwargs["device"] = _cpu_for_cuda(kwargs["device"])
-        if func in (Tensor.to, torch._C._nn._parse_to) and len(args) > (at := func is Tensor.to):
-            args = (*args[:at], _cpu_for_cuda(args[at]), *args[at + 1 :])
+        index = 1 if func is Tensor.to else 0  # This is where the device is among the arguments.
+        if func in (Tensor.to, torch._C._nn._parse_to) and len(args) > index:
+            args = (*args[:index], _cpu_for_cuda(args[index]), *args[index + 1 :])
         return func(*args, **kwargs)
 
 
 def _cpu_for_cuda(device: Any) -> Any:
+    """Returns "cpu" if the argument names a CUDA device, and otherwise the argument itself."""
     is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
     return "cpu" if is_named or type(device) is int else device
 
@@ -105,9 +115,11 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """Calls the memory-efficient kernel, which CUDA picks for float32."""
-    if torch.is_autocast_enabled(kind := query.device.type):
-        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
+    """Replaces attention with the memory-efficient kernel, which CUDA picks for float32."""
+    if torch.is_autocast_enabled(device_type := query.device.type):
+        query, key, value = (
+            x.to(torch.get_autocast_dtype(device_type)) for x in (query, key, value)
+        )
     if attn_mask is not None:
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
     kernel = torch.ops.aten._scaled_dot_product_efficient_attention
@@ -115,18 +127,18 @@ def _attention(
 
 
 def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Keeps a mask of bytes, as CUDA does. A CPU keeps one of floats."""
+    """Replaces dropout with one that keeps a mask of bytes, as CUDA does, and not of floats."""
     return torch.native_dropout(x, p, True)[0] if training and p else x
 
 
 def _ctc_loss(log_p_TBV: Tensor, ids_BL: Tensor, *_: Any, **__: Any) -> Tensor:
-    """Keeps a table of the forward algorithm's size, and returns a loss for each example."""
+    """Replaces the CTC loss with one that keeps a table as large as the forward algorithm's."""
     states = ids_BL.new_zeros(len(log_p_TBV), len(ids_BL), 2 * ids_BL.shape[1] + 1)
     return log_p_TBV.gather(2, states[..., :1].expand_as(states)).exp().sum((0, 2))
 
 
 def _pack(x: Tensor, lengths_B: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """Packs sequences as if each had the full length."""
+    """Replaces `pack_padded_sequence`, and assumes that every sequence has the full length."""
     x_TBD = x.transpose(0, 1) if batch_first else x
     batch_sizes_T = lengths_B.new_empty(len(x_TBD))
     LIKELY_VALUES[batch_sizes_T.untyped_storage()] = x_TBD.shape[1]
@@ -134,20 +146,26 @@ def _pack(x: Tensor, lengths_B: Tensor, batch_first: bool) -> tuple[Tensor, Tens
 
 
 def _unpack(rows: Tensor, batch_sizes_T: Tensor, batch_first: bool, *_: Any) -> tuple[Tensor, ...]:
+    """Replaces `pad_packed_sequence`, as the inverse of `_pack`."""
     x_TBD = rows.unflatten(0, (len(batch_sizes_T), -1)).clone()
     return x_TBD.transpose(0, 1) if batch_first else x_TBD, batch_sizes_T.new_empty(x_TBD.shape[1])
 
 
 def _lstm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Has the products of cuDNN's LSTM, and keeps as much: the gates and two states a frame."""
+    """Replaces cuDNN's LSTM with the same matrix products and as many saved activations.
+
+    Those are the gates and two states for each frame.
+    """
     is_packed = isinstance(arguments[0], Tensor)
     (hidden, cell), weights, _, layers, _, _, is_bidirectional = arguments[is_packed:][:7]
     directions, width = 1 + is_bidirectional, cell.shape[-1]
-    each = len(weights) // layers // directions
+    weights_per_cell = len(weights) // layers // directions
     for layer in range(layers):
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
-            input_kernel, hidden_kernel, *biases = weights[number * each : (number + 1) * each]
+            input_kernel, hidden_kernel, *biases = weights[
+                number * weights_per_cell : (number + 1) * weights_per_cell
+            ]
             gates = F.linear(x, input_kernel, *biases[:1])
             gates = gates + F.linear(gates[..., :width].tanh(), hidden_kernel, *biases[1:2])
             outputs.append(gates.sigmoid().unflatten(-1, (4, width)).sum(-2).tanh())
@@ -156,16 +174,18 @@ def _lstm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _cpu_and_cuda(supports_xla: bool = True) -> list[str]:
+    """Replaces torch.optim's lists of supported devices, so that the CPU takes CUDA's paths."""
     return ["cpu", "cuda"]
 
 
-def _gather_object(objects: list[Any], own: Any, group: Any = None) -> None:
-    objects[:] = [own] * len(objects)
+def _gather_object(objects: list[Any], value: Any, group: Any = None) -> None:
+    """Replaces `all_gather_object`, as if every rank had sent the same value."""
+    objects[:] = [value] * len(objects)
 
 
 @functools.cache
 def install() -> None:
-    """Puts the stand-ins in place, for the rest of this process."""
+    """Patches the stand-ins into torch, for the rest of this process."""
     torch.compiler.set_stance("force_eager")
     vars(F).update(scaled_dot_product_attention=_attention, dropout=_dropout, ctc_loss=_ctc_loss)
     vars(torch._VF).update(_pack_padded_sequence=_pack, _pad_packed_sequence=_unpack, lstm=_lstm)
@@ -173,8 +193,10 @@ def install() -> None:
     vars(torch.cuda).update(dict.fromkeys(_CUDA_CALLS, lambda *_, **__: 0))
     start_autocast = torch.autocast.__init__
 
-    def autocast_on_the_cpu(self: Any, device_type: str, *more: Any, **keywords: Any) -> None:
-        start_autocast(self, "cpu" if device_type == "cuda" else device_type, *more, **keywords)
+    def autocast_on_the_cpu(self: Any, device_type: str, *arguments: Any, **keywords: Any) -> None:
+        start_autocast(
+            self, "cpu" if device_type == "cuda" else device_type, *arguments, **keywords
+        )
 
     torch.autocast.__init__ = autocast_on_the_cpu  # type: ignore[method-assign]
     for name, module in list(sys.modules.items()):
