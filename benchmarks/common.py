@@ -1,56 +1,31 @@
-"""Compares two sides fairly on a noisy machine, and starts the harness."""
+"""Finds the real sample data, and sets up runs of the harness on a synthetic MNIST."""
 
 import gzip
 import os
 import struct
 import sys
-import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = Path(os.environ.get("ALGOPERF_TEST_DATA", ROOT.parent / "shared" / "data"))
 
-
-def low(samples: Sequence[float]) -> float:
-    """The 10th percentile. Other jobs on the machine only ever add time."""
-    return float(np.percentile(samples, 10))
+# The flags of a run that only takes steps: it has no evals, and a budget that will not end it.
+STEPS_ONLY = ("--skip_evals", '--workload_config={"max_allowed_runtime_sec": 3600}')
 
 
-def interleaved(
-    sides: Sequence[Callable[[], object]],
-    rounds: int,
-    clock: Callable[[], float] = time.perf_counter,
-) -> list[float]:
-    """The low time of each side in seconds, after a round of warm-up."""
-    samples: list[list[float]] = [[] for _ in sides]
-    for _ in range(rounds + 1):
-        for side, times in zip(sides, samples, strict=True):
-            start = clock()
-            side()
-            times.append(clock() - start)
-    return [low(times[1:]) for times in samples]
-
-
-def compare(title: str, ours: float, peer: float, unit: str, limit: float) -> bool:
-    return _report(title, ours, peer, unit, f"limit {limit}", ours <= limit * peer)
-
-
-def at_least(title: str, ours: float, peer: float, unit: str, limit: float) -> bool:
-    """Like `compare`, where more is better."""
-    return _report(title, ours, peer, unit, f"at least {limit}", ours >= limit * peer)
-
-
-def _report(title: str, ours: float, peer: float, unit: str, limit: str, met: bool) -> bool:
-    verdict = f"{ours / peer:.3g} x ({limit}) {'ok' if met else 'MISSED'}"
-    print(f"{title:52}{ours:9.2f} against {peer:8.2f} {unit:4}{verdict}", flush=True)
-    return met
+def exit_without_data(path: Path) -> NoReturn:
+    """Ends the benchmark with an error, because the real data that it needs is absent."""
+    sys.exit(
+        f"Nothing was measured, because {path} is missing or empty. Set ALGOPERF_TEST_DATA to the "
+        "folder of real sample data that docs/development.md describes."
+    )
 
 
 def write_mnist(folder: Path) -> None:
-    """Files of MNIST's size and format, which like it are about four fifths zeros."""
+    """Writes random files of MNIST's size and format. As in MNIST, four pixels in five are 0."""
     generator = np.random.default_rng(0)
     for prefix, count in (("train", 60_000), ("t10k", 10_000)):
         images = np.zeros((count, 28, 28), np.uint8)
@@ -63,7 +38,10 @@ def write_mnist(folder: Path) -> None:
 
 
 def harness_command(framework: str, folder: Path, update_params: str, *flags: str) -> list[str]:
-    """Runs AdamW on the MNIST in `folder`, with this expression as its `update_params`."""
+    """Writes an AdamW submission, and returns the command that runs it on the MNIST in `folder`.
+
+    `update_params` is the Python expression that becomes the submission's function of that name.
+    """
     (folder / "submission.py").write_text(
         f"from benchmarks.mnist import probes\nfrom benchmarks.mnist.adamw_{framework} import *\n"
         f"update_params = {update_params}\n"

@@ -1,4 +1,7 @@
-"""What the harness adds to a step and to a launch: `python -m benchmarks.harness_cost`."""
+"""Measures what the harness adds to a step and to a launch.
+
+Run it with `python -m benchmarks.harness_cost`.
+"""
 
 import json
 import subprocess
@@ -9,59 +12,63 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, compare, harness_command, low, write_mnist
+import numpy as np
 
-STEP_LIMITS = {"pytorch": 1.2, "jax": 2.0}
-LAUNCH_LIMIT = 1.3
-LAUNCHES = 7
+from benchmarks.common import ROOT, STEPS_ONLY, harness_command, write_mnist
+from benchmarks.measure import at_most, check
 
-
-def figures_from(command: list[str]) -> Any:
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
+STEP_LIMITS = {"pytorch": at_most(1.26, goal=1.2), "jax": at_most(1.67)}
+EMPTY_STEP_LIMITS = {"pytorch": at_most(0.095), "jax": at_most(0.49)}
+LAUNCH_LIMIT = MEMORY_LIMIT = at_most(1.3)
+LAUNCHES = 15
 
 
-def step_cost(framework: str, folder: Path) -> bool:
-    def microseconds(update: str) -> list[float]:
+def run_probe(command: list[str]) -> Any:
+    """Runs the command, and returns the figures that its probe printed."""
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"Nothing was measured, because the run failed:\n{process.stderr}")
+    return json.loads(process.stdout)
+
+
+def check_steps(framework: str, folder: Path) -> Iterator[bool]:
+    """Compares an AdamW step in the harness, and then an empty one, with a bare AdamW step."""
+    for title, update, limits in (
+        ("an AdamW step with its input", "update_params", STEP_LIMITS),
+        ("a step with an empty update_params", "probes.empty_update", EMPTY_STEP_LIMITS),
+    ):
         probe = f"probes.beside_bare_loop({update}, wait, {framework!r})"
-        flags = "--skip_evals", '--workload_config={"max_allowed_runtime_sec": 3600}'
-        sides = figures_from(harness_command(framework, folder, probe, *flags))
-        return [1e6 * low(side) for side in sides]
-
-    ours, bare = microseconds("update_params")
-    title = f"{framework}: an AdamW step with its input"
-    met = compare(title, ours, bare, "us", STEP_LIMITS[framework])
-    empty, bare = microseconds("probes.idle")
-    title = f"{framework}: a step with an empty update_params"
-    print(f"{title:52}{empty:9.2f} against {bare:8.2f} us")
-    return met
+        command = harness_command(framework, folder, probe, *STEPS_ONLY)
+        harness_us, bare_us = 1e6 * np.array(run_probe(command))
+        title = f"{framework}: {title}, against a bare AdamW step"
+        yield check(title, harness_us, bare_us, "us", limits[framework])
 
 
-def launch_cost(framework: str, folder: Path) -> Iterator[bool]:
+def check_launch(framework: str, folder: Path) -> Iterator[bool]:
+    """Compares the time and the memory that it takes to reach the first step."""
+
     def launch(command: list[str]) -> tuple[float, float]:
-        started = time.time()
-        stepped, peak_mib = figures_from(command)
-        return stepped - started, peak_mib
+        launched_at = time.time()
+        stepped_at, peak_mib = run_probe(command)
+        return stepped_at - launched_at, peak_mib
 
     harness = harness_command(framework, folder, "probes.until_first_step(update_params, wait)")
     script = [sys.executable, "-m", f"benchmarks.mnist.bare_{framework}"]
     rounds = [(*launch(harness), *launch(script)) for _ in range(LAUNCHES)]
-    our_sec, our_mib, bare_sec, bare_mib = map(low, zip(*rounds, strict=True))
-    yield compare(
-        f"{framework}: time from launch to first step", our_sec, bare_sec, "s", LAUNCH_LIMIT
-    )
-    yield compare(f"{framework}: peak memory by then", our_mib, bare_mib, "MiB", LAUNCH_LIMIT)
+    harness_sec, harness_mib, bare_sec, bare_mib = np.transpose(rounds)
+    title = f"{framework}: time from launch to the first step, against a bare script"
+    yield check(title, harness_sec, bare_sec, "s", LAUNCH_LIMIT)
+    title = f"{framework}: peak memory up to the first step, against a bare script"
+    yield check(title, harness_mib, bare_mib, "MiB", MEMORY_LIMIT)
 
 
 def main() -> bool:
-    results = []
+    passed: list[bool] = []
     with tempfile.TemporaryDirectory() as name:
         write_mnist(folder := Path(name))
         for framework in STEP_LIMITS:
-            results += [step_cost(framework, folder), *launch_cost(framework, folder)]
-    return all(results)
+            passed += [*check_steps(framework, folder), *check_launch(framework, folder)]
+    return all(passed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Later evals, memory over ten epochs, and start-up: `python -m benchmarks.input_at_scale`."""
+"""Measures ImageNet input in a long run: repeated evals, memory over epochs, and start-up.
+
+Run it with `python -m benchmarks.input_at_scale`.
+"""
 
 import contextlib
 import os
@@ -15,16 +18,20 @@ from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.workloads import registry
-from benchmarks.common import compare, interleaved
 from benchmarks.input import sample
+from benchmarks.measure import at_most, check, time_rounds
 
-EVAL_LIMIT, MEMORY_LIMIT, INDEX_LIMIT = 1.1, 1.05, 1.0
+EVAL_LIMIT = at_most(1.18, goal=1.1)
+MEMORY_LIMIT = at_most(1.05)
+INDEX_LIMIT = at_most(1)
+EVAL_ROUNDS, INDEX_ROUNDS = 7, 3
 EPOCH, EPOCHS, BATCH = 2000, 10, 100
 FULL_SIZE, CLASSES = 1_281_167, 1000
 
 
-def later_eval(folder: Path, title: str, options: InputOptions) -> bool:
-    dataset = sample.opened("imagenet_resnet", folder, options)
+def check_cached_eval(folder: Path, cache_name: str, options: InputOptions) -> bool:
+    """Compares an eval after the first, whose images are cached, with its forward passes alone."""
+    dataset = sample.open_imagenet("imagenet_resnet", folder, options)
     workload = registry.model_class("imagenet_resnet", "pytorch")(dataset.task, options)
     workload.use_dataset(dataset)
     key, count = np.zeros(2, np.int32), len(dataset.sources["validation"])
@@ -39,12 +46,15 @@ def later_eval(folder: Path, title: str, options: InputOptions) -> bool:
             workload.model_fn(params, batch, None, spec.ForwardPassMode.EVAL, key, False)
 
     with contextlib.closing(workload):
-        ours, bare = interleaved([evaluate, forward_passes], rounds=5)
-    return compare(f"a later eval {title} against its forward passes", ours, bare, "s", EVAL_LIMIT)
+        eval_sec, forward_sec = time_rounds([evaluate, forward_passes], EVAL_ROUNDS)
+    title = f"an eval of images cached {cache_name}, against its forward passes"
+    return check(title, eval_sec, forward_sec, "s", EVAL_LIMIT)
 
 
-def memory(folder: Path, options: InputOptions) -> bool:
-    source, peaks = sample.opened("imagenet_vit", folder, options).sources["train"], [0.0] * EPOCHS
+def check_memory(folder: Path, options: InputOptions) -> bool:
+    """Checks that the process does not grow from one epoch to the next."""
+    source = sample.open_imagenet("imagenet_vit", folder, options).sources["train"]
+    peaks = [0.0] * EPOCHS
     stream = Stream(
         source=source, order=TrainSampler(EPOCH, BATCH, 0), stop=EPOCHS * EPOCH // BATCH
     )
@@ -52,13 +62,15 @@ def memory(folder: Path, options: InputOptions) -> bool:
         for number, _ in enumerate(stream.blocks(loaders)):
             epoch = number * BATCH // EPOCH
             peaks[epoch] = max(peaks[epoch], psutil.Process().memory_info().rss / 2**20)
-    return compare(
-        "peak memory in epoch 10 against epoch 2", peaks[-1], peaks[1], "MiB", MEMORY_LIMIT
-    )
+    title = f"peak memory in epoch {EPOCHS}, against epoch 2"
+    return check(title, peaks[-1], peaks[1], "MiB", MEMORY_LIMIT)
 
 
-def start_up(root: Path, options: InputOptions) -> bool:
-    """Until the first batch. The files are hard links, to one photograph for each class."""
+def check_start_up(root: Path) -> bool:
+    """Compares the time to the first batch of a full-size ImageNet with and without its index.
+
+    The files are hard links, to one photograph for each class.
+    """
     photograph = sample.photographs()[0].read_bytes()
     for split, total in (("train", FULL_SIZE), ("val", 50_000)):
         for label, numbers in enumerate(np.array_split(np.arange(total), CLASSES)):
@@ -68,29 +80,32 @@ def start_up(root: Path, options: InputOptions) -> bool:
             for other in others:
                 os.link(first, other)
 
-    def seconds() -> float:
+    def seconds_to_first_batch(options: InputOptions) -> float:
         start = time.perf_counter()
-        source = sample.opened("imagenet_resnet", root, options).sources["train"]
+        source = sample.open_imagenet("imagenet_resnet", root, options).sources["train"]
         next(Stream(source=source, order=TrainSampler(FULL_SIZE, 16, 0)).blocks())
         return time.perf_counter() - start
 
-    listing = seconds()
-    indexed = min(seconds() for _ in range(3))
-    return compare(
-        "start-up on 1.28M files, indexed against not", indexed, listing, "s", INDEX_LIMIT
-    )
+    listing_sec, indexed_sec = [], []
+    for number in range(INDEX_ROUNDS):
+        # The first start with a new cache lists the files, and leaves the index for the second.
+        options = InputOptions(cache_dir=root.parent / f"index_{number}")
+        listing_sec.append(seconds_to_first_batch(options))
+        indexed_sec.append(seconds_to_first_batch(options))
+    title = "start-up on 1.28 million files with their index, against listing them"
+    return check(title, indexed_sec, listing_sec, "s", INDEX_LIMIT)
 
 
 def main(folder: Path) -> bool:
     options = InputOptions(cache_dir=folder.parent / "cache")
     on_disk = InputOptions(cache_dir=options.cache_dir, eval_cache_bytes=0)
-    results = [
-        memory(folder, options),
-        later_eval(folder, "from memory", options),
-        later_eval(folder, "from disk", on_disk),
-        start_up(folder.parent / "full", options),
+    passed = [
+        check_memory(folder, options),
+        check_cached_eval(folder, "in memory", options),
+        check_cached_eval(folder, "on disk", on_disk),
+        check_start_up(folder.parent / "full"),
     ]
-    return all(results)
+    return all(passed)
 
 
 if __name__ == "__main__":

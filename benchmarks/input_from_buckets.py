@@ -1,34 +1,38 @@
-"""A bucket with 50 ms of latency against the disk: `python -m benchmarks.input_from_buckets`."""
+"""Compares ImageNet input from a bucket that has 50 ms of latency with input from the disk.
+
+Run it with `python -m benchmarks.input_from_buckets`. The bucket is a server on this machine.
+"""
 
 import os
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.prepare.imagenet_pack import pack
 from algoperf.diagnose.input_speed import measure
-from benchmarks.common import ROOT, at_least
+from benchmarks.common import ROOT
 from benchmarks.input import sample
+from benchmarks.measure import at_least, check
 
-# Several times what is read ahead, so that the images measured are really downloaded.
+# There are several times more images than are read ahead, so those timed are really downloaded.
 IMAGES, SHARDS = 12_800, 256
 LATENCY_SEC, BATCH, SECONDS, ROUNDS = 0.05, 128, 8, 5
-LIMITS = {"shards": 0.9, "folders": 0.7}
+LIMITS = {"shards": at_least(0.9), "folders": at_least(0.7)}
 
 
-def rate(place: Path | str, cache: Path) -> float:
+def images_per_sec(place: Path | str, cache: Path) -> float:
     options = InputOptions(cache_dir=cache, disk_cache_bytes=0)
-    return measure(
-        sample.opened("imagenet_resnet", place, options), options, BATCH, SECONDS
-    ).images_per_sec
+    dataset = sample.open_imagenet("imagenet_resnet", place, options)
+    return measure(dataset, options, BATCH, SECONDS).images_per_sec
 
 
 def main(root: Path) -> bool:
     pack(DataOptions(data_dir=root / "folders"), root / "shards", SHARDS, lambda *_: lambda _: None)
     command = [sys.executable, "-m", "benchmarks.input.slow_store", str(root), str(LATENCY_SEC)]
-    results = []
+    passed = []
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -38,14 +42,16 @@ def main(root: Path) -> bool:
             os.environ |= {"NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1"}
             for layout, limit in LIMITS.items():
                 places: tuple[Path | str, ...] = (f"gs://data/{layout}", root / layout)
-                rounds = [[rate(place, root / "cache") for place in places] for _ in range(ROUNDS)]
-                remote, local = map(statistics.median, zip(*rounds, strict=True))
-                results.append(
-                    at_least(f"{layout} from a bucket, images/s", remote, local, "", limit)
-                )
+                rounds = [
+                    [images_per_sec(place, root / "cache") for place in places]
+                    for _ in range(ROUNDS)
+                ]
+                bucket_rate, disk_rate = np.transpose(rounds)
+                title = f"{layout} from a bucket, against the disk"
+                passed.append(check(title, bucket_rate, disk_rate, "images/s", limit))
         finally:
             server.kill()
-    return all(results)
+    return all(passed)
 
 
 if __name__ == "__main__":

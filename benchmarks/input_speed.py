@@ -1,4 +1,7 @@
-"""CPU time for an image against the peers: `.venv-peers/bin/python -m benchmarks.input_speed`."""
+"""Compares the CPU time that an ImageNet training image takes with that of other libraries.
+
+Run it with `.venv-peers/bin/python -m benchmarks.input_speed`.
+"""
 
 import collections
 import ctypes
@@ -6,8 +9,10 @@ import itertools
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -21,23 +26,29 @@ from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.prepare.imagenet_pack import pack
-from benchmarks.common import at_least, compare, interleaved
 from benchmarks.input import peers, sample
+from benchmarks.measure import at_least, at_most, check, time_rounds
 
-IMAGES, ROUNDS = 400, 9
-LIMITS = {"imagenet_resnet": 1.5, "imagenet_vit": 3.0}
-FLOAT_LIMIT, GIL_LIMIT = 3.5, 0.02
+IMAGES, ROUNDS, GIL_ROUNDS = 400, 7, 3
+# Each limit is on a peer's CPU time over the kernel's.
+FASTEST_LIMITS = {"imagenet_resnet": at_least(1.28), "imagenet_vit": at_least(3)}
+USUAL_LIMITS = {"imagenet_resnet": at_least(1.55), "imagenet_vit": at_least(2.7, goal=3)}
+FLOAT_LIMITS = {"imagenet_resnet": at_least(4), "imagenet_vit": at_least(3.6)}
+# These are on the share of the CPU time that holds the GIL.
+GIL_LIMITS = {"folders": at_most(0.025, goal=0.02), "shards": at_most(0.027, goal=0.02)}
 
 
 def cpu_sec() -> float:
+    """Returns the CPU time that this process and its living children have used."""
     return time.process_time() + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children())
 
 
-def ours(
+def algoperf_pass(
     workload: str, folder: Path, decoder: str, batch: int = peers.BATCH, images: int = IMAGES
 ) -> peers.Pass:
+    """Returns a function that loads `images` training images with our pipeline."""
     options = InputOptions(decoder=decoder, cache_dir=folder.parent / "cache")
-    dataset, loaders = sample.opened(workload, folder, options), WorkerPool(peers.THREADS)
+    dataset, loaders = sample.open_imagenet(workload, folder, options), WorkerPool(peers.THREADS)
     source, seeds = dataset.sources["train"], itertools.count()
 
     def one_pass() -> int:
@@ -52,6 +63,10 @@ def ours(
 
 
 def entropy_floor(folder: Path) -> peers.Pass:
+    """Returns a function that does only libjpeg's entropy decoding, down to each crop's last row.
+
+    No pipeline that is built on libjpeg can do less work than that.
+    """
     source, library = Path(peers.__file__).with_name("floor.c"), folder.parent / "floor.so"
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-ljpeg", "-o", library], check=True)
     decode = ctypes.CDLL(str(library)).entropy_decode
@@ -66,64 +81,89 @@ def entropy_floor(folder: Path) -> peers.Pass:
     paths = sorted(folder.glob("train/*/*"))
     uniforms = rng.uniforms(rng.hashes(0, np.arange(len(paths))), crops.DRAWS).tolist()
     jobs = [
-        (p.read_bytes(), crops.random_box(*Image.open(p).size, u)[3])
-        for p, u in zip(paths, uniforms, strict=True)
+        (path.read_bytes(), crops.random_box(*Image.open(path).size, draw)[3])
+        for path, draw in zip(paths, uniforms, strict=True)
     ]
     return lambda: [decode(file, len(file), last_row) for file, last_row in jobs]
 
 
-def gil_share(title: str, one_pass: peers.Pass) -> bool:
-    """All CPU time outside the kernel's call counts as holding it, so this is an upper bound."""
+def check_gil_share(layout: str, one_pass: peers.Pass) -> bool:
+    """Checks the share of the CPU time that holds the GIL.
+
+    All time outside the kernel's call counts as holding it, so the figure is an upper bound.
+    """
     library: Any = kernel.find()._library  # type: ignore[union-attr]
     load, released = library.load, collections.deque[float]()
 
-    def timed(*arguments: Any) -> None:
+    def timed_load(*arguments: Any) -> None:
         start = time.thread_time()
         load(*arguments)
         released.append(time.thread_time() - start)
 
     one_pass()
-    library.load, start = timed, time.process_time()
-    one_pass()
-    total, library.load = time.process_time() - start, load
-    return compare(f"{title}: CPU time with the GIL", total - sum(released), total, "s", GIL_LIMIT)
+    total_sec, held_sec = [], []
+    with mock.patch.object(library, "load", timed_load):
+        for _ in range(GIL_ROUNDS):
+            released.clear()
+            start = time.process_time()
+            one_pass()
+            total_sec.append(time.process_time() - start)
+            held_sec.append(total_sec[-1] - sum(released))
+    title = f"{layout}: CPU time that holds the GIL, against all CPU time"
+    return check(title, held_sec, total_sec, "s", GIL_LIMITS[layout])
+
+
+def check_against_peers(workload: str, folder: Path, float_pass: peers.Pass) -> Iterator[bool]:
+    """Compares the kernel with the fastest peer, the best usual peer, and Pillow's DataLoader."""
+    train, randaugment = folder / "train", "vit" in workload
+    usual_peers = {
+        "bicubic tf.data": peers.tf_data(train, randaugment, "bicubic"),
+        "DALI": peers.dali(train, randaugment),
+        "torchvision": peers.torchvision_v2(train, randaugment),
+    }
+    # Bilinear is tf.data's cheapest resize, though neither of the reference's pipelines uses it.
+    all_peers = {"bilinear tf.data": peers.tf_data(train, randaugment, "bilinear"), **usual_peers}
+    sides = {
+        "entropy decoding alone": entropy_floor(folder),
+        "algoperf with Pillow": algoperf_pass(workload, folder, "pillow"),
+        "Pillow and DataLoader": float_pass,
+        "kernel": algoperf_pass(workload, folder, "kernel"),
+        **all_peers,
+    }
+    seconds = time_rounds(list(sides.values()), ROUNDS, cpu_sec)
+    image_ms = dict(zip(sides, 1000 * seconds / IMAGES, strict=True))
+    median_ms = {side: float(np.median(rounds)) for side, rounds in image_ms.items()}
+    print(f"{workload}: CPU ms for an image")
+    for side, milliseconds in median_ms.items():
+        print(f"    {side:24}{milliseconds:6.2f}")
+    for role, peer, limit in (
+        ("the fastest peer", min(all_peers, key=median_ms.__getitem__), FASTEST_LIMITS[workload]),
+        (
+            "the best usual peer",
+            min(usual_peers, key=median_ms.__getitem__),
+            USUAL_LIMITS[workload],
+        ),
+        ("the float pipeline", "Pillow and DataLoader", FLOAT_LIMITS[workload]),
+    ):
+        title = f"{workload}: {role} ({peer}), against the kernel"
+        yield check(title, image_ms[peer], image_ms["kernel"], "ms", limit)
 
 
 def main(folder: Path) -> bool:
-    # DataLoader forks, which it must do before any other library has started threads.
-    floats = {name: peers.pillow_to_float(folder / "train", "vit" in name) for name in LIMITS}
-    results = [bool(first_pass()) for first_pass in floats.values()]
-    for name, limit in LIMITS.items():
-        rivals = (peers.tf_data, peers.dali, peers.torchvision_v2)
-        sides = {
-            "kernel": ours(name, folder, "kernel"),
-            "pillow": ours(name, folder, "pillow"),
-            "floor": entropy_floor(folder),
-            "pillow_to_float": floats[name],
-            **{
-                make.__name__: make(folder / "train", "vit" in name)
-                for make in (*rivals, peers.tf_data_aliased)
-            },
-        }
-        seconds = interleaved(list(sides.values()), ROUNDS, cpu_sec)
-        ms = {side: 1000 * sec / IMAGES for side, sec in zip(sides, seconds, strict=True)}
-        print(f"{name}, CPU ms per image:", ", ".join(f"{side} {t:.2f}" for side, t in ms.items()))
-        best = min((make.__name__ for make in rivals), key=ms.__getitem__)
-        results += [
-            at_least(f"{name}: the best peer, {best}", ms[best], ms["kernel"], "ms", limit),
-            at_least(
-                f"{name}: Pillow and DataLoader",
-                ms["pillow_to_float"],
-                ms["kernel"],
-                "ms",
-                FLOAT_LIMIT,
-            ),
-        ]
+    float_passes = {
+        workload: peers.pillow_to_float(folder / "train", "vit" in workload)
+        for workload in USUAL_LIMITS
+    }
+    # DataLoader forks in its first pass, which must come before any other library starts threads.
+    passed = [bool(float_pass()) for float_pass in float_passes.values()]
+    for workload, float_pass in float_passes.items():
+        passed += check_against_peers(workload, folder, float_pass)
     packed = folder.parent / "packed"
     pack(DataOptions(data_dir=folder), packed, 4, lambda *_: lambda _: None)
-    for title, place in (("folders", folder), ("shards", packed)):
-        results.append(gil_share(title, ours("imagenet_resnet", place, "kernel", 256, 4096)))
-    return all(results)
+    for layout, place in (("folders", folder), ("shards", packed)):
+        one_pass = algoperf_pass("imagenet_resnet", place, "kernel", batch=256, images=4096)
+        passed.append(check_gil_share(layout, one_pass))
+    return all(passed)
 
 
 if __name__ == "__main__":

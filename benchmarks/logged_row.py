@@ -1,4 +1,7 @@
-"""A logged row costs the same in a long file as in a new one: `python -m benchmarks.logged_row`."""
+"""Checks that logging a row costs the same in a long file as in a new one.
+
+Run it with `python -m benchmarks.logged_row`.
+"""
 
 import sys
 import tempfile
@@ -6,21 +9,21 @@ import time
 from pathlib import Path
 
 from algoperf.records.trial_writer import Provenance, TrialWriter
-from benchmarks.common import compare, low
+from benchmarks.measure import at_most, check
 
 ROUNDS = 200
-LIMIT = 1.1  # The same, give or take the noise.
+LIMIT = at_most(1.1)
 
 
 def log(writer: TrialWriter, rows: int) -> float:
-    """Microseconds for each row, which goes to the CSV file and to TensorBoard's."""
+    """Logs rows to the CSV file and to TensorBoard's, and returns the microseconds for each."""
     start = time.perf_counter()
     for step in range(rows):
         writer.append_scalar_metrics({"loss": 1 / 3, "grad_norm": 2 / 3}, step)
     return 1e6 * (time.perf_counter() - start) / rows
 
 
-def writer_with(rows: int, folder: Path) -> TrialWriter:
+def writer_with_rows(rows: int, folder: Path) -> TrialWriter:
     writer = TrialWriter(
         folder, Provenance(flags={}, meta_data={}, hyperparameters=None, sources={})
     )
@@ -29,16 +32,16 @@ def writer_with(rows: int, folder: Path) -> TrialWriter:
 
 
 def main() -> bool:
-    early, late = [], []
+    early_us, late_us = [], []
     with tempfile.TemporaryDirectory() as name:
-        long = writer_with(100_000, Path(name) / "long")
+        long_log = writer_with_rows(100_000, Path(name) / "long")
         for number in range(ROUNDS):
-            short = writer_with(9, Path(name) / str(number))
-            early.append(log(short, 10))
-            late.append(log(long, 10))
-            short.close()
-        long.close()
-    return compare("a logged row: row 100,000 against row 10", low(late), low(early), "us", LIMIT)
+            short_log = writer_with_rows(9, Path(name) / str(number))
+            early_us.append(log(short_log, 10))
+            late_us.append(log(long_log, 10))
+            short_log.close()
+        long_log.close()
+    return check("logging row 100,000, against row 10", late_us, early_us, "us", LIMIT)
 
 
 if __name__ == "__main__":

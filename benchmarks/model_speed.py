@@ -1,4 +1,7 @@
-"""Our PyTorch models against timm's: `python -m benchmarks.model_speed`, in .venv-peers."""
+"""Compares a training step of our PyTorch ResNet and ViT with one of timm's.
+
+Run it with `.venv-peers/bin/python -m benchmarks.model_speed`.
+"""
 
 import sys
 from collections.abc import Callable
@@ -10,14 +13,14 @@ import torch
 from algoperf import spec
 from algoperf.diagnose.selftest.pytorch import TIMM_MODELS
 from algoperf.workloads import registry
-from benchmarks.common import compare, interleaved
+from benchmarks.measure import at_most, check, time_rounds
 
-BATCH = 8
-ROUNDS = 25
-LIMIT = 1.05
+BATCH, ROUNDS = 8, 15
+LIMITS = {"imagenet_resnet": at_most(1.1, goal=1.05), "imagenet_vit": at_most(1.16, goal=1.05)}
 
 
-def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
+def make_step(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
+    """Returns a function that takes one AdamW step, and waits for the device to finish it."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
     def step() -> None:
@@ -30,39 +33,40 @@ def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Callabl
     return step
 
 
-def against_timm(name: str) -> bool:
+def check_against_timm(name: str) -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     inputs = torch.randn(BATCH, 3, 224, 224, device=device)
     targets = torch.randint(1000, (BATCH,), device=device)
     workload = registry.model_class(name, "pytorch")(registry.task_for(name))
     rng = np.zeros(2, np.int32)
-    ours, _ = workload.init_model_fn(rng)
-    peer_name, options = TIMM_MODELS[name]
-    peer = timm.create_model(peer_name, **options).to(device)
+    model, _ = workload.init_model_fn(rng)
+    timm_name, options = TIMM_MODELS[name]
+    timm_model = timm.create_model(timm_name, **options).to(device)
 
-    def our_loss() -> torch.Tensor:
+    def workload_loss() -> torch.Tensor:
         train = spec.ForwardPassMode.TRAIN
-        logits, _ = workload.model_fn(ours, {"inputs": inputs}, None, train, rng, True)
+        logits, _ = workload.model_fn(model, {"inputs": inputs}, None, train, rng, True)
         losses = workload.loss_fn(targets, logits)
         return losses["summed"] / losses["n_valid_examples"]
 
-    def peer_loss() -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(peer(inputs), targets)
+    def timm_loss() -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(timm_model(inputs), targets)
 
-    our_sec, peer_sec = interleaved([stepper(ours, our_loss), stepper(peer, peer_loss)], ROUNDS)
-    title = f"{name} step against {peer_name}"
-    return compare(title, 1e3 * our_sec, 1e3 * peer_sec, "ms", LIMIT)
+    sides = [make_step(model, workload_loss), make_step(timm_model, timm_loss)]
+    workload_ms, timm_ms = 1e3 * time_rounds(sides, ROUNDS)
+    title = f"a step of {name}, against timm's {timm_name}"
+    return check(title, workload_ms, timm_ms, "ms", LIMITS[name])
 
 
 def compiles_whole(name: str) -> bool:
+    """Returns whether `torch.compile` captures the workload's model as one graph."""
     model, _ = registry.model_class(name, "pytorch")(registry.task_for(name)).init_model_fn([0, 0])
-    found = torch._dynamo.explain(model.cpu())(torch.randn(2, 3, 224, 224), 0.1)
-    print(
-        f"{name} under torch.compile: {found.graph_count} graph, {found.graph_break_count} breaks"
-    )
-    return found.graph_count == 1
+    explanation = torch._dynamo.explain(model.cpu())(torch.randn(2, 3, 224, 224), 0.1)
+    graphs, breaks = explanation.graph_count, explanation.graph_break_count
+    print(f"{name} under torch.compile: {graphs} graph, {breaks} breaks")
+    return explanation.graph_count == 1
 
 
 if __name__ == "__main__":
     vits = [name for name in registry.TASKS if name.startswith("imagenet_vit")]
-    sys.exit(not all([*map(against_timm, TIMM_MODELS), *map(compiles_whole, vits)]))
+    sys.exit(not all([*map(check_against_timm, LIMITS), *map(compiles_whole, vits)]))

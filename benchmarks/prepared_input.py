@@ -1,6 +1,7 @@
-"""Criteo, fastMRI and OGBG from their prepared form: `python -m benchmarks.prepared_input`.
+"""Measures preparing Criteo, and loading Criteo, fastMRI and OGBG from their prepared form.
 
-The raw files are synthetic, with examples of the real size. Times are CPU time on one thread.
+Run it with `python -m benchmarks.prepared_input`. The raw files are synthetic, with examples of the
+real size. Times are CPU time on one thread.
 """
 
 import gzip
@@ -9,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import h5py
@@ -20,15 +20,23 @@ from algoperf import spec
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import Dataset, open_dataset
-from benchmarks.common import at_least, compare, interleaved
+from benchmarks.measure import at_most, check, time_rounds
 
-RATE_LIMIT, MEMORY_LIMIT, STEP_LIMIT = 20, 1.1, 0.1
-ROWS, BATCH = 100_000, 262_144
-# Smaller than the rules' batches, and Criteo's table too. Both favour the step over the input.
-STEPS = {"criteo1tb_test": 4096, "fastmri": 2, "ogbg": 128}
+ROWS, CRITEO_BATCH = 100_000, 262_144
+COPY_ROUNDS, STEP_ROUNDS, BATCHES_PER_ROUND = 25, 5, 64
+COPY_LIMIT = at_most(7)
+MEMORY_LIMIT = at_most(1.07)
+# These batches are smaller than the rules', and criteo1tb_test has a smaller embedding table.
+BATCH_SIZES = {"criteo1tb_test": 4096, "fastmri": 2, "ogbg": 128}
+STEP_LIMITS = {
+    "criteo1tb_test": at_most(0.001),
+    "fastmri": at_most(0.0026),
+    "ogbg": at_most(0.002),
+}
 
 
 def write_criteo(folder: Path, copies: int) -> None:
+    """Writes Criteo's raw text, with `copies` times `ROWS` rows to train on."""
     generator = np.random.default_rng(0)
     numbers = generator.geometric(0.02, (1000, 14)).astype(str)
     numbers[:, 0] = generator.integers(0, 2, 1000)
@@ -64,8 +72,8 @@ def write_ogbg(folder: Path, count: int = 10_000) -> None:
         "raw/edge": ends,
         "raw/graph-label": generator.integers(0, 2, (count, 128)),
         **{
-            f"split/scaffold/{n}": s
-            for n, s in zip(("train", "valid", "test"), splits, strict=True)
+            f"split/scaffold/{split}": indices
+            for split, indices in zip(("train", "valid", "test"), splits, strict=True)
         },
     }
     for name, table in tables.items():
@@ -75,8 +83,8 @@ def write_ogbg(folder: Path, count: int = 10_000) -> None:
 
 
 def prepare(name: str, data_dir: Path) -> tuple[float, float]:
-    """The command's peak memory in MiB, and its CPU seconds."""
-    # A child starts with its parent's peak, so a small process stands between.
+    """Runs `algoperf data prepare`, and returns its peak memory in MiB and its CPU seconds."""
+    # A child inherits its parent's peak memory, so a small process starts the command.
     report = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2); "
         "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
@@ -88,34 +96,49 @@ def prepare(name: str, data_dir: Path) -> tuple[float, float]:
     return float(memory), float(seconds)
 
 
-def opened(name: str, data_dir: Path) -> Dataset:
+def open_prepared(name: str, data_dir: Path) -> Dataset:
     return open_dataset(registry.task_for(name), DataOptions(data_dir=data_dir))
 
 
-def against_pandas(data_dir: Path, text: Path) -> bool:
-    dataset = opened("criteo1tb", data_dir)
-    blocks = dataset.task.train_stream(dataset.sources["train"], BATCH, 0).blocks()
-    sides = [lambda: next(blocks), lambda: pd.read_csv(text, sep="\t", header=None)]
-    ours, peer = interleaved(sides, rounds=5, clock=time.process_time)
-    title = "Criteo's batches against pandas.read_csv"
-    return at_least(title, BATCH / ours / 1e6, ROWS / peer / 1e6, "M/s", RATE_LIMIT)
+def check_against_copy(data_dir: Path) -> bool:
+    """Compares loading a Criteo batch of the rules' size with copying its finished arrays."""
+    dataset = open_prepared("criteo1tb", data_dir)
+    blocks = dataset.task.train_stream(dataset.sources["train"], CRITEO_BATCH, 0).blocks()
+    arrays = list(next(blocks).values())
+    copies = [np.empty_like(array) for array in arrays]
+
+    def copy() -> None:
+        for target, array in zip(copies, arrays, strict=True):
+            np.copyto(target, array)
+
+    load_ms, copy_ms = 1e3 * time_rounds(
+        [lambda: next(blocks), copy], COPY_ROUNDS, time.process_time
+    )
+    title = f"loading {CRITEO_BATCH:,} Criteo rows, against copying them in memory"
+    return check(title, load_ms, copy_ms, "ms", COPY_LIMIT)
 
 
-def against_the_step(name: str, data_dir: Path) -> bool:
-    dataset, key = opened(name, data_dir), np.zeros(2, np.int32)
+def check_against_step(name: str, data_dir: Path) -> bool:
+    """Compares loading a batch with the model's forward and backward pass on it."""
+    dataset, key = open_prepared(name, data_dir), np.zeros(2, np.int32)
     workload = registry.model_class(name, "pytorch")(dataset.task, InputOptions(workers=0))
     workload.use_dataset(dataset)
     model, _ = workload.init_model_fn(key)
-    queue = workload._build_input_queue(key, "train", "", STEPS[name])
+    queue = workload._build_input_queue(key, "train", "", BATCH_SIZES[name])
     batch = next(queue)
 
     def step() -> None:
         logits, _ = workload.model_fn(model, batch, None, spec.ForwardPassMode.TRAIN, key, False)
         workload.loss_fn(batch["targets"], logits, batch.get("weights"))["summed"].backward()
 
-    sides: list[Callable[[], object]] = [lambda: next(queue), step]
-    ours, peer = (1000 * sec for sec in interleaved(sides, rounds=3, clock=time.process_time))
-    return compare(f"{name}: a batch against its two passes", ours, peer, "ms", STEP_LIMIT)
+    def load() -> None:
+        # One batch is too quick to time, and the queue may load several at once.
+        for _ in range(BATCHES_PER_ROUND):
+            next(queue)
+
+    load_ms, step_ms = 1e3 * time_rounds([load, step], STEP_ROUNDS, time.process_time)
+    title = f"{name}: loading a batch, against its forward and backward pass"
+    return check(title, load_ms / BATCHES_PER_ROUND, step_ms, "ms", STEP_LIMITS[name])
 
 
 def main() -> bool:
@@ -124,16 +147,20 @@ def main() -> bool:
         small, large = Path(scratch, "small"), Path(scratch, "large")
         write_criteo(small / "criteo1tb", 1)
         write_criteo(large / "criteo1tb", 10)
-        (less, start_up), (more, seconds) = (prepare("criteo1tb", its) for its in (small, large))
-        print(f"Preparing Criteo takes {9 * ROWS / (seconds - start_up):,.0f} rows a CPU second.")
-        met = [
-            compare("peak memory of preparing ten times the rows", more, less, "MiB", MEMORY_LIMIT)
+        small_mib, small_sec = prepare("criteo1tb", small)
+        large_mib, large_sec = prepare("criteo1tb", large)
+        # The difference between the two leaves out the command's start-up.
+        print(f"Preparing Criteo does {9 * ROWS / (large_sec - small_sec):,.0f} rows a CPU second.")
+        title = f"peak memory to prepare {10 * ROWS:,} Criteo rows, against {ROWS:,}"
+        passed = [
+            check(title, large_mib, small_mib, "MiB", MEMORY_LIMIT),
+            check_against_copy(large),
         ]
-        met.append(against_pandas(large, small / "criteo1tb" / "day_0"))
         for name, write in {"fastmri": write_fastmri, "ogbg": write_ogbg}.items():
             write(large / name)
             prepare(name, large)
-        return all([*met, *(against_the_step(name, large) for name in STEPS)])
+        passed += [check_against_step(name, large) for name in BATCH_SIZES]
+    return all(passed)
 
 
 if __name__ == "__main__":

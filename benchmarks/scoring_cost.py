@@ -1,4 +1,7 @@
-"""Reading and scoring the v0.5 logs: `python -m benchmarks.scoring_cost [ARCHIVE]`."""
+"""Measures the time and memory that it takes to read and score the v0.5 competition's logs.
+
+Run it with `python -m benchmarks.scoring_cost [ARCHIVE]`.
+"""
 
 import shutil
 import sys
@@ -6,16 +9,19 @@ import tarfile
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
 from algoperf import scoring
-from benchmarks.common import REAL_DATA, compare, interleaved
+from benchmarks.common import REAL_DATA, exit_without_data
+from benchmarks.measure import at_most, check, time_rounds
 
-PANDAS_LIMIT = 0.5
-COPIES = 10
-NOISE = 1.1
+COPIES, PANDAS_ROUNDS, GROWTH_ROUNDS = 10, 11, 5
+PANDAS_LIMIT = at_most(0.37)
+TIME_GROWTH_LIMIT = at_most(15.6, goal=11)
+MEMORY_GROWTH_LIMIT = at_most(10.3)
 
 
 def score(folder: Path) -> None:
@@ -28,6 +34,7 @@ def read_with_pandas(files: list[Path]) -> None:
 
 
 def peak_mib(folder: Path) -> float:
+    """Returns the most memory that Python has allocated at once while it scores the folder."""
     tracemalloc.start()
     score(folder)
     _, peak = tracemalloc.get_traced_memory()
@@ -35,28 +42,44 @@ def peak_mib(folder: Path) -> float:
     return peak / 2**20
 
 
+def check_against_pandas(logs: Path) -> bool:
+    files = list(logs.rglob("eval_measurements.csv"))
+    sides = [lambda: score(logs), lambda: read_with_pandas(files)]
+    score_sec, pandas_sec = time_rounds(sides, PANDAS_ROUNDS, time.process_time)
+    title = "CPU time to read and score, against pandas.read_csv of the same files"
+    return check(title, score_sec, pandas_sec, "s", PANDAS_LIMIT)
+
+
+def check_growth(logs: Path, copies: Path) -> Iterator[bool]:
+    """Checks that time and memory grow in proportion to the number of logs."""
+
+    def score_logs_repeatedly() -> None:
+        for _ in range(COPIES // 2):
+            score(logs)
+
+    # The single copy is scored as many times as there are copies, half before and half after them.
+    # Both sides then last equally long, and a drift in the machine's speed cancels out.
+    sides = [score_logs_repeatedly, lambda: score(copies), score_logs_repeatedly]
+    before_sec, copies_sec, after_sec = time_rounds(sides, GROWTH_ROUNDS, time.process_time)
+    logs_sec = (before_sec + after_sec) / COPIES
+    title = f"for {COPIES} copies of the logs, against one"
+    yield check(f"CPU time {title}", copies_sec, logs_sec, "s", TIME_GROWTH_LIMIT)
+    yield check(
+        f"peak memory {title}", peak_mib(copies), peak_mib(logs), "MiB", MEMORY_GROWTH_LIMIT
+    )
+
+
 def main(archive: Path) -> bool:
     if not archive.is_file():
-        print(f"scoring: skipped, as {archive} is absent; see docs/development.md")
-        return True
+        exit_without_data(archive)
     with tempfile.TemporaryDirectory() as name:
         with tarfile.open(archive) as packed:
             packed.extractall(name, filter="data")
-        logs, larger = Path(name, "external_tuning"), Path(name, "larger")
+        logs, copies = Path(name, "external_tuning"), Path(name, "copies")
         for submission in logs.iterdir():
             for copy in range(COPIES):
-                shutil.copytree(submission, larger / f"{submission.name}_{copy}")
-        files = list(logs.rglob("eval_measurements.csv"))
-        sides = [lambda: score(logs), lambda: read_with_pandas(files), lambda: score(larger)]
-        ours, pandas, tenfold = interleaved(sides, rounds=5, clock=time.process_time)
-        memory = peak_mib(larger), peak_mib(logs)
-    limit = round(COPIES * NOISE)
-    results = [
-        compare("scoring: CPU time against pandas.read_csv", ours, pandas, "s", PANDAS_LIMIT),
-        compare(f"scoring: CPU time at {COPIES} times the logs", tenfold, ours, "s", limit),
-        compare(f"scoring: peak memory at {COPIES} times the logs", *memory, "MiB", limit),
-    ]
-    return all(results)
+                shutil.copytree(submission, copies / f"{submission.name}_{copy}")
+        return all([check_against_pandas(logs), *check_growth(logs, copies)])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""A cropped speech eval against a full-length one: `python -m benchmarks.speech_eval`.
+"""Compares a speech eval whose batches are cropped with one whose batches are padded to 20 s.
 
-The audio is noise. Each split has as many batches as the real one, of two utterances each, and a
-batch's longest is that of a batch of 256 from a distribution with LibriSpeech's mean length.
+Run it with `python -m benchmarks.speech_eval`. The audio is noise. Each split has as many batches
+as the real one, but of two utterances each. A batch is as long as a sorted batch of 256 would be,
+from a distribution with LibriSpeech's mean length.
 """
 
 import functools
@@ -26,18 +27,21 @@ from algoperf.data.source import Source
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import Dataset
 from algoperf.workloads.overrides import with_overrides
-from benchmarks.common import at_least, interleaved
+from benchmarks.measure import at_least, check, time_rounds
 
 BATCH, WIDTH, VOCABULARY = 2, 128, 1024
 BATCHES = {"eval_train": 21, "validation": 21, "test": 10}
+# Each limit is on the CPU time at full length over the CPU time with cropping.
+HELD_OUT_LIMIT, ALL_SPLITS_LIMIT = at_least(2), at_least(1.6)
 
 
 def utterances(split: str) -> LibriSpeechSource:
+    """Returns a split of noise, with lengths that are spread as in the real split."""
     generator, count = np.random.default_rng(0), BATCH * BATCHES[split]
     if split == "eval_train":
-        seconds = 17 * generator.beta(3, 1.2, 10_000)  # A mean of 12.1 s.
+        seconds = 17 * generator.beta(3, 1.2, 10_000)  # The mean is 12.1 s.
     else:
-        seconds = generator.lognormal(1.7, 0.6, 10_000)  # Of those that are kept, 6.3 s.
+        seconds = generator.lognormal(1.7, 0.6, 10_000)  # Those under 20 s have a mean of 6.3 s.
     lengths = SAMPLE_RATE * seconds[SAMPLE_RATE * seconds <= MAX_SAMPLES]
     lengths = np.quantile(lengths, np.arange(1, count + 1) / count).astype(np.int32)
     tokens = lengths // 4000
@@ -51,14 +55,15 @@ def utterances(split: str) -> LibriSpeechSource:
     return LibriSpeechSource([MemoryPart(count, arrays)], FakeTokenizer(VOCABULARY), limits)
 
 
-def compare(name: str, framework: str) -> bool:
+def check_cropping(name: str, framework: str) -> bool:
+    """Checks that cropping makes the workload's eval faster, and leaves its metrics the same."""
     sources: dict[str, Source] = {split: utterances(split) for split in BATCHES}
     counts = {f"num_{split}_examples": len(source) for split, source in sources.items()}
     task = with_overrides(registry.task_for(name), {"encoder_dim": WIDTH, **counts})
     key, workloads = np.zeros(2, np.uint32), []
-    for its in (task, with_overrides(task, {"eval_length_buckets": 1})):
-        workloads.append(registry.model_class(name, framework)(its, InputOptions(workers=0)))
-        dataset = Dataset(task=its, sources=sources, whole={}, unofficial=[], facts={})
+    for variant in (task, with_overrides(task, {"eval_length_buckets": 1})):
+        workloads.append(registry.model_class(name, framework)(variant, InputOptions(workers=0)))
+        dataset = Dataset(task=variant, sources=sources, whole={}, unofficial=[], facts={})
         workloads[-1].use_dataset(dataset)
     model = workloads[0].init_model_fn(key)
     results: dict[tuple[str, int], dict[str, float]] = {}
@@ -68,25 +73,30 @@ def compare(name: str, framework: str) -> bool:
         results[split, side] = workloads[side]._eval_model_on_split(*arguments)
 
     sides = [functools.partial(evaluate, split, side) for split in BATCHES for side in (0, 1)]
-    seconds = np.reshape(interleaved(sides, rounds=1, clock=time.process_time), (-1, 2))
-    met, title = [], f"{name.removeprefix('librispeech_')}, {framework}"
-    for what, times, limit in (("validation and test", seconds[1:], 2), ("all", seconds, 1.6)):
-        cropped, plain = times.sum(axis=0)
-        met.append(at_least(f"{title}, {what}: plain", plain, cropped, "s", limit))
+    seconds = time_rounds(sides, rounds=1, clock=time.process_time).reshape(len(BATCHES), 2)
+    passed, model_name = [], f"{name.removeprefix('librispeech_')}, {framework}"
+    for splits, split_seconds, limit in (
+        ("validation and test", seconds[1:], HELD_OUT_LIMIT),
+        ("all three splits", seconds, ALL_SPLITS_LIMIT),
+    ):
+        cropped_sec, full_sec = split_seconds.sum(axis=0)
+        title = f"{model_name}: {splits} at full length, against cropped"
+        passed.append(check(title, full_sec, cropped_sec, "s", limit))
     for split in BATCHES:
         for metric, value in results[split, 0].items():
             expected = results[split, 1][metric]
-            met.append(math.isclose(value, expected, rel_tol=1e-6 if metric == "ctc_loss" else 0))
-            if not met[-1]:
-                print(f"{title}: {split}/{metric} is {value}, but at full length {expected}.")
-    return all(met)
+            tolerance = 1e-6 if metric == "ctc_loss" else 0
+            passed.append(math.isclose(value, expected, rel_tol=tolerance))
+            if not passed[-1]:
+                print(f"{model_name}: {split}/{metric} is {value}, but at full length {expected}.")
+    return all(passed)
 
 
 def main() -> bool:
     os.environ["OMP_NUM_THREADS"] = "1"
     names = ("librispeech_conformer", "librispeech_deepspeech")
-    met = [compare(name, framework) for framework in ("pytorch", "jax") for name in names]
-    return all(met)
+    passed = [check_cropping(name, framework) for framework in ("pytorch", "jax") for name in names]
+    return all(passed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""An eval of wmt against the same at full length: `python -m benchmarks.translation_eval`.
+"""Compares an eval of the wmt workload with the same eval at full length.
 
-A small model first learns a cipher, so that its translations end as a trained model's do. The plain
-side has the cache and the sorted batches too, but pads to 256 and decodes a batch until all its
-sentences are settled. Times are CPU time, once all is compiled.
+Run it with `python -m benchmarks.translation_eval`. A small model first learns a cipher, so that
+its translations end as a trained model's do. The full-length side also has the attention cache and
+the sorted batches, but pads to 256 tokens and decodes a batch until all its sentences are finished.
+Times are CPU time, after everything is compiled.
 """
 
 import importlib
@@ -25,25 +26,34 @@ from algoperf.workloads import registry
 from algoperf.workloads.dataset import open_dataset
 from algoperf.workloads.wmt_transformer.buckets import Buckets, Ladder
 from algoperf.workloads.wmt_transformer.task import TransformerConfig, WmtTask
-from benchmarks.common import at_least, interleaved
+from benchmarks.measure import at_least, check, time_rounds
 
-SPEED_UP, LEARNT_BLEU = 2, 30
+LIMITS = {"pytorch": at_least(2), "jax": at_least(3.2)}
+ROUNDS = 3
+LEARNT_BLEU = 30  # Below this, the model's translations may not end where a trained model's would.
 SENTENCES, STEPS, ROWS = 256, 1000, 8
 MODEL = TransformerConfig(vocab_size=32, emb_dim=64, num_heads=2, mlp_dim=64, num_layers=1)
-POINT = {"learning_rate": 0.003, "one_minus_beta1": 0.1, "beta2": 0.99, "warmup_factor": 0.1}
-POINT |= {"weight_decay": 0, "dropout_rate": 0, "label_smoothing": 0.1}
+HYPERPARAMETERS = {
+    "learning_rate": 0.003,
+    "one_minus_beta1": 0.1,
+    "beta2": 0.99,
+    "warmup_factor": 0.1,
+}
+HYPERPARAMETERS |= {"weight_decay": 0, "dropout_rate": 0, "label_smoothing": 0.1}
 FULL_LENGTH = Buckets(rows=Ladder(1, 1), lengths=Ladder(1, 1))
 ADAMW = "algoperf.algorithms.archived_paper_baselines.adamw.{}.submission"
 KEY = np.zeros(2, np.uint32)
 
 
 class Cipher(WmtTask):
+    """A translation task that replaces each word with another, by a fixed table."""
+
     def fake_splits(self) -> Splits:
         generator, words = np.random.default_rng(0), np.arange(END + 1, MODEL.vocab_size)
         cipher = np.concatenate([range(END + 1), generator.permutation(words)])
 
         def split(name: str, count: int) -> wmt.WmtSource:
-            lengths = generator.gamma(3, 9, count).astype(int)  # A mean of 27, with a long tail.
+            lengths = generator.gamma(3, 9, count).astype(int)  # The mean is 27 tokens.
             sources = [[*generator.choice(words, length), END] for length in lengths]
             arrays = wmt.as_arrays(
                 [side for ids in sources for side in (ids, cipher[ids].tolist())]
@@ -65,10 +75,10 @@ def make_workload(framework: str, max_length: int) -> Any:
     return workload
 
 
-def trained(workload: Any) -> Any:
-    """On short rows, which is quicker."""
+def train(workload: Any) -> Any:
+    """Trains the model on short rows, which is quicker, and returns its parameters."""
     adamw = importlib.import_module(ADAMW.format(workload.framework))
-    params, point = workload.init_model_fn(KEY)[0], make_hyperparameters(POINT)
+    params, point = workload.init_model_fn(KEY)[0], make_hyperparameters(HYPERPARAMETERS)
     state = adamw.init_optimizer_state(workload, params, None, point, KEY)
     queue = make_workload(workload.framework, 64)._build_input_queue(KEY, "train", "", ROWS)
     fixed = {"workload": workload, "model_state": None, "hyperparameters": point, "rng": KEY}
@@ -80,26 +90,32 @@ def trained(workload: Any) -> Any:
     return params
 
 
-def measure(framework: str) -> bool:
-    params = trained(workload := make_workload(framework, 256))
-    found: dict[Buckets, dict[str, float]] = {}
+def check_eval(framework: str) -> bool:
+    """Checks that the eval is faster than one at full length, and gives the same metrics."""
+    params = train(workload := make_workload(framework, 256))
+    metrics: dict[Buckets, dict[str, float]] = {}
 
     def evaluate(buckets: Buckets) -> None:
         workload.buckets = buckets
         sizes = SENTENCES, workload.eval_batch_size
-        found[buckets] = workload._eval_model_on_split("validation", *sizes, params, None, KEY, "")
+        metrics[buckets] = workload._eval_model_on_split(
+            "validation", *sizes, params, None, KEY, ""
+        )
 
     usual = workload.buckets
     sides = [lambda: evaluate(usual), lambda: evaluate(FULL_LENGTH)]
-    ours, plain = interleaved(sides, rounds=1, clock=time.process_time)
-    metrics = [list(its.values()) for its in found.values()]
-    are_equal = np.allclose(metrics[0], metrics[1], rtol=1e-6, atol=0)
-    print(f"{framework}: {found[usual]}", "on both sides" if are_equal else f"BUT {metrics[1]}")
-    title = f"{framework}: sentences, against full length"
-    is_faster = at_least(title, SENTENCES / ours, SENTENCES / plain, "/s", SPEED_UP)
-    return is_faster and are_equal and found[usual]["bleu"] > LEARNT_BLEU
+    usual_rate, full_rate = SENTENCES / time_rounds(sides, ROUNDS, time.process_time)
+    title = f"{framework}: an eval, against one at full length"
+    is_faster = check(title, usual_rate, full_rate, "sentences/s", LIMITS[framework])
+    usual_values, full_values = (list(metrics[side].values()) for side in (usual, FULL_LENGTH))
+    are_equal = np.allclose(usual_values, full_values, rtol=1e-6, atol=0)
+    print(f"    {metrics[usual]}", "on both sides" if are_equal else f"BUT {metrics[FULL_LENGTH]}")
+    has_learnt = metrics[usual]["bleu"] > LEARNT_BLEU
+    if not has_learnt:
+        print(f"    FAILED: the BLEU is not above {LEARNT_BLEU}, so the timing means nothing.")
+    return is_faster and are_equal and has_learnt
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    sys.exit(not all([measure("pytorch"), measure("jax")]))
+    sys.exit(not all([check_eval("pytorch"), check_eval("jax")]))

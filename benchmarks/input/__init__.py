@@ -1,1 +1,1 @@
-"""What the input benchmarks share, and their peers."""
+"""Holds the sample data, the peers and the bucket server that the input benchmarks use."""

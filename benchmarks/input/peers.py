@@ -1,4 +1,4 @@
-"""Other libraries' ImageNet pipelines, each as a function that makes one pass over the files."""
+"""Builds other libraries' ImageNet pipelines, each as a function that reads every file once."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,7 @@ Pass: TypeAlias = Callable[[], object]
 BATCH, THREADS = 50, 2
 
 
-def _vision(folder: Path, transform: Any, workers: int, **options: Any) -> Pass:
+def _data_loader(folder: Path, transform: Any, workers: int, **options: Any) -> Pass:
     import torch
     from torchvision.datasets import ImageFolder
 
@@ -22,6 +22,7 @@ def _vision(folder: Path, transform: Any, workers: int, **options: Any) -> Pass:
 
 
 def pillow_to_float(folder: Path, randaugment: bool) -> Pass:
+    """Loads with Pillow in `DataLoader` workers, and ends in normalised floats."""
     from torchvision import transforms as t
 
     steps = [
@@ -29,13 +30,13 @@ def pillow_to_float(folder: Path, randaugment: bool) -> Pass:
         t.RandomHorizontalFlip(),
         *[t.RandAugment(2, 10)] * randaugment,
     ]
-    return _vision(
+    return _data_loader(
         folder, t.Compose([*steps, t.ToTensor(), t.Normalize([0.45] * 3, [0.22] * 3)]), THREADS
     )
 
 
 def torchvision_v2(folder: Path, randaugment: bool) -> Pass:
-    """In this process, so that it pays nothing for moving batches between processes."""
+    """Loads with `transforms.v2` in this process, so that no batch moves between processes."""
     from torchvision import io
     from torchvision.transforms import v2 as t
 
@@ -47,21 +48,22 @@ def torchvision_v2(folder: Path, randaugment: bool) -> Pass:
         t.RandomHorizontalFlip(),
         *[t.RandAugment(2, 10)] * randaugment,
     ]
-    return _vision(folder, t.Compose(steps), 0, loader=decode)
+    return _data_loader(folder, t.Compose(steps), 0, loader=decode)
 
 
 def dali(folder: Path, randaugment: bool) -> Pass:
+    """Loads with DALI on the CPU, with no work ahead that would fall outside the timed pass."""
     from nvidia.dali import fn, pipeline_def
     from nvidia.dali.auto_aug.rand_augment import rand_augment
 
-    in_step = {"exec_async": False, "exec_pipelined": False, "exec_dynamic": False}
+    synchronous = {"exec_async": False, "exec_pipelined": False, "exec_dynamic": False}
 
     @pipeline_def(
         batch_size=BATCH,
         num_threads=THREADS,
         device_id=None,
         enable_conditionals=randaugment,
-        **in_step,
+        **synchronous,
     )
     def define() -> Any:
         files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True, initial_fill=1)
@@ -74,13 +76,8 @@ def dali(folder: Path, randaugment: bool) -> Pass:
     return lambda: sum(len(pipeline.run()[0]) for _ in range(batches))
 
 
-def tf_data_aliased(folder: Path, randaugment: bool) -> Pass:
-    """The cheapest resize: bilinear with no antialiasing, which neither reference pipeline uses."""
-    return tf_data(folder, randaugment, "bilinear")
-
-
-def tf_data(folder: Path, randaugment: bool, method: str = "bicubic") -> Pass:
-    """With the resize of the reference's tf.data pipeline."""
+def tf_data(folder: Path, randaugment: bool, method: str) -> Pass:
+    """Loads with tf.data and the given resize method. The reference's pipeline uses bicubic."""
     import tensorflow as tf
 
     def load(path: Any) -> Any:
@@ -95,15 +92,15 @@ def tf_data(folder: Path, randaugment: bool, method: str = "bicubic") -> Pass:
         image = tf.image.random_flip_left_right(
             tf.saturate_cast(tf.image.resize(image, (224, 224), method), tf.uint8)
         )
-        return _tf_op(tf, _tf_op(tf, image)) if randaugment else image
+        return _random_tf_op(tf, _random_tf_op(tf, image)) if randaugment else image
 
     paths = tf.data.Dataset.from_tensor_slices([str(path) for path in folder.glob("*/*")])
     batches = paths.map(load, num_parallel_calls=THREADS).batch(BATCH)
     return lambda: sum(len(batch) for batch in batches)
 
 
-def _tf_op(tf: Any, x: Any) -> Any:
-    """tf.data has no RandAugment of its own, so these are our 16 ops in TensorFlow's."""
+def _random_tf_op(tf: Any, x: Any) -> Any:
+    """Applies one of our 16 RandAugment ops to the image `x`. tf.data has none of its own."""
 
     def affine(*matrix: float) -> Any:
         return tf.raw_ops.ImageProjectiveTransformV3(

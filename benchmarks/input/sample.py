@@ -1,8 +1,7 @@
-"""Data sets of any size, made of links to the real photographs."""
+"""Builds ImageNet folders of any size from links to the real sample photographs."""
 
 import contextlib
 import itertools
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,19 +9,20 @@ from pathlib import Path
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.workloads import registry
 from algoperf.workloads.dataset import Dataset, open_dataset
-from benchmarks.common import REAL_DATA
+from benchmarks.common import REAL_DATA, exit_without_data
 
 
 def photographs() -> list[Path]:
+    """Returns the paths of the real sample JPEGs, or ends the benchmark if there are none."""
     paths = sorted((REAL_DATA / "imagenet-sample").absolute().glob("*/*.JPEG"))
     if not paths:
-        print(f"input: skipped, as {REAL_DATA} has no imagenet-sample; see docs/development.md")
-        sys.exit()
+        exit_without_data(REAL_DATA / "imagenet-sample")
     return paths
 
 
 @contextlib.contextmanager
 def class_folders(train: int, validation: int = 200) -> Iterator[Path]:
+    """Yields a temporary ImageNet folder with the given number of images in each split."""
     paths = photographs()
     with tempfile.TemporaryDirectory() as name:
         for split, count in (("train", train), ("val", validation)):
@@ -33,6 +33,6 @@ def class_folders(train: int, validation: int = 200) -> Iterator[Path]:
         yield Path(name, "folders")
 
 
-def opened(workload: str, place: Path | str, options: InputOptions) -> Dataset:
+def open_imagenet(workload: str, place: Path | str, options: InputOptions) -> Dataset:
     data = DataOptions(data_dir=options.locate(place), inputs=options)
     return open_dataset(registry.TASKS[workload], data)

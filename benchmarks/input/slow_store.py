@@ -1,6 +1,8 @@
-"""Serves a folder as the GCS bucket `data`, each reply late: `python -m ... FOLDER LATENCY_SEC`.
+"""Serves a folder as the GCS bucket `data` on this machine, and delays each reply.
 
-The emulators are too slow to show a client's speed. This knows just listings and ranged reads.
+Run it with `python -m benchmarks.input.slow_store FOLDER LATENCY_SEC`; it prints its port. The
+usual emulators are too slow to show a client's speed. This server knows only listings and ranged
+reads.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ from pathlib import Path
 ROOT, LATENCY_SEC = Path(sys.argv[1]), float(sys.argv[2])
 
 
-def _described(path: Path) -> dict[str, object]:
+def _object_metadata(path: Path) -> dict[str, object]:
     name, size = str(path.relative_to(ROOT)), path.stat().st_size
     return {
         "kind": "storage#object",
@@ -25,15 +27,16 @@ def _described(path: Path) -> dict[str, object]:
 
 
 def _metadata(name: str, query: str) -> tuple[int, object]:
+    """Returns the HTTP status and the JSON for one object, or for a listing if `name` is empty."""
     if name:
-        return (200, _described(ROOT / name)) if (ROOT / name).is_file() else (404, {})
+        return (200, _object_metadata(ROOT / name)) if (ROOT / name).is_file() else (404, {})
     prefix = urllib.parse.parse_qs(query).get("prefix", [""])[0]
     inside = sorted((ROOT / prefix).iterdir()) if (ROOT / prefix).is_dir() else []
     folders = [f"{path.relative_to(ROOT)}/" for path in inside if path.is_dir()]
     return 200, {
         "kind": "storage#objects",
         "prefixes": folders,
-        "items": [_described(p) for p in inside if p.is_file()],
+        "items": [_object_metadata(path) for path in inside if path.is_file()],
     }
 
 

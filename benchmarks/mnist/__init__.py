@@ -1,1 +1,1 @@
-"""AdamW on the mnist model at batch 16: as submissions, and as bare scripts with no harness."""
+"""Trains the mnist model with AdamW at batch 16, both as submissions and as bare scripts."""

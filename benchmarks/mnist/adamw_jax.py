@@ -1,4 +1,4 @@
-"""The work of bare_jax.py, as a submission."""
+"""Does the same work as bare_jax.py, but as a submission to the harness."""
 
 import functools
 from typing import Any
@@ -29,6 +29,6 @@ def _step(workload: spec.Workload, state: Any, params: Any, batch: Any, rng: Any
     return state, optax.apply_updates(params, updates), None
 
 
-def update_params(**given: Any) -> spec.UpdateReturn:
+def update_params(**arguments: Any) -> spec.UpdateReturn:
     names = ("workload", "optimizer_state", "current_param_container", "batch", "rng")
-    return _step(*(given[name] for name in names))
+    return _step(*(arguments[name] for name in names))

@@ -1,4 +1,4 @@
-"""The work of bare_pytorch.py, as a submission."""
+"""Does the same work as bare_pytorch.py, but as a submission to the harness."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from algoperf.training.common import data_selection, get_batch_size  # noqa: F40
 
 
 def wait(params: Any) -> None:
-    """PyTorch queues nothing on a CPU."""
+    """Does nothing: on a CPU, PyTorch has finished its work when a call returns."""
 
 
 def init_optimizer_state(workload: spec.Workload, model: torch.nn.Module, *_: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The peer: a plain JAX loop over arrays that are already on the device."""
+"""Trains in a plain JAX loop, with no harness, on arrays that are already on the device."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from benchmarks.mnist.probes import report_first_step
 
 
 def make_loop(batches: Sequence[tuple[Any, Any]]) -> Callable[[], None]:
+    """Builds the model, and returns a function that takes one step on each of the batches."""
     model = nn.Sequential([lambda x: x.reshape(16, -1), nn.Dense(128), nn.sigmoid, nn.Dense(10)])
     optimizer = optax.adamw(1e-3)
     params = jax.jit(model.init)(jax.random.PRNGKey(0), batches[0][0])

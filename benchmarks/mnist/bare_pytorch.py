@@ -1,4 +1,4 @@
-"""The peer: a plain PyTorch loop over tensors that are already in memory."""
+"""Trains in a plain PyTorch loop, with no harness, on tensors that are already in memory."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,6 +9,7 @@ from benchmarks.mnist.probes import report_first_step
 
 
 def make_loop(batches: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
+    """Builds the model, and returns a function that takes one step on each of the batches."""
     layers = nn.Flatten(), nn.Linear(784, 128), nn.Sigmoid(), nn.Linear(128, 10)
     model: nn.Module = nn.Sequential(*layers)
     if torch.distributed.is_initialized():
