@@ -2,29 +2,21 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
 from algoperf import spec
 from algoperf.backends.monitors.base import DeviceMonitor
+from algoperf.backends.transfer.base import DeviceTransfer
 from algoperf.data.pipeline.batches import DevicePreprocess
-from algoperf.data.source import Arrays
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
 # How many steps the host may have queued on the device. The clock lags by no more than these.
 STEPS_AHEAD = 3
-
-
-class DeviceTransfer(NamedTuple):
-    send: Callable[[Arrays], Any]  # Moves a block to the devices as it is. Any thread may call it.
-    finish: Callable[[Any], Sequence[spec.Batch]]  # Makes batches of what was sent.
-    # Whether finishing is part of the program of the step that draws a batch. Then none may be
-    # finished earlier, or that step would have another program, which may round otherwise.
-    is_lazy: bool = False
 
 
 class StepEnd(Protocol):
@@ -33,10 +25,6 @@ class StepEnd(Protocol):
     def is_ready(self) -> bool: ...
 
     def block_until_ready(self) -> object: ...
-
-
-def cut_into_batches(block: spec.Batch) -> list[spec.Batch]:
-    return [dict(zip(block, row, strict=True)) for row in zip(*block.values(), strict=True)]
 
 
 def require_process_count(runtime: str, count: int, group: ControlGroup) -> None:
@@ -109,7 +97,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def device_transfer(
-        self, finish: DevicePreprocess | None, *, for_training: bool = False
+        self, preprocess: DevicePreprocess | None, *, for_training: bool = False
     ) -> DeviceTransfer:
         """What turns a block into finished batches on the devices."""
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from algoperf import spec
-from algoperf.backends.base import DeviceTransfer
+from algoperf.backends.transfer.base import DeviceTransfer
 from algoperf.data.pipeline.batches import nested
 
 

@@ -1,7 +1,6 @@
 """JAX on the devices of all hosts: state is replicated, and each batch is split among them."""
 
 import collections
-import functools
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
@@ -19,14 +18,12 @@ from algoperf.backends.base import (
     STEPS_AHEAD,
     Backend,
     BackendOptions,
-    DeviceTransfer,
     StepEnd,
-    cut_into_batches,
     require_process_count,
 )
 from algoperf.backends.monitors.jax import JaxMonitor
+from algoperf.backends.transfer.jax import JaxTransfer
 from algoperf.data.pipeline.batches import DevicePreprocess
-from algoperf.data.source import Arrays
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError, require_packages
 
@@ -204,25 +201,16 @@ class JaxBackend(Backend):
         return _to_device(list(words))
 
     def device_transfer(
-        self, finish: DevicePreprocess | None, *, for_training: bool = False
-    ) -> DeviceTransfer:
-        by_rows = sharding("batch")
+        self, preprocess: DevicePreprocess | None, *, for_training: bool = False
+    ) -> JaxTransfer:
+        reshape = self._training_batch if for_training else None
+        return JaxTransfer(
+            sharding("batch"), preprocess, reshape, is_multi_process=self.group.size > 1
+        )
 
-        @functools.partial(jax.jit, in_shardings=by_rows, out_shardings=by_rows)
-        def place(batches: list[spec.Batch]) -> list[spec.Batch]:
-            batches = [finish(_Ops(), batch) for batch in batches] if finish else batches
-            return list(map(self.layout.training_batch, batches)) if for_training else batches
-
-        def send(block: Arrays) -> list[spec.Batch]:
-            # Cut on the host: on the device, XLA would compile a kernel for each slice.
-            batches = cut_into_batches(block)
-            if self.group.size > 1:
-                from_share = functools.partial(jax.make_array_from_process_local_data, by_rows)
-                return jax.tree.map(from_share, batches)
-            # Many small ones go faster as the arguments of `place`.
-            return jax.device_put(batches, by_rows) if len(batches) == 1 else batches
-
-        return DeviceTransfer(send, place)
+    def _training_batch(self, batch: spec.Batch) -> spec.Batch:
+        # `compat` may replace the layout after a workload has made its transfers.
+        return self.layout.training_batch(batch)
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         params, state = self.layout.model(model)
@@ -264,28 +252,3 @@ class JaxBackend(Backend):
         """XLA takes one for each core that the process may use, and cannot be told otherwise."""
         can_tell = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
         return len(os.sched_getaffinity(0)) if can_tell else None
-
-
-class _Ops:
-    """For one batch."""
-
-    def float_images(self, pixels_BHWC: Array) -> Array:
-        return pixels_BHWC.astype(jnp.float32)
-
-    def per_channel(self, values: tuple[float, ...]) -> np.ndarray:
-        return np.array(values, np.float32)
-
-    def previous_row(self, array: Array) -> Array:
-        return jnp.roll(array, 1, axis=0)
-
-    def one_hot(self, labels: Array, num_classes: int) -> Array:
-        return jax.nn.one_hot(labels, num_classes, dtype=jnp.float32)
-
-    def mask(self, flags: Array) -> Array:
-        return flags.astype(jnp.float32)
-
-    def floats(self, array: Array) -> Array:
-        return array.astype(jnp.float32)
-
-    def positions(self, array: Array) -> Array:
-        return jnp.arange(array.shape[-1])

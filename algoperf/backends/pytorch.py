@@ -7,7 +7,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,26 +17,15 @@ from torch import Tensor, nn
 
 from algoperf import spec
 from algoperf.backends import active, compile_cache
-from algoperf.backends.base import (
-    STEPS_AHEAD,
-    Backend,
-    BackendOptions,
-    DeviceTransfer,
-    StepEnd,
-    cut_into_batches,
-)
+from algoperf.backends.base import STEPS_AHEAD, Backend, BackendOptions, StepEnd
 from algoperf.backends.monitors.pytorch import PyTorchMonitor
+from algoperf.backends.transfer.base import DeviceTransfer
+from algoperf.backends.transfer.pytorch import PyTorchTransfer, to_batch_dtype
 from algoperf.data.pipeline.batches import DevicePreprocess
-from algoperf.data.source import Arrays
 from algoperf.distributed.env import Launch, read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 from algoperf.mixins import add_mixin
-
-_Sent: TypeAlias = tuple[dict[str, Tensor], torch.Event | None]  # A block, and when it arrives.
-
-# PyTorch wants its labels as int64, and both frameworks compute in float32.
-BATCH_DTYPES = {torch.int32: torch.int64, torch.float64: torch.float32}
 
 
 def choose_device(wanted: str, launch: Launch) -> torch.device:
@@ -197,35 +186,9 @@ class PyTorchBackend(Backend):
         return list((words % 2**31).astype(np.int32))
 
     def device_transfer(
-        self, finish: DevicePreprocess | None, *, for_training: bool = False
+        self, preprocess: DevicePreprocess | None, *, for_training: bool = False
     ) -> DeviceTransfer:
-        ops = Ops(self.device, row_axis=1)
-        side = torch.cuda.Stream(self.device) if self._cuda else None
-
-        def send(arrays: Arrays) -> _Sent:
-            block = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            if side is None:
-                return block, None
-            # On a stream of its own, the copy runs beside the steps that are already queued.
-            with torch.cuda.device(self.device), torch.cuda.stream(side):
-                block = {
-                    k: t.pin_memory().to(self.device, non_blocking=True) for k, t in block.items()
-                }
-                return block, side.record_event()
-
-        def place(sent: _Sent) -> list[spec.Batch]:
-            block, arrival = sent
-            if arrival is not None:
-                main = torch.cuda.current_stream(self.device)
-                main.wait_event(arrival)
-                for tensor in block.values():
-                    tensor.record_stream(main)  # Or the next copy could be given its memory.
-            block = {name: t.to(BATCH_DTYPES.get(t.dtype, t.dtype)) for name, t in block.items()}
-            batches = cut_into_batches(finish(ops, block) if finish else block)
-            # As plain views, an in-place change to one batch would spoil another's backward pass.
-            return [{name: view.data for name, view in batch.items()} for batch in batches]
-
-        return DeviceTransfer(send, place)
+        return PyTorchTransfer(self.device, preprocess)
 
     def move(self, module: nn.Module) -> nn.Module:
         """For `init_model_fn`, which a submission may call again and then train the result of."""
@@ -276,7 +239,7 @@ class PyTorchBackend(Backend):
 
     def from_host(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return self.by_rows(tensor.to(BATCH_DTYPES.get(tensor.dtype, tensor.dtype)).to(self.device))
+        return self.by_rows(to_batch_dtype(tensor).to(self.device))
 
     def by_rows(self, tensor: Tensor) -> Tensor:
         """Splits it among this program's devices, if it has several."""
@@ -302,42 +265,6 @@ class PyTorchBackend(Backend):
             )
             return bool(wanted)
         return self._cuda if wanted is None else wanted
-
-
-class Ops:
-    """For a block of K batches, or for one batch if `row_axis` is 0."""
-
-    def __init__(self, device: torch.device, row_axis: int) -> None:
-        self._device = device
-        self._row_axis = row_axis
-        self._constants: dict[tuple[float, ...], Tensor] = {}
-
-    def float_images(self, pixels_KBHWC: Tensor) -> Tensor:
-        pixels_KBCHW = pixels_KBHWC.movedim(-1, -3)
-        images_KBCHW = torch.empty(pixels_KBCHW.shape, dtype=torch.float32, device=self._device)
-        return images_KBCHW.copy_(pixels_KBCHW)
-
-    def per_channel(self, values: tuple[float, ...]) -> Tensor:
-        # Kept, because sending a constant to a CUDA device waits for that device.
-        if values not in self._constants:
-            constant = torch.tensor(values, dtype=torch.float32)[:, None, None]
-            self._constants[values] = constant.to(self._device)
-        return self._constants[values]
-
-    def previous_row(self, array: Tensor) -> Tensor:
-        return array.roll(1, dims=self._row_axis)
-
-    def one_hot(self, labels: Tensor, num_classes: int) -> Tensor:
-        return (labels[..., None] == torch.arange(num_classes, device=self._device)).float()
-
-    def mask(self, flags: Tensor) -> Tensor:
-        return flags
-
-    def floats(self, array: Tensor) -> Tensor:
-        return array.float()
-
-    def positions(self, array: Tensor) -> Tensor:
-        return torch.arange(array.shape[-1], device=self._device)
 
 
 def current() -> PyTorchBackend:

@@ -1,7 +1,6 @@
 """torch_xla under SPMD: a process drives all the devices of its host, on the global batch."""
 
 import os
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +12,14 @@ import torch_xla.runtime as xr
 from torch import Tensor, nn
 
 from algoperf import spec
-from algoperf.backends.base import (
-    STEPS_AHEAD,
-    BackendOptions,
-    DeviceTransfer,
-    require_process_count,
-)
+from algoperf.backends.base import STEPS_AHEAD, BackendOptions, require_process_count
 from algoperf.backends.monitors.xla import RecompileWatch, XlaMonitor
-from algoperf.backends.pytorch import BATCH_DTYPES, Ops, PyTorchBackend, keep_jax_on_the_cpu
+from algoperf.backends.pytorch import PyTorchBackend, keep_jax_on_the_cpu
+from algoperf.backends.transfer.xla import XlaTransfer
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.batches import DevicePreprocess
-from algoperf.data.source import Arrays
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
-
-_BHWC, _BCHW = ("batch", "rows", "columns", None), ("batch", None, "rows", "columns")
 
 
 def mesh_shape(sharding: frozenset[str], devices: int) -> tuple[int, int, int]:
@@ -92,34 +84,10 @@ class XlaBackend(PyTorchBackend):
         self._seed, self._recompiles = seed, RecompileWatch()
 
     def device_transfer(
-        self, finish: DevicePreprocess | None, *, for_training: bool = False
-    ) -> DeviceTransfer:
-        ops = Ops(self.device, row_axis=0)
-
-        def layout(name: str, tensor: Tensor, image_axes: Any) -> tuple[xs.Mesh, Any]:
-            # One for each rank of array: torch_xla silently skips those that a spec does not fit.
-            if name == "inputs" and tensor.ndim == 4:
-                return self._image_mesh, image_axes
-            return self._row_mesh, ("batch", *[None] * (tensor.ndim - 1))
-
-        def send(block: Arrays) -> spec.Batch:
-            batch = {}
-            for name, (array,) in block.items():
-                tensor = torch.from_numpy(array)
-                tensor = tensor.to(BATCH_DTYPES.get(tensor.dtype, tensor.dtype))
-                mesh, axes = layout(name, tensor, _BHWC if finish else _BCHW)
-                sharding = xs.ShardingSpec(mesh, axes, minibatch=self.group.size > 1)
-                (batch[name],) = xm.send_cpu_data_to_device(tensor, self.device, sharding)
-            return batch
-
-        def place(sent: spec.Batch) -> list[spec.Batch]:
-            batch = finish(ops, sent) if finish else sent
-            for name, tensor in batch.items():
-                if tensor is not sent.get(name):
-                    xs.mark_sharding(tensor, *layout(name, tensor, _BCHW))
-            return [batch]
-
-        return DeviceTransfer(send, place, is_lazy=True)
+        self, preprocess: DevicePreprocess | None, *, for_training: bool = False
+    ) -> XlaTransfer:
+        meshes = self._image_mesh, self._row_mesh
+        return XlaTransfer(self.device, *meshes, preprocess, is_multi_process=self.group.size > 1)
 
     def by_rows(self, tensor: Tensor) -> Tensor:
         xs.mark_sharding(tensor, self._row_mesh, ("batch", *[None] * (tensor.ndim - 1)))
