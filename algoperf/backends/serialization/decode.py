@@ -13,17 +13,17 @@ class StateMismatchError(Exception):
     """The saved state needs something that the fresh one lacks."""
 
 
-def decode(inventory: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
-    return _Decoder(inventory, arrays).parts(tree)
+def decode(registry: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
+    return _Decoder(registry, arrays).parts(tree)
 
 
 class _Decoder:
-    def __init__(self, inventory: ObjectRegistry, arrays: Mapping[str, np.ndarray]) -> None:
-        self._inventory = inventory
+    def __init__(self, registry: ObjectRegistry, arrays: Mapping[str, np.ndarray]) -> None:
+        self._registry = registry
         self._arrays = arrays
-        self._given = inventory.given()
-        self._kinds = {kind.name: kind for kind in (*inventory.kinds, BY_STATE_DICT)}
-        self._made: dict[int, Any] = {}
+        self._externals = registry.externals()
+        self._handlers = {handler.name: handler for handler in (*registry.handlers, BY_STATE_DICT)}
+        self._objects: dict[int, Any] = {}
 
     def parts(self, nodes: Parts) -> Parts:
         return {name: self._value(node) for name, node in nodes.items()}
@@ -35,13 +35,13 @@ class _Decoder:
             case {"kind": _}:
                 return self._object(node)
             case {"was": path, "number": number}:
-                return self._made.setdefault(number, _the(self._inventory.fresh, path))
+                return self._objects.setdefault(number, _look_up(self._registry.fresh, path))
             case {"same as": number}:
-                return self._made[number]
+                return self._objects[number]
             case {"given": name}:
-                return _the(self._given, name)
+                return _look_up(self._externals, name)
             case {"id of": name}:
-                return id(_the(self._given, name))
+                return id(_look_up(self._externals, name))
             case {"named": name}:
                 return self._find(name)
             case {"entries": entries}:
@@ -52,30 +52,30 @@ class _Decoder:
         return node
 
     def _object(self, node: dict[str, Any]) -> Any:
-        kind, core, value = self._kinds[node["kind"]], self.parts(node["core"]), None
+        handler, init_args, value = self._handlers[node["kind"]], self.parts(node["core"]), None
         if "was" in node:
-            fresh = _the(self._inventory.fresh, node["was"])
-            if kind.reuse is None or not kind.covers(fresh):
+            fresh = _look_up(self._registry.fresh, node["was"])
+            if handler.reuse is None or not handler.covers(fresh):
                 raise StateMismatchError(f"{node['was']} is now a {type(fresh).__name__}")
-            value = kind.reuse(fresh, core)
+            value = handler.reuse(fresh, init_args)
         if value is None:
-            assert kind.make is not None
-            value = kind.make(self._find(node["class"]) if "class" in node else None, core)
-        self._made[node["number"]] = value
-        kind.fill(value, self.parts(node["members"]))
+            assert handler.make is not None
+            value = handler.make(self._find(node["class"]) if "class" in node else None, init_args)
+        self._objects[node["number"]] = value
+        handler.fill(value, self.parts(node["members"]))
         for name in node.get("deleted", ()):
             vars(value).pop(name, None)
         return value
 
     def _find(self, name: list[str]) -> Any:
-        if (found := self._inventory.find(name)) is None:
+        if (value := self._registry.find(name)) is None:
             raise StateMismatchError(
                 f"it names {name[0]}.{name[1]}, which is not loaded or not plain data"
             )
-        return found
+        return value
 
 
-def _the(table: Mapping[str, Any], name: str) -> Any:
+def _look_up(table: Mapping[str, Any], name: str) -> Any:
     if name not in table:
         raise StateMismatchError(f"it has {name}, which this run does not")
     return table[name]

@@ -25,7 +25,7 @@ class Snapshot:
     """A state whose arrays are still on the device. It must be used before the state changes."""
 
     tree: dict[str, Any] = field(default_factory=dict)
-    blobs: list[tuple[dict[str, Any], ArrayData]] = field(
+    arrays: list[tuple[dict[str, Any], ArrayData]] = field(
         default_factory=list
     )  # Each with its node.
     leaves: dict[str, Any] = field(default_factory=dict)  # By path: a plain value, or a Blob.
@@ -35,8 +35,8 @@ class Snapshot:
     def fetch(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the state's file: `tree` as JSON, and the others by number."""
         arrays = {}
-        for node, blob in self.blobs:
-            array = blob.fetch()
+        for node, array_data in self.arrays:
+            array = array_data.fetch()
             if array.dtype.isbuiltin == 2:  # Such as bfloat16, for which .npy has no name.
                 node["dtype"], array = array.dtype.name, array.view(f"u{array.itemsize}")
             arrays[node["array"]] = array
@@ -44,7 +44,7 @@ class Snapshot:
 
     def fingerprint(self) -> str:
         """Returns a text that differs between ranks whose states differ."""
-        return json.dumps([self.tree, [blob.checksum() for _, blob in self.blobs]])
+        return json.dumps([self.tree, [array_data.checksum() for _, array_data in self.arrays]])
 
     def checksums(self) -> dict[str, int]:
         """Of each leaf, to say where two ranks differ."""
@@ -54,55 +54,55 @@ class Snapshot:
         }
 
 
-def register_objects(inventory: ObjectRegistry, roots: Parts) -> list[Any]:
+def register_objects(registry: ObjectRegistry, roots: Parts) -> list[Any]:
     """Notes and returns the objects of a fresh state. Those that stay in it get filled in place."""
-    encoder = _Encoder(inventory, is_fresh=True)
+    encoder = _Encoder(registry, is_fresh=True)
     leaves = encoder.run(roots).leaves.items()
-    inventory.outline = {
-        path: repr(value) for path, value in leaves if type(value) is not ArrayData
-    }
-    return [value for _, value in encoder.met.values()]
+    registry.outline = {path: repr(value) for path, value in leaves if type(value) is not ArrayData}
+    return [value for _, value in encoder.visited.values()]
 
 
-def encode(inventory: ObjectRegistry, roots: Parts) -> Snapshot:
-    return _Encoder(inventory, is_fresh=False).run(roots)
+def encode(registry: ObjectRegistry, roots: Parts) -> Snapshot:
+    return _Encoder(registry, is_fresh=False).run(roots)
 
 
-def forget_what_is_gone(inventory: ObjectRegistry, roots: Parts) -> None:
+def forget_what_is_gone(registry: ObjectRegistry, roots: Parts) -> None:
     """Or a first state that the steps have replaced would keep its memory on the device."""
-    encoder = _Encoder(inventory, is_fresh=False)
+    encoder = _Encoder(registry, is_fresh=False)
     encoder.run(roots)
-    for path, value in list(inventory.fresh.items()):
-        if id(value) not in encoder.met and not callable(value):
-            del inventory.fresh[path]
+    for path, value in list(registry.fresh.items()):
+        if id(value) not in encoder.visited and not callable(value):
+            del registry.fresh[path]
 
 
 class _Encoder:
-    def __init__(self, inventory: ObjectRegistry, *, is_fresh: bool) -> None:
-        self._inventory = inventory
+    def __init__(self, registry: ObjectRegistry, *, is_fresh: bool) -> None:
+        self._registry = registry
         self._is_fresh = is_fresh
-        self._given = inventory.given()
-        self._names = {id(value): name for name, value in reversed(self._given.items())}
-        self._fresh_paths = {id(value): path for path, value in inventory.fresh.items()}
+        self._externals = registry.externals()
+        self._external_names = {
+            id(value): name for name, value in reversed(self._externals.items())
+        }
+        self._fresh_paths = {id(value): path for path, value in registry.fresh.items()}
         self._snapshot = Snapshot()
-        self.met: dict[int, tuple[int, Any]] = {}  # Holding each value keeps its id its own.
+        self.visited: dict[int, tuple[int, Any]] = {}  # Holding each value keeps its id its own.
 
     def run(self, roots: Parts) -> Snapshot:
         self._snapshot.tree = {name: self._node(root, name, 0) for name, root in roots.items()}
         return self._snapshot
 
     def _node(self, value: Any, path: str, depth: int) -> Any:
-        if type(value) is int and value in self._names:  # As in `state[id(parameter)]`.
-            return {"id of": self._names[value]}
+        if type(value) is int and value in self._external_names:  # As in `state[id(parameter)]`.
+            return {"id of": self._external_names[value]}
         if type(value) in _PLAIN:
             self._snapshot.leaves[path] = value
             return value
-        if id(value) in self._names:
-            return {"given": self._names[id(value)]}
-        if id(value) in self.met:
-            return {"same as": self.met[id(value)][0]}
+        if id(value) in self._external_names:
+            return {"given": self._external_names[id(value)]}
+        if id(value) in self.visited:
+            return {"same as": self.visited[id(value)][0]}
         if depth > MAX_DEPTH:
-            return self._lose(f"{path[:80]}... (nested over {MAX_DEPTH} deep)")
+            return self._mark_lost(f"{path[:80]}... (nested over {MAX_DEPTH} deep)")
         if type(value) is tuple:
             return [self._node(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(value)]
         if type(value) is Entries:
@@ -111,59 +111,64 @@ class _Encoder:
             return self._array(value, path)
         try:
             if self._is_fresh and callable(value):
-                self._inventory.note_code(value)
+                self._registry.register_code(value)
             is_fresh = self._is_fresh or id(value) in self._fresh_paths
-            if kind := self._inventory.kind_of(value, is_fresh=is_fresh):
-                return self._object(kind, value, path, depth)
-            return self._handle(value, path)
+            if handler := self._registry.handler_for(value, is_fresh=is_fresh):
+                return self._object(handler, value, path, depth)
+            return self._reference(value, path)
         except (AttributeError, TypeError, ValueError, LookupError, NotImplementedError) as error:
-            return self._lose(f"{path} ({_a(value)}, which raised {error!r} when it was read)")
+            return self._mark_lost(
+                f"{path} ({_describe(value)}, which raised {error!r} when it was read)"
+            )
 
     def _entry(self, key: Any, item: Any, path: str, index: int, depth: int) -> list[Any]:
-        name = self._names.get(key if type(key) is int else id(key))
+        name = self._external_names.get(key if type(key) is int else id(key))
         label = f"<{name}>" if name else repr(key) if type(key) in _PLAIN else f"<key {index}>"
         path = f"{path}[{label}]"
         return [self._node(key, f"{path} (the key)", depth + 1), self._node(item, path, depth + 1)]
 
-    def _array(self, blob: ArrayData, path: str) -> Any:
-        node = {"array": str(len(self._snapshot.blobs))}
-        self._snapshot.blobs.append((node, blob))
-        self._snapshot.leaves[path] = blob
+    def _array(self, array_data: ArrayData, path: str) -> Any:
+        node = {"array": str(len(self._snapshot.arrays))}
+        self._snapshot.arrays.append((node, array_data))
+        self._snapshot.leaves[path] = array_data
         return node
 
-    def _object(self, kind: TypeHandler, value: Any, path: str, depth: int) -> Any:
-        snapshot, inventory = self._snapshot, self._inventory
-        before = len(self.met), len(snapshot.lost)
-        node: dict[str, Any] = {"kind": kind.name}
-        if self._is_fresh and kind.has_class:
-            inventory.note_class(type(value))
-        if kind.reuse and (was := self._path_when_fresh(value, path)):
-            node["was"] = was
-        elif kind.has_class:
-            node["class"] = inventory.name_of(type(value))
-            if inventory.find(node["class"]) is not type(value):
-                return self._lose_latecomer(value, path)
-        elif kind.make is None:
-            return self._lose_latecomer(value, path)
-        node["core"] = self._parts(kind.core(value), path, depth)
-        node["number"] = len(self.met)
-        self.met[id(value)] = node["number"], value
-        node["members"] = self._parts(kind.members(value), path, depth)
-        if kind.name == "object" and "was" in node:
+    def _object(self, handler: TypeHandler, value: Any, path: str, depth: int) -> Any:
+        snapshot, registry = self._snapshot, self._registry
+        visited_before, lost_before = len(self.visited), len(snapshot.lost)
+        node: dict[str, Any] = {"kind": handler.name}
+        if self._is_fresh and handler.stores_class:
+            registry.register_class(type(value))
+        if handler.reuse and (fresh_path := self._path_when_fresh(value, path)):
+            node["was"] = fresh_path
+        elif handler.stores_class:
+            node["class"] = registry.name_of(type(value))
+            if registry.find(node["class"]) is not type(value):
+                return self._mark_lost_late_object(value, path)
+        elif handler.make is None:
+            return self._mark_lost_late_object(value, path)
+        node["core"] = self._parts(handler.init_args(value), path, depth)
+        node["number"] = len(self.visited)
+        self.visited[id(value)] = node["number"], value
+        node["members"] = self._parts(handler.state(value), path, depth)
+        if handler.name == "object" and "was" in node:
             names = set(getattr(value, "__dict__", ()))
-            node["deleted"] = sorted(inventory.members.setdefault(node["was"], names) - names)
+            node["deleted"] = sorted(
+                registry.attribute_names.setdefault(node["was"], names) - names
+            )
 
-        if len(snapshot.lost) > before[1] and "was" in node and self._saves_itself(kind, value):
-            while len(self.met) > before[0]:
-                self.met.popitem()
-            del snapshot.lost[before[1] :]
+        has_lost_parts = len(snapshot.lost) > lost_before
+        if has_lost_parts and "was" in node and self._saves_itself(handler, value):
+            while len(self.visited) > visited_before:
+                self.visited.popitem()
+            del snapshot.lost[lost_before:]
             return node if self._is_fresh else self._object(BY_STATE_DICT, value, path, depth)
         return node
 
-    def _saves_itself(self, kind: TypeHandler, value: Any) -> bool:
+    def _saves_itself(self, handler: TypeHandler, value: Any) -> bool:
         """The framework's own `state_dict` would leave out the very attribute in question."""
-        is_possible = kind is not BY_STATE_DICT and BY_STATE_DICT.covers(type(value))
-        return is_possible and not is_from(type(value).state_dict, self._inventory.model.packages)
+        is_possible = handler is not BY_STATE_DICT and BY_STATE_DICT.covers(type(value))
+        return is_possible and not is_from(type(value).state_dict, self._registry.model.packages)
 
     def _parts(self, parts: Parts, path: str, depth: int) -> dict[str, Any]:
         return {
@@ -171,32 +176,33 @@ class _Encoder:
             for name, part in parts.items()
         }
 
-    def _handle(self, value: Any, path: str) -> Any:
-        inventory = self._inventory
-        is_renewable = inventory.is_renewable(value)
-        if not is_renewable and not inventory.is_handle(value):
-            return self._lose(f"{path} ({_a(value)})")
-        if was := self._path_when_fresh(value, path):
-            self.met[id(value)] = len(self.met), value
-            self._snapshot.renewed += [f"{path} ({_a(value)})"] * is_renewable
-            return {"was": was, "number": len(self.met) - 1}
-        if inventory.find(name := inventory.name_of(value)) is value:
+    def _reference(self, value: Any, path: str) -> Any:
+        registry = self._registry
+        is_renewable = registry.is_renewable(value)
+        if not is_renewable and not registry.is_stateless(value):
+            return self._mark_lost(f"{path} ({_describe(value)})")
+        if fresh_path := self._path_when_fresh(value, path):
+            self.visited[id(value)] = len(self.visited), value
+            if is_renewable:
+                self._snapshot.renewed.append(f"{path} ({_describe(value)})")
+            return {"was": fresh_path, "number": len(self.visited) - 1}
+        if registry.find(name := registry.name_of(value)) is value:
             return {"named": name}
-        return self._lose_latecomer(value, path)
+        return self._mark_lost_late_object(value, path)
 
     def _path_when_fresh(self, value: Any, path: str) -> str | None:
         if self._is_fresh and id(value) not in self._fresh_paths:
-            while path in self._inventory.fresh:
+            while path in self._registry.fresh:
                 path += "'"
-            self._inventory.fresh[path], self._fresh_paths[id(value)] = value, path
+            self._registry.fresh[path], self._fresh_paths[id(value)] = value, path
         return self._fresh_paths.get(id(value))
 
-    def _lose_latecomer(self, value: Any, path: str) -> None:
-        self._lose(f"{path} ({_a(value)} that init_optimizer_state did not make)")
+    def _mark_lost_late_object(self, value: Any, path: str) -> None:
+        self._mark_lost(f"{path} ({_describe(value)} that init_optimizer_state did not make)")
 
-    def _lose(self, text: str) -> None:
+    def _mark_lost(self, text: str) -> None:
         self._snapshot.lost.append(text)
 
 
-def _a(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"a {type(value).__name__}"

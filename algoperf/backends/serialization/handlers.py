@@ -42,7 +42,7 @@ class Entries(list[tuple[Any, Any]]):
     """The keys and values of a mapping."""
 
 
-def nothing(value: Any) -> Parts:
+def no_parts(value: Any) -> Parts:
     return {}
 
 
@@ -52,21 +52,21 @@ class TypeHandler:
 
     name: str  # As checkpoints have it.
     covers: Callable[[Any], bool]
-    core: Callable[[Any], Parts] = nothing
+    init_args: Callable[[Any], Parts] = no_parts
     # From a class and a core. Without it, only a value of a fresh state's can be restored.
     make: Callable[[Any, Parts], Any] | None = None
     # Brings that value to a core, or returns None where it cannot take it.
     reuse: Callable[[Any, Parts], Any] | None = None
-    members: Callable[[Any], Parts] = nothing
-    fill: Callable[[Any, Parts], object] = lambda value, members: None
-    has_class: bool = False  # Whether it covers classes that have to be found by name.
+    state: Callable[[Any], Parts] = no_parts
+    fill: Callable[[Any, Parts], object] = lambda value, state: None
+    stores_class: bool = False  # Whether it covers classes that have to be found by name.
 
 
-def handler_for(*classes: type) -> Callable[[Any], bool]:
+def is_instance_of(*classes: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, classes)
 
 
-def as_it_is(value: Any, core: Parts) -> Any:
+def reuse_unchanged(value: Any, init_args: Parts) -> Any:
     return value
 
 
@@ -83,24 +83,24 @@ def is_plain_object(value: Any) -> bool:
 
 
 def attributes(value: Any) -> Parts:
-    found = dict(getattr(value, "__dict__", {}))
+    values = dict(getattr(value, "__dict__", {}))
     for cls in (cls for cls in type(value).__mro__ if "__slots__" in vars(cls)):
         for name, slot in vars(cls).items():
             if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                found[name] = slot.__get__(value)
-    return found
+                values[name] = slot.__get__(value)
+    return values
 
 
-def set_attributes(value: Any, members: Parts) -> None:
+def set_attributes(value: Any, state: Parts) -> None:
     """Past any property or `__setattr__`. Those that only the fresh value has are left."""
-    for name, member in members.items():
+    for name, member in state.items():
         if isinstance(slot := getattr(type(value), name, None), types.MemberDescriptorType):
             slot.__set__(value, member)
         else:
             vars(value)[name] = member
 
 
-def blank(cls: type, core: Parts) -> Any:
+def blank_instance(cls: type, init_args: Parts) -> Any:
     """An instance for which none of the class's own code has run."""
     bases = (collections.OrderedDict, collections.defaultdict, collections.deque)
     base = next(
@@ -109,97 +109,97 @@ def blank(cls: type, core: Parts) -> Any:
     return base.__new__(cls)
 
 
-def _mapping_members(value: dict[Any, Any]) -> Parts:
-    members = {"": Entries(value.items()), **attributes(value)}
+def _mapping_state(value: dict[Any, Any]) -> Parts:
+    state = {"": Entries(value.items()), **attributes(value)}
     if isinstance(value, collections.defaultdict):
-        members["default_factory"] = value.default_factory
-    return members
+        state["default_factory"] = value.default_factory
+    return state
 
 
-def _fill_mapping(value: dict[Any, Any], members: Parts) -> None:
+def _fill_mapping(value: dict[Any, Any], state: Parts) -> None:
     base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
     base.clear(value)
-    for key, item in members.pop(""):
+    for key, item in state.pop(""):
         base.__setitem__(value, key, item)
-    set_attributes(value, members)
+    set_attributes(value, state)
 
 
 def _items(value: Any) -> tuple[Any, ...]:
     """A set in an order that is the same in every process, where it has one."""
-    is_sortable = isinstance(value, set | frozenset) and all(map(handler_for(int, str), value))
+    is_sortable = isinstance(value, set | frozenset) and all(map(is_instance_of(int, str), value))
     return tuple(sorted(value, key=repr) if is_sortable else value)
 
 
-def _fill_collection(value: Any, members: Parts) -> None:
-    items, length = members.pop(""), members.pop("maxlen", None)
+def _fill_collection(value: Any, state: Parts) -> None:
+    items, length = state.pop(""), state.pop("maxlen", None)
     if isinstance(value, collections.deque):
         collections.deque.__init__(value, items, length)
     else:
         (set if isinstance(value, set) else list).__init__(value, items)
-    set_attributes(value, members)
+    set_attributes(value, state)
 
 
-def _collection_members(value: Any) -> Parts:
+def _collection_state(value: Any) -> Parts:
     length = {"maxlen": value.maxlen} if isinstance(value, collections.deque) else {}
     return {"": _items(value), **length, **attributes(value)}
 
 
-def _reuse_array(array: np.ndarray, core: Parts) -> np.ndarray | None:
-    if (array.shape, array.dtype) != (core[""].shape, core[""].dtype):
+def _reuse_array(array: np.ndarray, init_args: Parts) -> np.ndarray | None:
+    if (array.shape, array.dtype) != (init_args[""].shape, init_args[""].dtype):
         return None
     if array.flags.writeable:
-        array[...] = core[""]
+        array[...] = init_args[""]
     return array
 
 
-def generator_kind(
-    name: str, cls: type, get: Any, put: Any, new: Callable[[Parts], Any]
+def generator_handler(
+    name: str, cls: type, get_state: Any, set_state: Any, new: Callable[[Parts], Any]
 ) -> TypeHandler:
-    def reuse(generator: Any, core: Parts) -> Any:
-        put(generator, core["state"])
+    def reuse(generator: Any, init_args: Parts) -> Any:
+        set_state(generator, init_args["state"])
         return generator
 
     return TypeHandler(
         name=name,
         covers=lambda value: type(value) is cls,
-        core=lambda generator: {"state": get(generator)},
-        make=lambda _, core: reuse(new(core), core),
+        init_args=lambda generator: {"state": get_state(generator)},
+        make=lambda _, init_args: reuse(new(init_args), init_args),
         reuse=reuse,
     )
 
 
-def _bit_generator(core: Parts) -> np.random.BitGenerator:
-    known = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
-    return known[core["state"]["bit_generator"]]()
+def _bit_generator(init_args: Parts) -> np.random.BitGenerator:
+    classes = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+    return classes[init_args["state"]["bit_generator"]]()
 
 
-def _from_fields(cls: type, *fields: str) -> TypeHandler:
+def _fields_handler(cls: type, *fields: str) -> TypeHandler:
     return TypeHandler(
         name=cls.__name__,
         covers=lambda value: type(value) is cls,
-        core=lambda value: {name: getattr(value, name) for name in fields},
-        make=lambda _, core: cls(*(core[name] for name in fields)),
+        init_args=lambda value: {name: getattr(value, name) for name in fields},
+        make=lambda _, init_args: cls(*(init_args[name] for name in fields)),
     )
 
 
-def from_text(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> TypeHandler:
+def text_handler(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> TypeHandler:
     return TypeHandler(
         name=name,
-        covers=handler_for(cls),
-        core=lambda value: {"": show(value)},
-        make=lambda _, core: parse(core[""]),
+        covers=is_instance_of(cls),
+        init_args=lambda value: {"": show(value)},
+        make=lambda _, init_args: parse(init_args[""]),
     )
 
 
-def object_kind(covers: Callable[[Any], bool], members: Callable[[Any], Parts]) -> TypeHandler:
+def object_handler(covers: Callable[[Any], bool], state: Callable[[Any], Parts]) -> TypeHandler:
     return TypeHandler(
         name="object",
         covers=covers,
-        make=blank,
-        reuse=as_it_is,
-        members=members,
+        make=blank_instance,
+        reuse=reuse_unchanged,
+        state=state,
         fill=set_attributes,
-        has_class=True,
+        stores_class=True,
     )
 
 
@@ -207,44 +207,46 @@ def is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
-def closure_kind(is_users: Callable[[Any], bool]) -> TypeHandler:
+def closure_handler(is_users: Callable[[Any], bool]) -> TypeHandler:
     """The variables that one of the submission's own functions has captured."""
 
     def cells(function: types.FunctionType) -> dict[str, types.CellType]:
         return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
-    def fill(function: types.FunctionType, members: Parts) -> None:
-        for name, member in members.items():
+    def fill(function: types.FunctionType, state: Parts) -> None:
+        for name, member in state.items():
             cells(function)[name].cell_contents = member
 
     return TypeHandler(
         name="closure",
         covers=lambda f: isinstance(f, types.FunctionType) and bool(f.__closure__) and is_users(f),
-        reuse=as_it_is,
-        members=lambda f: {n: c.cell_contents for n, c in cells(f).items() if is_filled(c)},
+        reuse=reuse_unchanged,
+        state=lambda f: {n: c.cell_contents for n, c in cells(f).items() if is_filled(c)},
         fill=fill,
     )
 
 
-def late_function_kind(
-    twin_of: Callable[[str], Any], key_of: Callable[[Any], str | None]
+def late_function_handler(
+    original_of: Callable[[str], Any], key_of: Callable[[Any], str | None]
 ) -> TypeHandler:
     """One with the same code as a fresh one, as when `init_optimizer_state` is called again."""
 
-    def make(_: Any, core: Parts) -> types.FunctionType:
-        twin = twin_of(core["code"])
-        return types.FunctionType(twin.__code__, twin.__globals__, closure=core["cells"])
+    def make(_: Any, init_args: Parts) -> types.FunctionType:
+        original = original_of(init_args["code"])
+        return types.FunctionType(
+            original.__code__, original.__globals__, closure=init_args["cells"]
+        )
 
-    def fill(function: types.FunctionType, members: Parts) -> None:
-        for name, member in members.items():
+    def fill(function: types.FunctionType, state: Parts) -> None:
+        for name, member in state.items():
             setattr(function, name, member)
 
     return TypeHandler(
         name="late function",
         covers=lambda value: key_of(value) is not None,
-        core=lambda f: {"code": key_of(f), "cells": f.__closure__},
+        init_args=lambda f: {"code": key_of(f), "cells": f.__closure__},
         make=make,
-        members=lambda f: {"__defaults__": f.__defaults__, "__kwdefaults__": f.__kwdefaults__},
+        state=lambda f: {"__defaults__": f.__defaults__, "__kwdefaults__": f.__kwdefaults__},
         fill=fill,
     )
 
@@ -252,69 +254,69 @@ def late_function_kind(
 BY_STATE_DICT = TypeHandler(
     name="state_dict",
     covers=lambda value: hasattr(value, "state_dict") and hasattr(value, "load_state_dict"),
-    reuse=as_it_is,
-    members=lambda value: {"state_dict()": value.state_dict()},
-    fill=lambda value, members: value.load_state_dict(members["state_dict()"]),
+    reuse=reuse_unchanged,
+    state=lambda value: {"state_dict()": value.state_dict()},
+    fill=lambda value, state: value.load_state_dict(state["state_dict()"]),
 )
 
 HANDLERS = (
     TypeHandler(
         name="enum",
-        covers=handler_for(enum.Enum),
-        core=lambda member: {"name": member.name},
-        make=lambda cls, core: cls[core["name"]],
-        has_class=True,
+        covers=is_instance_of(enum.Enum),
+        init_args=lambda member: {"name": member.name},
+        make=lambda cls, init_args: cls[init_args["name"]],
+        stores_class=True,
     ),
     TypeHandler(
         name="mapping",
-        covers=handler_for(dict),
-        make=blank,
-        reuse=as_it_is,
-        members=_mapping_members,
+        covers=is_instance_of(dict),
+        make=blank_instance,
+        reuse=reuse_unchanged,
+        state=_mapping_state,
         fill=_fill_mapping,
-        has_class=True,
+        stores_class=True,
     ),
     TypeHandler(
         name="collection",
-        covers=handler_for(list, set, collections.deque),
-        make=blank,
-        reuse=as_it_is,
-        members=_collection_members,
+        covers=is_instance_of(list, set, collections.deque),
+        make=blank_instance,
+        reuse=reuse_unchanged,
+        state=_collection_state,
         fill=_fill_collection,
-        has_class=True,
+        stores_class=True,
     ),
     TypeHandler(
         name="named tuple",
         covers=lambda value: isinstance(value, tuple) and hasattr(type(value), "_fields"),
-        core=lambda value: dict(zip(value._fields, tuple.__iter__(value), strict=True)),
-        make=lambda cls, core: tuple.__new__(cls, [core[name] for name in cls._fields]),
-        has_class=True,
+        init_args=lambda value: dict(zip(value._fields, tuple.__iter__(value), strict=True)),
+        make=lambda cls, init_args: tuple.__new__(cls, [init_args[name] for name in cls._fields]),
+        stores_class=True,
     ),
     TypeHandler(
         name="frozenset",
-        covers=handler_for(frozenset),
-        core=lambda value: {"": _items(value)},
-        make=lambda _, core: frozenset(core[""]),
+        covers=is_instance_of(frozenset),
+        init_args=lambda value: {"": _items(value)},
+        make=lambda _, init_args: frozenset(init_args[""]),
     ),
     TypeHandler(
         name="array",
         covers=lambda value: type(value) is np.ndarray and not value.dtype.hasobject,
-        core=lambda array: {"": ArrayData(lambda: array)},
-        make=lambda _, core: core[""],
+        init_args=lambda array: {"": ArrayData(lambda: array)},
+        make=lambda _, init_args: init_args[""],
         reuse=_reuse_array,
     ),
     TypeHandler(
         name="scalar",
-        covers=handler_for(np.number, np.bool_, np.str_),
-        core=lambda value: {"": ArrayData(lambda: np.asarray(value))},
-        make=lambda _, core: core[""][()],
+        covers=is_instance_of(np.number, np.bool_, np.str_),
+        init_args=lambda value: {"": ArrayData(lambda: np.asarray(value))},
+        make=lambda _, init_args: init_args[""][()],
     ),
     TypeHandler(
         name="cell",
-        covers=handler_for(types.CellType),
+        covers=is_instance_of(types.CellType),
         make=lambda *_: types.CellType(),
-        members=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
-        fill=lambda cell, members: setattr(cell, "cell_contents", members[""]) if members else None,
+        state=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
+        fill=lambda cell, state: setattr(cell, "cell_contents", state[""]) if state else None,
     ),
     # These two only lead to what they hold, which is then filled where it is.
     TypeHandler(
@@ -324,41 +326,41 @@ HANDLERS = (
             and not isinstance(f.__self__, types.ModuleType | type | None)
             and type(f.__self__).__module__ != "pybind11_builtins"
         ),
-        reuse=as_it_is,
-        members=lambda method: {"__self__": method.__self__},
+        reuse=reuse_unchanged,
+        state=lambda method: {"__self__": method.__self__},
     ),
     TypeHandler(
         name="partial",
-        covers=handler_for(functools.partial),
-        reuse=as_it_is,
-        members=lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords},
+        covers=is_instance_of(functools.partial),
+        reuse=reuse_unchanged,
+        state=lambda f: {"func": f.func, "args": f.args, "keywords": f.keywords},
     ),
-    _from_fields(complex, "real", "imag"),
-    _from_fields(range, "start", "stop", "step"),
-    _from_fields(slice, "start", "stop", "step"),
-    _from_fields(fractions.Fraction, "numerator", "denominator"),
-    from_text("bytes", bytes, bytes.fromhex, bytes.hex),
-    from_text("path", pathlib.PurePath, pathlib.Path),
-    from_text("dtype", np.dtype, np.dtype),
-    generator_kind(
+    _fields_handler(complex, "real", "imag"),
+    _fields_handler(range, "start", "stop", "step"),
+    _fields_handler(slice, "start", "stop", "step"),
+    _fields_handler(fractions.Fraction, "numerator", "denominator"),
+    text_handler("bytes", bytes, bytes.fromhex, bytes.hex),
+    text_handler("path", pathlib.PurePath, pathlib.Path),
+    text_handler("dtype", np.dtype, np.dtype),
+    generator_handler(
         "Random",
         random.Random,
         random.Random.getstate,
         random.Random.setstate,
         lambda _: random.Random(),
     ),
-    generator_kind(
+    generator_handler(
         "RandomState",
         np.random.RandomState,
         lambda generator: generator.get_state(legacy=False),
         np.random.RandomState.set_state,
-        lambda core: np.random.RandomState(_bit_generator(core)),
+        lambda init_args: np.random.RandomState(_bit_generator(init_args)),
     ),
-    generator_kind(
+    generator_handler(
         "Generator",
         np.random.Generator,
         lambda generator: generator.bit_generator.state,
         lambda generator, state: setattr(generator.bit_generator, "state", state),
-        lambda core: np.random.Generator(_bit_generator(core)),
+        lambda init_args: np.random.Generator(_bit_generator(init_args)),
     ),
 )

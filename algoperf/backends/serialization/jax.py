@@ -22,19 +22,23 @@ from algoperf.backends.serialization.handlers import ArrayData, Parts, TypeHandl
 from algoperf.backends.serialization.model import ModelSaver
 
 
-def _layout(array: Array) -> tuple[Any, ...] | None:
+def _describe_sharding(array: Array) -> tuple[Any, ...] | None:
     """The mesh's axes, their sizes, and the partition. None is an array with no fixed place."""
     if not array.committed and len(array.devices()) == 1:
         return None
-    if not isinstance(its := array.sharding, NamedSharding):
+    if not isinstance(array_sharding := array.sharding, NamedSharding):
         return ("batch",), (len(array.devices()),), ()
     # Under pmap an axis may be named by an object.
-    axes = tuple(name if isinstance(name, str) else "batch" for name in its.mesh.axis_names)
-    partition = tuple(p if isinstance(p, str | tuple | None) else "batch" for p in its.spec)
-    return axes, tuple(its.mesh.devices.shape), partition
+    axes = tuple(
+        name if isinstance(name, str) else "batch" for name in array_sharding.mesh.axis_names
+    )
+    partition = tuple(
+        p if isinstance(p, str | tuple | None) else "batch" for p in array_sharding.spec
+    )
+    return axes, tuple(array_sharding.mesh.devices.shape), partition
 
 
-def _sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: Any) -> NamedSharding:
+def _build_sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: Any) -> NamedSharding:
     devices = np.array(jax.devices())
     if len(axes) > 1 and math.prod(sizes) != len(devices):
         return sharding()
@@ -42,7 +46,7 @@ def _sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: Any) -> 
     return NamedSharding(mesh, PartitionSpec(*partition))
 
 
-def _values(array: Array) -> np.ndarray:
+def _stored_values(array: Array) -> np.ndarray:
     """Only one of them, if it is a stack of copies with one on each device, as pmap has it."""
     values = gather_to_host(array)
     is_stack = values.shape[:1] == (len(array.devices()),) and not array.is_fully_replicated
@@ -55,7 +59,7 @@ def _is_key(array: Array) -> bool:
 
 class JaxSaver(ModelSaver):
     packages = ("jax", "flax", "optax")
-    handle_packages = ("jax", "jaxlib", "flax.linen.module")
+    stateless_packages = ("jax", "jaxlib", "flax.linen.module")
     trusted_classes = (FrozenDict,)
     takes_new_names = True
 
@@ -63,7 +67,7 @@ class JaxSaver(ModelSaver):
         self._model_layout = layout
         self._names: dict[int, str] = {}
         self._loaded: Mapping[str, np.ndarray] = {}
-        self.kinds = (
+        self.handlers = (
             TypeHandler(
                 name="donated array",  # Which a closure may still hold, but nothing can use.
                 covers=lambda value: isinstance(value, Array) and value.is_deleted(),
@@ -72,24 +76,29 @@ class JaxSaver(ModelSaver):
             TypeHandler(
                 name="key",
                 covers=lambda value: isinstance(value, Array) and _is_key(value),
-                core=lambda k: {"": jax.random.key_data(k), "impl": str(jax.random.key_impl(k))},
-                make=lambda _, core: jax.random.wrap_key_data(core[""], impl=core["impl"]),
+                init_args=lambda k: {
+                    "": jax.random.key_data(k),
+                    "impl": str(jax.random.key_impl(k)),
+                },
+                make=lambda _, init_args: jax.random.wrap_key_data(
+                    init_args[""], impl=init_args["impl"]
+                ),
             ),
             TypeHandler(
                 name="jax array",
                 covers=lambda value: isinstance(value, Array),
-                core=self._core,
-                make=lambda _, core: self._make(core),
+                init_args=self._init_args,
+                make=lambda _, init_args: self._make(init_args),
             ),
         )
 
     def tensors(
         self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
     ) -> dict[str, Array]:
-        plain = self._model_layout.unreplicate((params, model_state))
-        leaves = dict(named_leaves(dict(zip(("params", "model_state"), plain, strict=True))))
+        model = self._model_layout.unreplicate((params, model_state))
+        leaves = dict(named_leaves(dict(zip(("params", "model_state"), model, strict=True))))
         self._names = (
-            {id(leaf): name for name, leaf in leaves.items()} if plain[0] is params else {}
+            {id(leaf): name for name, leaf in leaves.items()} if model[0] is params else {}
         )
         return leaves
 
@@ -97,23 +106,23 @@ class JaxSaver(ModelSaver):
         self._loaded = arrays
 
     def attributes(self, value: Any) -> Parts:
-        found = attributes(value)
-        return found | {"_hash": None} if isinstance(value, FrozenDict) else found
+        state = attributes(value)
+        return state | {"_hash": None} if isinstance(value, FrozenDict) else state
 
-    def _core(self, array: Array) -> Parts:
+    def _init_args(self, array: Array) -> Parts:
         return {
-            "": self._names.get(id(array)) or ArrayData(lambda: _values(array)),
+            "": self._names.get(id(array)) or ArrayData(lambda: _stored_values(array)),
             "shape": array.shape,
             "dtype": array.dtype.name,
             "is_weak": bool(array.weak_type),
-            "layout": _layout(array),
+            "layout": _describe_sharding(array),
         }
 
-    def _make(self, core: Parts) -> Array:
-        values = self._loaded[core[""]] if isinstance(core[""], str) else core[""]
-        values = np.broadcast_to(values, core["shape"]).astype(core["dtype"])
-        if core["is_weak"]:  # As from a Python number. It gives way in a sum with bfloat16.
+    def _make(self, init_args: Parts) -> Array:
+        values = self._loaded[init_args[""]] if isinstance(init_args[""], str) else init_args[""]
+        values = np.broadcast_to(values, init_args["shape"]).astype(init_args["dtype"])
+        if init_args["is_weak"]:  # As from a Python number. It gives way in a sum with bfloat16.
             values = jax.numpy.full(values.shape, values.dtype.type().item()).at[...].set(values)
-        if core["layout"] is None:
+        if init_args["layout"] is None:
             return jax.numpy.asarray(values)
-        return put_on_devices(values, _sharding(*core["layout"]))
+        return put_on_devices(values, _build_sharding(*init_args["layout"]))

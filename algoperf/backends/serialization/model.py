@@ -18,9 +18,9 @@ from algoperf.backends.serialization.handlers import (
 class ModelSaver(abc.ABC):
     """For one trial's model. Its arrays are kept apart, by name, so that anyone can load them."""
 
-    kinds: Sequence[TypeHandler]
+    handlers: Sequence[TypeHandler]
     packages: tuple[str, ...]  # Its own.
-    handle_packages: tuple[
+    stateless_packages: tuple[
         str, ...
     ]  # Whose objects, such as a device mesh, hold no training state.
     trusted_classes: tuple[type, ...] = ()  # A checkpoint may ask for blank instances of these.
@@ -44,7 +44,7 @@ class ModelSaver(abc.ABC):
         """Returns a number that differs between replicas whose tensors differ."""
         return checksum_on_host(np.asarray(tensor))
 
-    def given(self) -> dict[str, Any]:
+    def externals(self) -> dict[str, Any]:
         """Objects of the model that a state may refer to."""
         return {}
 

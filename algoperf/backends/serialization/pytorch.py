@@ -21,7 +21,7 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _blob_of(storage: torch.UntypedStorage) -> ArrayData:
+def _array_data_of(storage: torch.UntypedStorage) -> ArrayData:
     return ArrayData(
         lambda: _as_bytes(storage).cpu().numpy(), lambda: checksum_on_device(_as_bytes(storage))
     )
@@ -34,7 +34,7 @@ def _is_dense(value: Any) -> bool:
     )
 
 
-def _is_alone(tensor: Tensor) -> bool:
+def _owns_plain_storage(tensor: Tensor) -> bool:
     """Whether its float32 values say all that there is to say about its memory."""
     return tensor.device.type == "xla" or (
         tensor.is_contiguous()
@@ -44,93 +44,102 @@ def _is_alone(tensor: Tensor) -> bool:
 
 
 def _tensor_members(tensor: Tensor) -> Parts:
-    own = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
+    values = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
     if not tensor.is_leaf:
-        return own
-    return {**own, "requires_grad": tensor.requires_grad, "grad": tensor.grad}
+        return values
+    return {**values, "requires_grad": tensor.requires_grad, "grad": tensor.grad}
 
 
-def _fill_tensor(tensor: Tensor, members: Parts) -> None:
+def _fill_tensor(tensor: Tensor, state: Parts) -> None:
     if tensor.is_leaf:
-        tensor.requires_grad_(members.pop("requires_grad", False))
-        tensor.grad = members.pop("grad", None)
-    vars(tensor).update(members)
+        tensor.requires_grad_(state.pop("requires_grad", False))
+        tensor.grad = state.pop("grad", None)
+    vars(tensor).update(state)
 
 
 class PyTorchSaver(ModelSaver):
     packages = ("torch",)
-    handle_packages = ("torch.distributed", "torch._C", "torch.cuda.streams", "torch.utils.hooks")
+    stateless_packages = (
+        "torch.distributed",
+        "torch._C",
+        "torch.cuda.streams",
+        "torch.utils.hooks",
+    )
     trusted_classes = (
         *(nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
         torch.amp.GradScaler,
     )
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._bare, self._device = model, unwrap_module(model), device
+        self._model, self._unwrapped, self._device = model, unwrap_module(model), device
         self._is_replaced = False
-        self.kinds = (
+        self.handlers = (
             TypeHandler(
                 name="tensor",
                 covers=_is_dense,
-                core=self._tensor_core,
-                make=lambda _, core: self._make_tensor(core),
+                init_args=self._tensor_init_args,
+                make=lambda _, init_args: self._make_tensor(init_args),
                 reuse=self._reuse_tensor,
-                members=_tensor_members,
+                state=_tensor_members,
                 fill=_fill_tensor,
             ),
             TypeHandler(
                 name="storage",
-                covers=handlers.handler_for(torch.UntypedStorage),
-                core=lambda storage: {"": _blob_of(storage), "device": storage.device},
-                make=lambda _, core: torch.tensor(core[""]).to(core["device"]).untyped_storage(),
+                covers=handlers.is_instance_of(torch.UntypedStorage),
+                init_args=lambda storage: {"": _array_data_of(storage), "device": storage.device},
+                make=lambda _, init_args: (
+                    torch.tensor(init_args[""]).to(init_args["device"]).untyped_storage()
+                ),
                 reuse=_reuse_storage,
             ),
             TypeHandler(
                 name="wrapped tensor",  # Such as a DTensor.
                 covers=lambda value: isinstance(value, Tensor) and hasattr(value, "to_local"),
-                reuse=handlers.as_it_is,
-                members=lambda tensor: {"_local_tensor": tensor._local_tensor},
+                reuse=handlers.reuse_unchanged,
+                state=lambda tensor: {"_local_tensor": tensor._local_tensor},
             ),
             TypeHandler(
                 name="model wrapper",  # A copy of DDP, or of a compiled model.
                 covers=lambda value: (
                     isinstance(value, nn.Module) and value is not unwrap_module(value)
                 ),
-                core=lambda model: {
+                init_args=lambda model: {
                     "": unwrap_module(model),
                     "compiled": hasattr(model, "_orig_mod"),
                 },
-                make=lambda _, core: _wrapped(core),
-                reuse=handlers.as_it_is,
+                make=lambda _, init_args: _wrap_model(init_args),
+                reuse=handlers.reuse_unchanged,
             ),
             TypeHandler(
                 name="Size",
-                covers=handlers.handler_for(torch.Size),
-                core=lambda size: {"": tuple(size)},
-                make=lambda _, core: torch.Size(core[""]),
+                covers=handlers.is_instance_of(torch.Size),
+                init_args=lambda size: {"": tuple(size)},
+                make=lambda _, init_args: torch.Size(init_args[""]),
             ),
-            handlers.from_text("torch dtype", torch.dtype, _DTYPES.__getitem__),
-            handlers.from_text("device", torch.device, self._device_of, lambda device: device.type),
-            handlers.generator_kind(
+            handlers.text_handler("torch dtype", torch.dtype, _DTYPES.__getitem__),
+            handlers.text_handler(
+                "device", torch.device, self._device_of, lambda device: device.type
+            ),
+            handlers.generator_handler(
                 "torch Generator",
                 torch.Generator,
                 lambda generator: (generator.device, generator.get_state()),
                 lambda generator, state: generator.set_state(state[1]),
-                lambda core: torch.Generator(core["state"][0]),
+                lambda init_args: torch.Generator(init_args["state"][0]),
             ),
         )
 
     def tensors(
         self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
     ) -> dict[str, Tensor]:
-        self._is_replaced = unwrap_module(params) is not self._bare
+        self._is_replaced = unwrap_module(params) is not self._unwrapped
         return dict(unwrap_module(params).state_dict(keep_vars=True))
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         with torch.no_grad():
-            for name, tensor in self._bare.state_dict(keep_vars=True).items():
+            for name, tensor in self._unwrapped.state_dict(keep_vars=True).items():
                 saved = torch.from_numpy(arrays[name])
-                if _is_alone(tensor):
+                if _owns_plain_storage(tensor):
                     tensor.copy_(saved)
                 else:  # `set_surroundings` will put it back in its place, if that is where it was.
                     is_parameter = isinstance(tensor, nn.Parameter)
@@ -144,49 +153,51 @@ class PyTorchSaver(ModelSaver):
     def checksum(self, tensor: Tensor) -> int:
         return checksum_on_device(torch.as_tensor(tensor))
 
-    def given(self) -> dict[str, Any]:
-        tensors = dict(self._bare.named_parameters()) | dict(self._bare.named_buffers())
-        passing = self._passing_buffers()
+    def externals(self) -> dict[str, Any]:
+        tensors = dict(self._unwrapped.named_parameters()) | dict(self._unwrapped.named_buffers())
+        non_persistent = self._non_persistent_buffers()
         in_memory = {
             name: tensor
             for name, tensor in tensors.items()
-            if tensor.device.type != "xla" and _is_alone(tensor) and name not in passing
+            if tensor.device.type != "xla"
+            and _owns_plain_storage(tensor)
+            and name not in non_persistent
         }
         return {
             "the model": self._model,
             "the model in the compiler": getattr(self._model, "_orig_mod", self._model),
-            **{f"the module {name!r}": module for name, module in self._bare.named_modules()},
+            **{f"the module {name!r}": module for name, module in self._unwrapped.named_modules()},
             **tensors,
             **{f"the memory of {name}": t.untyped_storage() for name, t in in_memory.items()},
         }
 
     def surroundings(self) -> Parts:
         """Gradients above all, which a submission may accumulate over steps."""
-        parts: Parts = {name: _tensor_members(p) for name, p in self._bare.named_parameters()}
-        for name, p in self._bare.named_parameters():
-            if not _is_alone(p):
+        parts: Parts = {name: _tensor_members(p) for name, p in self._unwrapped.named_parameters()}
+        for name, p in self._unwrapped.named_parameters():
+            if not _owns_plain_storage(p):
                 parts[name]["data"] = p.data
-        for name, buffer in self._passing_buffers().items():
+        for name, buffer in self._non_persistent_buffers().items():
             parts[name] = buffer.detach()
-        tensors = self._bare.state_dict(keep_vars=True).items()
-        if tiles := {name: its for name, t in tensors if (its := self._sharding_of(t))}:
+        tensors = self._unwrapped.state_dict(keep_vars=True).items()
+        if tiles := {name: sharding for name, t in tensors if (sharding := self._sharding_of(t))}:
             parts["."] = tiles
         if self._is_replaced:  # The model's own file then has the replacement's values.
-            own = self._bare.state_dict()
-            parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in own.items()}
+            values = self._unwrapped.state_dict()
+            parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in values.items()}
         return parts
 
     def set_surroundings(self, parts: Parts) -> None:
-        for name, p in self._bare.named_parameters():
+        for name, p in self._unwrapped.named_parameters():
             if (data := parts[name].pop("data", None)) is not None:
                 p.data = data
             _fill_tensor(p, parts[name])
-        for name, buffer in self._passing_buffers().items():
+        for name, buffer in self._non_persistent_buffers().items():
             buffer.data = parts.get(name, buffer)
-        for name, tensor in self._bare.state_dict(keep_vars=True).items():
+        for name, tensor in self._unwrapped.state_dict(keep_vars=True).items():
             self._shard(tensor, parts.get(".", {}).get(name))
         if "" in parts:
-            self._bare.load_state_dict(parts[""])
+            self._unwrapped.load_state_dict(parts[""])
 
     def generators(self) -> Parts:
         states: Parts = {"cpu": torch.get_rng_state()}
@@ -204,57 +215,63 @@ class PyTorchSaver(ModelSaver):
             torch.cuda.set_rng_state(parts["cuda"], self._device)
 
     def attributes(self, value: Any) -> Parts:
-        found = handlers.attributes(value)
+        state = handlers.attributes(value)
         if isinstance(value, nn.Module | torch.optim.Optimizer):
             # Hooks have keys that differ between processes, and a scheduler wraps `step`.
             return {
                 name: member
-                for name, member in found.items()
+                for name, member in state.items()
                 if not (name.endswith("_hooks") and member)
                 and not hasattr(member, "_wrapped_by_lr_sched")
             }
-        return found
+        return state
 
-    def _passing_buffers(self) -> dict[str, Tensor]:
+    def _non_persistent_buffers(self) -> dict[str, Tensor]:
         """Those that `state_dict` leaves out."""
-        kept = self._bare.state_dict(keep_vars=True)
-        return {name: buffer for name, buffer in self._bare.named_buffers() if name not in kept}
+        persistent = self._unwrapped.state_dict(keep_vars=True)
+        return {
+            name: buffer
+            for name, buffer in self._unwrapped.named_buffers()
+            if name not in persistent
+        }
 
-    def _device_of(self, kind: str) -> torch.device:
+    def _device_of(self, device_type: str) -> torch.device:
         """Each rank has its own."""
-        return torch.device(kind) if kind in ("cpu", "meta") else self._device
+        return torch.device(device_type) if device_type in ("cpu", "meta") else self._device
 
-    def _tensor_core(self, tensor: Tensor) -> Parts:
-        core = {"dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": tensor.device}
-        core["is_parameter"] = isinstance(tensor, nn.Parameter)
+    def _tensor_init_args(self, tensor: Tensor) -> Parts:
+        init_args = {"dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": tensor.device}
+        init_args["is_parameter"] = isinstance(tensor, nn.Parameter)
         if tensor.device.type == "xla":  # It has no memory that we can see.
             return {
-                **core,
+                **init_args,
                 "": ArrayData(lambda: _flat_bytes(tensor)),
                 "tiles": self._sharding_of(tensor),
             }
         layout = {"offset": tensor.storage_offset(), "stride": tensor.stride()}
-        return {**core, **layout, "": tensor.untyped_storage()}
+        return {**init_args, **layout, "": tensor.untyped_storage()}
 
-    def _view(self, core: Parts) -> Tensor:
-        if isinstance(core[""], np.ndarray):
-            flat = torch.empty(core["shape"], dtype=core["dtype"]).view(-1)
-            flat.view(torch.uint8).copy_(torch.from_numpy(core[""]))
-            return flat.view(core["shape"]).to(core["device"])
-        empty = torch.empty(0, dtype=core["dtype"], device=core[""].device)
-        return empty.set_(core[""], core["offset"], core["shape"], core["stride"])
+    def _view(self, init_args: Parts) -> Tensor:
+        if isinstance(init_args[""], np.ndarray):
+            flat = torch.empty(init_args["shape"], dtype=init_args["dtype"]).view(-1)
+            flat.view(torch.uint8).copy_(torch.from_numpy(init_args[""]))
+            return flat.view(init_args["shape"]).to(init_args["device"])
+        empty = torch.empty(0, dtype=init_args["dtype"], device=init_args[""].device)
+        return empty.set_(
+            init_args[""], init_args["offset"], init_args["shape"], init_args["stride"]
+        )
 
-    def _make_tensor(self, core: Parts) -> Tensor:
-        view = self._view(core)
-        tensor = nn.Parameter(view, requires_grad=False) if core["is_parameter"] else view
-        return self._shard(tensor, core.get("tiles"))
+    def _make_tensor(self, init_args: Parts) -> Tensor:
+        view = self._view(init_args)
+        tensor = nn.Parameter(view, requires_grad=False) if init_args["is_parameter"] else view
+        return self._shard(tensor, init_args.get("tiles"))
 
-    def _reuse_tensor(self, tensor: Tensor, core: Parts) -> Tensor | None:
-        view = self._view(core)
+    def _reuse_tensor(self, tensor: Tensor, init_args: Parts) -> Tensor | None:
+        view = self._view(init_args)
         if (tensor.dtype, tensor.device) != (view.dtype, view.device):
             return None
         tensor.data = view
-        return self._shard(tensor, core.get("tiles"))
+        return self._shard(tensor, init_args.get("tiles"))
 
     def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
         return None
@@ -263,19 +280,19 @@ class PyTorchSaver(ModelSaver):
         return tensor
 
 
-def _wrapped(core: Parts) -> Any:
-    model = current().replicated(core[""])
-    return torch.compile(model) if core["compiled"] else model
+def _wrap_model(init_args: Parts) -> Any:
+    model = current().replicated(init_args[""])
+    return torch.compile(model) if init_args["compiled"] else model
 
 
 def _flat_bytes(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
-def _reuse_storage(storage: torch.UntypedStorage, core: Parts) -> torch.UntypedStorage | None:
-    if (storage.nbytes(), storage.device) != (core[""].nbytes, core["device"]):
+def _reuse_storage(storage: torch.UntypedStorage, init_args: Parts) -> torch.UntypedStorage | None:
+    if (storage.nbytes(), storage.device) != (init_args[""].nbytes, init_args["device"]):
         return None
-    _as_bytes(storage).copy_(torch.from_numpy(core[""]))
+    _as_bytes(storage).copy_(torch.from_numpy(init_args[""]))
     return storage
 
 

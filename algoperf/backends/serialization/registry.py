@@ -19,7 +19,7 @@ _PLAIN_CLASSES = (
     *(dict, list, set, tuple, int, float, str, bool, types.SimpleNamespace),
     *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
 )
-_HANDLE_PACKAGES = ("logging", "absl", "typing")
+_STATELESS_PACKAGES = ("logging", "absl", "typing")
 _MAX_CAPTURE_DEPTH = 24
 
 
@@ -31,71 +31,73 @@ class ObjectRegistry:
     def __init__(
         self,
         model: ModelSaver,
-        given: Mapping[str, Any],
+        externals: Mapping[str, Any],
         is_users: Callable[[types.ModuleType | None], bool],
     ) -> None:
         self.model = model
         self.fresh: dict[str, Any] = {}  # By the path at which each was first met.
         self.outline: dict[str, Any] = {}  # The plain values in the fresh state, by path.
-        self._given = given
+        self._externals = externals
         self._is_users = is_users
         self._classes: dict[tuple[str, ...], type] = {}
-        self.members: dict[str, set[str]] = {}  # Of each fresh object, to see which get deleted.
+        self.attribute_names: dict[
+            str, set[str]
+        ] = {}  # Of each fresh object, to see which get deleted.
         self._code: dict[str, types.FunctionType] = {}
         self._functions_seen: set[int] = set()
-        self._late_function = handlers.late_function_kind(
+        self._late_function = handlers.late_function_handler(
             self._code.__getitem__, self._key_if_known
         )
-        self.kinds = (
-            *model.kinds,
+        self.handlers = (
+            *model.handlers,
             *handlers.HANDLERS,
-            handlers.closure_kind(self._is_users_own),
-            handlers.object_kind(self._has_attributes, model.attributes),
+            handlers.closure_handler(self._is_users_own),
+            handlers.object_handler(self._has_attributes, model.attributes),
             self._late_function,
         )
-        for value in given.values():
-            self.note_class(type(value))
+        for value in externals.values():
+            self.register_class(type(value))
 
-    def given(self) -> dict[str, Any]:
-        return {**self._given, **self.model.given()}
+    def externals(self) -> dict[str, Any]:
+        return {**self._externals, **self.model.externals()}
 
-    def kind_of(self, value: Any, *, is_fresh: bool) -> TypeHandler | None:
+    def handler_for(self, value: Any, *, is_fresh: bool) -> TypeHandler | None:
         if not is_fresh and self._late_function.covers(value):
             return None if self.find(self.name_of(value)) is value else self._late_function
-        return next((kind for kind in self.kinds[:-1] if kind.covers(value)), None)
+        return next((handler for handler in self.handlers[:-1] if handler.covers(value)), None)
 
-    def note_code(self, value: Any, depth: int = 0) -> None:
+    def register_code(self, value: Any, depth: int = 0) -> None:
         """Of a fresh function, and of all that it has captured, a library's functions included."""
         if id(value) in self._functions_seen or depth > _MAX_CAPTURE_DEPTH:
             return
-        inner: Iterable[Any] = ()
+        children: Iterable[Any] = ()
         if isinstance(value, types.FunctionType):
             self._functions_seen.add(id(value))
             self._code.setdefault(_code_key(value), value)
-            inner = [c.cell_contents for c in value.__closure__ or () if handlers.is_filled(c)]
+            children = [c.cell_contents for c in value.__closure__ or () if handlers.is_filled(c)]
         elif isinstance(value, dict | list) or type(value) is tuple:
-            inner = value.values() if isinstance(value, dict) else value
+            children = value.values() if isinstance(value, dict) else value
         elif isinstance(value, tuple):
-            self.note_class(type(value))
-            inner = tuple.__iter__(value)
+            self.register_class(type(value))
+            children = tuple.__iter__(value)
         elif isinstance(value, type):
-            self.note_class(value)
-        for item in inner:
-            self.note_code(item, depth + 1)
+            self.register_class(value)
+        for item in children:
+            self.register_code(item, depth + 1)
 
     def _key_if_known(self, value: Any) -> str | None:
-        twin = (
+        original = (
             self._code.get(key := _code_key(value)) if type(value) is types.FunctionType else None
         )
-        return key if twin and twin.__code__ is value.__code__ else None
+        return key if original and original.__code__ is value.__code__ else None
 
-    def is_handle(self, value: Any) -> bool:
+    def is_stateless(self, value: Any) -> bool:
         """Whether it has no state that training could change."""
         return (
             callable(value)
             or isinstance(value, types.ModuleType | weakref.ref)
             or type(value) is object
-            or self._is_from_handle_package(value)
+            or self._is_from_stateless_package(value)
         )
 
     def is_renewable(self, value: Any) -> bool:
@@ -104,8 +106,8 @@ class ObjectRegistry:
             return value.closed or not value.readable()
         return is_from(type(value), ("_thread", "threading"))
 
-    def note_class(self, cls: type) -> None:
-        self._classes.setdefault(_short(self.name_of(cls)), cls)
+    def register_class(self, cls: type) -> None:
+        self._classes.setdefault(_without_package(self.name_of(cls)), cls)
 
     def name_of(self, value: Any) -> list[str]:
         fields = ",".join(getattr(value, "_fields", ())) if isinstance(value, type) else ""
@@ -114,21 +116,23 @@ class ObjectRegistry:
 
     def find(self, name: list[str]) -> Any:
         """A class or a function that is loaded already, and is safe for a file to ask for."""
-        if found := self._classes.get(_short(name)):
-            return found
-        for found in self._candidates(*stored_names.from_stored(*name[:2])):
-            if self._is_users_own(found) or (isinstance(found, type) and self._holds_data(found)):
-                return found
+        if cls := self._classes.get(_without_package(name)):
+            return cls
+        for candidate in self._candidates(*stored_names.from_stored(*name[:2])):
+            if self._is_users_own(candidate) or (
+                isinstance(candidate, type) and self._holds_data(candidate)
+            ):
+                return candidate
         return None
 
     def _candidates(self, module_name: str, qualified_name: str) -> Iterator[Any]:
         # The full name of a user's module has its path, which may differ on another machine.
         tail = module_name.rpartition(".")[2]
-        moved = (m for n, m in list(sys.modules.items()) if n.rpartition(".")[2] == tail)
-        for found in (sys.modules.get(module_name), *filter(self._is_users, moved)):
+        namesakes = (m for n, m in list(sys.modules.items()) if n.rpartition(".")[2] == tail)
+        for candidate in (sys.modules.get(module_name), *filter(self._is_users, namesakes)):
             for part in qualified_name.split("."):
-                found = getattr(found, "__dict__", {}).get(part)
-            yield found
+                candidate = getattr(candidate, "__dict__", {}).get(part)
+            yield candidate
 
     def _holds_data(self, cls: type) -> bool:
         return not hasattr(cls, "__del__") and (
@@ -142,14 +146,14 @@ class ObjectRegistry:
         is_code = isinstance(value, type | types.FunctionType)
         return is_code and self._is_users(sys.modules.get(value.__module__))
 
-    def _is_from_handle_package(self, value: Any) -> bool:
-        packages = (*_HANDLE_PACKAGES, *self.model.handle_packages)
+    def _is_from_stateless_package(self, value: Any) -> bool:
+        packages = (*_STATELESS_PACKAGES, *self.model.stateless_packages)
         return is_from(type(value), packages) and not isinstance(value, self.model.trusted_classes)
 
     def _has_attributes(self, value: Any) -> bool:
         return (
             handlers.is_plain_object(value)
-            and not self._is_from_handle_package(value)
+            and not self._is_from_stateless_package(value)
             and not self.is_renewable(value)
         )
 
@@ -159,5 +163,5 @@ def _code_key(function: types.FunctionType) -> str:
     return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_qualname}"
 
 
-def _short(name: list[str]) -> tuple[str, ...]:
+def _without_package(name: list[str]) -> tuple[str, ...]:
     return name[0].rpartition(".")[2], *name[1:]

@@ -48,7 +48,7 @@ def _translate(
 ) -> tuple[str, str]:
     if not module.startswith("algoperf."):
         return module, name
-    for before, after in modules.items():
-        if f"{module}.".startswith(f"{before}."):
-            return after + module.removeprefix(before), classes.get(name, name)
+    for source, target in modules.items():
+        if f"{module}.".startswith(f"{source}."):
+            return target + module.removeprefix(source), classes.get(name, name)
     return module, classes.get(name, name)
