@@ -13,7 +13,7 @@ ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1] / "algorit
 __path__ = [str(ROOT)]
 
 SPACE, _TARGET_SETTING = "tuning_search_space.json", "target_setting_algorithms"
-_LINEAR = "decay_steps_factor"
+_LINEAR_DECAY_KEY = "decay_steps_factor"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,14 +23,14 @@ class Algorithm:
     search_space: str
     self_tunes: bool = False
     # Of a target-setting algorithm: a key that a workload's own point must have, to be one for it.
-    own_key: str | None = None
+    required_key: str | None = None
 
     def submission_path(self, ruleset: str, framework: str) -> Path:
         if ruleset == "self" and not self.self_tunes:
-            those = ", ".join(name for name, its in BUILT_IN.items() if its.self_tunes)
+            names = ", ".join(name for name, algorithm in BUILT_IN.items() if algorithm.self_tunes)
             raise UsageError(
                 "This algorithm has no self-tuning form. Drop --tuning_ruleset=self, or use one of "
-                f"{those}."
+                f"{names}."
             )
         return ROOT / self.submission.format(ruleset=ruleset, framework=framework)
 
@@ -39,11 +39,13 @@ class Algorithm:
         return ROOT / self.search_space
 
     def search_space_for(self, workload: str) -> Path:
-        own = ROOT / _TARGET_SETTING / workload / SPACE
-        if self.own_key and workload.isidentifier() and own.is_file():
-            keys = json.loads(own.read_bytes())
-            if self.own_key in keys and (self.own_key == _LINEAR or _LINEAR not in keys):
-                return own
+        path = ROOT / _TARGET_SETTING / workload / SPACE
+        if self.required_key and workload.isidentifier() and path.is_file():
+            keys = json.loads(path.read_bytes())
+            if self.required_key in keys and (
+                self.required_key == _LINEAR_DECAY_KEY or _LINEAR_DECAY_KEY not in keys
+            ):
+                return path
         return self.search_space_path
 
 
@@ -67,7 +69,7 @@ def _for_targets(name: str, workload: str) -> Algorithm:
         description=f"{name} with the workload's target-setting point, or else that of {workload}",
         submission=f"{_TARGET_SETTING}/{{framework}}_{name}.py",
         search_space=f"{_TARGET_SETTING}/{workload}/{SPACE}",
-        own_key="beta2" if "adam" in name else _LINEAR,
+        required_key="beta2" if "adam" in name else _LINEAR_DECAY_KEY,
     )
 
 
@@ -101,7 +103,7 @@ BUILT_IN = {
     ),
     **{n: _in_folder(f"archived_paper_baselines/{n}", d) for n, d in _FROM_THE_PAPER.items()},
     **{n: _in_folder(f"leaders/{n}", d, self_tunes=True) for n, d in _LEADERS.items()},
-    **{f"target_setting_{n}": _for_targets(n, its) for n, its in _TARGET_SETTERS.items()},
+    **{f"target_setting_{n}": _for_targets(n, workload) for n, workload in _TARGET_SETTERS.items()},
     "mnist_adam": _for_development("mnist", "For development: plain Adam at batch size 1024"),
     "cifar_sgd": _for_development("cifar", "For development: SGD with a schedule in epochs"),
 }

@@ -22,15 +22,15 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 def did_you_mean_path(path: Path) -> str:
     """Like `did_you_mean`, for a path with a typing mistake in any of its parts."""
-    mended = Path(path.anchor)
+    corrected = Path(path.anchor)
     for part in path.relative_to(path.anchor).parts:
-        if not os.path.exists(mended / part):
+        if not os.path.exists(corrected / part):
             try:
-                part = difflib.get_close_matches(part, os.listdir(mended), n=1)[0]
+                part = difflib.get_close_matches(part, os.listdir(corrected), n=1)[0]
             except (OSError, IndexError):
                 return ""
-        mended /= part
-    return f" Did you mean {mended}?" if mended != path else ""
+        corrected /= part
+    return f" Did you mean {corrected}?" if corrected != path else ""
 
 
 def require_packages(who: str, *names: str) -> None:
@@ -44,8 +44,8 @@ def import_optional(who: str, name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def require_format(what: object, found: float, newest: int) -> None:
-    if found > newest:
+def require_format(what: object, version: float, newest: int) -> None:
+    if version > newest:
         raise UsageError(f"{what} was written by a newer algoperf; upgrade to read it.")
 
 

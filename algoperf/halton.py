@@ -49,7 +49,7 @@ def _coordinates(base: int, count: int) -> list[float]:
     generator.shuffle(nonzero_digits)
     scrambled, shift = [0, *nonzero_digits.tolist()], generator.random_sample()
 
-    def mirrored(index: int) -> float:
+    def radical_inverse(index: int) -> float:
         fraction, denominator = 0.0, base
         while index:
             index, digit = divmod(index, base)
@@ -57,18 +57,18 @@ def _coordinates(base: int, count: int) -> list[float]:
             denominator *= base
         return fraction
 
-    return [(shift + mirrored(_FIRST_INDEX + i)) % 1 for i in range(count)]
+    return [(shift + radical_inverse(_FIRST_INDEX + i)) % 1 for i in range(count)]
 
 
 def _value(name: str, domain: Any, u: float) -> Any:
     if not isinstance(domain, Mapping):
         raise UsageError(f"{name} is {domain!r}, which is not a range. {_FORMS}")
     allowed = ("feasible_points",) if "feasible_points" in domain else _RANGE_KEYS
-    if stray := [key for key in domain if key not in allowed]:
-        hint = did_you_mean(stray[0], {"feasible_points", *_RANGE_KEYS} - {stray[0]})
-        raise UsageError(f"{name} cannot have the key {stray[0]!r}.{hint} {_FORMS}")
-    if absent := [key for key in allowed if key not in domain]:
-        raise UsageError(f"{name} lacks the key {absent[0]!r}. {_FORMS}")
+    if unknown := [key for key in domain if key not in allowed]:
+        hint = did_you_mean(unknown[0], {"feasible_points", *_RANGE_KEYS} - {unknown[0]})
+        raise UsageError(f"{name} cannot have the key {unknown[0]!r}.{hint} {_FORMS}")
+    if missing := [key for key in allowed if key not in domain]:
+        raise UsageError(f"{name} lacks the key {missing[0]!r}. {_FORMS}")
     if "feasible_points" not in domain:
         return _in_range(name, domain, u)
     points = domain["feasible_points"]

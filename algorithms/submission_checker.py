@@ -40,11 +40,12 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     if not (folder := parser.parse_args().folder.expanduser()).is_dir():
         parser.error(f"{folder} is not a folder.")
-    found = list(problems(folder))
+    messages = list(problems(folder))
     print(
-        "\n".join(found) or f"{folder} is laid out correctly.", file=sys.stderr if found else None
+        "\n".join(messages) or f"{folder} is laid out correctly.",
+        file=sys.stderr if messages else None,
     )
-    return 1 if found else 0
+    return 1 if messages else 0
 
 
 if __name__ == "__main__":

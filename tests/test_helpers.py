@@ -34,11 +34,11 @@ def test_jax_embeddings_are_typed_and_an_unknown_norm_parameter_is_refused():
 
 def test_batch_norm_momentum_is_zeroed_and_put_back():
     layer = torch.nn.BatchNorm1d(2, momentum=0.3)
-    seen = []
+    momenta = []
     for update in (True, False, False, True):
         pytorch_utils.update_batch_norm_fn(layer, update)
-        seen.append(layer.momentum)
-    assert seen == [0.3, 0, 0, 0.3]
+        momenta.append(layer.momentum)
+    assert momenta == [0.3, 0, 0, 0.3]
 
 
 def test_numpy_keys_follow_the_references_definition():

@@ -25,9 +25,9 @@ def start(framework: str, options: BackendOptions, group: ControlGroup) -> Backe
         )
     if options.device == "xla":  # Or it warns of its own deprecations at each compile.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    chosen = backend_class("xla" if options.device == "xla" else framework)
-    chosen.configure_process(options, group)
-    active.set_backend(backend := chosen(options, group))
+    cls = backend_class("xla" if options.device == "xla" else framework)
+    cls.configure_process(options, group)
+    active.set_backend(backend := cls(options, group))
     return backend
 
 

@@ -25,7 +25,7 @@ class InputQueue(Iterator[spec.Batch]):
         self._finish = device_transfer.finish
         self._ready: collections.deque[spec.Batch] = collections.deque()
         # Starting the workers and compiling `finish` are the harness's costs, not a first step's.
-        self._arrived = [next(blocks)]
+        self._first_block = [next(blocks)]
         if not device_transfer.is_lazy:
             self._refill()
 
@@ -45,7 +45,7 @@ class InputQueue(Iterator[spec.Batch]):
         self._blocks.close()
 
     def _refill(self) -> None:
-        batches = self._finish(self._arrived.pop() if self._arrived else next(self._blocks))
+        batches = self._finish(self._first_block.pop() if self._first_block else next(self._blocks))
         if self._has_borrowed_row:
             batches = [{name: rows[1:] for name, rows in batch.items()} for batch in batches]
         self._ready.extend(map(nested, batches))

@@ -250,5 +250,5 @@ class JaxBackend(Backend):
 
     def match_cpu_threads(self, count: int | None) -> int | None:
         """XLA takes one for each core that the process may use, and cannot be told otherwise."""
-        can_tell = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
-        return len(os.sched_getaffinity(0)) if can_tell else None
+        is_known = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
+        return len(os.sched_getaffinity(0)) if is_known else None

@@ -28,8 +28,8 @@ from algoperf.errors import UsageError
 from algoperf.mixins import add_mixin
 
 
-def choose_device(wanted: str, launch: Launch) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
+def choose_device(requested: str, launch: Launch) -> torch.device:
+    if requested != "cpu" and torch.cuda.is_available():
         count = torch.cuda.device_count()
         if count == 1 and launch.launcher == "srun":  # Which can show each task only its own.
             return torch.device("cuda", 0)
@@ -39,7 +39,7 @@ def choose_device(wanted: str, launch: Launch) -> torch.device:
                 f"--nproc_per_node={count} to torchrun, or --device=cpu to the run."
             )
         return torch.device("cuda", launch.local_rank)
-    if wanted == "cuda":
+    if requested == "cuda":
         raise UsageError(
             f"--device=cuda was given, but torch {torch.__version__} finds no CUDA device. "
             "Run `algoperf doctor`, or pass --device=cpu."
@@ -49,21 +49,21 @@ def choose_device(wanted: str, launch: Launch) -> torch.device:
 
 def join_process_group(device: torch.device, group: ControlGroup | None = None) -> None:
     """Submissions use collectives whenever a launcher started them, even as its only process."""
-    engine = "nccl" if device.type == "cuda" else "gloo"
+    collectives = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return
     if group is None:
-        dist.init_process_group(engine)
+        dist.init_process_group(collectives)
         return
     # A store of its own, since torchrun's still holds the addresses from before a restart.
     server, port = group.listener()
-    listening = server.detach() if server else None
+    listen_fd = server.detach() if server else None
     store = dist.TCPStore(
-        group.launch.host, port, group.size, group.is_rank_zero, master_listen_fd=listening
+        group.launch.host, port, group.size, group.is_rank_zero, master_listen_fd=listen_fd
     )
-    dist.init_process_group(engine, store=store, rank=group.rank, world_size=group.size)
+    dist.init_process_group(collectives, store=store, rank=group.rank, world_size=group.size)
 
 
 def torchrun_command(gpus: int) -> str:
@@ -151,10 +151,10 @@ class PyTorchBackend(Backend):
         device = choose_device(options.device, group.launch)
         if group.launch.launcher:
             join_process_group(device, group)
-        used = group.launch.local_size
-        if device.type == "cuda" and (count := torch.cuda.device_count()) > used:
+        gpus_used = group.launch.local_size
+        if device.type == "cuda" and (count := torch.cuda.device_count()) > gpus_used:
             message = "This machine has %d GPUs, and the run uses %d. To use them all:\n  %s"
-            logging.warning(message, count, used, torchrun_command(count))
+            logging.warning(message, count, gpus_used, torchrun_command(count))
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
         """What `pytorch_setup()` returns."""
@@ -255,16 +255,16 @@ class PyTorchBackend(Backend):
         return choose_device(self.options.device, read_launch())
 
     def _choose_to_compile(self) -> bool:
-        wanted = self.options.torch_compile
+        requested = self.options.torch_compile
         is_too_old = torch.__version__.startswith("2.9.")
-        if self._cuda and self.options.deterministic and is_too_old and wanted is not False:
+        if self._cuda and self.options.deterministic and is_too_old and requested is not False:
             logging.warning(
                 "Before torch 2.10, --deterministic does not reach torch.compile, which picks "
                 "kernels by timing them. So this run %s.",
-                "may not repeat bit for bit" if wanted else "is not compiled",
+                "may not repeat bit for bit" if requested else "is not compiled",
             )
-            return bool(wanted)
-        return self._cuda if wanted is None else wanted
+            return bool(requested)
+        return self._cuda if requested is None else requested
 
 
 def current() -> PyTorchBackend:

@@ -99,15 +99,15 @@ class XlaBackend(PyTorchBackend):
         parameters = module.named_parameters(remove_duplicate=False)
         ties = {name: first_names.setdefault(p, name) for name, p in parameters}
         module = module.to(self.device)
-        for name, first in ties.items():
+        for name, first_name in ties.items():
             owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(first_name))
         return module
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         module, state = model
-        is_there = all(p.device.type == "xla" for p in module.parameters())
-        return (module if is_there else self.move(module)), state
+        is_on_device = all(p.device.type == "xla" for p in module.parameters())
+        return (module if is_on_device else self.move(module)), state
 
     def prepare_loss(self, workload: spec.Workload) -> None:
         """It is compiled with the rest of the step."""

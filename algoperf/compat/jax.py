@@ -68,7 +68,7 @@ class ReplicatedModels(spec.Workload):
 
 
 _TREE_FUNCTIONS = ("map", "leaves", "flatten", "unflatten", "structure", "transpose", "reduce")
-_GONE_FROM_JAX = {
+_REMOVED_NAMES = {
     **{f"jax.tree_{name}": getattr(jax.tree, name) for name in _TREE_FUNCTIONS},
     "jax.tree_multimap": jax.tree.map,
     "jax.tree_util.tree_multimap": jax.tree.map,
@@ -79,11 +79,11 @@ _GONE_FROM_JAX = {
     "jax.random.PRNGKeyArray": jax.Array,
     "jax.numpy.DeviceArray": jax.Array,
 }
-_SIGNS = {".".join(name.split(".")[-2:]) for name in _GONE_FROM_JAX}
-_SIGNS |= {"jnp.DeviceArray", "lib.xla_bridge"}
+_SIGNS_OF_REMOVED_NAMES = {".".join(name.split(".")[-2:]) for name in _REMOVED_NAMES}
+_SIGNS_OF_REMOVED_NAMES |= {"jnp.DeviceArray", "lib.xla_bridge"}
 
 
-def _also_gone() -> dict[str, Any]:
+def _more_removed_names() -> dict[str, Any]:
     import optax
     from jax.extend import backend
 
@@ -112,7 +112,7 @@ def _also_gone() -> dict[str, Any]:
     }
 
 
-def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[..., Any]:
+def _with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable[..., Any]:
     def old_function(*arguments: Any, **keywords: Any) -> Any:
         array = [keywords.pop("a")] if "a" in keywords else []
         return function(*array, *arguments, **{renamed.get(k, k): v for k, v in keywords.items()})
@@ -120,9 +120,11 @@ def _with_keywords(function: Callable[..., Any], **renamed: str) -> Callable[...
     return old_function
 
 
-def prepare(found: SourceScan, is_old: bool, undo: contextlib.ExitStack) -> None:
+def prepare(scan: SourceScan, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
-    if is_old or found.all_of("dotted") & _SIGNS:
-        patching.restore_removed_names(_GONE_FROM_JAX | _also_gone() | patching.NUMPY, undo)
-        patching.patch(jnp, "clip", _with_keywords(jnp.clip, a_min="min", a_max="max"), undo)
-        patching.patch(jnp, "reshape", _with_keywords(jnp.reshape, newshape="shape"), undo)
+    if is_old or scan.all_of("dotted") & _SIGNS_OF_REMOVED_NAMES:
+        patching.restore_removed_names(
+            _REMOVED_NAMES | _more_removed_names() | patching.NUMPY, undo
+        )
+        patching.patch(jnp, "clip", _with_old_keywords(jnp.clip, a_min="min", a_max="max"), undo)
+        patching.patch(jnp, "reshape", _with_old_keywords(jnp.reshape, newshape="shape"), undo)

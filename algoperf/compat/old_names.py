@@ -21,12 +21,12 @@ _WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch)
 
 
 def install() -> None:
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if not any(isinstance(finder, _OldNameFinder) for finder in sys.meta_path):
         # First, or an old name would be found in the new package's folder and loaded a second time.
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _OldNameFinder())
 
 
-class _Finder:
+class _OldNameFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -40,7 +40,7 @@ class _Finder:
                 return ModuleSpec(name, self, loader_state=match, is_package=not match[4])  # type: ignore[arg-type]
         return None
 
-    def create_module(self, found: ModuleSpec) -> None:
+    def create_module(self, module_spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -48,10 +48,10 @@ class _Finder:
         if isinstance(state, str):
             sys.modules[module.__name__] = importlib.import_module(state)
         elif isinstance(state, re.Match) and state[4]:
-            vars(module)["__getattr__"] = _classes(state[1], state[3])
+            vars(module)["__getattr__"] = _class_getter(state[1], state[3])
 
 
-def _classes(base: str, framework: str | None) -> Callable[[str], Any]:
+def _class_getter(base: str, framework: str | None) -> Callable[[str], Any]:
     def find(class_name: str) -> Any:
         from algoperf.workloads import workloads
 

@@ -16,40 +16,46 @@ from algoperf.compat.source_scan import SourceScan
 
 _NEED_A_GROUP = {"get_rank", "get_world_size", "new_group", "new_subgroups", "init_device_mesh"}
 _COLLECTIVE = re.compile(r"(dist|distributed)\.(all_\w+|reduce\w*|broadcast\w*|barrier|gather\w*)")
-_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_TORCHRUN_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
-def prepare(found: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
+def prepare(scan: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
     assert isinstance(backend, PyTorchBackend)
     if is_old:
-        _put_back_what_torch_removed(undo)
+        _restore_removed_names(undo)
     if not (backend.group.launch.launcher or backend.is_spmd):
-        _stand_in_for_torchrun(found, backend, undo)
+        _stand_in_for_torchrun(scan, backend, undo)
 
 
-def _put_back_what_torch_removed(undo: contextlib.ExitStack) -> None:
-    def without_verbose(init: Callable[..., None], most: int | None) -> Callable[..., None]:
-        return lambda *arguments, verbose=None, **keywords: init(*arguments[:most], **keywords)
+def _restore_removed_names(undo: contextlib.ExitStack) -> None:
+    def without_verbose(
+        init: Callable[..., None], max_positional: int | None
+    ) -> Callable[..., None]:
+        return lambda *arguments, verbose=None, **keywords: init(
+            *arguments[:max_positional], **keywords
+        )
 
-    gone = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
+    removed = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
     patching.restore_removed_names(
-        {**gone, "torch.optim.optimizer.params_t": Any, **patching.NUMPY}, undo
+        {**removed, "torch.optim.optimizer.params_t": Any, **patching.NUMPY}, undo
     )
     for name in lr_scheduler.__all__:
         cls = getattr(lr_scheduler, name)
-        most = 3 if cls is lr_scheduler.LRScheduler else None  # Subclasses passed it by position.
-        patching.patch(cls, "__init__", without_verbose(cls.__init__, most), undo)
+        max_positional = (
+            3 if cls is lr_scheduler.LRScheduler else None
+        )  # Subclasses passed it by position.
+        patching.patch(cls, "__init__", without_verbose(cls.__init__, max_positional), undo)
 
 
 def _stand_in_for_torchrun(
-    found: SourceScan, backend: PyTorchBackend, undo: contextlib.ExitStack
+    scan: SourceScan, backend: PyTorchBackend, undo: contextlib.ExitStack
 ) -> None:
-    names, variables = found.all_of("names"), found.all_of("variables") & _VARIABLES.keys()
-    needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, found.all_of("dotted")))
+    names, variables = scan.all_of("names"), scan.all_of("variables") & _TORCHRUN_VARIABLES.keys()
+    needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, scan.all_of("dotted")))
     # LOCAL_RANK is what makes `pytorch_setup()` promise DDP.
     backend.uses_ddp = "register_comm_hook" in names or "LOCAL_RANK" in variables
-    for name in (_VARIABLES.keys() if backend.uses_ddp else variables) - os.environ.keys():
-        os.environ[name] = _VARIABLES[name]
+    for name in (_TORCHRUN_VARIABLES.keys() if backend.uses_ddp else variables) - os.environ.keys():
+        os.environ[name] = _TORCHRUN_VARIABLES[name]
         undo.callback(os.environ.pop, name, None)
     if (backend.uses_ddp or needs_group) and not dist.is_initialized():
         join_process_group(backend.device, backend.group)

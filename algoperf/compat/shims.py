@@ -18,14 +18,14 @@ from algoperf.mixins import add_mixin
 _SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_sharding")
 
 
-def convention_of(found: SourceScan) -> str:
+def convention_of(scan: SourceScan) -> str:
     """By what a step uses, since a file that was converted to jit may have a pmap left in it."""
-    if "pmap" not in found.all_of("names") or found.sources[0].uses("algoperf.training"):
+    if "pmap" not in scan.all_of("names") or scan.sources[0].uses("algoperf.training"):
         return "jit"
-    if found.uses(old_names.OLD_PACKAGE):
+    if scan.uses(old_names.OLD_PACKAGE):
         return "pmap"
-    used = found.reached_from("init_optimizer_state", "update_params")
-    return "pmap" if "pmap" in used and used.isdisjoint(_SIGNS_OF_JIT) else "jit"
+    used_names = scan.reached_from("init_optimizer_state", "update_params")
+    return "pmap" if "pmap" in used_names and used_names.isdisjoint(_SIGNS_OF_JIT) else "jit"
 
 
 class LegacyShims:
@@ -33,7 +33,7 @@ class LegacyShims:
 
     def __init__(
         self,
-        found: SourceScan,
+        scan: SourceScan,
         backend: Backend,
         convention: str,
         rules: str,
@@ -41,30 +41,28 @@ class LegacyShims:
     ) -> None:
         self.convention = None
         self._backend = backend
-        self._uses_jraph = found.uses("jraph")
-        if found.uses(old_names.OLD_PACKAGE):
+        self._uses_jraph = scan.uses("jraph")
+        if scan.uses(old_names.OLD_PACKAGE):
             old_names.install()
-        if found.packages:
-            sys.meta_path.append(finder := _Packages(found.packages))
+        if scan.packages:
+            sys.meta_path.append(finder := _HelperPackageFinder(scan.packages))
             undo.callback(sys.meta_path.remove, finder)
         if backend.framework == "jax":
-            self.convention = convention_of(found) if convention == "auto" else convention
+            self.convention = convention_of(scan) if convention == "auto" else convention
         self.advice: str | None = None  # For an error in the first step.
-        if self.convention and convention == "auto" and "pmap" in found.all_of("names"):
-            other = "jit" if self.convention == "pmap" else "pmap"
-            self.advice = (
-                f"If it is no {self.convention} submission, pass --jax_convention={other}."
-            )
-        self._is_old = found.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
+        if self.convention and convention == "auto" and "pmap" in scan.all_of("names"):
+            other_convention = "jit" if self.convention == "pmap" else "pmap"
+            self.advice = f"If it is no {self.convention} submission, pass --jax_convention={other_convention}."
+        self._is_old = scan.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
         self._has_old_dropout = self._is_old or rules == "0.5"
         if backend.framework == "pytorch":
             from algoperf.compat import pytorch
 
-            pytorch.prepare(found, backend, self._is_old, undo)
+            pytorch.prepare(scan, backend, self._is_old, undo)
             return
         from algoperf.compat import jax
 
-        jax.prepare(found, self._is_old, undo)
+        jax.prepare(scan, self._is_old, undo)
         if self.convention == "pmap":
             logging.info(
                 "The submission runs under pmap; --jax_convention=jit would say otherwise."
@@ -87,7 +85,7 @@ class LegacyShims:
             dropout.use_tuned_rates(workload, hyperparameters)
 
 
-class _Packages:
+class _HelperPackageFinder:
     """The last resort of an import, so that it hides nothing that is really there."""
 
     def __init__(self, folders: dict[str, list[str]]) -> None:
@@ -98,6 +96,6 @@ class _Packages:
     ) -> ModuleSpec | None:
         if name not in self._folders:  # Its parent may exist, but be another folder of that name.
             return PathFinder.find_spec(name, self._folders.get(name.rpartition(".")[0], []))
-        found = ModuleSpec(name, None, is_package=True)
-        found.submodule_search_locations = self._folders[name]
-        return found
+        module_spec = ModuleSpec(name, None, is_package=True)
+        module_spec.submodule_search_locations = self._folders[name]
+        return module_spec

@@ -122,7 +122,7 @@ def with_hyperparameters(
 ) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
     """Builds a point into an algorithm's two functions, for the self-tuning ruleset."""
     point = make_hyperparameters(values)
-    return _with_point(init, update, lambda given: point)
+    return _with_point(init, update, lambda searched: point)
 
 
 def or_self_tuned(
@@ -130,16 +130,16 @@ def or_self_tuned(
 ) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
     """The same, but under external tuning the search's point is used. So one file serves both."""
     point = make_hyperparameters(values)
-    return _with_point(init, update, lambda given: point if given is None else given)
+    return _with_point(init, update, lambda searched: point if searched is None else searched)
 
 
 def _with_point(
     init: spec.InitOptimizerFn, update: spec.UpdateParamsFn, choose: Callable[[Any], Any]
 ) -> tuple[spec.InitOptimizerFn, spec.UpdateParamsFn]:
     def init_optimizer_state(
-        workload: spec.Workload, params: Any, model_state: Any, given: Any, rng: spec.RandomState
+        workload: spec.Workload, params: Any, model_state: Any, searched: Any, rng: spec.RandomState
     ) -> spec.OptimizerState:
-        return init(workload, params, model_state, choose(given), rng)
+        return init(workload, params, model_state, choose(searched), rng)
 
     @functools.wraps(update)  # The harness reads the signature for `train_state`.
     def update_params(**arguments: Any) -> spec.UpdateReturn:

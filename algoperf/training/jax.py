@@ -41,8 +41,8 @@ class Passes:
             return (model_state, optax.tree.add(totals, (summed, count, grads))), None
 
         start = self.model_state, (jnp.zeros(()), jnp.zeros(()), optax.tree.zeros_like(params))
-        each = micro_batches(self.batch, parts, jax.tree.map), jax.random.split(self.rng, parts)
-        (model_state, (summed, count, grads)), _ = jax.lax.scan(accumulate, start, each)
+        inputs = micro_batches(self.batch, parts, jax.tree.map), jax.random.split(self.rng, parts)
+        (model_state, (summed, count, grads)), _ = jax.lax.scan(accumulate, start, inputs)
         return summed / count, model_state, optax.tree.scale(1 / count, grads)
 
     def updated_batch_norm(self, params: Any) -> spec.ModelAuxiliaryState:
@@ -87,8 +87,8 @@ def optimizer_state(
     def compiled(carry: Any, batch: spec.Batch, rng: Any, rate: float) -> tuple[Any, Any]:
         state, params, model_state = carry
         passes = Passes(workload, model_state, options, batch, rng)
-        found = gradient(passes, params, state) if gradient else passes.backward(params)
-        loss, model_state, grads = found
+        result = gradient(passes, params, state) if gradient else passes.backward(params)
+        loss, model_state, grads = result
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
         if clip is not None:
             grads = optax.tree.scale(jnp.minimum(1, clip / (metrics["grad_norm"] + 1e-6)), grads)
@@ -96,8 +96,8 @@ def optimizer_state(
         def value_fn(params: Any, rate: float = 0) -> Any:  # It has to take the other keywords.
             return passes.backward(params)[0]
 
-        for_searches = {"value": loss, "grad": grads, "value_fn": value_fn}
-        updates, state = direction.update(grads, state, params, rate=rate, **for_searches)
+        for_line_searches = {"value": loss, "grad": grads, "value_fn": value_fn}
+        updates, state = direction.update(grads, state, params, rate=rate, **for_line_searches)
         scale = 1 if applies_rate else -rate
         params = optax.tree.add_scale(params, scale, updates)
         if common.options().log_norms:
@@ -162,17 +162,17 @@ def _prepare_for_eval(
         return isinstance(node, optax.contrib.ScheduleFreeState)
 
     nodes = jax.tree.leaves(optimizer_state[0], is_leaf=is_schedule_free)
-    if not (found := list(filter(is_schedule_free, nodes))):
+    if not (states := list(filter(is_schedule_free, nodes))):
         return optimizer_state, current_param_container, model_state
-    average = optax.contrib.schedule_free_eval_params(found[0], current_param_container)
+    average = optax.contrib.schedule_free_eval_params(states[0], current_param_container)
     return (*optimizer_state, current_param_container), average, model_state
 
 
 def _update_after_eval(
     optimizer_state: Any, current_param_container: Any, **arguments: Any
 ) -> spec.UpdateReturn:
-    state, step, *waiting = optimizer_state
-    params = waiting[0] if waiting else current_param_container
+    state, step, *training_params = optimizer_state
+    params = training_params[0] if training_params else current_param_container
     return update_params(optimizer_state=(state, step), current_param_container=params, **arguments)
 
 

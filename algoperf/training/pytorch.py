@@ -49,7 +49,7 @@ class Passes:
         *earlier, last = self._micro_batches()
         if not earlier:
             summed, count = self._loss(last, update_batch_norm)
-            mean_sum, count = _over_ranks(summed.detach(), count)
+            mean_sum, count = _mean_over_ranks(summed.detach(), count)
             (summed / count).backward()
             return mean_sum / count
 
@@ -60,7 +60,7 @@ class Passes:
 
         with getattr(self.model, "no_sync", contextlib.nullcontext)():
             totals = [accumulate(batch) for batch in earlier]
-        mean_sum, count = _over_ranks(*torch.stack([*totals, accumulate(last)]).sum(0))
+        mean_sum, count = _mean_over_ranks(*torch.stack([*totals, accumulate(last)]).sum(0))
         torch._foreach_div_(_gradients(self.model), count)
         return mean_sum / count
 
@@ -90,7 +90,7 @@ class Passes:
         return losses["summed"], losses["n_valid_examples"]
 
 
-def _over_ranks(summed: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_over_ranks(summed: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """DDP takes the mean of the ranks' gradients, so each divides by the mean of their counts."""
     if not _has_group():
         return summed, count
@@ -206,20 +206,20 @@ def update_params(
     logger = workload.metrics_logger if global_step <= 100 or global_step % 500 == 0 else None
     # On XLA, a step whose results differed from the others' would be another program.
     on_xla = common.options().device == "xla"
-    measures = on_xla or logger is not None
-    measures_all = measures and common.options().log_norms
-    before = [p.detach().clone() for p in model.parameters()] if measures_all else []
+    computes_grad_norm = on_xla or logger is not None
+    computes_all_norms = computes_grad_norm and common.options().log_norms
+    before = [p.detach().clone() for p in model.parameters()] if computes_all_norms else []
 
     metrics = {}
     if optimizer_state.get("takes_closure"):
         metrics["loss"] = optimizer.step(clipped_backward)
     else:
         metrics["loss"] = clipped_backward()
-        if measures:
+        if computes_grad_norm:
             metrics["grad_norm"] = get_total_norm(_gradients(model))
         optimizer.step()
 
-    if measures_all:
+    if computes_all_norms:
         after = [p.detach() for p in model.parameters()]
         metrics["update_norm"] = get_total_norm(torch._foreach_sub(after, before))
         metrics["param_norm"] = get_total_norm(after)

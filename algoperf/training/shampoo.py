@@ -24,10 +24,10 @@ class Settings:
     @classmethod
     def of(cls, h: spec.Hyperparameters) -> "Settings":
         optional = "momentum", "graft", "root", "root_period", "block_size"
-        given = {name: getattr(h, name) for name in optional if hasattr(h, name)}
-        if given.get("graft", "adam") not in ("adam", "sgd"):
-            raise ValueError(f"The hyperparameter graft is {given['graft']!r}, not adam or sgd.")
-        return cls(b1=1 - h.one_minus_beta1, b2=h.beta2, weight_decay=h.weight_decay, **given)
+        settings = {name: getattr(h, name) for name in optional if hasattr(h, name)}
+        if settings.get("graft", "adam") not in ("adam", "sgd"):
+            raise ValueError(f"The hyperparameter graft is {settings['graft']!r}, not adam or sgd.")
+        return cls(b1=1 - h.one_minus_beta1, b2=h.beta2, weight_decay=h.weight_decay, **settings)
 
     @property
     def buffers(self) -> tuple[str, ...]:

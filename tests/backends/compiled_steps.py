@@ -34,8 +34,8 @@ def compile_step(request, with_eval=False):
 def kernel_launches(text):
     """Counts the kernels of a compiled program, those of a loop once for each of its rounds."""
     pattern = r"^(ENTRY )?%?([\w.-]+) \(.*?\{\n(.*?)^\}"
-    found = re.findall(pattern, text, re.DOTALL | re.MULTILINE)
-    bodies = {name: body for _, name, body in found}
+    computations = re.findall(pattern, text, re.DOTALL | re.MULTILINE)
+    bodies = {name: body for _, name, body in computations}
 
     def count(name):
         total = 0
@@ -47,4 +47,4 @@ def kernel_launches(text):
                 total += 1
         return total
 
-    return count(next(name for entry, name, _ in found if entry))
+    return count(next(name for entry, name, _ in computations if entry))

@@ -33,18 +33,18 @@ def on_fake_cuda(tmp_path_factory):
     subprocess.run([*command, "-o", library], check=True)
     workers = {}
 
-    def call(function, wanted):
-        if wanted.devices not in workers:
-            workers[wanted.devices] = Worker(ON_THE_CPU | {"LD_PRELOAD": str(library)})
-        return workers[wanted.devices].call(function, wanted, timeout_sec=900)
+    def call(function, trace_request):
+        if trace_request.devices not in workers:
+            workers[trace_request.devices] = Worker(ON_THE_CPU | {"LD_PRELOAD": str(library)})
+        return workers[trace_request.devices].call(function, trace_request, timeout_sec=900)
 
     yield call
     for worker in workers.values():
         worker.close()
 
 
-def fits(usage, wanted):
-    return max(usage.step_peak, usage.eval_peak) <= 0.9 * wanted.devices.memory_gib * GIB
+def fits(usage, trace_request):
+    return max(usage.step_peak, usage.eval_peak) <= 0.9 * trace_request.devices.memory_gib * GIB
 
 
 @pytest.mark.parametrize(
@@ -56,10 +56,12 @@ def fits(usage, wanted):
     ],
 )
 def test_a_step_stays_on_the_device_and_fits_with_a_tenth_to_spare(on_fake_cuda, name, preset):
-    wanted = request("pytorch", name, preset, tuning_ruleset="self")  # This point has dropout.
-    usage, crossings = on_fake_cuda(fake_cuda.measure, wanted)
+    trace_request = request(
+        "pytorch", name, preset, tuning_ruleset="self"
+    )  # This point has dropout.
+    usage, crossings = on_fake_cuda(fake_cuda.measure, trace_request)
     assert crossings == KNOWN_CROSSINGS.get(rules.load().base_of(name), set())
-    assert fits(usage, wanted)
+    assert fits(usage, trace_request)
     assert usage.step_peak > usage.persistent > 0
     if (name, preset) == ("criteo1tb", "8xV100"):
         assert max(usage.step_peak, usage.eval_peak) <= 11.5 * GIB
@@ -78,32 +80,32 @@ def test_a_step_stays_on_the_device_and_fits_with_a_tenth_to_spare(on_fake_cuda,
 )
 def test_no_algorithm_crosses_to_the_host(on_fake_cuda, algorithm, name, size):
     flags = {"workload_config": size, "global_batch_size": 128 if size else None}
-    wanted = request("pytorch", name, "8xV100", algorithm, **flags)
-    assert on_fake_cuda(fake_cuda.measure, wanted)[1] == set()
+    trace_request = request("pytorch", name, "8xV100", algorithm, **flags)
+    assert on_fake_cuda(fake_cuda.measure, trace_request)[1] == set()
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("algorithm", ["lamb", "ademamix", "adafactor", "muon", "adamw"])
 def test_other_algorithms_fit_criteo_on_a_v100(on_fake_cuda, algorithm):
-    wanted = request("pytorch", "criteo1tb", "8xV100", algorithm)
-    assert fits(on_fake_cuda(fake_cuda.measure, wanted)[0], wanted)
+    trace_request = request("pytorch", "criteo1tb", "8xV100", algorithm)
+    assert fits(on_fake_cuda(fake_cuda.measure, trace_request)[0], trace_request)
 
 
 def test_shampoos_roots_wait_only_to_see_that_they_are_finite(on_fake_cuda):
     point = json.dumps(support.POINT | {"root_period": 1})
-    wanted = request("pytorch", "mnist", "8xV100", "shampoo", hparams=point)
-    assert on_fake_cuda(fake_cuda.measure, wanted)[1] == {"inverse_root"}
+    trace_request = request("pytorch", "mnist", "8xV100", "shampoo", hparams=point)
+    assert on_fake_cuda(fake_cuda.measure, trace_request)[1] == {"inverse_root"}
 
 
 def test_beam_search_keeps_its_arrays_on_one_device(on_fake_cuda):
-    wanted = request("pytorch", "wmt", "1xA100", workload_config="tiny")
-    metrics, steps = on_fake_cuda(fake_cuda.translate, wanted)
+    trace_request = request("pytorch", "wmt", "1xA100", workload_config="tiny")
+    metrics, steps = on_fake_cuda(fake_cuda.translate, trace_request)
     assert (metrics, steps) == (["accuracy", "loss", "references", "translations"], 15)
 
 
 def test_a_checkpoint_is_compared_on_the_device_and_restored_to_it(on_fake_cuda):
-    wanted = request("pytorch", "mnist", "1xA100")
-    largest_copy, devices = on_fake_cuda(fake_cuda.checkpoint, wanted)
+    trace_request = request("pytorch", "mnist", "1xA100")
+    largest_copy, devices = on_fake_cuda(fake_cuda.checkpoint, trace_request)
     assert largest_copy == 8
     assert devices == ["cuda:0"] * 3 * 4  # Two moments and a gradient, of four parameters.
 
@@ -128,9 +130,9 @@ def test_a_planted_sync_or_copy_is_seen(on_fake_cuda, tmp_path, line):
 
 
 def test_a_planted_waste_of_memory_is_seen(on_fake_cuda, tmp_path):
-    wanted = planted(tmp_path, 'batch["inputs"].new_empty(15 * 2**28)')
-    usage, _ = on_fake_cuda(fake_cuda.measure, wanted)
-    assert not fits(usage, wanted)
+    trace_request = planted(tmp_path, 'batch["inputs"].new_empty(15 * 2**28)')
+    usage, _ = on_fake_cuda(fake_cuda.measure, trace_request)
+    assert not fits(usage, trace_request)
     assert usage.step_peak == pytest.approx(15 * GIB, rel=0.01)
 
 

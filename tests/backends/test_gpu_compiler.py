@@ -27,9 +27,9 @@ def with_plugin():
 def compile_step(with_plugin):
     workers = {}
 
-    def call(wanted, with_eval=False):
-        worker = workers.setdefault(wanted.devices, Worker(with_plugin))
-        return worker.call(compiled_steps.compile_step, wanted, with_eval, timeout_sec=1800)
+    def call(trace_request, with_eval=False):
+        worker = workers.setdefault(trace_request.devices, Worker(with_plugin))
+        return worker.call(compiled_steps.compile_step, trace_request, with_eval, timeout_sec=1800)
 
     yield call
     for worker in workers.values():
@@ -45,8 +45,8 @@ def compile_step(with_plugin):
     ],
 )
 def test_a_step_fits_the_pool_with_a_tenth_to_spare_and_gathers_nothing(compile_step, name, preset):
-    wanted = request("jax", name, preset, tuning_ruleset="self")  # This point has dropout.
-    step = compile_step(wanted, with_eval=(name, preset) not in IN_EVERY_RUN)
+    trace_request = request("jax", name, preset, tuning_ruleset="self")  # This point has dropout.
+    step = compile_step(trace_request, with_eval=(name, preset) not in IN_EVERY_RUN)
     print(name, preset, step)
     assert 0 < step.peak_bytes <= 0.9 * step.pool_bytes
     assert step.collectives.keys() == {"all-reduce"}

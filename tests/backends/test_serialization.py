@@ -270,7 +270,7 @@ JAX_MARKS = pytest.mark.slow, pytest.mark.full, pytest.mark.slow
 FLAGS = {"hparams": "{}", "max_global_steps": 9, "eval_every_steps": 9, "checkpoint_every_steps": 2}
 
 
-def written(folder, framework, body, init, update):
+def flags_for(folder, framework, body, init, update):
     head, step = {"pytorch": (PYTORCH_HEAD, PYTORCH_STEP), "jax": (JAX_HEAD, JAX_STEP)}[framework]
     body, update = textwrap.dedent(head) + textwrap.dedent(body), step + textwrap.dedent(update)
     path = support.submission(folder / "s.py", body, init=init, update=update)
@@ -286,7 +286,7 @@ def written(folder, framework, body, init, update):
 )
 @pytest.mark.slow
 def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, framework, name):
-    flags = written(tmp_path, framework, *(PYTORCH | JAX)[name])
+    flags = flags_for(tmp_path, framework, *(PYTORCH | JAX)[name])
     result = run(**flags)
     expected = outcome(result)
     assert "heckpoints" not in result.err
@@ -321,7 +321,7 @@ def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, 
 def test_what_cannot_be_saved_is_named_at_the_first_step_and_never_guessed(
     run, tmp_path, init, update, name
 ):
-    flags = written(tmp_path, "pytorch", "", init, f"{update}\ndescend(model, rate)")
+    flags = flags_for(tmp_path, "pytorch", "", init, f"{update}\ndescend(model, rate)")
     result = run(**flags)
     expected, (before_first_eval, *_) = outcome(result), result.err.split("Time since start")
     assert "Checkpoints cannot hold optimizer_state" in before_first_eval
@@ -336,7 +336,7 @@ def test_what_cannot_be_saved_is_named_at_the_first_step_and_never_guessed(
 def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tmp_path):
     update = "G['n'] += 1; C.n += 1\nwith s['guard']: descend(model, 0.1)"
     body = "G = {'n': 0}\nclass C: n = 0"
-    flags = written(tmp_path, "pytorch", body, "return {'guard': threading.Lock()}", update)
+    flags = flags_for(tmp_path, "pytorch", body, "return {'guard': threading.Lock()}", update)
     result = run(**flags)
     assert "do not hold optimizer_state['guard'] (a lock)" in result.err
     assert "changes its class attribute C.n, its global G, which" in result.err
@@ -349,7 +349,7 @@ def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tm
 
 def test_a_checkpoint_that_can_be_resumed_is_kept_beside_later_ones_that_cannot(run, tmp_path):
     update = "descend(model, 0.1)\nif global_step == 4: s['late'] = iter(())"
-    flags = written(tmp_path, "pytorch", "", "return {}", update)
+    flags = flags_for(tmp_path, "pytorch", "", "return {}", update)
     assert checkpoint_steps(run(save_intermediate_checkpoints=False, **flags).root) == [4, 9]
 
 

@@ -71,14 +71,14 @@ def test_it_has_plain_pytorchs_losses_and_stops_compiling(
         **flags,
     )
     for key in ("loss", "validation/loss", "validation/accuracy"):
-        ours, expected = (
-            [row[key] for row in its.rows("measurements.csv") if key in row]
-            for its in (result, plain)
+        actual, expected = (
+            [row[key] for row in launch.rows("measurements.csv") if key in row]
+            for launch in (result, plain)
         )
-        assert len(ours) >= 4
+        assert len(actual) >= 4
         # torch_xla's running variance is the biased one, which shows in a batch of 8 x 1 x 1.
         has_batch_norm = (workload, key) == ("imagenet_resnet", "validation/loss")
-        assert ours == pytest.approx(expected, abs=1e-3 if has_batch_norm else 2e-5)
+        assert actual == pytest.approx(expected, abs=1e-3 if has_batch_norm else 2e-5)
 
     assert set(printed(result, "compiles")[3:]) == {result.json()["compiles"]}
     assert result.json()["host_fallbacks"] == {}

@@ -50,10 +50,10 @@ def test_it_takes_the_same_steps_on_one_device_and_on_four_and_resumes(run, tmp_
 
 @full
 def test_under_pmap_batch_statistics_are_per_device_and_an_eval_has_their_mean(run, tmp_path):
-    seen = """    means = model_state["batch_stats"]["BatchNorm_init"]["mean"]
+    printing = """    means = model_state["batch_stats"]["BatchNorm_init"]["mean"]
     print("means", *means[:, 0].tolist())
     return (state"""
-    path = write(tmp_path / "s.py", changed(PMAP, "    return (state", seen))
+    path = write(tmp_path / "s.py", changed(PMAP, "    return (state", printing))
     flags = {"framework": "jax", "workload": "cifar", "submission_path": path, **FLAGS, **TINY}
     result = run.in_new_process(env={"JAX_NUM_CPU_DEVICES": "4"}, **flags)
     means = [float(word) for word in result.out.splitlines()[5].split()[1:]]
@@ -200,8 +200,10 @@ def test_workload_classes_are_at_their_old_paths_and_tell_which_one_runs(run, tm
         from algoperf.workloads.imagenet_vit.imagenet_pytorch import workload as vit
         from algoperf.workloads.imagenet_vit.workload import BaseImagenetVitWorkload as Base
     """
-    kinds = "MnistWorkload, WmtWorkload, Base, vit.ImagenetVitWorkload, vit.ImagenetVitGluWorkload"
-    update = f"print(type(workload).__name__, *(isinstance(workload, k) for k in ({kinds})))"
+    classes = (
+        "MnistWorkload, WmtWorkload, Base, vit.ImagenetVitWorkload, vit.ImagenetVitGluWorkload"
+    )
+    update = f"print(type(workload).__name__, *(isinstance(workload, k) for k in ({classes})))"
     path = submission(tmp_path / "s.py", imports, update=update)
     result = run(submission_path=path, hparams="{}", workload="imagenet_vit_glu", **TINY)
     assert result.out.startswith("ImagenetVitGluWorkload False False True True True")

@@ -121,20 +121,20 @@ def cifar_sgd(name, p, h, framework):
 
 @elementwise
 def adafactor(name, p, h, framework):
-    kept = dict.fromkeys("RCVm", 0)
+    state = dict.fromkeys("RCVm", 0)
 
     def update(g, t):
         gamma, s = 0.99 * (1 - 0.99 ** (t - 1)) / (1 - 0.99**t), g**2 + 1e-30
         if p.ndim < 2:
-            V = kept["V"] = gamma * kept["V"] + (1 - gamma) * s
+            V = state["V"] = gamma * state["V"] + (1 - gamma) * s
         else:
-            R = kept["R"] = gamma * kept["R"] + (1 - gamma) * s.mean(-1)
-            C = kept["C"] = gamma * kept["C"] + (1 - gamma) * s.mean(-2)
+            R = state["R"] = gamma * state["R"] + (1 - gamma) * s.mean(-1)
+            C = state["C"] = gamma * state["C"] + (1 - gamma) * s.mean(-2)
             V = np.einsum("...i,...j->...ij", R / R.mean(-1, keepdims=True), C)
         u = g / np.sqrt(V)
         u /= max(1, np.sqrt((u**2).mean()))
-        kept["m"] = beta1(h) * kept["m"] + (1 - beta1(h)) * cosine(h, t - 1) * u
-        return kept["m"] + cosine(h, t - 1) * h["weight_decay"] * p
+        state["m"] = beta1(h) * state["m"] + (1 - beta1(h)) * cosine(h, t - 1) * u
+        return state["m"] + cosine(h, t - 1) * h["weight_decay"] * p
 
     return update
 

@@ -71,7 +71,9 @@ def test_one_of_its_points_reaches_the_target_on_digits(run, framework, name):
     pytest.fail("no point reaches it")
 
 
-@pytest.mark.parametrize("name", [name for name, its in BUILT_IN.items() if its.self_tunes])
+@pytest.mark.parametrize(
+    "name", [name for name, algorithm in BUILT_IN.items() if algorithm.self_tunes]
+)
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 def test_it_has_its_own_values_under_self_tuning(run, framework, name):
     first, *_, last = losses(
@@ -241,10 +243,10 @@ def test_the_layout_checker_names_what_is_missing(tmp_path):
 
     for name in ("self_tuning/a/submission.py", "external_tuning/b/submission.py", "other/x"):
         write(tmp_path / name, "")
-    done = check()
-    assert done.returncode == 1
-    assert "b/tuning_search_space.json is missing" in done.stderr
-    assert "other is no ruleset" in done.stderr
+    process = check()
+    assert process.returncode == 1
+    assert "b/tuning_search_space.json is missing" in process.stderr
+    assert "other is no ruleset" in process.stderr
     (tmp_path / "other/x").rename(tmp_path / "external_tuning/b/tuning_search_space.json")
     (tmp_path / "other").rmdir()
     assert check().returncode == 0

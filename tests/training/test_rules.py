@@ -105,8 +105,8 @@ def by_the_rule(rule, framework, values):
     steps = rule(
         params, lambda at: {n: CURVATURE[n] * (at[n] - batch[n]) for n in at}, values, framework
     )
-    for each in BATCHES:
-        batch.update(each)
+    for next_batch in BATCHES:
+        batch.update(next_batch)
         next(steps)
     return np.concatenate([params[name].ravel() for name in SHAPES])
 

@@ -46,7 +46,7 @@ class Adafactor(pytorch.Rule):
         decay = B2 * (1 - B2 ** (t - 1)) / (1 - B2**t)
         u = [g * _inverse_root(self.state[p], g, decay) for p, g in zip(params, grads, strict=True)]
         norms = zip(torch._foreach_norm(u), u, strict=True)
-        torch._foreach_div_(u, [(norm / its.numel() ** 0.5).clamp(min=1) for norm, its in norms])
+        torch._foreach_div_(u, [(norm / x.numel() ** 0.5).clamp(min=1) for norm, x in norms])
         torch._foreach_mul_(u, lr)
         torch._foreach_lerp_(m, u, 1 - group["b1"])
         torch._foreach_mul_(params, 1 - lr * group["weight_decay"])

@@ -27,7 +27,7 @@ class Lamb(pytorch.Rule):
         u = torch._foreach_div(m, pytorch.adam_denominator(v, grads, group["b2"], t))
         torch._foreach_div_(u, 1 - b1**t)
         torch._foreach_add_(u, params, alpha=group["weight_decay"])
-        p_norms, u_norms = (torch.stack(torch._foreach_norm(each)) for each in (params, u))
+        p_norms, u_norms = (torch.stack(torch._foreach_norm(tensors)) for tensors in (params, u))
         ratios = torch.where((p_norms > 0) & (u_norms > 0), p_norms / u_norms, 1)
         torch._foreach_mul_(u, ratios.unbind())
         torch._foreach_add_(params, u, alpha=-group["lr"])

@@ -57,7 +57,7 @@ class ScheduleFree(pytorch.Rule):
         is_first_version = group["is_first_version"]
         grads: list[Any] = [p.grad for p in params]
         z, v = ([self.state[p][name] for p in params] for name in "zv")
-        exact_v = [each.float() for each in v]  # The same tensors, but in version 1.
+        exact_v = [tensor.float() for tensor in v]  # The same tensors, but in version 1.
         torch._foreach_mul_(exact_v, b2)
         torch._foreach_addcmul_(exact_v, grads, grads, 1 - b2)
         if is_first_version:

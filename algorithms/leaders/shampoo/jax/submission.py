@@ -92,18 +92,20 @@ def scale_by_shampoo(s: shampoo.Settings) -> optax.GradientTransformation:
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         t, states, gradients = state[0] + 1, tree.map(lambda leaf: leaf, state[1]), blocks(grads)
-        for its, g in zip(states, gradients, strict=True):
-            for axis, factor in enumerate(its["factors"]):
+        for block_state, g in zip(states, gradients, strict=True):
+            for axis, factor in enumerate(block_state["factors"]):
                 unfolded = jnp.moveaxis(g, axis, 0).reshape(len(factor), -1)
-                its["factors"][axis] = s.b2 * factor + (1 - s.b2) * unfolded @ unfolded.T
+                block_state["factors"][axis] = s.b2 * factor + (1 - s.b2) * unfolded @ unfolded.T
         roots = lax.cond(
             t % s.root_period == 0,
             lambda: _renewed_roots(states, 1 - s.b2**t, s.root),
-            lambda: [its["roots"] for its in states],
+            lambda: [block_state["roots"] for block_state in states],
         )
-        states = [its | {"roots": new} for its, new in zip(states, roots, strict=True)]
-        each = zip(states, blocks(params), gradients, strict=True)
-        return joined([direction(*its, t) for its in each], params), (t, states)
+        states = [
+            block_state | {"roots": new} for block_state, new in zip(states, roots, strict=True)
+        ]
+        triples = zip(states, blocks(params), gradients, strict=True)
+        return joined([direction(*triple, t) for triple in triples], params), (t, states)
 
     return optax.GradientTransformation(
         lambda params: (jnp.int32(0), list(map(new_state, blocks(params)))), update

@@ -92,14 +92,14 @@ class Shampoo(pytorch.Rule):
     def _gathered(self, directions: Tensors, blocks: Tensors) -> Tensors:
         sizes = [[blocks[number].numel() for number in share] for share in self.shares]
         rows = blocks[0].new_zeros(len(sizes), max(map(sum, sizes)))
-        parts = [row[: sum(its)].split(its) for row, its in zip(rows, sizes, strict=True)]
+        parts = [row[: sum(counts)].split(counts) for row, counts in zip(rows, sizes, strict=True)]
         for part, direction in zip(parts[self.rank], directions, strict=True):
             part.copy_(direction.flatten())
         torch.distributed.all_gather(list(rows), rows[self.rank].clone())
         pairs = (
             pair
-            for both in zip(parts, self.shares, strict=True)
-            for pair in zip(*both, strict=True)
+            for rank_pair in zip(parts, self.shares, strict=True)
+            for pair in zip(*rank_pair, strict=True)
         )
         return [part.view(blocks[number].shape) for part, number in pairs]
 
