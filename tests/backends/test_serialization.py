@@ -1,6 +1,7 @@
 """Optimizer states of every shape come back from a checkpoint, or are named at the first step."""
 
 import json
+import re
 import textwrap
 
 import numpy as np
@@ -351,6 +352,52 @@ def test_a_checkpoint_that_can_be_resumed_is_kept_beside_later_ones_that_cannot(
     update = "descend(model, 0.1)\nif global_step == 4: s['late'] = iter(())"
     flags = flags_for(tmp_path, "pytorch", "", "return {}", update)
     assert checkpoint_steps(run(save_intermediate_checkpoints=False, **flags).root) == [4, 9]
+
+
+def test_a_function_of_ours_is_found_after_a_release_has_moved_its_line(run, tmp_path):
+    init = "return [common.cosine_after(0.1, 2, 9)]"
+    update = "descend(model, s[0](global_step)); s[0] = common.cosine_after(s[0](3), 2, 9)"
+    flags = flags_for(tmp_path, "pytorch", "from algoperf.training import common", init, update)
+    result = run(**flags)
+    expected = outcome(result)
+    as_if_killed(result, 4)
+
+    def with_other_lines(arrays):
+        tree, count = re.subn(rb"common\.py:\d+:", b"common.py:1:", arrays["tree"].tobytes())
+        assert count == 2  # The schedule, and the shape of its decay.
+        return arrays | {"tree": np.frombuffer(tree, np.uint8)}
+
+    forge(result.trial() / "checkpoint_4", "state.npz", with_other_lines)
+    result = run(resume_last_run=True, **flags)
+    assert "resumes from step 4" in result.err
+    assert outcome(result) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "init", "file"),
+    [
+        (
+            "def make():\n    up = lambda: 1\n    down = lambda: -1\n    return up, down",
+            "return [make()]",
+            "s",
+        ),
+        ("make = lambda: functools.lru_cache(2)", "return [make()]", "functools"),
+    ],
+    ids=["two functions of one name", "a library's function"],
+)
+def test_a_function_that_has_moved_is_never_guessed(run, tmp_path, body, init, file):
+    update = "descend(model, 0.1); s[0] = make()"
+    flags = flags_for(tmp_path, "pytorch", body, init, update)
+    result = run(**flags)
+    as_if_killed(result, 4)
+
+    def with_other_lines(arrays):
+        tree = re.sub(rb"\.py:\d+:", b".py:1:", arrays["tree"].tobytes())
+        return arrays | {"tree": np.frombuffer(tree, np.uint8)}
+
+    forge(result.trial() / "checkpoint_4", "state.npz", with_other_lines)
+    refusal = run(resume_last_run=True, expect=2, **flags).err
+    assert f"of {file}.py, which init_optimizer_state no longer makes" in refusal
 
 
 def forge(folder, name, change):

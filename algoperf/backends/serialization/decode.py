@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from algoperf.backends.serialization.handlers import BY_STATE_DICT, Entries, Parts
-from algoperf.backends.serialization.registry import ObjectRegistry
-
-
-class StateMismatchError(Exception):
-    """The saved state needs something that the fresh one lacks."""
+from algoperf.backends.serialization.registry import ObjectRegistry, StateMismatchError
 
 
 def decode(registry: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:

@@ -23,6 +23,10 @@ _STATELESS_PACKAGES = ("logging", "absl", "typing")
 _MAX_CAPTURE_DEPTH = 24
 
 
+class StateMismatchError(Exception):
+    """The saved state needs something that this run's fresh state does not have."""
+
+
 def is_from(value: Any, packages: tuple[str, ...]) -> bool:
     return f"{getattr(value, '__module__', '')}.".startswith(tuple(f"{p}." for p in packages))
 
@@ -45,9 +49,7 @@ class ObjectRegistry:
         ] = {}  # Of each fresh object, to see which get deleted.
         self._code: dict[str, types.FunctionType] = {}
         self._functions_seen: set[int] = set()
-        self._late_function = handlers.late_function_handler(
-            self._code.__getitem__, self._key_if_known
-        )
+        self._late_function = handlers.late_function_handler(self.function_for, self._key_if_known)
         self.handlers = (
             *model.handlers,
             *handlers.HANDLERS,
@@ -84,6 +86,30 @@ class ObjectRegistry:
             self.register_class(value)
         for item in children:
             self.register_code(item, depth + 1)
+
+    def function_for(self, key: str) -> types.FunctionType:
+        """Returns the registered function that a checkpoint names as "file:line:qualified name".
+
+        A new release may move our own functions to other lines. So for those, and for a user's,
+        the line matters only if several functions share the file's name and the qualified name.
+        A library's function that has moved may also have changed, so it is refused.
+        """
+        if key in self._code:
+            return self._code[key]
+        file, _, name = key.rsplit(":", 2)
+        namesakes = [
+            function
+            for known_key, function in self._code.items()
+            if known_key.rsplit(":", 2)[::2] == [file, name]
+        ]
+        if len(namesakes) == 1:
+            (function,) = namesakes
+            if is_from(function, ("algoperf",)) or self._is_users_own(function):
+                return function
+        raise StateMismatchError(
+            f"it holds the function {name} of {file}, which init_optimizer_state no longer makes "
+            "at the same line"
+        )
 
     def _key_if_known(self, value: Any) -> str | None:
         original = (
