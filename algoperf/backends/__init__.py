@@ -1,4 +1,7 @@
-"""All that differs by framework or device. A framework is imported when it is first asked for."""
+"""Holds everything that differs by framework or by kind of device, behind the class `Backend`.
+
+A framework is imported only when its back end is first asked for.
+"""
 
 import importlib.util
 import os
@@ -12,6 +15,7 @@ FRAMEWORKS = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
 
 
 def missing_packages(framework: str) -> list[str]:
+    """Returns the packages that the framework needs and that are not installed."""
     return [name for name in FRAMEWORKS[framework] if importlib.util.find_spec(name) is None]
 
 
@@ -23,7 +27,7 @@ def start(framework: str, options: BackendOptions, group: ControlGroup) -> Backe
             "--device=xla needs torch_xla. It pins its own torch, so give it an environment of its "
             "own, and install algoperf there with the extra [xla]."
         )
-    if options.device == "xla":  # Or it warns of its own deprecations at each compile.
+    if options.device == "xla":  # torch_xla would warn of its own deprecations at each compile.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     cls = backend_class("xla" if options.device == "xla" else framework)
     cls.configure_process(options, group)

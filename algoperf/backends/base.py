@@ -1,4 +1,4 @@
-"""What the trial loop and the input queue need from a framework."""
+"""Defines `Backend`: what the trial loop and the input queue need from a framework."""
 
 import abc
 import contextlib
@@ -15,12 +15,12 @@ from algoperf.data.pipeline.batches import DevicePreprocess
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 
-# How many steps the host may have queued on the device. The clock lags by no more than these.
+# The host queues at most this many steps on the device, which bounds how far the clock can lag.
 STEPS_AHEAD = 3
 
 
 class StepEnd(Protocol):
-    """The point in a device's queue at which a step is done. Any thread may wait for it."""
+    """Marks the point in a device's queue at which a step is done. Any thread may wait for it."""
 
     def is_ready(self) -> bool: ...
 
@@ -34,14 +34,16 @@ def require_process_count(runtime: str, count: int, group: ControlGroup) -> None
     """
     if count != group.size:
         raise UsageError(
-            f"The launch has {group.size} process(es), but {runtime} finds {count}. Start one "
-            "on each host, and no more: for several hosts, by torchrun with --nnodes and "
-            "--nproc_per_node=1, or by srun. One process drives all the devices of its host."
+            f"The launch has {group.size} process(es), but {runtime} finds {count}. Start "
+            "exactly one process on each host, since it drives all the devices there. For several "
+            "hosts, use torchrun with --nnodes and --nproc_per_node=1, or srun."
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
+    """Holds the settings of a run that a back end needs. Most are flags of `algoperf run`."""
+
     device: str = "auto"
     precision: str = "float32"
     deterministic: bool = False
@@ -51,31 +53,35 @@ class BackendOptions:
     expand_cuda_segments: bool = False
     jax_memory_fraction: float | None = None
     spmd_sharding: frozenset[str] = frozenset({"batch"})
-    # These two are for the train step of `algoperf.training`.
+    # Only the train step of `algoperf.training` reads these two.
     micro_batches: int = 1
     log_norms: bool = False
 
 
 class Backend(abc.ABC):
-    """One process's view of the run's devices."""
+    """Gives one process access to the run's devices, through one framework."""
 
     framework: ClassVar[str]
     compile_cache_variable: ClassVar[str]
 
     monitor: DeviceMonitor
     device_kind: str
-    device_count = 1  # Over all processes. Global batch sizes are multiples of it.
-    platform = "cpu"  # Or "gpu" or "tpu".
+    device_count = 1  # It counts the devices of all processes. It divides the global batch size.
+    platform = "cpu"  # The other platforms are "gpu" and "tpu".
     compiles: bool
-    # What the first trial of a process leaves behind that would spare later trials some time.
+    # This says, in words, what the first trial of a process leaves behind that saves later trials
+    # time.
     kept_between_trials: str | None = None
-    # Whether all processes run one program on global arrays, and not each a replica on its own.
+    # Under SPMD (single program, multiple data), all processes run one program on global arrays.
+    # Otherwise each process trains a replica of its own.
     is_spmd: ClassVar[bool] = False
 
     def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
         self.options = options
         self.group = group
-        self.process_index = group.rank  # Which share of a batch it loads. A TPU has its own idea.
+        # This decides which share of each batch the process loads. On a TPU it can differ from the
+        # rank.
+        self.process_index = group.rank
         self.has_begun_a_trial = False
 
     @classmethod
@@ -93,13 +99,13 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def keys(self, words: np.ndarray) -> Sequence[spec.RandomState]:
-        """The framework's random keys for the rows of a uint32 [n, 2] array."""
+        """Returns one of the framework's random keys for each row of a uint32 [n, 2] array."""
 
     @abc.abstractmethod
     def device_transfer(
         self, preprocess: DevicePreprocess | None, *, for_training: bool = False
     ) -> DeviceTransfer:
-        """What turns a block into finished batches on the devices."""
+        """Returns the object that turns blocks of host arrays into batches on the devices."""
 
     @abc.abstractmethod
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
@@ -114,22 +120,28 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def wait(self) -> None:
-        """Returns when all queued work is done."""
+        """Blocks until the devices have done all queued work."""
 
     @abc.abstractmethod
     def to_host(self, tensor: spec.Tensor) -> np.ndarray:
-        """Under SPMD all of it, so that every process has to ask. It has NumPy's own types."""
+        """Copies a tensor from the device to a NumPy array, with bfloat16 widened to float32.
+
+        Under SPMD the result is the whole global array, so every process must make the call.
+        """
 
     @abc.abstractmethod
     def from_host(self, array: np.ndarray) -> spec.Tensor:
-        """The way back. Under SPMD every process gives all of it, and it is split by rows."""
+        """Copies a NumPy array from the host to the device.
+
+        Under SPMD every process passes the whole array, which is split among the devices by rows.
+        """
 
     @abc.abstractmethod
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
-        """The parameters under their plain names, whatever wraps them."""
+        """Yields each parameter's name and values, without the prefixes that wrappers add."""
 
     def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        """The parameters and the model state as evals, hashes and other programs take them."""
+        """Returns the parameters and model state without pmap's device axis, if they have one."""
         return model
 
     def prepare_loss(self, workload: spec.Workload) -> None:
@@ -137,28 +149,33 @@ class Backend(abc.ABC):
         return
 
     def begin_step(self, step: int) -> None:
+        """Prepares for the step with this number. Only torch_xla has anything to do."""
         return
 
     def flush(self) -> None:
-        """Starts the work that has only been noted so far."""
+        """Starts the operations that a lazy framework has only recorded so far."""
         return
 
     def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
-        """Gives every replica rank 0's batch statistics, so that there is one model to judge."""
+        """Copies rank 0's batch statistics to every replica, so that all evaluate one model."""
         return
 
     def match_cpu_threads(self, count: int | None) -> int | None:
-        """Tries to use so many, as their number decides how sums round. Says how many it uses."""
+        """Tries to compute on `count` CPU threads, and returns how many are in use.
+
+        The number of threads decides how sums round, so an exact resume needs the same number. The
+        result is None where it is unknown or does not matter, as on a GPU.
+        """
         return None
 
     def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
-        """Lays a fresh state on the devices as a step will return it."""
+        """Places a fresh optimizer state on the devices in the layout that a step will return."""
         return state
 
     def are_params(self, value: object) -> bool:
-        """Whether it could be a model's parameters."""
+        """Returns whether the value could be a model's parameters in this framework."""
         return value is not None
 
     def isolated_randomness(self) -> contextlib.AbstractContextManager[object]:
-        """Inside it, draws from a global generator leave no trace on training."""
+        """Returns a context that restores the framework's global random generators at its end."""
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Tells whether a trial would be spared some of its compilation, which the rules bill to it."""
+"""Detects a warm compile cache, which would save a trial time that the rules charge to it."""
 
 import os
 

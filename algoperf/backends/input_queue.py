@@ -1,4 +1,4 @@
-"""The `input_queue` that submissions draw from."""
+"""Provides the `input_queue` from which a submission draws its batches."""
 
 import collections
 from collections.abc import Generator, Iterator
@@ -10,7 +10,18 @@ from algoperf.data.pipeline.batches import nested
 
 
 class InputQueue(Iterator[spec.Batch]):
-    """Batches on the device. `position` counts those consumed, not those prefetched."""
+    """Yields batches that are already on the device.
+
+    Args:
+        blocks: The stream's blocks, each as `device_transfer.send` returned it.
+        device_transfer: What turns a block into batches.
+        start: The number of the first batch in the stream.
+        has_borrowed_row: Whether each batch begins with an extra row from the neighbouring process,
+            which mixup needs. That row is dropped here.
+
+    Attributes:
+        position: The number of the next batch. Prefetched batches do not count.
+    """
 
     def __init__(
         self,
@@ -24,7 +35,8 @@ class InputQueue(Iterator[spec.Batch]):
         self._blocks = blocks
         self._finish = device_transfer.finish
         self._ready: collections.deque[spec.Batch] = collections.deque()
-        # Starting the workers and compiling `finish` are the harness's costs, not a first step's.
+        # The first block is fetched now, so that starting the workers and compiling `finish` are
+        # charged to the harness and not to the submission's first step.
         self._first_block = [next(blocks)]
         if not device_transfer.is_lazy:
             self._refill()
@@ -36,6 +48,7 @@ class InputQueue(Iterator[spec.Batch]):
         return self._ready.popleft()
 
     def peek(self) -> spec.Batch:
+        """Returns the next batch without consuming it."""
         if not self._ready:
             self._refill()
         return self._ready[0]

@@ -1,4 +1,4 @@
-"""JAX on the devices of all hosts: state is replicated, and each batch is split among them."""
+"""Runs JAX on the devices of all hosts, with the state replicated and each batch split by rows."""
 
 import collections
 import importlib.util
@@ -29,12 +29,18 @@ from algoperf.errors import UsageError, require_packages
 
 
 def sharding(*axes: str | None) -> NamedSharding:
-    """On the mesh that submissions expect: all devices, along one axis named 'batch'."""
+    """Returns a sharding on the mesh that submissions expect: all devices on the axis 'batch'.
+
+    `sharding()` replicates an array, and `sharding("batch")` splits it by rows.
+    """
     return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec(*axes))
 
 
 def put_on_devices(values: Any, layout: NamedSharding) -> Array:
-    """For values that every process has. Unlike `jax.device_put`, it exchanges nothing."""
+    """Places an array, which every process must hold in full, on the devices.
+
+    Unlike `jax.device_put`, it needs no communication between the processes.
+    """
     if layout.is_fully_addressable:
         return jax.device_put(values, layout)
     if isinstance(values, Array) and not values.is_fully_addressable:
@@ -47,6 +53,7 @@ def put_on_devices(values: Any, layout: NamedSharding) -> Array:
 
 
 def gather_to_host(array: Any) -> np.ndarray:
+    """Copies a whole array to the host, gathering the shards of other processes if necessary."""
     if isinstance(array, Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         array = _replicated(array)
     return np.asarray(array)
@@ -61,13 +68,14 @@ def _same(array: Array) -> Array:
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Array]]:
+    """Yields each leaf of a pytree with its path, such as "Dense_0/kernel"."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield jax.tree_util.keystr(path, simple=True, separator="/"), leaf
 
 
 @jax.jit
 def _to_device(arrays: list[np.ndarray]) -> Sequence[spec.Tensor]:
-    """For many small arrays, this is ten times as fast as `jax.device_put`."""
+    """Copies arrays to the device. For many small ones it is ten times as fast as `device_put`."""
     return arrays
 
 
@@ -77,16 +85,18 @@ def _first_value(array: Array) -> Array:
 
 
 def _add_xla_flag(name: str, value: str) -> None:
+    """Adds a flag to XLA_FLAGS, unless the user has set that flag already."""
     flags = os.environ.get("XLA_FLAGS", "")
     if name not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
 def _join_processes(group: ControlGroup) -> None:
+    """Connects this process to JAX's distributed runtime, which rank 0 coordinates."""
     launch, (server, port) = group.launch, group.listener()
     if server:
         server.close()
-    # Several processes on a host take a GPU each, unless the launcher has seen to that.
+    # Several processes on one host take one GPU each, unless the launcher has assigned them.
     has_own_gpus = launch.local_size == 1 or os.environ.get("CUDA_VISIBLE_DEVICES", ",").isdigit()
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
     jax.distributed.initialize(
@@ -100,6 +110,7 @@ def _join_processes(group: ControlGroup) -> None:
 
 
 def _join_pathways() -> None:
+    """Connects to a Pathways cluster, or raises a UsageError if it cannot be reached."""
     require_packages("JAX_PLATFORMS=proxy selects Pathways, which", "pathwaysutils")
     importlib.import_module("pathwaysutils").initialize()
     try:
@@ -112,16 +123,25 @@ def _join_pathways() -> None:
 
 
 class ArrayLayout:
-    """How arrays lie for a submission. Here they have their true shapes; `compat` has pmap's."""
+    """Decides how a submission's arrays are laid out on the devices.
+
+    In this layout, for jit, arrays have their true shapes. `compat.jax.PmapLayout` adds a device
+    axis.
+    """
 
     def training_batch(self, batch: spec.Batch) -> spec.Batch:
+        """Returns a training batch in the shape that the submission expects."""
         return batch
 
     def model(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        """Replicates a fresh model on all devices."""
         return jax.tree.map(lambda x: put_on_devices(x, sharding()), model)
 
     def optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
-        """An array that gains the mesh in step 1 would have the step compiled again in step 2."""
+        """Replicates those arrays of a fresh optimizer state that have no sharding yet.
+
+        Otherwise they would gain one in the first step, and the second step would compile again.
+        """
 
         def is_unplaced(leaf: object) -> bool:
             return isinstance(leaf, Array) and not leaf.committed and len(leaf.devices()) == 1
@@ -131,10 +151,13 @@ class ArrayLayout:
         return jax.tree.map(lambda x: put_on_devices(x, sharding()) if is_unplaced(x) else x, state)
 
     def unreplicate(self, model: spec.ModelInitState) -> spec.ModelInitState:
+        """Returns the model without any device axis."""
         return model
 
 
 class JaxBackend(Backend):
+    """Runs JAX under SPMD, on CPUs, GPUs or TPUs."""
+
     framework = "jax"
     compile_cache_variable = "JAX_COMPILATION_CACHE_DIR"
     compiles = is_spmd = True
@@ -214,7 +237,7 @@ class JaxBackend(Backend):
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         params, state = self.layout.model(model)
-        self.end_step(params)  # Compiles the marker off the clock.
+        self.end_step(params)  # This compiles `_first_value` before the clock starts.
         return params, state
 
     def prepare_optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
@@ -224,7 +247,7 @@ class JaxBackend(Backend):
         return self.layout.unreplicate(model)
 
     def end_step(self, params: spec.ParameterContainer) -> StepEnd | None:
-        # The next step may donate the parameters, so what we wait on is a value made from one.
+        # The next step may donate the parameters, so we wait on a scalar computed from one of them.
         while isinstance(params, dict) and params:
             params = params[min(params)]
         for leaf in jax.tree.leaves(params)[:1]:
@@ -234,7 +257,8 @@ class JaxBackend(Backend):
         return self._step_ends[-1] if self._step_ends else None
 
     def wait(self) -> None:
-        # Not only what a step returns: a submission can keep results in a global or a closure.
+        # This waits for every array, because a submission can keep results in a global or a
+        # closure.
         jax.block_until_ready([array for array in jax.live_arrays() if not array.is_deleted()])
         jax.effects_barrier()
 
@@ -249,6 +273,6 @@ class JaxBackend(Backend):
         return ((name, gather_to_host(leaf)) for name, leaf in named_leaves(params))
 
     def match_cpu_threads(self, count: int | None) -> int | None:
-        """XLA takes one for each core that the process may use, and cannot be told otherwise."""
+        """Returns the number of usable cores. XLA runs one thread on each, whatever `count` is."""
         is_known = self.device_kind == "cpu" and hasattr(os, "sched_getaffinity")
         return len(os.sched_getaffinity(0)) if is_known else None

@@ -1,4 +1,4 @@
-"""PyTorch on CPUs or CUDA devices: one to a process, and DDP among the processes."""
+"""Runs PyTorch on CPUs or CUDA devices, with one device for each process and DDP between them."""
 
 import collections
 import contextlib
@@ -29,9 +29,10 @@ from algoperf.mixins import add_mixin
 
 
 def choose_device(requested: str, launch: Launch) -> torch.device:
+    """Returns this process's device, given the value of --device."""
     if requested != "cpu" and torch.cuda.is_available():
         count = torch.cuda.device_count()
-        if count == 1 and launch.launcher == "srun":  # Which can show each task only its own.
+        if count == 1 and launch.launcher == "srun":  # srun can hide the other tasks' GPUs.
             return torch.device("cuda", 0)
         if launch.local_rank >= count:
             raise UsageError(
@@ -48,7 +49,11 @@ def choose_device(requested: str, launch: Launch) -> torch.device:
 
 
 def join_process_group(device: torch.device, group: ControlGroup | None = None) -> None:
-    """Submissions use collectives whenever a launcher started them, even as its only process."""
+    """Initialises torch.distributed, unless that has been done already.
+
+    It is needed under any launcher, even with one process, because submissions then use
+    collectives.
+    """
     collectives = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -57,7 +62,7 @@ def join_process_group(device: torch.device, group: ControlGroup | None = None) 
     if group is None:
         dist.init_process_group(collectives)
         return
-    # A store of its own, since torchrun's still holds the addresses from before a restart.
+    # We open a new store, because torchrun's still holds the addresses from before a restart.
     server, port = group.listener()
     listen_fd = server.detach() if server else None
     store = dist.TCPStore(
@@ -67,7 +72,7 @@ def join_process_group(device: torch.device, group: ControlGroup | None = None) 
 
 
 def torchrun_command(gpus: int) -> str:
-    """This process's own command, on so many GPUs."""
+    """Returns the torchrun command that would repeat this run on the given number of GPUs."""
     script, *arguments = sys.argv
     program = [script] if script.endswith("submission_runner.py") else ["-m", "algoperf"]
     return shlex.join(
@@ -76,32 +81,40 @@ def torchrun_command(gpus: int) -> str:
 
 
 def unwrap_module(model: nn.Module) -> nn.Module:
+    """Returns the model inside any wrappers of torch.compile, DDP or DataParallel."""
     model = getattr(model, "_orig_mod", model)
     wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     return unwrap_module(model.module) if isinstance(model, wrappers) else model
 
 
 def keep_jax_on_the_cpu() -> None:
-    """Some submissions take a schedule from optax, and JAX would claim most of a device for it."""
+    """Keeps JAX off the accelerator in a PyTorch run.
+
+    Some PyTorch submissions take a schedule from optax, and JAX would then claim most of the
+    device's memory.
+    """
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 class _CudaStepEnd:
+    """Marks the end of a step with a CUDA event."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._event = torch.cuda.Event(blocking=True)  # A thread that waits for it frees its core.
+        # With `blocking`, a waiting thread sleeps instead of spinning.
+        self._event = torch.cuda.Event(blocking=True)
         self._event.record(torch.cuda.current_stream(device))
 
     def is_ready(self) -> bool:
         return self._event.query()
 
     def block_until_ready(self) -> None:
-        with torch.cuda.device(self._device):  # Or a new thread would open GPU 0.
+        with torch.cuda.device(self._device):  # Otherwise a new thread would initialise GPU 0.
             self._event.synchronize()
 
 
 class CompiledLoss:
-    """A mixin that sends a workload's `loss_fn` through torch.compile, as the reference does."""
+    """Sends a workload's `loss_fn` through torch.compile, as the reference does. It is a mixin."""
 
     _compiled_loss_fn: Callable[..., dict[str, Tensor]]
 
@@ -110,6 +123,8 @@ class CompiledLoss:
 
 
 class PyTorchBackend(Backend):
+    """Runs PyTorch on this process's CPU or CUDA device."""
+
     framework = "pytorch"
     compile_cache_variable = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -157,7 +172,7 @@ class PyTorchBackend(Backend):
             logging.warning(message, count, gpus_used, torchrun_command(count))
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
-        """What `pytorch_setup()` returns."""
+        """Returns the result of `pytorch_setup()`: (use_ddp, local rank, device, GPU count)."""
         launch = read_launch()
         gpus = torch.cuda.device_count() if self._cuda else 0
         if gpus and launch.launcher == "srun":
@@ -165,14 +180,15 @@ class PyTorchBackend(Backend):
         return launch.launcher is not None, launch.local_rank, self.device, gpus
 
     def close(self) -> None:
-        self.match_cpu_threads(self._own_threads)  # A resumed trial may have changed them.
+        self.match_cpu_threads(self._own_threads)  # A resume may have changed the number.
         if self.group.launch.launcher and dist.is_initialized():
             dist.destroy_process_group()
 
     def begin_trial(self, seed: int) -> None:
         self.match_cpu_threads(self._own_threads)
         if self.compiles and not self._compiler_started:
-            # Its first use takes many seconds to probe the machine, which no trial should pay.
+            # The first use of torch.compile spends seconds probing the machine, which no trial
+            # should pay.
             ones = torch.ones(8, device=self.device, requires_grad=True)
             torch.compile(lambda x: x.sin().sum())(ones).backward()
             self._compiler_started = True
@@ -191,10 +207,14 @@ class PyTorchBackend(Backend):
         return PyTorchTransfer(self.device, preprocess)
 
     def move(self, module: nn.Module) -> nn.Module:
-        """For `init_model_fn`, which a submission may call again and then train the result of."""
+        """Moves a fresh model to the device, and wraps it in DDP if the run uses that.
+
+        `init_model_fn` calls this, because a submission may build a second model and train that.
+        """
         return self.replicated(module.to(self.device))
 
     def replicated(self, module: nn.Module) -> nn.Module:
+        """Wraps a model in DDP, if the run uses DDP and the model has no wrapper yet."""
         if not self.uses_ddp or module is not unwrap_module(module):
             return module
         return nn.parallel.DistributedDataParallel(module, [self.device] if self._cuda else None)
@@ -242,7 +262,7 @@ class PyTorchBackend(Backend):
         return self.by_rows(to_batch_dtype(tensor).to(self.device))
 
     def by_rows(self, tensor: Tensor) -> Tensor:
-        """Splits it among this program's devices, if it has several."""
+        """Splits a tensor by rows among this process's devices. Here there is only one device."""
         return tensor
 
     def named_arrays(self, params: spec.ParameterContainer) -> Iterator[tuple[str, np.ndarray]]:
@@ -255,6 +275,7 @@ class PyTorchBackend(Backend):
         return choose_device(self.options.device, read_launch())
 
     def _choose_to_compile(self) -> bool:
+        """Returns whether to use torch.compile, which is the default on CUDA only."""
         requested = self.options.torch_compile
         is_too_old = torch.__version__.startswith("2.9.")
         if self._cuda and self.options.deterministic and is_too_old and requested is not False:

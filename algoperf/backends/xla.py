@@ -1,4 +1,4 @@
-"""torch_xla under SPMD: a process drives all the devices of its host, on the global batch."""
+"""Runs torch_xla under SPMD, where each process drives all the devices of its host."""
 
 import os
 
@@ -23,7 +23,7 @@ from algoperf.errors import UsageError
 
 
 def mesh_shape(sharding: frozenset[str], devices: int) -> tuple[int, int, int]:
-    """How many ways a batch is split by examples, by image rows and by image columns."""
+    """Returns into how many parts a batch is split by examples, image rows and image columns."""
     if "spatial" not in sharding or devices == 1:
         return devices, 1, 1
     multiple = 4 if "batch" in sharding else 2
@@ -36,6 +36,11 @@ def mesh_shape(sharding: frozenset[str], devices: int) -> tuple[int, int, int]:
 
 
 class XlaBackend(PyTorchBackend):
+    """Runs a PyTorch submission on XLA devices, such as TPUs, as if they were one device.
+
+    Operations are recorded lazily, and each step is compiled and run as one program.
+    """
+
     compile_cache_variable = "XLA_PERSISTENT_CACHE_PATH"
     is_spmd = True
     kept_between_trials = "XLA keeps what it compiled"
@@ -57,25 +62,26 @@ class XlaBackend(PyTorchBackend):
     @classmethod
     def configure_process(cls, options: BackendOptions, group: ControlGroup) -> None:
         keep_jax_on_the_cpu()
-        # A TPU's runtime would let the host queue 32 programs, and a step is one.
+        # Each step is one program, and by default a TPU's runtime lets the host queue 32 of them.
         os.environ.setdefault("XLA_TPU_MAX_INFLIGHT_COMPUTATIONS", str(STEPS_AHEAD))
         xr.use_spmd()
-        # The first use of the runtime, which has to come before any backward pass.
+        # This call starts the runtime, which has to happen before any backward pass.
         xr.global_runtime_device_count()
         require_process_count("torch_xla", xr.process_count(), group)
         if group.size > 1 and "spatial" in options.spmd_sharding:
             raise UsageError("Spatial sharding works on one host only. Use --spmd_sharding=batch.")
-        torch.compiler.set_stance("force_eager")  # A submission's own compiled parts join the step.
+        # A submission's own calls of torch.compile become part of the step's program.
+        torch.compiler.set_stance("force_eager")
         # To a submission, all the hosts are one process.
         os.environ.update(RANK="0", WORLD_SIZE="1")
         os.environ.pop("LOCAL_RANK", None)
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
-        """Rank 0 on every host, because all of them have to run the same operations."""
+        """Reports rank 0 without DDP on every host, since all must run the same operations."""
         return False, 0, self.device, 0
 
     def close(self) -> None:
-        """The runtime lasts as long as the process."""
+        """Does nothing, because XLA's runtime lasts as long as the process."""
 
     def begin_trial(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -90,11 +96,12 @@ class XlaBackend(PyTorchBackend):
         return XlaTransfer(self.device, *meshes, preprocess, is_multi_process=self.group.size > 1)
 
     def by_rows(self, tensor: Tensor) -> Tensor:
+        """Splits a tensor by rows among all devices."""
         xs.mark_sharding(tensor, self._row_mesh, ("batch", *[None] * (tensor.ndim - 1)))
         return tensor
 
     def move(self, module: nn.Module) -> nn.Module:
-        """The move unties weights, so they are tied again."""
+        """Moves a model to the device, and ties again the shared weights that this unties."""
         first_names: dict[Tensor, str] = {}
         parameters = module.named_parameters(remove_duplicate=False)
         ties = {name: first_names.setdefault(p, name) for name, p in parameters}
@@ -110,13 +117,14 @@ class XlaBackend(PyTorchBackend):
         return (module if is_on_device else self.move(module)), state
 
     def prepare_loss(self, workload: spec.Workload) -> None:
-        """It is compiled with the rest of the step."""
+        """Does nothing, because XLA compiles the loss with the rest of the step."""
 
     def broadcast_buffers(self, params: spec.ParameterContainer) -> None:
-        """There is only one."""
+        """Does nothing: under SPMD there is one copy of the model, so no buffers to broadcast."""
 
     def begin_step(self, step: int) -> None:
-        # Left alone, the generator would move on at each sync, those of evals included.
+        # Each step is seeded afresh. The generator advances at every sync, so evals would otherwise
+        # change what training draws.
         torch_xla.manual_seed(rng.derive_seed(self._seed or 0, "xla", step) % 2**31)
         self._recompiles.begin_step()
 

@@ -1,4 +1,4 @@
-"""Runs submissions that were written for the reference, of any version, as they are.
+"""Runs submissions that were written for any version of the reference, without changes.
 
-`survey.py` reads a submission's files, and the rest applies only what those turn out to need.
+`source_scan` reads a submission's files, and `shims` applies only what they turn out to need.
 """

@@ -13,7 +13,10 @@ from algoperf.mixins import add_mixin
 
 
 class TunedDropout(spec.Workload):
-    """A mixin that makes the tuned rate the default of `model_fn`. `init_model_fn` can set it."""
+    """Makes the tuned dropout rate the default of a workload's `model_fn`. It is a mixin.
+
+    As under rules 0.5, a submission can set other rates by calling `init_model_fn` with them.
+    """
 
     _tuned_dropout_rate: float | None = None
     _dropout_rate_position: int  # Where `dropout_rate` stands among the arguments of `model_fn`.

@@ -1,4 +1,4 @@
-"""The pmap convention of v0.5, and the names that JAX has removed since."""
+"""Supports older JAX submissions: v0.5's pmap convention, and names that JAX has removed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -18,23 +18,25 @@ from algoperf.errors import UsageError
 
 
 def _stacked(shards: Sequence[Any], devices: Sequence[Any]) -> Any:
+    """Stacks pytrees along a new first axis, and puts one entry of that axis on each device."""
     mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
     by_device = jax.sharding.NamedSharding(mesh, jax.P("batch"))
     return jax.tree.map(lambda *leaves: jax.device_put(jnp.stack(leaves), by_device), *shards)
 
 
 def _replicated(tree: Any, devices: Sequence[Any]) -> Any:
+    """Puts a copy of a pytree on each device, along a new first axis."""
     return _stacked([tree] * len(devices), devices)
 
 
 class PmapLayout(ArrayLayout):
-    """Everything has a leading axis with an entry for each device."""
+    """Gives every array a leading axis with one entry for each device, as pmap expects."""
 
     def training_batch(self, batch: spec.Batch) -> spec.Batch:
         return batches.in_parts(batches.nested(batch), jax.device_count(), jax.tree.map)
 
     def model(self, model: spec.ModelInitState) -> spec.ModelInitState:
-        return model  # `init_model_fn` has done it, since submissions call that too.
+        return model  # `ReplicatedModels` has added the axis already.
 
     def optimizer_state(self, state: spec.OptimizerState) -> spec.OptimizerState:
         return state  # The submission replicates it.
@@ -44,12 +46,13 @@ class PmapLayout(ArrayLayout):
 
 
 def _without_device_axis(params: Any, model_state: Any) -> spec.ModelInitState:
-    """Each device has batch statistics of its own, and an eval uses their mean."""
+    """Returns the first device's parameters, and the mean of all devices' batch statistics."""
     mean = jax.tree.map(lambda x: x.mean(0).astype(x.dtype), model_state)
     return jax.tree.map(lambda x: x[0], params), mean
 
 
 def use_pmap(backend: Backend) -> None:
+    """Switches the back end to pmap's layout, which works in one process only."""
     assert isinstance(backend, JaxBackend)
     if backend.group.size > 1:
         raise UsageError(
@@ -60,7 +63,10 @@ def use_pmap(backend: Backend) -> None:
 
 
 class ReplicatedModels(spec.Workload):
-    """A mixin that gives each fresh model the leading device axis that pmap expects."""
+    """Gives each fresh model the leading device axis that pmap expects. It is a mixin.
+
+    It acts in `init_model_fn`, because submissions call that themselves too.
+    """
 
     def init_model_fn(self, *arguments: Any, **keywords: Any) -> spec.ModelInitState:
         model = super().init_model_fn(*arguments, **keywords)  # type: ignore[safe-super]
@@ -74,7 +80,8 @@ _REMOVED_NAMES = {
     "jax.tree_util.tree_multimap": jax.tree.map,
     "jax.device_put_replicated": _replicated,
     "jax.device_put_sharded": _stacked,
-    "jax.sharding.PmapSharding": type("PmapSharding", (), {}),  # Nothing is one any more.
+    # It is only for `isinstance`, which is now false.
+    "jax.sharding.PmapSharding": type("PmapSharding", (), {}),
     "jax.random.KeyArray": jax.Array,
     "jax.random.PRNGKeyArray": jax.Array,
     "jax.numpy.DeviceArray": jax.Array,
@@ -84,6 +91,7 @@ _SIGNS_OF_REMOVED_NAMES |= {"jnp.DeviceArray", "lib.xla_bridge"}
 
 
 def _more_removed_names() -> dict[str, Any]:
+    """Returns the removed names whose replacements need imports that most runs can skip."""
     import optax
     from jax.extend import backend
 
@@ -113,6 +121,8 @@ def _more_removed_names() -> dict[str, Any]:
 
 
 def _with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable[..., Any]:
+    """Wraps a function of jax.numpy so that it accepts the former names of its arguments."""
+
     def old_function(*arguments: Any, **keywords: Any) -> Any:
         array = [keywords.pop("a")] if "a" in keywords else []
         return function(*array, *arguments, **{renamed.get(k, k): v for k, v in keywords.items()})

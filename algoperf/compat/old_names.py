@@ -21,12 +21,20 @@ _WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch)
 
 
 def install() -> None:
+    """Adds the finder of the old names to Python's import system, unless it is there already."""
     if not any(isinstance(finder, _OldNameFinder) for finder in sys.meta_path):
-        # First, or an old name would be found in the new package's folder and loaded a second time.
+        # It must come first. Otherwise an old name would be found in the new package's folder, and
+        # the module would be loaded a second time.
         sys.meta_path.insert(0, _OldNameFinder())
 
 
 class _OldNameFinder:
+    """Finds and loads modules under their old names.
+
+    `algorithmic_efficiency.x` becomes the same module as `algoperf.x`. The reference's path of a
+    workload becomes an empty module that looks up the workload classes on demand.
+    """
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -52,6 +60,8 @@ class _OldNameFinder:
 
 
 def _class_getter(base: str, framework: str | None) -> Callable[[str], Any]:
+    """Returns a module's `__getattr__`, which finds the reference's workload classes by name."""
+
     def find(class_name: str) -> Any:
         from algoperf.workloads import workloads
 

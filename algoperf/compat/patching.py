@@ -13,6 +13,7 @@ NUMPY = {"numpy.Inf": np.inf, "numpy.NaN": np.nan, "numpy.product": np.prod}
 
 
 def patch(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None:
+    """Sets an attribute, and has `undo` restore what was there before."""
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
@@ -21,7 +22,7 @@ def patch(owner: Any, name: str, value: Any, undo: contextlib.ExitStack) -> None
 
 
 def restore_removed_names(names: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
-    """By their dotted names. What is still there is left, and a module that is gone is made."""
+    """Sets each dotted name that no longer exists to its value, until `undo` is closed."""
     for dotted, value in names.items():
         module, _, name = dotted.rpartition(".")
         if name not in vars(owner := _module(module, undo)):
@@ -29,6 +30,7 @@ def restore_removed_names(names: Mapping[str, Any], undo: contextlib.ExitStack) 
 
 
 def _module(dotted: str, undo: contextlib.ExitStack) -> ModuleType:
+    """Imports a module, or creates an empty one if the library has removed it."""
     try:
         return importlib.import_module(dotted)
     except ImportError:

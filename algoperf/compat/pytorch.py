@@ -1,4 +1,4 @@
-"""What submissions that only ever ran on 8 ranks of an older PyTorch take for granted."""
+"""Supports PyTorch submissions that only ever ran under torchrun, or on an older PyTorch."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ _TORCHRUN_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL
 
 
 def prepare(scan: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
+    """Restores removed names for an old submission, and imitates torchrun if it is absent."""
     assert isinstance(backend, PyTorchBackend)
     if is_old:
         _restore_removed_names(undo)
@@ -28,6 +29,8 @@ def prepare(scan: SourceScan, backend: Backend, is_old: bool, undo: contextlib.E
 
 
 def _restore_removed_names(undo: contextlib.ExitStack) -> None:
+    """Restores the private names that PyTorch has removed, and the schedulers' `verbose`."""
+
     def without_verbose(
         init: Callable[..., None], max_positional: int | None
     ) -> Callable[..., None]:
@@ -43,16 +46,17 @@ def _restore_removed_names(undo: contextlib.ExitStack) -> None:
         cls = getattr(lr_scheduler, name)
         max_positional = (
             3 if cls is lr_scheduler.LRScheduler else None
-        )  # Subclasses passed it by position.
+        )  # Subclasses passed `verbose` to the base class by position.
         patching.patch(cls, "__init__", without_verbose(cls.__init__, max_positional), undo)
 
 
 def _stand_in_for_torchrun(
     scan: SourceScan, backend: PyTorchBackend, undo: contextlib.ExitStack
 ) -> None:
+    """Gives a single process the variables, process group or DDP that the submission uses."""
     names, variables = scan.all_of("names"), scan.all_of("variables") & _TORCHRUN_VARIABLES.keys()
     needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, scan.all_of("dotted")))
-    # LOCAL_RANK is what makes `pytorch_setup()` promise DDP.
+    # Once LOCAL_RANK is set, `pytorch_setup()` tells the submission that the model is in DDP.
     backend.uses_ddp = "register_comm_hook" in names or "LOCAL_RANK" in variables
     for name in (_TORCHRUN_VARIABLES.keys() if backend.uses_ddp else variables) - os.environ.keys():
         os.environ[name] = _TORCHRUN_VARIABLES[name]

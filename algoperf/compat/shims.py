@@ -1,4 +1,4 @@
-"""Applies to one launch what its submission needs."""
+"""Decides which compatibility shims a submission needs, and applies them for one launch."""
 
 import contextlib
 import importlib.util
@@ -19,7 +19,11 @@ _SIGNS_OF_JIT = ("in_shardings", "get_batch_dim_sharding", "get_replicate_shardi
 
 
 def convention_of(scan: SourceScan) -> str:
-    """By what a step uses, since a file that was converted to jit may have a pmap left in it."""
+    """Returns "pmap" or "jit", whichever a JAX submission is written for.
+
+    It looks at what the step uses, because a file that was converted to jit may still contain a
+    pmap.
+    """
     if "pmap" not in scan.all_of("names") or scan.sources[0].uses("algoperf.training"):
         return "jit"
     if scan.uses(old_names.OLD_PACKAGE):
@@ -29,7 +33,15 @@ def convention_of(scan: SourceScan) -> str:
 
 
 class LegacyShims:
-    """Made before the submission is imported. `undo` gets what puts the process back as it was."""
+    """Applies the shims that a submission needs. It must be made before the submission's import.
+
+    Args:
+        scan: What the submission's files use.
+        backend: The run's back end.
+        convention: The value of --jax_convention.
+        rules: The version of the rules.
+        undo: Receives the callbacks that restore the process when the launch ends.
+    """
 
     def __init__(
         self,
@@ -49,10 +61,13 @@ class LegacyShims:
             undo.callback(sys.meta_path.remove, finder)
         if backend.framework == "jax":
             self.convention = convention_of(scan) if convention == "auto" else convention
-        self.advice: str | None = None  # For an error in the first step.
+        self.advice: str | None = None  # This is shown if the first step fails.
         if self.convention and convention == "auto" and "pmap" in scan.all_of("names"):
             other_convention = "jit" if self.convention == "pmap" else "pmap"
-            self.advice = f"If it is no {self.convention} submission, pass --jax_convention={other_convention}."
+            self.advice = (
+                f"The submission was taken to be written for {self.convention}. If it is not, "
+                f"pass --jax_convention={other_convention}."
+            )
         self._is_old = scan.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
         self._has_old_dropout = self._is_old or rules == "0.5"
         if backend.framework == "pytorch":
@@ -65,15 +80,17 @@ class LegacyShims:
         jax.prepare(scan, self._is_old, undo)
         if self.convention == "pmap":
             logging.info(
-                "The submission runs under pmap; --jax_convention=jit would say otherwise."
+                "The submission runs under pmap. If it uses jit, pass --jax_convention=jit."
             )
             jax.use_pmap(backend)
 
     def adapt(self, workload: spec.Workload) -> None:
+        """Adds to the workload the older behaviour that the submission relies on."""
         if self._has_old_dropout:
             dropout.add_tuned_dropout(workload)
         if self._uses_jraph and importlib.util.find_spec("jraph"):
-            # Graphs come in its tuple once it is loaded, which a step may be the first to do.
+            # Batches use jraph's GraphsTuple only once jraph is imported, and the submission might
+            # not import it before its first step.
             importlib.import_module("jraph")
         if self.convention == "pmap":
             from algoperf.compat.jax import ReplicatedModels
@@ -81,12 +98,16 @@ class LegacyShims:
             add_mixin(workload, ReplicatedModels)
 
     def begin_trial(self, workload: spec.Workload, hyperparameters: spec.Hyperparameters) -> None:
+        """Gives the workload this trial's dropout rates, if the submission expects that."""
         if isinstance(workload, dropout.TunedDropout):
             dropout.use_tuned_rates(workload, hyperparameters)
 
 
 class _HelperPackageFinder:
-    """The last resort of an import, so that it hides nothing that is really there."""
+    """Finds a submission's helper modules under the package names that it imports them by.
+
+    It is the last finder that Python asks, so it hides no module that really exists.
+    """
 
     def __init__(self, folders: dict[str, list[str]]) -> None:
         self._folders = folders
@@ -94,7 +115,8 @@ class _HelperPackageFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._folders:  # Its parent may exist, but be another folder of that name.
+        # The parent may have been found as another folder of that name.
+        if name not in self._folders:
             return PathFinder.find_spec(name, self._folders.get(name.rpartition(".")[0], []))
         module_spec = ModuleSpec(name, None, is_package=True)
         module_spec.submodule_search_locations = self._folders[name]

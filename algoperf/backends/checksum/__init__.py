@@ -1,1 +1,1 @@
-"""Checksums that a device computes, so that ranks can compare arrays without copying them."""
+"""Computes checksums on the device, so that ranks can compare arrays without copying them."""

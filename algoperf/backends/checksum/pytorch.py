@@ -1,9 +1,9 @@
-"""A 64-bit checksum of a tensor's bytes, computed where the tensor lies."""
+"""Computes a 64-bit checksum of a tensor's bytes, on the device that holds the tensor."""
 
 import torch
 from torch import Tensor
 
-_PIECE_BYTES = 1 << 24  # The temporaries are of this size, whatever the tensor's.
+_PIECE_BYTES = 1 << 24  # Hashing piece by piece keeps the temporary tensors small.
 # The constants of SplitMix64 (Steele et al., 2014), as signed numbers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)

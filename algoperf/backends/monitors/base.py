@@ -1,4 +1,4 @@
-"""What the harness can ask a framework about its devices. Nothing here changes a result."""
+"""Defines what the harness can ask a framework about its devices. None of it changes a result."""
 
 import abc
 import contextlib

@@ -1,4 +1,4 @@
-"""Builds a state again from what `encode` wrote, out of the objects of a fresh one."""
+"""Rebuilds a state from what `encode` wrote, reusing the objects of a fresh state."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +10,13 @@ from algoperf.backends.serialization.registry import ObjectRegistry, StateMismat
 
 
 def decode(registry: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
+    """Returns the saved values by name. Objects of the fresh state are filled in place."""
     return _Decoder(registry, arrays).parts(tree)
 
 
 class _Decoder:
+    """Turns the nodes of one saved tree back into values. `encode` describes the nodes."""
+
     def __init__(self, registry: ObjectRegistry, arrays: Mapping[str, np.ndarray]) -> None:
         self._registry = registry
         self._arrays = arrays
@@ -48,11 +51,14 @@ class _Decoder:
         return node
 
     def _object(self, node: dict[str, Any]) -> Any:
+        """Reuses or makes the object that a node describes, and then fills in its state."""
         handler, init_args, value = self._handlers[node["kind"]], self.parts(node["core"]), None
         if "was" in node:
             fresh = _look_up(self._registry.fresh, node["was"])
             if handler.reuse is None or not handler.covers(fresh):
-                raise StateMismatchError(f"{node['was']} is now a {type(fresh).__name__}")
+                raise StateMismatchError(
+                    f"{node['was']} is now a {type(fresh).__name__}, which is not what was saved"
+                )
             value = handler.reuse(fresh, init_args)
         if value is None:
             assert handler.make is not None
@@ -64,6 +70,7 @@ class _Decoder:
         return value
 
     def _find(self, name: list[str]) -> Any:
+        """Returns the class or function that a checkpoint names, if it is safe to use."""
         if (value := self._registry.find(name)) is None:
             raise StateMismatchError(
                 f"it names {name[0]}.{name[1]}, which is not loaded or not plain data"

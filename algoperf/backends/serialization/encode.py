@@ -1,4 +1,21 @@
-"""Walks a state, and writes it down as a JSON tree and a set of arrays."""
+"""Walks a state, and writes it down as a JSON tree and a set of arrays.
+
+In the tree, None, numbers and strings stand for themselves, and a list stands for a tuple. Every
+other node is a dict. Its keys are part of the checkpoint format, so they keep their spelling:
+
+    kind          The name of the object's `TypeHandler`.
+    core          The object's `init_args`.
+    members       The object's `state`.
+    class         The name of its class, if it has to be made anew.
+    was           Its path in the fresh state, if that object can be reused.
+    deleted       The attributes that it has lost since it was fresh.
+    number        Its number, by which a later node can refer to it.
+    same as       The number of an object that came earlier.
+    given, id of  The name of an external object, for the object itself or for its `id()`.
+    named         The name of a class or a function.
+    entries       The keys and values of a mapping.
+    array         The name of an array in the same file, with a `dtype` if .npy has none for it.
+"""
 
 import json
 import zlib
@@ -22,22 +39,30 @@ _PLAIN = (type(None), bool, int, float, str)
 
 @dataclass
 class Snapshot:
-    """A state whose arrays are still on the device. It must be used before the state changes."""
+    """Holds an encoded state whose arrays are still on the device.
+
+    It must be used before the state changes again.
+
+    Attributes:
+        tree: The JSON tree.
+        arrays: The arrays to be fetched, each with the node that refers to it.
+        leaves: Each plain value and each `ArrayData`, by its path in the state.
+        lost: Descriptions of what could not be saved. With any of these, a resume is impossible.
+        renewed: Descriptions of what a resume takes unchanged from the fresh state, such as a lock.
+    """
 
     tree: dict[str, Any] = field(default_factory=dict)
-    arrays: list[tuple[dict[str, Any], ArrayData]] = field(
-        default_factory=list
-    )  # Each with its node.
-    leaves: dict[str, Any] = field(default_factory=dict)  # By path: a plain value, or a Blob.
-    lost: list[str] = field(default_factory=list)  # With any of these, it cannot be restored.
-    renewed: list[str] = field(default_factory=list)  # These come from a fresh state as they are.
+    arrays: list[tuple[dict[str, Any], ArrayData]] = field(default_factory=list)
+    leaves: dict[str, Any] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)
+    renewed: list[str] = field(default_factory=list)
 
     def fetch(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the state's file: `tree` as JSON, and the others by number."""
         arrays = {}
         for node, array_data in self.arrays:
             array = array_data.fetch()
-            if array.dtype.isbuiltin == 2:  # Such as bfloat16, for which .npy has no name.
+            if array.dtype.isbuiltin == 2:  # .npy has no name for an added type such as bfloat16.
                 node["dtype"], array = array.dtype.name, array.view(f"u{array.itemsize}")
             arrays[node["array"]] = array
         return {"tree": np.frombuffer(json.dumps(self.tree).encode(), np.uint8), **arrays}
@@ -47,7 +72,7 @@ class Snapshot:
         return json.dumps([self.tree, [array_data.checksum() for _, array_data in self.arrays]])
 
     def checksums(self) -> dict[str, int]:
-        """Of each leaf, to say where two ranks differ."""
+        """Returns a checksum of each leaf by its path, to show where two ranks differ."""
         return {
             path: leaf.checksum() if type(leaf) is ArrayData else zlib.crc32(repr(leaf).encode())
             for path, leaf in self.leaves.items()
@@ -55,7 +80,10 @@ class Snapshot:
 
 
 def register_objects(registry: ObjectRegistry, roots: Parts) -> list[Any]:
-    """Notes and returns the objects of a fresh state. Those that stay in it get filled in place."""
+    """Records the objects of a fresh state in the registry, and returns them.
+
+    A resume fills in place those that training has kept in the state.
+    """
     encoder = _Encoder(registry, is_fresh=True)
     leaves = encoder.run(roots).leaves.items()
     registry.outline = {path: repr(value) for path, value in leaves if type(value) is not ArrayData}
@@ -63,11 +91,15 @@ def register_objects(registry: ObjectRegistry, roots: Parts) -> list[Any]:
 
 
 def encode(registry: ObjectRegistry, roots: Parts) -> Snapshot:
+    """Returns a snapshot of the named values, without copying any array yet."""
     return _Encoder(registry, is_fresh=False).run(roots)
 
 
 def forget_what_is_gone(registry: ObjectRegistry, roots: Parts) -> None:
-    """Or a first state that the steps have replaced would keep its memory on the device."""
+    """Drops from the registry the fresh objects that are no longer in the state.
+
+    Otherwise the initial arrays, which the steps have replaced, would keep their device memory.
+    """
     encoder = _Encoder(registry, is_fresh=False)
     encoder.run(roots)
     for path, value in list(registry.fresh.items()):
@@ -76,6 +108,8 @@ def forget_what_is_gone(registry: ObjectRegistry, roots: Parts) -> None:
 
 
 class _Encoder:
+    """Makes one pass over a state. With `is_fresh`, it also registers the objects that it meets."""
+
     def __init__(self, registry: ObjectRegistry, *, is_fresh: bool) -> None:
         self._registry = registry
         self._is_fresh = is_fresh
@@ -85,14 +119,18 @@ class _Encoder:
         }
         self._fresh_paths = {id(value): path for path, value in registry.fresh.items()}
         self._snapshot = Snapshot()
-        self.visited: dict[int, tuple[int, Any]] = {}  # Holding each value keeps its id its own.
+        # This maps an object's id to its number and the object. Holding the object keeps Python
+        # from reusing its id.
+        self.visited: dict[int, tuple[int, Any]] = {}
 
     def run(self, roots: Parts) -> Snapshot:
         self._snapshot.tree = {name: self._node(root, name, 0) for name, root in roots.items()}
         return self._snapshot
 
     def _node(self, value: Any, path: str, depth: int) -> Any:
-        if type(value) is int and value in self._external_names:  # As in `state[id(parameter)]`.
+        """Returns the JSON node for a value. What cannot be saved is listed as lost."""
+        # For example, the key in `state[id(parameter)]`.
+        if type(value) is int and value in self._external_names:
             return {"id of": self._external_names[value]}
         if type(value) in _PLAIN:
             self._snapshot.leaves[path] = value
@@ -122,6 +160,7 @@ class _Encoder:
             )
 
     def _entry(self, key: Any, item: Any, path: str, index: int, depth: int) -> list[Any]:
+        """Returns the nodes for one key of a mapping and its value."""
         name = self._external_names.get(key if type(key) is int else id(key))
         label = f"<{name}>" if name else repr(key) if type(key) in _PLAIN else f"<key {index}>"
         path = f"{path}[{label}]"
@@ -134,6 +173,10 @@ class _Encoder:
         return node
 
     def _object(self, handler: TypeHandler, value: Any, path: str, depth: int) -> Any:
+        """Returns the node for a value that has a handler.
+
+        If parts of it cannot be saved, it falls back on the value's own `state_dict`, if any.
+        """
         snapshot, registry = self._snapshot, self._registry
         visited_before, lost_before = len(self.visited), len(snapshot.lost)
         node: dict[str, Any] = {"kind": handler.name}
@@ -166,7 +209,11 @@ class _Encoder:
         return node
 
     def _saves_itself(self, handler: TypeHandler, value: Any) -> bool:
-        """The framework's own `state_dict` would leave out the very attribute in question."""
+        """Returns whether the value has a `state_dict` of the user's own.
+
+        One inherited from the framework does not count: it would silently leave out the attribute
+        that could not be saved.
+        """
         is_possible = handler is not BY_STATE_DICT and BY_STATE_DICT.covers(type(value))
         return is_possible and not is_from(type(value).state_dict, self._registry.model.packages)
 
@@ -177,6 +224,7 @@ class _Encoder:
         }
 
     def _reference(self, value: Any, path: str) -> Any:
+        """Returns a node that refers to a value with no handler, such as a function or a lock."""
         registry = self._registry
         is_renewable = registry.is_renewable(value)
         if not is_renewable and not registry.is_stateless(value):
@@ -191,6 +239,7 @@ class _Encoder:
         return self._mark_lost_late_object(value, path)
 
     def _path_when_fresh(self, value: Any, path: str) -> str | None:
+        """Returns the value's path in the fresh state, or None if it was made later."""
         if self._is_fresh and id(value) not in self._fresh_paths:
             while path in self._registry.fresh:
                 path += "'"

@@ -1,4 +1,7 @@
-"""How each kind of Python value is taken apart and put together. Frameworks add their own."""
+"""Defines how each type of Python value is taken apart for saving and put together again.
+
+The savers of the frameworks add handlers for their own types.
+"""
 
 import collections
 import enum
@@ -21,10 +24,13 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 @dataclass(frozen=True)
 class ArrayData:
-    """An array that is fetched only if it is to be written. It comes back as a NumPy array."""
+    """Stands for an array that is copied to the host only if it has to be written.
+
+    It is restored as a NumPy array.
+    """
 
     fetch: Callable[[], np.ndarray]
-    checksum_on_device: Callable[[], int] | None = None  # Spares the copy to the host.
+    checksum_on_device: Callable[[], int] | None = None  # This avoids a copy to the host.
 
     def checksum(self) -> int:
         if self.checksum_on_device is not None:
@@ -39,7 +45,7 @@ def checksum_on_host(array: np.ndarray) -> int:
 
 
 class Entries(list[tuple[Any, Any]]):
-    """The keys and values of a mapping."""
+    """Holds the (key, value) pairs of a mapping, whose keys may be of any type."""
 
 
 def no_parts(value: Any) -> Parts:
@@ -48,18 +54,33 @@ def no_parts(value: Any) -> Parts:
 
 @dataclass(frozen=True, kw_only=True)
 class TypeHandler:
-    """A value is made from its `core`, and then given its `members`, which may refer back to it."""
+    """Saves and restores the values of one type.
 
-    name: str  # As checkpoints have it.
+    A value is restored in two stages: it is made from its `init_args`, and then filled with its
+    `state`. Only the state may refer back to the value. Both are dicts of named parts, in which the
+    empty name stands for the value's own content.
+
+    Attributes:
+        name: The handler's name in checkpoints, which must never change.
+        covers: Returns whether this handler is for a value.
+        init_args: Returns the parts that are needed to make the value.
+        make: Makes a value from its class and its `init_args`. Without it, only a value that was in
+            the fresh state can be restored.
+        reuse: Updates the fresh state's value to match the `init_args` and returns it, or returns
+            None if that is impossible.
+        state: Returns the parts that are filled in afterwards.
+        fill: Writes those parts into the value.
+        stores_class: Whether the checkpoint names the value's class, which `make` then receives.
+    """
+
+    name: str
     covers: Callable[[Any], bool]
     init_args: Callable[[Any], Parts] = no_parts
-    # From a class and a core. Without it, only a value of a fresh state's can be restored.
     make: Callable[[Any, Parts], Any] | None = None
-    # Brings that value to a core, or returns None where it cannot take it.
     reuse: Callable[[Any, Parts], Any] | None = None
     state: Callable[[Any], Parts] = no_parts
     fill: Callable[[Any, Parts], object] = lambda value, state: None
-    stores_class: bool = False  # Whether it covers classes that have to be found by name.
+    stores_class: bool = False
 
 
 def is_instance_of(*classes: type) -> Callable[[Any], bool]:
@@ -71,7 +92,7 @@ def reuse_unchanged(value: Any, init_args: Parts) -> Any:
 
 
 def is_plain_object(value: Any) -> bool:
-    """Whether its attributes are all of its state, none of it being in C."""
+    """Returns whether the value's attributes are its whole state, with nothing hidden in C."""
     return isinstance(value, types.SimpleNamespace) or (
         type(value) is not object
         and all(
@@ -83,6 +104,7 @@ def is_plain_object(value: Any) -> bool:
 
 
 def attributes(value: Any) -> Parts:
+    """Returns an object's attributes, both those in its `__dict__` and those in slots."""
     values = dict(getattr(value, "__dict__", {}))
     for cls in (cls for cls in type(value).__mro__ if "__slots__" in vars(cls)):
         for name, slot in vars(cls).items():
@@ -92,7 +114,7 @@ def attributes(value: Any) -> Parts:
 
 
 def set_attributes(value: Any, state: Parts) -> None:
-    """Past any property or `__setattr__`. Those that only the fresh value has are left."""
+    """Sets attributes directly, bypassing properties and `__setattr__`. It removes none."""
     for name, member in state.items():
         if isinstance(slot := getattr(type(value), name, None), types.MemberDescriptorType):
             slot.__set__(value, member)
@@ -101,7 +123,7 @@ def set_attributes(value: Any, state: Parts) -> None:
 
 
 def blank_instance(cls: type, init_args: Parts) -> Any:
-    """An instance for which none of the class's own code has run."""
+    """Returns an empty instance of the class, without running any of the class's own code."""
     bases = (collections.OrderedDict, collections.defaultdict, collections.deque)
     base = next(
         b for b in (*bases, dict, list, set, types.SimpleNamespace, object) if b in cls.mro()
@@ -125,7 +147,7 @@ def _fill_mapping(value: dict[Any, Any], state: Parts) -> None:
 
 
 def _items(value: Any) -> tuple[Any, ...]:
-    """A set in an order that is the same in every process, where it has one."""
+    """Returns a collection's items. A set of ints and strings is sorted, so that ranks agree."""
     is_sortable = isinstance(value, set | frozenset) and all(map(is_instance_of(int, str), value))
     return tuple(sorted(value, key=repr) if is_sortable else value)
 
@@ -155,6 +177,8 @@ def _reuse_array(array: np.ndarray, init_args: Parts) -> np.ndarray | None:
 def generator_handler(
     name: str, cls: type, get_state: Any, set_state: Any, new: Callable[[Parts], Any]
 ) -> TypeHandler:
+    """Returns a handler for a class of random generators, which saves the generator's state."""
+
     def reuse(generator: Any, init_args: Parts) -> Any:
         set_state(generator, init_args["state"])
         return generator
@@ -174,6 +198,7 @@ def _bit_generator(init_args: Parts) -> np.random.BitGenerator:
 
 
 def _fields_handler(cls: type, *fields: str) -> TypeHandler:
+    """Returns a handler for a class whose constructor takes these attributes, in this order."""
     return TypeHandler(
         name=cls.__name__,
         covers=lambda value: type(value) is cls,
@@ -183,6 +208,7 @@ def _fields_handler(cls: type, *fields: str) -> TypeHandler:
 
 
 def text_handler(name: str, cls: type, parse: Callable[[str], Any], show: Any = str) -> TypeHandler:
+    """Returns a handler that saves a value as `show(value)`, and restores it with `parse`."""
     return TypeHandler(
         name=name,
         covers=is_instance_of(cls),
@@ -192,6 +218,7 @@ def text_handler(name: str, cls: type, parse: Callable[[str], Any], show: Any = 
 
 
 def object_handler(covers: Callable[[Any], bool], state: Callable[[Any], Parts]) -> TypeHandler:
+    """Returns the handler for ordinary objects, which saves their attributes."""
     return TypeHandler(
         name="object",
         covers=covers,
@@ -204,11 +231,12 @@ def object_handler(covers: Callable[[Any], bool], state: Callable[[Any], Parts])
 
 
 def is_filled(cell: types.CellType) -> bool:
+    """Returns whether a closure's variable has a value."""
     return cell != types.CellType()
 
 
 def closure_handler(is_users: Callable[[Any], bool]) -> TypeHandler:
-    """The variables that one of the submission's own functions has captured."""
+    """Returns a handler that saves the variables captured by a submission's own functions."""
 
     def cells(function: types.FunctionType) -> dict[str, types.CellType]:
         return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -229,7 +257,11 @@ def closure_handler(is_users: Callable[[Any], bool]) -> TypeHandler:
 def late_function_handler(
     original_of: Callable[[str], Any], key_of: Callable[[Any], str | None]
 ) -> TypeHandler:
-    """One with the same code as a fresh one, as when `init_optimizer_state` is called again."""
+    """Returns a handler for functions that were made during training.
+
+    Such a function can be restored only if one in the fresh state has the same code. That is so
+    when a submission restarts itself by calling `init_optimizer_state` again.
+    """
 
     def make(_: Any, init_args: Parts) -> types.FunctionType:
         original = original_of(init_args["code"])
@@ -318,7 +350,8 @@ HANDLERS = (
         state=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
         fill=lambda cell, state: setattr(cell, "cell_contents", state[""]) if state else None,
     ),
-    # These two only lead to what they hold, which is then filled where it is.
+    # A method or a partial is never made anew. Its handler only reaches the objects that it holds,
+    # so that those are filled in place.
     TypeHandler(
         name="method",
         covers=lambda f: (

@@ -1,4 +1,4 @@
-"""Saves JAX arrays whole, with how they lay on the devices."""
+"""Saves JAX arrays whole, together with their sharding."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,10 @@ from algoperf.backends.serialization.model import ModelSaver
 
 
 def _describe_sharding(array: Array) -> tuple[Any, ...] | None:
-    """The mesh's axes, their sizes, and the partition. None is an array with no fixed place."""
+    """Returns the mesh's axis names, their sizes and the partition spec of an array.
+
+    The result is None for an array that is not committed to any device.
+    """
     if not array.committed and len(array.devices()) == 1:
         return None
     if not isinstance(array_sharding := array.sharding, NamedSharding):
@@ -39,6 +42,7 @@ def _describe_sharding(array: Array) -> tuple[Any, ...] | None:
 
 
 def _build_sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: Any) -> NamedSharding:
+    """Rebuilds a saved sharding on this run's devices, or replicates if its mesh does not fit."""
     devices = np.array(jax.devices())
     if len(axes) > 1 and math.prod(sizes) != len(devices):
         return sharding()
@@ -47,7 +51,7 @@ def _build_sharding(axes: tuple[str, ...], sizes: tuple[int, ...], partition: An
 
 
 def _stored_values(array: Array) -> np.ndarray:
-    """Only one of them, if it is a stack of copies with one on each device, as pmap has it."""
+    """Returns the values to store. Of pmap's identical copies on each device, only one is kept."""
     values = gather_to_host(array)
     is_stack = values.shape[:1] == (len(array.devices()),) and not array.is_fully_replicated
     return values[:1] if is_stack and len({row.tobytes() for row in values}) == 1 else values
@@ -58,6 +62,8 @@ def _is_key(array: Array) -> bool:
 
 
 class JaxSaver(ModelSaver):
+    """Saves a JAX model's pytrees, and supplies the handlers for arrays and random keys."""
+
     packages = ("jax", "flax", "optax")
     stateless_packages = ("jax", "jaxlib", "flax.linen.module")
     trusted_classes = (FrozenDict,)
@@ -69,7 +75,7 @@ class JaxSaver(ModelSaver):
         self._loaded: Mapping[str, np.ndarray] = {}
         self.handlers = (
             TypeHandler(
-                name="donated array",  # Which a closure may still hold, but nothing can use.
+                name="donated array",  # A closure may still hold one, but nothing can use it.
                 covers=lambda value: isinstance(value, Array) and value.is_deleted(),
                 make=lambda *_: None,
             ),
@@ -110,6 +116,7 @@ class JaxSaver(ModelSaver):
         return state | {"_hash": None} if isinstance(value, FrozenDict) else state
 
     def _init_args(self, array: Array) -> Parts:
+        """Describes an array. One that is in the model's file is named, and not stored twice."""
         return {
             "": self._names.get(id(array)) or ArrayData(lambda: _stored_values(array)),
             "shape": array.shape,
@@ -121,7 +128,7 @@ class JaxSaver(ModelSaver):
     def _make(self, init_args: Parts) -> Array:
         values = self._loaded[init_args[""]] if isinstance(init_args[""], str) else init_args[""]
         values = np.broadcast_to(values, init_args["shape"]).astype(init_args["dtype"])
-        if init_args["is_weak"]:  # As from a Python number. It gives way in a sum with bfloat16.
+        if init_args["is_weak"]:  # A weak type, as of a Python number, yields to bfloat16 in a sum.
             values = jax.numpy.full(values.shape, values.dtype.type().item()).at[...].set(values)
         if init_args["layout"] is None:
             return jax.numpy.asarray(values)

@@ -1,4 +1,4 @@
-"""What saving a state needs from a framework."""
+"""Defines `ModelSaver`: what saving a state needs from a framework."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -16,28 +16,36 @@ from algoperf.backends.serialization.handlers import (
 
 
 class ModelSaver(abc.ABC):
-    """For one trial's model. Its arrays are kept apart, by name, so that anyone can load them."""
+    """Saves and restores one trial's model.
+
+    The model's arrays go into a file of their own, by name, so that any program can load them.
+
+    Attributes:
+        handlers: The handlers for the framework's types.
+        packages: The framework's packages.
+        stateless_packages: Packages whose objects, such as a device mesh, hold no training state.
+        trusted_classes: Classes of which a checkpoint may ask for blank instances.
+        takes_new_names: Whether a saved model may have arrays that a fresh model does not.
+    """
 
     handlers: Sequence[TypeHandler]
-    packages: tuple[str, ...]  # Its own.
-    stateless_packages: tuple[
-        str, ...
-    ]  # Whose objects, such as a device mesh, hold no training state.
-    trusted_classes: tuple[type, ...] = ()  # A checkpoint may ask for blank instances of these.
-    takes_new_names = False  # Whether a model can have arrays that a fresh one has not.
+    packages: tuple[str, ...]
+    stateless_packages: tuple[str, ...]
+    trusted_classes: tuple[type, ...] = ()
+    takes_new_names = False
 
     @abc.abstractmethod
     def tensors(
         self, params: spec.ParameterContainer, model_state: spec.ModelAuxiliaryState
     ) -> dict[str, spec.Tensor]:
-        """The model's arrays by name. Other methods refer to those of the latest call."""
+        """Returns the model's arrays by name. Other methods refer to those of the latest call."""
 
     @abc.abstractmethod
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Takes the saved values of `tensors`."""
+        """Restores the model from the saved values of `tensors`."""
 
     def warm_up_ddp_buckets(self, compute_loss: Callable[[], spec.Tensor]) -> None:
-        """Before a restore, brings the framework to where a first step would have left it."""
+        """Runs a backward pass before a restore, if DDP needs one to sum as it did before."""
         return
 
     def checksum(self, tensor: spec.Tensor) -> int:
@@ -45,22 +53,25 @@ class ModelSaver(abc.ABC):
         return checksum_on_host(np.asarray(tensor))
 
     def externals(self) -> dict[str, Any]:
-        """Objects of the model that a state may refer to."""
+        """Returns the model's objects by name, so that a state can refer to them without a copy."""
         return {}
 
     def surroundings(self) -> Parts:
-        """What else a submission can leave on the model from step to step."""
+        """Returns what else a submission can leave on the model, such as gradients."""
         return {}
 
     def set_surroundings(self, parts: Parts) -> None:
+        """Puts that extra state back on the model."""
         assert not parts
 
     def generators(self) -> Parts:
+        """Returns the states of the framework's global random generators."""
         return {}
 
     def set_generators(self, parts: Parts) -> None:
+        """Restores the framework's global random generators."""
         assert not parts
 
     def attributes(self, value: Any) -> Parts:
-        """Those of an object that hold its state."""
+        """Returns those attributes of an object that have to be saved."""
         return attributes(value)

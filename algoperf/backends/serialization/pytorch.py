@@ -1,4 +1,4 @@
-"""Saves tensors as views of their storages, so that layouts and shared memory come back too."""
+"""Saves tensors as views of their storages, so that strides and shared memory are restored too."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +28,7 @@ def _array_data_of(storage: torch.UntypedStorage) -> ArrayData:
 
 
 def _is_dense(value: Any) -> bool:
+    """Returns whether the value is an ordinary tensor, which a storage and strides describe."""
     is_tensor = type(value) in _DENSE_TYPES
     return (
         is_tensor and value.layout is torch.strided and not (value.is_quantized or value.is_conj())
@@ -35,7 +36,10 @@ def _is_dense(value: Any) -> bool:
 
 
 def _owns_plain_storage(tensor: Tensor) -> bool:
-    """Whether its float32 values say all that there is to say about its memory."""
+    """Returns whether a tensor's values alone, as the model's file has them, can restore it.
+
+    That is not so for a view into a larger storage, for unusual strides, or for other dtypes.
+    """
     return tensor.device.type == "xla" or (
         tensor.is_contiguous()
         and tensor.dtype in (torch.float32, torch.int64)
@@ -44,6 +48,7 @@ def _owns_plain_storage(tensor: Tensor) -> bool:
 
 
 def _tensor_members(tensor: Tensor) -> Parts:
+    """Returns a tensor's state besides its values: its gradient and any Python attributes."""
     values = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
     if not tensor.is_leaf:
         return values
@@ -58,6 +63,8 @@ def _fill_tensor(tensor: Tensor, state: Parts) -> None:
 
 
 class PyTorchSaver(ModelSaver):
+    """Saves a PyTorch model, and supplies the handlers for tensors and other types of torch."""
+
     packages = ("torch",)
     stateless_packages = (
         "torch.distributed",
@@ -93,13 +100,13 @@ class PyTorchSaver(ModelSaver):
                 reuse=_reuse_storage,
             ),
             TypeHandler(
-                name="wrapped tensor",  # Such as a DTensor.
+                name="wrapped tensor",  # A DTensor is one.
                 covers=lambda value: isinstance(value, Tensor) and hasattr(value, "to_local"),
                 reuse=handlers.reuse_unchanged,
                 state=lambda tensor: {"_local_tensor": tensor._local_tensor},
             ),
             TypeHandler(
-                name="model wrapper",  # A copy of DDP, or of a compiled model.
+                name="model wrapper",  # This is a copy of a model in DDP, or of a compiled one.
                 covers=lambda value: (
                     isinstance(value, nn.Module) and value is not unwrap_module(value)
                 ),
@@ -141,7 +148,7 @@ class PyTorchSaver(ModelSaver):
                 saved = torch.from_numpy(arrays[name])
                 if _owns_plain_storage(tensor):
                     tensor.copy_(saved)
-                else:  # `set_surroundings` will put it back in its place, if that is where it was.
+                else:  # If it was a view into a shared storage, the extra state makes it one again.
                     is_parameter = isinstance(tensor, nn.Parameter)
                     tensor.data = saved.to(tensor.device) if is_parameter else tensor.copy_(saved)
 
@@ -172,7 +179,12 @@ class PyTorchSaver(ModelSaver):
         }
 
     def surroundings(self) -> Parts:
-        """Gradients above all, which a submission may accumulate over steps."""
+        """Returns the state on the model that its `state_dict` leaves out.
+
+        That is mainly the gradients, which a submission may accumulate over steps. The key "."
+        holds the tensors' shardings. If the submission has replaced the model, the key "" holds the
+        values of the first model.
+        """
         parts: Parts = {name: _tensor_members(p) for name, p in self._unwrapped.named_parameters()}
         for name, p in self._unwrapped.named_parameters():
             if not _owns_plain_storage(p):
@@ -182,7 +194,7 @@ class PyTorchSaver(ModelSaver):
         tensors = self._unwrapped.state_dict(keep_vars=True).items()
         if tiles := {name: sharding for name, t in tensors if (sharding := self._sharding_of(t))}:
             parts["."] = tiles
-        if self._is_replaced:  # The model's own file then has the replacement's values.
+        if self._is_replaced:  # The model's file then has the values of the replacement.
             values = self._unwrapped.state_dict()
             parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in values.items()}
         return parts
@@ -201,7 +213,7 @@ class PyTorchSaver(ModelSaver):
 
     def generators(self) -> Parts:
         states: Parts = {"cpu": torch.get_rng_state()}
-        # It decides which kernel draws the dropout of attention, and so which numbers are drawn.
+        # This rate decides which kernel draws attention's dropout, and so which numbers are drawn.
         if (rate := current().constant_attention_rate) is not None:
             states["constant_attention_rate"] = rate
         if self._device.type == "cuda":
@@ -217,7 +229,8 @@ class PyTorchSaver(ModelSaver):
     def attributes(self, value: Any) -> Parts:
         state = handlers.attributes(value)
         if isinstance(value, nn.Module | torch.optim.Optimizer):
-            # Hooks have keys that differ between processes, and a scheduler wraps `step`.
+            # Hooks are left out because their keys differ between processes, and so is the wrapper
+            # that a scheduler puts around `step`.
             return {
                 name: member
                 for name, member in state.items()
@@ -227,7 +240,7 @@ class PyTorchSaver(ModelSaver):
         return state
 
     def _non_persistent_buffers(self) -> dict[str, Tensor]:
-        """Those that `state_dict` leaves out."""
+        """Returns the buffers that the model's `state_dict` leaves out."""
         persistent = self._unwrapped.state_dict(keep_vars=True)
         return {
             name: buffer
@@ -236,13 +249,13 @@ class PyTorchSaver(ModelSaver):
         }
 
     def _device_of(self, device_type: str) -> torch.device:
-        """Each rank has its own."""
+        """Returns this rank's device for a saved type of device, since each rank has its own."""
         return torch.device(device_type) if device_type in ("cpu", "meta") else self._device
 
     def _tensor_init_args(self, tensor: Tensor) -> Parts:
         init_args = {"dtype": tensor.dtype, "shape": tuple(tensor.shape), "device": tensor.device}
         init_args["is_parameter"] = isinstance(tensor, nn.Parameter)
-        if tensor.device.type == "xla":  # It has no memory that we can see.
+        if tensor.device.type == "xla":  # An XLA tensor has no storage that we can read.
             return {
                 **init_args,
                 "": ArrayData(lambda: _flat_bytes(tensor)),
@@ -252,6 +265,7 @@ class PyTorchSaver(ModelSaver):
         return {**init_args, **layout, "": tensor.untyped_storage()}
 
     def _view(self, init_args: Parts) -> Tensor:
+        """Builds a tensor from saved bytes, or as a view of a restored storage."""
         if isinstance(init_args[""], np.ndarray):
             flat = torch.empty(init_args["shape"], dtype=init_args["dtype"]).view(-1)
             flat.view(torch.uint8).copy_(torch.from_numpy(init_args[""]))
@@ -274,13 +288,16 @@ class PyTorchSaver(ModelSaver):
         return self._shard(tensor, init_args.get("tiles"))
 
     def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
+        """Returns how a tensor is split among devices. Only XLA splits tensors."""
         return None
 
     def _shard(self, tensor: Tensor, sharding: tuple[Any, ...] | None) -> Tensor:
+        """Splits a tensor among devices as `_sharding_of` described it."""
         return tensor
 
 
 def _wrap_model(init_args: Parts) -> Any:
+    """Wraps a restored copy of a model in DDP and torch.compile, as the saved one was."""
     model = current().replicated(init_args[""])
     return torch.compile(model) if init_args["compiled"] else model
 

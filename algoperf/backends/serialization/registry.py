@@ -1,4 +1,4 @@
-"""What `init_optimizer_state` made, and what else a saved state can name without holding it."""
+"""Keeps track of the objects, classes and functions that a checkpoint can name but not hold."""
 
 import collections
 import dataclasses
@@ -28,10 +28,26 @@ class StateMismatchError(Exception):
 
 
 def is_from(value: Any, packages: tuple[str, ...]) -> bool:
+    """Returns whether a class or a function was defined in one of these packages."""
     return f"{getattr(value, '__module__', '')}.".startswith(tuple(f"{p}." for p in packages))
 
 
 class ObjectRegistry:
+    """Knows the objects of a fresh state, and chooses the handler for each value.
+
+    Args:
+        model: The saver of the trial's model.
+        externals: Objects that the harness supplies, such as the workload. A checkpoint refers to
+            them by name.
+        is_users: Returns whether a module is the user's own code, and not a library's.
+
+    Attributes:
+        fresh: The objects of the fresh state, by the path at which each was first met.
+        outline: The plain values of the fresh state, by path.
+        attribute_names: The attributes that each fresh object had, to see which were deleted.
+        handlers: All handlers, in the order in which they are tried.
+    """
+
     def __init__(
         self,
         model: ModelSaver,
@@ -39,14 +55,12 @@ class ObjectRegistry:
         is_users: Callable[[types.ModuleType | None], bool],
     ) -> None:
         self.model = model
-        self.fresh: dict[str, Any] = {}  # By the path at which each was first met.
-        self.outline: dict[str, Any] = {}  # The plain values in the fresh state, by path.
+        self.fresh: dict[str, Any] = {}
+        self.outline: dict[str, Any] = {}
         self._externals = externals
         self._is_users = is_users
         self._classes: dict[tuple[str, ...], type] = {}
-        self.attribute_names: dict[
-            str, set[str]
-        ] = {}  # Of each fresh object, to see which get deleted.
+        self.attribute_names: dict[str, set[str]] = {}
         self._code: dict[str, types.FunctionType] = {}
         self._functions_seen: set[int] = set()
         self._late_function = handlers.late_function_handler(self.function_for, self._key_if_known)
@@ -61,15 +75,17 @@ class ObjectRegistry:
             self.register_class(type(value))
 
     def externals(self) -> dict[str, Any]:
+        """Returns the objects that a checkpoint names: the harness's, and the model's."""
         return {**self._externals, **self.model.externals()}
 
     def handler_for(self, value: Any, *, is_fresh: bool) -> TypeHandler | None:
+        """Returns the handler for a value, or None if it can only be referred to."""
         if not is_fresh and self._late_function.covers(value):
             return None if self.find(self.name_of(value)) is value else self._late_function
         return next((handler for handler in self.handlers[:-1] if handler.covers(value)), None)
 
     def register_code(self, value: Any, depth: int = 0) -> None:
-        """Of a fresh function, and of all that it has captured, a library's functions included."""
+        """Records a fresh function, and the functions and classes that it has captured."""
         if id(value) in self._functions_seen or depth > _MAX_CAPTURE_DEPTH:
             return
         children: Iterable[Any] = ()
@@ -112,13 +128,14 @@ class ObjectRegistry:
         )
 
     def _key_if_known(self, value: Any) -> str | None:
+        """Returns the key of the registered function that has this value's code, or None."""
         original = (
             self._code.get(key := _code_key(value)) if type(value) is types.FunctionType else None
         )
         return key if original and original.__code__ is value.__code__ else None
 
     def is_stateless(self, value: Any) -> bool:
-        """Whether it has no state that training could change."""
+        """Returns whether the value, such as a function, has no state that training changes."""
         return (
             callable(value)
             or isinstance(value, types.ModuleType | weakref.ref)
@@ -127,7 +144,7 @@ class ObjectRegistry:
         )
 
     def is_renewable(self, value: Any) -> bool:
-        """Whether it has some, but none that a result can depend on: a lock, or a log file."""
+        """Returns whether a fresh value can stand in for this one, as for a lock or a log file."""
         if isinstance(value, io.IOBase):
             return value.closed or not value.readable()
         return is_from(type(value), ("_thread", "threading"))
@@ -136,12 +153,17 @@ class ObjectRegistry:
         self._classes.setdefault(_without_package(self.name_of(cls)), cls)
 
     def name_of(self, value: Any) -> list[str]:
+        """Returns the stored name of a class or function: [module, name, named tuple's fields]."""
         fields = ",".join(getattr(value, "_fields", ())) if isinstance(value, type) else ""
         module, name = (str(getattr(value, key, "")) for key in ("__module__", "__qualname__"))
         return [*stored_names.to_stored(module, name), fields]
 
     def find(self, name: list[str]) -> Any:
-        """A class or a function that is loaded already, and is safe for a file to ask for."""
+        """Returns the class or function with this stored name, or None.
+
+        It imports nothing, and returns only the user's own code, the fresh state's classes and
+        classes of plain data. So a checkpoint cannot make the harness run other code.
+        """
         if cls := self._classes.get(_without_package(name)):
             return cls
         for candidate in self._candidates(*stored_names.from_stored(*name[:2])):
@@ -152,7 +174,8 @@ class ObjectRegistry:
         return None
 
     def _candidates(self, module_name: str, qualified_name: str) -> Iterator[Any]:
-        # The full name of a user's module has its path, which may differ on another machine.
+        """Yields what the name refers to in each loaded module that could be the one meant."""
+        # The full name of a user's module contains its path, which may differ on another machine.
         tail = module_name.rpartition(".")[2]
         namesakes = (m for n, m in list(sys.modules.items()) if n.rpartition(".")[2] == tail)
         for candidate in (sys.modules.get(module_name), *filter(self._is_users, namesakes)):
@@ -161,6 +184,7 @@ class ObjectRegistry:
             yield candidate
 
     def _holds_data(self, cls: type) -> bool:
+        """Returns whether a library's class only holds data, so that blank instances are safe."""
         return not hasattr(cls, "__del__") and (
             cls in _PLAIN_CLASSES
             or dataclasses.is_dataclass(cls)
@@ -185,6 +209,7 @@ class ObjectRegistry:
 
 
 def _code_key(function: types.FunctionType) -> str:
+    """Returns the name by which a checkpoint refers to a function's code."""
     code = function.__code__
     return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_qualname}"
 

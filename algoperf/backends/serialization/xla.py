@@ -1,4 +1,4 @@
-"""Also saves how each tensor is sharded, since that decides in which order XLA sums."""
+"""Saves how each XLA tensor is sharded, because that decides in which order XLA sums."""
 
 import math
 import re
@@ -14,10 +14,16 @@ from algoperf.backends.serialization.pytorch import PyTorchSaver
 
 
 class XlaSaver(PyTorchSaver):
+    """Saves tensors as `PyTorchSaver` does, and restores their sharding as well."""
+
     def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
-        """The tiles along each axis, then any copies of each; and the device of each tile."""
+        """Returns the number of tiles along each axis, and the device of each tile.
+
+        If tiles are replicated, a last number counts the copies. An unsplit tensor gives None.
+        """
         text = torch_xla._XLAC._get_xla_sharding_spec(tensor) if tensor.device.type == "xla" else ""
-        # Such as {devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}, or with <=[2,2]T(1,0) for those.
+        # The text is like {devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}. In place of the list of
+        # devices it may have a transposed grid, such as <=[2,2]T(1,0).
         form = r"devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)"
         if not (match := re.search(form, text)):
             return None
