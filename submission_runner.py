@@ -1,4 +1,4 @@
-"""Times a submission on a workload: `algoperf run`, as a script that torchrun can start."""
+"""Times a submission on a workload. This is `algoperf run`, as a script that torchrun can start."""
 
 import sys
 

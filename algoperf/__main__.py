@@ -1,4 +1,4 @@
-"""`python -m algoperf`."""
+"""Runs the command line as `python -m algoperf`."""
 
 import sys
 

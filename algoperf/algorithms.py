@@ -18,11 +18,13 @@ _LINEAR_DECAY_KEY = "decay_steps_factor"
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
+    """Describes a built-in algorithm, and says where its files are."""
+
     description: str
-    submission: str  # Under ROOT, with {ruleset} and {framework} to fill in.
+    submission: str  # This path is relative to ROOT, with {ruleset} and {framework} to fill in.
     search_space: str
     self_tunes: bool = False
-    # Of a target-setting algorithm: a key that a workload's own point must have, to be one for it.
+    # A target-setting algorithm uses a workload's own point only if that point has this key.
     required_key: str | None = None
 
     def submission_path(self, ruleset: str, framework: str) -> Path:
@@ -39,6 +41,7 @@ class Algorithm:
         return ROOT / self.search_space
 
     def search_space_for(self, workload: str) -> Path:
+        """Returns the workload's target-setting point if that suits, or else the usual space."""
         path = ROOT / _TARGET_SETTING / workload / SPACE
         if self.required_key and workload.isidentifier() and path.is_file():
             keys = json.loads(path.read_bytes())
@@ -50,6 +53,7 @@ class Algorithm:
 
 
 def _in_folder(folder: str, description: str, *, self_tunes: bool = False) -> Algorithm:
+    """Describes an algorithm whose folder has a search space and a subfolder for each framework."""
     return Algorithm(
         description=description,
         submission=f"{folder}/{{framework}}/submission.py",
@@ -65,6 +69,7 @@ def _for_development(workload: str, description: str) -> Algorithm:
 
 
 def _for_targets(name: str, workload: str) -> Algorithm:
+    """Describes a target-setting algorithm, which falls back on the point of `workload`."""
     return Algorithm(
         description=f"{name} with the workload's target-setting point, or else that of {workload}",
         submission=f"{_TARGET_SETTING}/{{framework}}_{name}.py",

@@ -1,4 +1,4 @@
-"""The exit statuses, the error for mistakes that the user can mend, and checks that raise it."""
+"""Defines the exit statuses, the error for mistakes that a user can fix, and common checks."""
 
 import difflib
 import importlib.util
@@ -7,21 +7,30 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
+__all__ = ["UsageError"]
+
 DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 
 
 class UsageError(Exception):
-    """Bad usage or input. Commands print the message with no traceback, and exit with 2."""
+    """Reports bad usage or bad input. A command prints only the message, and exits with status 2.
+
+    Args:
+        *args: The message, which should name the thing, its value and the way out.
+
+    >>> str(UsageError("Batch size 100 does not divide among 8 devices; use 96 or 104."))
+    'Batch size 100 does not divide among 8 devices; use 96 or 104.'
+    """
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that names the closest known word, with a space in front, or ''."""
+    """Returns " Did you mean X?" for the closest known word, or "" if none is close."""
     closest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{closest[0]}?" if closest else ""
 
 
 def did_you_mean_path(path: Path) -> str:
-    """Like `did_you_mean`, for a path with a typing mistake in any of its parts."""
+    """Returns " Did you mean X?" for a similar path that exists, or "" if there is none."""
     corrected = Path(path.anchor)
     for part in path.relative_to(path.anchor).parts:
         if not os.path.exists(corrected / part):
@@ -34,22 +43,28 @@ def did_you_mean_path(path: Path) -> str:
 
 
 def require_packages(who: str, *names: str) -> None:
-    """For packages that are imported by the name under which they are installed."""
+    """Raises a UsageError which says that `who` needs the packages, if any is not installed.
+
+    Each package must be imported by the same name that pip installs it by.
+    """
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{who} needs {', '.join(missing)}: `pip install {' '.join(missing)}`.")
 
 
 def import_optional(who: str, name: str) -> ModuleType:
+    """Imports an optional package, or raises a UsageError which says that `who` needs it."""
     require_packages(who, name)
     return importlib.import_module(name)
 
 
 def require_format(what: object, version: float, newest: int) -> None:
+    """Raises a UsageError if a stored file's format version is newer than we can read."""
     if version > newest:
         raise UsageError(f"{what} was written by a newer algoperf; upgrade to read it.")
 
 
 def require_file(path: Path | str, what: str) -> None:
+    """Raises a UsageError, which begins with `what`, unless the path is an existing file."""
     if os.path.isdir(path):
         raise UsageError(f"{what} {path} is a folder; give the path of a file.")
     if not os.path.exists(path):
@@ -57,7 +72,7 @@ def require_file(path: Path | str, what: str) -> None:
 
 
 def require_writable(path: Path, flag: str) -> None:
-    """That a folder is, or could be made, one that takes new files."""
+    """Raises a UsageError unless the path is a writable folder, or could be created as one."""
     existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UsageError(
@@ -67,6 +82,7 @@ def require_writable(path: Path, flag: str) -> None:
 
 
 def require_folder(path: Path, what: str, advice: str = "") -> None:
+    """Raises a UsageError, which begins with `what`, unless the path is an existing folder."""
     if not os.path.isdir(path):
         problem = "is not a folder" if os.path.exists(path) else "does not exist"
         raise UsageError(f"{what} {path} {problem}.{did_you_mean_path(path)} {advice}".rstrip())

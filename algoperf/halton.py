@@ -1,6 +1,7 @@
-"""The benchmark's quasi-random search: a scrambled and shifted Halton sequence.
+"""Draws the benchmark's quasi-random search points from a scrambled, shifted Halton sequence.
 
-The points depend on the number of keys and on no seed, and a longer search extends a shorter one.
+No seed is involved: the sequence depends only on the number of hyperparameters. A longer search
+begins with the points of a shorter one.
 """
 
 import math
@@ -14,6 +15,8 @@ from algoperf.errors import UsageError, did_you_mean
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.user_files import as_number
 
+__all__ = ["generate_search"]
+
 _FIRST_INDEX = 101
 _PRIMES = [n for n in range(2, 997) if all(n % d for d in range(2, math.isqrt(n) + 1))]
 _RANGE_KEYS = ("min", "max", "scaling")
@@ -23,7 +26,24 @@ _FORMS = 'Use {"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0
 def generate_search(
     search_space: Mapping[str, Any] | list[Mapping[str, Any]], num_trials: int
 ) -> list[spec.Hyperparameters]:
-    """The first points of a search space, which is a list of points or a range for each name."""
+    """Returns the first points of a search space, each as a named tuple of hyperparameters.
+
+    Args:
+        search_space: Either a list of points, or a mapping from each hyperparameter's name to its
+            range. A range has "min", "max" and "scaling" ("linear" or "log"), or else a list of
+            "feasible_points".
+        num_trials: The number of points. A list of points gives no more than it has.
+
+    Raises:
+        UsageError: If a range is malformed.
+
+    >>> space = {"learning_rate": {"min": 1e-4, "max": 1e-2, "scaling": "log"}}
+    >>> points = generate_search(space, 5)
+    >>> all(1e-4 <= point.learning_rate <= 1e-2 for point in points)
+    True
+    >>> points[:2] == generate_search(space, 2)
+    True
+    """
     if isinstance(search_space, list):
         return [make_hyperparameters(point) for point in search_space[:num_trials]]
     return [
@@ -38,18 +58,24 @@ def generate_search(
 
 
 def unit_points(dimensions: int, count: int) -> list[tuple[float, ...]]:
+    """Returns the first `count` points of the sequence in the unit cube."""
     if not 0 < dimensions <= len(_PRIMES):
-        raise UsageError(f"it has {dimensions} names, but must have 1 to {len(_PRIMES)}.")
+        raise UsageError(
+            f"the search space has {dimensions} names of hyperparameters, but must have 1 to "
+            f"{len(_PRIMES)}."
+        )
     return list(zip(*(_coordinates(base, count) for base in _PRIMES[-dimensions:]), strict=True))
 
 
 def _coordinates(base: int, count: int) -> list[float]:
+    """Returns one coordinate of the first points. The prime `base` also seeds its scrambling."""
     generator = np.random.RandomState(base)
     nonzero_digits = np.arange(1, base)
     generator.shuffle(nonzero_digits)
     scrambled, shift = [0, *nonzero_digits.tolist()], generator.random_sample()
 
     def radical_inverse(index: int) -> float:
+        """Returns the index's scrambled digits, mirrored about the radix point."""
         fraction, denominator = 0.0, base
         while index:
             index, digit = divmod(index, base)
@@ -61,6 +87,7 @@ def _coordinates(base: int, count: int) -> list[float]:
 
 
 def _value(name: str, domain: Any, u: float) -> Any:
+    """Maps `u` in [0, 1) to a value of one hyperparameter, after checking its range."""
     if not isinstance(domain, Mapping):
         raise UsageError(f"{name} is {domain!r}, which is not a range. {_FORMS}")
     allowed = ("feasible_points",) if "feasible_points" in domain else _RANGE_KEYS
@@ -78,6 +105,7 @@ def _value(name: str, domain: Any, u: float) -> Any:
 
 
 def _in_range(name: str, domain: Mapping[str, Any], u: float) -> float:
+    """Maps `u` in [0, 1) to a number between min and max, on a linear or a log scale."""
     low, high, scaling = as_number(domain["min"]), as_number(domain["max"]), domain["scaling"]
     if low is None or high is None:
         ends = f"{domain['min']!r} and {domain['max']!r}"

@@ -1,4 +1,4 @@
-"""The name that `algoperf` had in version 0.5 of the benchmark."""
+"""Makes `algoperf` importable under the name that it had in version 0.5 of the benchmark."""
 
 from algoperf.compat import old_names
 

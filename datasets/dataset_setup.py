@@ -1,4 +1,4 @@
-"""`algoperf data prepare`, under the name of the reference's script. See docs/data.md."""
+"""Runs `algoperf data prepare`, under the name of the reference's script. See docs/data.md."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`algoperf score`, under the name of one of the reference's scripts."""
+"""Runs `algoperf score`, under the name of one of the reference's scripts."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""What the built-in algorithms share, so that each file need show only its update rule."""
+"""Holds the train step that the built-in algorithms share, so that each shows only its rule."""

@@ -1,4 +1,22 @@
-"""The train step of the built-in PyTorch algorithms, which also serves any optimizer of yours."""
+"""Provides the train step of the built-in PyTorch algorithms, which fits any optimizer.
+
+`wrap` makes a whole submission from an optimizer. For more control, return `optimizer_state(...)`
+from your `init_optimizer_state`, and use this module's `update_params`.
+
+This example takes one step of SGD on the loss p^2, with a stand-in for the workload:
+
+>>> from types import SimpleNamespace
+>>> workload = SimpleNamespace(
+...     model_fn=lambda model, *_: (model[0], None),
+...     loss_fn=lambda _, logits, *__: {"summed": logits**2, "n_valid_examples": 1},
+...     metrics_logger=None,
+... )
+>>> model, batch = torch.nn.ParameterList([torch.tensor(1.0)]), {"targets": None}
+>>> state = optimizer_state(torch.optim.SGD(model.parameters()), lambda step: 0.25)
+>>> state, model, _ = update_params(workload, model, None, None, batch, state, 0, None)
+>>> model[0].item()
+0.5
+"""
 
 import contextlib
 import inspect
@@ -17,13 +35,25 @@ from algoperf.backends import pytorch
 from algoperf.data.pipeline.batches import holds_graphs, micro_batches
 from algoperf.training import common
 
+__all__ = [
+    "Passes",
+    "Rule",
+    "Tensors",
+    "adam_denominator",
+    "in_groups",
+    "optimizer_state",
+    "ranks",
+    "update_params",
+    "wrap",
+]
+
 Tensors: TypeAlias = list[Tensor]
 
 _GROUP_BYTES = 1 << 29
 
 
 def ranks() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
+    """Returns this process's rank and the number of ranks, which is (0, 1) without a launcher."""
     return (dist.get_rank(), dist.get_world_size()) if _has_group() else (0, 1)
 
 
@@ -33,7 +63,20 @@ def _has_group() -> bool:
 
 @dataclass
 class Passes:
-    """The passes that a step can make over its batch, at the model's present parameters."""
+    """Runs forward and backward passes over one step's batch, at the model's current parameters.
+
+    An algorithm that needs more than one gradient, such as SAM, gets this object in its `gradient`
+    function. See `optimizer_state`.
+
+    Args:
+        workload: The problem to train on.
+        model: The model, with its DDP and torch.compile wrappers.
+        model_state: The model's state, which each pass replaces with the new one.
+        hyperparameters: The trial's values.
+        batch: This rank's share of the step's batch.
+        rng: The step's random key.
+        global_step: The number of steps taken so far.
+    """
 
     workload: spec.Workload
     model: Any
@@ -44,7 +87,11 @@ class Passes:
     global_step: int
 
     def backward(self, update_batch_norm: bool = True) -> Tensor:
-        """Sets `.grad` to the gradient of the global batch's mean loss, and returns that loss."""
+        """Sets `.grad` to the gradient of the global batch's mean loss, and returns that loss.
+
+        Args:
+            update_batch_norm: Whether the pass updates the running statistics of batch norm.
+        """
         self.model.zero_grad()
         *earlier, last = self._micro_batches()
         if not earlier:
@@ -65,22 +112,24 @@ class Passes:
         return mean_sum / count
 
     def update_batch_norm(self) -> None:
-        """A forward pass for that alone, if the model has any."""
+        """Runs a forward pass only to update the batch statistics, if the model has any."""
         if any(hasattr(module, "running_mean") for module in self.model.modules()):
             with torch.no_grad():
                 for batch in self._micro_batches():
                     self._loss(batch, update_batch_norm=True)
 
     def _micro_batches(self) -> list[spec.Batch]:
+        """Splits the batch into as many parts as --micro_batches asks for."""
         if (count := common.options().micro_batches) == 1:
             return [self.batch]
         if not holds_graphs(self.batch):
-            # Slices may differ in length, and `data_selection` may keep any number of rows.
+            # The slices may differ in length, since `data_selection` may keep any number of rows.
             return [tree_map(lambda rows, i=i: rows[i::count], self.batch) for i in range(count)]
         parts = micro_batches(self.batch, count, tree_map)
         return [tree_map(lambda stack, i=i: stack[i], parts) for i in range(count)]
 
     def _loss(self, batch: spec.Batch, update_batch_norm: bool) -> tuple[Tensor, Tensor]:
+        """Returns the summed loss of a batch, and its number of valid examples."""
         smoothing, dropout = common.loss_options(self.hyperparameters)
         mode = spec.ForwardPassMode.TRAIN
         logits, self.model_state = self.workload.model_fn(
@@ -91,7 +140,11 @@ class Passes:
 
 
 def _mean_over_ranks(summed: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """DDP takes the mean of the ranks' gradients, so each divides by the mean of their counts."""
+    """Returns the means over the ranks of the summed loss and of the number of examples.
+
+    DDP averages the ranks' gradients. So if each rank divides its sum by the mean count, the result
+    is the gradient of the global mean loss.
+    """
     if not _has_group():
         return summed, count
     totals = torch.stack([summed, torch.as_tensor(count).to(summed)])
@@ -109,6 +162,12 @@ def in_groups(params: Tensors) -> Iterator[Tensors]:
 
     A `torch._foreach_` operation allocates all of its results at once. An update that takes one
     group at a time needs temporaries of a group's size, and not of the whole model's.
+
+    Args:
+        params: The tensors to divide into groups.
+
+    >>> [len(group) for group in in_groups([torch.ones(2), torch.ones(3)])]
+    [2]
     """
     group: Tensors = []
     size = 0
@@ -123,9 +182,28 @@ def in_groups(params: Tensors) -> Iterator[Tensors]:
 
 
 class Rule(torch.optim.Optimizer):
-    """An optimizer that needs only its `update`, written on lists of tensors."""
+    """Serves as the base of an optimizer that defines only `update`, on lists of tensors.
 
-    buffers: ClassVar[tuple[str, ...]] = ()  # Each starts as zeros, of its parameter's shape.
+    Args:
+        params: The parameters or parameter groups, as for any torch.optim.Optimizer.
+        **settings: Hyperparameters, which `update` receives as keywords.
+
+    >>> class HeavyBall(Rule):
+    ...     buffers = ("m",)
+    ...
+    ...     def update(self, params, grads, m, *, lr, beta, **_):
+    ...         torch._foreach_mul_(m, beta)
+    ...         torch._foreach_add_(m, grads)
+    ...         torch._foreach_add_(params, m, alpha=-lr)
+    >>> p = torch.nn.Parameter(torch.tensor(1.0))
+    >>> p.grad = torch.tensor(2.0)
+    >>> HeavyBall([p], lr=0.25, beta=0.9).step()
+    >>> p.item()
+    0.5
+    """
+
+    # These name the state tensors of each parameter, which start as zeros of its shape.
+    buffers: ClassVar[tuple[str, ...]] = ()
     # Set this if no tensor's update depends on another's. `update` is then called once for each
     # of `in_groups(params)`, which saves memory and changes no result.
     is_per_tensor: ClassVar[bool] = False
@@ -134,7 +212,15 @@ class Rule(torch.optim.Optimizer):
         super().__init__(params, {"lr": 0.0, "t": 0, **settings})
 
     def update(self, params: Tensors, grads: Tensors, *buffers: Any, **group: Any) -> None:
-        """`group` has the settings, the rate `lr`, and the count `t` of updates, from 1."""
+        """Updates the parameters and the buffers in place.
+
+        Args:
+            params: The parameters that have a gradient.
+            grads: Their gradients.
+            *buffers: One list of tensors for each name in `self.buffers`.
+            **group: The settings, the learning rate `lr`, and the number `t` of this update, which
+                counts from 1.
+        """
         raise NotImplementedError
 
     @torch.no_grad()
@@ -153,7 +239,18 @@ class Rule(torch.optim.Optimizer):
 
 
 def adam_denominator(v: Tensors, grads: Tensors, b2: float, t: int, eps: float = 1e-8) -> Tensors:
-    """Does v <- b2 v + (1 - b2) g^2, and returns sqrt(v / (1 - b2^t)) + eps."""
+    """Updates Adam's second moment in place, and returns sqrt(v / (1 - b2^t)) + eps.
+
+    Args:
+        v: The second moments. Each becomes b2 v + (1 - b2) g^2.
+        grads: The gradients g.
+        b2: The decay rate of the second moment.
+        t: The number of this update, which counts from 1.
+        eps: A small number that keeps the result above 0.
+
+    >>> adam_denominator([torch.zeros(1)], [torch.tensor([3.0])], b2=0.75, t=1)
+    [tensor([3.])]
+    """
     torch._foreach_mul_(v, b2)
     torch._foreach_addcmul_(v, grads, grads, 1 - b2)
     root = list(torch._foreach_sqrt(v))
@@ -167,14 +264,18 @@ def optimizer_state(
     schedule: Callable[[int], float] | None,
     gradient: Callable[[Passes], Tensor] | None = None,
 ) -> spec.OptimizerState:
-    """What `update_params` needs.
+    """Builds the state that this module's `update_params` needs.
 
-    `schedule` gives the rate at each step, which a group's `lr_factor` multiplies. `gradient` takes
-    the place of `Passes.backward`, for an algorithm that needs other passes than that one.
+    Args:
+        optimizer: Any optimizer of the model's parameters.
+        schedule: A function from the step to the learning rate, or None to leave the optimizer's
+            rate alone. A parameter group's `lr_factor`, if it has one, multiplies the rate.
+        gradient: A function to call in place of `Passes.backward`, for an algorithm that needs
+            other passes. It must set each `.grad` and return the loss.
     """
     for group in optimizer.param_groups:
         if group.get("fused") and group["params"][0].device.type == "xla":
-            group["fused"] = False  # It has no such kernels, and fuses by itself.
+            group["fused"] = False  # XLA has no fused optimizer kernels, and fuses by itself.
     state = {"optimizer": optimizer, "schedule": schedule}
     return state | {"gradient": gradient} if gradient else state
 
@@ -190,7 +291,22 @@ def update_params(
     rng: spec.RandomState,
     **_: Any,
 ) -> spec.UpdateReturn:
-    """Reads `label_smoothing`, `dropout_rate` and `grad_clip`, each of which is optional."""
+    """Takes one step, and returns (optimizer_state, model, model_state).
+
+    It logs the loss and the gradient's norm at each step up to 100, and then every 500 steps.
+
+    Args:
+        workload: The problem to train on.
+        current_param_container: The model, which is updated in place.
+        model_state: The model's state besides its parameters.
+        hyperparameters: The trial's values. The step reads `label_smoothing`, `dropout_rate` and
+            `grad_clip`, each of which is optional.
+        batch: This rank's share of the step's batch.
+        optimizer_state: The result of this module's `optimizer_state`.
+        global_step: The number of steps taken so far.
+        rng: The step's random key.
+        **_: The harness's other arguments, which are ignored.
+    """
     model, optimizer = current_param_container, optimizer_state["optimizer"]
     passes = Passes(workload, model, model_state, hyperparameters, batch, rng, global_step)
 
@@ -204,7 +320,7 @@ def update_params(
         for group in optimizer.param_groups:
             group["lr"] = schedule(global_step) * group.get("lr_factor", 1)
     logger = workload.metrics_logger if global_step <= 100 or global_step % 500 == 0 else None
-    # On XLA, a step whose results differed from the others' would be another program.
+    # On XLA every step computes the norms. A step with extra results would be compiled separately.
     on_xla = common.options().device == "xla"
     computes_grad_norm = on_xla or logger is not None
     computes_all_norms = computes_grad_norm and common.options().log_norms
@@ -233,12 +349,18 @@ def update_params(
 
 
 def wrap(make_optimizer: Callable[..., torch.optim.Optimizer]) -> common.Wrapped:
-    """A whole submission around an optimizer. Give the result the name `submission`.
+    """Builds a whole submission around an optimizer. Name the result `submission`.
 
-        submission = wrap(lambda params, h: torch.optim.RAdam(params, h.learning_rate))
+    If the hyperparameters have a `warmup_factor`, each group's learning rate becomes the peak of a
+    warm-up and a cosine decay over the step hint. Otherwise the rate is left alone.
 
-    A factory that needs only the parameters gets only those. With a hyperparameter `warmup_factor`,
-    each group's rate is the peak of a warm-up and a cosine decay; without, it is left alone.
+    Args:
+        make_optimizer: A function `(params, hyperparameters)` that returns the optimizer. One that
+            requires a single argument, such as an optimizer's class, gets only the parameters.
+
+    >>> submission = wrap(lambda params, h: torch.optim.RAdam(params, h.learning_rate))
+    >>> submission.get_batch_size("ogbg")
+    512
     """
 
     def init_optimizer_state(
@@ -256,7 +378,7 @@ def wrap(make_optimizer: Callable[..., torch.optim.Optimizer]) -> common.Wrapped
         return optimizer_state(optimizer, schedule) | {"takes_closure": takes_closure}
 
     def set_mode(state: spec.OptimizerState, mode: str) -> None:
-        """Schedule-free optimizers keep other parameters for evals than for training."""
+        """Calls the optimizer's `train` or `eval`, by which a schedule-free one swaps weights."""
         if callable(switch := getattr(state["optimizer"], mode, None)):
             switch()
 
@@ -274,5 +396,6 @@ def wrap(make_optimizer: Callable[..., torch.optim.Optimizer]) -> common.Wrapped
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:
+    """Returns how many positional arguments the function cannot do without."""
     parameters = inspect.signature(function).parameters.values()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
