@@ -1,9 +1,11 @@
-"""Checks that a folder is laid out as the competition asks: `submission_checker.py FOLDER`.
+"""Checks that a folder of submissions is laid out as the competition asks.
+
+`python submission_checker.py FOLDER` expects either or both of these:
 
     FOLDER/external_tuning/<name>/submission.py and tuning_search_space.json
     FOLDER/self_tuning/<name>/submission.py
 
-`algoperf check` is what tries a submission out.
+It looks only at the names of files. To try a submission out, use `algoperf check`.
 """
 
 import argparse
@@ -22,6 +24,7 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def problems(folder: Path) -> Iterator[str]:
+    """Yields a message for each thing that is missing or misplaced in the folder."""
     if not (rulesets := _folders(folder)):
         yield f"{folder} has neither external_tuning nor self_tuning in it. Make one of them."
     for ruleset in rulesets:

@@ -1,6 +1,14 @@
-"""NAdamW, as in the runs that set the targets (Dahl et al., 2023).
+"""Trains with NAdamW, as in the runs that set the targets (Dahl et al., 2023).
 
-The rule is that of baselines/. Each workload's point is in its folder here.
+At step t, counted from 1, each parameter p with gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    p <- p - lr ((b1 m + (1 - b1) g) / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+
+Here b1 is `beta1` and b2 is `beta2`. The learning rate lr warms up for `warmup_steps` and then
+decays along a cosine, on a schedule that spans three quarters of the step hint. The hyperparameters
+for each workload are in the folder of its name, in target_setting_algorithms/.
 """
 
 import optax

@@ -1,6 +1,13 @@
-"""Heavy-ball momentum, as in the runs that set the targets (Dahl et al., 2023).
+"""Trains with heavy-ball momentum, as in the runs that set the targets (Dahl et al., 2023).
 
-The rule is that of archived_paper_baselines/momentum/. Each workload's point is in its folder here.
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    b <- b1 b + g + weight_decay p
+    p <- p - lr b
+
+Here b1 is `beta1`. The learning rate lr warms up for `warmup_steps` and then decays linearly, on a
+schedule that spans three quarters of the step hint. The hyperparameters for each workload are in
+the folder of its name, in target_setting_algorithms/.
 """
 
 import torch

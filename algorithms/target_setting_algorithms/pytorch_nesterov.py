@@ -1,6 +1,14 @@
-"""Nesterov momentum, as in the runs that set the targets (Dahl et al., 2023).
+"""Trains with Nesterov momentum, as in the runs that set the targets (Dahl et al., 2023).
 
-The rule is that of archived_paper_baselines/nesterov/. Each workload's point is in its folder here.
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    g <- g + weight_decay p
+    b <- b1 b + g
+    p <- p - lr (g + b1 b)
+
+Here b1 is `beta1`. The learning rate lr warms up for `warmup_steps` and then decays linearly, on a
+schedule that spans three quarters of the step hint. The hyperparameters for each workload are in
+the folder of its name, in target_setting_algorithms/.
 """
 
 import torch

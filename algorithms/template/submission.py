@@ -1,7 +1,8 @@
-"""A submission to copy and fill in. docs/submissions.md has a whole example.
+"""Shows the functions of a submission, for you to copy and fill in.
 
-Of the workload, use `model_fn`, `loss_fn`, `param_shapes`, `model_params_types`, `step_hint` and
-its other public members.
+`algoperf.spec` describes every argument, and docs/submissions.md has a complete example. Use only
+the workload's public members, such as `model_fn`, `loss_fn`, `param_shapes`, `model_params_types`
+and `step_hint`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from algoperf import spec
 
 
 def get_batch_size(workload_name: str) -> int:
-    """The global batch size. Raise ValueError for a name that you do not know."""
+    """Returns the batch size over all devices. Raise ValueError for a name that you do not know."""
     raise NotImplementedError("Fill in get_batch_size.")
 
 
@@ -22,7 +23,10 @@ def init_optimizer_state(
     hyperparameters: spec.Hyperparameters,
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
-    """Once per trial, off the clock. Under self-tuning, `hyperparameters` is None."""
+    """Returns the optimizer's state. It is called once for each trial, off the clock.
+
+    Under self-tuning, `hyperparameters` is None.
+    """
     raise NotImplementedError("Fill in init_optimizer_state.")
 
 
@@ -36,7 +40,7 @@ def data_selection(
     global_step: int,
     rng: spec.RandomState,
 ) -> spec.Batch:
-    """The batch of this step. You may draw any number from the queue."""
+    """Returns the batch for this step. You may draw any number of batches from the queue."""
     return next(input_queue)
 
 
@@ -54,7 +58,7 @@ def update_params(
     rng: spec.RandomState,
     train_state: Mapping[str, Any] | None = None,
 ) -> spec.UpdateReturn:
-    """One step, as (optimizer_state, params, model_state)."""
+    """Takes one training step, and returns (optimizer_state, params, model_state)."""
     raise NotImplementedError("Fill in update_params.")
 
 
@@ -70,5 +74,5 @@ def prepare_for_eval(
     global_step: int,
     rng: spec.RandomState,
 ) -> spec.UpdateReturn:
-    """Optional, and on the clock. What it returns is evaluated, and then trained on."""
+    """Returns what is evaluated, and then trained on. It is optional, and runs on the clock."""
     return optimizer_state, current_param_container, model_state

@@ -12,6 +12,8 @@ COLLECTIVES = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permut
 
 @dataclass
 class Step:
+    """Holds what a compiled step needs: its memory, its collectives and its kernel launches."""
+
     peak_bytes: int
     pool_bytes: float
     collectives: dict

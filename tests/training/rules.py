@@ -58,6 +58,8 @@ def elementwise(make):
 
 
 class Adam:
+    """Keeps Adam's moments for one tensor. A call returns the direction, or NAdam's if `ahead`."""
+
     def __init__(self, b1, b2, eps=1e-8):
         self.b1, self.b2, self.eps, self.m, self.v = b1, b2, eps, 0, 0
 

@@ -1,7 +1,16 @@
-"""The benchmark's baseline: NAdamW, with a warm-up and a cosine decay over the step hint.
+"""Trains with NAdamW, the benchmark's baseline.
 
-Adam with Nesterov momentum (Dozat, 2016) and decoupled weight decay (Loshchilov and Hutter, 2019),
-as Dahl et al. (2023) define it. Unlike optax.nadamw, it has a single bias correction.
+NAdamW is Adam with Nesterov momentum (Dozat, 2016) and decoupled weight decay (Loshchilov and
+Hutter, 2019), as Dahl et al. (2023) define it. At step t, counted from 1, each parameter p with
+gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    p <- p - lr ((b1 m + (1 - b1) g) / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. Unlike optax.nadamw, it applies the same bias
+correction to both terms of the momentum. The learning rate lr warms up linearly, and then follows a
+cosine to 0 at the workload's step hint.
 """
 
 from typing import Any
@@ -19,6 +28,8 @@ update_params = jax.update_params
 
 
 def scale_by_nadam(b1: float, b2: float, eps: float = 1e-8) -> optax.GradientTransformation:
+    """Returns the transformation from gradients to NAdam's direction, without weight decay."""
+
     def init(params: Any) -> Any:
         return (
             jnp.zeros((), jnp.int32),

@@ -1,11 +1,16 @@
-"""The benchmark's baseline: NAdamW, with a warm-up and a cosine decay over the step hint.
+"""Trains with NAdamW, the benchmark's baseline.
 
-Adam with Nesterov momentum (Dozat, 2016) and decoupled weight decay (Loshchilov and Hutter, 2019),
-as Dahl et al. (2023) define it. Unlike torch.optim.NAdam, it has a single bias correction:
+NAdamW is Adam with Nesterov momentum (Dozat, 2016) and decoupled weight decay (Loshchilov and
+Hutter, 2019), as Dahl et al. (2023) define it. At step t, counted from 1, each parameter p with
+gradient g is updated as follows:
 
     m <- b1 m + (1 - b1) g
     v <- b2 v + (1 - b2) g^2
     p <- p - lr ((b1 m + (1 - b1) g) / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. Unlike torch.optim.NAdam, it applies the same
+bias correction to both terms of the momentum. The learning rate lr warms up linearly, and then
+follows a cosine to 0 at the workload's step hint.
 """
 
 from collections.abc import Iterable
@@ -22,6 +27,11 @@ update_params = pytorch.update_params
 
 
 class NAdamW(torch.optim.Optimizer):
+    """Applies the update rule at the top of this file.
+
+    The train step sets `lr` before each step.
+    """
+
     def __init__(
         self, params: Iterable[torch.Tensor], b1: float, b2: float, weight_decay: float
     ) -> None:

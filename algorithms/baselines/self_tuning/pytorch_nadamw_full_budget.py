@@ -1,4 +1,8 @@
-"""The self-tuning baseline: NAdamW with the fifth point of its search space built in."""
+"""Trains with the self-tuning baseline: NAdamW (Dahl et al., 2023) with fixed hyperparameters.
+
+They are the fifth point of the external-tuning baseline's search space. The code and the update
+rule are in baselines/external_tuning/.
+"""
 
 from algoperf.algorithms.baselines.external_tuning import pytorch_nadamw_full_budget as nadamw
 

@@ -1,11 +1,16 @@
-"""Adafactor (Shazeer and Stern, 2018), with momentum and no scaling by the parameters' size.
+"""Trains with Adafactor (Shazeer and Stern, 2018), which factors Adam's second moment.
 
-V estimates the mean of g^2 + 1e-30, with the decay b2 (1 - b2^(t-1)) / (1 - b2^t). For a matrix,
-only the means of its rows and columns are kept: V = rows / mean(rows) x columns.
+This version has momentum, and does not scale updates by the size of the parameters. At step t,
+counted from 1, each parameter p with gradient g is updated as follows:
 
+    V = a running average of g^2 + 1e-30, with the decay b2 (1 - b2^(t-1)) / (1 - b2^t)
     u = g / sqrt(V), divided by its root mean square if that is above 1
     m <- b1 m + (1 - b1) lr u
     p <- p - m - lr weight_decay p
+
+For a matrix, only the averages over its rows and columns are stored, and V is the outer product of
+rows / mean(rows) and columns. Here b1 is 1 - `one_minus_beta1` and b2 is 0.99. The learning rate lr
+warms up linearly, and then follows a cosine to 0 at the workload's step hint.
 """
 
 from typing import Any
@@ -24,6 +29,8 @@ B2 = 0.99
 
 
 def _inverse_root(state: dict[str, torch.Tensor], g: torch.Tensor, decay: float) -> torch.Tensor:
+    """Updates one parameter's running averages of g^2, and returns 1 / sqrt(V)."""
+
     def average(name: str, value: torch.Tensor) -> torch.Tensor:
         state[name] = state[name].lerp_(value, 1 - decay) if name in state else value
         return state[name]
@@ -33,11 +40,13 @@ def _inverse_root(state: dict[str, torch.Tensor], g: torch.Tensor, decay: float)
         return average("v", squares).rsqrt()
     rows = average("rows", squares.mean(-1, keepdim=True))
     columns = average("columns", squares.mean(-2, keepdim=True))
-    # Their roots are taken apart, since the product of two tiny means would round to 0.
+    # The two roots are taken separately, since the product of two tiny means would round to 0.
     return (rows / rows.mean(-2, keepdim=True)).rsqrt() * columns.rsqrt()
 
 
 class Adafactor(pytorch.Rule):
+    """Applies the update rule at the top of this file."""
+
     buffers = ("m",)
     is_per_tensor = True
 

@@ -1,8 +1,13 @@
-"""AdamW (Loshchilov and Hutter, 2019), with a warm-up and a cosine decay over the step hint.
+"""Trains with AdamW (Loshchilov and Hutter, 2019): Adam with decoupled weight decay.
 
-m <- b1 m + (1 - b1) g
-v <- b2 v + (1 - b2) g^2
-p <- p - lr (m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+At step t, counted from 1, each parameter p with gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    p <- p - lr (m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
+
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. The learning rate lr warms up linearly, and then
+follows a cosine to 0 at the workload's step hint.
 """
 
 import torch

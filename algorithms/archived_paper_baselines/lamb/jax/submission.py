@@ -1,7 +1,15 @@
-"""LAMB (You et al., 2020): AdamW's update, scaled to the norm of each tensor.
+"""Trains with LAMB (You et al., 2020), which scales AdamW's update to the norm of each tensor.
 
-u = m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p, with Adam's m and v
-p <- p - lr u |p| / |u|, where that ratio is 1 if either norm is 0
+At step t, counted from 1, each parameter p with gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    u = m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p
+    p <- p - lr u |p| / |u|
+
+The ratio |p| / |u| is taken as 1 if either norm is 0. Here b1 is 1 - `one_minus_beta1` and b2 is
+`beta2`. The learning rate lr warms up linearly, and then follows a cosine to 0 at the workload's
+step hint.
 """
 
 import optax

@@ -1,7 +1,12 @@
-"""SGD with heavy-ball momentum (Polyak, 1964), with a warm-up and a linear decay.
+"""Trains with SGD and heavy-ball momentum (Polyak, 1964).
 
-b <- b1 b + g + weight_decay p
-p <- p - lr b
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    b <- b1 b + g + weight_decay p
+    p <- p - lr b
+
+Here b1 is 1 - `one_minus_beta1`. The learning rate lr warms up linearly, and then decays linearly
+to `end_factor` times its peak.
 """
 
 import optax

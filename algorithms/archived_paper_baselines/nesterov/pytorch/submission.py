@@ -1,8 +1,13 @@
-"""SGD with Nesterov momentum (Sutskever et al., 2013), with a warm-up and a linear decay.
+"""Trains with SGD and Nesterov momentum (Sutskever et al., 2013).
 
-g <- g + weight_decay p
-b <- b1 b + g
-p <- p - lr (g + b1 b)
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    g <- g + weight_decay p
+    b <- b1 b + g
+    p <- p - lr (g + b1 b)
+
+Here b1 is 1 - `one_minus_beta1`. The learning rate lr warms up linearly, and then decays linearly
+to `end_factor` times its peak.
 """
 
 import torch

@@ -1,7 +1,14 @@
-"""Sharpness-aware minimisation (Foret et al., 2021) around AdamW.
+"""Trains with sharpness-aware minimisation (Foret et al., 2021) around AdamW.
 
-The update is AdamW's at p, but with the gradient of the same batch at p + rho g / |g|. That second
-pass leaves the batch statistics alone.
+Each step takes two gradients of the same batch. The second is taken a distance `rho` uphill of the
+parameters p:
+
+    g = the gradient at p
+    g' = the gradient at p + rho g / |g|, where the norm is over all parameters
+    p <- AdamW's update of p with the gradient g'
+
+The second pass leaves the batch statistics alone. The learning rate lr warms up linearly, and then
+follows a cosine to 0 at the workload's step hint.
 """
 
 from typing import Any

@@ -1,4 +1,8 @@
-"""Shampoo over the search space of Dahl et al. (2023), with the rule of leaders/shampoo."""
+"""Trains with Shampoo (Gupta et al., 2018), over the search space of Dahl et al. (2023).
+
+Shampoo multiplies each block of the gradient by an inverse root of its second-moment matrix along
+each axis. The code and the full update rule are in leaders/shampoo/.
+"""
 
 from algoperf.algorithms.leaders.shampoo.jax import submission as rule
 

@@ -1,4 +1,13 @@
-"""Nesterov SGD (Sutskever et al., 2013) for cifar, with L2 on matrices and kernels only."""
+"""Trains cifar with SGD and Nesterov momentum (Sutskever et al., 2013), for development.
+
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    g <- g + l2 p, for matrices and kernels only
+    b <- momentum b + g
+    p <- p - lr (g + momentum b)
+
+The learning rate lr warms up over `warmup_epochs`, and follows a cosine to 0 at `num_epochs`.
+"""
 
 import optax
 from jax import tree

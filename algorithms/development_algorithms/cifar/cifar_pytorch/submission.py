@@ -1,4 +1,13 @@
-"""Heavy-ball SGD (Polyak, 1964) for cifar, with L2 on everything and a rate for each epoch."""
+"""Trains cifar with SGD and heavy-ball momentum (Polyak, 1964), for development.
+
+At each step, each parameter p with gradient g and momentum buffer b is updated as follows:
+
+    b <- momentum b + g + l2 p
+    p <- p - lr b
+
+The learning rate lr changes once for each epoch. It warms up over `warmup_epochs`, and follows a
+cosine to 0 at `num_epochs`.
+"""
 
 import torch
 

@@ -1,4 +1,13 @@
-"""Plain Adam (Kingma and Ba, 2015) at a constant rate, to try things out on mnist."""
+"""Trains mnist with plain Adam (Kingma and Ba, 2015) at a constant rate, for development.
+
+At step t, counted from 1, each parameter p with gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    p <- p - learning_rate m / (1 - b1^t) / (sqrt(v / (1 - b2^t)) + epsilon)
+
+Here b1 is 1 - `one_minus_beta_1` and b2 is 0.999.
+"""
 
 import optax
 

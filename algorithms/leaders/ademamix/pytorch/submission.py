@@ -1,9 +1,17 @@
-"""AdEMAMix (Pagliardini et al., 2025): AdamW with a second, slow average of the gradient.
+"""Trains with AdEMAMix (Pagliardini et al., 2025): AdamW with a second, slow momentum n.
 
+At step t, counted from 1, each parameter p with gradient g is updated as follows:
+
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
     n <- b3 n + (1 - b3) g
     p <- p - lr ((m / (1 - b1^t) + alpha n) / (sqrt(v / (1 - b2^t)) + eps) + weight_decay p)
 
-Over `ramp_steps`, alpha grows in a line from 0, and so does the half-life of n from that of m.
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. Over the first `ramp_steps` steps, alpha grows
+linearly from 0, and b3 grows from b1 to `beta3` so that the half-life of n grows linearly. The
+learning rate lr warms up linearly, and then follows a cosine to 0 at the workload's step hint.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 import math
@@ -20,6 +28,8 @@ data_selection = common.data_selection
 
 
 class AdEMAMix(pytorch.Rule):
+    """Applies the update rule at the top of this file."""
+
     buffers = ("m", "n", "v")
     is_per_tensor = True
 

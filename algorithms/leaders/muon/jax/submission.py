@@ -1,11 +1,17 @@
-"""Muon (Jordan et al., 2024) for matrices and kernels, and NAdamW for embeddings and all else.
+"""Trains with Muon (Jordan et al., 2024), which orthogonalises the momentum of each matrix.
 
-    m <- beta m + (1 - beta) g
-    X = five Newton-Schulz steps from (1 - beta) g + beta m, or without `nesterov` from m
+At each step, each matrix or kernel p with gradient g is updated as follows:
+
+    m <- muon_beta m + (1 - muon_beta) g
+    U = (1 - muon_beta) g + muon_beta m if `nesterov` is set, and otherwise m
+    X = five Newton-Schulz iterations on U, which bring its singular values close to 1
     p <- p - lr muon_factor (X max(1, sqrt(fan_out / fan_in)) + muon_weight_decay p)
 
-X is close to that matrix with all of its singular values set to 1. A kernel is flattened to
-[first axis, rest].
+A kernel is first flattened to the matrix [first axis, rest]. Embeddings and vectors are updated by
+NAdamW instead. The learning rate lr warms up linearly, and then follows a cosine to 0 at the
+workload's step hint.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 from typing import Any
@@ -23,6 +29,7 @@ data_selection = common.data_selection
 
 
 def orthogonalised(matrix: Array) -> Array:
+    """Returns the matrix with its singular values brought close to 1, by Newton-Schulz."""
     x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
     x = x / (jnp.linalg.norm(x) + 1e-7)
     for _ in range(5):
@@ -32,6 +39,7 @@ def orthogonalised(matrix: Array) -> Array:
 
 
 def _direction(u: Array, p: Array) -> Array:
+    """Returns the orthogonalised momentum of one parameter, scaled for its shape."""
     fan_in, fan_out = len(u), u[0].size
     return orthogonalised(u.reshape(fan_in, -1)).reshape(p.shape) * max(1, fan_out / fan_in) ** 0.5
 

@@ -1,11 +1,17 @@
-"""Muon (Jordan et al., 2024) for matrices and kernels, and AdamW for embeddings and all else.
+"""Trains with Muon (Jordan et al., 2024), which orthogonalises the momentum of each matrix.
 
-    m <- beta m + (1 - beta) g
-    X = five Newton-Schulz steps from (1 - beta) g + beta m, or without `nesterov` from m
+At each step, each matrix or kernel p with gradient g is updated as follows:
+
+    m <- muon_beta m + (1 - muon_beta) g
+    U = (1 - muon_beta) g + muon_beta m if `nesterov` is set, and otherwise m
+    X = five Newton-Schulz iterations on U, which bring its singular values close to 1
     p <- p - lr muon_factor (X max(1, sqrt(fan_out / fan_in)) + muon_weight_decay p)
 
-X is close to that matrix with all of its singular values set to 1. A kernel is flattened to
-[first axis, rest]. A trial ends at the step hint, where the rate is 0.
+A kernel is first flattened to the matrix [first axis, rest]. Embeddings and vectors are updated by
+AdamW instead. The learning rate lr warms up linearly, and then follows a cosine to 0 at the
+workload's step hint. The trial ends there.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 from typing import Any
@@ -21,6 +27,7 @@ data_selection = common.data_selection
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
+    """Returns the matrix with its singular values brought close to 1, by Newton-Schulz."""
     x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
     x = x / (x.norm() + 1e-7)
     for _ in range(5):
@@ -30,6 +37,8 @@ def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
 
 
 class Muon(pytorch.Rule):
+    """Applies AdamW to a parameter group that has the setting `b2`, and Muon to any other."""
+
     buffers = ("m", "v")
     is_per_tensor = True
 
@@ -48,6 +57,7 @@ class Muon(pytorch.Rule):
 
 
 def _update(workload: spec.Workload, global_step: int, **arguments: Any) -> spec.UpdateReturn:
+    """Takes a step, or ends the trial at the step hint, where the learning rate has reached 0."""
     if global_step >= workload.step_hint:
         raise spec.TrainingCompleteError
     return pytorch.update_params(workload=workload, global_step=global_step, **arguments)

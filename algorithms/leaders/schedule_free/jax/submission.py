@@ -1,12 +1,20 @@
-"""Schedule-Free AdamW (Defazio et al., 2024). The model holds the average x, and the state z.
+"""Trains with Schedule-Free AdamW (Defazio et al., 2024), which averages instead of decaying.
 
-    g is the gradient at y = b1 x + (1 - b1) z
+The optimizer state holds the iterate z. The model holds x, a weighted average of the iterates, and
+x is what gets evaluated. Step t, counted from 1, does the following:
+
+    g = the gradient at y = b1 x + (1 - b1) z
     v <- b2 v + (1 - b2) g^2
     z <- z - lr sqrt(1 - b2^t) (g / (sqrt(v) + eps) + weight_decay y)
     x <- x + (z - x) w / (the sum of all w so far), with w = lr^2
 
-The rate only warms up. Batch statistics are taken at x, on every third step. With `version` 1, the
-decay is of x, w = t^0.75 lr^2, v is kept in bfloat16, and the statistics are those at y.
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. The learning rate lr warms up and then stays
+constant. Batch norm's statistics are updated at x, on every third step.
+
+The hyperparameter `version` = 1 selects the earlier form. It decays x instead of y, uses w = t^0.75
+lr^2, keeps v in bfloat16, and takes the batch statistics at y.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 from typing import Any

@@ -1,12 +1,20 @@
-"""Schedule-Free AdamW (Defazio et al., 2024). The model holds the average x, and the state z.
+"""Trains with Schedule-Free AdamW (Defazio et al., 2024), which averages instead of decaying.
 
-    g is the gradient at y = b1 x + (1 - b1) z
+The optimizer state holds the iterate z. The model holds x, a weighted average of the iterates, and
+x is what gets evaluated. Step t, counted from 1, does the following:
+
+    g = the gradient at y = b1 x + (1 - b1) z
     v <- b2 v + (1 - b2) g^2
     z <- z - lr sqrt(1 - b2^t) (g / (sqrt(v) + eps) + weight_decay y)
     x <- x + (z - x) w / (the sum of all w so far), with w = lr^2
 
-The rate only warms up. Batch statistics are taken at x, on every third step. With `version` 1, the
-decay is of x, w = t^0.75 lr^2, v is kept in bfloat16, and the statistics are those at y.
+Here b1 is 1 - `one_minus_beta1` and b2 is `beta2`. The learning rate lr warms up and then stays
+constant. Batch norm's statistics are updated at x, on every third step.
+
+The hyperparameter `version` = 1 selects the earlier form. It decays x instead of y, uses w = t^0.75
+lr^2, keeps v in bfloat16, and takes the batch statistics at y.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 from typing import Any
@@ -24,6 +32,8 @@ data_selection = common.data_selection
 
 
 class ScheduleFree(pytorch.Rule):
+    """Applies the update rule at the top of this file. `weights` is the sum of all w so far."""
+
     def __init__(self, params: Tensors, **settings: Any) -> None:
         super().__init__(params, **settings)
         self.weights = 0.0
@@ -32,6 +42,7 @@ class ScheduleFree(pytorch.Rule):
             self.state[p] = {"z": p.detach().clone(), "v": torch.zeros_like(p, dtype=dtype)}
 
     def gradient(self, passes: pytorch.Passes) -> torch.Tensor:
+        """Moves the model to y, takes the gradient there, and moves the model back to x."""
         (group,) = self.param_groups
         params, is_first_version = group["params"], group["is_first_version"]
         if not is_first_version and passes.global_step % 3 == 0:
@@ -57,7 +68,7 @@ class ScheduleFree(pytorch.Rule):
         is_first_version = group["is_first_version"]
         grads: list[Any] = [p.grad for p in params]
         z, v = ([self.state[p][name] for p in params] for name in "zv")
-        exact_v = [tensor.float() for tensor in v]  # The same tensors, but in version 1.
+        exact_v = [tensor.float() for tensor in v]  # This makes copies only in version 1.
         torch._foreach_mul_(exact_v, b2)
         torch._foreach_addcmul_(exact_v, grads, grads, 1 - b2)
         if is_first_version:

@@ -1,15 +1,27 @@
-"""Distributed Shampoo (Gupta et al., 2018; Shi et al., 2023), grafted onto NAdam or SGD.
+"""Trains with Distributed Shampoo (Gupta et al., 2018; Shi et al., 2023).
 
-Each tensor is cut into blocks of at most `block_size` on a side. For a block with n axes:
+Shampoo preconditions the gradient along each of its axes. The length of the step is taken from
+NAdam or SGD, which is called grafting. Each tensor is cut into blocks of at most `block_size` on a
+side. At step t, counted from 1, a block p with n axes and gradient g is updated as follows:
 
-    L_i <- b2 L_i + (1 - b2) G_i G_i^T, where G_i is the gradient unfolded along axis i
-    P_i = (L_i / (1 - b2^t))^(-1 / root) at each multiple of `root_period`; root is 2n, if 0
-    m <- b1 m + (1 - b1) g, and M = (b1 m + (1 - b1) g) / (1 - b1^t)
-    A = M / (sqrt(v / (1 - b2^t)) + eps) with Adam's v, or M if `graft` is sgd
-    D = M times P_i along each axis, at the norm of A (just A before the first P) + weight_decay p
-    b <- momentum b + (1 - momentum) D, and p <- p - lr ((1 - momentum) D + momentum b)
+    L_i <- b2 L_i + (1 - b2) G_i G_i^T, where G_i is g unfolded into a matrix along axis i
+    P_i = (L_i / (1 - b2^t))^(-1 / root), recomputed every `root_period` steps
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    M = (b1 m + (1 - b1) g) / (1 - b1^t)
+    A = M / (sqrt(v / (1 - b2^t)) + eps), or just M if `graft` is "sgd"
+    S = M multiplied by P_i along each axis i, and then scaled to the norm of A
+    D = S + weight_decay p
+    b <- momentum b + (1 - momentum) D
+    p <- p - lr ((1 - momentum) D + momentum b)
+
+Until the first P_i are computed, S is A. A `root` of 0 means 2n. Here b1 is 1 - `one_minus_beta1`
+and b2 is `beta2`. The learning rate lr warms up linearly, and then follows a cosine to 0 at
+`step_hint_factor` times the step hint.
 
 The inverse roots, which are most of the work, are divided among the devices.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 import collections
@@ -28,6 +40,7 @@ data_selection = common.data_selection
 
 
 def inverse_root(matrix: Array, root: Array, old: Array) -> Array:
+    """Returns matrix^(-1 / root), or the previous root `old` if the result is not finite."""
     values, vectors = jnp.linalg.eigh(matrix)
     values = values - jnp.minimum(values.min(), 0) + 1e-8
     result = jnp.matmul(vectors * values ** (-1 / root), vectors.T, precision="highest")
@@ -35,7 +48,10 @@ def inverse_root(matrix: Array, root: Array, old: Array) -> Array:
 
 
 def _renewed_roots(states: list[Any], correction: Array, root: int) -> list[list[Array]]:
-    """Factors of one size are stacked, and each device takes its share of the stack."""
+    """Recomputes the inverse roots P_i of all blocks.
+
+    Factors of the same size are stacked, and each device takes its share of each stack.
+    """
     roots, by_size = [list(state["roots"]) for state in states], collections.defaultdict(list)
     for number, state in enumerate(states):
         for axis, factor in enumerate(state["factors"]):
@@ -52,6 +68,8 @@ def _renewed_roots(states: list[Any], correction: Array, root: int) -> list[list
 
 
 def scale_by_shampoo(s: shampoo.Settings) -> optax.GradientTransformation:
+    """Returns the transformation from gradients to the update, without the learning rate."""
+
     def blocks(tensors: Any) -> list[Array]:
         cuts = ((t, *shampoo.cut(t.shape, s.block_size)) for t in tree.leaves(tensors))
         return [t.reshape(shape)[at] for t, shape, places in cuts for at in places]

@@ -1,15 +1,28 @@
-"""Distributed Shampoo (Gupta et al., 2018; Shi et al., 2023), grafted onto NAdam or SGD.
+"""Trains with Distributed Shampoo (Gupta et al., 2018; Shi et al., 2023).
 
-Each tensor is cut into blocks of at most `block_size` on a side. For a block with n axes:
+Shampoo preconditions the gradient along each of its axes. The length of the step is taken from
+NAdam or SGD, which is called grafting. Each tensor is cut into blocks of at most `block_size` on a
+side. At step t, counted from 1, a block p with n axes and gradient g is updated as follows:
 
-    L_i <- b2 L_i + (1 - b2) G_i G_i^T, where G_i is the gradient unfolded along axis i
-    P_i = (L_i / (1 - b2^t))^(-1 / root) at each multiple of `root_period`; root is 2n, if 0
-    m <- b1 m + (1 - b1) g, and M = (b1 m + (1 - b1) g) / (1 - b1^t)
-    A = M / (sqrt(v / (1 - b2^t)) + eps) with Adam's v, or M if `graft` is sgd
-    D = M times P_i along each axis, at the norm of A (just A before the first P) + weight_decay p
-    b <- momentum b + (1 - momentum) D, and p <- p - lr ((1 - momentum) D + momentum b)
+    L_i <- b2 L_i + (1 - b2) G_i G_i^T, where G_i is g unfolded into a matrix along axis i
+    P_i = (L_i / (1 - b2^t))^(-1 / root), recomputed every `root_period` steps
+    m <- b1 m + (1 - b1) g
+    v <- b2 v + (1 - b2) g^2
+    M = (b1 m + (1 - b1) g) / (1 - b1^t)
+    A = M / (sqrt(v / (1 - b2^t)) + eps), or just M if `graft` is "sgd"
+    S = M multiplied by P_i along each axis i, and then scaled to the norm of A
+    D = S + weight_decay p
+    b <- momentum b + (1 - momentum) D
+    p <- p - lr ((1 - momentum) D + momentum b)
 
-The blocks are divided among the ranks. Each keeps the state of its own, and all gather the results.
+Until the first P_i are computed, S is A. A `root` of 0 means 2n. Here b1 is 1 - `one_minus_beta1`
+and b2 is `beta2`. The learning rate lr warms up linearly, and then follows a cosine to 0 at
+`step_hint_factor` times the step hint.
+
+The blocks are divided among the ranks. Each rank keeps the state of its own blocks, and all ranks
+gather the updates.
+
+Under self-tuning, the values at the end of this file are used.
 """
 
 import contextlib
@@ -27,6 +40,7 @@ data_selection = common.data_selection
 
 
 def inverse_root(matrix: Tensor, root: int, old: Tensor) -> Tensor:
+    """Returns matrix^(-1 / root), or the previous root `old` if the result is not finite."""
     for dtype in (torch.float32, torch.float64):
         with contextlib.suppress(torch.linalg.LinAlgError):
             values, vectors = torch.linalg.eigh(matrix.to(dtype))
@@ -37,6 +51,11 @@ def inverse_root(matrix: Tensor, root: int, old: Tensor) -> Tensor:
 
 
 class Shampoo(pytorch.Rule):
+    """Applies the update rule at the top of this file.
+
+    `shares` lists the block indices of each rank, and `own` holds the state of this rank's blocks.
+    """
+
     def __init__(self, params: Tensors, settings: shampoo.Settings) -> None:
         super().__init__(params)
         self.settings = settings
@@ -57,6 +76,7 @@ class Shampoo(pytorch.Rule):
         torch._foreach_add_(in_order, directions, alpha=-group["lr"])
 
     def _blocks(self, tensors: Tensors) -> Tensors:
+        """Returns the blocks of all the tensors, as views of them."""
         cuts = (shampoo.cut(tensor.shape, self.settings.block_size) for tensor in tensors)
         pairs = zip(tensors, cuts, strict=True)
         return [t.detach().view(shape)[at] for t, (shape, places) in pairs for at in places]
@@ -69,6 +89,7 @@ class Shampoo(pytorch.Rule):
         }
 
     def _direction(self, state: dict[str, Any], p: Tensor, g: Tensor, t: int) -> Tensor:
+        """Updates one block's state, and returns its update without the learning rate."""
         s, factors, roots = self.settings, state["factors"], state["roots"]
         for axis, factor in enumerate(factors):
             unfolded = g.movedim(axis, 0).reshape(len(factor), -1)
@@ -90,6 +111,7 @@ class Shampoo(pytorch.Rule):
         return direction
 
     def _gathered(self, directions: Tensors, blocks: Tensors) -> Tensors:
+        """Exchanges the updates between the ranks, and returns them all, rank by rank."""
         sizes = [[blocks[number].numel() for number in share] for share in self.shares]
         rows = blocks[0].new_zeros(len(sizes), max(map(sum, sizes)))
         parts = [row[: sum(counts)].split(counts) for row, counts in zip(rows, sizes, strict=True)]
