@@ -159,8 +159,8 @@ class Workload(abc.ABC):
     """Gives a submission one problem: a model, a data set, a loss and a target.
 
     A workload is hashed by identity, so it can be a static argument of `jax.jit`. To write your
-    own, see docs/writing-a-workload.md. A subclass gives the settings below as attributes or as properties,
-    and submissions may only read them.
+    own, see docs/writing-a-workload.md. A subclass gives the settings below as attributes or as
+    properties, and submissions may only read them.
 
     Attributes:
         target_metric_name: The metric that has the target, such as "accuracy".

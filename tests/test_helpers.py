@@ -1,4 +1,4 @@
-"""The helpers that submissions import."""
+"""Tests the helpers that submissions import."""
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from algoperf.workloads import workloads
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "expected"),
     [
         ("embed_tokens.weight", "EMBEDDING"),
         ("attn.in_proj.weight", "ATTENTION_QKV"),
@@ -20,14 +20,14 @@ from algoperf.workloads import workloads
         ("attention.ln.scale", "LAYER_NORM_SCALE"),
     ],
 )
-def test_parameter_types_follow_from_names(name, kind):
-    assert param_utils.pytorch_param_types({name: None})[name].name == kind
+def test_parameter_types_follow_from_names(name, expected):
+    assert param_utils.pytorch_param_types({name: None})[name].name == expected
 
 
 def test_jax_embeddings_are_typed_and_an_unknown_norm_parameter_is_refused():
     shape = spec.ShapeTuple((3,))
     types = param_utils.jax_param_types({"Embedding_0": {"kernel": shape, "bias": shape}})
-    assert [kind.name for kind in types["Embedding_0"].values()] == ["EMBEDDING", "BIAS"]
+    assert [role.name for role in types["Embedding_0"].values()] == ["EMBEDDING", "BIAS"]
     with pytest.raises(ValueError, match="'gain'"):
         param_utils.jax_param_types({"LayerNorm_0": {"gain": shape}})
 

@@ -1,4 +1,4 @@
-"""What can be known of PyTorch on CUDA with no GPU: devices, host syncs and memory."""
+"""Checks PyTorch's CUDA path without a GPU: its devices, host syncs and memory."""
 
 import json
 import shutil

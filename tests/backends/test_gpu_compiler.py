@@ -1,4 +1,4 @@
-"""What can be known of JAX on GPUs with none: memory, collectives and the number of kernels."""
+"""Checks JAX's GPU programs without a GPU: their memory, collectives and number of kernels."""
 
 import json
 

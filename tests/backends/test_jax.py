@@ -1,4 +1,4 @@
-"""What is particular to JAX: several hosts that fail, Pathways, and its profiler."""
+"""Tests what is particular to JAX: a failure on one of several hosts, Pathways, and profiling."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""torch_xla on four CPU devices, in its own environment."""
+"""Tests torch_xla on four CPU devices, in an environment of its own."""
 
 import json
 

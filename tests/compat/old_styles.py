@@ -1,4 +1,4 @@
-"""Submissions in the styles of the benchmark's earlier versions, as text to be varied."""
+"""Holds submissions in the styles of the benchmark's earlier versions, as text that tests vary."""
 
 SIGNATURES = """
 def get_batch_size(workload_name):

@@ -1,7 +1,7 @@
-"""Each algorithm's update rule in NumPy and float64, written from its description alone.
+"""Implements each algorithm's update rule in NumPy and float64, from its description alone.
 
-A rule is a generator. It is given the parameters, which it changes in place, a function for the
-gradient of the present batch, and the hyperparameters; and it yields after each step.
+A rule is a generator that yields after each step. It is given the parameters, which it changes in
+place, a function for the gradient of the current batch, and the hyperparameters.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The built-in algorithms on real workloads, and the train step that they share."""
+"""Tests the built-in algorithms on real workloads, and the train step that they share."""
 
 import json
 import shlex

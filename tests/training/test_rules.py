@@ -1,4 +1,4 @@
-"""Every algorithm, in both frameworks, against its rule in NumPy."""
+"""Compares every algorithm, in both frameworks, with its update rule in NumPy."""
 
 import contextlib
 import json
@@ -70,7 +70,7 @@ def as_float32(arrays, framework):
 
 
 def trained(name, framework, values, ruleset="external", hint=rules.HINT):
-    """The parameters after some steps on sum(CURVATURE * (p - batch)^2) / 2."""
+    """Returns the parameters after some steps on the loss sum(CURVATURE * (p - batch)^2) / 2."""
     curvature = as_float32(CURVATURE, framework)
 
     def model_fn(params, batch, state, mode, rng, update_batch_norm, dropout_rate=0):

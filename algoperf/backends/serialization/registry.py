@@ -24,7 +24,7 @@ _MAX_CAPTURE_DEPTH = 24
 
 
 class StateMismatchError(Exception):
-    """The saved state needs something that this run's fresh state does not have."""
+    """Reports that the saved state needs something that this run's fresh state does not have."""
 
 
 def is_from(value: Any, packages: tuple[str, ...]) -> bool:
