@@ -374,6 +374,3 @@ def wait_until(condition, timeout_sec=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
-
-
-from tests.real_data import ROOT as REAL_DATA, real_sample  # TEMP

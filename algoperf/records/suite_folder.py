@@ -25,7 +25,7 @@ from algoperf.errors import UsageError
 from algoperf.records import bucket_store
 from algoperf.storage import client
 from algoperf.storage.files import replacing, write_json
-from algoperf.storage.objects import Objects
+from algoperf.storage.paths import BucketPath
 
 FOLDER = "_suite"
 
@@ -103,14 +103,14 @@ class SuiteFolder:
 
     def _read(self, name: str) -> bytes | None:
         if self._is_in_bucket:
-            return Objects(f"{self.experiment_dir}/{FOLDER}").read(name)
+            return BucketPath.from_url(f"{self.experiment_dir}/{FOLDER}").read(name)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return (self._path / name).read_bytes()
         return None
 
     def _write(self, name: str, text: str) -> None:
         if self._is_in_bucket:
-            Objects(f"{self.experiment_dir}/{FOLDER}").write(name, text.encode())
+            BucketPath.from_url(f"{self.experiment_dir}/{FOLDER}").write(name, text.encode())
         else:
             self._path.mkdir(parents=True, exist_ok=True)
             _write_text(self._path / name, text)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import BAD_USAGE, STOPPED, UsageError
-from algoperf.storage.objects import BucketError
+from algoperf.storage.bucket import BucketError
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from algoperf import backends, spec
-from algoperf.backends.base import DeviceTransfer
 from algoperf.backends.input_queue import InputQueue
+from algoperf.backends.transfer.base import DeviceTransfer
 from algoperf.data.options import DataOptions, InputOptions
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.data.pipeline.stream import Stream, batches_per_block, read_ahead

@@ -23,9 +23,6 @@ class Request(abc.ABC, Generic[T]):
         """Waits for the data, for a caller that has no pool."""
         return self.wait(WorkerPool(0))
 
-    def __call__(self, pool: WorkerPool) -> T:
-        return self.wait(pool)
-
 
 @dataclass
 class Ready(Request[T]):

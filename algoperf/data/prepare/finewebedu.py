@@ -9,7 +9,6 @@ from algoperf.data.datasets import finewebedu
 from algoperf.data.formats import ragged
 from algoperf.data.formats.tables import FilePart
 from algoperf.data.pipeline import rng
-from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.prepare.common import Advance
 from algoperf.data.prepare.tables import NewPart, Unit
 from algoperf.errors import UsageError
@@ -24,7 +23,7 @@ def into_blocks(documents: Sequence[FilePart]) -> list[Unit]:
     """Returns the one unit of the second stage, which turns the tokenised documents into blocks."""
 
     def convert(advance: Advance) -> Iterator[NewPart]:
-        return _parts([part.request()(WorkerPool(0)) for part in documents], advance)
+        return _parts([part.request().result() for part in documents], advance)
 
     files = [Path(str(part.path)) for part in documents]
     return [Unit(name="blocks", files=files, growth=1, convert=convert)]

@@ -5,7 +5,6 @@ from pathlib import Path
 from algoperf.data.datasets import imagenet
 from algoperf.data.images.stores import FileStore, ImageStore
 from algoperf.data.options import DataOptions
-from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.prepare import imagenet_shards
 from algoperf.data.prepare.common import Meter, require_room, size_of
 
@@ -44,5 +43,5 @@ def _images(store: ImageStore) -> imagenet_shards.Images:
     assert isinstance(store, FileStore)
     size = store.size_in_bytes()
     return imagenet_shards.Images(
-        names=store.names.tolist(), fetch=lambda rows: store.request(rows)(WorkerPool(0)), size=size
+        names=store.names.tolist(), fetch=lambda rows: store.request(rows).result(), size=size
     )

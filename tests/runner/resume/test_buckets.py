@@ -8,7 +8,7 @@ import pytest
 
 from algoperf import scoring
 from algoperf.records import lease
-from algoperf.storage.objects import Objects
+from algoperf.storage.paths import BucketPath
 from tests.runner.resume.common import outcome
 from tests.runner.resume.test_signals import SIGNALLED
 from tests.storage import servers
@@ -114,7 +114,9 @@ def test_a_live_launch_keeps_others_out_and_a_suspended_one_stops_writing(
         assert "Another launch has taken over" in run.result_of(first, expect=2).err
     assert bucket.result().json() == summary
 
-    rival = lease.Lease(Objects(f"{bucket.url}/study/digits_pytorch"), range(1, 3), lambda: None)
+    rival = lease.Lease(
+        BucketPath.from_url(f"{bucket.url}/study/digits_pytorch"), range(1, 3), lambda: None
+    )
     assert rival.take()
     assert "Another launch is running" in run(expect=2, overwrite=True, **flags).err
     assert rival.is_held()
@@ -125,7 +127,7 @@ def test_a_live_launch_keeps_others_out_and_a_suspended_one_stops_writing(
 def test_a_beat_that_arrives_late_does_not_bring_back_a_lost_lease(bucket):
     held_up, go_on, arrived, uploaded = (threading.Event() for _ in range(4))
 
-    class Delayed(Objects):
+    class Delayed(BucketPath):
         def write(self, name, content):
             if threading.current_thread() is threading.main_thread():
                 super().write(name, content)
@@ -135,10 +137,10 @@ def test_a_beat_that_arrives_late_does_not_bring_back_a_lost_lease(bucket):
             super().write(name, content)
             arrived.set()
 
-    first = lease.Lease(Delayed(bucket.url), range(1, 2), uploaded.set)
+    first = lease.Lease(Delayed.from_url(bucket.url), range(1, 2), uploaded.set)
     assert first.take()
     assert held_up.wait(60)
-    second = lease.Lease(Objects(bucket.url), range(1, 2), lambda: None)
+    second = lease.Lease(BucketPath.from_url(bucket.url), range(1, 2), lambda: None)
     assert second.take()
     second.give_up()
     go_on.set()
