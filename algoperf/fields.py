@@ -32,13 +32,13 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
-def same_flag(settings: type, name: str, default: Any = None) -> Any:
+def copy_flag(settings: type, name: str, default: Any = None) -> Any:
     """Declares a copy of a flag of another command's `settings`, optionally with a new default."""
     (field,) = (field for field in dataclasses.fields(settings) if field.name == name)
     return dataclasses.field(default=default or field.default, metadata=field.metadata)
 
 
-def passed_on(settings: type, refused: Mapping[str, str] | None = None) -> Any:
+def forwarded_flags(settings: type, refused: Mapping[str, str] | None = None) -> Any:
     """Declares a field that collects flags of `settings`, to be passed on to that other command.
 
     It maps names to values, and holds only the flags that the user gave, with no defaults.

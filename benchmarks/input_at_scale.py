@@ -56,7 +56,7 @@ def check_memory(folder: Path, options: InputOptions) -> bool:
     source = sample.open_imagenet("imagenet_vit", folder, options).sources["train"]
     peaks = [0.0] * EPOCHS
     stream = Stream(
-        source=source, order=TrainSampler(EPOCH, BATCH, 0), stop=EPOCHS * EPOCH // BATCH
+        source=source, sampler=TrainSampler(EPOCH, BATCH, 0), stop=EPOCHS * EPOCH // BATCH
     )
     with contextlib.closing(WorkerPool(2)) as loaders:
         for number, _ in enumerate(stream.blocks(loaders)):
@@ -83,7 +83,7 @@ def check_start_up(root: Path) -> bool:
     def seconds_to_first_batch(options: InputOptions) -> float:
         start = time.perf_counter()
         source = sample.open_imagenet("imagenet_resnet", root, options).sources["train"]
-        next(Stream(source=source, order=TrainSampler(FULL_SIZE, 16, 0)).blocks())
+        next(Stream(source=source, sampler=TrainSampler(FULL_SIZE, 16, 0)).blocks())
         return time.perf_counter() - start
 
     listing_sec, indexed_sec = [], []

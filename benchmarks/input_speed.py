@@ -56,7 +56,7 @@ def algoperf_pass(
             len(source), batch, next(seeds), dataset.task.train_mixup_alpha, source.shard_ends
         )
         return sum(
-            1 for _ in Stream(source=source, order=order, stop=images // batch).blocks(loaders)
+            1 for _ in Stream(source=source, sampler=order, stop=images // batch).blocks(loaders)
         )
 
     return one_pass

@@ -36,13 +36,13 @@ def main() -> bool:
             after_batch()
 
     def load_only() -> None:
-        stream = Stream(source=source, order=TrainSampler(len(source), BATCH, 0), stop=BATCHES)
+        stream = Stream(source=source, sampler=TrainSampler(len(source), BATCH, 0), stop=BATCHES)
         drain(stream.blocks(loaders, options.prefetch_batches), lambda: None)
 
     def load_and_send() -> None:
         """Sends, shards and normalises each batch, as a step would, but runs no model."""
-        stream = Stream(source=source, order=TrainSampler(len(source), BATCH, 0), stop=BATCHES)
-        with contextlib.closing(workload._queue(stream, workload._train_placer)) as queue:
+        stream = Stream(source=source, sampler=TrainSampler(len(source), BATCH, 0), stop=BATCHES)
+        with contextlib.closing(workload._queue(stream, workload._train_transfer)) as queue:
             drain(queue, backend.flush)
         backend.wait()
 

@@ -30,7 +30,6 @@ pytest_plugins = [
     "tests.fixtures.speech",
     "tests.fixtures.tables",
     "tests.fixtures.text",
-    "tests.real_data",
 ]
 pytest.register_assert_rewrite("tests.workloads.promises")
 

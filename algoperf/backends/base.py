@@ -71,7 +71,7 @@ class Backend(abc.ABC):
     compiles: bool
     # This says, in words, what the first trial of a process leaves behind that saves later trials
     # time.
-    kept_between_trials: str | None = None
+    warm_cache_description: str | None = None
     # Under SPMD (single program, multiple data), all processes run one program on global arrays.
     # Otherwise each process trains a replica of its own.
     is_spmd: ClassVar[bool] = False

@@ -22,6 +22,6 @@ def warm_cache_reason(backend: Backend) -> str | None:
     folder = users_cache_folder(backend.compile_cache_variable)
     if backend.compiles and folder and os.path.isdir(folder) and os.listdir(folder):
         return f"{backend.compile_cache_variable} is a warm compile cache"
-    if backend.has_begun_a_trial and backend.kept_between_trials:
-        return f"{backend.kept_between_trials} for an earlier trial of the launch"
+    if backend.has_begun_a_trial and backend.warm_cache_description:
+        return f"{backend.warm_cache_description} for an earlier trial of the launch"
     return None

@@ -93,7 +93,7 @@ def _add_xla_flag(name: str, value: str) -> None:
 
 def _join_processes(group: ControlGroup) -> None:
     """Connects this process to JAX's distributed runtime, which rank 0 coordinates."""
-    launch, (server, port) = group.launch, group.listener()
+    launch, (server, port) = group.launch, group.open_server_socket()
     if server:
         server.close()
     # Several processes on one host take one GPU each, unless the launcher has assigned them.
@@ -170,7 +170,7 @@ class JaxBackend(Backend):
         self.platform = jax.devices()[0].platform
         self.fuses_attention = False
         if self.platform == "gpu":
-            self.kept_between_trials = "XLA keeps the kernels that it chose"
+            self.warm_cache_description = "XLA keeps the kernels that it chose"
             # cuDNN's kernel needs an A100 or later, and its gradient does not repeat.
             is_fast_mode = options.precision == "bfloat16" and not options.deterministic
             capability = getattr(jax.local_devices()[0], "compute_capability", "")

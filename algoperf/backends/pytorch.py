@@ -63,7 +63,7 @@ def join_process_group(device: torch.device, group: ControlGroup | None = None) 
         dist.init_process_group(collectives)
         return
     # We open a new store, because torchrun's still holds the addresses from before a restart.
-    server, port = group.listener()
+    server, port = group.open_server_socket()
     listen_fd = server.detach() if server else None
     store = dist.TCPStore(
         group.launch.host, port, group.size, group.is_rank_zero, master_listen_fd=listen_fd
@@ -140,7 +140,7 @@ class PyTorchBackend(Backend):
         if self._cuda:
             self.platform = "gpu"
             if not options.deterministic:
-                self.kept_between_trials = "cuDNN keeps the kernels that it chose"
+                self.warm_cache_description = "cuDNN keeps the kernels that it chose"
         # The rate of attention dropout that this trial has compiled in as a constant, if any.
         self.constant_attention_rate: float | None = None
         self._compiler_started = False

@@ -43,7 +43,7 @@ class XlaBackend(PyTorchBackend):
 
     compile_cache_variable = "XLA_PERSISTENT_CACHE_PATH"
     is_spmd = True
-    kept_between_trials = "XLA keeps what it compiled"
+    warm_cache_description = "XLA keeps what it compiled"
 
     def __init__(self, options: BackendOptions, group: ControlGroup) -> None:
         super().__init__(options, group)

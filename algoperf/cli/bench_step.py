@@ -11,7 +11,7 @@ from absl import logging
 from algoperf.cli import console
 from algoperf.diagnose import step_speed
 from algoperf.errors import DONE
-from algoperf.fields import flag, same_flag
+from algoperf.fields import copy_flag, flag
 from algoperf.runner.settings import DataSettings
 from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
@@ -21,15 +21,15 @@ from algoperf.storage.files import to_json
 class Settings(DataSettings):
     """Holds the flags of `algoperf bench step`."""
 
-    framework: str = same_flag(RunSettings, "framework", default="pytorch")
-    submission_path: str = same_flag(RunSettings, "submission_path", default="nadamw")
-    tuning_ruleset: str = same_flag(RunSettings, "tuning_ruleset")
-    tuning_search_space: Path | None = same_flag(RunSettings, "tuning_search_space")
-    hparams: str | None = same_flag(RunSettings, "hparams")
-    global_batch_size: int | None = same_flag(RunSettings, "global_batch_size")
-    device: str = same_flag(RunSettings, "device")
-    precision: str = same_flag(RunSettings, "precision")
-    torch_compile: bool | None = same_flag(RunSettings, "torch_compile")
+    framework: str = copy_flag(RunSettings, "framework", default="pytorch")
+    submission_path: str = copy_flag(RunSettings, "submission_path", default="nadamw")
+    tuning_ruleset: str = copy_flag(RunSettings, "tuning_ruleset")
+    tuning_search_space: Path | None = copy_flag(RunSettings, "tuning_search_space")
+    hparams: str | None = copy_flag(RunSettings, "hparams")
+    global_batch_size: int | None = copy_flag(RunSettings, "global_batch_size")
+    device: str = copy_flag(RunSettings, "device")
+    precision: str = copy_flag(RunSettings, "precision")
+    torch_compile: bool | None = copy_flag(RunSettings, "torch_compile")
     steps: int = flag(
         20,
         "Time this many steps on real data, and as many on fake data, each after a warm-up.",

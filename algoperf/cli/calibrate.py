@@ -13,9 +13,9 @@ from typing import Any
 from algoperf.cli import console
 from algoperf.cli.suite_run import print_dry_run, run_jobs
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError
-from algoperf.fields import flag, passed_on, same_flag
+from algoperf.fields import copy_flag, flag, forwarded_flags
 from algoperf.records.suite_folder import CalibrationOutput
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage import client
 from algoperf.storage.files import to_json
 from algoperf.suites import calibration
@@ -47,7 +47,7 @@ class Settings:
     framework: str | None = flag(
         None, "The framework to calibrate in. It is another name for --frameworks."
     )
-    experiment_dir: Path | str = same_flag(Run, "experiment_dir")
+    experiment_dir: Path | str = copy_flag(RunSettings, "experiment_dir")
     output_dir: Path | None = flag(
         None,
         "The folder for calibrated.yaml and each workload's JSON file. If unset, "
@@ -55,8 +55,8 @@ class Settings:
     )
     dry_run: bool = flag(False, "Print the plan and the commands of the tuning, and start nothing.")
     json: bool = flag(False, "Print JSON in place of tables.")
-    options: Mapping[str, Any] = passed_on(SuiteOptions)
-    flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
+    options: Mapping[str, Any] = forwarded_flags(SuiteOptions)
+    flags: Mapping[str, Any] = forwarded_flags(RunSettings, SET_BY_THE_SUITE)
 
     def load(self, **options: Any) -> Suite:
         """Returns the named suite, or a suite for --workload, with `options` applied."""

@@ -10,7 +10,7 @@ from algoperf.cli import console
 from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.check import preflight
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
-from algoperf.fields import as_names, flag, same_flag
+from algoperf.fields import as_names, copy_flag, flag
 from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
 from algoperf.workloads import registry
@@ -25,7 +25,7 @@ class Settings(SubmissionFlags):
         "Try the submission on these workloads: names separated by commas, or all. If unset, it "
         "is tried on mnist and on the benchmark's workloads without their variants.",
     )
-    rules: str = same_flag(RunSettings, "rules")
+    rules: str = copy_flag(RunSettings, "rules")
     json: bool = flag(False, "Print the findings as JSON, in place of text.")
 
 

@@ -8,11 +8,11 @@ from algoperf.data.prepare.imagenet_pack import pack
 from algoperf.errors import DONE, require_writable
 from algoperf.fields import REQUIRED, flag
 from algoperf.runner.inputs import data_options, input_options
-from algoperf.runner.settings import PlaceSettings
+from algoperf.runner.settings import InputSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(PlaceSettings):
+class Settings(InputSettings):
     """Holds the flags of `algoperf data pack`."""
 
     output_dir: Path = flag(

@@ -12,7 +12,7 @@ from algoperf.cli import console
 from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.estimate.forecast import Forecast, Forecaster, trials_in_a_score
 from algoperf.errors import DONE, FAILED, UsageError, require_packages
-from algoperf.fields import as_names, flag, same_flag
+from algoperf.fields import as_names, copy_flag, flag
 from algoperf.rules import hardware
 from algoperf.rules.hardware import Devices
 from algoperf.runner.loading.submission import find_submission
@@ -72,11 +72,11 @@ class Settings(SubmissionFlags):
         f"{rules.DEFAULT_VERSION}.",
         choices=rules.VERSIONS,
     )
-    workload_config: str | None = same_flag(RunSettings, "workload_config")
-    global_batch_size: int | None = same_flag(RunSettings, "global_batch_size")
-    eval_batch_size: int | None = same_flag(RunSettings, "eval_batch_size")
-    micro_batches: int = same_flag(RunSettings, "micro_batches")
-    precision: str = same_flag(RunSettings, "precision")
+    workload_config: str | None = copy_flag(RunSettings, "workload_config")
+    global_batch_size: int | None = copy_flag(RunSettings, "global_batch_size")
+    eval_batch_size: int | None = copy_flag(RunSettings, "eval_batch_size")
+    micro_batches: int = copy_flag(RunSettings, "micro_batches")
+    precision: str = copy_flag(RunSettings, "precision")
     json: bool = flag(False, "Print the estimates as JSON, in place of tables.")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from algoperf import algorithms
 from algoperf.errors import DONE, UsageError, require_writable
-from algoperf.fields import REQUIRED, flag, same_flag
+from algoperf.fields import REQUIRED, copy_flag, flag
 from algoperf.runner.settings import Settings as RunSettings
 
 
@@ -25,7 +25,7 @@ class Settings:
         "Copy this built-in algorithm, with its search space.",
         choices=tuple(algorithms.BUILT_IN),
     )
-    framework: str = same_flag(RunSettings, "framework", default="pytorch")
+    framework: str = copy_flag(RunSettings, "framework", default="pytorch")
 
 
 def main(settings: Settings) -> int:

@@ -2,7 +2,7 @@
 
 from algoperf.cli import flags
 from algoperf.cli.main import COMMANDS, module_of
-from algoperf.runner.settings import PlaceSettings
+from algoperf.runner.settings import InputSettings
 
 _HEAD = """\
 # Flags
@@ -53,13 +53,13 @@ def markdown() -> str:
             lines.append(f"It takes the same flags as `algoperf {first_command[settings]}`.\n")
             continue
         rows = list(flags.describe(settings))
-        if name != "run" and issubclass(settings, PlaceSettings):
+        if name != "run" and issubclass(settings, InputSettings):
             lines.append(
                 "Besides the flags below, it takes those that say where the data is and how to "
                 "read it. They are listed under [`algoperf run`](#algoperf-run), from `--data_dir` "
                 "to `--bucket_timeout_sec`.\n"
             )
-            rows = [row for row in rows if row not in list(flags.describe(PlaceSettings))]
+            rows = [row for row in rows if row not in list(flags.describe(InputSettings))]
         lines += ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
         for syntax, default, meaning in rows:
             cells = (cell.replace("|", "\\|") for cell in (f"`{syntax}`", default, meaning))

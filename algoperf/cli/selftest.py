@@ -13,9 +13,9 @@ import algoperf
 from algoperf.cli import console
 from algoperf.data.images import kernel
 from algoperf.data.pipeline.resources import usable_cores
-from algoperf.diagnose.selftest import schedule, targets
+from algoperf.diagnose.selftest import devices, schedule
+from algoperf.diagnose.selftest.devices import DeviceTarget
 from algoperf.diagnose.selftest.schedule import CheckReport
-from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.distributed.env import read_launch
 from algoperf.errors import DONE, FAILED, UsageError, require_writable
 from algoperf.fields import as_names, flag
@@ -107,7 +107,7 @@ def _closing_line(results: list[CheckReport]) -> str:
 
 def _targets(settings: Settings) -> list[DeviceTarget]:
     """Returns the frameworks that --frameworks names, or else all that are installed."""
-    installed = {target.name: target for target in targets.installed()}
+    installed = {target.name: target for target in devices.installed()}
     if not installed:
         raise UsageError(
             "Neither PyTorch nor JAX is installed. `algoperf doctor` gives the commands to "

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from algoperf import algorithms, backends
-from algoperf.diagnose.check import reading
-from algoperf.fields import REQUIRED, flag, same_flag
-from algoperf.runner.loading.submission import in_folder, or_built_in
+from algoperf.diagnose.check import static_checks
+from algoperf.fields import REQUIRED, copy_flag, flag
+from algoperf.runner.loading.submission import resolve_built_in_path, submission_file
 from algoperf.runner.settings import Settings as RunSettings
 
 
@@ -38,18 +38,18 @@ class SubmissionFlags:
         "Draw hyperparameters from this JSON file. If unset, the command looks for "
         f"{algorithms.SPACE} beside the submission, and then in the folder above.",
     )
-    hparams: str | None = same_flag(RunSettings, "hparams")
-    jax_convention: str = same_flag(RunSettings, "jax_convention")
+    hparams: str | None = copy_flag(RunSettings, "hparams")
+    jax_convention: str = copy_flag(RunSettings, "jax_convention")
 
     def as_run(self, **overrides: Any) -> RunSettings:
         """Returns a run's settings, inferring the framework, ruleset and search space if unset."""
         submission, space = self.submission_path, self.tuning_search_space
         framework, is_built_in = self.framework, submission in algorithms.BUILT_IN
         if not is_built_in:
-            path = in_folder(or_built_in(Path(submission).expanduser()))
-            submission, framework = str(path), framework or reading.framework_of(path)
+            path = submission_file(resolve_built_in_path(Path(submission).expanduser()))
+            submission, framework = str(path), framework or static_checks.framework_of(path)
             if not (space or self.hparams) and self.tuning_ruleset != "self":
-                space = reading.search_space_of(path)
+                space = static_checks.search_space_of(path)
         has_hyperparameters = is_built_in or space or self.hparams
         return RunSettings(
             framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),

@@ -14,9 +14,9 @@ from absl import logging
 from algoperf import rules
 from algoperf.cli import console, score
 from algoperf.errors import DONE, FAILED, STOPPED, UsageError, require_writable
-from algoperf.fields import REQUIRED, flag, passed_on, same_flag
+from algoperf.fields import REQUIRED, copy_flag, flag, forwarded_flags
 from algoperf.records.suite_folder import SuiteFolder, SuiteOutput, linked_trials
-from algoperf.runner.settings import Settings as Run
+from algoperf.runner.settings import Settings as RunSettings
 from algoperf.runner.signals import StopRequest
 from algoperf.scoring.standings import Standings
 from algoperf.storage.files import to_json
@@ -38,7 +38,7 @@ class Settings:
         "SUITE: the suite to run, as a TOML or YAML file, or a built-in name from `algoperf list`.",
         positional="SUITE",
     )
-    experiment_dir: Path | str = same_flag(Run, "experiment_dir")
+    experiment_dir: Path | str = copy_flag(RunSettings, "experiment_dir")
     output_dir: Path | None = flag(
         None,
         "The folder for the jobs' logs, the report and junit.xml. If unset, _suite in "
@@ -51,8 +51,8 @@ class Settings:
         "no check fails.",
     )
     json: bool = flag(False, "Print JSON in place of tables.")
-    options: Mapping[str, Any] = passed_on(SuiteOptions)
-    flags: Mapping[str, Any] = passed_on(Run, SET_BY_THE_SUITE)
+    options: Mapping[str, Any] = forwarded_flags(SuiteOptions)
+    flags: Mapping[str, Any] = forwarded_flags(RunSettings, SET_BY_THE_SUITE)
 
 
 def main(settings: Settings) -> int:
@@ -97,10 +97,10 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         _print_plan(suite_run)
     stop = StopRequest()
-    stop.is_patient = True
+    stop.defers_signals = True
     with stop.listening():
-        verdicts = suite_run.run(lambda: stop.made)
-    if verdicts is None and stop.made and suite_run.executor.jobs_outlive_driver:
+        verdicts = suite_run.run(lambda: stop.is_requested)
+    if verdicts is None and stop.is_requested and suite_run.executor.jobs_outlive_driver:
         folder = shlex.quote(str(suite_run.experiment_dir))
         logging.warning(
             "The jobs keep running on the cluster. `algoperf suite cancel %s` stops them.", folder

@@ -132,7 +132,7 @@ def _with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable
 
 def prepare(scan: SourceScan, is_old: bool, undo: contextlib.ExitStack) -> None:
     """Puts the removed names back, for a submission that is old or that uses one of them."""
-    if is_old or scan.all_of("dotted") & _SIGNS_OF_REMOVED_NAMES:
+    if is_old or scan.union_of("dotted") & _SIGNS_OF_REMOVED_NAMES:
         patching.restore_removed_names(
             _REMOVED_NAMES | _more_removed_names() | patching.NUMPY, undo
         )

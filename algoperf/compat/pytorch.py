@@ -54,8 +54,11 @@ def _stand_in_for_torchrun(
     scan: SourceScan, backend: PyTorchBackend, undo: contextlib.ExitStack
 ) -> None:
     """Gives a single process the variables, process group or DDP that the submission uses."""
-    names, variables = scan.all_of("names"), scan.all_of("variables") & _TORCHRUN_VARIABLES.keys()
-    needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, scan.all_of("dotted")))
+    names, variables = (
+        scan.union_of("names"),
+        scan.union_of("variables") & _TORCHRUN_VARIABLES.keys(),
+    )
+    needs_group = names & _NEED_A_GROUP or any(map(_COLLECTIVE.fullmatch, scan.union_of("dotted")))
     # Once LOCAL_RANK is set, `pytorch_setup()` tells the submission that the model is in DDP.
     backend.uses_ddp = "register_comm_hook" in names or "LOCAL_RANK" in variables
     for name in (_TORCHRUN_VARIABLES.keys() if backend.uses_ddp else variables) - os.environ.keys():

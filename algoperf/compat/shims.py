@@ -24,7 +24,7 @@ def convention_of(scan: SourceScan) -> str:
     It looks at what the step uses, because a file that was converted to jit may still contain a
     pmap.
     """
-    if "pmap" not in scan.all_of("names") or scan.sources[0].uses("algoperf.training"):
+    if "pmap" not in scan.union_of("names") or scan.sources[0].uses("algoperf.training"):
         return "jit"
     if scan.uses(old_names.OLD_PACKAGE):
         return "pmap"
@@ -62,7 +62,7 @@ class LegacyShims:
         if backend.framework == "jax":
             self.convention = convention_of(scan) if convention == "auto" else convention
         self.advice: str | None = None  # This is shown if the first step fails.
-        if self.convention and convention == "auto" and "pmap" in scan.all_of("names"):
+        if self.convention and convention == "auto" and "pmap" in scan.union_of("names"):
             other_convention = "jit" if self.convention == "pmap" else "pmap"
             self.advice = (
                 f"The submission was taken to be written for {self.convention}. If it is not, "

@@ -45,7 +45,7 @@ class SourceScan:
         """Returns whether any of the files imports a module of this name, or anything from one."""
         return any(source.uses(module) for source in self.sources)
 
-    def all_of(self, field_name: str) -> set[str]:
+    def union_of(self, field_name: str) -> set[str]:
         """Returns the union over all files of one set of `SourceFile`, such as "names"."""
         return set().union(*(getattr(source, field_name) for source in self.sources))
 

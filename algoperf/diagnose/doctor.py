@@ -14,7 +14,7 @@ import algoperf
 from algoperf import backends
 from algoperf.data.images import kernel
 from algoperf.data.pipeline.resources import default_worker_count, usable_cores
-from algoperf.diagnose.selftest import targets
+from algoperf.diagnose.selftest.devices import DeviceTarget, launch_kernels
 from algoperf.diagnose.worker import CallError, Worker
 from algoperf.errors import UsageError
 from algoperf.records import accelerators, machine
@@ -113,7 +113,7 @@ def _framework(name: str, accelerator: Accelerators | None) -> Diagnosis:
 
     The framework starts in a child process, where a broken install can crash harmlessly.
     """
-    target = targets.DeviceTarget(name)
+    target = DeviceTarget(name)
     install = (
         accelerator.install_line(target.framework) if accelerator else f"pip install '.[{name}]'"
     )
@@ -123,7 +123,7 @@ def _framework(name: str, accelerator: Accelerators | None) -> Diagnosis:
         )
     try:
         with Worker(target.variables()) as worker:
-            devices = worker.call(targets.launch_kernels, target, timeout_sec=_PROBE_TIMEOUT_SEC)
+            devices = worker.call(launch_kernels, target, timeout_sec=_PROBE_TIMEOUT_SEC)
     except TimeoutError:
         detail = f"{target.versions} did not start within {_PROBE_TIMEOUT_SEC} s"
         return Diagnosis(name, "problem", detail, "Check the device's driver.")

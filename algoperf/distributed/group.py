@@ -59,17 +59,17 @@ class ControlGroup:
             self._finish_round()
         return _values(self._results.popleft())
 
-    def gather(self, topic: str, value: Any = None, patience_sec: float | None = None) -> list[Any]:
+    def gather(self, topic: str, value: Any = None, timeout_sec: float | None = None) -> list[Any]:
         """Runs a whole round, and returns all ranks' values in the order of their ranks.
 
-        Earlier asynchronous rounds can still be collected afterwards. With `patience_sec`, it
+        Earlier asynchronous rounds can still be collected afterwards. With `timeout_sec`, it
         raises TimeoutError if another rank stays silent for that long.
         """
         if self.size == 1:
             return [value]
-        self._finish_rounds(patience_sec)
+        self._finish_rounds(timeout_sec)
         self.all_gather_async(topic, value)
-        self._finish_rounds(patience_sec)
+        self._finish_rounds(timeout_sec)
         return _values(self._results.pop())
 
     def run_on_rank_zero(self, topic: str, work: Callable[[], T]) -> T:
@@ -108,7 +108,7 @@ class ControlGroup:
             link.send_bytes(content_for(rank))
         return content_for(0)
 
-    def listener(self) -> tuple[socket.socket | None, int]:
+    def open_server_socket(self) -> tuple[socket.socket | None, int]:
         """Opens a socket on rank 0 for a framework's own server, and returns it with its port.
 
         The other ranks get None and the same port.
@@ -126,13 +126,13 @@ class ControlGroup:
         if self._failure_monitor is not None:
             self._failure_monitor.close()
 
-    def _finish_rounds(self, patience_sec: float | None = None) -> None:
+    def _finish_rounds(self, timeout_sec: float | None = None) -> None:
         while self._pending:
-            self._finish_round(patience_sec)
+            self._finish_round(timeout_sec)
 
-    def _finish_round(self, patience_sec: float | None = None) -> None:
+    def _finish_round(self, timeout_sec: float | None = None) -> None:
         """Completes the oldest pending round, in which rank 0 relays every rank's message."""
-        if patience_sec is not None and not all(link.poll(patience_sec) for link in self._links):
+        if timeout_sec is not None and not all(link.poll(timeout_sec) for link in self._links):
             raise TimeoutError
         own_message, messages = self._pending.popleft(), [link.recv_bytes() for link in self._links]
         if self.is_rank_zero:

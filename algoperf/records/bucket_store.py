@@ -103,7 +103,7 @@ class BucketStore(LocalStore):
         self._is_locked = True
         try:
             if not self._lease.take():
-                raise self._taken()
+                raise self._already_locked_error()
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
         self.validate()

@@ -25,7 +25,7 @@ _IGNORED_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Place:
+class TrialLocation:
     """Says where a trial belongs, as far as the names of the folders above it tell."""
 
     submission: str
@@ -41,7 +41,9 @@ class Place:
 class Discovery:
     """Lists the trials below a folder, and the folders that were passed over, with the reasons."""
 
-    trials: list[tuple[Place, str]] = field(default_factory=list)  # Each with its real path.
+    trials: list[tuple[TrialLocation, str]] = field(
+        default_factory=list
+    )  # Each with its real path.
     passed_over: list[str] = field(default_factory=list)
 
 
@@ -92,12 +94,12 @@ def find_trials(top: Path) -> Discovery:
     return discovery
 
 
-def _place(folder: _Folder, submission: str, study: str, depth: int) -> Place:
+def _place(folder: _Folder, submission: str, study: str, depth: int) -> TrialLocation:
     """Returns a trial's place. `depth` is the number of parts in the top folder's path."""
     *ancestors, workload_folder, trial = folder.parts
     match = _WORKLOAD.fullmatch(workload_folder)
     assert match
-    return Place(
+    return TrialLocation(
         submission=printable(submission),
         study=printable(study),
         workload=printable(match[1]),

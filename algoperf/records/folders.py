@@ -69,7 +69,7 @@ class WorkloadFolder:
             return [name for name in names if not _HARNESS_FILES.fullmatch(name)]
         return names
 
-    def launch_of(self, number: int) -> dict[str, Any]:
+    def read_first_launch(self, number: int) -> dict[str, Any]:
         """Returns the flags and meta data of a trial's first launch, as far as they can be read."""
         facts: dict[str, Any] = {}
         for name in ("meta_data_0.json", FIRST_FILE):

@@ -49,7 +49,7 @@ class LocalStore:
         while not self._try_lock(self._lock):
             if time.monotonic() > deadline:
                 self.close()
-                raise self._taken()
+                raise self._already_locked_error()
             time.sleep(0.1)
 
     def fetch(self, path: Path) -> None:
@@ -80,7 +80,7 @@ class LocalStore:
             logging.log_first_n(logging.WARNING, message, 1, self.place, error.strerror)
         return True
 
-    def _taken(self) -> UsageError:
+    def _already_locked_error(self) -> UsageError:
         """Returns the error for trials that another launch has locked."""
         return UsageError(
             f"Another launch is running some of the same trials in {self.place}. Let it end, or "

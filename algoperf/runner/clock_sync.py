@@ -54,7 +54,7 @@ class ClockSync:
         """
         try:
             topic = "TrainingCompleteError"
-            self._group.gather(topic, patience_sec=_PATIENCE_SEC + 3 * self._step_sec)
+            self._group.gather(topic, timeout_sec=_PATIENCE_SEC + 3 * self._step_sec)
         except (TimeoutError, OutOfStepError):
             raise OutOfStepError(
                 f"Rank {self._group.rank} raised TrainingCompleteError in step {step}, but not all "

@@ -123,7 +123,7 @@ class Evaluator:
                 return context.workload.eval_model(
                     self._batch_size,
                     *context.backend.unreplicate((state.params, state.model_state)),
-                    self._keys.one("eval", state.global_step),
+                    self._keys.for_purpose("eval", state.global_step),
                     str(settings.data_dir),
                     str(settings.imagenet_v2_data_dir) if settings.imagenet_v2_data_dir else None,
                     state.global_step,

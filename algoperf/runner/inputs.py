@@ -7,7 +7,7 @@ from typing import Any
 
 from algoperf.data.options import GIB, DataOptions, InputOptions
 from algoperf.errors import UsageError, did_you_mean, require_writable
-from algoperf.runner.settings import PlaceSettings
+from algoperf.runner.settings import InputSettings
 from algoperf.user_files import as_number, read_json
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
@@ -39,7 +39,7 @@ def read_preset(name: str) -> dict[str, Any]:
     return preset
 
 
-def input_options(settings: PlaceSettings) -> InputOptions:
+def input_options(settings: InputSettings) -> InputOptions:
     """Returns how to read data: the workers, the prefetching, the decoder and the caches."""
     preset = read_preset(settings.preset) if settings.preset else {}
     tunable = {
@@ -62,7 +62,7 @@ def input_options(settings: PlaceSettings) -> InputOptions:
     return replace(options, disk_cache_bytes=_disk_cache_bytes(settings))
 
 
-def _disk_cache_bytes(settings: PlaceSettings) -> int:
+def _disk_cache_bytes(settings: InputSettings) -> int:
     """Returns the size of the cache of buckets' objects: by default, half of --cache_dir's disk."""
     if settings.disk_cache_gib is not None or settings.cache_dir is None:
         return GIB * (settings.disk_cache_gib or 0)
@@ -70,7 +70,7 @@ def _disk_cache_bytes(settings: PlaceSettings) -> int:
     return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).total // 2
 
 
-def data_options(settings: PlaceSettings, inputs: InputOptions) -> DataOptions:
+def data_options(settings: InputSettings, inputs: InputOptions) -> DataOptions:
     """Returns where the data is, together with how to read it."""
     test_dir = settings.imagenet_v2_data_dir
     return DataOptions(

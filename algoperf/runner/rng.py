@@ -42,7 +42,7 @@ class TrialKeys:
         self._block_number = -1
         self._block: Sequence[spec.RandomState] = ()
 
-    def one(self, purpose: str, step: int = 0) -> spec.RandomState:
+    def for_purpose(self, purpose: str, step: int = 0) -> spec.RandomState:
         """Returns the key for one purpose, such as "model" or "eval", at a step."""
         return self._make(purpose, step, 1)[0]
 

@@ -14,7 +14,7 @@ from algoperf.workloads.task import DEFAULT_DATA_DIR
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlaceSettings:
+class InputSettings:
     """Holds the flags that say where the data is and how to read it.
 
     Only the two folders can change what is in a batch. The other flags affect speed and memory.
@@ -78,7 +78,7 @@ class PlaceSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings(PlaceSettings):
+class DataSettings(InputSettings):
     """Adds the flags that choose a workload, for commands that read its data."""
 
     workload: str = flag(

@@ -15,18 +15,19 @@ _ECHO_SEC = 1
 class StopRequest:
     """Records that a signal has asked the process to stop.
 
-    While `is_patient` is true, the first signal only sets `made`, and the trial stops between two
+    While `defers_signals` is true, the first signal only sets `is_requested`.
+    The trial then stops between two
     steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`.
     """
 
     def __init__(self) -> None:
-        self.made = False
-        self.is_patient = False  # Until there is something to save, a signal stops at once.
+        self.is_requested = False
+        self.defers_signals = False  # Until there is something to save, a signal stops at once.
         self._made_at = 0.0
 
     def age_sec(self) -> float:
         """Returns the seconds since the first signal, or 0 if there has been none."""
-        return time.monotonic() - self._made_at if self.made else 0.0
+        return time.monotonic() - self._made_at if self.is_requested else 0.0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -42,9 +43,9 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if not self.made:
-            self.made, self._made_at = True, time.monotonic()
-            if not self.is_patient:
+        if not self.is_requested:
+            self.is_requested, self._made_at = True, time.monotonic()
+            if not self.defers_signals:
                 raise KeyboardInterrupt
         elif number == signal.SIGINT and self.age_sec() > _ECHO_SEC:
             raise KeyboardInterrupt

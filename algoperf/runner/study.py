@@ -78,7 +78,7 @@ class Study:
     def run(self, display: Display) -> StudyResult:
         """Starts the framework, and runs each trial that has not finished, until a signal comes."""
         summaries: list[Summary] = []
-        self._stop.is_patient = True
+        self._stop.defers_signals = True
         with (
             self._stop.listening(),
             contextlib.closing(self._experiment_dir),
@@ -91,7 +91,9 @@ class Study:
             self._log_start(context, len(points) - len(finished))
             for point in points:
                 was_interrupted = any(summary.status is Status.INTERRUPTED for summary in summaries)
-                if any(self._group.gather("the next trial", self._stop.made or was_interrupted)):
+                if any(
+                    self._group.gather("the next trial", self._stop.is_requested or was_interrupted)
+                ):
                     break
                 if summaries:
                     gc.collect()  # The last trial's model must not share the device with the next.
@@ -149,12 +151,12 @@ class Study:
             logging.info(message, facts["layout"], facts["folder"], settings.input_workers, decoder)
         if reasons := context.unofficial_now():
             logging.warning("This run is unofficial: %s.", "; ".join(reasons))
-        if trial_count > 1 and context.backend.kept_between_trials:
+        if trial_count > 1 and context.backend.warm_cache_description:
             logging.warning(
                 "%s, so the trials after this launch's first start sooner, and are unofficial. "
                 "`algoperf suite run` gives each trial a process of its own, and so do "
                 "--hparam_start_index and --hparam_end_index.",
-                context.backend.kept_between_trials,
+                context.backend.warm_cache_description,
             )
         if context.backend.platform == "cpu" and settings.device != "cpu":
             accelerators.warn_if_unused(settings.framework)

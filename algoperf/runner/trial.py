@@ -88,7 +88,7 @@ class Trial:
         context.shims.begin_trial(context.workload, self._hyperparameters)
         workload._eval_iters = {}
 
-        rng, data_dir = self._keys.one("data"), str(context.settings.data_dir)
+        rng, data_dir = self._keys.for_purpose("data"), str(context.settings.data_dir)
         position = self._checkpoints.start_position()
         self._queue = open_queue(workload, rng, data_dir, context.batch_size, position)
         if close := getattr(self._queue, "close", None):
@@ -96,11 +96,11 @@ class Trial:
         self._keys.for_step(state.global_step)  # Whatever this compiles is the harness's cost.
 
         self.clock.switch_to(clock.INIT_MODEL)
-        model = workload.init_model_fn(self._keys.one("model"))
+        model = workload.init_model_fn(self._keys.for_purpose("model"))
         state.params, state.model_state = context.backend.prepare_model(model)
 
         self.clock.switch_to(clock.INIT_OPTIMIZER)
-        rng = self._keys.one("optimizer")
+        rng = self._keys.for_purpose("optimizer")
         optimizer_state = context.submission.init_optimizer_state(
             workload, state.params, state.model_state, self._hyperparameters, rng
         )
@@ -184,14 +184,14 @@ class Trial:
         state.global_step += 1
         at_limit = state.global_step == context.settings.max_global_steps
         state.training_complete = state.submission_stopped or at_limit
-        self._clock_sync.after_step(self.clock.submission_sec(), self._stop.made)
+        self._clock_sync.after_step(self.clock.submission_sec(), self._stop.is_requested)
         state.submission_sec = self._clock_sync.seconds
         state.last_step_unix_time = self._clock_sync.unix_time
 
     def _synchronize_clocks(self) -> None:
         """Waits for all ranks, and sets the state's submission time to the one they agree on."""
         self.clock.bill_warm_up(self.state.global_step)
-        self._clock_sync.synchronize(self.clock.submission_sec(), self._stop.made)
+        self._clock_sync.synchronize(self.clock.submission_sec(), self._stop.is_requested)
         self.state.submission_sec = self._clock_sync.seconds
 
     def _eval_is_due(self) -> bool:
@@ -214,7 +214,7 @@ class Trial:
         """Calls any `prepare_for_eval` on the submission's clock, and then stops that clock."""
         state, prepare = self.state, self.context.submission.prepare_for_eval
         if prepare and state.prepared_at_step != state.global_step:
-            rng = self._keys.one("prepare_for_eval", state.global_step)
+            rng = self._keys.for_purpose("prepare_for_eval", state.global_step)
             self.context.backend.wait()  # Or the queued steps would be billed to this function.
             self.clock.switch_to(clock.PREPARE)
             self.context.backend.begin_step(-state.global_step)
@@ -229,6 +229,6 @@ class Trial:
         A restore runs one backward pass on it, so that DDP arranges its buckets as it had them.
         """
         state, workload, batch = self.state, self.context.workload, self._queue.peek()
-        rng, mode = self._keys.one("rehearsal"), spec.ForwardPassMode.TRAIN
+        rng, mode = self._keys.for_purpose("rehearsal"), spec.ForwardPassMode.TRAIN
         logits, _ = workload.model_fn(state.params, batch, state.model_state, mode, rng, True)
         return workload.loss_fn(batch["targets"], logits, batch.get("weights"))["summed"]

@@ -12,7 +12,7 @@ from absl import logging
 from algoperf import algorithms, halton, hyperparameters
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
-from algoperf.runner.loading.submission import or_built_in
+from algoperf.runner.loading.submission import resolve_built_in_path
 from algoperf.runner.settings import Settings
 from algoperf.user_files import as_number, read_json, read_json_or_file
 
@@ -108,7 +108,7 @@ def _read_space(settings: Settings) -> tuple[Any, str]:
             "External tuning needs --tuning_search_space=FILE, or one point in --hparams. "
             "For a submission with no hyperparameters, pass --tuning_ruleset=self."
         )
-    return read_json(or_built_in(path), "--tuning_search_space"), str(path)
+    return read_json(resolve_built_in_path(path), "--tuning_search_space"), str(path)
 
 
 def _check_list(points: list[Any], origin: str) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 from algoperf.errors import UsageError, did_you_mean, require_format
 from algoperf.fields import as_names
 from algoperf.records import discovery, evals
-from algoperf.records.discovery import Place
+from algoperf.records.discovery import TrialLocation
 from algoperf.records.evals import Curve
 from algoperf.records.facts import TrialFacts, read_facts
 from algoperf.scoring.notes import Notes
@@ -28,7 +28,7 @@ _SERIES = ("seconds", "steps", "validation", "test")
 class TrialLog:
     """One trial as scoring sees it: where it belongs, how it was run, and its evals."""
 
-    place: Place
+    place: TrialLocation
     facts: TrialFacts
     path: str | None = None  # The trial's folder, or None if it came from a saved file.
     curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
@@ -213,5 +213,5 @@ def _saved_trial(fields: dict[str, Any]) -> TrialLog:
         series = np.array([curve[name] for name in _SERIES], float)
         curve = Curve(**curve | dict(zip(_SERIES, series, strict=True)))
     return TrialLog(
-        place=Place(**fields["place"]), facts=TrialFacts(**fields["facts"]), curve=curve
+        place=TrialLocation(**fields["place"]), facts=TrialFacts(**fields["facts"]), curve=curve
     )

@@ -17,7 +17,7 @@ import yaml
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.runner.loading.workload import WORKLOAD_FILE
-from algoperf.suites.options import DEVICES, SuiteOptions
+from algoperf.suites.options import DEVICE_OPTIONS, SuiteOptions
 from algoperf.suites.overrides import Overrides
 from algoperf.suites.plan import NO_BUDGET_SEC, Job, plan_jobs
 from algoperf.suites.results import JobResult
@@ -201,7 +201,9 @@ def calibrated_yaml(suite: Suite, calibrations: Sequence[Calibration]) -> str:
         if "max_global_steps" in (suite.overrides | entry.overrides).flags:
             flags["max_global_steps"] = calibration.settings["step_hint"]
         workloads.append(_as_table(replace(entry, overrides=overrides | Overrides(flags=flags))))
-    machine = {name: getattr(suite.options, name) for name in (*DEVICES, "cores", "memory_gib")}
+    machine = {
+        name: getattr(suite.options, name) for name in (*DEVICE_OPTIONS, "cores", "memory_gib")
+    }
     machine_options = {k: v for k, v in machine.items() if v != getattr(SuiteOptions(), k)}
     other_options = {k: v for k, v in suite.file_options.items() if k not in (*machine, "hardware")}
     table = {

@@ -134,7 +134,7 @@ def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
             f"{hits} trial(s) of this study reached the target, and at least 1 is expected",
         )
     for metric in job.expect:
-        if metric in (*overrides.SWITCHES, *overrides.SHARES):
+        if metric in (*overrides.BOOLEAN_EXPECTATIONS, *overrides.FRACTION_EXPECTATIONS):
             continue
         yield Verdict(
             job.study_folder, metric, *_check_final_value(metric, job.expect[metric], results)

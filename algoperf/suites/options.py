@@ -35,7 +35,7 @@ SET_BY_THE_SUITE = {
 }
 
 # Times compare only between jobs that agree on these options.
-DEVICES = ("nodes", "gpus", "ranks", "tpu_type", "num_slices")
+DEVICE_OPTIONS = ("nodes", "gpus", "ranks", "tpu_type", "num_slices")
 # These options name programs. In a suite file, a path in one is relative to the file.
 PROGRAMS = ("python", "xla_python", "xpk_path")
 

@@ -17,7 +17,7 @@ from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import from_text, types_of
 from algoperf.runner.inputs import PRESETS
-from algoperf.runner.loading.submission import or_built_in
+from algoperf.runner.loading.submission import resolve_built_in_path
 from algoperf.runner.settings import Settings
 from algoperf.suites.options import PROGRAMS, SET_BY_THE_SUITE
 from algoperf.user_files import as_number, read_json_or_file
@@ -25,7 +25,7 @@ from algoperf.workloads.overrides import read_overrides
 
 KEYS = ("flags", "env", "expect")
 # An expectation is a switch (true or false), a share of some whole, or else a bound on a metric.
-SWITCHES, SHARES = ("target", "finite"), ("throughput", "goodput")
+BOOLEAN_EXPECTATIONS, FRACTION_EXPECTATIONS = ("target", "finite"), ("throughput", "goodput")
 
 _JSON_FLAGS = ("workload_config", "hparams")
 _SEARCH_FLAGS = ("hparams", "tuning_search_space")
@@ -78,7 +78,11 @@ def from_table(table: Mapping[str, Any], folder: Path) -> Overrides:
             raise UsageError(f"env has {name!r}, which cannot name an environment variable.")
         if isinstance(value, float):
             raise UsageError(f"env: put the value of {name} in quotes, so that it stays as typed.")
-    require_known(expect, [*SWITCHES, *SHARES, *rules.load().higher_is_better], "expect")
+    require_known(
+        expect,
+        [*BOOLEAN_EXPECTATIONS, *FRACTION_EXPECTATIONS, *rules.load().higher_is_better],
+        "expect",
+    )
     return Overrides(
         flags=_with_json_parsed(parse_fields(Settings, texts, folder), folder),
         env={name: _as_text(name, value) for name, value in env.items()},
@@ -108,7 +112,9 @@ def parse_fields(settings: type, table: Mapping[str, Any], folder: Path) -> dict
 def resolve_path(folder: Path, path: Path | str) -> Path:
     """Returns `path` relative to `folder`, unless it can only mean a built-in algorithm's file."""
     resolved_path = folder / os.path.expanduser(path)
-    is_built_in = Path(path).parts[:1] == ("algorithms",) and or_built_in(Path(path)).exists()
+    is_built_in = (
+        Path(path).parts[:1] == ("algorithms",) and resolve_built_in_path(Path(path)).exists()
+    )
     return Path(path) if is_built_in and not resolved_path.exists() else resolved_path
 
 
@@ -153,7 +159,7 @@ def _with_json_parsed(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def _bound(name: str, value: Any) -> float:
     """Checks and returns the value of one expectation."""
-    if name in SWITCHES:
+    if name in BOOLEAN_EXPECTATIONS:
         if not isinstance(value, bool):
             raise UsageError(f"expect: {name} must be true or false, not {value!r:.60}.")
         return value

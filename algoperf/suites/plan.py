@@ -10,7 +10,7 @@ from typing import Any
 from algoperf import algorithms, rules
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
-from algoperf.runner.loading.submission import find_submission, frameworks_of, or_built_in
+from algoperf.runner.loading.submission import find_submission, frameworks_of, resolve_built_in_path
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import read_search
 from algoperf.suites.options import FRAMEWORKS
@@ -175,7 +175,7 @@ def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[st
         for name in suite.frameworks
         if all(name in entry.frameworks for entry in (submission, workload) if entry.frameworks)
     ]
-    path = or_built_in(Path(submission.path))
+    path = resolve_built_in_path(Path(submission.path))
     if submission.path in algorithms.BUILT_IN or not path.is_file():
         return names
     # A file runs only in the frameworks that it imports. If that leaves none, all are kept, so that

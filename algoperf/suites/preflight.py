@@ -18,7 +18,7 @@ from algoperf.runner.resume.fingerprint import SPEED_FLAGS, Fingerprint
 from algoperf.runner.tuning import Point
 from algoperf.storage.files import to_json
 from algoperf.suites import overrides
-from algoperf.suites.options import DEVICES
+from algoperf.suites.options import DEVICE_OPTIONS
 from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult
 from algoperf.suites.state import JobRecord
@@ -59,14 +59,21 @@ def _open_workload(job: Job, data_is_here: bool) -> dict[str, str]:
 
 def _check_expectations(job: Job) -> None:
     """Refuses an expectation that the job's evals could never be checked against."""
-    if job.flags.get("skip_evals") and job.expect.keys() - {"finite", *overrides.SHARES}:
+    if job.flags.get("skip_evals") and job.expect.keys() - {
+        "finite",
+        *overrides.FRACTION_EXPECTATIONS,
+    }:
         raise UsageError("with skip_evals, neither a metric nor the target can be expected.")
     if not (task := registry.TASKS.get(job.flags["workload"])):
         return
     metric = task.target_metric_name
     if "target_metric_name" in job.flags.get("workload_config", ""):
         return
-    if other_metrics := job.expect.keys() - {metric, *overrides.SWITCHES, *overrides.SHARES}:
+    if other_metrics := job.expect.keys() - {
+        metric,
+        *overrides.BOOLEAN_EXPECTATIONS,
+        *overrides.FRACTION_EXPECTATIONS,
+    }:
         name = min(other_metrics)
         raise UsageError(
             f"it is judged by {metric}, so {name} cannot be expected of it. Put that expectation "
@@ -110,7 +117,7 @@ def require_same_setup(job: Job, stored_setup: Mapping[str, Any], setup: Mapping
         for name, value in setup.items()
         if stored_setup.get(name) != value
     }
-    if device_changes := [change for name, change in changes.items() if name in DEVICES]:
+    if device_changes := [change for name, change in changes.items() if name in DEVICE_OPTIONS]:
         raise _refusal(job, device_changes)
     for change in changes.values():
         logging.warning("For some finished jobs %s, so their times may not compare.", change)

@@ -54,5 +54,7 @@ def _read(folder: Path) -> JobResult:
     summary, curve = read_summary(folder), None
     if summary and summary.status.is_result and (folder / evals.FILE_NAME).exists():
         curve = evals.read_curve(str(folder), summary.target_metric_name)
-    launch = WorkloadFolder(folder.parent).launch_of(int(folder.name.removeprefix("trial_")))
+    launch = WorkloadFolder(folder.parent).read_first_launch(
+        int(folder.name.removeprefix("trial_"))
+    )
     return JobResult(summary=summary, launch=launch, curve=curve)

@@ -12,7 +12,7 @@ from algoperf.suites import expectations, preflight
 from algoperf.suites.driver import Driver
 from algoperf.suites.executors import make_executor
 from algoperf.suites.executors.base import JobState
-from algoperf.suites.options import DEVICES
+from algoperf.suites.options import DEVICE_OPTIONS
 from algoperf.suites.plan import Job, plan_jobs
 from algoperf.suites.results import JobResult, read_results
 from algoperf.suites.state import JobRecord, SuiteState
@@ -137,5 +137,5 @@ class SuiteRun:
 
     def _setup(self, job: Job) -> dict[str, Any]:
         """Returns what affects a job's speed but is not among its flags."""
-        resources = {name: getattr(self.suite.options, name) for name in (*DEVICES, "cores")}
+        resources = {name: getattr(self.suite.options, name) for name in (*DEVICE_OPTIONS, "cores")}
         return resources | {"env": dict(job.env)}

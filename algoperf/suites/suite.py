@@ -11,7 +11,7 @@ from algoperf import algorithms, rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names, types_of
 from algoperf.rules import hardware
-from algoperf.runner.loading.submission import in_folder
+from algoperf.runner.loading.submission import submission_file
 from algoperf.runner.loading.workload import WORKLOAD_FILE, name_of
 from algoperf.runner.settings import Settings
 from algoperf.suites import built_in, overrides
@@ -226,7 +226,7 @@ def _entry(axis: str, item: Any, folder: Path) -> Entry:
         if "path" in table and table.get("name", name) != name:
             raise UsageError(f"the workload {path} is named {name}, after its file. Drop its name.")
     else:
-        file = in_folder(Path(overrides.resolve_path(folder, path)))
+        file = submission_file(Path(overrides.resolve_path(folder, path)))
         if path not in algorithms.BUILT_IN and (not path.isidentifier() or os.path.isfile(file)):
             path = str(file)
         name = str(table["name"]) if table.keys() >= {"name", "path"} else _name_of_file(path)

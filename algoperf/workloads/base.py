@@ -59,7 +59,7 @@ class Workload(spec.Workload):
         self._nominal_task = task or self.task
         self._set_task(self._nominal_task)
         self._eval_transfer = self._backend.device_transfer(self.task.finish)
-        self._train_placer = self._backend.device_transfer(self.task.finish, for_training=True)
+        self._train_transfer = self._backend.device_transfer(self.task.finish, for_training=True)
         self._sources: dict[str, Source] | None = None
         self._may_gain_a_test_dir = False
         self._worker_pool: WorkerPool | None = None
@@ -126,7 +126,7 @@ class Workload(spec.Workload):
         That is the batch size, except in `ogbg`, where it is the number of shards. Raises
         UsageError if the task cannot make batches of this size.
         """
-        return self._train_stream(self._source("train", data_dir), batch_size, 0).order.batch_size
+        return self._train_stream(self._source("train", data_dir), batch_size, 0).sampler.batch_size
 
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
         measured = eval_result[f"validation/{self.target_metric_name}"]
@@ -180,13 +180,13 @@ class Workload(spec.Workload):
         seed = derive_seed(*(np.ravel(data_rng).astype(np.int64) % 2**31).tolist())
         stream = self._train_stream(source, global_batch_size, seed)
         alpha = self.task.train_mixup_alpha
-        is_lazy = self._train_placer.is_lazy
+        is_lazy = self._train_transfer.is_lazy
         block_batches = 1 if is_lazy else batches_per_block(source, global_batch_size)
         # Mixup blends each example with the one before it. For the first example of a process,
         # that one belongs to another process, so each process loads one more row.
         borrows_row = bool(alpha) and self._backend.group.size > 1 and not self._backend.is_spmd
         stream = replace(stream, start=start, block_batches=block_batches, borrows_row=borrows_row)
-        return self._queue(stream, self._train_placer)
+        return self._queue(stream, self._train_transfer)
 
     def _eval_model_on_split(
         self,

@@ -160,12 +160,12 @@ class Task(abc.ABC):
         sampler = TrainSampler(
             len(train), batch_size, seed, self.train_mixup_alpha, train.shard_ends
         )
-        return Stream(source=train, order=sampler)
+        return Stream(source=train, sampler=sampler)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """Returns the stream of eval batches, which stops after one pass over the source."""
         sampler = EvalSampler(len(source), batch_size)
-        return Stream(source=source, order=sampler, stop=sampler.batches_per_pass)
+        return Stream(source=source, sampler=sampler, stop=sampler.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         """Returns the metrics that are not means over examples, such as BLEU.

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from algoperf.diagnose.estimate import tracing
-from algoperf.diagnose.estimate.jax import TRACER, peak_bytes
+from algoperf.diagnose.estimate.jax import JaxTracer, peak_bytes
 
 COLLECTIVES = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
 
@@ -21,12 +21,12 @@ class Step:
 
 
 def compile_step(request, with_eval=False):
-    with tracing.loaded(request, TRACER) as tracer:
+    with tracing.loaded(request, JaxTracer) as tracer:
         step = tracer.traced_step()
         compiled = tracer.compiled(step)
         peak, text = peak_bytes(compiled), compiled.as_text()
         if with_eval:
-            evaluation = tracer.traced_eval(tracer._laid_out(step.result))
+            evaluation = tracer.traced_eval(tracer.with_shardings(step.result))
             peak = max(peak, peak_bytes(tracer.compiled(evaluation)))
         pool = tracer.workload.task.jax_memory_fraction * request.devices.memory_gib * 2**30
     names = re.findall(rf" ({COLLECTIVES})(?:-start)?\(", text)

@@ -16,7 +16,7 @@ from algoperf.backends.pytorch import PyTorchBackend
 from algoperf.backends.serialization import encode
 from algoperf.backends.serialization.pytorch import PyTorchSaver
 from algoperf.diagnose.estimate import tracing
-from algoperf.diagnose.estimate.pytorch import TRACER
+from algoperf.diagnose.estimate.pytorch import PyTorchTracer
 from algoperf.diagnose.estimate.stand_ins import pytorch as stand_ins
 from algoperf.records.checkpoints import Checkpoints
 from algoperf.runner.resume.state_saver import StateSaver
@@ -44,8 +44,8 @@ class CudaBackend(PyTorchBackend):
         return self.replicated(module)
 
     def replicated(self, module):
-        needs_wrapping = self.uses_ddp and not isinstance(module, stand_ins.Replica)
-        return stand_ins.Replica(module) if needs_wrapping else module
+        needs_wrapping = self.uses_ddp and not isinstance(module, stand_ins.FakeDDP)
+        return stand_ins.FakeDDP(module) if needs_wrapping else module
 
 
 class Crossings(TorchDispatchMode):
@@ -73,7 +73,7 @@ class Crossings(TorchDispatchMode):
         )
 
 
-class CudaTracer(TRACER):
+class CudaTracer(PyTorchTracer):
     """Traces a job on fake CUDA tensors, and can watch it for crossings to the host."""
 
     crossings = None
@@ -87,7 +87,7 @@ class CudaTracer(TRACER):
         torch.Tensor.record_stream = lambda *_: None
         torch.Tensor.pin_memory = lambda tensor: tensor
         options = dataclasses.replace(options, torch_compile=False)
-        return CudaBackend(options, stand_ins.FirstRank(devices.count))
+        return CudaBackend(options, stand_ins.FakeControlGroup(devices.count))
 
     def note_guess(self, what=None):
         """Sees `tolist` and selections by a mask, which wait for the device too."""
@@ -145,7 +145,7 @@ def checkpoint(request):
         # A fake tensor's storage says that it is on the meta device.
         mock.patch.object(torch.UntypedStorage, "device", GPU, create=True),
         mock.patch(
-            "algoperf.backends.serialization.pytorch._tensor_members", _without_fake_attributes
+            "algoperf.backends.serialization.pytorch._tensor_state", _without_fake_attributes
         ),
         # The generators have real tensors, on the host.
         mock.patch.multiple(PyTorchSaver, generators=dict, set_generators=mock.DEFAULT),
@@ -162,7 +162,7 @@ def checkpoint(request):
             )
 
         queue, saver = fresh()
-        tracer.take_step(state, queue, tracer.keys.one("step"))
+        tracer.take_step(state, queue, tracer.keys.for_purpose("step"))
         with tracer.watching() as crossings:
             encode.encode(saver._registry, saver._roots()).fingerprint()
         assert saver.save(checkpoints, lambda: {"positions": [1]})
@@ -175,5 +175,5 @@ def checkpoint(request):
         devices = [
             str(t.device) for t in (*restored_tensors, *(p.grad for p in state.params.parameters()))
         ]
-        tracer.take_step(state, queue, tracer.keys.one("step"))
+        tracer.take_step(state, queue, tracer.keys.for_purpose("step"))
         return crossings.largest, devices

@@ -50,7 +50,7 @@ def proxy(store, monkeypatch):
 def batches(place, workers=2, count=12, **inputs):
     dataset = opened("imagenet_vit", place, inputs=inputs)
     source = dataset.sources["train"]
-    stream = Stream(source=source, order=TrainSampler(21, 4, 0, 0.2, source.shard_ends))
+    stream = Stream(source=source, sampler=TrainSampler(21, 4, 0, 0.2, source.shard_ends))
     with contextlib.closing(WorkerPool(workers)) as pool:
         train = list(itertools.islice(stream.blocks(pool), count))
     return [

@@ -145,7 +145,7 @@ def test_jaxs_fused_attention_is_the_plain_one_and_lowers_to_cudnn(name, monkeyp
 def test_graphs_are_whole_wherever_a_hosts_shards_come_to_lie(framework):
     workload, _ = with_a_batch("ogbg", framework, size=16)
     stream = workload._train_stream(workload._source("train", ""), 16, 5)
-    block, device_transfer = next(stream.blocks()), workload._train_placer
+    block, device_transfer = next(stream.blocks()), workload._train_transfer
     nodes = block["inputs/nodes"].shape[1]
     ends = ("inputs/senders", "inputs/receivers")
     misplaced = block | {name: (block[name] + nodes // 4) % nodes for name in ends}

@@ -70,7 +70,7 @@ def test_training_repeats_all_pairs_that_fit_through_a_buffer_of_1024():
 
 def test_blocks_come_through_a_buffer_of_1000():
     source = replace(LM, seq_len=2, num_train_examples=5000).fake_splits().train
-    order = LM.train_stream(source, 100, seed=1).order.rows(0, 50).indices.ravel()
+    order = LM.train_stream(source, 100, seed=1).sampler.rows(0, 50).indices.ravel()
     assert sorted(order) == list(range(5000))
     assert 950 < (order - np.arange(5000)).max() < 1000
 

@@ -86,7 +86,9 @@ def register_objects(registry: ObjectRegistry, roots: Parts) -> list[Any]:
     """
     encoder = _Encoder(registry, is_fresh=True)
     leaves = encoder.run(roots).leaves.items()
-    registry.outline = {path: repr(value) for path, value in leaves if type(value) is not ArrayData}
+    registry.fresh_values = {
+        path: repr(value) for path, value in leaves if type(value) is not ArrayData
+    }
     return [value for _, value in encoder.visited.values()]
 
 
@@ -95,7 +97,7 @@ def encode(registry: ObjectRegistry, roots: Parts) -> Snapshot:
     return _Encoder(registry, is_fresh=False).run(roots)
 
 
-def forget_what_is_gone(registry: ObjectRegistry, roots: Parts) -> None:
+def drop_replaced_objects(registry: ObjectRegistry, roots: Parts) -> None:
     """Drops from the registry the fresh objects that are no longer in the state.
 
     Otherwise the initial arrays, which the steps have replaced, would keep their device memory.

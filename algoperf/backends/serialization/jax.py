@@ -67,7 +67,7 @@ class JaxSaver(ModelSaver):
     packages = ("jax", "flax", "optax")
     stateless_packages = ("jax", "jaxlib", "flax.linen.module")
     trusted_classes = (FrozenDict,)
-    takes_new_names = True
+    allows_new_arrays = True
 
     def __init__(self, layout: ArrayLayout) -> None:
         self._model_layout = layout

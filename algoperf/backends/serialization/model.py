@@ -25,14 +25,14 @@ class ModelSaver(abc.ABC):
         packages: The framework's packages.
         stateless_packages: Packages whose objects, such as a device mesh, hold no training state.
         trusted_classes: Classes of which a checkpoint may ask for blank instances.
-        takes_new_names: Whether a saved model may have arrays that a fresh model does not.
+        allows_new_arrays: Whether a saved model may have arrays that a fresh model does not.
     """
 
     handlers: Sequence[TypeHandler]
     packages: tuple[str, ...]
     stateless_packages: tuple[str, ...]
     trusted_classes: tuple[type, ...] = ()
-    takes_new_names = False
+    allows_new_arrays = False
 
     @abc.abstractmethod
     def tensors(
@@ -56,11 +56,11 @@ class ModelSaver(abc.ABC):
         """Returns the model's objects by name, so that a state can refer to them without a copy."""
         return {}
 
-    def surroundings(self) -> Parts:
+    def extra_state(self) -> Parts:
         """Returns what else a submission can leave on the model, such as gradients."""
         return {}
 
-    def set_surroundings(self, parts: Parts) -> None:
+    def set_extra_state(self, parts: Parts) -> None:
         """Puts that extra state back on the model."""
         assert not parts
 

@@ -47,7 +47,7 @@ def _owns_plain_storage(tensor: Tensor) -> bool:
     )
 
 
-def _tensor_members(tensor: Tensor) -> Parts:
+def _tensor_state(tensor: Tensor) -> Parts:
     """Returns a tensor's state besides its values: its gradient and any Python attributes."""
     values = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
     if not tensor.is_leaf:
@@ -87,7 +87,7 @@ class PyTorchSaver(ModelSaver):
                 init_args=self._tensor_init_args,
                 make=lambda _, init_args: self._make_tensor(init_args),
                 reuse=self._reuse_tensor,
-                state=_tensor_members,
+                state=_tensor_state,
                 fill=_fill_tensor,
             ),
             TypeHandler(
@@ -178,14 +178,14 @@ class PyTorchSaver(ModelSaver):
             **{f"the memory of {name}": t.untyped_storage() for name, t in in_memory.items()},
         }
 
-    def surroundings(self) -> Parts:
+    def extra_state(self) -> Parts:
         """Returns the state on the model that its `state_dict` leaves out.
 
         That is mainly the gradients, which a submission may accumulate over steps. The key "."
         holds the tensors' shardings. If the submission has replaced the model, the key "" holds the
         values of the first model.
         """
-        parts: Parts = {name: _tensor_members(p) for name, p in self._unwrapped.named_parameters()}
+        parts: Parts = {name: _tensor_state(p) for name, p in self._unwrapped.named_parameters()}
         for name, p in self._unwrapped.named_parameters():
             if not _owns_plain_storage(p):
                 parts[name]["data"] = p.data
@@ -199,7 +199,7 @@ class PyTorchSaver(ModelSaver):
             parts[""] = {name: tensor.detach().cpu().clone() for name, tensor in values.items()}
         return parts
 
-    def set_surroundings(self, parts: Parts) -> None:
+    def set_extra_state(self, parts: Parts) -> None:
         for name, p in self._unwrapped.named_parameters():
             if (data := parts[name].pop("data", None)) is not None:
                 p.data = data

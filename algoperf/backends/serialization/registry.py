@@ -56,7 +56,7 @@ class ObjectRegistry:
     ) -> None:
         self.model = model
         self.fresh: dict[str, Any] = {}
-        self.outline: dict[str, Any] = {}
+        self.fresh_values: dict[str, Any] = {}
         self._externals = externals
         self._is_users = is_users
         self._classes: dict[tuple[str, ...], type] = {}

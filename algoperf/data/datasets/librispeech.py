@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from algoperf.data.formats import ragged, tokenizer
-from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
+from algoperf.data.formats.tables import REPAIR_ADVICE, MemoryPart, Part, Table, open_prepared
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
 from algoperf.data.pipeline.batches import ArrayOps
@@ -56,7 +56,7 @@ class _Catalogue:
             totals = [*part.shapes["samples"], *part.shapes["ids"]]
             if part_counts.min() < 1 or part_counts.sum(0).tolist() != totals:
                 mismatch = "The prepared LibriSpeech data does not have the sizes in its index."
-                raise UsageError(part.problem() or f"{mismatch} {MEND}")
+                raise UsageError(part.problem() or f"{mismatch} {REPAIR_ADVICE}")
         self.names, self.counts, self.ids = map(np.concatenate, (names, counts, ids))
         self.first_samples = np.concatenate(
             [ragged.starts(part_counts[:, 0]) for part_counts in counts]

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from algoperf.data.formats import ragged, tokenizer
-from algoperf.data.formats.tables import MEND, MemoryPart, Part, Table, open_prepared
+from algoperf.data.formats.tables import REPAIR_ADVICE, MemoryPart, Part, Table, open_prepared
 from algoperf.data.formats.tokenizer import END, UNKNOWN, Vocabulary
 from algoperf.data.options import DataOptions
 from algoperf.data.pipeline import rng
@@ -48,7 +48,9 @@ class WmtSource(Table):
             arrays[name] for name in ("ids", "lengths", "unknowns")
         )
         if self._lengths.min() < 1 or self._lengths.sum(dtype=np.int64) != len(self._ids):
-            mismatch = f"The prepared WMT data does not have the sizes that its index gives. {MEND}"
+            mismatch = (
+                f"The prepared WMT data lacks the sizes that its index gives. {REPAIR_ADVICE}"
+            )
             raise UsageError(parts[0].problem() or mismatch)
         self._firsts = ragged.starts(self._lengths.ravel()).reshape(-1, 2)
         self._folded = np.arange(1 << 16, dtype=np.int32)

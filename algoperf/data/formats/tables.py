@@ -35,7 +35,7 @@ FOLDER, INDEX_FILE = "prepared", "index.json"
 _MAX_INDEX_BYTES = 64 << 20
 _PART_NAME = re.compile(r"\w[\w.-]*\.bin")
 _MIN_ROWS_AHEAD = 1024
-MEND = "Copy it again, or delete its folder and run `algoperf data prepare`."
+REPAIR_ADVICE = "Copy it again, or delete its folder and run `algoperf data prepare`."
 
 
 class Part(abc.ABC):
@@ -121,7 +121,7 @@ class FilePart(Part):
     def problem(self) -> str | None:
         try:
             if zlib.crc32(self.content(self._start_download(), WorkerPool(0))) != self.checksum:
-                return f"{self.path} has changed since it was prepared. {MEND}"
+                return f"{self.path} has changed since it was prepared. {REPAIR_ADVICE}"
         except UsageError as error:
             return str(error)
         return None
@@ -163,12 +163,14 @@ class FilePart(Part):
                     return os.pread(file.fileno(), len(span), span.start)
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
-            raise UsageError(f"{self.path} cannot be read: {error.strerror}. {MEND}") from None
+            raise UsageError(
+                f"{self.path} cannot be read: {error.strerror}. {REPAIR_ADVICE}"
+            ) from None
 
     def _require_size(self, size: int | None, expected: int) -> None:
         if size != expected:
             problem = "is missing" if size is None else f"has {size:,} bytes, not {expected:,}"
-            raise UsageError(f"{self.path} {problem}. {MEND}")
+            raise UsageError(f"{self.path} {problem}. {REPAIR_ADVICE}")
 
 
 @dataclass
@@ -263,7 +265,7 @@ def _read_index(
                 raise ValueError(f"the split {split} lacks parts or arrays")
         unofficial = tuple(map(str, index.get("unofficial", ())))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged ({error!r:.200}). {MEND}") from None
+        raise UsageError(f"{path} is damaged ({error!r:.200}). {REPAIR_ADVICE}") from None
     return parts_by_split, unofficial
 
 

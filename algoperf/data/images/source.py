@@ -66,7 +66,7 @@ class ImageSource(Source):
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         return _ImageLoad(self, self._store.request(indices), seeds)
 
-    def _load(
+    def decode(
         self, examples: list[EncodedImage], seeds: np.ndarray | None, out: Arrays, pool: WorkerPool
     ) -> None:
         """Decodes and transforms images into `out`. Pillow takes those that the kernel declines."""
@@ -103,7 +103,7 @@ class _ImageLoad(Load):
     seeds: np.ndarray | None
 
     def __call__(self, out: Arrays, pool: WorkerPool) -> None:
-        self.source._load(self.request.wait(pool), self.seeds, out, pool)
+        self.source.decode(self.request.wait(pool), self.seeds, out, pool)
 
 
 def _cut_out(example: EncodedImage) -> tuple[EncodedImage, EncodedImage]:

@@ -79,7 +79,7 @@ class _BlockPlan(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """The batches that the sampler `order` takes from `source`, from number `start` to `stop`.
+    """The batches that `sampler` takes from `source`, from number `start` to `stop`.
 
     They come in blocks of `block_batches`, so each array is [batches, rows, ...]. What a batch
     holds depends only on the source, the sampler and the batch's number. Each process loads one
@@ -87,7 +87,7 @@ class Stream:
     """
 
     source: Source
-    order: Sampler
+    sampler: Sampler
     start: int = 0
     stop: int | None = None
     block_batches: int = 1  # It may be more than 1 only if the sampler never pads.
@@ -108,7 +108,7 @@ class Stream:
         If the pool has workers, blocks that are slow to load are made `prefetch` blocks ahead.
         """
         pool = pool or WorkerPool(0)
-        is_large = _bytes_per_example(self.source) * self.order.batch_size > _BYTES_WORTH_A_THREAD
+        is_large = _bytes_per_example(self.source) * self.sampler.batch_size > _BYTES_WORTH_A_THREAD
         if pool.size and (_runs_ahead(self.source) or is_large):
             yield from _Prefetcher(self, pool, send).blocks(prefetch)
             return
@@ -120,7 +120,7 @@ class Stream:
 
     def collate(self, block: Arrays) -> Arrays:
         """Lets the source finish a loaded block, and tells it where this process's rows start."""
-        share_start = self.process_index * self.order.batch_size // self.process_count
+        share_start = self.process_index * self.sampler.batch_size // self.process_count
         return self.source.collate(block, share_start if self.is_spmd else 0)
 
     def block_starts(self) -> Iterator[int]:
@@ -135,12 +135,12 @@ class Stream:
         A plan starts its downloads and keeps them alive, so planning ahead is what reads ahead.
         """
         plans = (self._plan(first, chunk_size) for first in self.block_starts())
-        return read_ahead(plans, math.ceil(self.source.examples_ahead / self.order.batch_size))
+        return read_ahead(plans, math.ceil(self.source.examples_ahead / self.sampler.batch_size))
 
     def _plan(self, first: int, chunk_size: int | None) -> _BlockPlan:
         """Plans this process's share of the block that starts with batch number `first`."""
-        rows = self.order.rows(first, self.block_batches)
-        share = self.order.batch_size // self.process_count
+        rows = self.sampler.rows(first, self.block_batches)
+        share = self.sampler.batch_size // self.process_count
         start = self.process_index * share
         own_rows = np.s_[:, np.arange(start - self.borrows_row, start + share)]
         indices = rows.indices[own_rows]
@@ -164,7 +164,7 @@ class _Prefetcher:
 
     def __init__(self, stream: Stream, pool: WorkerPool, send: Callable[[Arrays], Any]) -> None:
         self._stream, self._pool, self._send = stream, pool, send
-        chunk_size = math.ceil(stream.order.batch_size / stream.process_count / pool.size)
+        chunk_size = math.ceil(stream.sampler.batch_size / stream.process_count / pool.size)
         if stream.source.needs_decoding:
             chunk_size = min(chunk_size, _EXAMPLES_PER_CHUNK)
         self._plans = stream.plans(chunk_size)

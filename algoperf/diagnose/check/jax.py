@@ -10,7 +10,7 @@ import numpy as np
 from algoperf import spec
 from algoperf.backends import active
 from algoperf.compat.jax import PmapLayout
-from algoperf.diagnose.check.instruments import Readings
+from algoperf.diagnose.check.observations import StepObservations
 from algoperf.runner.state import TrialState
 
 # These methods of an array make the host wait until the device has computed its value.
@@ -28,7 +28,7 @@ def prepare_process() -> None:
     jax.monitoring.register_event_duration_secs_listener(on_event)
 
 
-def compiles() -> int:
+def compile_count() -> int:
     """Returns how many programs XLA has compiled since `prepare_process`."""
     return _compiles[0]
 
@@ -36,7 +36,7 @@ def compiles() -> int:
 class Watcher:
     """Records each time that a step reads an array's value on the host."""
 
-    def __init__(self, readings: Readings) -> None:
+    def __init__(self, readings: StepObservations) -> None:
         self._readings = readings
         self._array_type = type(jax.numpy.zeros(()))
 

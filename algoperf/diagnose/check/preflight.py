@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from algoperf.compat.source_scan import scan_sources
-from algoperf.diagnose.check import memory, reading, run_analysis
+from algoperf.diagnose.check import memory, run_analysis, static_checks
 from algoperf.diagnose.check.findings import Finding, merge_duplicates
 from algoperf.diagnose.check.runs import CheckRun, execute
 from algoperf.errors import UsageError
@@ -39,7 +39,7 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
     `CheckRun` describes the five kinds of run.
     """
     scan = scan_sources(find_submission(settings))
-    findings = list(reading.private_members(scan))
+    findings = list(static_checks.private_members(scan))
     try:
         values = read_search(replace(settings, num_tuning_trials=_POINTS)).values
     except UsageError as error:
@@ -71,9 +71,9 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
             ] or workloads
             findings += memory.findings(settings, large_workloads)
         runs = [watch, points, *steps, *resumes.result(), *ranks]
-    findings += run_analysis.analyse(runs, scan.all_of("dotted") | scan.all_of("texts"))
+    findings += run_analysis.analyse(runs, scan.union_of("dotted") | scan.union_of("texts"))
     if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
-        findings += reading.absent_hyperparameters(scan, values[0])
+        findings += static_checks.absent_hyperparameters(scan, values[0])
     return merge_duplicates(findings)
 
 

@@ -6,7 +6,6 @@ hang loses only the runs after it.
 
 import contextlib
 import dataclasses
-import importlib
 import json
 import logging as python_logging
 import sys
@@ -17,8 +16,8 @@ from typing import Any
 
 from absl import flags, logging
 
-from algoperf.diagnose.check import reading
-from algoperf.diagnose.check.instruments import Readings
+from algoperf.diagnose.check import static_checks
+from algoperf.diagnose.check.observations import StepObservations
 from algoperf.distributed.env import read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
@@ -35,9 +34,9 @@ class _Observer(python_logging.Handler):
     handler, it also keeps the run's warnings.
     """
 
-    def __init__(self, instruments: ModuleType, purpose: str) -> None:
+    def __init__(self, watchers: ModuleType, purpose: str) -> None:
         super().__init__(python_logging.WARNING)
-        self._instruments, self._purpose = instruments, purpose
+        self._watchers, self._purpose = watchers, purpose
         self.report: dict[str, Any] = {"log": [], "trials": [], "findings": []}
 
     def emit(self, record: python_logging.LogRecord) -> None:
@@ -45,23 +44,23 @@ class _Observer(python_logging.Handler):
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
-        context, self._readings = trial.context, Readings()
+        context, self._readings = trial.context, StepObservations()
         if self._purpose == "watch":
-            findings = [*reading.signatures(context.submission)]
-            findings += reading.batch_sizes(context.submission, context.settings.rules)
+            findings = [*static_checks.signatures(context.submission)]
+            findings += static_checks.batch_sizes(context.submission, context.settings.rules)
             self.report["findings"] += map(dataclasses.asdict, findings)
-        watcher = self._instruments.Watcher(self._readings) if self._purpose == "watch" else None
+        watcher = self._watchers.Watcher(self._readings) if self._purpose == "watch" else None
 
         def update_params(**arguments: Any) -> Any:
             self._readings.step = arguments["global_step"]
-            compiles_before = self._instruments.compiles()
+            compiles_before = self._watchers.compile_count()
             with contextlib.ExitStack() as stack:
                 stack.callback(setattr, self._readings, "step", -1)
                 if watcher is not None:
                     params, batch = arguments["current_param_container"], arguments["batch"]
                     stack.enter_context(watcher.watching(params, batch))
                 result = context.submission.update_params(**arguments)
-            if self._instruments.compiles() > compiles_before:
+            if self._watchers.compile_count() > compiles_before:
                 self._readings.compiling_steps.add(arguments["global_step"])
             return result
 
@@ -78,8 +77,19 @@ class _Observer(python_logging.Handler):
             "syncs": {place: sorted(steps) for place, steps in self._readings.syncs.items()},
         }
         if not summary.error:
-            trial_report["replicas_differ"] = self._instruments.replicas_differ(trial.state)
+            trial_report["replicas_differ"] = self._watchers.replicas_differ(trial.state)
         self.report["trials"].append(trial_report)
+
+
+def _watchers_for(framework: str) -> ModuleType:
+    """Imports and returns the module that watches a step in this framework."""
+    if framework == "jax":
+        from algoperf.diagnose.check import jax
+
+        return jax
+    from algoperf.diagnose.check import pytorch
+
+    return pytorch
 
 
 def main(plan: Path, report: Path) -> None:
@@ -87,8 +97,8 @@ def main(plan: Path, report: Path) -> None:
     flags.FLAGS.mark_as_parsed()
     (launch := read_launch()).export()
     runs = json.loads(plan.read_text())
-    instruments = importlib.import_module(f"{__package__}.{runs[0]['flags']['framework']}")
-    instruments.prepare_process()
+    watchers = _watchers_for(runs[0]["flags"]["framework"])
+    watchers.prepare_process()
     with contextlib.closing(ControlGroup(launch)) as group:
         group.failure_hooks.append(
             lambda failure: print(f"Rank {failure.rank}: {failure.headline}")
@@ -96,7 +106,7 @@ def main(plan: Path, report: Path) -> None:
         for run in runs:
             space = run["flags"].pop("tuning_search_space")
             settings = Settings(**run["flags"], tuning_search_space=space and Path(space))
-            logging.get_absl_logger().addHandler(observer := _Observer(instruments, run["purpose"]))
+            logging.get_absl_logger().addHandler(observer := _Observer(watchers, run["purpose"]))
             try:
                 Study(settings, group).run(observer)
             except UsageError as error:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from algoperf import spec
-from algoperf.diagnose.check.instruments import Readings
+from algoperf.diagnose.check.observations import StepObservations
 from algoperf.runner.state import TrialState
 
 # These methods of a tensor make the host wait until the device has computed its value.
@@ -39,7 +39,7 @@ def prepare_process() -> None:
     torch.compile = compile_eagerly
 
 
-def compiles() -> int:
+def compile_count() -> int:
     """Returns how many graphs `torch.compile` has traced in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils.counters["stats"]["unique_graphs"] if utils else 0
@@ -53,7 +53,7 @@ class Watcher(TorchDispatchMode):
     operations and shapes has not been seen before.
     """
 
-    def __init__(self, readings: Readings) -> None:
+    def __init__(self, readings: StepObservations) -> None:
         super().__init__()
         self._readings = readings
         self._on_device = WeakIdKeyDictionary()

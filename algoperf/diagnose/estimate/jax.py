@@ -65,7 +65,7 @@ class JaxTracer(Tracer):
 
     def measure(self) -> Usage:
         usage, step = self.usage, self.traced_step()
-        state, params, _ = carry = self._laid_out(step.result)
+        state, params, _ = carry = self.with_shardings(step.result)
         usage.parameters = usage.gradients = _bytes_on_a_device(params)
         usage.optimizer_state = _bytes_on_a_device(state)
         uses_pmap = self.context.shims.convention == "pmap"
@@ -95,7 +95,7 @@ class JaxTracer(Tracer):
         """Traces the second training step, since the first may still create some of the state."""
         batch, rng = self._batch("train"), self._rng()
         self.usage.batch = _bytes_on_a_device(batch)
-        model = self._laid_out(Program.of(self.workload.init_model_fn, rng).result)
+        model = self.with_shardings(Program.of(self.workload.init_model_fn, rng).result)
 
         def init(model: Any, rng: Any) -> Any:
             state = TrialState(params=model[0], model_state=model[1])
@@ -111,9 +111,9 @@ class JaxTracer(Tracer):
             init_program = Program.of(init, model, rng)
             self._state_layouts = self._output_layouts(init_program)
             first_step = Program.of(
-                step, self._laid_out((init_program.result, *model)), batch, rng, 0
+                step, self.with_shardings((init_program.result, *model)), batch, rng, 0
             )
-            return Program.of(step, self._laid_out(first_step.result), batch, rng, 1)
+            return Program.of(step, self.with_shardings(first_step.result), batch, rng, 1)
 
     def traced_eval(self, carry: Any) -> Program:
         """Traces `prepare_for_eval` and the part of an eval that takes the most memory."""
@@ -175,7 +175,7 @@ class JaxTracer(Tracer):
             if not layout.is_fully_replicated
         }
 
-    def _laid_out(self, tree: Any) -> Any:
+    def with_shardings(self, tree: Any) -> Any:
         """Returns the tree with each array given the sharding that it would have in a run."""
         pmap_axis = (jax.device_count(),) if self.context.shims.convention == "pmap" else None
 
@@ -193,7 +193,7 @@ class JaxTracer(Tracer):
             return jax.tree.map(lambda x: shapes_of(x).update(sharding=x.sharding), next(queue))
 
     def _rng(self) -> jax.ShapeDtypeStruct:
-        return shapes_of(self.keys.one("step")).update(sharding=sharding())
+        return shapes_of(self.keys.for_purpose("step")).update(sharding=sharding())
 
     @contextlib.contextmanager
     def _guessing_values(self) -> Iterator[None]:
@@ -260,6 +260,3 @@ def _trial_state(carry: Any, step: int) -> TrialState:
 def _bytes_on_a_device(tree: Any) -> int:
     shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in arrays_in(tree))
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
-
-
-TRACER = JaxTracer

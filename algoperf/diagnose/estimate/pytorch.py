@@ -29,7 +29,7 @@ class _FakeTensorBackend(PyTorchBackend):
 
     def replicated(self, module: nn.Module) -> nn.Module:
         needs_wrapping = self.uses_ddp and module is unwrap_module(module)
-        return stand_ins.Replica(module) if needs_wrapping else module
+        return stand_ins.FakeDDP(module) if needs_wrapping else module
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
         return self.uses_ddp, 0, self.device, self.device_count
@@ -43,7 +43,7 @@ class PyTorchTracer(Tracer):
     @classmethod
     def start_backend(cls, options: BackendOptions, devices: Devices) -> Backend:
         stand_ins.install()
-        return _FakeTensorBackend(options, stand_ins.FirstRank(devices.count))
+        return _FakeTensorBackend(options, stand_ins.FakeControlGroup(devices.count))
 
     def measure(self) -> Usage:
         usage, state = self.usage, self.state
@@ -54,7 +54,7 @@ class PyTorchTracer(Tracer):
             # The first step creates the optimizer's state, and the second has it from the start.
             for _ in range(1 if self.request.state_only else 2):
                 meter.flops = 0
-                self.take_step(state, queue, self.keys.one("step"))
+                self.take_step(state, queue, self.keys.for_purpose("step"))
             usage.step_peak, usage.flops = meter.peak, meter.flops * self.request.devices.count
             self._require_an_update(weights)
             del weights
@@ -101,14 +101,14 @@ class PyTorchTracer(Tracer):
 
     def set_up(self) -> Iterator[spec.Batch]:
         """Builds the model and the optimizer's state, and returns the training queue."""
-        state, model = self.state, self.workload.init_model_fn(self.keys.one("model"))
+        state, model = self.state, self.workload.init_model_fn(self.keys.for_purpose("model"))
         state.params, state.model_state = self.context.backend.prepare_model(model)
-        self.init_optimizer_state(state, self.keys.one("optimizer"))
+        self.init_optimizer_state(state, self.keys.for_purpose("optimizer"))
         return self._training_batches()
 
     def evaluate(self) -> None:
         """Runs `prepare_for_eval` and the part of an eval that takes the most memory."""
-        state, rng = self.state, self.keys.one("eval")
+        state, rng = self.state, self.keys.for_purpose("eval")
         self.prepare_for_eval(state, rng)
         batch = next(self.open_queue("validation"))
         self.workload._heaviest_eval_work(state.params, state.model_state, batch, rng)
@@ -157,6 +157,3 @@ class PyTorchTracer(Tracer):
         )
         kept_gradients = sum(gradient.nbytes for gradient in gradients)
         usage.checkpoint = usage.parameters + kept_gradients + usage.optimizer_state
-
-
-TRACER = PyTorchTracer

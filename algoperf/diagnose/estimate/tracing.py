@@ -114,7 +114,7 @@ class Tracer(abc.ABC):
     def open_queue(self, split: str) -> Any:
         """Returns an input queue of fake batches for the split."""
         size = self.context.batch_size if split == "train" else self.context.eval_batch_size
-        return self.workload._build_input_queue(self.keys.one("data"), split, "", size)
+        return self.workload._build_input_queue(self.keys.for_purpose("data"), split, "", size)
 
     def init_optimizer_state(self, state: TrialState, rng: spec.RandomState) -> None:
         state.optimizer_state = self.context.submission.init_optimizer_state(
@@ -202,5 +202,5 @@ def loaded(request: TraceRequest, tracer_class: type[Tracer]) -> Iterator[Tracer
 def _forget_users_modules(loaded_before: set[str]) -> None:
     """Unloads the user's modules, whose globals may hold arrays of the trace that has ended."""
     for name in sys.modules.keys() - loaded_before:
-        if user_code.is_users(sys.modules[name]):
+        if user_code.is_users_module(sys.modules[name]):
             del sys.modules[name]

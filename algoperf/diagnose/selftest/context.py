@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from algoperf.diagnose.selftest import synthetic_imagenet
-from algoperf.diagnose.selftest.targets import DeviceInfo, DeviceTarget
+from algoperf.diagnose.selftest.devices import DeviceInfo, DeviceTarget
 from algoperf.diagnose.worker import Worker
 
 T = TypeVar("T")

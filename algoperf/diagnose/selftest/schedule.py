@@ -10,10 +10,10 @@ from pathlib import Path
 
 from algoperf import rules
 from algoperf.diagnose import worker
-from algoperf.diagnose.selftest import targets
+from algoperf.diagnose.selftest import devices
 from algoperf.diagnose.selftest.context import CheckContext, CheckOutcome, Mode
+from algoperf.diagnose.selftest.devices import DeviceTarget
 from algoperf.diagnose.selftest.run_checks import RunChecks
-from algoperf.diagnose.selftest.targets import DeviceTarget
 from algoperf.diagnose.selftest.workload_checks import WorkloadChecks
 from algoperf.errors import UsageError
 from algoperf.records import accelerators
@@ -191,7 +191,7 @@ def _kernels(context: CheckContext) -> CheckOutcome:
     """Checks that the framework can run kernels, and that it uses the machine's accelerator."""
     target, accelerator = context.target, accelerators.find()
     try:
-        context.devices = context.call(targets.launch_kernels, target)
+        context.devices = context.call(devices.launch_kernels, target)
     except worker.CallError as error:
         advice = f" {accelerator.how_to_use(target.framework)}" if accelerator else ""
         return CheckOutcome("failed", f"{target.versions} cannot run a kernel: {error}{advice}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from algoperf import backends
 from algoperf.data.pipeline.batches import holds_graphs
-from algoperf.diagnose.selftest.targets import DeviceTarget, relative_error
+from algoperf.diagnose.selftest.devices import DeviceTarget, relative_error
 from algoperf.diagnose.worker import CallError
 from algoperf.records.summary import Summary
 from algoperf.runner.settings import Settings
@@ -26,7 +26,7 @@ _SETTLING_STEPS = 2  # The first steps compile, tune kernels and create the opti
 
 
 @dataclass(kw_only=True)
-class Measured:
+class TrialMeasurements:
     """Holds what a short trial has shown, by its own clock and by the device's timer."""
 
     summary: Summary
@@ -43,13 +43,13 @@ class _Observer:
     """Watches a trial in place of a display, and puts a mark in the device's queue at each step."""
 
     def __init__(self, target: DeviceTarget, compares: bool, races_timm: bool) -> None:
-        self._instruments = target.instruments()
+        self._device_ops = target.device_ops()
         self._compares, self._races_timm = compares, races_timm
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
         context = trial.context
-        self._timer = timer = self._instruments.DeviceTimer(context.backend)
+        self._timer = timer = self._device_ops.DeviceTimer(context.backend)
 
         def data_selection(*arguments: Any) -> Any:
             if trial.state.global_step == 1:  # The eval after step 1 has left the device idle.
@@ -76,7 +76,7 @@ class _Observer:
         if summary.error:
             raise CallError(f"The trial failed after {summary.global_step} steps. {summary.error}")
         _, *marks = self._timer.seconds()
-        self.measured = Measured(
+        self.measured = TrialMeasurements(
             summary=summary,
             batch_size=context.batch_size,
             compiled=context.backend.compiles,
@@ -87,10 +87,10 @@ class _Observer:
         if self._compares:
             self.measured.output_error = self._error_against_the_cpu(trial)
         if self._races_timm:
-            step = self._instruments.timm_step(
+            step = self._device_ops.timm_step(
                 context.workload, context.workload_name, context.batch_size
             )
-            timer = self._instruments.DeviceTimer(context.backend)
+            timer = self._device_ops.DeviceTimer(context.backend)
             for _ in range(summary.global_step):
                 step()
                 timer.mark(None)
@@ -101,14 +101,14 @@ class _Observer:
 
         It uses the trained model, since some models start with all of their outputs at 0.
         """
-        context, state, instruments = trial.context, trial.state, self._instruments
+        context, state, device_ops = trial.context, trial.state, self._device_ops
         workload, model = context.workload, (state.params, state.model_state)
         assert isinstance(workload, Workload)
         size = min(context.eval_batch_size, workload.task.num_validation_examples)
         size += -size % context.backend.device_count  # As in an eval, so nothing is compiled again.
         with contextlib.closing(workload._build_input_queue(None, "validation", "", size)) as queue:
             batch = next(queue)
-        device_outputs = instruments.eval_outputs(workload, *model, batch)
+        device_outputs = device_ops.eval_outputs(workload, *model, batch)
 
         cpu_workload = copy.copy(workload)
         options = replace(context.backend.options, device="cpu", precision="float32")
@@ -116,10 +116,10 @@ class _Observer:
         cpu_workload._backend = backend_class(
             replace(options, torch_compile=False), context.backend.group
         )
-        *model, batch = instruments.on_the_cpu(cpu_workload, *model, batch)
+        *model, batch = device_ops.on_the_cpu(cpu_workload, *model, batch)
         if not holds_graphs(batch):  # Graphs cannot be cut by rows, and are cheap.
-            batch = instruments.first_rows(batch, _COMPARED_ROWS)
-        cpu_outputs = instruments.eval_outputs(cpu_workload, *model, batch)
+            batch = device_ops.first_rows(batch, _COMPARED_ROWS)
+        cpu_outputs = device_ops.eval_outputs(cpu_workload, *model, batch)
         return relative_error(device_outputs[: len(cpu_outputs)], cpu_outputs)
 
 
@@ -128,7 +128,9 @@ def _median_step(marks: list[float]) -> float:
     return float(statistics.median(np.diff(marks[_SETTLING_STEPS:])))
 
 
-def run(target: DeviceTarget, settings: Settings, compares: bool, races_timm: bool) -> Measured:
+def run(
+    target: DeviceTarget, settings: Settings, compares: bool, races_timm: bool
+) -> TrialMeasurements:
     """Runs one trial, and returns its measurements.
 
     With `compares`, it also checks the model's outputs against the CPU's. With `races_timm`, it

@@ -10,7 +10,7 @@ from algoperf.data.pipeline.resources import usable_cores
 from algoperf.diagnose.estimate.forecast import Forecaster
 from algoperf.diagnose.selftest import trials
 from algoperf.diagnose.selftest.context import CheckContext, CheckOutcome, Mode
-from algoperf.diagnose.selftest.trials import Measured
+from algoperf.diagnose.selftest.trials import TrialMeasurements
 from algoperf.rules.hardware import Devices
 from algoperf.runner.settings import Settings
 from algoperf.runner.telemetry.input_bound import MAX_WAIT_SHARE
@@ -38,7 +38,7 @@ class WorkloadChecks:
 
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self._runs: dict[tuple[str, Mode], tuple[Settings, Measured]] = {}
+        self._runs: dict[tuple[str, Mode], tuple[Settings, TrialMeasurements]] = {}
 
     def steps_and_eval(self, workload: str, mode: Mode) -> CheckOutcome:
         """Checks that a few steps and an eval stay finite, and that the outputs match the CPU's."""
@@ -217,7 +217,7 @@ class WorkloadChecks:
 
     def _run(
         self, settings: Settings, *, compares: bool = False, races_timm: bool = False
-    ) -> Measured:
+    ) -> TrialMeasurements:
         """Runs a trial in the worker, and returns its measurements.
 
         `compares` also compares its outputs with the CPU's, and `races_timm` also times timm's

@@ -22,7 +22,7 @@ _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update
 _OPTIONAL = ("get_eval_batch_size", "prepare_for_eval")
 
 
-def or_built_in(path: Path) -> Path:
+def resolve_built_in_path(path: Path) -> Path:
     """Returns the path, or the installed copy if it is a missing path under `algorithms/`.
 
     So the paths of the built-in algorithms also work outside a checkout.
@@ -33,7 +33,7 @@ def or_built_in(path: Path) -> Path:
     return path
 
 
-def in_folder(path: Path) -> Path:
+def submission_file(path: Path) -> Path:
     """Returns the submission.py in a folder that has one, and any other path as it is."""
     return path / "submission.py" if os.path.isfile(path / "submission.py") else path
 
@@ -49,7 +49,7 @@ def find_submission(settings: Settings) -> Path:
     name_or_path = settings.submission_path
     if algorithm := algorithms.BUILT_IN.get(name_or_path):
         return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
-    path = in_folder(or_built_in(Path(name_or_path).expanduser()))
+    path = submission_file(resolve_built_in_path(Path(name_or_path).expanduser()))
     if name_or_path.isidentifier() and not os.path.exists(path):
         hint = (
             did_you_mean(name_or_path, algorithms.BUILT_IN)

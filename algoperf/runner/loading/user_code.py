@@ -105,7 +105,7 @@ def imported_user_files() -> set[Path]:
     return {Path(file) for file in files if file and is_users_file(file) and os.path.isfile(file)}
 
 
-def is_users(module: ModuleType | None) -> bool:
+def is_users_module(module: ModuleType | None) -> bool:
     """Returns whether a module is the user's own, as `is_users_file` decides."""
     return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
 

@@ -176,7 +176,7 @@ class ExperimentDir:
         with contextlib.closing(self._open_store(experiment_name)) as store:
             store.validate()
             numbers, job_id = self._search.numbers, self._group.launch.job_id
-            if store.folder.launch_of(numbers[0]).get("job", "unknown") != job_id:
+            if store.folder.read_first_launch(numbers[0]).get("job", "unknown") != job_id:
                 return False
             # If the launcher gives its jobs no id, a finished experiment is taken as another job's.
             last_summary = read_summary(store.folder.trial(numbers[-1]))

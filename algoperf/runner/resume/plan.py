@@ -37,7 +37,7 @@ class ResumePlan:
         self._settings, self._launch, self._store = settings, launch, store
         self._folder = folder = store.folder
         self._numbers = search.numbers
-        stored = {n: folder.launch_of(n) for n in search.numbers if folder.has_records(n)}
+        stored = {n: folder.read_first_launch(n) for n in search.numbers if folder.has_records(n)}
         # The flags and meta data of each trial that this launch keeps or resumes, by its number.
         self._resumed = {n: record for n, record in stored.items() if self._resumes(record)}
         self._require_room([number for number in stored if number not in self._resumed])

@@ -50,7 +50,7 @@ class StateSaver:
         self._backend, self._group, self._state = backend, backend.group, state
         self._model_saver = saver_for(backend, state.params)
         externals = {name: value for name, value in externals.items() if value is not None}
-        self._registry = ObjectRegistry(self._model_saver, externals, user_code.is_users)
+        self._registry = ObjectRegistry(self._model_saver, externals, user_code.is_users_module)
         encode.register_objects(self._registry, self._roots())
         self._workload = externals["the workload"]
         self._globals = snapshot_globals(self._workload)
@@ -65,7 +65,7 @@ class StateSaver:
     def warn_of_unsaved_state(self) -> None:
         """Warns of whatever a checkpoint of the present state would lack."""
         self._warn_of_gaps(encode.encode(self._registry, roots := self._roots()))
-        encode.forget_what_is_gone(self._registry, roots)
+        encode.drop_replaced_objects(self._registry, roots)
 
     def save(self, checkpoints: Checkpoints, progress: Callable[[], dict[str, Any]]) -> bool:
         """Writes a checkpoint, and returns whether a trial could go on from it.
@@ -77,7 +77,7 @@ class StateSaver:
         self._backend.broadcast_buffers(state.params)
         roots = self._roots()
         snapshot = encode.encode(self._registry, roots)
-        encode.forget_what_is_gone(self._registry, roots)
+        encode.drop_replaced_objects(self._registry, roots)
         tensors = self._model_saver.tensors(state.params, state.model_state)
         writing = (
             checkpoints.writing(state.global_step)
@@ -102,7 +102,7 @@ class StateSaver:
             fields = progress() | {
                 "lost": self._warn_of_gaps(snapshot),
                 "differs_by_rank": per_rank_state[:_NAMES_SHOWN],
-                "fresh_state": {} if self._backend.is_spmd else self._registry.outline,
+                "fresh_state": {} if self._backend.is_spmd else self._registry.fresh_values,
             }
             if draft is not None:
                 draft.progress = fields
@@ -123,7 +123,7 @@ class StateSaver:
                 self._require_same_fresh_state(progress)
             self._load_model(self._read_arrays(checkpoint, "model"))
             roots = self._read_objects(checkpoint, "state")
-            self._model_saver.set_surroundings(roots[_EXTRA_STATE_KEY])
+            self._model_saver.set_extra_state(roots[_EXTRA_STATE_KEY])
         except StateMismatchError as error:
             raise UsageError(
                 f"The checkpoint of step {state.global_step} does not fit this run: {error}. "
@@ -135,7 +135,7 @@ class StateSaver:
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])  # noqa: NPY002
         self._model_saver.set_generators(generators["framework"])
-        encode.forget_what_is_gone(self._registry, self._roots())
+        encode.drop_replaced_objects(self._registry, self._roots())
 
     def _save_part(
         self,
@@ -187,7 +187,7 @@ class StateSaver:
             "optimizer_state": state.optimizer_state,
             "params": state.params,
             "model_state": state.model_state,
-            _EXTRA_STATE_KEY: self._model_saver.surroundings(),
+            _EXTRA_STATE_KEY: self._model_saver.extra_state(),
         }
 
     def _generators(self) -> Parts:
@@ -214,7 +214,7 @@ class StateSaver:
 
         It does if the state holds the number of ranks, or if the ranks divide it among themselves.
         """
-        outline = {} if self._backend.is_spmd else self._registry.outline
+        outline = {} if self._backend.is_spmd else self._registry.fresh_values
         saved_outline = progress["fresh_state"]
         own_names = _differing_names([saved_outline, outline]) if saved_outline else []
         names_by_rank = self._group.gather("the fresh state", own_names[:1])
@@ -237,7 +237,7 @@ class StateSaver:
         ]
         self._globals = current_globals
         lost = snapshot.lost
-        if not self._model_saver.takes_new_names:
+        if not self._model_saver.allows_new_arrays:
             added = (
                 self._model_saver.tensors(state.params, state.model_state).keys()
                 - self._model_names

@@ -16,7 +16,7 @@ def snapshot_globals(workload: object) -> dict[str, Any]:
     and a version changes whenever the value does.
     """
     owners = [("the workload's attribute ", workload)]
-    for module in filter(user_code.is_users, list(sys.modules.values())):
+    for module in filter(user_code.is_users_module, list(sys.modules.values())):
         owners.append(("its global ", module))
         for name, value in list(vars(module).items()):
             if isinstance(value, type) and value.__module__ == module.__name__:

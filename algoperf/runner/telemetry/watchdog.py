@@ -16,9 +16,9 @@ _STDERR = 2
 
 @contextlib.contextmanager
 def watching(
-    activity: Callable[[], str], patience_sec: float, on_beat: Callable[[], None]
+    activity: Callable[[], str], timeout_sec: float, on_beat: Callable[[], None]
 ) -> Iterator[None]:
-    """Logs every thread's stack if the trial makes no progress for `patience_sec`, unless it is 0.
+    """Logs every thread's stack if the trial makes no progress for `timeout_sec`, unless it is 0.
 
     `activity` says what the trial is doing, in words that change whenever it gets further. The same
     thread also calls `on_beat` every two seconds or so.
@@ -26,16 +26,16 @@ def watching(
     finished = threading.Event()
 
     def watch() -> None:
-        last_activity, since, limit_sec = activity(), time.monotonic(), patience_sec
-        while not finished.wait(min(_BEAT_SEC, patience_sec / 4 or _BEAT_SEC)):
+        last_activity, since, limit_sec = activity(), time.monotonic(), timeout_sec
+        while not finished.wait(min(_BEAT_SEC, timeout_sec / 4 or _BEAT_SEC)):
             with contextlib.suppress(OSError):
                 on_beat()
-            if not patience_sec:
+            if not timeout_sec:
                 continue
             # If native code hangs while it holds the GIL, only faulthandler can still report it.
-            faulthandler.dump_traceback_later(patience_sec + 5 * _BEAT_SEC, file=_STDERR)
+            faulthandler.dump_traceback_later(timeout_sec + 5 * _BEAT_SEC, file=_STDERR)
             if (current_activity := activity()) != last_activity:
-                last_activity, since, limit_sec = current_activity, time.monotonic(), patience_sec
+                last_activity, since, limit_sec = current_activity, time.monotonic(), timeout_sec
             elif (stalled_sec := time.monotonic() - since) >= limit_sec:
                 limit_sec *= 4
                 message = "No progress for %.0f s in %s. It may be hung; the run goes on.\n%s"

@@ -94,7 +94,7 @@ class CriteoTask(Task):
         assert isinstance(train, criteo.CriteoSource)
         files = functools.partial(ShuffledFiles, train.span_ends)
         epochs = Epochs(files, epoch_length(len(train), batch_size), seed)
-        return Stream(source=train, order=EpochSampler(epochs, batch_size))
+        return Stream(source=train, sampler=EpochSampler(epochs, batch_size))
 
 
 _TINY = {"vocab_size": 1024, "embed_dim": 8, "mlp_bottom_dims": (8, 8), "mlp_top_dims": (16, 16, 1)}

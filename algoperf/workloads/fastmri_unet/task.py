@@ -96,7 +96,7 @@ class FastMriTask(Task):
         epoch = functools.partial(shuffle_buffer, np.arange(len(train)), buffer_size)
         mask_seed = rng.derive_seed(seed, "masks")
         sampler = EpochSampler(Epochs(epoch, len(train), seed), batch_size, mask_seed)
-        return Stream(source=train, order=sampler)
+        return Stream(source=train, sampler=sampler)
 
 
 _VARIANTS: dict[str, dict[str, Any]] = {

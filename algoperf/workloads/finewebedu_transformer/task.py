@@ -105,7 +105,9 @@ class LmTask(Task):
         def epoch(seed: int) -> np.ndarray:
             return shuffle_buffer(np.arange(len(train)), _SHUFFLE_BUFFER_SIZE, seed)
 
-        return Stream(source=train, order=EpochSampler(Epochs(epoch, len(train), seed), batch_size))
+        return Stream(
+            source=train, sampler=EpochSampler(Epochs(epoch, len(train), seed), batch_size)
+        )
 
     def from_means(self, means: Mapping[str, float]) -> dict[str, float]:
         with np.errstate(over="ignore"):

@@ -112,7 +112,7 @@ class OgbgTask(Task):
             return itertools.islice(_packs(epochs, sizes, shard), first, None)
 
         sampler = PackSampler(packs, self.num_shards, shard.graphs)
-        return Stream(source=train.in_shards(shard), order=sampler)
+        return Stream(source=train.in_shards(shard), sampler=sampler)
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """Returns eval batches with one shard for each device.
@@ -133,7 +133,7 @@ class OgbgTask(Task):
             devices,
             shard.graphs,
         )
-        return Stream(source=source.in_shards(shard), order=sampler, stop=len(packs) // devices)
+        return Stream(source=source.in_shards(shard), sampler=sampler, stop=len(packs) // devices)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         return {"mean_average_precision": mean_average_precision(rows["scores"], rows["labels"])}

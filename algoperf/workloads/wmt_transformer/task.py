@@ -115,7 +115,7 @@ class WmtTask(Task):
         epochs = Epochs(epoch, len(usable_pairs), seed)
         at_once = min(_WINDOWS_AT_ONCE, len(usable_pairs) // row_length + 1)
         packs = functools.partial(windowed_packs, epochs, train.packed_sizes(), row_length, at_once)
-        return Stream(source=train.packed(), order=PackSampler(packs, batch_size, row_length))
+        return Stream(source=train.packed(), sampler=PackSampler(packs, batch_size, row_length))
 
     def eval_stream(self, source: Source, batch_size: int, devices: int = 1) -> Stream:
         """Returns eval batches sorted by length, so that most of their padding can be cropped."""

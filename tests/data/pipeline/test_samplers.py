@@ -89,7 +89,7 @@ def test_a_slice_keeps_its_mask_for_a_trial_and_the_remainder_is_carried_over(pr
 
 def test_fastmris_window_is_sixteen_batches(prepared):
     source = opened("fastmri", prepared).sources["train"].repeated_to(5000)
-    sampler = registry.TASKS["fastmri"].train_stream(source, 4, seed=0).order
+    sampler = registry.TASKS["fastmri"].train_stream(source, 4, seed=0).sampler
     lead = sampler.rows(0, 1250).indices.ravel() - np.arange(5000)
     assert lead.max() == 16 * 4 - 1
 

@@ -81,7 +81,7 @@ def test_an_epoch_of_shards_has_each_example_once_and_a_batch_mixes_a_shard_from
 
 def test_batches_keep_their_order_whichever_transfer_ends_first(imagenet):
     delays = itertools.cycle([0.05, 0, 0.02, 0])
-    stream = Stream(source=image_source(imagenet), order=TrainSampler(21, 4, seed=0))
+    stream = Stream(source=image_source(imagenet), sampler=TrainSampler(21, 4, seed=0))
     with contextlib.closing(WorkerPool(2, transfer_threads=4)) as pool:
         sent = stream.blocks(pool, 6, send=lambda block: time.sleep(next(delays)) or block)
         np.testing.assert_equal(take(sent, 12), take(stream.blocks(), 12))
@@ -91,7 +91,7 @@ def test_blocks_hold_the_same_batches_whatever_their_size_and_start():
     source = ArraySource({"x": np.arange(50)})
 
     def batches(**extent):
-        blocks = Stream(source=source, order=TrainSampler(50, 8, seed=1), **extent).blocks()
+        blocks = Stream(source=source, sampler=TrainSampler(50, 8, seed=1), **extent).blocks()
         return take((batch.tolist() for block in blocks for batch in block["x"]), 20)
 
     assert batches(block_batches=7) == batches()
@@ -103,7 +103,7 @@ def test_blocks_hold_the_same_batches_whatever_their_size_and_start():
 )
 def test_the_shares_of_several_processes_make_up_the_global_batch(imagenet, sampler):
     def blocks(**share):
-        return take(Stream(source=image_source(imagenet), order=sampler, **share).blocks(), 4)
+        return take(Stream(source=image_source(imagenet), sampler=sampler, **share).blocks(), 4)
 
     shares = [blocks(process_index=index, process_count=3) for index in range(3)]
     for whole, *parts in zip(blocks(), *shares, strict=True):
@@ -170,7 +170,7 @@ def test_a_queue_continues_from_the_position_of_another(imagenet, name, stop):
 @pytest.mark.parametrize("decoder", ["auto", "pillow"])
 def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path, decoder):
     (support.write_imagenet(tmp_path) / "train/n01443537/3.JPEG").write_bytes(b"")
-    stream = Stream(source=image_source(tmp_path, decoder), order=EvalSampler(21, 4))
+    stream = Stream(source=image_source(tmp_path, decoder), sampler=EvalSampler(21, 4))
     with contextlib.closing(WorkerPool(2)) as pool, pytest.raises(UsageError, match="37/3.JPEG"):  # noqa: RUF043
         take(stream.blocks(pool), 6)
 
@@ -183,7 +183,9 @@ def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet)
         process.num_fds(),
     )
     with contextlib.closing(WorkerPool(2)) as pool:
-        stream = Stream(source=image_source(imagenet, "pillow"), order=TrainSampler(21, 8, seed=0))
+        stream = Stream(
+            source=image_source(imagenet, "pillow"), sampler=TrainSampler(21, 8, seed=0)
+        )
         half_read, doomed = stream.blocks(pool), stream.blocks(pool)
         next(half_read)
         workers = set(process.children()) - children

@@ -189,13 +189,13 @@ def test_the_first_batch_is_the_next_unseen_one_and_no_earlier_example_is_decode
     flags |= {"global_batch_size": 2, "skip_evals": True, "max_global_steps": 33}
     unbroken = run(checkpoint_every_steps=30, input_workers=2, prefetch_batches=8, **flags)
     as_if_killed(unbroken, 30)
-    load, decoded = source.ImageSource._load, []
+    load, decoded = source.ImageSource.decode, []
 
     def counted(self, fetch, seeds, out, pool):
         decoded.extend(seeds)
         load(self, fetch, seeds, out, pool)
 
-    monkeypatch.setattr(source.ImageSource, "_load", counted)
+    monkeypatch.setattr(source.ImageSource, "decode", counted)
     resumed = run(resume_last_run=True, **flags)
     draws = [[ln for ln in r.out.splitlines() if ln[:4] == "drew"] for r in (unbroken, resumed)]
     assert (len(draws[0]), draws[1]) == (33, draws[0][30:])

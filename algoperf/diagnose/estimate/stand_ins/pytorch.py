@@ -32,7 +32,7 @@ _CUDA_CALLS = "synchronize", "current_device", "set_device", "empty_cache", "mem
 _LARGE_NUMEL = 1 << 20
 
 
-class FirstRank(ControlGroup):
+class FakeControlGroup(ControlGroup):
     """Acts as rank 0 of a group whose other ranks do not exist, and always agree with it."""
 
     def __init__(self, size: int) -> None:
@@ -47,11 +47,11 @@ class FirstRank(ControlGroup):
 
             dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
 
-    def gather(self, topic: str, value: Any = None, patience_sec: float | None = None) -> list[Any]:
+    def gather(self, topic: str, value: Any = None, timeout_sec: float | None = None) -> list[Any]:
         return [value] * self.size
 
 
-class Replica(nn.parallel.DistributedDataParallel):
+class FakeDDP(nn.parallel.DistributedDataParallel):
     """Stands in for DDP, with its interface and buckets but not its reducer.
 
     The reducer needs real tensors.

@@ -100,7 +100,7 @@ class SpeechTask(Task):
         needed_samples = source.lengths()[::batch_size] + SAMPLES_PER_OUTPUT
         widths = np.minimum(-(-needed_samples // bucket_samples) * bucket_samples, self.max_samples)
         sampler = CroppedSampler(len(source), batch_size, widths)
-        return Stream(source=source, order=sampler, stop=sampler.batches_per_pass)
+        return Stream(source=source, sampler=sampler, stop=sampler.batches_per_pass)
 
     def split_metrics(self, rows: Arrays, source: Source) -> dict[str, float]:
         assert isinstance(source, LibriSpeechSource)

@@ -58,7 +58,7 @@ class DeviceTarget:
             )
         return variables
 
-    def instruments(self) -> ModuleType:
+    def device_ops(self) -> ModuleType:
         """Returns this package's `jax.py` or `pytorch.py`, which offer the same operations."""
         if self.framework == "jax":
             from algoperf.diagnose.selftest import jax
@@ -106,8 +106,8 @@ def launch_kernels(target: DeviceTarget) -> DeviceInfo:
     windows = np.lib.stride_tricks.sliding_window_view(images_BCHW, (3, 3), (2, 3))
     expected = matrix @ matrix, np.einsum("bcyxhw,ochw->boyx", windows, kernel_OCHW)
 
-    instruments = target.instruments()
-    results = instruments.product_and_convolution(backend, matrix, images_BCHW, kernel_OCHW)
+    device_ops = target.device_ops()
+    results = device_ops.product_and_convolution(backend, matrix, images_BCHW, kernel_OCHW)
     for number, pair in enumerate(results):
         if not (error := max(map(relative_error, pair, expected))) <= _KERNEL_TOLERANCE:
             raise CallError(
@@ -119,8 +119,8 @@ def launch_kernels(target: DeviceTarget) -> DeviceInfo:
         kind=backend.device_kind,
         count=max(len(results), backend.device_count),
         per_process=backend.device_count,
-        memory_gib=instruments.device_memory_gib(backend),
-        compute_capability=instruments.compute_capability(backend),
+        memory_gib=device_ops.device_memory_gib(backend),
+        compute_capability=device_ops.compute_capability(backend),
     )
 
 

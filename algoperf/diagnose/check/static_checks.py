@@ -23,7 +23,7 @@ def framework_of(submission: Path) -> str | None:
     A submission that uses both is taken for PyTorch, since it may borrow a schedule from optax.
     """
     scan = scan_sources(submission)
-    is_jax = any(word in name for name in scan.all_of("imports") for word in ("jax", "optax"))
+    is_jax = any(word in name for name in scan.union_of("imports") for word in ("jax", "optax"))
     return "jax" if is_jax and not scan.uses("torch") else None
 
 
@@ -64,9 +64,9 @@ def absent_hyperparameters(scan: SourceScan, available: Collection[str]) -> Iter
     This also finds names that only a late step would read. A name that appears in quotes too is
     accepted, since the code probably guards it with `hasattr`.
     """
-    dotted = (name.partition(".") for name in sorted(scan.all_of("dotted")))
+    dotted = (name.partition(".") for name in sorted(scan.union_of("dotted")))
     for name in (name for owner, _, name in dotted if owner == "hyperparameters"):
-        if name not in {*available, *scan.all_of("texts"), *dir(tuple)} and name[0] != "_":
+        if name not in {*available, *scan.union_of("texts"), *dir(tuple)} and name[0] != "_":
             problem = f"The submission uses hyperparameters.{name}, which the search space lacks."
             fix = "Add it to the search space, or read it with getattr and a default."
             fix += did_you_mean(name, available)

@@ -10,7 +10,7 @@ from algoperf.runner.loading import user_code
 
 
 @dataclass
-class Readings:
+class StepObservations:
     """Records which steps compiled something, and where the host waited for the device."""
 
     step: int = -1  # The step that is running, or -1 between steps.
