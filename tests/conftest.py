@@ -18,13 +18,18 @@ os.environ |= {
     "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
+# XLA compiles in a third of the time without its optimiser. `make test-full` turns that back on.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+)
 
 import sys
 
 import pytest
 
 from algoperf.cli.main import main
-from tests import support
+from tests import real_data, support
+from tests.real_data import pytest_terminal_summary  # noqa: F401
 
 pytest_plugins = [
     "tests.fixtures.speech",
@@ -37,6 +42,19 @@ pytest.register_assert_rewrite("tests.workloads.promises")
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm_process():
+    """Spares the tests that run in this process from compiling a JAX program twice."""
+    import jax
+
+    from tests import preloaded  # noqa: F401
+
+    # Each worker has its own folder, because JAX does not write an entry in one step.
+    folder = support.ROOT / ".jax_cache" / os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(params=["pytorch", "jax"])
@@ -75,7 +93,7 @@ def packed(imagenet, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_photos():
-    return support.real_sample("imagenet-sample")
+    return real_data.real_sample("imagenet-sample")
 
 
 @pytest.fixture

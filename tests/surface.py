@@ -1,55 +1,61 @@
-"""Prints tests/surface.txt: `python -m tests.surface > tests/surface.txt`."""
+"""Lists the public surface. `python -m tests.surface` adds what is new to tests/surface.txt.
 
+It only ever adds. A line that the code no longer offers stays in the file, and fails a test.
+"""
+
+import ast
 import dataclasses
 import enum
 import importlib
 import inspect
+import pkgutil
+import sys
+import tempfile
+from pathlib import Path
 
-from algoperf import algorithms
+from algoperf import algorithms, rules
 from algoperf.cli import flags
 from algoperf.cli.main import COMMANDS, module_of
 from algoperf.rules import hardware
 from algoperf.runner.inputs import PRESETS
+from algoperf.runner.loading.workload import ENTRY_POINT_GROUP
+from algoperf.runner.state import TrainStateView, TrialState
+from algoperf.scoring.options import ScoringOptions
 from algoperf.suites import built_in
-from algoperf.workloads import registry
+from algoperf.workloads import overrides, registry
+from tests import json_shapes
 
-NAMES = {
-    "spec": """
-        Workload LossType ForwardPassMode ParameterType ShapeTuple TrainingCompleteError
-        MetricsLogger Tensor RandomState Hyperparameters ModelAuxiliaryState Timing Steps Shape
-        ParameterKey ParameterContainer ParameterShapeTree ParameterTypeTree OptimizerState Batch
-        EvalResults ModelInitState UpdateReturn InitOptimizerFn UpdateParamsFn PrepareForEvalFn
-        DataSelectionFn get_batch_size init_optimizer_state data_selection update_params
-        prepare_for_eval""",
-    "errors": "UsageError",
-    "halton": "generate_search",
-    "pytorch_utils": "pytorch_setup pytorch_init sync_ddp_time update_batch_norm_fn",
-    "jax_sharding_utils": """
-        get_replicate_sharding get_batch_dim_sharding replicate shard_along_batch_dim
-        display_shard_info""",
-    "random_utils": "PRNGKey split fold_in",
-    "param_utils": "pytorch_param_shapes pytorch_param_types jax_param_shapes jax_param_types",
-    "training.common": """
-        get_batch_size batch_sizes data_selection warmup_cosine cosine_after warmup_linear
-        target_setting_schedule with_hyperparameters or_self_tuned""",
-    "training.pytorch": """
-        wrap optimizer_state update_params Passes Passes.backward Passes.update_batch_norm Rule
-        Rule.update adam_denominator in_groups ranks Tensors""",
-    "training.jax": """
-        wrap optimizer_state update_params Passes Passes.backward Passes.updated_batch_norm
-        Gradient""",
-    "training.shampoo": "Settings cut sides divide",
-    "workloads.workloads": "WORKLOADS import_workload get_base_workload_name",
-    "workloads.task": "Task Task.open_splits Task.fake_splits",
-    "workloads.pytorch": "PyTorchWorkload PyTorchWorkload.build_model dropout",
-    "workloads.jax": "JaxWorkload JaxWorkload.build_model JaxWorkload.example_inputs Pass",
-    "workloads.base": "Workload.example_metrics",
-    "data.source": "ArraySource Splits",
-    "scoring": """
-        score write_report Board.entries Board.scores Board.ranks Board.times Board.ratios
-        Board.study_times Board.profiles Board.bootstrap Board.without_each_workload
-        Board.swaps_without_each_entry Board.speedups""",
+PATH = Path(__file__).with_name("surface.txt")
+
+# The `__all__` of each of these modules lists its public names.
+PUBLIC_MODULES = [
+    f"algoperf.{name}"
+    for name in """
+        spec errors halton pytorch_utils jax_sharding_utils random_utils param_utils scoring
+        data.source training.common training.pytorch training.jax training.shampoo
+        workloads.workloads workloads.task workloads.base workloads.pytorch workloads.jax
+    """.split()  # noqa: SIM905
+]
+# The public members of classes. Those of `algoperf.spec` are all public, and need no entry.
+MEMBERS = {
+    "training.pytorch.Passes": "backward update_batch_norm",
+    "training.pytorch.Rule": "update",
+    "training.jax.Passes": "backward updated_batch_norm",
+    "data.options.DataOptions": "data_dir",
+    "workloads.task.Task": "open_splits fake_splits",
+    "workloads.base.Workload": "example_metrics task",
+    "workloads.pytorch.PyTorchWorkload": "build_model output_layer uses_dropout",
+    "workloads.jax.JaxWorkload": "build_model example_inputs output_layer",
+    "scoring.Board": """
+        entries scores ranks times ratios study_times profiles bootstrap without_each_workload
+        swaps_without_each_entry speedups notes""",
+    "scoring.notes.Notes": "as_text",
+    "scoring.notes.Note": "text details",
+    "scoring.speedups.Speedup": "time_ratio times",
+    "scoring.uncertainty.Bootstrap": "score_interval rank_interval p_first p_beats_next",
 }
+# Only algoperf makes instances of these, so the arguments of their constructors are not public.
+_MADE_BY_US = ("algoperf.scoring.Board", "algoperf.workloads.base.Workload")
 
 
 def commands():
@@ -74,12 +80,45 @@ def built_in_names():
 
 
 def python_names():
-    for module, names in NAMES.items():
-        for name in names.split():
-            value = importlib.import_module(f"algoperf.{module}")
-            for part in name.split("."):
-                value = getattr(value, part)
-            yield from described(f"algoperf.{module}.{name}", value)
+    for module in PUBLIC_MODULES:
+        for name in (f"{module}.{name}" for name in importlib.import_module(module).__all__):
+            yield from (
+                [name] if name in _MADE_BY_US else described(name, pkgutil.resolve_name(name))
+            )
+    for class_name, members in MEMBERS.items():
+        cls = pkgutil.resolve_name(f"algoperf.{class_name}")
+        fields = {name for base in cls.__mro__ for name in inspect.get_annotations(base)}
+        for name in members.split():
+            if name in fields or hasattr(cls, name):
+                yield from described(f"algoperf.{class_name}.{name}", getattr(cls, name, None))
+    for option in dataclasses.fields(ScoringOptions):
+        yield f"algoperf.scoring.score({option.name}=...)"
+    yield f"entry points in {ENTRY_POINT_GROUP}"
+
+
+def algorithm_names():
+    """Yields what each built-in algorithm's file defines, since a copy may import any of it."""
+    for path in algorithms.ROOT.rglob("*.py"):
+        parts = path.relative_to(algorithms.ROOT).with_suffix("").parts
+        yield (module := ".".join(["algoperf.algorithms", *parts]))
+        for node in ast.parse(path.read_text()).body:
+            match node:
+                case ast.FunctionDef() | ast.ClassDef():
+                    names = [node.name]
+                case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
+                    names = [part.id for part in ast.walk(target) if isinstance(part, ast.Name)]
+                case _:
+                    names = []
+            yield from (f"{module}.{name}" for name in names if not name.startswith("_"))
+
+
+def keys():
+    """Yields the keys of `train_state`, and those that --workload_config takes."""
+    yield from (f"train_state[{key!r}]" for key in TrainStateView(TrialState(), 1))
+    for name, task in registry.TASKS.items():
+        if rules.load().base_of(name) == name:  # A variant has the keys of its base.
+            for key in ["tiny", *overrides.settable_names(task)]:
+                yield f"--workload={name} --workload_config has {key}"
 
 
 def described(name, value):
@@ -111,9 +150,26 @@ def arguments(name, function):
         yield f"{name}({place}{stars}{p.name}{default})"
 
 
-def lines():
-    return sorted({line.strip() for line in (*commands(), *built_in_names(), *python_names())})
+def offered():
+    """Returns the surface but for the shapes of --json, which only running a command shows."""
+    kinds = commands(), built_in_names(), python_names(), algorithm_names(), keys()
+    return {line.strip() for lines in kinds for line in lines}
+
+
+def recorded():
+    return set(PATH.read_text().splitlines())
+
+
+def main():
+    if not (lines := recorded()):
+        sys.exit(f"{PATH} is empty. Restore it with git, and run this again with no redirection.")
+    news = offered()
+    for case in json_shapes.CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            news |= case(Path(folder))
+    PATH.write_text("".join(f"{line}\n" for line in sorted(lines | news)))
+    print(f"Added {len(news - lines)} line(s) to {PATH}.")
 
 
 if __name__ == "__main__":
-    print(*lines(), sep="\n")
+    main()

@@ -15,9 +15,8 @@ _ECHO_SEC = 1
 class StopRequest:
     """Records that a signal has asked the process to stop.
 
-    While `defers_signals` is true, the first signal only sets `is_requested`.
-    The trial then stops between two
-    steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`.
+    While `defers_signals` is true, the first signal only sets `is_requested`, and the trial stops
+    between two steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`.
     """
 
     def __init__(self) -> None:

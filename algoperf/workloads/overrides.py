@@ -41,13 +41,18 @@ def with_overrides(task: TaskT, overrides: Mapping[str, Any]) -> TaskT:
     overrides = dict(overrides)
     if convert("tiny", overrides.pop("tiny", False), bool):
         overrides = dict(task.tiny) | overrides
-    require_known(overrides, [name for name in task.settings() if name not in _FIXED])
+    require_known(overrides, settable_names(task))
     try:
         model = None if task.model is None else _replace(task.model, overrides)
         new_task: TaskT = _replace(task, overrides, model=model)
     except ValueError as error:
         raise UsageError(f"{_FLAG}: {error}.") from None
     return new_task
+
+
+def settable_names(task: Task) -> list[str]:
+    """Returns the names of the task's settings that --workload_config can change."""
+    return [name for name in task.settings() if name not in _FIXED]
 
 
 def require_known(overrides: Mapping[str, Any], known: list[str]) -> None:

@@ -10,7 +10,7 @@ import soundfile
 
 from algoperf.data.formats.tokenizer import train
 from algoperf.data.prepare.librispeech import SUBSETS
-from tests import support
+from tests import real_data, support
 
 MODELS = ("librispeech_conformer", "librispeech_deepspeech")
 # Large enough that nothing of the miniature is cut off.
@@ -79,7 +79,7 @@ def write_references_layout(folder, tokenizer):
 
 def write_real(folder, speaker="*"):
     """Writes the real clips as all three splits, with a tokenizer from 1,089 real transcripts."""
-    sample = support.real_sample("librispeech-sample")
+    sample = real_data.real_sample("librispeech-sample")
     for subset in ("train-clean-100", "dev-clean", "test-clean"):
         for clips in (sample / "LibriSpeech" / "dev-clean").glob(speaker):
             shutil.copytree(clips, folder / subset / clips.name)

@@ -3,22 +3,19 @@ import tarfile
 
 import pytest
 
-from tests import support
-
-FOLDER = support.REAL_DATA / "leaderboard-logs"
+from tests import real_data
 
 
 @pytest.fixture(scope="session")
 def expected():
-    if not FOLDER.is_dir():
-        pytest.skip(f"the published logs are not at {FOLDER}; see docs/development.md")
-    return json.loads((FOLDER / "expected.json").read_text())
+    folder = real_data.real_sample("leaderboard-logs")
+    return json.loads((folder / "expected.json").read_text())
 
 
 @pytest.fixture(scope="session")
 def archive(expected, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
-    with tarfile.open(FOLDER / "v05-external.tar.xz") as packed:
+    with tarfile.open(real_data.real_sample("leaderboard-logs") / "v05-external.tar.xz") as packed:
         packed.extractall(folder, filter="data")
     return folder / "external_tuning"
 

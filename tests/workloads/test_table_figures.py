@@ -17,9 +17,9 @@ from algoperf.workloads import registry
 from algoperf.workloads.fastmri_unet.ssim import ssim
 from algoperf.workloads.metrics import MetricAccumulator
 from algoperf.workloads.ogbg_gnn.precision import average_precision, mean_average_precision
+from tests import real_data
 from tests.data import raw_tables
 from tests.support import (
-    REAL_DATA,
     examples,
     make_workload,
     opened,
@@ -152,7 +152,7 @@ def test_graphs_are_batched_as_the_reference_does(case):
 
 
 def test_real_molecules_have_the_references_order_and_shards(real):
-    case, folder = OGBG["molbace_sample"], REAL_DATA / "ogbg-molbace-sample"
+    case, folder = OGBG["molbace_sample"], real_data.real_sample("ogbg-molbace-sample")
     whole = opened("ogbg", real).whole
     atoms = np.loadtxt(folder / "raw" / "num-node-list.csv.gz")
     for split, name in {"train": "train", "validation": "valid", "test": "test"}.items():
