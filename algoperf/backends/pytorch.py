@@ -121,6 +121,9 @@ class CompiledLoss:
     def loss_fn(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
         return self._compiled_loss_fn(*arguments, **keywords)
 
+    def _uncompiled_loss_fn(self, *arguments: Any) -> dict[str, Tensor]:
+        return super().loss_fn(*arguments)  # type: ignore[misc]
+
 
 class PyTorchBackend(Backend):
     """Runs PyTorch on this process's CPU or CUDA device."""

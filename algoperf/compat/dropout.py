@@ -11,6 +11,8 @@ from absl import logging
 from algoperf import spec
 from algoperf.mixins import add_mixin
 
+_NOT_PASSED = object()
+
 
 class TunedDropout(spec.Workload):
     """Makes the tuned dropout rate the default of a workload's `model_fn`. It is a mixin.
@@ -21,10 +23,13 @@ class TunedDropout(spec.Workload):
     _tuned_dropout_rate: float | None = None
     _dropout_rate_position: int  # Where `dropout_rate` stands among the arguments of `model_fn`.
 
-    def model_fn(self, *arguments: Any, **keywords: Any) -> Any:
+    # `dropout_rate` is spelt out because some submissions look for it in this signature.
+    def model_fn(self, *arguments: Any, dropout_rate: Any = _NOT_PASSED, **keywords: Any) -> Any:  # type: ignore[override]
         is_passed_by_position = len(arguments) > self._dropout_rate_position
-        if self._tuned_dropout_rate is not None and not is_passed_by_position:
-            keywords.setdefault("dropout_rate", self._tuned_dropout_rate)
+        if dropout_rate is not _NOT_PASSED:
+            keywords["dropout_rate"] = dropout_rate
+        elif self._tuned_dropout_rate is not None and not is_passed_by_position:
+            keywords["dropout_rate"] = self._tuned_dropout_rate
         return super().model_fn(*arguments, **keywords)  # type: ignore[safe-super]
 
     def init_model_fn(

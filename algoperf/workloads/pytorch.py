@@ -188,6 +188,10 @@ class PyTorchWorkload(Workload):
         self._param_types = param_utils.pytorch_param_types(self._param_shapes)
         return self._backend.move(model), None
 
+    def _uncompiled_loss_fn(self, *arguments: Any) -> dict[str, Tensor]:
+        """Calls `loss_fn` eagerly, even once the back end has added `CompiledLoss`."""
+        return self.loss_fn(*arguments)
+
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
         return param_key.startswith(f"{self.output_layer}.")
 

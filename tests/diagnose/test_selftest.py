@@ -89,7 +89,7 @@ FAULTS = {
     "kernels": "import torch; original = torch.conv2d\n"
     "torch.nn.functional.conv2d = lambda *arguments: original(*arguments).flip(-1)",
     "fastmri, bfloat16": "import torch; from algoperf.workloads import pytorch\n"
-    "pytorch._widened = lambda x: x.float() * (2 if x.dtype == torch.bfloat16 else 1)",
+    "pytorch._to_float32 = lambda x: x.float() * (2 if x.dtype == torch.bfloat16 else 1)",
     "clock": "import time; from algoperf.runner import clock; original = clock.Clock.__init__\n"
     "clock.Clock.__init__ = lambda s, w, _, o: original(s, w, lambda: 50 * time.monotonic(), o)",
     "a run learns": "from algoperf.training import common\n"

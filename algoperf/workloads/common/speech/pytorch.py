@@ -105,7 +105,7 @@ class Recogniser(SpeechWorkload, PyTorchWorkload):
         best_BT = torch.where(outputs[1] > 0, BLANK, outputs[0].argmax(-1))
         ids_BL, id_paddings_BL = batch["targets"]
         return {
-            "loss": type(self).loss_fn(self, batch["targets"], outputs)["per_example"],
+            "loss": self._uncompiled_loss_fn(batch["targets"], outputs)["per_example"],
             "best": F.pad(
                 best_BT, (0, self.task.max_outputs - best_BT.shape[1]), value=BLANK
             ).int(),
