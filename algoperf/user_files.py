@@ -15,7 +15,8 @@ from algoperf.errors import UsageError, require_file
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Latin-1 takes any bytes, so a comment in some other encoding does not spoil a file.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 # Each pattern matches strings first, so that nothing inside a string is taken for syntax. Closing
 # marks are optional, so that an unclosed string or comment is still scanned only once.
@@ -55,10 +56,6 @@ def read_text(
     decoded = charset_normalizer.from_bytes(
         raw, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    if decoded is None:
-        raise UsageError(
-            f"{what} {path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
-        )
     text = str(decoded)
     return re.sub(r"\r\n?", "\n", text) if newlines else text
 

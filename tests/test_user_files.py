@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from algoperf.errors import UsageError
 from algoperf.suites.file_formats import read_document
-from algoperf.user_files import MAX_BYTES, MAX_DEPTH, parse_json, read_text
+from algoperf.user_files import MAX_BYTES, MAX_DEPTH, parse_json, read_json, read_text
 
 UNICODE_ENCODERS = {
     "utf-8": str.encode,
@@ -47,14 +47,14 @@ def test_every_line_ending_becomes_a_newline(save):
     assert read_text(save(b"a\r\nb\rc\n"), "The file") == "a\nb\nc\n"
 
 
-@pytest.mark.parametrize(
-    ("content", "complaint"),
-    [(b"\x81\x8d\x90", "is not text in UTF-8"), (b" " * (MAX_BYTES + 1), "limit of 1 MiB")],
-    ids=["binary", "large"],
-)
-def test_a_file_that_cannot_be_read_as_text_is_refused_by_name(save, content, complaint):
-    with pytest.raises(UsageError, match=rf"file\.txt .*{complaint}"):
-        read_text(save(content), "The file")
+@pytest.mark.parametrize(("comment", "encoding"), [("学習率。", "shift_jis"), ("Ťažké", "cp1250")])
+def test_a_comment_in_another_encoding_does_not_spoil_a_file(save, comment, encoding):
+    assert read_json(save(f"// {comment}\n[1]".encode(encoding)), "The file") == [1]
+
+
+def test_a_file_over_the_limit_is_refused_by_name(save):
+    with pytest.raises(UsageError, match=r"file\.txt .*limit of 1 MiB"):
+        read_text(save(b" " * (MAX_BYTES + 1)), "The file")
 
 
 def test_json_may_have_comments_trailing_commas_and_odd_spaces():

@@ -24,7 +24,7 @@ class TunedDropout(spec.Workload):
     _dropout_rate_position: int  # Where `dropout_rate` stands among the arguments of `model_fn`.
 
     # `dropout_rate` is spelt out because some submissions look for it in this signature.
-    def model_fn(self, *arguments: Any, dropout_rate: Any = _NOT_PASSED, **keywords: Any) -> Any:  # type: ignore[override]
+    def model_fn(self, *arguments: Any, dropout_rate: Any = _NOT_PASSED, **keywords: Any) -> Any:
         is_passed_by_position = len(arguments) > self._dropout_rate_position
         if dropout_rate is not _NOT_PASSED:
             keywords["dropout_rate"] = dropout_rate
