@@ -18,17 +18,14 @@ os.environ |= {
     "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
-# XLA compiles in a third of the time without its optimiser. `make test-full` turns that back on.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-)
 
+import subprocess
 import sys
 
 import pytest
 
 from algoperf.cli.main import main
-from tests import real_data, support
+from tests import fork_server, real_data, support
 from tests.real_data import pytest_terminal_summary  # noqa: F401
 
 pytest_plugins = [
@@ -46,15 +43,24 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def _warm_process():
-    """Spares the tests that run in this process from compiling a JAX program twice."""
-    import jax
+    """Gives this process what the fork server has: the frameworks, and the compile cache."""
+    from tests import preloaded
 
-    from tests import preloaded  # noqa: F401
+    # XLA reads its flags once, and must do so before `quick_compiles` changes them.
+    preloaded.jax.jit(lambda x: x + 1)(0)
 
-    # Each worker has its own folder, because JAX does not write an entry in one step.
-    folder = support.ROOT / ".jax_cache" / os.environ.get("PYTEST_XDIST_WORKER", "gw0")
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+@pytest.fixture(autouse=True, scope="session")
+def _fork_new_processes():
+    usual_popen, subprocess.Popen = subprocess.Popen, fork_server.ForkingPopen
+    yield
+    subprocess.Popen = usual_popen
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Gives each process that the test starts a new interpreter, in place of a fork."""
+    monkeypatch.setattr(subprocess, "Popen", fork_server.ForkingPopen.__base__)
 
 
 @pytest.fixture(params=["pytorch", "jax"])
@@ -64,16 +70,23 @@ def framework(request):
 
 @pytest.fixture
 def quick_compiles(monkeypatch):
-    """For tests that run each JAX program a few times in this process, and compare no bits with
-    another process. They compile in a third of the time."""
+    """Turns XLA's optimiser off, here and in new processes. Compiling takes a third of the time."""
     from jax._src import compiler
 
+    quick = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
     def options(*arguments, usual=compiler.get_compile_options, **keywords):
-        given = keywords.pop("env_options_overrides", None) or {}
-        quick = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-        return usual(*arguments, env_options_overrides=given | quick, **keywords)
+        overrides = keywords.pop("env_options_overrides", None) or {}
+        return usual(*arguments, env_options_overrides=overrides | quick, **keywords)
 
     monkeypatch.setattr(compiler, "get_compile_options", options)
+    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{k}={v}".lower() for k, v in quick.items()))
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiles_by_default(request):
+    if not any(map(request.node.get_closest_marker, ("full", "optimised"))):
+        request.getfixturevalue("quick_compiles")
 
 
 @pytest.fixture(scope="session")

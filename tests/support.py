@@ -37,10 +37,6 @@ ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden"
 BASELINES = ROOT / "algorithms" / "baselines"
 V2 = "imagenetv2-matched-frequency-format-val"
-# For a new JAX process, as the fixture `quick_compiles` is for this one.
-QUICK_COMPILES = {
-    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-}
 POINT = {
     "learning_rate": 0.01,
     "one_minus_beta1": 0.1,
@@ -246,15 +242,12 @@ def rank_variables(count, env=()):
 class Processes(list):
     """Commands that run side by side and share one console. None outlives the `with`."""
 
-    def __init__(self, commands, variables=None, *, cwd=ROOT, may_fork=True):
+    def __init__(self, commands, variables=None, cwd=ROOT):
         self._out, self._err = (tempfile.TemporaryFile("a+") for _ in "oe")  # noqa: SIM115
         for command, changes in zip(commands, variables or [{}] * len(commands), strict=True):
             env = os.environ | {name: str(value) for name, value in changes.items()}
-            options = {"env": env, "cwd": cwd, "stdout": self._out, "stderr": self._err}
-            if may_fork and fork_server.can_fork(command, env):
-                self.append(fork_server.ForkedProcess(command, **options))
-            else:
-                self.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, **options))
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self._out, "stderr": self._err}
+            self.append(subprocess.Popen(command, env=env, cwd=cwd, **streams))
 
     def __enter__(self):
         return self
@@ -311,10 +304,9 @@ class Runner:
         status = main(["run", *self.arguments(**flags), *more])
         return self._result(status, *self._capsys.readouterr(), expect, flags)
 
-    def in_new_process(self, *more, expect=0, env=(), cwd=ROOT, may_fork=True, **flags):
-        """Runs in a process of its own. `may_fork=False` insists on a new interpreter too."""
+    def in_new_process(self, *more, expect=0, env=(), cwd=ROOT, **flags):
         command = self.command(*more, **flags)
-        with Processes([command], [dict(env)], cwd=cwd, may_fork=may_fork) as process:
+        with Processes([command], [dict(env)], cwd) as process:
             return self.result_of(process, expect, **flags)
 
     def command(self, *more, launcher=(), **flags):

@@ -13,9 +13,10 @@ from algoperf.errors import UsageError
 from tests import support
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
-# Added to the commands that take minutes. The last of a repeated flag wins.
+# `make test` adds these to the commands that take long. The last of a repeated flag wins.
 SHORTCUTS = {
-    "check": "--workloads=mnist",
+    "check": "--workloads=mnist --framework=pytorch",
+    "run": "--max_global_steps=20",
     "suite run laptop": "--workloads=fashion_mnist --trials=1 --max_global_steps=20",
     "calibrate": "--submissions=adamw --trials=1 --studies=1",
     "suite run calibration/": "--submissions=muon --trials=1",
@@ -27,21 +28,24 @@ def commands_in(code):
     return [shlex.split(line.removeprefix("$ "), comments=True) for line in lines if line.strip()]
 
 
-def shortcuts(arguments):
-    found = (more for start, more in SHORTCUTS.items() if " ".join(arguments).startswith(start))
-    return next(found, "").split()
+def shortcuts(arguments, whole_runs):
+    if whole_runs and arguments[0] == "run":
+        return []
+    matches = (more for start, more in SHORTCUTS.items() if " ".join(arguments).startswith(start))
+    return next(matches, "").split()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem
 )
-def test_the_commands_of_a_page_succeed(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("whole_runs", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_commands_of_a_page_succeed(page, whole_runs, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for language, code in support.code_blocks(page):
         if language == "sh":
             for program, *arguments in commands_in(code):
-                status = main([*arguments, *shortcuts(arguments)])
+                status = main([*arguments, *shortcuts(arguments, whole_runs)])
                 assert (program, status) == ("algoperf", 0), capsys.readouterr().err
         elif not support.save_if_named(code, tmp_path) and language == "python":
             exec(code, {})
@@ -62,9 +66,11 @@ def test_commands_that_need_data_or_a_cluster_have_valid_flags():
             (name,) = (name for name in COMMANDS if f"{text} ".startswith(f"{name} "))
             arguments = shlex.split(text.removeprefix(name), comments=True)
             try:
-                flags.parse(module_of(name).Settings, [a for a in arguments if a != "..."])
+                flags.parse(
+                    module_of(name).Settings, [a for a in arguments if a not in ("...", "--help")]
+                )
             except UsageError as error:
-                if "..." not in arguments or "are required" not in str(error):
+                if {"...", "--help"}.isdisjoint(arguments) or "are required" not in str(error):
                     pytest.fail(f"{line}: {error}")
             checked += 1
     assert checked > 40

@@ -20,17 +20,17 @@ def sha(result, number=1):
 
 @slow
 def test_one_seed_gives_the_same_parameters_in_a_new_process_with_other_workers(
-    run, framework, imagenet
+    run, framework, imagenet, request
 ):
     flags = {"framework": framework, "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": "tiny", "global_batch_size": 8, "max_global_steps": 6}
     flags |= {"hparams": POINT | {"dropout_rate": 0.1}}
-    flags |= {"env": support.QUICK_COMPILES}
     first = run.in_new_process(
         rng_seed=-5, input_workers=3, decoder="pillow", experiment_name="a", **flags
     )
-    again = run.in_new_process(rng_seed=-5, eval_every_steps=2, experiment_name="b", **flags)
     other = run.in_new_process(rng_seed=0, skip_evals=True, experiment_name="c", **flags)
+    request.getfixturevalue("new_interpreters")  # It has other hashes of strings, and no cache.
+    again = run.in_new_process(rng_seed=-5, eval_every_steps=2, experiment_name="b", **flags)
     assert sha(first) == sha(again) != sha(other)
 
 
@@ -96,6 +96,7 @@ def test_a_jax_trace_is_written_beside_the_trials_and_a_warm_cache_is_marked(run
     assert result.json()["unofficial"] == ["JAX_COMPILATION_CACHE_DIR is a warm compile cache"]
 
 
+@slow
 @pytest.mark.parametrize("name", registry.TASKS)
 @pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=full)])
 @pytest.mark.usefixtures("quick_compiles")
@@ -149,7 +150,7 @@ def baseline(framework):
         ("pytorch", "digits", 50),
         ("jax", "digits", 50),
         pytest.param("pytorch", "fashion_mnist", 1000, marks=full),
-        ("jax", "fashion_mnist", 1000),
+        pytest.param("jax", "fashion_mnist", 1000, marks=full),
     ],
 )
 def test_the_baseline_reaches_the_target(run, framework, name, period):
@@ -186,7 +187,6 @@ def test_the_loss_falls_on_a_few_real_photographs(
         global_batch_size=4,
         max_global_steps=steps,
         input_workers=1,
-        env=support.QUICK_COMPILES if size == "tiny" else {},
         **baseline(framework),
     )
     first, *_, last = result.rows()

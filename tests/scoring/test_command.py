@@ -163,6 +163,7 @@ def test_a_bad_targets_file_is_explained(root, capsys, targets, advice):
 @pytest.mark.parametrize(
     "script", [["-m", "scoring.score_submissions"], ["scoring/compute_speedups.py"]]
 )
+@pytest.mark.slow
 def test_the_references_scripts_run_and_import_no_framework(root, tmp_path, script):
     flags = ["--submission_directory", root, "--output_dir", tmp_path / "out", "--comparison", "a"]
     process = subprocess.run(

@@ -77,8 +77,8 @@ def test_a_job_can_have_several_ranks(bench):
 
 
 @pytest.mark.parametrize("only", ["imagenet_vit", pytest.param("", marks=pytest.mark.full)])
-def test_functional_passes_on_each_workload_and_framework(bench, monkeypatch, only):
-    monkeypatch.setenv("XLA_FLAGS", support.QUICK_COMPILES["XLA_FLAGS"])
+@pytest.mark.usefixtures("quick_compiles")
+def test_functional_passes_on_each_workload_and_framework(bench, only):
     bench.path = "functional"
     printed = bench.run(f"--xla_python={support.xla_python()}", f"--workloads={only}", "--json").out
     passed = {c["subject"] for c in json.loads(printed)["checks"] if c["check"] == "finite"}

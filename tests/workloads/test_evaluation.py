@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from algoperf.spec import ForwardPassMode
-from tests.support import POINT, QUICK_COMPILES, V2, key, make_workload, to_numpy, write_imagenet
+from tests.support import POINT, V2, key, make_workload, to_numpy, write_imagenet
 
 
 def small(framework, imagenet, workers=0):
@@ -73,7 +73,7 @@ def test_four_jax_devices_give_the_results_of_one_even_with_two_test_examples(ru
     config = {"tiny": True, "num_test_examples": 2}
     flags = {"framework": "jax", "workload": "imagenet_vit", "data_dir": imagenet}
     flags |= {"workload_config": config, "global_batch_size": 8, "eval_batch_size": 8}
-    four_devices = {"JAX_NUM_CPU_DEVICES": "4"} | QUICK_COMPILES
+    four_devices = {"JAX_NUM_CPU_DEVICES": "4"}
     spread = run.in_new_process(env=four_devices, experiment_name="four", hparams=POINT, **flags)
     single = run(hparams=POINT, **flags)
     assert spread.json("meta_data_0.json")["device_count"] == 4

@@ -184,6 +184,7 @@ def test_a_bad_description_is_refused_at_the_start(copy, change, complaint):
         opened("imagenet_resnet", copy)
 
 
+@pytest.mark.slow
 def test_verify_lists_every_bad_file(tmp_path, copy, capsys):
     folder = support.write_imagenet(tmp_path / "folders")
     assert "found no problem" in command(capsys, "data", "verify", "--data_dir", folder).out

@@ -111,6 +111,7 @@ def test_the_shares_of_several_processes_make_up_the_global_batch(imagenet, samp
         np.testing.assert_equal(joined, whole)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["imagenet_vit", "imagenet_resnet", "cifar", "mnist", "digits"])
 def test_one_seed_gives_the_same_bits_in_both_frameworks_with_any_workers(name, imagenet, tmp_path):
     support.write_idx(tmp_path, "train", 60)

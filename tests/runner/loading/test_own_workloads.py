@@ -19,6 +19,7 @@ def sine(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_file_trains_to_its_own_target_and_is_recorded(run, sine, framework):
     path = sine / f"sine_{framework}.py"
     result = run(framework=framework, workload=path, max_global_steps=3000, eval_every_steps=100)
