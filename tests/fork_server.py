@@ -34,7 +34,7 @@ _JAX_SETTINGS = {
 }
 # PYTHONPATH is checked apart, and Inductor sets its variable by itself.
 _HARMLESS = {*_JAX_SETTINGS, "PYTHONPATH", "TORCHINDUCTOR_CACHE_DIR"}
-_FIRST_ENVIRONMENT, _FIRST_PATH = dict(os.environ), {"", str(ROOT), *sys.path}
+_FIRST_ENVIRONMENT, _FIRST_PATH = dict(os.environ), [str(ROOT), *sys.path]
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
@@ -62,7 +62,7 @@ def _can_fork(words, env):
         words[:1] == [sys.executable]
         and " ".join(words[1:]).startswith(_FORKABLE)
         and all(env.get(name) == _FIRST_ENVIRONMENT.get(name) for name in names - _HARMLESS)
-        and _FIRST_PATH.issuperset(env.get("PYTHONPATH", "").split(os.pathsep))
+        and {"", *_FIRST_PATH}.issuperset(env.get("PYTHONPATH", "").split(os.pathsep))
     )
 
 
@@ -74,7 +74,7 @@ class ForkedProcess:
         self.args = args
         descriptors = {1: stdout.fileno(), 2: stderr.fileno(), **{fd: fd for fd in pass_fds}}
         files = {number: _PassedFile(fd) for number, fd in descriptors.items()}
-        arguments = args[1:], env, cwd or os.getcwd(), files, preexec_fn
+        arguments = args[1:], env, cwd or os.getcwd(), _FIRST_PATH, files, preexec_fn
         self._process = _CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
@@ -117,7 +117,7 @@ def _receive(passed):
     return moved
 
 
-def _run(arguments, env, cwd, files, preexec_fn):
+def _run(arguments, env, cwd, path, files, preexec_fn):
     """Does in the fork what starting an interpreter with these arguments would do."""
     for number, descriptor in files.items():
         os.dup2(descriptor, number)
@@ -125,6 +125,7 @@ def _run(arguments, env, cwd, files, preexec_fn):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
+    sys.path[:] = path  # multiprocessing has passed on the test's, with its submissions' folders.
     if preexec_fn:
         preexec_fn()
     if "OMP_NUM_THREADS" in env:

@@ -159,9 +159,9 @@ def contents(folder):
 
 
 def built_kernel():
-    found = kernel.find()
-    need(not isinstance(found, str), f"the C kernel, but {found}")
-    return found
+    built = kernel.find()
+    need(not isinstance(built, str), f"the C kernel, but {built}")
+    return built
 
 
 def command(capsys, *arguments, expect=0):

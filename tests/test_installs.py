@@ -68,15 +68,18 @@ class Environment:
         shutil.rmtree(self.folder / "clone")
 
     def packages(self):
-        return {its["name"] for its in json.loads(self.call("pip", "list", "--format=json").stdout)}
+        return {
+            package["name"]
+            for package in json.loads(self.call("pip", "list", "--format=json").stdout)
+        }
 
 
 @pytest.mark.parametrize(("origin", "framework", "version", "compiler"), CASES)
 def test_an_install_runs_its_main_job(tmp_path, imagenet, origin, framework, version, compiler):
     env = Environment(tmp_path, version, compiler)
     env.install(origin, framework)
-    wanted = {"pytorch": {"torch"}, "jax": {"jax"}, "": set()}[framework]
-    assert env.packages() & {"torch", "jax", "tensorflow"} == wanted
+    frameworks = {"pytorch": {"torch"}, "jax": {"jax"}, "": set()}[framework]
+    assert env.packages() & {"torch", "jax", "tensorflow"} == frameworks
 
     env.call("algoperf", "report", ROOT / "tests/formats/experiment_1", "--by=steps")
     assert "nadamw" in (tmp_path / "scoring_results/report.html").read_text()

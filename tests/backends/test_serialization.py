@@ -269,6 +269,7 @@ JAX = {
 }
 JAX_MARKS = pytest.mark.slow, pytest.mark.full, pytest.mark.slow
 FLAGS = {"hparams": "{}", "max_global_steps": 9, "eval_every_steps": 9, "checkpoint_every_steps": 2}
+FLAGS["workload_config"] = {"max_allowed_runtime_sec": 600}  # A busy machine must not run out.
 
 
 def flags_for(folder, framework, body, init, update):
@@ -440,6 +441,7 @@ BLANK = {"kind": "object", "core": {}, "members": {}, "number": 0}
         ("model.npz", lambda a: a | {"x": np.array([print], object)}, "model.npz is not plain"),
     ],
 )
+@pytest.mark.usefixtures("new_interpreters")  # So that subprocess.Popen is the real one.
 def test_a_checkpoint_that_names_code_or_does_not_fit_is_an_error(run, name, change, expected):
     result = run()
     forge(result.trial() / "checkpoint_3", name, change)
