@@ -40,7 +40,8 @@ def main(settings: Settings) -> int:
     run_flags = [f"--framework={settings.framework}", "--workload=digits"]
     run_flags += [f"--submission_path={submission}", f"--tuning_search_space={search_space}"]
     run_flags += [
-        "--experiment_dir=experiments",
+        "--num_tuning_trials=5",
+        "--experiment_dir=experiments/first",
         f"--experiment_name={folder.resolve().name}/study_0",
     ]
     print(

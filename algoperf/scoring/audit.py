@@ -260,7 +260,8 @@ def _note_other_procedure(board: Board) -> None:
     ]
     board.notes.add_list(
         "The published leaderboards were not scored exactly as the rules are written, and here "
-        f"that matters. With --procedure={procedure}, these figures would change:",
+        "that matters. As written, a study's fastest trial counts, and a missing study or a hit "
+        f"after the budget is a miss. With --procedure={procedure}, these figures would change:",
         differences,
     )
 

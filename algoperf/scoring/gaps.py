@@ -71,7 +71,7 @@ def _note_study_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -
         effect = "counts as a miss, so these times may be too poor"
     gaps.add_list(
         f"The rules ask for {required} studies of each workload, and take the median of their "
-        "times. These entries have a different number, or a study with no evals. A missing study "
+        "times. The entries below have more or fewer studies with results. A missing study "
         f"{effect}:",
         sentences,
     )

@@ -129,9 +129,8 @@ def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
         if size is None:
             continue
         if name != names[0]:
-            logging.info(
-                "%s does not know %s, so its answer for %s is used.", function_name, names[0], name
-            )
+            message = "The submission's %s has no size for %s, so its size for %s is used."
+            logging.info(message, function_name, names[0], name)
         if isinstance(size, bool) or not hasattr(size, "__index__") or operator.index(size) < 1:
             raise UsageError(
                 f"{function_name}({name!r}) gave {size!r}, not a whole number above 0."
