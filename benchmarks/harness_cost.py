@@ -19,7 +19,8 @@ from benchmarks.measure import at_most, check
 
 STEP_LIMITS = {"pytorch": at_most(1.26, goal=1.2), "jax": at_most(1.67)}
 EMPTY_STEP_LIMITS = {"pytorch": at_most(0.095), "jax": at_most(0.49)}
-LAUNCH_LIMIT = MEMORY_LIMIT = at_most(1.3)
+LAUNCH_LIMITS = {"pytorch": at_most(1.3), "jax": at_most(1.16)}
+MEMORY_LIMIT = at_most(1.3)
 LAUNCHES = 15
 
 
@@ -57,7 +58,7 @@ def check_launch(framework: str, folder: Path) -> Iterator[bool]:
     rounds = [(*launch(harness), *launch(script)) for _ in range(LAUNCHES)]
     harness_sec, harness_mib, bare_sec, bare_mib = np.transpose(rounds)
     title = f"{framework}: time from launch to the first step, against a bare script"
-    yield check(title, harness_sec, bare_sec, "s", LAUNCH_LIMIT)
+    yield check(title, harness_sec, bare_sec, "s", LAUNCH_LIMITS[framework])
     title = f"{framework}: peak memory up to the first step, against a bare script"
     yield check(title, harness_mib, bare_mib, "MiB", MEMORY_LIMIT)
 

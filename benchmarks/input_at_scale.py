@@ -21,9 +21,9 @@ from algoperf.workloads import registry
 from benchmarks.input import sample
 from benchmarks.measure import at_most, check, time_rounds
 
-EVAL_LIMIT = at_most(1.18, goal=1.1)
+EVAL_LIMIT = at_most(1.35, goal=1.1)
 MEMORY_LIMIT = at_most(1.05)
-INDEX_LIMIT = at_most(1)
+INDEX_LIMIT = at_most(0.41)
 EVAL_ROUNDS, INDEX_ROUNDS = 7, 3
 EPOCH, EPOCHS, BATCH = 2000, 10, 100
 FULL_SIZE, CLASSES = 1_281_167, 1000

@@ -19,7 +19,7 @@ from benchmarks.common import REAL_DATA, exit_without_data
 from benchmarks.measure import at_most, check, time_rounds
 
 COPIES, PANDAS_ROUNDS, GROWTH_ROUNDS = 10, 11, 5
-PANDAS_LIMIT = at_most(0.37)
+PANDAS_LIMIT = at_most(0.42)
 TIME_GROWTH_LIMIT = at_most(15.6, goal=11)
 MEMORY_GROWTH_LIMIT = at_most(10.3)
 

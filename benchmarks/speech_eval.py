@@ -29,10 +29,16 @@ from algoperf.workloads.dataset import Dataset
 from algoperf.workloads.overrides import with_overrides
 from benchmarks.measure import at_least, check, time_rounds
 
-BATCH, WIDTH, VOCABULARY = 2, 128, 1024
+BATCH, WIDTH, VOCABULARY, ROUNDS = 2, 128, 1024, 5
 BATCHES = {"eval_train": 21, "validation": 21, "test": 10}
-# Each limit is on the CPU time at full length over the CPU time with cropping.
-HELD_OUT_LIMIT, ALL_SPLITS_LIMIT = at_least(2), at_least(1.6)
+# Each limit is on the CPU time at full length over the CPU time with cropping. The first of a
+# pair is for validation and test, and the second for all three splits.
+LIMITS = {
+    ("librispeech_conformer", "pytorch"): (at_least(2.4), at_least(1.75)),
+    ("librispeech_conformer", "jax"): (at_least(2.7), at_least(2)),
+    ("librispeech_deepspeech", "pytorch"): (at_least(1.9), at_least(1.5)),
+    ("librispeech_deepspeech", "jax"): (at_least(2.7), at_least(1.95)),
+}
 
 
 def utterances(split: str) -> LibriSpeechSource:
@@ -73,11 +79,12 @@ def check_cropping(name: str, framework: str) -> bool:
         results[split, side] = workloads[side]._eval_model_on_split(*arguments)
 
     sides = [functools.partial(evaluate, split, side) for split in BATCHES for side in (0, 1)]
-    seconds = time_rounds(sides, rounds=1, clock=time.process_time).reshape(len(BATCHES), 2)
+    seconds = time_rounds(sides, ROUNDS, time.process_time).reshape(len(BATCHES), 2, ROUNDS)
     passed, model_name = [], f"{name.removeprefix('librispeech_')}, {framework}"
+    held_out_limit, all_splits_limit = LIMITS[name, framework]
     for splits, split_seconds, limit in (
-        ("validation and test", seconds[1:], HELD_OUT_LIMIT),
-        ("all three splits", seconds, ALL_SPLITS_LIMIT),
+        ("validation and test", seconds[1:], held_out_limit),
+        ("all three splits", seconds, all_splits_limit),
     ):
         cropped_sec, full_sec = split_seconds.sum(axis=0)
         title = f"{model_name}: {splits} at full length, against cropped"
