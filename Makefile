@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
-TEST_VENVS := .venv/installed .venv-xla/installed .venv-xpk/installed .venv-cuda/installed
+TEST_VENVS := .venv/installed .venv-xla/installed .venv-xpk/installed .venv-cuda/installed \
+	.venv-hf/installed
 
 # pip compiles nothing here, so the first import must. Without bytecode a launch takes thrice as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -90,6 +91,14 @@ XLA_INSTALL := .venv-xla/bin/python -m pip install --quiet --no-compile -c .venv
 .venv-cuda/installed: constraints.txt | .venv/installed
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-cuda \
 		-c constraints.txt jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+	touch $@
+
+# Hugging Face's libraries need an older tokenizers than `data prepare` does. Only the tests that use
+# them put this folder on the path.
+.venv-hf/installed: constraints.txt | .venv/installed
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv-hf \
+		$$(grep -E '^(datasets|transformers)==' constraints.txt) tokenizers==0.23.3 \
+		dill==0.4.1 multiprocess==0.70.19 shellingham typer
 	touch $@
 
 # The peers live apart: torchvision pins its own torch, and other libraries import TensorFlow
