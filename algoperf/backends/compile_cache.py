@@ -19,9 +19,10 @@ def users_cache_folder(variable: str) -> str | None:
 
 def warm_cache_reason(backend: Backend) -> str | None:
     """Returns why a trial that starts now would not pay for its compilation in full, or None."""
-    folder = users_cache_folder(backend.compile_cache_variable)
-    if backend.compiles and folder and os.path.isdir(folder) and os.listdir(folder):
-        return f"{backend.compile_cache_variable} is a warm compile cache"
+    folder, variable = backend.monitor.compile_cache_folder(), backend.compile_cache_variable
+    if folder and os.path.isdir(folder) and os.listdir(folder):
+        name = variable if folder == users_cache_folder(variable) else folder
+        return f"{name} is a warm compile cache"
     if backend.has_begun_a_trial and backend.warm_cache_description:
         return f"{backend.warm_cache_description} for an earlier trial of the launch"
     return None

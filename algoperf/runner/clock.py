@@ -7,6 +7,8 @@ towards a time to target.
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from algoperf.runner.fairness.suspension import SHORTEST_SEC, Suspension
+
 SUBMISSION_ACCOUNTS = ("first_step", "input_wait", "update", "prepare_for_eval")
 ACCOUNTS = ("setup", *SUBMISSION_ACCOUNTS, "eval", "logging", "checkpoint")
 
@@ -31,7 +33,9 @@ LOG = Phase("logging", "Logging")
 CHECKPOINT = Phase("checkpoint", "Checkpoint")
 # Only a trial that was resumed has these two accounts.
 RESTORE = Phase("restore", "Restore")
-WARM_UP = Phase("warm_up", "Warm-up after a restore")
+WARM_UP_ACCOUNT = "warm_up"
+# Only a trial that was suspended on the submission's clock has this one.
+SUSPENDED_ACCOUNT = "suspended"
 
 
 class Clock:
@@ -39,6 +43,7 @@ class Clock:
 
     `wait_for_device` blocks until the device has done all queued work, and `now` returns a time in
     seconds. `on_span`, if there is one, is given the title and the length of each phase that ends.
+    `take_suspensions` returns the times at which the process has stood still since its last call.
     """
 
     def __init__(
@@ -46,48 +51,47 @@ class Clock:
         wait_for_device: Callable[[], None],
         now: Callable[[], float],
         on_span: Callable[[str, float], None] | None = None,
+        take_suspensions: Callable[[], list[Suspension]] = list,
     ) -> None:
+        self._take_suspensions = take_suspensions
         self._wait_for_device = wait_for_device
         self.now = now
         self.on_span = on_span
         self._seconds = dict.fromkeys(ACCOUNTS, 0.0)
         self._submission_sec = 0.0
-        self._on_submission_time = False
+        self.is_charging = False  # Whether the present phase is submission time.
         self._since = now()
-        self._unbilled: list[float] = []  # The lengths of warm-up steps not yet charged for.
+        self._suspensions: list[Suspension] = []
+        self.slow_account = UPDATE.account  # The last submission account that had a long span.
         self.phase = INIT_DATA
         self.carried: Mapping[str, float] = {}  # The accounts as a checkpoint had them.
 
     def resume_from(self, seconds: Mapping[str, float]) -> None:
         """Continues from the accounts that a checkpoint has stored."""
         self.carried = seconds
-        self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP.account: 0.0, **seconds}
+        self._seconds = self._seconds | {RESTORE.account: 0.0, WARM_UP_ACCOUNT: 0.0, **seconds}
         self._submission_sec = sum(seconds[account] for account in SUBMISSION_ACCOUNTS)
 
-    def end_warm_up_step(self, steps: int) -> None:
-        """Ends one of the first steps after a restore, which is step number `steps` from 1.
+    def refund(self, seconds: float, likely_source: str, account: str) -> None:
+        """Moves seconds that were charged to the submission into an account that is not charged.
 
-        Such a step compiles again what the trial has already paid for. So it runs off the
-        submission's clock, and `bill_warm_up` charges for it afterwards.
+        They come out of the account `likely_source` as far as that goes, and then out of the
+        others.
         """
-        self._wait_for_device()
-        self._unbilled.append(self.now() - self._since)
-        self.switch_to(LOG)
-        self.bill_warm_up(steps)
+        self.switch_to(self.phase)
+        for source in (likely_source, *SUBMISSION_ACCOUNTS):
+            share = min(seconds, self._seconds[source])
+            self._seconds[source] -= share
+            self._seconds[account] = self._seconds.get(account, 0.0) + share
+            self._submission_sec -= share
+            seconds -= share
 
-    def bill_warm_up(self, steps: int) -> None:
-        """Charges each warm-up step to the submission, but no more than a usual step's mean time.
-
-        Until the trial has taken a usual step, there is no mean, and the charge waits.
-        """
-        seconds, usual_steps = self._seconds, steps - 1 - len(self._unbilled)
-        if self._unbilled and usual_steps > 0:
-            mean = (seconds["input_wait"] + seconds["update"]) / usual_steps
-            bill = sum(min(span, mean) for span in self._unbilled)
-            seconds[WARM_UP.account] -= bill
-            seconds["update"] += bill
-            self._submission_sec += bill
-            self._unbilled.clear()
+    def take_suspensions(self) -> list[Suspension]:
+        """Returns the suspensions that have fallen into submission time since the last call."""
+        if self.now() - self._since > SHORTEST_SEC:
+            self._note_long_span()
+        suspensions, self._suspensions = self._suspensions, []
+        return suspensions
 
     def switch_to(self, phase: Phase, *, wait: bool = True) -> None:
         """Ends the present phase and begins another.
@@ -95,18 +99,20 @@ class Clock:
         Where submission time starts or stops, it first waits for the device, unless `wait` is
         false.
         """
-        on_submission_time = phase.account in SUBMISSION_ACCOUNTS
-        if wait and on_submission_time != self._on_submission_time:
+        is_charging = phase.account in SUBMISSION_ACCOUNTS
+        if wait and is_charging != self.is_charging:
             # Devices run behind Python: queued work belongs to the side that queued it.
             self._wait_for_device()
         now = self.now()
         span, self._since = now - self._since, now
         self._seconds[self.phase.account] += span
-        if self._on_submission_time:
+        if self.is_charging:
             self._submission_sec += span
+        if span > SHORTEST_SEC:
+            self._note_long_span()
         if self.on_span is not None:
             self.on_span(self.phase.title, span)
-        self.phase, self._on_submission_time = phase, on_submission_time
+        self.phase, self.is_charging = phase, is_charging
 
     def end_selection(self, device_busy_until: float) -> None:
         """Switches from SELECT to UPDATE. Only the device's idle time counts as a wait for input.
@@ -123,10 +129,17 @@ class Clock:
 
     def submission_sec(self) -> float:
         """Returns the submission time up to this instant, as this rank has measured it."""
-        running = self.now() - self._since if self._on_submission_time else 0.0
+        running = self.now() - self._since if self.is_charging else 0.0
         return self._submission_sec + running
 
     def seconds(self) -> dict[str, float]:
         """Returns the accounts up to this instant. They sum to the wall time."""
         account = self.phase.account
         return self._seconds | {account: self._seconds[account] + self.now() - self._since}
+
+    def _note_long_span(self) -> None:
+        """Looks for suspensions in the present phase, which has lasted long enough to hold one."""
+        suspensions = self._take_suspensions()
+        if self.is_charging:
+            self._suspensions += suspensions
+            self.slow_account = self.phase.account

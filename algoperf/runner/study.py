@@ -14,6 +14,7 @@ from algoperf.errors import UsageError, require_packages
 from algoperf.records import accelerators
 from algoperf.records.summary import Status, Summary
 from algoperf.runner import clock
+from algoperf.runner.fairness.suspension import SuspensionWatch
 from algoperf.runner.loading.context import RunContext, backend_options, load_context
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
@@ -178,7 +179,9 @@ class Study:
             elapsed_sec = self._now() - self._start_up_began
             start_up_sec["setup"] = max(0.0, elapsed_sec - sum(start_up_sec.values()))
             on_span = self._profile.add if self._profile else None
-            trial_clock = clock.Clock(wait_for_all, self._now, on_span)
+            suspensions = SuspensionWatch()
+            stack.enter_context(suspensions.watching())
+            trial_clock = clock.Clock(wait_for_all, self._now, on_span, suspensions.take)
             goodput = GoodputTracker(files.resume.launches, trial_clock, start_up_sec)
             trial = Trial(context, point, files, trial_clock, goodput, self._stop)
             summary = supervise(trial, display)

@@ -9,6 +9,8 @@ from algoperf.records.summary import Status
 from algoperf.runner import clock
 from algoperf.runner.clock_sync import ClockSync
 from algoperf.runner.evaluation import EvalAbandonedError, Evaluator
+from algoperf.runner.fairness.background_work import BackgroundWork
+from algoperf.runner.fairness.compile_bill import CompileBill
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import open_queue
 from algoperf.runner.resume.checkpoint_manager import CheckpointManager
@@ -21,6 +23,7 @@ from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.telemetry.step_watch import StepWatch
 from algoperf.runner.telemetry.tracing import StepTrace
 from algoperf.runner.tuning import Point
+from algoperf.workloads.base import Workload
 
 
 class Trial:
@@ -48,25 +51,32 @@ class Trial:
         self.recorder = TrialRecorder(
             context, point, self._hyperparameters, self.state, self.clock, files, goodput
         )
+        compiled_programs = progress.get("compiled_programs") if progress else {}
+        self._compile_bill = CompileBill(context.backend.monitor, self.clock, compiled_programs)
         self._checkpoints = CheckpointManager(
-            context, point, self.state, self.clock, files, self.recorder
+            context, point, self.state, self.clock, files, self.recorder, self._compile_bill
+        )
+        # A workload with an input queue of its own may load its batches in child processes.
+        self._background_work = BackgroundWork(
+            context.is_submissions_file, watches_processes=isinstance(context.workload, Workload)
         )
         self._stop = stop
         self._keys = TrialKeys(point.seed, context.backend)
-        self._clock_sync = ClockSync(context.backend.group)
+        self._clock_sync = ClockSync(
+            context.backend.group, self.clock, self.recorder.note_unofficial
+        )
         self.evaluator = Evaluator(context, self.state, self.clock, self.recorder, self._keys, stop)
         self._step_watch = StepWatch(self.clock.now)
         self._optional_arguments: dict[str, object] = {}
         if context.submission.takes_train_state:
             view = TrainStateView(self.state, context.budget_sec)
             self._optional_arguments["train_state"] = view
-        # The first steps after a restore compile again what the trial has already paid for.
-        self._warm_up_steps = 2 if self.state.global_step else 0
 
     def run(self, on_eval: Callable[[dict[str, float]], None]) -> Status:
         """Trains until the trial ends, and returns why it did. `on_eval` gets each eval's row."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._step_watch.close)
+            cleanup.enter_context(self.context.backend.monitor.watching_compilations())
             self._set_up(cleanup)
             trace = StepTrace(self.context, self.files.step_traces, self.clock, cleanup)
             self._synchronize_clocks()
@@ -76,7 +86,6 @@ class Trial:
                     trace.start_or_stop(self.state.global_step)
                 self._step()
             self.clock.switch_to(clock.LOG)
-            self._synchronize_clocks()
         return status
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
@@ -129,6 +138,7 @@ class Trial:
                 self._synchronize_clocks()
         status = self._final_status()
         if status or self._checkpoints.is_due(has_evaluated):
+            self._stop_clock(clock.LOG)
             self._checkpoints.save(self._queue.position)
         elif has_evaluated:
             self.files.sync()
@@ -151,9 +161,7 @@ class Trial:
         """Takes one step on the submission's clock: `data_selection`, then `update_params`."""
         context, state, backend = self.context, self.state, self.context.backend
         select, update = clock.STEP if state.global_step else clock.FIRST_STEP
-        if self._warm_up_steps:
-            select = update = clock.WARM_UP
-        self.clock.switch_to(select)
+        self._start_clock(select)
         backend.begin_step(state.global_step)
         selection_rng, update_rng = self._keys.for_step(state.global_step)
         try:
@@ -169,7 +177,7 @@ class Trial:
             )
             if select is clock.SELECT:
                 self.clock.end_selection(self._step_watch.busy_until())
-            elif update is not select:
+            else:
                 self.clock.switch_to(update)
             arguments = {"batch": batch, "rng": update_rng, **self._optional_arguments}
             context.call(context.submission.update_params, state, self._hyperparameters, arguments)
@@ -178,20 +186,39 @@ class Trial:
         self._step_watch.follow(backend.end_step(state.params))
         if state.submission_stopped:
             self._clock_sync.confirm_completion(state.global_step)
-        if self._warm_up_steps:
-            self._warm_up_steps -= 1
-            self.clock.end_warm_up_step(state.global_step + 1)
+        self._compile_bill.settle()
         state.global_step += 1
         at_limit = state.global_step == context.settings.max_global_steps
         state.training_complete = state.submission_stopped or at_limit
-        self._clock_sync.after_step(self.clock.submission_sec(), self._stop.is_requested)
+        self._clock_sync.after_step(self._stop.is_requested)
         state.submission_sec = self._clock_sync.seconds
         state.last_step_unix_time = self._clock_sync.unix_time
 
+    def _start_clock(self, phase: clock.Phase) -> None:
+        """Begins a phase of submission time."""
+        if not self.clock.is_charging:
+            self._compile_bill.note_uncharged()
+        self.clock.switch_to(phase)
+
+    def _stop_clock(self, phase: clock.Phase) -> None:
+        """Begins an uncharged phase, and marks the trial if any rank has had work done for free."""
+        was_charging = self.clock.is_charging
+        self.clock.switch_to(phase)
+        reasons = []
+        if was_charging and (worker := self._background_work.find()):
+            reasons.append(f"a {worker} of the submission worked while its clock was stopped")
+        # A resumed trial may find in a cache what it has itself paid to compile.
+        is_known = any("warm compile cache" in reason for reason in self.recorder.unofficial)
+        if self._compile_bill.has_used_cache and not (self.files.resume.progress or is_known):
+            reasons.append("it took compiled programs from a warm compile cache")
+        for rank_reasons in self.context.backend.group.gather("unpaid work", reasons):
+            for reason in rank_reasons:
+                self.recorder.note_unofficial(reason)
+        self._synchronize_clocks()
+
     def _synchronize_clocks(self) -> None:
         """Waits for all ranks, and sets the state's submission time to the one they agree on."""
-        self.clock.bill_warm_up(self.state.global_step)
-        self._clock_sync.synchronize(self.clock.submission_sec(), self._stop.is_requested)
+        self._clock_sync.synchronize(self._stop.is_requested)
         self.state.submission_sec = self._clock_sync.seconds
 
     def _eval_is_due(self) -> bool:
@@ -216,12 +243,13 @@ class Trial:
         if prepare and state.prepared_at_step != state.global_step:
             rng = self._keys.for_purpose("prepare_for_eval", state.global_step)
             self.context.backend.wait()  # Or the queued steps would be billed to this function.
-            self.clock.switch_to(clock.PREPARE)
+            self._start_clock(clock.PREPARE)
             self.context.backend.begin_step(-state.global_step)
             self.context.call(prepare, state, self._hyperparameters, {"rng": rng})
+            self.context.backend.flush()
+            self._compile_bill.settle()
             state.prepared_at_step = state.global_step
-        self.clock.switch_to(clock.EVALUATE)
-        self._synchronize_clocks()
+        self._stop_clock(clock.EVALUATE)
 
     def _loss_on_any_batch(self) -> spec.Tensor:
         """Returns a training loss whose value is of no interest, and draws no batch for it.

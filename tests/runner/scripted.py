@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from algoperf import spec
+from algoperf.backends.monitors.base import Compilation
 
 
 @dataclass
@@ -23,7 +24,17 @@ class Script:
     others: dict = field(default_factory=dict)  # More metrics, of every split and step.
     on_update: object = None
     on_eval: object = None
+    on_prepare: object = None
     calls: list = field(default_factory=list)
+    compilations: list = field(default_factory=list)
+
+    def compile(self, program, seconds):
+        self.now += seconds
+        self.compilations.append(Compilation(program, seconds))
+
+    def take_compilations(self):
+        compilations, self.compilations = self.compilations, []
+        return compilations
 
 
 script = Script()
@@ -89,4 +100,6 @@ def update_params(*, train_state, **arguments):
 
 def prepare_for_eval(*, optimizer_state, current_param_container, global_step, **_):
     script.now += script.prepare_sec
+    if script.on_prepare:
+        script.on_prepare()
     return optimizer_state, current_param_container, f"prepared at {global_step}"

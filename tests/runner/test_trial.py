@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from algoperf import spec
+from algoperf.backends.monitors.pytorch import PyTorchMonitor
 from algoperf.cli import run as run_command
 from algoperf.runner import clock
 from algoperf.runner.evaluation import EvalAbandonedError
@@ -28,6 +29,7 @@ SCRIPTED = Path(__file__).with_name("scripted.py")
 @pytest.fixture
 def script(monkeypatch):
     script = user_code.import_file(SCRIPTED).script
+    monkeypatch.setattr(PyTorchMonitor, "take_compilations", script.take_compilations)
     monkeypatch.setattr(
         run_command, "Study", lambda *arguments: Study(*arguments, lambda: script.now)
     )
@@ -82,7 +84,8 @@ def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
         )
         if len(observations) == 9:
             raise RuntimeError("preempted")
-        script.now += 30 * (len(observations) == 10)  # Compiling again.
+        if len(observations) in (1, 10):
+            script.compile("step", 30 * (len(observations) == 10))
 
     script.on_update, script.validation, script.test = step, {11: 0.1}, {1: 0.1}
     started = script.now
@@ -95,8 +98,8 @@ def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
     figures = result.json()["goodput"]
     assert {name: sec for name, sec in figures["seconds"].items() if sec > 0.5} == pytest.approx(
         {
-            "productive": 8,
-            "data_loading_sync": 2,
+            "productive": 7.5,
+            "data_loading_sync": 2.5,
             "program_startup": 1 + 30,
             "training_prep": 2 * 7,
             "evaluation": 3 * 3,
@@ -106,7 +109,7 @@ def test_a_resume_continues_the_clock_and_goodput_accounts_for_all_the_rest(
         abs=0.1,
     )
     assert figures["wall_sec"] == pytest.approx(script.now - started, abs=0.1)
-    assert figures["fraction"] == pytest.approx(8 / 167, abs=0.001)
+    assert figures["fraction"] == pytest.approx(7.5 / 167, abs=0.001)
 
 
 def test_a_resume_from_step_1_is_not_billed_for_compiling_either(play, script):
@@ -114,13 +117,49 @@ def test_a_resume_from_step_1_is_not_billed_for_compiling_either(play, script):
 
     def step(**_):
         calls.append(None)
-        script.now += 4 * (len(calls) in (1, 3))
+        if len(calls) in (1, 3):
+            script.compile("step", 4)
         assert len(calls) != 2
 
     script.on_update = step
     play(expect=1)
     result = play(overwrite=False, resume_last_run=True, max_global_steps=5)
     assert column(result, "score") == [5, 9]
+
+
+@pytest.mark.parametrize("stops", [(), (4,), (2, 4, 6), (1, 3, 5, 7)])
+def test_kills_do_not_change_what_a_trial_is_charged(play, script, stops):
+    """Every second step has more work, and programs are first needed in steps 0 and 4."""
+    compiled, stops_left = set(), set(stops)
+
+    def need(program):
+        if program not in compiled:
+            compiled.add(program)
+            script.compile(program, 1)
+
+    def step(global_step, **_):
+        if global_step in stops_left:
+            stops_left.remove(global_step)
+            compiled.clear()
+            raise RuntimeError("killed")
+        need("step")
+        if global_step % 2 == 0:
+            script.now += 1
+        if global_step in (4, 7):
+            need("preconditioner")
+
+    script.on_update, script.on_prepare = step, lambda: need("average")
+    flags = {"overwrite": False, "resume_last_run": True, "max_global_steps": 8}
+    for kills_left in reversed(range(len(stops) + 1)):
+        result = play(expect=min(kills_left, 1), checkpoint_every_steps=1, **flags)
+    assert result.json()["submission_sec"] == 8 + 4 + 3
+
+
+def test_a_submission_that_compiles_in_every_step_gets_one_refund_for_a_resume(play, script):
+    script.on_update = lambda **_: script.compile("step", 0.5)
+    play(max_global_steps=6)
+    result = play(overwrite=False, resume_last_run=True, max_global_steps=12)
+    assert result.json()["submission_sec"] == 12 * 1.5 - 0.5
 
 
 def test_without_evals_checkpoints_go_by_the_clock(play):

@@ -3,7 +3,15 @@
 import abc
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Compilation(NamedTuple):
+    """Says that the framework has compiled a program, and how long the host waited for that."""
+
+    program: str  # The name of the function that was compiled.
+    seconds: float
+    was_cached: bool = False  # Whether the result came out of a cache on disk.
 
 
 class DeviceMonitor(abc.ABC):
@@ -12,6 +20,18 @@ class DeviceMonitor(abc.ABC):
     @abc.abstractmethod
     def trace(self, folder: Path) -> contextlib.AbstractContextManager[object]:
         """Returns a context in which the framework's profiler records to `folder`."""
+
+    def watching_compilations(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context within which `take_compilations` can be called."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def take_compilations(self) -> list[Compilation]:
+        """Returns what has been compiled since the last call. It is called after every step."""
+
+    @abc.abstractmethod
+    def compile_cache_folder(self) -> str | None:
+        """Returns where the framework now keeps compiled programs for later runs, if anywhere."""
 
     def reset_peak_memory(self) -> None:
         """Starts the count of `peak_memory_bytes` afresh, where the framework can."""

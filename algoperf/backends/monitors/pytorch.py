@@ -1,12 +1,18 @@
 """Observes a CPU or a CUDA device under PyTorch."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from algoperf.backends.monitors.base import DeviceMonitor
+from algoperf.backends.monitors.base import Compilation, DeviceMonitor
+
+# Importing this module takes seconds, and until someone has, nothing has been compiled.
+_DYNAMO = "torch._dynamo.utils"
+_CACHE_HITS = "fxgraph_cache_hit"
 
 
 class PyTorchMonitor(DeviceMonitor):
@@ -22,6 +28,26 @@ class PyTorchMonitor(DeviceMonitor):
             yield
         folder.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(folder / f"rank_{self._rank}.pt.trace.json"))
+
+    def watching_compilations(self) -> contextlib.AbstractContextManager[object]:
+        if dynamo := sys.modules.get(_DYNAMO):
+            dynamo.counters["inductor"].pop(_CACHE_HITS, 0)
+        return contextlib.nullcontext()
+
+    def take_compilations(self) -> list[Compilation]:
+        dynamo = sys.modules.get(_DYNAMO)
+        if not (dynamo and (records := dynamo.get_compilation_metrics())):
+            return []
+        dynamo.clear_compilation_metrics()
+        was_cached = dynamo.counters["inductor"].pop(_CACHE_HITS, 0) > 0
+        return [
+            Compilation(record.co_name or "backward", (record.duration_us or 0) / 1e6, was_cached)
+            for record in records
+        ]
+
+    def compile_cache_folder(self) -> str | None:
+        is_in_use = self._compiles and not torch.compiler.config.force_disable_caches
+        return os.environ.get("TORCHINDUCTOR_CACHE_DIR") if is_in_use else None
 
     def reset_peak_memory(self) -> None:
         if self._is_cuda:

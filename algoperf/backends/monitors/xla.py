@@ -1,6 +1,7 @@
 """Observes torch_xla, and warns when a submission makes it compile again and again."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 from absl import logging
 
+from algoperf.backends.monitors.base import Compilation
 from algoperf.backends.monitors.pytorch import PyTorchMonitor
 
 # Any submission compiles in its first steps: its state is created, and its learning rate leaves
@@ -24,6 +26,24 @@ def _compile_count() -> int:
 
 class XlaMonitor(PyTorchMonitor):
     """Reads torch_xla's counters, and runs its profiler."""
+
+    def watching_compilations(self) -> contextlib.AbstractContextManager[object]:
+        self._compiles_seen = self._nanoseconds_seen = self._cache_hits = 0  # A trial clears them.
+        return contextlib.nullcontext()
+
+    def take_compilations(self) -> list[Compilation]:
+        """Returns one entry for all that was compiled, because torch_xla names no programs."""
+        hits = met.counter_value("PersistentCacheHit") or 0
+        if (count := _compile_count() + hits) == self._compiles_seen:
+            return []
+        _, nanoseconds, _ = met.metric_data("CompileTime") or (0, 0, ())
+        seconds, was_cached = (nanoseconds - self._nanoseconds_seen) / 1e9, hits > self._cache_hits
+        self._compiles_seen, self._nanoseconds_seen, self._cache_hits = count, nanoseconds, hits
+        return [Compilation("XLA", seconds, was_cached)]
+
+    def compile_cache_folder(self) -> str | None:
+        # torch_xla.runtime.initialize_cache sets this variable too.
+        return os.environ.get("XLA_PERSISTENT_CACHE_PATH")
 
     @contextlib.contextmanager
     def trace(self, folder: Path) -> Iterator[None]:

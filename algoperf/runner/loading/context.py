@@ -1,6 +1,8 @@
 """Loads and checks all that the trials of one launch share."""
 
 import contextlib
+import functools
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ from algoperf.backends.compile_cache import warm_cache_reason
 from algoperf.compat.shims import LegacyShims
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
-from algoperf.runner.loading import user_code
+from algoperf.records import machine
+from algoperf.runner.loading import code_identity, libraries, user_code
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.loading.workload import LoadedWorkload, WorkloadChoice
@@ -33,6 +36,7 @@ class RunContext:
     submission: Submission
     shims: LegacyShims
     sources: SourceFiles
+    loaded_files: Mapping[Path, str]  # The SHA-256 of each of the user's files, as it is loaded.
     batch_size: int
     eval_batch_size: int
     budget_sec: float
@@ -49,6 +53,12 @@ class RunContext:
         )
         return f"{self.backend.device_count} x {self.backend.device_kind}{processes}"
 
+    @functools.cached_property
+    def framework_versions(self) -> dict[str, str | None]:
+        """Gives the version of each package that the run's arithmetic comes from."""
+        packages = libraries.FRAMEWORK_PACKAGES[self.settings.framework]
+        return {name: machine.version_of(name) for name in packages}
+
     def unofficial_now(self) -> list[str]:
         """Returns the reasons why a trial that starts now is unofficial.
 
@@ -56,6 +66,29 @@ class RunContext:
         """
         reason = warm_cache_reason(self.backend)
         return [*self.unofficial, reason] if reason else list(self.unofficial)
+
+    def late_helpers_sha256(self) -> dict[str, str]:
+        """Returns the hashes of the user's files that were loaded after the submission's import.
+
+        Their keys are their paths from the submission's folder.
+        """
+        folder = self.sources.submission.absolute().parent
+        return {
+            os.path.relpath(file, folder): sha256
+            for file, sha256 in list(self.loaded_files.items())
+            if file not in self.sources.paths and not code_identity.is_built_in(file)
+        }
+
+    def is_submissions_file(self, file: str) -> bool:
+        """Returns whether a Python file is the submission's, or a library's that it imports."""
+        workload_module = sys.modules.get(type(self.workload).__module__)
+        if file == getattr(workload_module, "__file__", None):
+            return Path(file) == self.sources.submission.absolute()
+        if Path(file) in self.loaded_files or Path(file) in self.sources.paths:
+            return True
+        return any(
+            part.removesuffix(".py") in self.sources.library_packages for part in Path(file).parts
+        )
 
     def call(
         self,
@@ -116,10 +149,9 @@ def load_context(
     """
     scan = scan_sources(submission_path)
     shims = LegacyShims(scan, backend, settings.jax_convention, settings.rules, undo)
-    already_imported = user_code.imported_user_files()
+    imported = user_code.record_imports(undo)
     submission = Submission.load(submission_path)
     loaded = choice.load()
-    imported = user_code.imported_user_files() - already_imported
     workload = loaded.workload
 
     batch_size, eval_batch_size = _batch_sizes(settings, submission, loaded, backend.device_count)
@@ -136,6 +168,7 @@ def load_context(
         submission=submission,
         shims=shims,
         sources=SourceFiles.after_import(submission_path, scan, imported),
+        loaded_files=imported,
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
         budget_sec=budget_factor * workload.max_allowed_runtime_sec,

@@ -2,19 +2,22 @@
 
 import ast
 import contextlib
+import hashlib
 import importlib.util
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
+from collections.abc import Collection, Iterable, Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 import algoperf
 from algoperf import algorithms
+from algoperf.compat.patching import patch
 from algoperf.errors import UsageError, require_file
+from algoperf.runner.loading import libraries
 
 _ROOT_PACKAGE = "_algoperf_user"
 _MAX_BYTES = 8 << 20
@@ -99,10 +102,53 @@ def as_usage_error(action: str) -> Iterator[None]:
         raise UsageError(f"{action} failed{place}: {type(error).__name__}: {error}") from error
 
 
-def imported_user_files() -> set[Path]:
-    """Returns the files of all the user's modules that have been imported so far."""
-    files = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is ModuleType)
-    return {Path(file) for file in files if file and is_users_file(file) and os.path.isfile(file)}
+def record_imports(undo: contextlib.ExitStack) -> dict[Path, str]:
+    """Returns a dict that gains the path and SHA-256 of each of the user's files as it loads.
+
+    It grows until `undo` closes. `sys.modules` would not do, because a module that is loaded by
+    its path through `importlib` is not entered there.
+    """
+    hashes: dict[Path, str] = {}
+    usual_get_code = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if is_users_file(file := os.path.abspath(loader.path)):
+            hashes.setdefault(Path(file), hashlib.sha256(loader.get_data(file)).hexdigest())
+        return usual_get_code(loader, name)
+
+    patch(SourceFileLoader, "get_code", get_code, undo)
+    return hashes
+
+
+def users_modules() -> list[ModuleType]:
+    """Returns the user's modules that have been imported so far, without any library's."""
+    modules = list(filter(is_users_module, list(sys.modules.values())))
+    entries = [Path(module.__file__ or "") for module in modules if _is_entry(module)]
+    files = without_editable_libraries((Path(m.__file__ or "") for m in modules), entries)
+    return [module for module in modules if Path(module.__file__ or "") in files]
+
+
+def without_editable_libraries(files: Iterable[Path], entries: Collection[Path]) -> set[Path]:
+    """Returns the files that are not part of a library that was installed with `pip install -e`.
+
+    A project that holds one of the `entries`, such as the submission, is the user's and no library.
+    """
+    projects = [
+        project
+        for project in libraries.editable_projects()
+        if not any(entry.resolve().is_relative_to(project) for entry in entries)
+    ]
+    return {
+        file
+        for file in files
+        if file.is_relative_to(algorithms.ROOT)
+        or not any(file.resolve().is_relative_to(project) for project in projects)
+    }
+
+
+def _is_entry(module: ModuleType) -> bool:
+    """Returns whether a module was loaded by `import_file`, or relatively from such a module."""
+    return module.__name__.startswith(_ROOT_PACKAGE)
 
 
 def is_users_module(module: ModuleType | None) -> bool:
@@ -116,9 +162,10 @@ _HARNESS_AND_STDLIB = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
 def is_users_file(file: str) -> bool:
     """Returns whether a file is the user's own, and not Python's, a library's or the harness's.
 
-    The built-in algorithms count as the user's, because they are submissions.
+    The built-in algorithms count as the user's, because they are submissions. So do the files
+    of an editable install, because they can change while the library's version stays the same.
     """
     if file.startswith(str(algorithms.ROOT)):
         return True
-    is_library = "site-packages" in file or "dist-packages" in file
-    return file.endswith(".py") and not is_library and not file.startswith(_HARNESS_AND_STDLIB)
+    is_harness_or_stdlib = file.startswith(_HARNESS_AND_STDLIB)
+    return file.endswith(".py") and not is_harness_or_stdlib and not libraries.is_installed(file)

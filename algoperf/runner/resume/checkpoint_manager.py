@@ -8,9 +8,10 @@ from absl import logging
 from algoperf import spec
 from algoperf.backends.input_queue import InputQueue
 from algoperf.runner import clock
+from algoperf.runner.fairness.compile_bill import CompileBill
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.queues import CountedQueue
-from algoperf.runner.resume.fingerprint import checkpoint_stamp
+from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
 from algoperf.runner.resume.recorder import TrialRecorder
 from algoperf.runner.resume.state_saver import StateSaver
 from algoperf.runner.resume.trial_files import TrialFiles
@@ -34,9 +35,10 @@ class CheckpointManager:
         trial_clock: clock.Clock,
         files: TrialFiles,
         recorder: TrialRecorder,
+        compile_bill: CompileBill,
     ) -> None:
         self._context, self._point, self._state, self._clock = context, point, state, trial_clock
-        self._files, self._recorder = files, recorder
+        self._files, self._recorder, self._compile_bill = files, recorder, compile_bill
         self._saver: StateSaver | None = None
         self._saved_step, self._saved_sec = state.global_step, state.submission_sec
         self._incomplete_step: int | None = None  # The latest checkpoint's, if it cannot resume.
@@ -116,15 +118,21 @@ class CheckpointManager:
 
     def _progress(self, position: int) -> dict[str, Any]:
         """Returns the plain data of a checkpoint. Its keys are part of the stored format."""
-        backend = self._context.backend
+        context, backend = self._context, self._context.backend
+        fingerprint = Fingerprint.from_settings(context.settings, context.sources)
+        earlier_helpers = (self._files.resume.progress or {}).get("late_helpers_sha256", {})
         return {
             "trial": checkpoint_stamp(self._point),
+            "launch": fingerprint.with_context(context).with_point(self._point).as_record(),
+            "late_helpers_sha256": earlier_helpers | context.late_helpers_sha256(),
+            "frameworks": context.framework_versions,
             "state": self._state.plain_fields(),
             "positions": backend.group.gather("the position in the data", position),
             "seconds": self._clock.seconds(),
             "logs": self._files.writer.marks(),
-            "hardware": self._context.hardware,
+            "hardware": context.hardware,
             "cpu_threads": backend.match_cpu_threads(None),
+            "compiled_programs": self._compile_bill.counts,
             "unofficial": self._recorder.unofficial,
             "unread_hyperparameters": self._recorder.unread_hyperparameters(),
         }

@@ -38,7 +38,7 @@ _ALL_FLAGS = (*_DEFINING_FLAGS, *_COLLECTIVE_FLAGS, *SPEED_FLAGS)
 _OPTIONAL_FLAGS = ("rng_seed", "torch_compile")
 # These fields of a fingerprint are stored in meta_data_<n>.json, under the same names.
 _META_DATA_KEYS = (
-    *("submission_sha256", "built_in_identities", "helpers_sha256"),
+    *("submission_sha256", "built_in_identities", "helpers_sha256", "libraries", "train_step"),
     *("batch_size", "layout", "data", "workload_settings"),
 )
 
@@ -55,6 +55,8 @@ class Fingerprint:
     submission_sha256: str | None = None
     built_in_identities: Mapping[str, str] = field(default_factory=dict)
     helpers_sha256: Mapping[str, str] = field(default_factory=dict)  # By path.
+    libraries: Mapping[str, str] = field(default_factory=dict)  # The versions of those imported.
+    train_step: Mapping[str, str] = field(default_factory=dict)  # Its identity, by its module.
     batch_size: int | None = None
     layout: str | None = None  # How the training state is laid out on the devices.
     data: Mapping[str, str] = field(default_factory=dict)  # What identifies each split.
@@ -70,6 +72,8 @@ class Fingerprint:
             submission_sha256=sources.submission_sha256,
             built_in_identities=sources.built_in_identities,
             helpers_sha256=sources.helpers_sha256,
+            libraries=sources.libraries,
+            train_step=sources.train_step(settings.framework),
         )
 
     @classmethod
@@ -90,6 +94,8 @@ class Fingerprint:
             self,
             built_in_identities=context.sources.built_in_identities,
             helpers_sha256=context.sources.helpers_sha256,
+            libraries=context.sources.libraries,
+            train_step=context.sources.train_step(context.settings.framework),
             batch_size=context.batch_size,
             layout=f"pmap on {context.backend.device_count}" if uses_pmap else "plain",
             data=context.data_identity,
@@ -103,6 +109,10 @@ class Fingerprint:
     def as_meta_data(self) -> dict[str, Any]:
         """Returns the entries of meta_data_<n>.json that `from_records` reads back."""
         return {key: getattr(self, key) for key in _META_DATA_KEYS}
+
+    def as_record(self) -> dict[str, Any]:
+        """Returns all that `from_records` needs, for the copy that each checkpoint keeps."""
+        return {**self.flags, **self.as_meta_data(), "drawn_point": self.drawn_point}
 
     def changes_since(self, stored: "Fingerprint", more_flags: Iterable[str] = ()) -> list[str]:
         """Returns, in words, each way in which a stored trial is not this one."""
@@ -137,6 +147,7 @@ def _compare(
 
     differences = clauses("--{}", actual.flags, {name: expected.flags[name] for name in flag_names})
     differences += [f"{file} {verb} different" for file in _changed_files(actual, expected)]
+    differences += clauses("the version of {}", actual.libraries, expected.libraries)
     differences += clauses("the {}", _batch_and_layout(actual), _batch_and_layout(expected))
     differences += clauses("the data set's {} split", actual.data, expected.data)
     differences += clauses(
@@ -170,6 +181,9 @@ def _changed_files(actual: Fingerprint, expected: Fingerprint) -> Iterator[str]:
     submission, expected_submission = actual.submission_sha256, expected.submission_sha256
     if submission and expected_submission and not is_same(submission, expected_submission):
         yield "the submission's file"
+    for module, identity in expected.train_step.items():
+        if not is_same(identity, actual.train_step.get(module, identity)):
+            yield f"the train step in {module}"
     for path, sha256 in expected.helpers_sha256.items():
         counterparts = _counterparts(path, actual.helpers_sha256, expected.helpers_sha256)
         if counterparts and not any(is_same(sha256, other) for other in counterparts):

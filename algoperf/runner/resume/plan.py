@@ -1,6 +1,8 @@
 """Decides what a launch does about the trials that are already in its folder."""
 
 import contextlib
+import hashlib
+import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +16,7 @@ from algoperf.records.checkpoints import Checkpoint, DamagedError
 from algoperf.records.folders import HPARAMS_FILE
 from algoperf.records.local_store import LocalStore
 from algoperf.records.summary import Summary, read_summary
+from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search, read_point
@@ -37,7 +40,7 @@ class ResumePlan:
         self._settings, self._launch, self._store = settings, launch, store
         self._folder = folder = store.folder
         self._numbers = search.numbers
-        stored = {n: folder.read_first_launch(n) for n in search.numbers if folder.has_records(n)}
+        stored = {n: self._read_launch(n) for n in search.numbers if folder.has_records(n)}
         # The flags and meta data of each trial that this launch keeps or resumes, by its number.
         self._resumed = {n: record for n, record in stored.items() if self._resumes(record)}
         self._require_room([number for number in stored if number not in self._resumed])
@@ -114,6 +117,13 @@ class ResumePlan:
         )
         return None
 
+    def _read_launch(self, number: int) -> dict[str, Any]:
+        """Returns what a trial was launched with, or nothing if every record of it is damaged."""
+        if record := self._folder.read_first_launch(number):
+            return record
+        checkpoint = self._newest_checkpoint(number)
+        return checkpoint.progress.get("launch", {}) if checkpoint else {}
+
     def _resumes(self, record: Mapping[str, Any]) -> bool:
         """Returns whether the launch goes on with the trial that has these flags and meta data."""
         settings, job_id = self._settings, self._launch.job_id
@@ -145,17 +155,28 @@ class ResumePlan:
         """
         record = self._resumed[point.number]
         summary = read_summary(self._folder.trial(point.number))
-        is_from_this_harness = summary is not None or "version.algoperf" in record
+        is_from_this_harness = summary is not None or "submission_sha256" in record
         if not is_from_this_harness and self._folder.has_csv_files(point.number):
             raise self._refusal(point, "it has results but no summary.json")
+        checkpoint, limit = self._newest_checkpoint(point.number), self._settings.max_global_steps
+        if not record and (checkpoint or (summary and summary.global_step)):
+            raise UsageError(
+                f"{self._store.name_of(point.number)} cannot be resumed: flags_0.json or "
+                "meta_data_0.json is damaged or missing, so nothing shows what the trial was run "
+                "with. Restore the file from a copy, choose another --experiment_name, or pass "
+                "--overwrite."
+            )
         point = self._with_stored_values(point)
         if summary is not None:  # Without --rng_seed, each slice of a search has drawn its own.
             point = replace(point, seed=summary.seed)
-        stored = Fingerprint.from_records(record, summary)
-        if changes := fingerprint.with_point(point).changes_since(stored):
+        changes = fingerprint.with_point(point).changes_since(
+            Fingerprint.from_records(record, summary)
+        )
+        if checkpoint:
+            changes += self._changed_late_helpers(checkpoint)
+        if changes:
             raise self._refusal(point, ", and ".join(changes))
 
-        checkpoint, limit = self._newest_checkpoint(point), self._settings.max_global_steps
         # A higher step limit reopens a finished trial only if there is a checkpoint to go on from.
         if summary and (summary.is_complete(limit) if checkpoint else summary.status.is_result):
             self.finished[point.number] = summary
@@ -163,9 +184,19 @@ class ResumePlan:
             self._require_fit(point, checkpoint)
         return point
 
-    def _newest_checkpoint(self, point: Point) -> Checkpoint | None:
+    def _changed_late_helpers(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns a clause for each changed helper that the trial loaded while it was running."""
+        folder = find_submission(self._settings).absolute().parent
+        return [
+            f"the file {path} was different"
+            for path, sha256 in checkpoint.progress.get("late_helpers_sha256", {}).items()
+            if os.path.isfile(file := folder / path)
+            and hashlib.sha256(file.read_bytes()).hexdigest() != sha256
+        ]
+
+    def _newest_checkpoint(self, number: int) -> Checkpoint | None:
         """Returns the newest checkpoint whose manifest can be read. Its arrays are not verified."""
-        checkpoints = self._folder.checkpoints(point.number)
+        checkpoints = self._folder.checkpoints(number)
         for step in checkpoints.steps():
             with contextlib.suppress(DamagedError):
                 return checkpoints.open(step)

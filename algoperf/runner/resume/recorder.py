@@ -61,9 +61,10 @@ class TrialRecorder:
         return True
 
     def note_unofficial(self, reason: str) -> None:
-        """Adds a reason why the trial is unofficial, and warns of it."""
-        self.unofficial = list(dict.fromkeys([*self.unofficial, reason]))
-        logging.warning("The trial is unofficial: %s.", reason)
+        """Adds a reason why the trial is unofficial, and warns of it unless it is known."""
+        if reason not in self.unofficial:
+            self.unofficial = [*self.unofficial, reason]
+            logging.warning("The trial is unofficial: %s.", reason)
 
     def unread_hyperparameters(self) -> list[str]:
         """Returns the hyperparameters that the submission has not read in any launch so far."""
@@ -79,6 +80,11 @@ class TrialRecorder:
             self.note_unofficial(f"it was reopened after its closing eval at step {step}")
         if (hardware := progress["hardware"]) != context.hardware:
             self.note_unofficial(f"it moved from {hardware} to {context.hardware} at step {step}")
+        for package, version in progress.get("frameworks", {}).items():
+            if version != (new_version := context.framework_versions.get(package, version)):
+                self.note_unofficial(
+                    f"it moved from {package} {version} to {new_version} at step {step}"
+                )
 
     def _summary(self, status: Status, error: str | None) -> Summary:
         context, state, seconds = self._context, self._state, self._clock.seconds()

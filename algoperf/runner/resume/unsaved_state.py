@@ -1,7 +1,6 @@
 """Watches the places that no checkpoint holds, so that a submission that changes one is warned."""
 
 import itertools
-import sys
 from typing import Any
 
 from algoperf.runner.loading import user_code
@@ -16,10 +15,10 @@ def snapshot_globals(workload: object) -> dict[str, Any]:
     and a version changes whenever the value does.
     """
     owners = [("the workload's attribute ", workload)]
-    for module in filter(user_code.is_users_module, list(sys.modules.values())):
+    for module in user_code.users_modules():
         owners.append(("its global ", module))
         for name, value in list(vars(module).items()):
-            if isinstance(value, type) and value.__module__ == module.__name__:
+            if issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
                 owners.append((f"its class attribute {name}.", value))
     return {
         f"{description}{name}": _version_of(value, 0)
@@ -30,12 +29,16 @@ def snapshot_globals(workload: object) -> dict[str, Any]:
 
 
 def _version_of(value: Any, depth: int) -> Any:
-    """Returns a token that changes when a number, an array or a container of those does."""
-    if isinstance(value, int | float):
+    """Returns a token that changes when a number, an array or a container of those does.
+
+    It looks at types without asking the value, since asking a lazy proxy can import a library.
+    """
+    cls = type(value)
+    if issubclass(cls, int | float):
         return repr(value)
-    if hasattr(type(value), "__array__"):
+    if any("__array__" in vars(base) for base in cls.__mro__):
         return id(value), getattr(value, "_version", None)  # PyTorch counts changes in place.
-    if isinstance(value, list | dict | set) and depth < _MAX_DEPTH:
-        items = itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS)
+    if issubclass(cls, list | dict | set) and depth < _MAX_DEPTH:
+        items = itertools.islice(dict.values(value) if issubclass(cls, dict) else value, _MAX_ITEMS)
         return len(value), [_version_of(item, depth + 1) for item in items]
     return None

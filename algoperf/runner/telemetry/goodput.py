@@ -24,6 +24,7 @@ CATEGORIES = {
     "prepare_for_eval": "evaluation",
     "eval": "evaluation",
     "logging": "other",
+    "suspended": "other",
 }
 _WASTED, _RECOVERY = "wasted_progress", "infrastructure_recovery"
 
