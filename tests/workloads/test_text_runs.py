@@ -185,6 +185,8 @@ def test_dropout_acts_in_training_alone_and_on_attention_as_each_version_has_it(
     params, _ = workload.init_model_fn(key(0))
 
     def logits(mode, **rate):
+        if framework == "pytorch":
+            params.train()
         torch.manual_seed(0)
         return to_numpy(workload.model_fn(params, batch, None, mode, key(2), False, **rate)[0])
 

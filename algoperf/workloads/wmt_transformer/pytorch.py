@@ -23,6 +23,7 @@ from algoperf.workloads.pytorch import DropoutRate, PyTorchWorkload, dropout, to
 from algoperf.workloads.wmt_transformer.beams import BEAMS, CANDIDATES
 from algoperf.workloads.wmt_transformer.evaluation import Translator
 from algoperf.workloads.wmt_transformer.task import LAYER_NORM_EPS, TransformerConfig, visible
+from algoperf.workloads.wmt_transformer.train_mode import TrainMode
 
 
 class Context(NamedTuple):
@@ -213,8 +214,23 @@ class Workload(Translator, PyTorchWorkload):
     uses_dropout = True
     loss_fn = staticmethod(token_losses)
 
+    @functools.cached_property
+    def train_mode(self) -> TrainMode:
+        return TrainMode()
+
     def build_model(self) -> nn.Module:
         return Transformer(self.task.model, self.task.max_length)
+
+    def _enter_mode(self, model: nn.Module, training: bool, dropout_rate: float | None) -> bool:
+        """Leaves a model in eval mode, and so without dropout, until the submission changes that.
+
+        The reference's `model_fn` does the same, in this workload alone.
+        """
+        if training and not unwrap_module(model).training:
+            self.train_mode.was_off |= any(self.dropout_rates(dropout_rate))
+            if not self.train_mode.is_restored:
+                return False
+        return super()._enter_mode(model, training, dropout_rate)
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
         """Keeps attention's rate a number if it can, because fused attention takes no tensor.
@@ -231,6 +247,7 @@ class Workload(Translator, PyTorchWorkload):
         return [rate, attention_rate]
 
     def token_metrics(self, params: nn.Module, batch: spec.Batch) -> dict[str, Tensor]:
+        params.eval()  # The pass bypasses the wrappers, but a submission may ask for their mode.
         logits_BLV = self._eval_logits(unwrap_module(params), None, batch, None)
         loss_BL = token_losses(batch["targets"], logits_BLV)["per_example"]
         is_correct_BL = (logits_BLV.argmax(-1) == batch["targets"]).float()

@@ -14,6 +14,9 @@ constant. Batch norm's statistics are updated at x, on every third step.
 The hyperparameter `version` = 1 selects the earlier form. It decays x instead of y, uses w = t^0.75
 lr^2, keeps v in bfloat16, and takes the batch statistics at y.
 
+Like the published version 2, it never calls `model.train()`. So on `wmt` it has no dropout after
+the first eval, which is how that entry was timed.
+
 Under self-tuning, the values at the end of this file are used.
 """
 
@@ -43,6 +46,7 @@ class ScheduleFree(pytorch.Rule):
 
     def gradient(self, passes: pytorch.Passes) -> torch.Tensor:
         """Moves the model to y, takes the gradient there, and moves the model back to x."""
+        passes.sets_train_mode = False
         (group,) = self.param_groups
         params, is_first_version = group["params"], group["is_first_version"]
         if not is_first_version and passes.global_step % 3 == 0:
