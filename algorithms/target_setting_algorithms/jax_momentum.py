@@ -15,7 +15,7 @@ import optax
 from algoperf import spec
 from algoperf.training import common, jax
 
-get_batch_size = common.get_batch_size
+get_batch_size = common.batch_sizes(imagenet_vit_glu=512)
 data_selection = common.data_selection
 update_params = jax.update_params
 

@@ -16,7 +16,7 @@ from algoperf.algorithms.baselines.external_tuning.pytorch_nadamw_full_budget im
 from algoperf import spec
 from algoperf.training import common, pytorch
 
-get_batch_size = common.get_batch_size
+get_batch_size = common.batch_sizes(imagenet_vit_glu=512)
 data_selection = common.data_selection
 update_params = pytorch.update_params
 

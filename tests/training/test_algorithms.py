@@ -1,6 +1,7 @@
 """Tests the built-in algorithms on real workloads, and the train step that they share."""
 
 import json
+import runpy
 import shlex
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import sys
 import numpy as np
 import pytest
 
+from algoperf import rules
 from algoperf.algorithms import BUILT_IN, ROOT
+from algoperf.runner.loading.submission import ask_batch_size
 from algoperf.workloads import registry
 from tests import support
 from tests.runner.resume.common import as_if_killed, outcome
@@ -109,6 +112,23 @@ def test_a_target_setter_takes_the_workloads_own_point_if_that_is_one_for_it(run
     }
     assert points["nadamw"]["learning_rate"] == 0.0008445074561975979
     assert points["nesterov"]["learning_rate"] == 0.028609
+
+
+@pytest.mark.parametrize("name", ["nadamw", *(n for n in BUILT_IN if n.startswith("target_"))])
+def test_only_these_variants_have_another_batch_size_than_their_base(framework, name):
+    path = BUILT_IN[name].submission_path("external", framework)
+    get_batch_size = runpy.run_path(str(path))["get_batch_size"]
+    halved = ["imagenet_resnet_silu", "imagenet_resnet_gelu"]
+    if name != "nadamw":
+        halved.append("imagenet_vit_glu")
+    sizes = {
+        variant: size
+        for base in rules.load("0.6").base_workloads
+        for variant in registry.TASKS
+        if variant.startswith(base)
+        and (size := ask_batch_size(get_batch_size, [variant, base])) != get_batch_size(base)
+    }
+    assert sizes == dict.fromkeys(halved, 512)
 
 
 @slow
