@@ -23,7 +23,8 @@ __all__ = ["pytorch_init", "pytorch_setup", "sync_ddp_time", "update_batch_norm_
 def pytorch_setup() -> tuple[bool, int, torch.device, int]:
     """Returns (use_ddp, local rank, device, number of GPUs) for this process.
 
-    It changes nothing.
+    On a CPU, each of this host's ranks counts as a GPU, because submissions scale their batch size
+    by that number. Under torch_xla it is 1. The call changes nothing.
     """
     return pytorch.current().setup()
 

@@ -1,4 +1,5 @@
 """Runs submissions that were written for any version of the reference, without changes.
 
-`source_scan` reads a submission's files, and `shims` applies only what they turn out to need.
+`source_scan` reads a submission's files, and `shims` applies what they turn out to need. Names that
+libraries have removed are put back in every run, because a library may need them too.
 """

@@ -1,18 +1,20 @@
 """Supports older JAX submissions: v0.5's pmap convention, and names that JAX has removed."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.extend.backend import get_backend
 
 from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.backends.jax import ArrayLayout, JaxBackend, sharding
 from algoperf.compat import patching
-from algoperf.compat.source_scan import SourceScan
 from algoperf.data.pipeline import batches
 from algoperf.errors import UsageError
 
@@ -85,44 +87,34 @@ _REMOVED_NAMES = {
     "jax.random.KeyArray": jax.Array,
     "jax.random.PRNGKeyArray": jax.Array,
     "jax.numpy.DeviceArray": jax.Array,
+    "jax.numpy.product": jnp.prod,
+    "jax.numpy.NINF": -jnp.inf,
+    "jax.config.config": jax.config,
+    "jax.experimental.pjit.with_sharding_constraint": jax.lax.with_sharding_constraint,
+    "jax.lib.xla_bridge.get_backend": get_backend,
+    "jax.lib.xla_bridge.device_count": jax.device_count,
+    "jax.util.safe_zip": lambda *lists: list(zip(*lists, strict=True)),
+    "jax.util.safe_map": lambda function, *lists: list(map(function, *lists)),
+    "optax.additive_weight_decay": optax.add_decayed_weights,
+    "optax._src.utils.cast_tree": optax.tree.cast,
+    "optax._src.transform.update_moment": optax.tree.update_moment,
+    "optax._src.transform.update_moment_per_elem_norm": optax.tree.update_moment_per_elem_norm,
+    "optax._src.transform.bias_correction": optax.tree.bias_correction,
+    "optax._src.transform.add_decayed_weights": optax.add_decayed_weights,
+    "optax._src.transform.trace": optax.trace,
+    "optax._src.clipping.clip_by_global_norm": optax.clip_by_global_norm,
+    "optax._src.clipping.clip_by_block_rms": optax.clip_by_block_rms,
+    "optax._src.alias.ScalarOrSchedule": optax.ScalarOrSchedule,
+    "optax._src.alias._scale_by_learning_rate": lambda learning_rate, flip_sign=True: (
+        optax.scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
+    ),
 }
-_SIGNS_OF_REMOVED_NAMES = {".".join(name.split(".")[-2:]) for name in _REMOVED_NAMES}
-_SIGNS_OF_REMOVED_NAMES |= {"jnp.DeviceArray", "lib.xla_bridge"}
-
-
-def _more_removed_names() -> dict[str, Any]:
-    """Returns the removed names whose replacements need imports that most runs can skip."""
-    import optax
-    from jax.extend import backend
-
-    return {
-        "jax.numpy.product": jnp.prod,
-        "jax.numpy.NINF": -jnp.inf,
-        "jax.config.config": jax.config,
-        "jax.experimental.pjit.with_sharding_constraint": jax.lax.with_sharding_constraint,
-        "jax.lib.xla_bridge.get_backend": backend.get_backend,
-        "jax.lib.xla_bridge.device_count": jax.device_count,
-        "jax.util.safe_zip": lambda *lists: list(zip(*lists, strict=True)),
-        "jax.util.safe_map": lambda function, *lists: list(map(function, *lists)),
-        "optax.additive_weight_decay": optax.add_decayed_weights,
-        "optax._src.utils.cast_tree": optax.tree.cast,
-        "optax._src.transform.update_moment": optax.tree.update_moment,
-        "optax._src.transform.update_moment_per_elem_norm": optax.tree.update_moment_per_elem_norm,
-        "optax._src.transform.bias_correction": optax.tree.bias_correction,
-        "optax._src.transform.add_decayed_weights": optax.add_decayed_weights,
-        "optax._src.transform.trace": optax.trace,
-        "optax._src.clipping.clip_by_global_norm": optax.clip_by_global_norm,
-        "optax._src.clipping.clip_by_block_rms": optax.clip_by_block_rms,
-        "optax._src.alias.ScalarOrSchedule": optax.ScalarOrSchedule,
-        "optax._src.alias._scale_by_learning_rate": lambda learning_rate, flip_sign=True: (
-            optax.scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
-        ),
-    }
 
 
 def _with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable[..., Any]:
     """Wraps a function of jax.numpy so that it accepts the former names of its arguments."""
 
+    @functools.wraps(function)
     def old_function(*arguments: Any, **keywords: Any) -> Any:
         array = [keywords.pop("a")] if "a" in keywords else []
         return function(*array, *arguments, **{renamed.get(k, k): v for k, v in keywords.items()})
@@ -130,11 +122,8 @@ def _with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable
     return old_function
 
 
-def prepare(scan: SourceScan, is_old: bool, undo: contextlib.ExitStack) -> None:
-    """Puts the removed names back, for a submission that is old or that uses one of them."""
-    if is_old or scan.union_of("dotted") & _SIGNS_OF_REMOVED_NAMES:
-        patching.restore_removed_names(
-            _REMOVED_NAMES | _more_removed_names() | patching.NUMPY, undo
-        )
-        patching.patch(jnp, "clip", _with_old_keywords(jnp.clip, a_min="min", a_max="max"), undo)
-        patching.patch(jnp, "reshape", _with_old_keywords(jnp.reshape, newshape="shape"), undo)
+def restore_removed_names(undo: contextlib.ExitStack) -> None:
+    """Puts back the names and keywords that JAX, optax and NumPy have removed."""
+    patching.restore_removed_names(_REMOVED_NAMES | patching.NUMPY, undo)
+    patching.patch(jnp, "clip", _with_old_keywords(jnp.clip, a_min="min", a_max="max"), undo)
+    patching.patch(jnp, "reshape", _with_old_keywords(jnp.reshape, newshape="shape"), undo)

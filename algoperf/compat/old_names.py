@@ -1,4 +1,7 @@
-"""Makes `algorithmic_efficiency`, and the reference's paths of the workload classes, importable."""
+"""Makes `algorithmic_efficiency`, and the reference's paths of the workload classes, importable.
+
+An import of one of the reference's modules that algoperf lacks says what to use in its place.
+"""
 
 import importlib
 import importlib.util
@@ -18,6 +21,16 @@ _FOLDERS = {
     **dict.fromkeys(("librispeech_conformer", "librispeech_deepspeech"), "librispeech"),
 }
 _WORKLOAD_PATH = re.compile(r"algoperf\.workloads\.(\w+)(?:\.(\w+)_(jax|pytorch))?(\.workload)?")
+# What to use in place of each of the reference's modules that algoperf lacks.
+_UNSUPPORTED = {
+    "logger_utils": "Log with workload.metrics_logger.append_scalar_metrics",
+    "checkpoint_utils": "A run saves the optimizer state itself, and --resume_last_run restores it",
+    "data_utils": "Batches arrive padded and on the device. For your own data, subclass Task",
+    "init_utils": "Initialise layers with torch.nn.init",
+    "interop_utils": "Convert arrays with torch.from_dlpack and jax.numpy.from_dlpack",
+    "profiler": "Pass --profile or --trace_steps to the run",
+    "jax_utils": "For dropout at a traced rate, pass dropout_rate= to workload.model_fn",
+}
 
 
 def install() -> None:
@@ -38,7 +51,13 @@ class _OldNameFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] == OLD_PACKAGE:
+        package, _, submodule = name.partition(".")
+        if package in ("algoperf", OLD_PACKAGE) and submodule in _UNSUPPORTED:
+            # If the error had a `name`, `from algoperf import x` would replace its message.
+            raise ModuleNotFoundError(
+                f"The reference's module {name} is not supported. {_UNSUPPORTED[submodule]}."
+            )
+        if package == OLD_PACKAGE:
             new_name = name.replace(OLD_PACKAGE, "algoperf", 1)
             exists = new_name in sys.modules or importlib.util.find_spec(new_name)
             return ModuleSpec(name, self, loader_state=new_name) if exists else None  # type: ignore[arg-type]

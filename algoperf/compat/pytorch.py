@@ -1,6 +1,7 @@
 """Supports PyTorch submissions that only ever ran under torchrun, or on an older PyTorch."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -19,11 +20,10 @@ _COLLECTIVE = re.compile(r"(dist|distributed)\.(all_\w+|reduce\w*|broadcast\w*|b
 _TORCHRUN_VARIABLES = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
-def prepare(scan: SourceScan, backend: Backend, is_old: bool, undo: contextlib.ExitStack) -> None:
-    """Restores removed names for an old submission, and imitates torchrun if it is absent."""
+def prepare(scan: SourceScan, backend: Backend, undo: contextlib.ExitStack) -> None:
+    """Restores the names that PyTorch has removed, and imitates torchrun if it is absent."""
     assert isinstance(backend, PyTorchBackend)
-    if is_old:
-        _restore_removed_names(undo)
+    _restore_removed_names(undo)
     if not (backend.group.launch.launcher or backend.is_spmd):
         _stand_in_for_torchrun(scan, backend, undo)
 
@@ -34,9 +34,11 @@ def _restore_removed_names(undo: contextlib.ExitStack) -> None:
     def without_verbose(
         init: Callable[..., None], max_positional: int | None
     ) -> Callable[..., None]:
-        return lambda *arguments, verbose=None, **keywords: init(
-            *arguments[:max_positional], **keywords
-        )
+        @functools.wraps(init)
+        def old_init(*arguments: Any, verbose: Any = None, **keywords: Any) -> None:
+            init(*arguments[:max_positional], **keywords)
+
+        return old_init
 
     removed = {"torch.optim.optimizer._dispatch_sqrt": lambda x: x**0.5}
     patching.restore_removed_names(

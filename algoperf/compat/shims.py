@@ -68,16 +68,16 @@ class LegacyShims:
                 f"The submission was taken to be written for {self.convention}. If it is not, "
                 f"pass --jax_convention={other_convention}."
             )
-        self._is_old = scan.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
-        self._has_old_dropout = self._is_old or rules == "0.5"
+        is_old = scan.uses(old_names.OLD_PACKAGE) or self.convention == "pmap"
+        self._has_old_dropout = is_old or rules == "0.5"
         if backend.framework == "pytorch":
             from algoperf.compat import pytorch
 
-            pytorch.prepare(scan, backend, self._is_old, undo)
+            pytorch.prepare(scan, backend, undo)
             return
         from algoperf.compat import jax
 
-        jax.prepare(scan, self._is_old, undo)
+        jax.restore_removed_names(undo)
         if self.convention == "pmap":
             logging.info(
                 "The submission runs under pmap. If it uses jit, pass --jax_convention=jit."

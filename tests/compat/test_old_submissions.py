@@ -68,22 +68,20 @@ def test_under_pmap_batch_statistics_are_per_device_and_an_eval_has_their_mean(r
 
 @slow
 @pytest.mark.parametrize(
-    ("body", "convention", "axes", "has_aliases"),
+    ("body", "convention", "axes"),
     [
-        ("", "auto", 4, False),
-        ("", "pmap", 5, True),
-        ("from helper import step as used", "auto", 5, True),
-        ("from helper import step as used", "jit", 4, False),
-        ("from helper import step", "auto", 4, False),
-        ("import helper\nused = helper.step, dict(in_shardings=None)", "auto", 4, False),
-        ("from jax import tree_map", "auto", 4, True),
+        ("", "auto", 4),
+        ("", "pmap", 5),
+        ("from helper import step as used", "auto", 5),
+        ("from helper import step as used", "jit", 4),
+        ("from helper import step", "auto", 4),
+        ("import helper\nused = helper.step, dict(in_shardings=None)", "auto", 4),
+        ("from jax import tree_map", "auto", 4),
     ],
 )
-def test_the_convention_is_read_from_the_files_or_forced(
-    run, tmp_path, body, convention, axes, has_aliases
-):
+def test_the_convention_is_read_from_the_files_or_forced(run, tmp_path, body, convention, axes):
     write(tmp_path / "helper.py", "import jax\nstep = jax.pmap(abs)")
-    update = f"assert (batch['inputs'].ndim, hasattr(jax, 'tree_map')) == {axes, has_aliases}; used"
+    update = f"assert batch['inputs'].ndim == {axes}; used"
     path = submission(tmp_path / "s.py", f"import jax\nused = None\n{body}", update=update)
     flags = {"hparams": "{}", "skip_evals": True, "max_global_steps": 1, "save_checkpoints": False}
     result = run(framework="jax", submission_path=path, jax_convention=convention, **flags)
@@ -113,8 +111,13 @@ def test_a_tuned_dropout_rate_is_what_passing_it_gives(run, tmp_path, framework,
 def test_a_new_submission_that_forgets_the_rate_is_told_and_an_old_one_can_reset_it(run, tmp_path):
     flags = {"hparams": {"rate": 0.1, "dropout_rate": 0.5}, "workload": "imagenet_vit", **TINY}
     new = write(tmp_path / "new.py", changed(PYTORCH, "algorithmic_efficiency", "algoperf"))
-    without = run(submission_path=new, **flags).json()
+    result = run(submission_path=new, **flags)
+    without = result.json()
     assert without["unread_hyperparameters"] == ["dropout_rate"]
+    assert ("pass --rules=0.5" in result.err, "misspelt" in result.err) == (True, False)
+    applied = run(submission_path=new, rules="0.5", overwrite=True, **flags).json()
+    assert applied["unread_hyperparameters"] == []
+    assert applied["params_sha256"] != without["params_sha256"]
     again = "    torch.manual_seed(0); workload.init_model_fn(rng, 0.0, aux_dropout_rate=None)\n"
     old = write(tmp_path / "old.py", changed(PYTORCH, "    return {", again + "    return {"))
     assert (
@@ -150,18 +153,21 @@ def test_helpers_are_found_from_any_root(run, tmp_path, monkeypatch, line, from_
     }
 
 
-def test_an_old_submission_finds_the_names_that_its_libraries_had(run, tmp_path, framework):
-    init = {
+def test_a_library_finds_removed_names_though_the_submission_is_new(
+    run, tmp_path, monkeypatch, framework
+):
+    library = {
         "pytorch": """
+            import numpy, torch
             from torch.optim import SGD, lr_scheduler
             from torch.optim.optimizer import _dispatch_sqrt, params_t
             class Own(lr_scheduler.LRScheduler):
                 get_lr = lambda self: [numpy.product([0.5])]
-            Own(SGD(params.parameters()), -1, False)
-            lr_scheduler.CosineAnnealingLR(SGD(params.parameters()), 5, verbose=False)
+            Own(SGD([torch.ones(1)]), -1, False)
+            lr_scheduler.CosineAnnealingLR(SGD([torch.ones(1)]), 5, verbose=False)
         """,
         "jax": """
-            import jax, optax
+            import jax, numpy, optax
             from jax.config import config
             from jax.experimental import pjit
             from jax.lib import xla_bridge
@@ -169,11 +175,44 @@ def test_an_old_submission_finds_the_names_that_its_libraries_had(run, tmp_path,
             pjit.with_sharding_constraint, optax.additive_weight_decay, utils.cast_tree
             assert jax.numpy.reshape(jax.numpy.ones(4), newshape=(2, 2)).ndim == 2 < numpy.Inf
             assert config is jax.config
+            assert jax.tree_map(lambda x: jax.numpy.clip(x, a_min=1, a_max=2), [0, 3]) == [1, 2]
         """,
     }[framework]
-    path = submission(tmp_path / "s.py", "import algorithmic_efficiency, numpy", init=init)
+    monkeypatch.syspath_prepend(write(tmp_path / "site-packages/aged.py", library).parent)
+    path = submission(tmp_path / "s.py", "import aged")
     run(framework=framework, submission_path=path, hparams="{}", skip_evals=True)
     assert not hasattr(np, "product")
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("from algoperf import logger_utils", "metrics_logger"),
+        ("import algoperf.checkpoint_utils", "--resume_last_run"),
+        ("from algoperf.data_utils import shard_and_maybe_pad_np", "padded"),
+        ("from algorithmic_efficiency import init_utils", "torch.nn.init"),
+        ("import algorithmic_efficiency.interop_utils", "from_dlpack"),
+        ("from algorithmic_efficiency.profiler import Profiler", "--profile"),
+        ("from algoperf import spec, jax_utils", "dropout_rate="),
+    ],
+)
+def test_a_module_that_we_lack_names_its_replacement(run, tmp_path, statement, advice):
+    path = submission(tmp_path / "s.py", statement)
+    refusal = run(submission_path=path, hparams="{}", expect=2).err
+    assert advice in refusal.partition("is not supported. ")[2]
+
+
+def test_a_script_that_imports_only_such_a_module_is_told_too():
+    command = [sys.executable, "-c", "from algoperf import profiler"]
+    assert "Pass --profile" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=full)])
+def test_on_a_cpu_each_rank_counts_as_a_gpu(run, tmp_path, ranks):
+    path = write(tmp_path / "s.py", changed(PYTORCH, "return 8", "return 8 * GPUS"))
+    flags = {"submission_path": path, **FLAGS}
+    result = run.as_ranks(ranks, **flags) if ranks > 1 else run(**flags)
+    assert result.json("meta_data_0.json")["global_batch_size"] == 8 * ranks
 
 
 def test_a_missing_library_is_not_mistaken_for_a_helper(run, tmp_path):
