@@ -4,11 +4,20 @@ import collections
 import copy
 import functools
 import keyword
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from algoperf import spec
 from algoperf.errors import did_you_mean
+
+# The reference's harness used to read these itself, so older submissions never do.
+DROPOUT_NAMES = ("dropout_rate", "aux_dropout_rate")
+DROPOUT_ADVICE = (
+    "Until early 2025, the reference's harness gave the model the point's dropout rates, but now "
+    "the model keeps its default unless the submission passes dropout_rate= to workload.model_fn. "
+    "To have the harness apply them, pass --rules=0.5, which also selects that version's targets "
+    "and budgets."
+)
 
 
 def is_valid_name(name: str) -> bool:
@@ -66,3 +75,13 @@ def as_dict(hyperparameters: spec.Hyperparameters) -> dict[str, Any]:
 def unread_names(hyperparameters: spec.Hyperparameters) -> list[str]:
     """Returns the names of the hyperparameters that the submission has never read."""
     return [name for name in hyperparameters._fields if name in hyperparameters._unread]
+
+
+def unread_warning(names: Sequence[str]) -> str:
+    """Returns the warning that a submission has not read these names, with the likely causes."""
+    sentences = [f"The submission has not read these hyperparameters so far: {', '.join(names)}."]
+    if any(name not in DROPOUT_NAMES for name in names):
+        sentences.append("A misspelt name has no effect.")
+    if any(name in DROPOUT_NAMES for name in names):
+        sentences.append(DROPOUT_ADVICE)
+    return " ".join(sentences)

@@ -149,6 +149,35 @@ def test_what_only_a_late_step_would_read_is_a_warning(tmp_path, capsys):
     assert "warning: The submission uses hyperparameters.tpyo, which" in printed
 
 
+def findings_of(capsys, *arguments, expect):
+    return json.loads(command(capsys, "check", *arguments, "--json", expect=expect).out)["findings"]
+
+
+@full
+def test_an_unread_name_is_an_error_only_if_the_search_varies_it(tmp_path, capsys):
+    write(tmp_path / "submission.py", changed(PYTORCH, "algorithmic_efficiency", "algoperf"))
+    # The decay changes only after the points that the check trains with.
+    points = [{"rate": 0.1, "tag": "v2", "dropout_rate": 0.1, "decay": n // 5} for n in range(6)]
+    write(tmp_path / "tuning_search_space.json", json.dumps(points))
+    findings = findings_of(capsys, tmp_path, "--workloads=wmt", expect=1)
+    unread = {f["problem"].split()[2]: f for f in findings if f["kind"] == "unread_hyperparameter"}
+    severities = {name: finding["severity"] for name, finding in unread.items()}
+    assert severities == {"decay": "error", "tag": "warning", "dropout_rate": "warning"}
+    assert "pass --rules=0.5" in unread["dropout_rate"]["fix"]
+    # The submission never calls `train()`. That gets a note, and the resumed run still agrees.
+    others = {(f["kind"], f["severity"]) for f in findings if f["workloads"] == ["wmt"]}
+    assert others - {("memory", "note")} == {("dropout", "note")}
+
+
+@full
+def test_a_target_that_the_untrained_model_meets_hides_no_later_crash(tmp_path, capsys):
+    crash = "    assert global_step < 7 or workload.target_metric_name == 'accuracy', 'late'\n"
+    path = write(tmp_path / "s.py", changed(PYTORCH, STEP, STEP + crash))
+    findings = findings_of(capsys, path, '--hparams={"rate": 0.1}', "--workloads=ogbg", expect=1)
+    (error,) = (finding for finding in findings if finding["severity"] == "error")
+    assert (error["workloads"], "AssertionError: late" in error["problem"]) == (["ogbg"], True)
+
+
 @slow
 def test_the_default_set_passes_and_reports_the_states_full_size(capsys):
     printed = command(capsys, "check", "nadamw").out

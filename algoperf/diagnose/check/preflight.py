@@ -23,6 +23,7 @@ from algoperf.workloads import registry
 _SMALLEST_WORKLOAD = "mnist"
 _STEPS, _RESUME_STEP, _BATCH_SIZE = 8, 4, 8
 _POINTS = 5  # How many sets of hyperparameters to try.
+_COMPARED_POINTS = 200  # How many to draw, to see which hyperparameters the search varies.
 _SUBMISSION_FLAGS = (
     "framework",
     "submission_path",
@@ -41,7 +42,7 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
     scan = scan_sources(find_submission(settings))
     findings = list(static_checks.private_members(scan))
     try:
-        values = read_search(replace(settings, num_tuning_trials=_POINTS)).values
+        values = read_search(replace(settings, num_tuning_trials=_COMPARED_POINTS)).values
     except UsageError as error:
         fix = "Write the search space in one of the two forms that docs/submissions.md shows."
         return merge_duplicates([*findings, Finding("error", "search_space", str(error), fix)])
@@ -49,7 +50,7 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as threads:
         planner = _RunPlanner(settings, scratch := Path(name))
         watch = planner.watched()
-        points = planner.run("points", _SMALLEST_WORKLOAD, num_tuning_trials=len(values))
+        points = planner.run("points", _SMALLEST_WORKLOAD, num_tuning_trials=len(values[:_POINTS]))
         steps = [planner.run("steps", workload) for workload in workloads]
         ranks = (
             [planner.run("ranks", _SMALLEST_WORKLOAD)] if settings.framework == "pytorch" else []
@@ -71,10 +72,17 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
             ] or workloads
             findings += memory.findings(settings, large_workloads)
         runs = [watch, points, *steps, *resumes.result(), *ranks]
-    findings += run_analysis.analyse(runs, scan.union_of("dotted") | scan.union_of("texts"))
+    source_names = scan.union_of("dotted") | scan.union_of("texts")
+    findings += run_analysis.analyse(runs, source_names, _tuned_names(values))
     if values[0] and not any(finding.kind == "missing_hyperparameter" for finding in findings):
         findings += static_checks.absent_hyperparameters(scan, values[0])
     return merge_duplicates(findings)
+
+
+def _tuned_names(values: Sequence[dict[str, Any] | None]) -> set[str]:
+    """Returns the hyperparameters whose value is not the same in all points."""
+    first, *others = (point or {} for point in values)
+    return {name for name in first if any(point[name] != first[name] for point in others)}
 
 
 class _RunPlanner:
@@ -90,7 +98,7 @@ class _RunPlanner:
         self._flags |= {"device": "cpu", "input_workers": 0, "global_batch_size": _BATCH_SIZE}
 
     def run(self, purpose: str, workload: str, **overrides: Any) -> CheckRun:
-        """Returns a run whose time budget is so large that only its step limit ends it."""
+        """Returns a run that only its step limit ends, and neither its budget nor its target."""
         config = {
             "tiny": True,
             "max_allowed_runtime_sec": registry.TASKS[workload].max_allowed_runtime_sec + 3600,
@@ -98,7 +106,7 @@ class _RunPlanner:
         flags = {"workload": workload, "experiment_name": purpose, "max_global_steps": _STEPS}
         flags |= {"workload_config": json.dumps(config), "validation_only": True}
         flags |= {"eval_every_steps": _RESUME_STEP - 1, "checkpoint_every_steps": _RESUME_STEP}
-        flags |= {"save_checkpoints": purpose == "steps"}
+        flags |= {"save_checkpoints": purpose == "steps", "stop_at_target": False}
         return CheckRun(purpose=purpose, flags=self._flags | flags | overrides)
 
     def watched(self) -> CheckRun:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from algoperf.diagnose.check.findings import Finding
 from algoperf.diagnose.check.runs import CheckRun
+from algoperf.hyperparameters import DROPOUT_ADVICE, DROPOUT_NAMES
+from algoperf.workloads.wmt_transformer.train_mode import NO_DROPOUT
 
 # Watching starts after step 100, because the reference's baselines read and log their loss in
 # every step until then.
@@ -18,10 +20,11 @@ def succeeded(run: CheckRun) -> bool:
     return bool(run.trials) and not any(trial["error"] for trial in run.trials)
 
 
-def analyse(runs: list[CheckRun], source_names: set[str]) -> list[Finding]:
+def analyse(runs: list[CheckRun], source_names: set[str], tuned_names: set[str]) -> list[Finding]:
     """Returns the findings from all the runs.
 
     `source_names` has the dotted names and the string literals in the submission's source code.
+    `tuned_names` has the hyperparameters whose value is not the same in all points.
     """
     findings = [
         Finding(**fields | {"workloads": tuple(fields["workloads"])})
@@ -51,7 +54,7 @@ def analyse(runs: list[CheckRun], source_names: set[str]) -> list[Finding]:
                 "never from the time or an unseeded generator."
             )
             findings.append(Finding("error", "checkpoint", problem, fix, (run.workload,)))
-    return [*findings, *_unread_hyperparameters(runs, source_names)]
+    return [*findings, *_unread_hyperparameters(runs, source_names, tuned_names)]
 
 
 def _failures(run: CheckRun) -> Iterator[Finding]:
@@ -100,9 +103,9 @@ def _error_location(run: CheckRun) -> str:
 
 
 def _log_findings(run: CheckRun) -> Iterator[Finding]:
-    """Yields findings for the warnings that the run logged about checkpoints or function names.
+    """Yields findings for the run's warnings about checkpoints, dropout or function names.
 
-    A warning about checkpoints states the problem in its first sentence, and the fix in the rest.
+    The first two kinds state the problem in their first sentence, and the fix in the rest.
     """
     for text in run.report.get("log", []) if run.purpose == "steps" else []:
         problem, _, fix = text.partition(". ")
@@ -110,6 +113,8 @@ def _log_findings(run: CheckRun) -> Iterator[Finding]:
             yield Finding("error", "checkpoint", f"{problem}.", fix, (run.workload,))
         elif text.startswith(("Checkpoints do not hold", "The submission changes")):
             yield Finding("warning", "checkpoint", f"{problem}.", fix, (run.workload,))
+        elif text == NO_DROPOUT:
+            yield Finding("note", "dropout", f"{problem}.", fix, (run.workload,))
         elif "but the harness looks for" in text:
             yield Finding(
                 "error", "signature", text, "Give the function the name that the harness looks for."
@@ -167,10 +172,13 @@ def _trial_findings(run: CheckRun, trial: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warning", "host_sync", problem, fix)
 
 
-def _unread_hyperparameters(runs: list[CheckRun], source_names: set[str]) -> Iterator[Finding]:
+def _unread_hyperparameters(
+    runs: list[CheckRun], source_names: set[str], tuned_names: set[str]
+) -> Iterator[Finding]:
     """Yields a finding for each hyperparameter that no trial read, unless a trial failed.
 
-    It is only a warning if the source code names the hyperparameter, as a later step may read it.
+    It is an error only if the search spends trials on the hyperparameter, and the source code does
+    not name it for a later step to read.
     """
     trials = [trial for run in runs for trial in run.trials]
     if not trials or any(trial["error"] for trial in trials):
@@ -178,15 +186,17 @@ def _unread_hyperparameters(runs: list[CheckRun], source_names: set[str]) -> Ite
     unread = set.intersection(*(set(trial["unread_hyperparameters"]) for trial in trials))
     for name in sorted(unread):
         spellings = {name, *(f"{owner}.{name}" for owner in ("hyperparameters", "hparams", "h"))}
+        severity: Literal["error", "warning"] = "warning"
         if source_names & spellings:
-            problem = (
-                f"The hyperparameter {name} is not read in the first {WATCHED_STEPS.stop} steps."
-            )
+            problem = f"is not read in the first {WATCHED_STEPS.stop} steps."
             fix = "Nothing needs to change if a later step reads it."
-            yield Finding("warning", "unread_hyperparameter", problem, fix)
-        else:
-            problem = f"The hyperparameter {name} is never read, so tuning it does nothing."
+        elif name in tuned_names:
+            severity, problem = "error", "is never read, so tuning it does nothing."
             fix = "Check its spelling in the code and in the search space, or remove it."
-            if name == "dropout_rate":
-                fix = "Pass it to workload.model_fn as dropout_rate=, or remove it."
-            yield Finding("error", "unread_hyperparameter", problem, fix)
+        else:
+            problem = "is never read, and has the same value in all points."
+            fix = "Nothing needs to change if it is only a label. Otherwise check its spelling."
+        if name in DROPOUT_NAMES:
+            fix = DROPOUT_ADVICE
+        problem = f"The hyperparameter {name} {problem}"
+        yield Finding(severity, "unread_hyperparameter", problem, fix)
