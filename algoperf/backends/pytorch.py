@@ -177,8 +177,8 @@ class PyTorchBackend(Backend):
     def setup(self) -> tuple[bool, int, torch.device, int]:
         """Returns the result of `pytorch_setup()`: (use_ddp, local rank, device, GPU count)."""
         launch = read_launch()
-        gpus = torch.cuda.device_count() if self._cuda else 0
-        if gpus and launch.launcher == "srun":
+        gpus = torch.cuda.device_count() if self._cuda else launch.local_size
+        if launch.launcher == "srun":
             gpus = max(gpus, launch.local_size)
         return launch.launcher is not None, launch.local_rank, self.device, gpus
 

@@ -77,8 +77,8 @@ class XlaBackend(PyTorchBackend):
         os.environ.pop("LOCAL_RANK", None)
 
     def setup(self) -> tuple[bool, int, torch.device, int]:
-        """Reports rank 0 without DDP on every host, since all must run the same operations."""
-        return False, 0, self.device, 0
+        """Reports a single rank without DDP on every host, since all run the same program."""
+        return False, 0, self.device, 1
 
     def close(self) -> None:
         """Does nothing, because XLA's runtime lasts as long as the process."""

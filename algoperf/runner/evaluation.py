@@ -6,6 +6,7 @@ import time
 
 from absl import logging
 
+from algoperf.hyperparameters import unread_warning
 from algoperf.runner import clock, targets
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.resume.recorder import TrialRecorder
@@ -157,11 +158,7 @@ class Evaluator:
         if not all(map(math.isfinite, row.values())):
             self.note_divergence("The eval is")
         if state.last_eval_sec is None and (unread := recorder.unread_hyperparameters()):
-            logging.warning(
-                "The submission has not read these hyperparameters so far: %s. A misspelt name has "
-                "no effect.",
-                ", ".join(unread),
-            )
+            logging.warning("%s", unread_warning(unread))
         state.eval_results.append((state.global_step, dict(row)))
         state.last_eval_sec, state.last_eval_step = state.submission_sec, state.global_step
         recorder.write_summary()

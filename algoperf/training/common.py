@@ -79,7 +79,10 @@ def batch_sizes(**own: int) -> Callable[[str], int]:
     >>> my_batch_size("fastmri"), my_batch_size("ogbg")
     (16, 512)
     """
-    return lambda workload_name: own.get(workload_name) or get_batch_size(workload_name)
+    # Messages about a batch size name the function, so it must not be called <lambda>.
+    return functools.wraps(get_batch_size)(
+        lambda workload_name: own.get(workload_name) or get_batch_size(workload_name)
+    )
 
 
 def data_selection(

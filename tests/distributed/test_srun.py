@@ -26,4 +26,4 @@ def test_srun_gives_the_setup_and_the_parameters_that_torchrun_gives(run, tmp_pa
     for launch in (result, peer):
         for rank in (0, 1):
             log = (launch.trial() / f"logs/rank_{rank}.log").read_text()
-            assert f"setup: True {rank} cpu 0 {rank} {rank} 2 gloo" in log
+            assert f"setup: True {rank} cpu 2 {rank} {rank} 2 gloo" in log

@@ -76,6 +76,8 @@ class CheckpointManager:
             if progress["hardware"] == context.hardware:
                 self._match_cpu_threads(progress["cpu_threads"])
             saver.restore(files.resume.checkpoint, progress, compute_loss)
+            has_just_evaluated = self._state.last_eval_step == self._state.global_step
+            self._recorder.train_mode.after_restore(self._state.params, has_just_evaluated)
             context.backend.wait()
 
     def warn_of_unsaved_state(self) -> None:
@@ -135,6 +137,7 @@ class CheckpointManager:
             "compiled_programs": self._compile_bill.counts,
             "unofficial": self._recorder.unofficial,
             "unread_hyperparameters": self._recorder.unread_hyperparameters(),
+            **self._recorder.train_mode.progress(),
         }
 
     def _match_cpu_threads(self, saved_threads: int | None) -> None:

@@ -14,6 +14,7 @@ from algoperf.runner.resume.trial_files import TrialFiles
 from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry.goodput import GoodputTracker
 from algoperf.runner.tuning import Point
+from algoperf.workloads.wmt_transformer.train_mode import TrainMode
 
 
 class TrialRecorder:
@@ -34,6 +35,7 @@ class TrialRecorder:
         self.writer = files.writer
         self.params_sha256: str | None = None  # It is set when the trial has ended.
         self.unofficial = context.unofficial_now()
+        self.train_mode = TrainMode.begin_trial(context.workload, files.resume.progress)
         self._unread_by_earlier_launches = list(point.values or ())
         if files.resume.progress:
             self._continue_from(files.resume.progress)
@@ -43,6 +45,7 @@ class TrialRecorder:
 
     def write_summary(self, status: Status = Status.RUNNING, error: str | None = None) -> Summary:
         """Writes the summary as it stands, and returns it. Any status but RUNNING is final."""
+        self.train_mode.report(self.note_unofficial)
         summary = self._summary(status, error)
         self.writer.write_summary(summary, is_last=status is not Status.RUNNING)
         self.write_launches()

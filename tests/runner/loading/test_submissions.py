@@ -179,7 +179,7 @@ def test_torchrun_with_one_process_gives_ddp_and_the_same_parameters(run, tmp_pa
     )
     flags = {"submission_path": path, "tuning_ruleset": "self"}
     launched = run.in_new_process(launcher=support.torchrun(1), experiment_name="torchrun", **flags)
-    assert "setup: True 0 cpu 0 1.5" in launched.out
+    assert "setup: True 0 cpu 1 1.5" in launched.out
     assert launched.json()["params_sha256"] == run(**flags).json()["params_sha256"]
 
 
