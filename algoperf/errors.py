@@ -10,6 +10,7 @@ from types import ModuleType
 __all__ = ["UsageError"]
 
 DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
+MAX_DIGITS = 100  # Of any number that a user gives. A few hundred digits would overflow a float.
 
 
 class UsageError(Exception):
@@ -61,6 +62,12 @@ def require_format(what: object, version: float, newest: int) -> None:
     """Raises a UsageError if a stored file's format version is newer than we can read."""
     if version > newest:
         raise UsageError(f"{what} was written by a newer algoperf; upgrade to read it.")
+
+
+def require_few_digits(number: str, origin: str) -> None:
+    """Raises a UsageError, which begins with `origin`, if the text of a number is too long."""
+    if sum(map(str.isalnum, number)) > MAX_DIGITS:  # Hexadecimal digits count too.
+        raise UsageError(f"{origin} has a number of more than the limit of {MAX_DIGITS} digits.")
 
 
 def require_file(path: Path | str, what: str) -> None:

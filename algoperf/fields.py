@@ -12,9 +12,10 @@ from typing import Any
 
 from absl import flags
 
-from algoperf.errors import UsageError, did_you_mean
+from algoperf.errors import UsageError, did_you_mean, require_few_digits
 
 REQUIRED: Any = dataclasses.MISSING
+_MAX_NUMBER = 2**63 - 1  # The largest integer of the frameworks.
 
 _PARSERS: dict[type, tuple[flags.ArgumentParser[Any], str]] = {
     int: (flags.IntegerParser(), "a whole number"),
@@ -26,8 +27,9 @@ _PARSERS: dict[type, tuple[flags.ArgumentParser[Any], str]] = {
 def flag(default: Any, help: str, **limits: Any) -> Any:
     """Declares a field that is also a flag.
 
-    `limits` may hold `choices` (the allowed values), `minimum`, `positional` (the flag's name when
-    it is given as a positional argument), or `url=True` (a path that may also be a URL).
+    `limits` may hold `choices` (the allowed values), `minimum`, `maximum`, `positional` (the flag's
+    name when it is given as a positional argument), `url=True` (a path that may also be a URL), or
+    `is_seed=True` (an integer that need not fit in 64 bits).
     """
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
@@ -70,6 +72,7 @@ def from_text(field: dataclasses.Field[Any], field_type: type, value: Any) -> An
         return Path(os.path.expanduser(value))
     if field_type in _PARSERS:
         parser, expected = _PARSERS[field_type]
+        require_few_digits(str(value), f"--{field.name}")
         try:
             value = parser.parse(value)
         except ValueError:
@@ -79,7 +82,7 @@ def from_text(field: dataclasses.Field[Any], field_type: type, value: Any) -> An
 
 
 def check_field(field: dataclasses.Field[Any], value: Any) -> None:
-    """Refuses a value that is not among the field's choices, or is below its minimum."""
+    """Refuses a value that is not among the field's choices, or is outside its limits."""
     argument = f"--{field.name}={value}"
     if (choices := field.metadata.get("choices")) and value not in choices:
         if str(value) in choices:
@@ -88,6 +91,10 @@ def check_field(field: dataclasses.Field[Any], value: Any) -> None:
         raise UsageError(f"{argument} must be one of {', '.join(choices)}.{hint}")
     if "minimum" in field.metadata and value < field.metadata["minimum"]:
         raise UsageError(f"{argument} must be at least {field.metadata['minimum']}.")
+    if isinstance(value, int | float) and not field.metadata.get("is_seed"):
+        maximum = field.metadata.get("maximum", _MAX_NUMBER)
+        if not abs(value) <= maximum:  # This also refuses NaN.
+            raise UsageError(f"{argument} is outside the limit of {maximum:,}.")
 
 
 def check_fields(settings: Any) -> None:

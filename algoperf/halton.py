@@ -20,6 +20,7 @@ __all__ = ["generate_search"]
 _FIRST_INDEX = 101
 _PRIMES = [n for n in range(2, 997) if all(n % d for d in range(2, math.isqrt(n) + 1))]
 _RANGE_KEYS = ("min", "max", "scaling")
+_LINEAR_SCALINGS = ("linear", "lin", "uniform")
 _FORMS = 'Use {"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}.'
 
 
@@ -30,8 +31,8 @@ def generate_search(
 
     Args:
         search_space: Either a list of points, or a mapping from each hyperparameter's name to its
-            range. A range has "min", "max" and "scaling" ("linear" or "log"), or else a list of
-            "feasible_points".
+            range. A range has "min", "max" and "scaling" ("log", or "linear", which is also spelt
+            "uniform"), or else a list of "feasible_points".
         num_trials: The number of points. A list of points gives no more than it has.
 
     Raises:
@@ -112,11 +113,19 @@ def _in_range(name: str, domain: Mapping[str, Any], u: float) -> float:
         raise UsageError(f"the min and max of {name} must be finite numbers, not {ends}.")
     if low > high:
         raise UsageError(f"the min of {name}, {low}, is above its max, {high}. Swap them.")
-    if scaling == "linear":
-        return low + u * (high - low)
-    if scaling != "log":
+    if str(scaling).lower() in _LINEAR_SCALINGS:
+        value = low + u * (high - low)
+    elif scaling != "log":
+        # The reference takes all but "log" as linear, which "Log" or "log_uniform" cannot mean.
         hint = did_you_mean(str(scaling).lower(), ["linear", "log"])
-        raise UsageError(f"the scaling of {name} must be linear or log, not {scaling!r}.{hint}")
-    if low <= 0:
+        raise UsageError(
+            f"the scaling of {name} must be linear or log, not {scaling!r}.{hint} MLCommons' "
+            "implementation reads any scaling but log as linear."
+        )
+    elif low <= 0:
         raise UsageError(f"{name} has log scaling, so its min must be above 0, not {low}.")
-    return low * math.exp(u * math.log(high / low))
+    else:
+        value = low * math.exp(u * math.log(high / low))
+    if not math.isfinite(value):
+        raise UsageError(f"the range of {name}, {low} to {high}, is too wide for a float.")
+    return value

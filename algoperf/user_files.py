@@ -4,13 +4,13 @@ In every function, `what` or `origin` names the input in error messages, as in "
 """
 
 import json
-import math
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from algoperf.errors import UsageError, require_file
+from algoperf.errors import MAX_DIGITS, UsageError, require_few_digits, require_file
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -68,7 +68,7 @@ def read_json_or_file(text: str, what: str) -> Any:
     """Returns the value of a flag that takes either JSON text or the path of a JSON file."""
     if text.lstrip().startswith(("{", "[")):
         return parse_json(text, what)
-    return read_json(Path(text).expanduser(), what)
+    return read_json(Path(os.path.expanduser(text)), what)
 
 
 def parse_json(text: str, origin: str) -> Any:
@@ -93,12 +93,16 @@ def parse_json(text: str, origin: str) -> Any:
             mapping[key] = value
         return mapping
 
+    def parse_int(digits: str) -> int:
+        require_few_digits(digits, origin)
+        return int(digits)
+
     text = _TRAILING_COMMA.sub(blank_out, _COMMENT_OR_ODD_SPACE.sub(blank_out, text))
     if not text.strip():
         raise UsageError(f"{origin} is empty; it must hold JSON.")
     _check_depth(text, origin)
     try:
-        return json.loads(text, object_pairs_hook=without_duplicates)
+        return json.loads(text, object_pairs_hook=without_duplicates, parse_int=parse_int)
     except ValueError as error:
         raise UsageError(
             f"{origin} is not valid JSON: {error}. Names and text take straight double quotes, "
@@ -117,8 +121,8 @@ def _check_depth(text: str, origin: str) -> None:
 
 def as_number(value: Any) -> int | float | None:
     """Returns the value as a finite number, even if it was typed in quotes, or else None."""
-    if isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip()):
+    if isinstance(value, str) and len(value) <= MAX_DIGITS and _NUMBER.fullmatch(value.strip()):
         value = int(value) if value.strip().lstrip("+-").isdigit() else float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
-    return value if isinstance(value, int) or math.isfinite(value) else None
+    return value if abs(value) <= sys.float_info.max else None

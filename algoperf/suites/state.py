@@ -1,11 +1,16 @@
 """Defines the content of _suite/suite.json: what a suite asked for, and where each job is."""
 
 import json
+import re
+import types
+import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from algoperf.errors import UsageError, did_you_mean_path, require_format
+from algoperf.fields import check_fields
 from algoperf.records.suite_folder import SuiteFolder
 from algoperf.storage import client
 from algoperf.storage.files import to_json
@@ -14,6 +19,8 @@ from algoperf.suites.executors.base import Executor, JobState
 from algoperf.suites.options import SuiteOptions
 
 FORMAT_VERSION = 1
+
+_JOB_NAME = re.compile(r"[^/\0]{1,255}/study_\d{1,9}/[^/\0]{1,255}/trial_[1-9]\d{0,8}", re.ASCII)
 
 
 @dataclass(kw_only=True)
@@ -51,20 +58,39 @@ class SuiteState:
         path = suite_state.folder.state_path
         try:
             fields = json.loads(content)
-            require_format(path, fields["format_version"], FORMAT_VERSION)
-            suite_state.suite, suite_state.options = (
-                fields["suite"],
-                SuiteOptions(**fields["options"]),
-            )
-            suite_state.jobs = {
-                name: JobRecord(**record) for name, record in fields["jobs"].items()
-            }
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            if not (version := fields["format_version"]) > FORMAT_VERSION:
+                suite_state._fill(fields)
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            UsageError,
+        ) as error:
             raise UsageError(
                 f"{path} is damaged ({error!r}). Wait until no job is running, and then delete "
                 "it. It holds no results."
             ) from None
+        require_format(path, version, FORMAT_VERSION)
         return suite_state
+
+    def _fill(self, fields: Mapping[str, Any]) -> None:
+        """Takes the parsed content of suite.json, or raises an error for a value that is wrong."""
+        _require_types(fields, {"suite": str, "options": dict, "jobs": dict})
+        _require_types(fields["options"], typing.get_type_hints(SuiteOptions))
+        self.suite, self.options = fields["suite"], SuiteOptions(**fields["options"])
+        check_fields(self.options)
+        handle_pattern = make_executor(self.options, Path()).handle_pattern
+        record_types = typing.get_type_hints(JobRecord)
+        for name, record_fields in fields["jobs"].items():
+            _require_types(record_fields, record_types)
+            self.jobs[name] = record = JobRecord(**record_fields)
+            _require_types(record.flags, {"max_global_steps": int | None})
+            if not _JOB_NAME.fullmatch(name):
+                raise ValueError(f"{name!r:.60} is not the name of a job")
+            if record.handle and not re.fullmatch(handle_pattern, record.handle, re.ASCII):
+                raise ValueError(f"{record.handle!r:.60} is not the handle of a job")
 
     @property
     def folder(self) -> SuiteFolder:
@@ -89,7 +115,20 @@ class SuiteState:
         fields = {
             "format_version": FORMAT_VERSION,
             "suite": self.suite,
-            "options": self.options,
+            # The jobs' flags say which points they have, and earlier releases would refuse the key.
+            "options": {k: v for k, v in vars(self.options).items() if k != "points"},
             "jobs": self.jobs,
         }
         self.folder.write_state(to_json(fields))
+
+
+def _require_types(values: Mapping[str, Any], hints: Mapping[str, Any]) -> None:
+    """Raises TypeError unless each of the values that has a type hint is of that type."""
+    for name in values.keys() & hints.keys():
+        hint, value = hints[name], values[name]
+        members = typing.get_args(hint) if isinstance(hint, types.UnionType) else [hint]
+        allowed = {
+            str if member is Path else typing.get_origin(member) or member for member in members
+        }
+        if type(value) not in allowed or (isinstance(value, str) and "\0" in value):
+            raise TypeError(f"{name} cannot be {value!r:.60}")

@@ -64,10 +64,14 @@ def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) 
     `options` are the suite's options from the command line, and `flags` are its flags for the jobs.
     Neither holds any defaults.
     """
-    built_in_suites, path = built_in.suites(), Path(name).expanduser()
+    built_in_suites, path = built_in.suites(), Path(os.path.expanduser(name))
     if name in built_in_suites:
         return make_suite(name, built_in_suites[name], Path(), options, flags)
-    if not path.exists() and "/" not in name and path.suffix not in (".toml", ".yaml", ".yml"):
+    if (
+        not os.path.exists(path)
+        and "/" not in name
+        and path.suffix not in (".toml", ".yaml", ".yml")
+    ):
         hint = did_you_mean(name, built_in_suites) or " `algoperf list` shows the built-in suites."
         raise UsageError(f"{name!r} is neither a file nor a built-in suite.{hint}")
     return make_suite(name, read_document(path, "The suite"), path.parent, options, flags)

@@ -16,6 +16,8 @@ _FLAG = "--workload_config"
 # These settings only describe what the task's code does. Changing one would not change the code,
 # so they cannot be overridden.
 _FIXED = ("loss_type", "batch_size_name", "center_fractions", "accelerations")
+# Within these limits, sums and ratios of settings overflow neither a float nor an array's index.
+_LIMITS = {int: 1e15, float: 1e100}
 
 
 def read_overrides(text: str | None) -> dict[str, Any]:
@@ -89,6 +91,11 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         expected = "a list" if ... in arguments else f"a list of {len(member_types)}"
     elif hint in (int, float):
         number = as_number(value)
+        if number and not 1 / _LIMITS[float] <= abs(number) <= _LIMITS[hint]:
+            raise UsageError(
+                f"{_FLAG}: {name} is {value}, but unless it is 0 its size must be between "
+                f"{1 / _LIMITS[float] if hint is float else 1:g} and {_LIMITS[hint]:g}."
+            )
         if number is not None and (hint is float or number == int(number)):
             return number if hint is float else int(number)
         expected = "a number" if hint is float else "a whole number"

@@ -37,6 +37,7 @@ class Executor(abc.ABC):
     """
 
     poll_sec: float  # How long the driver waits between calls of `states`.
+    handle_pattern: str  # A regular expression that every handle matches.
     jobs_outlive_driver = True  # Whether jobs keep running after `suite run` is stopped.
     shares_file_system = True  # Whether jobs see this machine's files, such as the data.
 

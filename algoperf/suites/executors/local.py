@@ -36,6 +36,7 @@ class Local(Executor):
     """Runs each job as a child process. A handle is `<host> <pid> <start time> <cores>`."""
 
     poll_sec = 0.2
+    handle_pattern = r"\S+ \d{1,9} -?\d{1,18}( \d{1,9})*"
     jobs_outlive_driver = False
 
     def __init__(self, options: SuiteOptions, logs: Path) -> None:

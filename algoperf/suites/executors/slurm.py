@@ -33,6 +33,7 @@ class Slurm(Executor):
     """Submits jobs with sbatch and polls them with squeue. A handle is `<array>_<index>`."""
 
     poll_sec = 10.0
+    handle_pattern = r"\d+(_\d+)?"
 
     def describe(self, jobs: Sequence[Job]) -> str:
         sbatch_flags = dict.fromkeys(

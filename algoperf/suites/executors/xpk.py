@@ -58,6 +58,7 @@ class Xpk(Executor):
     """Creates an XPK workload for each job. A handle is `<workload> <creation time>`."""
 
     poll_sec = 30
+    handle_pattern = r"[a-z][-a-z0-9]* \d{1,18}"
     shares_file_system = False
 
     def describe(self, jobs: Sequence[Job]) -> str:
