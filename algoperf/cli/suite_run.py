@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -100,11 +99,6 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
     stop.defers_signals = True
     with stop.listening():
         verdicts = suite_run.run(lambda: stop.is_requested)
-    if verdicts is None and stop.is_requested and suite_run.executor.jobs_outlive_driver:
-        folder = shlex.quote(str(suite_run.experiment_dir))
-        logging.warning(
-            "The jobs keep running on the cluster. `algoperf suite cancel %s` stops them.", folder
-        )
     if verdicts is None:
         logging.warning(
             "The suite was stopped before its end. Run the same command again to resume it."
@@ -149,8 +143,35 @@ def _print_plan(suite_run: SuiteRun) -> None:
     lines = [f"{len(unfinished)} of {len(suite_run.jobs)} jobs are to run, {suite_run.placement}."]
     if unfinished:
         lines.append(_describe_worst_case(*suite_run.worst_case_hours()))
-    console.print_text(*lines, "")
+    console.print_text(*lines, *_describe_points(suite_run), "")
     sys.stdout.flush()
+
+
+def _describe_points(suite_run: SuiteRun) -> list[str]:
+    """Returns sentences that say whether the studies try the same hyperparameters."""
+    options, lines = suite_run.suite.options, []
+    if options.studies == 1:
+        return []
+    searching_jobs = [job for job in suite_run.jobs if "num_tuning_trials" in job.flags]
+    with_ranges, with_lists = (
+        ", ".join(dict.fromkeys(j.submission for j in searching_jobs if j.has_ranges is has_ranges))
+        for has_ranges in (True, False)
+    )
+    point_count = options.studies * options.trials
+    if with_ranges and options.points == "dealt":
+        lines.append(
+            f"The search of {with_ranges} draws {point_count} points from its ranges, and deals "
+            f"{options.trials} to each study."
+        )
+    elif with_ranges:
+        lines.append(
+            f"Each study of {with_ranges} tries the same {options.trials} point(s), so the error "
+            f"bars leave out the luck of tuning. --points=dealt deals {point_count} points to the "
+            "studies, as the rules are written."
+        )
+    if with_lists:
+        lines.append(f"Each study of {with_lists} tries the same points, as they come from a list.")
+    return lines
 
 
 def _describe_worst_case(budget_hours: float | None, time_limit_hours: float | None) -> str:

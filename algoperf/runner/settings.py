@@ -12,6 +12,10 @@ from algoperf.errors import UsageError
 from algoperf.fields import REQUIRED, flag
 from algoperf.workloads.task import DEFAULT_DATA_DIR
 
+MAX_PROCESSES = 10_000  # The limit on any count of threads, processes or cores on one machine.
+_MAX_BATCH_SIZE = 10**9
+_MAX_WAIT_SEC = 10**9  # The system's timers overflow not far above this.
+
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
@@ -42,12 +46,19 @@ class InputSettings:
         "decodes images, each thread also gets a worker process. If unset, it is one less than "
         "the CPU cores that this process may use.",
         minimum=0,
+        maximum=MAX_PROCESSES,
     )
     prefetch_batches: int | None = flag(
-        None, "Load this many batches ahead of the training step. If unset, it is 2.", minimum=1
+        None,
+        "Load this many batches ahead of the training step. If unset, it is 2.",
+        minimum=1,
+        maximum=10_000,
     )
     transfer_threads: int | None = flag(
-        None, "Copy batches to the device on this many threads. If unset, it is 1.", minimum=1
+        None,
+        "Copy batches to the device on this many threads. If unset, it is 1.",
+        minimum=1,
+        maximum=MAX_PROCESSES,
     )
     decoder: str = flag(
         "auto",
@@ -73,7 +84,10 @@ class InputSettings:
         minimum=0,
     )
     bucket_timeout_sec: int = flag(
-        20, "Retry a read from a bucket after this many seconds without data.", minimum=1
+        20,
+        "Retry a read from a bucket after this many seconds without data.",
+        minimum=1,
+        maximum=_MAX_WAIT_SEC,
     )
 
 
@@ -155,6 +169,12 @@ class Settings(DataSettings):
         "Draw this many sets of hyperparameters from the search space, and run a trial for each.",
         minimum=1,
     )
+    skip_points: int = flag(
+        0,
+        "Skip this many points of the search space, so that trial 1 gets the one after them. Use "
+        "it to give each study different points.",
+        minimum=0,
+    )
     hparam_start_index: int | None = flag(
         None,
         "Skip the trials before this index, which counts from 0. Use it with --hparam_end_index "
@@ -171,6 +191,7 @@ class Settings(DataSettings):
         None,
         "Seed the run's randomness with this integer. If unset, a random seed is drawn and "
         "recorded with the results.",
+        is_seed=True,
     )
     rules: str = flag(
         rules.DEFAULT_VERSION,
@@ -191,6 +212,12 @@ class Settings(DataSettings):
         "Also log the norms of the update and of the parameters. It works for built-in "
         "algorithms and for optimizers wrapped with algoperf.training.",
     )
+    source_hash: str | None = flag(
+        None,
+        "Refuse to run unless the submission, the workload's file and the search space still have "
+        "this hash. A suite sets it for each job, so that an edit cannot mix two versions of the "
+        "code. If unset, nothing is compared.",
+    )
     jax_convention: str = flag(
         "auto",
         "Lay out a JAX submission's arrays for jit, as AlgoPerf v0.6 does, or for pmap, as v0.5 "
@@ -207,12 +234,14 @@ class Settings(DataSettings):
         "Train on this many examples in each step, summed over all devices. If unset, the "
         "submission's get_batch_size decides, as the rules require.",
         minimum=1,
+        maximum=_MAX_BATCH_SIZE,
     )
     eval_batch_size: int | None = flag(
         None,
         "Evaluate this many examples at a time, summed over all devices. If unset, the "
         "submission's get_eval_batch_size or else the workload decides.",
         minimum=1,
+        maximum=_MAX_BATCH_SIZE,
     )
     max_global_steps: int | None = flag(
         None,
@@ -310,6 +339,7 @@ class Settings(DataSettings):
         "Log the stack of every thread after this many seconds without progress, to show where a "
         "run hangs. 0 turns this off.",
         minimum=0,
+        maximum=_MAX_WAIT_SEC,
     )
 
     # Output.
@@ -391,6 +421,10 @@ class Settings(DataSettings):
             (
                 self.tuning_search_space and self.hparams,
                 "--hparams takes the place of --tuning_search_space; give only one of them.",
+            ),
+            (
+                self.skip_points and (self.self_tuning or self.hparams),
+                "--skip_points needs a search space, and this run has none. Drop it.",
             ),
             (
                 self.skip_evals and self.stop_on_divergence,

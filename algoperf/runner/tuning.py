@@ -77,26 +77,30 @@ def read_point(path: Path) -> dict[str, Any]:
 
 def _draw_points(settings: Settings) -> list[dict[str, Any]]:
     """Returns --num_tuning_trials points: the first of a list, or quasi-random ones from ranges."""
-    count = settings.num_tuning_trials
-    if count > MAX_TRIALS:
-        raise UsageError(f"--num_tuning_trials={count} is over the limit of {MAX_TRIALS}.")
-    space, origin = _read_space(settings)
+    count, skipped = settings.num_tuning_trials, settings.skip_points
+    for name, value in {"num_tuning_trials": count, "skip_points": skipped}.items():
+        if value > MAX_TRIALS:
+            raise UsageError(f"--{name}={value} is over the limit of {MAX_TRIALS}.")
+    space, origin = read_space(settings)
     if isinstance(space, list):
         space = _check_list(space, origin)
-        if count > len(space):
+        if skipped >= len(space):
+            raise UsageError(f"--skip_points={skipped} skips all {len(space)} points of {origin}.")
+        if count > len(space) - skipped:
             message = "--num_tuning_trials is %d, but %s has only %d point(s), so that many run."
-            logging.warning(message, count, origin, len(space))
+            logging.warning(message, count, origin, len(space) - skipped)
     elif isinstance(space, dict):
         space = _check_point(space, origin)
     else:
         raise UsageError(f"{origin} must hold a list of points, or an object of ranges.")
     try:
-        return [hyperparameters.as_dict(point) for point in halton.generate_search(space, count)]
+        points = halton.generate_search(space, skipped + count)[skipped:]
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
+    return [hyperparameters.as_dict(point) for point in points]
 
 
-def _read_space(settings: Settings) -> tuple[Any, str]:
+def read_space(settings: Settings) -> tuple[Any, str]:
     """Returns the search space as it was parsed, and the name by which messages call it."""
     if settings.hparams:
         return [read_json_or_file(settings.hparams, "--hparams")], "--hparams"

@@ -1,14 +1,15 @@
 """Starts, watches and restarts a suite's jobs, until each has a result or has failed."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from absl import logging
 
-from algoperf.records.discovery import printable
-from algoperf.records.summary import Status
+from algoperf.records.summary import Summary
+from algoperf.runner.resume.source_check import require_same_sources
 from algoperf.suites.executors.base import Executor, JobState
+from algoperf.suites.failures import JobFailure, read_failure
 from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult, read_result
 from algoperf.suites.state import SuiteState
@@ -38,7 +39,9 @@ class Driver:
         self._jobs, self._executor, self._state = {j.name: j for j in jobs}, executor, suite_state
         self._options, self._records = suite_state.options, suite_state.jobs
         self._spent_sec = {name: results[name].wall_sec for name in self._jobs}
-        self._restarts = dict.fromkeys(self._jobs, 0)
+        self._summaries = {name: results[name].summary for name in self._jobs}
+        # The failures after which each job was restarted.
+        self._failures: dict[str, list[JobFailure]] = {name: [] for name in self._jobs}
         self._stopped_at: dict[str, float] = {}
         self._failed_polls = 0
         self._waiting: list[Job] = []
@@ -50,11 +53,15 @@ class Driver:
                 self._queue(job)
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
-        """Runs the jobs to their end and returns True, or False if it is stopped or cancelled."""
+        """Runs the jobs to their end and returns True, or False if it is stopped or cancelled.
+
+        Raises UsageError as soon as a job has found that its code or search space was edited.
+        """
         try:
             return self._run(should_stop)
         finally:
             self._wind_down()
+            self._state.write()
 
     def _run(self, should_stop: Callable[[], bool]) -> bool:
         def must_end() -> bool:
@@ -73,7 +80,6 @@ class Driver:
             deadline = time.monotonic() + self._executor.poll_sec
             while self._state.handles and time.monotonic() < deadline and not should_stop():
                 time.sleep(0.1)
-        self._state.write()
         return True
 
     def _queue(self, job: Job) -> None:
@@ -142,34 +148,32 @@ class Driver:
             remaining = len(self._waiting) + len(self._state.handles)
             message = "Finished %s with the status %s. %d job(s) are left."
             logging.info(message, name, result.summary.status, remaining)
-        elif may_restart and self._restarts[name] < self._options.max_restarts:
-            self._restarts[name] += 1
-            counts = self._restarts[name], self._options.max_restarts
-            logging.warning(
-                "%s: %s. Restart %d of %d.", name, self._failure_reason(name, result), *counts
-            )
-            self._queue(job)
         else:
-            self._fail(name, self._failure_reason(name, result))
+            # If the job has found its files changed, the whole suite ends here.
+            require_same_sources(job.settings)
+            self._restart_or_fail(job, result.summary, may_restart=may_restart)
+
+    def _restart_or_fail(self, job: Job, summary: Summary | None, *, may_restart: bool) -> None:
+        """Restarts a job that has no result, unless it would only fail in the same way again."""
+        name, earlier_failures = job.name, self._failures[job.name]
+        # A launch that ended before its trial began has left the summary of the one before it.
+        is_new_summary, self._summaries[name] = summary != self._summaries[name], summary
+        failure = read_failure(summary if is_new_summary else None, self._records[name].log)
+        if not may_restart or len(earlier_failures) >= self._options.max_restarts:
+            self._fail(name, failure.reason)
+        elif failure.is_own_error and failure in earlier_failures:
+            self._fail(
+                name, f"{failure.reason}. It failed in this way twice, so it is not restarted"
+            )
+        else:
+            earlier_failures.append(failure)
+            counts = len(earlier_failures), self._options.max_restarts
+            logging.warning("%s: %s. Restart %d of %d.", name, failure.reason, *counts)
+            self._queue(job)
 
     def _fail(self, name: str, reason: str) -> None:
         self._records[name].failure = reason
         logging.error("%s failed: %s.", name, reason)
-
-    def _failure_reason(self, name: str, result: JobResult) -> str:
-        """Returns why a job ended with no result, from its log and its summary."""
-        summary, last_line = result.summary, _last_line(self._records[name].log)
-        if last_line.startswith("error: "):
-            reason = last_line.removeprefix("error: ")
-        elif summary and summary.status is Status.FAILED and summary.error:
-            reason = summary.error.splitlines()[0]
-        elif summary and summary.status in (Status.RUNNING, Status.INTERRUPTED):
-            was_killed = summary.status is Status.RUNNING
-            reason = "the job was killed" if was_killed else "the job was told to stop"
-        else:
-            output = f"its last output was: {last_line}" if last_line else "printed nothing"
-            reason = f"the job ended with no result, and {output}"
-        return printable(reason).rstrip(".")
 
     def _wind_down(self) -> None:
         """Stops the jobs that are still running, if they are local or the suite was cancelled.
@@ -177,9 +181,12 @@ class Driver:
         Otherwise a cluster's jobs keep running, and the next `suite run` picks them up.
         """
         handles = [handle for name, handle in self._state.handles.items() if name in self._jobs]
-        if handles and (
-            not self._executor.jobs_outlive_driver or self._state.folder.is_cancelled()
-        ):
+        if not handles:
+            return
+        if self._executor.jobs_outlive_driver and not self._state.folder.is_cancelled():
+            message = "The jobs keep running on the cluster. `algoperf suite cancel %s` stops them."
+            logging.warning(message, shlex.quote(str(self._state.experiment_dir)))
+        else:
             logging.warning("Stopping %d job(s). Each writes a checkpoint first.", len(handles))
             stop_and_wait(self._executor, handles)
 
@@ -194,17 +201,3 @@ def stop_and_wait(executor: Executor, handles: Sequence[str]) -> None:
         if time.monotonic() > deadline:
             executor.stop(handles, at_once=True)
         time.sleep(executor.poll_sec)
-
-
-def _last_line(log: str | None) -> str:
-    """Returns the line of a log that best explains why its job ended.
-
-    That is the last `error: ` line near the end, since a launcher such as torchrun may print more
-    after it. If there is none, it is the last line.
-    """
-    if not (log and Path(log).is_file()):
-        return ""
-    with open(log, "rb") as file:
-        file.seek(max(0, Path(log).stat().st_size - 8192))
-        lines = file.read().decode(errors="replace").strip().splitlines() or [""]
-    return next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])[:600]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from algoperf.errors import UsageError
 from algoperf.fields import flag
+from algoperf.runner.settings import MAX_PROCESSES
 
 # Each name that `frameworks` can hold stands for these flags of `algoperf run`.
 FRAMEWORKS = {
@@ -26,6 +27,8 @@ SET_BY_THE_SUITE = {
     **dict.fromkeys(
         ("num_tuning_trials", "hparam_start_index", "hparam_end_index"), "Use trials instead."
     ),
+    "skip_points": "Use points instead.",
+    "source_hash": "The suite computes it from the job's files.",
     **dict.fromkeys(
         ("experiment_dir", "experiment_name", "append_timestamp", "overwrite", "resume_last_run"),
         "A suite names its own folders, and always resumes what is in --experiment_dir. To start "
@@ -69,13 +72,21 @@ class SuiteOptions:
         minimum=1,
     )
     trials: int = flag(1, "How many sets of hyperparameters to try in each study.", minimum=1)
-    seed: int = flag(0, "The seed from which each study's own seed is derived.")
+    points: str = flag(
+        "same",
+        "Whether each study tries the same sets of hyperparameters from a search space of ranges, "
+        "or is dealt different ones, as the benchmark's rules are written. Every study tries the "
+        "same sets from a search space that is a list.",
+        choices=("same", "dealt"),
+    )
+    seed: int = flag(0, "The seed from which each study's own seed is derived.", is_seed=True)
     time_limit: str | None = flag(
         None, "The wall time that a job may take over all its restarts, such as 90m or 14h."
     )
     max_restarts: int = flag(
         3,
-        "How many times a crashed or preempted job is resumed before it counts as failed.",
+        "How many times a crashed or preempted job is resumed before it counts as failed. A job "
+        "that ends with the same error twice is not resumed again.",
         minimum=0,
     )
     baseline: Path | None = flag(
@@ -113,18 +124,21 @@ class SuiteOptions:
         "The number of GPUs that a job gets on each node. If unset, a local job gets one if this "
         "machine has any, and a Slurm job gets none.",
         minimum=0,
+        maximum=MAX_PROCESSES,
     )
     cores: int | None = flag(
         None,
         "The number of cores that a job gets on each node. If unset, one for each process. A job "
         "with GPUs then gets an equal share of this machine's cores, or on Slurm 8 for each GPU.",
         minimum=1,
+        maximum=MAX_PROCESSES,
     )
     ranks: int | None = flag(
         None,
         "The number of processes that a PyTorch job starts on each node. If unset, one for each "
         "GPU.",
         minimum=1,
+        maximum=MAX_PROCESSES,
     )
     memory_gib: int | None = flag(
         None, "The memory, in GiB, to request from Slurm on each node of a job.", minimum=1

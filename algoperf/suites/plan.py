@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from algoperf import algorithms, rules
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
 from algoperf.runner.loading.submission import find_submission, frameworks_of, resolve_built_in_path
+from algoperf.runner.resume.source_check import source_hash
 from algoperf.runner.settings import Settings
-from algoperf.runner.tuning import read_search
-from algoperf.suites.options import FRAMEWORKS
+from algoperf.runner.tuning import read_search, read_space
+from algoperf.suites.options import FRAMEWORKS, SuiteOptions
 from algoperf.suites.suite import Entry, Suite
 from algoperf.user_files import as_number
 
@@ -30,7 +32,10 @@ class Job:
     workload: str
     study: int
     trial: int
-    point: Mapping[str, Any] | None  # The trial's hyperparameters, or None under self-tuning.
+    # The hyperparameters of the trials of all studies, which are None under self-tuning.
+    search: Sequence[Mapping[str, Any] | None]
+    has_ranges: bool  # Whether they were drawn from ranges, and not listed.
+    is_dealt: bool  # Whether each study has other points of the search.
     flags: Mapping[str, Any]  # Every flag of the job's `algoperf run` command.
     env: Mapping[str, str]
     expect: Mapping[str, float]
@@ -42,6 +47,12 @@ class Job:
         XLA jobs get a folder of their own, since scoring would otherwise pool them with PyTorch's.
         """
         return f"{self.submission}_{self.framework}" if self.is_xla else self.submission
+
+    @property
+    def point(self) -> Mapping[str, Any] | None:
+        """Returns the trial's hyperparameters, or None under self-tuning."""
+        skipped: int = self.flags.get("skip_points", 0)
+        return self.search[skipped + self.trial - 1]
 
     @property
     def is_xla(self) -> bool:
@@ -107,21 +118,21 @@ def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
             "Rename that submission."
         )
     studies = range(suite.options.studies)
-    return [
-        _in_study(job, study, suite.options.seed) for study in studies for job in first_study_jobs
-    ]
+    return [_in_study(job, study, suite.options) for study in studies for job in first_study_jobs]
 
 
-def _in_study(job: Job, study: int, seed: int) -> Job:
-    """Returns the job as it runs in one study, with that study's folder and seed.
+def _in_study(job: Job, study: int, options: SuiteOptions) -> Job:
+    """Returns the job as it runs in one study, with that study's folder, seed and point.
 
     The seed does not depend on the submission, so all get the same seeds, and adding entries to the
-    suite changes none.
+    suite changes none. Points are dealt in consecutive runs, so adding studies changes none either.
     """
     flags = {
         "experiment_name": f"{job.entry}/study_{study}",
-        "rng_seed": derive_seed("suite", seed, job.workload, study) % 2**31,
+        "rng_seed": derive_seed("suite", options.seed, job.workload, study) % 2**31,
     }
+    if job.is_dealt and study:
+        flags["skip_points"] = study * options.trials
     return replace(job, study=study, flags={**job.flags, **flags})
 
 
@@ -146,10 +157,17 @@ def _first_study(
             "resume_last_run": True,
         }
         try:
-            points = _complete_search(flags, suite.options.trials)
+            settings = _with_search(flags, suite.options.trials)
+            flags["source_hash"] = source_hash(settings)
+            search = read_search(settings).values
+            trials = len(search)
+            has_ranges = not settings.self_tuning and isinstance(read_space(settings)[0], dict)
+            if is_dealt := has_ranges and suite.options.points == "dealt":
+                count = min(trials * suite.options.studies, MAX_JOBS)  # More are refused later.
+                search = read_search(replace(settings, num_tuning_trials=count)).values
         except UsageError as error:
             raise UsageError(f"{submission.name} on {workload.name}: {error}") from None
-        for index, point in enumerate(points):
+        for index in range(trials):
             slice_flags = {"hparam_start_index": index, "hparam_end_index": index + 1}
             yield Job(
                 submission=submission.name,
@@ -157,8 +175,10 @@ def _first_study(
                 workload=workload.name,
                 study=0,
                 trial=index + 1,
-                point=point,
-                flags=flags | (slice_flags if len(points) > 1 else {}),
+                search=search,
+                has_ranges=has_ranges,
+                is_dealt=is_dealt,
+                flags=flags | (slice_flags if trials > 1 else {}),
                 env=overrides.env,
                 expect=overrides.expect,
             )
@@ -176,7 +196,7 @@ def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[st
         if all(name in entry.frameworks for entry in (submission, workload) if entry.frameworks)
     ]
     path = resolve_built_in_path(Path(submission.path))
-    if submission.path in algorithms.BUILT_IN or not path.is_file():
+    if submission.path in algorithms.BUILT_IN or not os.path.isfile(path):
         return names
     # A file runs only in the frameworks that it imports. If that leaves none, all are kept, so that
     # the runner reports the mismatch.
@@ -184,8 +204,8 @@ def _frameworks_for(suite: Suite, submission: Entry, workload: Entry) -> list[st
     return [name for name in names if FRAMEWORKS[name]["framework"] in written_for] or names
 
 
-def _complete_search(flags: dict[str, Any], trials: int) -> list[Any]:
-    """Adds the hyperparameter search's flags to `flags`, and returns each trial's values."""
+def _with_search(flags: dict[str, Any], trials: int) -> Settings:
+    """Adds the hyperparameter search's flags to `flags`, and returns them all as settings."""
     settings = Settings(**flags)
     path = find_submission(settings)
     if not (settings.self_tuning or settings.hparams):
@@ -193,4 +213,4 @@ def _complete_search(flags: dict[str, Any], trials: int) -> list[Any]:
         beside = path.with_name(algorithms.SPACE)
         if beside.is_file() and settings.submission_path not in algorithms.BUILT_IN:
             flags.setdefault("tuning_search_space", beside)
-    return list(read_search(Settings(**flags)).values)
+    return Settings(**flags)

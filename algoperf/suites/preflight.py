@@ -15,6 +15,7 @@ from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WORKLOAD_FILE, WorkloadChoice
 from algoperf.runner.resume.fingerprint import SPEED_FLAGS, Fingerprint
+from algoperf.runner.resume.source_check import require_code_of_other_trials
 from algoperf.runner.tuning import Point
 from algoperf.storage.files import to_json
 from algoperf.suites import overrides
@@ -107,6 +108,14 @@ def require_same_trials(
             logging.warning(message, job.workload, stored_dir, data_dir)
 
 
+def require_one_code_per_entry(jobs: Sequence[Job]) -> None:
+    """Refuses jobs whose submission has trials of other code, even ones that the suite omits."""
+    for job in {
+        (job.entry, job.flags["submission_path"], job.framework): job for job in jobs
+    }.values():
+        require_code_of_other_trials(job.settings)
+
+
 def require_same_setup(job: Job, stored_setup: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
     """Refuses a finished job that ran on other devices, and warns of other changes to its setup.
 
@@ -129,6 +138,11 @@ def require_same_launch(job: Job, running_record: JobRecord, new_record: JobReco
         {**json.loads(to_json(record.flags)), **record.setup}
         for record in (running_record, new_record)
     )
+    if old.pop("source_hash", new["source_hash"]) != new.pop("source_hash"):
+        raise UsageError(
+            f"The code or the search space of {job.name} has changed since that job was "
+            "submitted. Undo the change, or run `algoperf suite cancel` first."
+        )
     if changed_names := [name for name in old | new if old.get(name) != new.get(name)]:
         name = changed_names[0]
         raise UsageError(

@@ -42,6 +42,7 @@ class SuiteRun:
         self.results: dict[str, JobResult] = {}
         if not (dry_run and client.is_url(experiment_dir)):
             self._read_results()
+            preflight.require_one_code_per_entry(self.unfinished_jobs)
             records = SuiteState.read(experiment_dir).jobs
             unfinished = {job.name for job in self.unfinished_jobs}
             for job in self.jobs:

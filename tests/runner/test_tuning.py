@@ -56,6 +56,20 @@ def test_slices_get_the_points_and_seeds_of_the_whole_search(plan):
     assert len({point.seed for point in whole}) == 5
 
 
+def test_skipping_points_moves_the_points_and_keeps_the_numbers_and_seeds(plan):
+    whole, skipped = plan(num_tuning_trials=10), plan(skip_points=5)
+    assert [point.values for point in skipped] == [point.values for point in whole[5:]]
+    assert [(p.number, p.seed) for p in skipped] == [(p.number, p.seed) for p in whole[:5]]
+    assert [point.values for point in plan('[{"a": 1}, {"a": 2}]', skip_points=1)] == [{"a": 2}]
+    with pytest.raises(UsageError, match="skips all 2 points"):
+        plan('[{"a": 1}, {"a": 2}]', skip_points=2)
+
+
+@pytest.mark.parametrize("spelling", ["uniform", "Linear", "lin"])
+def test_other_words_for_linear_give_its_points(plan, spelling):
+    assert plan(RANGES.replace("log", spelling)) == plan(RANGES.replace("log", "linear")) != plan()
+
+
 def test_any_integer_is_a_seed_and_none_moves_the_points(plan):
     plans = [plan(seed=seed) for seed in (0, 1, -1, -1283159881, 2**32, 10**30)]
     assert len({points[0].seed for points in plans}) == 6
@@ -96,6 +110,10 @@ def test_a_quoted_decimal_is_a_number_and_other_text_stays_text(plan):
     ("content", "complaint"),
     [
         ('{"lr": {"min": 1, "max": 2, "scaling": "logg"}}', "scaling of lr .* Did you mean log"),
+        ('{"lr": {"min": 1, "max": 2, "scaling": "LOG"}}', "any scaling but log as linear"),
+        ('{"lr": {"min": 1, "max": 2, "scaling": "log_uniform"}}', "any scaling but log as linear"),
+        ('{"lr": {"min": 1e-300, "max": 1e300, "scaling": "log"}}', "too wide"),
+        pytest.param(f'[{{"lr": {"9" * 400}}}]', "limit of 100 digits", id="digits"),
         ('{"lr": {"min": 1, "max": 2}}', "lr lacks the key 'scaling'"),
         ('{"lr": {"min": 2, "max": 1, "scaling": "log"}}', "min of lr, 2, is above"),
         ('{"lr": {"min": 0, "max": 1, "scaling": "log"}}', "min must be above 0"),

@@ -45,6 +45,41 @@ def test_a_crash_is_resumed_and_a_failure_is_retried_within_bounds_and_stops_no_
     assert list(bench.commands()) == TRIALS[2:]
 
 
+@pytest.mark.parametrize(
+    ("endings", "launch_count", "state"),
+    [
+        ("raise raise raise raise", 2, "failed"),
+        pytest.param("kill kill kill", 4, "done", marks=pytest.mark.full),
+        pytest.param("raise kill_early kill_early", 4, "done", marks=pytest.mark.full),
+    ],
+)
+def test_only_an_error_that_repeats_is_not_restarted(bench, endings, launch_count, state):
+    support.write(bench.file("endings"), endings)
+    source = """
+        import os, pathlib, torch
+        from algoperf.training.pytorch import wrap
+
+        path = pathlib.Path(__file__).with_name("endings")
+        ending, *later_endings = path.read_text().split() or [None]
+        path.write_text(" ".join(later_endings))
+        if ending == "kill_early":
+            os.kill(os.getpid(), 9)
+
+        def make(params, h):
+            if ending == "kill":
+                os.kill(os.getpid(), 9)
+            if ending == "raise":
+                raise ValueError(f"{object()} is wrong")
+            return torch.optim.SGD(params, h.rate)
+
+        submission = wrap(make)
+    """
+    support.write(bench.submission, source)
+    printed = bench.run("--trials=1", "--max_global_steps=2", expect=int(state == "failed")).out
+    assert (bench.states(), launches(bench)) == ([state], [launch_count])
+    assert ("It failed in this way twice" in printed) == (state == "failed")
+
+
 def test_a_job_that_outlives_its_driver_is_taken_up_and_cancel_stops_both(bench):
     bench.run_by_hand("--trials=1")
     bench.file("hold").touch()

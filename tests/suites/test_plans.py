@@ -6,6 +6,10 @@ import subprocess
 
 import pytest
 
+from algoperf import halton
+from algoperf.cli.flags import parse
+from algoperf.runner.settings import Settings
+from algoperf.runner.tuning import read_search
 from algoperf.suites import built_in
 from tests import support
 from tests.suites.common import SUITE, TRIALS
@@ -74,6 +78,55 @@ def test_seeds_differ_by_study_and_workload_and_stay_when_the_suite_grows(bench)
     assert (len(grown), len(set(grown.values()))) == (8, 4)
     assert seeds().items() <= grown.items()
     assert seeds("--seed=1") != seeds()
+
+
+RANGES = {"rate": {"min": 0.001, "max": 0.1, "scaling": "log"}}
+
+
+def rates(bench, *more):
+    """Returns the rate that `algoperf run` would draw for each job's command, by the job's name."""
+    commands = {
+        name: [f"--{k}={v}" for k, v in f.items()] for name, f in bench.flags(*more).items()
+    }
+    searches = {name: read_search(parse(Settings, words)) for name, words in commands.items()}
+    return {name: search.points(0)[0].values["rate"] for name, search in searches.items()}
+
+
+def test_studies_share_the_points_of_ranges_unless_those_are_dealt(bench):
+    support.write(bench.file("tuning_search_space.json"), json.dumps(RANGES))
+    drawn = [point.rate for point in halton.generate_search(RANGES, 15)]
+    size = "--studies=3", "--trials=5"
+    same, dealt = rates(bench, *size), rates(bench, *size, "--points=dealt")
+    assert (list(same.values()), list(dealt.values())) == (drawn[:5] * 3, drawn)
+    assert list(dealt) == list(same)
+    assert "leave out the luck of tuning" in " ".join(bench.run("--dry_run", *size).out.split())
+
+    bench.path.write_text('points = "dealt"\n' + bench.path.read_text())
+    assert rates(bench, "--studies=2", "--trials=5").items() < dealt.items()
+    printed = " ".join(bench.run("--dry_run", *size).out.split())
+    assert "draws 15 points from its ranges, and deals 5 to each study" in printed
+
+
+def test_a_list_of_points_is_not_dealt(bench):
+    more = "--studies=2", "--trials=2", "--points=dealt"
+    assert list(rates(bench, *more).values()) == [0.01, 0.02] * 2
+    assert "they come from a list" in " ".join(bench.run("--dry_run", *more).out.split())
+
+
+@pytest.mark.slow
+def test_dealt_trials_resume_and_do_not_mix_with_others(bench):
+    support.write(bench.file("tuning_search_space.json"), json.dumps(RANGES))
+    more = "--studies=2", "--trials=2", "--points=dealt"
+    bench.run_by_hand(*more, "--max_global_steps=2")
+    bench.run_by_hand(*more, "--max_global_steps=4")
+    summaries = [bench.summary(path.parent) for path in sorted(bench.root.rglob("summary.json"))]
+    assert [(s["trial"], s["goodput"]["restarts"]) for s in summaries] == [(1, 1), (2, 1)] * 2
+    assert [s["hyperparameters"] for s in summaries] == [
+        point._asdict() for point in halton.generate_search(RANGES, 4)
+    ]
+    assert len({summary["seed"] for summary in summaries}) == 4
+    assert not bench.commands(*more, "--max_global_steps=4")
+    assert "the hyperparameter rate was" in bench.run(*more, "--points=same", expect=2).err
 
 
 def test_a_file_runs_only_in_its_framework_and_xla_has_its_own_folder(bench):

@@ -50,6 +50,23 @@ def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, clu
 
 
 @pytest.mark.full
+def test_a_queued_job_refuses_edited_code_with_no_driver_watching(bench, cluster):
+    more = "--executor=slurm", "--trials=1", "--slurm_args=--hold"
+    with bench.start(*more) as driver:
+        record = bench.root / "_suite/suite.json"
+        driver.wait_until(lambda: record.exists() and handle(bench, TRIALS[0]))
+        driver[0].terminate()
+        assert "The jobs keep running" in driver.finish()[2]
+    bench.submission.write_text(bench.submission.read_text().replace("0.9", "0.8"))
+    assert "has changed since that job was submitted" in bench.run(*more, expect=2).err
+    ask("scontrol", "release", handle(bench, TRIALS[0]))
+    support.wait_until(lambda: bench.states() == ["stopped"])
+    (log,) = bench.root.rglob("*_log.err")
+    assert "is not as it was when the suite started" in log.read_text()
+    assert not (bench.root / "sgd").exists()
+
+
+@pytest.mark.full
 def test_a_job_of_two_ranks_outlives_its_driver_until_it_is_cancelled(bench, cluster):
     bench.run_by_hand("--trials=1")
     bench.file("hold").touch()
