@@ -7,7 +7,7 @@ from typing import Any
 
 from algoperf.data.options import GIB, DataOptions, InputOptions
 from algoperf.errors import UsageError, did_you_mean, require_writable
-from algoperf.runner.settings import InputSettings
+from algoperf.runner.settings import MAX_PROCESSES, InputSettings
 from algoperf.user_files import as_number, read_json
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
@@ -27,10 +27,10 @@ def read_preset(name: str) -> dict[str, Any]:
     for key, value in preset.items():
         if key in _MINIMUMS:
             number = as_number(value)
-            if number is None or number != int(number) or number < _MINIMUMS[key]:
+            if number is None or number not in range(_MINIMUMS[key], MAX_PROCESSES + 1):
                 raise UsageError(
                     f"--preset {name}: {key} is {value!r}, but must be a whole number of at least "
-                    f"{_MINIMUMS[key]}."
+                    f"{_MINIMUMS[key]}, and at most {MAX_PROCESSES:,}."
                 )
             preset[key] = int(number)
         elif key not in _COMMENT_KEYS:

@@ -21,6 +21,7 @@ from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume.experiment_dir import ExperimentDir
 from algoperf.runner.resume.fingerprint import Fingerprint
+from algoperf.runner.resume.source_check import require_same_sources
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.supervisor import Display, supervise
@@ -56,6 +57,7 @@ class Study:
         self._group, self._stop, self._now = group or ControlGroup(), stop or StopRequest(), now
         self._start_up_began = now()
         self._submission_path = find_submission(settings)
+        require_same_sources(settings)
         search = read_search(settings)
         self._choice = choice = WorkloadChoice(settings)
         if settings.use_wandb:
@@ -85,6 +87,9 @@ class Study:
             contextlib.closing(self._experiment_dir),
             self._loaded_context() as context,
         ):
+            require_same_sources(
+                self._settings
+            )  # An edit may have come while the framework loaded.
             self._fingerprint = self._fingerprint.with_context(context)
             self._require_ranks_to_agree()
             rng_seed, points, finished = self._experiment_dir.claim_trials(self._fingerprint)

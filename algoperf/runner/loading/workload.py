@@ -208,7 +208,13 @@ class WorkloadChoice:
         options = data_options(settings, self.inputs)
         options = replace(options, fake=settings.fake_data, need_test=not settings.validation_only)
         options = replace(options, tokenizer_path=settings.librispeech_tokenizer_vocab_path or None)
-        return open_dataset(overrides.with_overrides(task, self._overrides), options)
+        try:
+            return open_dataset(overrides.with_overrides(task, self._overrides), options)
+        except MemoryError as error:
+            raise UsageError(
+                f"The data of {self.name} does not fit in memory ({error}). Check the numbers of "
+                "examples in --workload_config."
+            ) from None
 
 
 def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
