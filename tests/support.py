@@ -354,7 +354,7 @@ def update_params(workload, current_param_container, current_params_types, model
 
 def forget_users_modules():
     def is_users(name, module):
-        is_package = name.startswith(("_algoperf_user", "submissions", "board"))
+        is_package = name.startswith(("_algoperf_user", "submissions", "board", "algorithms"))
         return is_package or "pytest-of-" in str(vars(module).get("__file__"))
 
     for name in [name for name, module in list(sys.modules.items()) if is_users(name, module)]:

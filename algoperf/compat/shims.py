@@ -57,7 +57,7 @@ class LegacyShims:
         if scan.uses(old_names.OLD_PACKAGE):
             old_names.install()
         if scan.packages:
-            sys.meta_path.append(finder := _HelperPackageFinder(scan.packages))
+            sys.meta_path.insert(0, finder := _HelperPackageFinder(scan.packages))
             undo.callback(sys.meta_path.remove, finder)
         if backend.framework == "jax":
             self.convention = convention_of(scan) if convention == "auto" else convention
@@ -106,7 +106,8 @@ class LegacyShims:
 class _HelperPackageFinder:
     """Finds a submission's helper modules under the package names that it imports them by.
 
-    It is the last finder that Python asks, so it hides no module that really exists.
+    It hides no module that really exists. It does come before a mere folder of the same name on
+    Python's path, such as the `algorithms` of the harness's checkout.
     """
 
     def __init__(self, folders: dict[str, list[str]]) -> None:
@@ -115,9 +116,16 @@ class _HelperPackageFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self._folders:
+            return None
+        other_finders = (finder for finder in sys.meta_path if finder is not self)
+        usual_specs = (finder.find_spec(name, path, target) for finder in other_finders)
+        if (usual_spec := next(filter(None, usual_specs), None)) and usual_spec.origin:
+            return usual_spec
         # The parent may have been found as another folder of that name.
         if name not in self._folders:
-            return PathFinder.find_spec(name, self._folders.get(name.rpartition(".")[0], []))
+            folders = self._folders.get(name.rpartition(".")[0], [])
+            return PathFinder.find_spec(name, folders) or usual_spec
         module_spec = ModuleSpec(name, None, is_package=True)
         module_spec.submodule_search_locations = self._folders[name]
         return module_spec

@@ -147,12 +147,20 @@ def _helpers(
             yield from _module_files(package_folder, parts)
         elif parts[0] in ("algoperf", OLD_PACKAGE):
             continue
-        elif files := (
-            _module_files(submission_folder, parts) or _module_files(Path.cwd(), parts, whole=True)
-        ):
+        elif files := _module_files(submission_folder, parts):
             yield from files
-        elif parts[0].startswith("submission") or {f.name for f in ancestors} & set(parts[:-1]):
-            yield from _rooted_elsewhere(parts, ancestors, packages)
+        else:
+            in_working_folder = _module_files(Path.cwd(), parts, whole=True)
+            # A package that holds the submission wins over a namesake in the working folder.
+            namesakes = [folder for folder in ancestors if folder.name == parts[0]]
+            is_hidden = bool(namesakes) and Path.cwd() / parts[0] not in namesakes
+            has_moved = parts[0].startswith("submission") or {f.name for f in ancestors} & set(
+                parts[:-1]
+            )
+            if has_moved and (is_hidden or not in_working_folder):
+                yield from _rooted_elsewhere(parts, ancestors, packages) or in_working_folder
+            else:
+                yield from in_working_folder
 
 
 def _rooted_elsewhere(

@@ -25,6 +25,25 @@ def test_helpers_are_found_in_every_way_and_recorded_with_the_source(run, tmp_pa
     assert copies == {"my.submission.py", "utils.py", "fast.py", "common.py", "tools.py"}
 
 
+@pytest.mark.parametrize("working_folder", ["repo", "repo/algorithms", "other", support.ROOT])
+def test_a_submissions_own_algorithms_package_is_found_from_any_folder(
+    run, tmp_path, monkeypatch, working_folder
+):
+    for root, size in (("repo", 24), ("other", 8)):
+        write(
+            tmp_path / root / "algorithms/baselines/sizes.py", f"get_batch_size = lambda _: {size}"
+        )
+    path = submission(
+        tmp_path / "repo/algorithms/baselines/submission.py",
+        "from algorithms.baselines.sizes import get_batch_size",
+    )
+    monkeypatch.chdir(tmp_path / working_folder)
+    monkeypatch.syspath_prepend(tmp_path / working_folder)
+    result = run(submission_path=path, tuning_ruleset="self")
+    assert result.json("meta_data_0.json")["global_batch_size"] == 24
+    assert "24" in (result.trial() / "source/sizes.py").read_text()
+
+
 def test_the_baselines_path_works_outside_a_checkout(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = "algorithms/baselines/external_tuning"
