@@ -135,9 +135,11 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
                 console.print_table(title, table.columns, table.rows, ["Study"])
     times = standings.times()
     console.print_wide_table(standings.times_title, times.columns, times.rows)
+    if marks := standings.times_legend():
+        console.print_text(*marks, "")
     leaderboard = standings.leaderboard()
     console.print_wide_table(standings.board.title, leaderboard.columns, leaderboard.rows, keys=2)
-    console.print_text(*standings.legend(), "")
+    console.print_text(*standings.legend(), *standings.caveat_lines(), "")
     if settings.comparison:
         _print_speedup(standings, settings.comparison)
     print(closing_line)

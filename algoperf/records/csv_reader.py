@@ -15,6 +15,7 @@ from algoperf.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
+_MAX_CELL_CHARACTERS = 1 << 30
 _SAFE_DECIMALS = 8  # A last cell with this many decimals is trusted, even if it was cut.
 _NO_VALUE = re.compile(r"(?i)|-+|na|n/a|null|none|#[\w/]+[!?]?")
 # For each decimal mark, this matches a number whose thousands are separated by the other mark.
@@ -106,6 +107,16 @@ def _strip_formatting(cell: str) -> str:
     return re.sub(r"""[\s'"=%]""", "", cell).replace("\N{MINUS SIGN}", "-")
 
 
+@contextlib.contextmanager
+def long_cells_allowed() -> Iterator[None]:
+    """Lifts for a while the csv module's limit of 128 KiB to a cell, which an array can exceed."""
+    usual_limit = csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
 def read_sheet(text: str, origin: str, needed: Sequence[str]) -> Sheet:
     """Splits CSV text into a sheet, which must have exactly one of each `needed` column.
 
@@ -138,6 +149,7 @@ def _read_plain(text: str, origin: str, needed: list[str]) -> Sheet | None:
     return Sheet(origin, header, ",".join(lines).split(","), ",", [])
 
 
+@long_cells_allowed()
 def _read_edited(text: str, origin: str, needed: list[str]) -> Sheet:
     """Reads a file that may have been edited or cut short, and lists its flaws in the sheet."""
     text = text.rstrip("\0\x1a")  # A crash can leave NULs at the end, and an old editor a Ctrl-Z.
@@ -152,8 +164,10 @@ def _read_edited(text: str, origin: str, needed: list[str]) -> Sheet:
         )
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     data_rows = [row for row in rows if "".join(row).strip() and _column_names(row) != header]
-    if text.count('"') % 2 and data_rows and "\n" in data_rows[-1][-1].strip():
-        raise UsageError(f"{origin} has a quotation mark that is never closed. Remove it.")
+    # A cut can end a quoted cell, but not one that has swallowed later lines or its whole row.
+    last_row = data_rows[-1] if data_rows else []
+    if text.count('"') % 2 and last_row and (len(last_row) == 1 or "\n" in last_row[-1].strip()):
+        raise csv.Error("a quotation mark is never closed")
 
     width = max(index for index, name in enumerate(header) if name) + 1
     if len(data_rows) > 1 and max(map(header.index, needed)) < len(data_rows[0]):
@@ -179,6 +193,8 @@ def _read_edited(text: str, origin: str, needed: list[str]) -> Sheet:
             flaws.append(
                 f"ends in {whole_rows[-1][-1]!r:.40} with no newline, which is taken as whole"
             )
+    elif lacks_last_newline and is_from_harness and _is_shorter_than_above(whole_rows):
+        flaws.append(f"ends in {last_row[-1]!r:.40} with no newline, so later evals may be lost")
     cells = [cell for row in whole_rows for cell in row[:width]]
     return Sheet(origin, header[:width], cells, delimiter, flaws)
 
@@ -201,6 +217,15 @@ def _find_header(lines: Iterator[str], key: str) -> tuple[str, list[str]]:
 
 def _last_cell_decimals(row: list[str]) -> int:
     return len(row[-1].partition(".")[2])
+
+
+def _is_shorter_than_above(rows: list[list[str]]) -> bool:
+    """Returns whether the last cell is clearly shorter than the one above it, or has none above."""
+    if len(rows) < 2:
+        return True
+    cell_above, last_cell = rows[-2][-1], rows[-1][-1]
+    usual_variation = 2 if "." in cell_above else 0  # A float is written with 15 to 17 digits.
+    return len(last_cell) < len(cell_above) - usual_variation
 
 
 def _looks_cut(rows: list[list[str]]) -> bool:

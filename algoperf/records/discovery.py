@@ -1,9 +1,10 @@
 """Finds the trials below a folder, and the submission, study and workload of each.
 
-It reads the names of folders only, and takes both our layout and the reference's.
+It reads only the names of folders and files, and takes both our layout and the reference's.
 """
 
 import collections
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from algoperf.errors import UsageError, require_folder
 
 MAX_DEPTH = 8
 MAX_FOLDERS = 1_000_000
+EVALS_FILE = "eval_measurements.csv"
+_BRIEF_SEARCH_FOLDERS = 10_000  # A hidden folder may be as large as .venv.
 
 _TRIAL = re.compile(r"trial_(\d{1,9})")
 _STAMP = re.compile(r"(?<=.)-\d{4}(-\d\d){5}$")
@@ -76,7 +79,7 @@ def find_trials(top: Path) -> Discovery:
     require_folder(top, "The folder of results")
     start = _Folder(Path(os.path.abspath(top)).parts, os.path.realpath(top))
     discovery, depth = Discovery(), len(start.parts)
-    is_trial = _TRIAL.fullmatch(start.parts[-1]) and depth > 2
+    is_trial = _is_trial(start) and depth > 2
     folders = [start] if is_trial else list(_Walk(depth, discovery).trials_below(start, ()))
 
     owners = [_owner(folder.parts[:-2], depth) for folder in folders]
@@ -120,6 +123,26 @@ def _owner(parts: tuple[str, ...], depth: int) -> tuple[tuple[str, ...], str, st
     return submission[depth:-1], unstamped(submission[-1]), parts[-1]
 
 
+def _has_evals(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, EVALS_FILE))
+
+
+def _is_trial(folder: _Folder) -> bool:
+    """Returns whether a folder is a trial's, and not that of an experiment named like a trial."""
+    if not _TRIAL.fullmatch(folder.parts[-1]):
+        return False
+    return _has_evals(folder.real) or not any(map(_TRIAL.search, _folders_with_evals(folder.real)))
+
+
+def _folders_with_evals(path: str) -> Iterator[str]:
+    """Yields the name of each folder with an eval file, in a brief search from `path` down."""
+    for folder, subfolders, files in itertools.islice(os.walk(path), _BRIEF_SEARCH_FOLDERS):
+        if EVALS_FILE in files:
+            yield os.path.basename(folder)
+        if folder.removeprefix(path).count(os.sep) == MAX_DEPTH:
+            subfolders.clear()
+
+
 class _Walk:
     """Searches a tree of folders for trials, and notes each folder that it has to pass over."""
 
@@ -131,14 +154,19 @@ class _Walk:
     def trials_below(self, folder: _Folder, ancestors: tuple[str, ...]) -> Iterator[_Folder]:
         """Yields the trials below a folder. `ancestors`, the real paths above, reveal loops."""
         children = self._children(folder)
-        trials = [child for child in children if _TRIAL.fullmatch(child.parts[-1])]
+        trials = list(filter(_is_trial, children))
         deeper_trials: list[_Folder] = []
+        trial_paths = {trial.parts for trial in trials}
         for child in children:
-            if _TRIAL.fullmatch(child.parts[-1]):
+            if child.parts in trial_paths:
                 continue
-            if trials and child.parts[-1].startswith("trial_"):
+            name = child.parts[-1]
+            if trials and name.startswith("trial_") and not _TRIAL.fullmatch(name):
                 self._pass_over(child, "is not named trial_<number>")
-            elif len(ancestors) == MAX_DEPTH:
+                continue
+            if _has_evals(child.real):
+                self._pass_over(child, f"has an {EVALS_FILE}, but is not named trial_<number>")
+            if len(ancestors) == MAX_DEPTH:
                 self._pass_over(child, f"is more than {MAX_DEPTH} folders deep")
             elif child.real not in (*ancestors, folder.real):
                 deeper_trials += self.trials_below(child, (*ancestors, folder.real))
@@ -160,12 +188,15 @@ class _Walk:
                 f"There are over {MAX_FOLDERS:,} folders; name one closer to the logs."
             )
         with os.scandir(folder.real) as listing:
-            entries = [e for e in listing if not e.name.startswith(_IGNORED_PREFIXES)]
+            entries = list(listing)
         children = []
         for entry in sorted(entries, key=lambda e: (e.is_symlink(), len(e.name), e.name)):
             real = os.path.realpath(entry) if entry.is_symlink() else entry.path
             child = _Folder((*folder.parts, entry.name), real)
-            if entry.is_symlink() and not os.path.exists(real):
+            if entry.name.startswith(_IGNORED_PREFIXES):
+                if any(_folders_with_evals(real)):
+                    self._pass_over(child, "has trials, but is hidden; rename it to score them")
+            elif entry.is_symlink() and not os.path.exists(real):
                 self._pass_over(child, "is a link to nothing")
             elif entry.is_dir():
                 children.append(child)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from algoperf.records.csv_reader import read_sheet
-from algoperf.records.discovery import printable
+from algoperf.records.discovery import EVALS_FILE, printable
 from algoperf.user_files import read_text
 
-FILE_NAME = "eval_measurements.csv"
+FILE_NAME = EVALS_FILE
 MAX_BYTES = 64 << 20
 
+_MAX_TIME = 1e18  # No trial takes so many seconds or steps.
 _TOTALS = ("total_duration", "accumulated_eval_time", "accumulated_logging_time")
 
 
@@ -28,6 +29,11 @@ class Curve:
     flaws: list[str]  # Each completes a sentence about the trial, such as "has no eval".
 
 
+def is_timed(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Returns for each eval whether it has a time and a step that a trial could have."""
+    return (np.minimum(seconds, steps) >= 0) & (np.maximum(seconds, steps) < _MAX_TIME)
+
+
 def read_curve(folder: str, metric: str) -> Curve:
     """Returns the evals in a trial's folder, and notes whatever is wrong with the file."""
     path = os.path.join(folder, FILE_NAME)
@@ -37,18 +43,16 @@ def read_curve(folder: str, metric: str) -> Curve:
     seconds, steps, validation, test = sheet.numbers([*required_columns, f"test/{metric}"])
     flaws = list(sheet.flaws)
 
-    is_timed = (seconds >= 0) & (steps >= 0) & np.isfinite(seconds + steps)
-    if not is_timed.all():
-        flaws.append(f"has {np.count_nonzero(~is_timed)} row(s) with no time or step, left out")
+    has_time = is_timed(seconds, steps)
+    if not has_time.all():
+        flaws.append(f"has {np.count_nonzero(~has_time)} row(s) with no time or step, left out")
         seconds, steps, validation, test = (
-            column[is_timed] for column in (seconds, steps, validation, test)
+            column[has_time] for column in (seconds, steps, validation, test)
         )
     if ((seconds[1:] < seconds[:-1]) | (steps[1:] <= steps[:-1])).any():
         flaws.append("repeats steps or goes back in time; its first hit in file order counts")
     if not len(seconds):
         flaws.append("has no eval, and counts as a miss")
-    elif np.isnan(validation).all():
-        flaws.append(f"has no value of validation/{metric} in any row")
 
     accounts = {}
     if len(seconds) and all(name in sheet.header for name in _TOTALS):

@@ -6,10 +6,12 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from algoperf.errors import UsageError, require_format
+from algoperf.records import json_types
 from algoperf.storage.files import write_json
+from algoperf.user_files import as_number
 
 FORMAT_VERSION = 1
 FILE_NAME = "summary.json"
@@ -89,14 +91,55 @@ class Summary:
         write_json(trial_folder / FILE_NAME, self)
 
 
+class _Accounts(TypedDict):
+    update: float
+    input_wait: float
+
+
+class _GoodputSeconds(TypedDict):
+    infrastructure_recovery: float
+
+
+class _Goodput(TypedDict):
+    """Lists the keys of a summary's `goodput` that its readers rely on."""
+
+    fraction: float
+    restarts: int
+    wall_sec: float
+    seconds: _GoodputSeconds
+
+
+# A user's workload supplies these. An infinity is stored as null, and a NumPy number as text.
+_FROM_THE_WORKLOAD = ("validation_target_value", "budget_sec")
+_STORED_TYPES = json_types.annotations_of(Summary) | dict.fromkeys(_FROM_THE_WORKLOAD, float | None)
+REQUIRED_KEYS = [f.name for f in dataclasses.fields(Summary) if f.default is dataclasses.MISSING]
+
+
+def valid_fields(stored: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the fields of a parsed summary that have the right type, and the others' names."""
+    numbers = {name: as_number(stored.get(name)) for name in _FROM_THE_WORKLOAD}
+    fields = stored | {name: number for name, number in numbers.items() if number is not None}
+    bad_names = json_types.misfits(fields, _STORED_TYPES)
+    return {name: value for name, value in fields.items() if name not in bad_names}, bad_names
+
+
 def read_summary(trial_folder: Path) -> Summary | None:
     """Returns a trial's summary, or None if it has none, as the reference's trials do not."""
     path = trial_folder / FILE_NAME
     try:
-        fields = json.loads(path.read_bytes())
-        require_format(path, fields["format_version"], FORMAT_VERSION)
+        stored = json.loads(path.read_bytes())
+        json_types.require_fit(stored, {"format_version": int})
+        require_format(path, stored["format_version"], FORMAT_VERSION)
+        fields, bad_names = valid_fields(stored)
+        json_types.require_fit(stored, {name: _STORED_TYPES[name] for name in bad_names})
+        if missing := [name for name in REQUIRED_KEYS if name not in fields]:
+            raise ValueError(f"it lacks {missing[0]}")
+        json_types.require_fit(fields, {"seconds": _Accounts, "goodput": _Goodput | None})
         return Summary.from_json(fields)
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}); restore or delete it.") from None
+    except (KeyError, TypeError, RecursionError):
+        problem = "it is not an object with a format_version"
+    except (ValueError, IsADirectoryError) as error:
+        problem = str(error)
+    raise UsageError(f"{path} is damaged ({problem}); restore or delete it.")

@@ -5,7 +5,7 @@ Neither needs PyTorch or JAX. docs/scoring.md explains how a score is made.
 
 The modules follow the steps: `logs` reads the trials, `benchmark` decides which workloads count,
 `times` finds each time to target, `profiles` turns times into scores, `uncertainty` adds error
-bars, and `audit` writes the notes.
+bars, and `audit` writes the notes, whose `caveats` go with the scores into every output.
 """
 
 import contextlib

@@ -14,9 +14,11 @@ from algoperf.records.summary import Status
 from algoperf.scoring import times
 from algoperf.scoring.benchmark import versions_of
 from algoperf.scoring.board import Board
-from algoperf.scoring.gaps import gaps_of, note_ambiguous_folders
+from algoperf.scoring.caveats import REFUSED_IF_STRICT, Caveat
+from algoperf.scoring.gaps import note_ambiguous_folders, note_gaps
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
+from algoperf.scoring.pooling import note_pooling
 
 _UNFINISHED = [status.value for status in Status if not status.is_result]
 # An entry that needs this many times fewer steps than the others may do many updates in each.
@@ -29,7 +31,7 @@ _EARLY_END_SHARE = 0.75
 def audit(board: Board) -> None:
     """Adds all notes about the logs to the board, the most serious first.
 
-    Under --strict, it raises UsageError if workloads, studies or trials are missing or extra.
+    Under --strict, it raises UsageError if a note has a caveat that is in `REFUSED_IF_STRICT`.
     """
     scored = set(board.benchmark.scored)
     trials = [trial for trial in board.trials if trial.place.workload in scored]
@@ -37,22 +39,25 @@ def audit(board: Board) -> None:
     note_ambiguous_folders(board)
     _note_other_rules(board, evaluated)
     _note_mixtures(evaluated, board.notes)
+    note_pooling(evaluated, board.notes)
     _note_doubtful_trials(board, trials)
+    _note_trivial_targets(board, evaluated)
     _note_other_procedure(board)
     if board.options.against and any(trial.ruleset == "self" for trial in evaluated):
         board.notes.add(
             "The tuning rulesets are mixed: some of your trials are self-tuning, and the "
-            "published entries were tuned externally. The rules never rank the two kinds together."
+            "published entries were tuned externally. The rules never rank the two kinds together.",
+            Caveat.NOT_COMPARABLE,
         )
     if board.options.by == "steps":
         _note_steps(board)
-    gaps = gaps_of(board, evaluated)
-    if gaps and board.options.strict:
+    note_gaps(board, evaluated)
+    faults = Notes(note for note in board.notes if note.caveat in REFUSED_IF_STRICT)
+    if faults and board.options.strict:
         raise UsageError(
-            "--strict is set, and the logs do not have the workloads, studies and trials that the "
-            "rules ask for. Complete them, or drop --strict.\n" + gaps.as_text(5).rstrip()
+            "--strict is set, and the logs are not the whole and sound set of trials that the "
+            "rules ask for. Complete them, or drop --strict.\n" + faults.as_text(5).rstrip()
         )
-    board.notes.extend(gaps)
     if len(board.scores) == 1:
         board.notes.add(
             f"{board.entries[0]} is the only entry. A score compares entries with each other, so "
@@ -107,11 +112,13 @@ def _note_other_rules(board: Board, trials: list[TrialLog]) -> None:
         f"The scores follow rules {version}, but some trials ran under other rules. Budgets and "
         "hardware differ between versions, so their times may not compare:",
         _sentences_by_fact(trials, other_versions),
+        Caveat.NOT_COMPARABLE,
     )
     board.notes.add_list(
         "Some trials ran with a different target from the one that is scored. A trial that "
         "stopped at an easier target may count as a miss:",
         _sentences_by_fact(trials, other_target),
+        Caveat.NOT_COMPARABLE,
     )
 
 
@@ -141,51 +148,77 @@ def _note_mixtures(trials: list[TrialLog], notes: Notes) -> None:
             "The hardware may be mixed. Seconds on different hardware do not compare, so consider "
             "scoring with --by=steps:",
             sentences,
+            Caveat.NOT_COMPARABLE,
         )
     if len(sentences := _sentences_by_fact(trials, harness)) > 1:
         notes.add_list(
             "The harnesses are mixed. Each adds different overheads to a submission's time, so "
             "their times may not compare:",
             sentences,
+            Caveat.NOT_COMPARABLE,
         )
     if len(sentences := _sentences_by_fact(trials, ruleset)) > 1:
         notes.add_list(
             "The tuning rulesets are mixed, but the rules rank each one separately. Pass "
             "--self_tuning_ruleset=true or false to score only one:",
             sentences,
+            Caveat.NOT_COMPARABLE,
         )
     notes.add_list(
         "Some trials are unofficial, so scores that use them are not benchmark results:",
         _sentences_by_fact(trials, unofficial),
+        Caveat.UNOFFICIAL,
+        (trial.place.submission for trial in trials if any(trial.facts.unofficial)),
     )
 
 
 def _note_doubtful_trials(board: Board, trials: list[TrialLog]) -> None:
     """Notes trials that are unfinished or damaged, or whose hit or miss is in doubt."""
     notes = board.notes
-    folders_by_doubt = collections.defaultdict(list)
+    findings_by_doubt = collections.defaultdict(list)
     for trial in trials:
         for text in _doubts(board, trial):
-            folders_by_doubt[text].append(trial.place.folder)
-    for text, folders in sorted(folders_by_doubt.items()):
-        notes.add_list(text, folders)
-    notes.add_list(
+            findings_by_doubt[text].append((trial.place.submission, trial.place.folder))
+    for text, findings in sorted(findings_by_doubt.items()):
+        notes.add_findings(text, findings, Caveat.DOUBTFUL)
+    notes.add_findings(
         "These trials have not finished. They are scored on the evals that they have so far, so a "
         "miss may yet become a hit:",
         (
-            f"{trial.place.folder} has the status '{trial.facts.status}'"
+            (trial.place.submission, f"{trial.place.folder} has the status '{trial.facts.status}'")
             for trial in trials
             if trial.facts.status in _UNFINISHED
         ),
+        Caveat.UNFINISHED,
     )
-    notes.add_list(
-        "These trials have damaged or unusual logs. They are scored on what could be read, so "
-        "check their times:",
+    notes.add_findings(
+        "These trials have damaged or unusual logs. They are scored on the evals that could be "
+        "read, so their times may be wrong. Restore the files, or run the trials again:",
         (
-            f"{trial.place.folder} {flaw}"
+            (trial.place.submission, f"{trial.place.folder} {flaw}")
             for trial in trials
             for flaw in (*trial.facts.flaws, *(trial.curve.flaws if trial.curve else ()))
         ),
+        Caveat.DAMAGED,
+    )
+
+
+def _note_trivial_targets(board: Board, trials: list[TrialLog]) -> None:
+    """Notes the workloads on which a trial met the target before it had really trained."""
+
+    def hits_at_once(trial: TrialLog) -> Iterator[str]:
+        assert trial.curve is not None
+        target = board.benchmark.targets[trial.place.workload].validation
+        if target.first_hit(trial.curve.validation[trial.curve.steps <= 1].tolist()) is not None:
+            yield f"met the target of {trial.place.workload}, {target.value:g}, at step 1"
+
+    # The entries without such a hit are ranked against it, so the caveat is the whole board's.
+    board.notes.add_list(
+        "Some targets were met at the first eval, by a model that was all but untrained. Such a "
+        "time is that of one step, so the ranking on that workload says nothing about training. "
+        "Set a harder target:",
+        _sentences_by_fact(trials, hits_at_once),
+        Caveat.TRIVIAL_TARGET,
     )
 
 
@@ -201,6 +234,11 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
         yield (
             "These trials count as misses, but their logs end well before the time budget. They "
             "may be running still, or may have crashed:"
+        )
+    if trial.facts.status is None and np.isnan(curve.validation).all():
+        yield (
+            "These trials count as misses, but have no validation value in any row. They may have "
+            "diverged at once, or the column may have been emptied:"
         )
     if hit is None and trial.facts.status == Status.STEP_LIMIT:
         study = board.cells[trial.place.submission, trial.place.workload].studies[trial.place.study]
@@ -270,7 +308,8 @@ def _note_steps(board: Board) -> None:
     """Notes that steps are unofficial, and names entries with suspiciously few of them."""
     board.notes.add(
         "These scores count steps, so they are unofficial: the benchmark counts seconds. A step "
-        "is one call of update_params, whatever its batch size or cost."
+        "is one call of update_params, whatever its batch size or cost.",
+        Caveat.UNOFFICIAL,
     )
     steps, suspects = board.times, collections.defaultdict(list)
     for workload in board.benchmark.scored:
@@ -287,4 +326,6 @@ def _note_steps(board: Board) -> None:
         "These entries took at most a tenth of the other entries' median steps. They may do many "
         "updates in each step, which would make their scores too good:",
         (f"{entry} on {', '.join(workloads)}" for entry, workloads in suspects.items()),
+        Caveat.DOUBTFUL,
+        suspects,
     )

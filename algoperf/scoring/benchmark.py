@@ -8,6 +8,7 @@ from algoperf import rules
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names
 from algoperf.scoring import targets
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
@@ -96,9 +97,41 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
             f"have trials of {', '.join(sorted(workloads_run))}. Name some of those in "
             "--workloads."
         )
-    return Benchmark(
+    benchmark = Benchmark(
         rules=chosen_rules, base=sorted(base), held_out=held_out, targets=known_targets
     )
+    _note_departures(benchmark, options, notes)
+    notes.add_findings(
+        "These trials have lost their evals, so their workloads are left out of the scores:",
+        (
+            (trial.place.submission, f"{trial.place.folder} {flaw}")
+            for trial in trials
+            if trial.place.workload not in (*workloads_run, *benchmark.scored)
+            for flaw in trial.facts.flaws
+        ),
+        Caveat.DAMAGED,
+    )
+    return benchmark
+
+
+def _note_departures(benchmark: Benchmark, options: ScoringOptions, notes: Notes) -> None:
+    """Notes if --workload_targets or --noheld_out has changed what the rules would score."""
+    if any(note.caveat is Caveat.OTHER_WORKLOADS for note in notes):
+        return
+    official, workloads = targets.from_rules(benchmark.rules), benchmark.scored
+    has_official_workloads = set(workloads) == {
+        *benchmark.rules.base_workloads,
+        *benchmark.rules.held_out_workloads,
+    }
+    if not has_official_workloads or any(
+        benchmark.targets[name].validation != official[name].validation for name in workloads
+    ):
+        flag = "--workload_targets" if options.workload_targets else "--noheld_out"
+        notes.add(
+            f"With {flag}, the workloads or targets are not those of rules "
+            f"{benchmark.rules.version}, so these are not benchmark scores.",
+            Caveat.OTHER_WORKLOADS,
+        )
 
 
 def _implied_version(trials: Sequence[TrialLog], options: ScoringOptions) -> str:
@@ -157,7 +190,10 @@ def _requested_workloads(
         )
         held_out = {}
     base = [name for name in dict.fromkeys(requested) if name not in held_out]
-    notes.add(f"The scores cover only {', '.join(base)}, so they are not benchmark scores.")
+    notes.add(
+        f"The scores cover only {', '.join(base)}, so they are not benchmark scores.",
+        Caveat.OTHER_WORKLOADS,
+    )
     return base, held_out
 
 
@@ -171,6 +207,7 @@ def _fall_back_to_workloads_run(names: Collection[str], notes: Notes) -> list[st
     notes.add(
         "No entry ran any of the benchmark's base workloads, so these are not benchmark scores. "
         f"They cover the workloads that were run: {', '.join(sorted(names))}. To keep that set "
-        "the same as you add results, name it in --workloads."
+        "the same as you add results, name it in --workloads.",
+        Caveat.OTHER_WORKLOADS,
     )
     return list(names)

@@ -1,5 +1,6 @@
 """Defines `Board`, the leaderboard that `scoring.score` returns."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.scoring import profiles, speedups, uncertainty
+from algoperf.scoring import pooling, profiles, speedups, uncertainty
 from algoperf.scoring.benchmark import Benchmark
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
@@ -26,8 +28,8 @@ class Board:
     a failure to reach the target, is `math.inf`.
 
     The public members are `entries`, `scores`, `ranks`, `times`, `study_times`, `ratios`,
-    `profiles`, `notes`, `bootstrap`, `without_each_workload`, `swaps_without_each_entry` and
-    `speedups`.
+    `profiles`, `notes`, `caveats`, `bootstrap`, `without_each_workload`,
+    `swaps_without_each_entry` and `speedups`.
 
     Attributes:
         notes: Warnings about the scores, such as missing or unofficial trials. Read them before
@@ -65,13 +67,36 @@ class Board:
 
     @property
     def title(self) -> str:
-        """Returns a heading that names the rules, the procedure, the measure and the workloads."""
+        """Returns a heading that names the rules, the procedure, the measure and the workloads.
+
+        It ends in "unofficial" if any of the results is.
+        """
+        is_unofficial = any(note.caveat is Caveat.UNOFFICIAL for note in self.notes)
         count = len(self.benchmark.base)
         workloads = self.benchmark.base[0] if count == 1 else f"{count} workloads"
         return (
             f"Rules {self.benchmark.rules.version} ({self.options.procedure} procedure), scored "
-            f"by {self.options.by} on {workloads}"
+            f"by {self.options.by} on {workloads}{', unofficial' if is_unofficial else ''}"
         )
+
+    @property
+    def caveats(self) -> dict[str, list[str]]:
+        """The labels of the caveats on each entry's score, such as "unofficial" or "damaged".
+
+        The notes give the details.
+        """
+        return {
+            entry: [caveat.label for caveat, names in self.marked_entries.items() if entry in names]
+            for entry in self.scores
+        }
+
+    @cached_property
+    def marked_entries(self) -> dict[Caveat, list[str]]:
+        """The entries that each caveat applies to, with the most serious caveat first."""
+        marked: dict[Caveat | None, set[str]] = {}
+        for note in self.notes:
+            marked.setdefault(note.caveat, set()).update(note.entries or self.scores)
+        return {c: [e for e in self.scores if e in marked[c]] for c in Caveat if c in marked}
 
     @cached_property
     def scorer(self) -> profiles.Scorer:
@@ -129,6 +154,13 @@ class Board:
         rows = self._by_entry(self.scorer.ratios(self._times(self.entries)))
         return {entry: dict(zip(self.scorer.base, row, strict=True)) for entry, row in rows.items()}
 
+    @cached_property
+    def eliminated(self) -> dict[str, list[str]]:
+        """The workloads on which each entry has a time that the rules count as a miss."""
+        times_SW = self._times(self.entries)
+        rows = self._by_entry(self.scorer.counted_times(times_SW) != times_SW)
+        return {e: list(itertools.compress(self.scorer.workloads, row)) for e, row in rows.items()}
+
     @property
     def profiles(self) -> dict[str, list[float]]:
         """Each entry's performance profile, at each τ in `numpy.linspace(1, 4, 100)`.
@@ -146,7 +178,9 @@ class Board:
     ) -> dict[str, uncertainty.Bootstrap]:
         """Returns each entry's error bars, from scoring resampled studies again and again.
 
-        Each result has `score_interval`, `rank_interval`, `p_first` and `p_beats_next`.
+        Each result has `score_interval`, `rank_interval`, `p_first` and `p_beats_next`. Its
+        `omits_tuning` is true if the entry's studies all tried the same hyperparameters, so that
+        the error bars leave out the luck of tuning.
 
         Args:
             replicates: How many times to resample, from 1 to 1,000,000.
@@ -160,7 +194,9 @@ class Board:
             entry: [list(times.get(w, {}).values()) for w in self.scorer.workloads]
             for entry, times in self.study_times.items()
         }
-        return uncertainty.bootstrap(studies, self.scorer, replicates, seed)
+        scored_trials = [t for t in self.trials if t.place.workload in self.scorer.workloads]
+        with_fixed_points = pooling.entries_with_fixed_points(scored_trials)
+        return uncertainty.bootstrap(studies, self.scorer, replicates, seed, with_fixed_points)
 
     def without_each_workload(self) -> dict[str, dict[str, float]]:
         """Returns, for each base workload, the scores with that workload left out."""

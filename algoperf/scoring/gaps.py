@@ -5,17 +5,17 @@ import re
 from algoperf.records.discovery import is_study_name, unstamped
 from algoperf.scoring import times
 from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 
 
-def gaps_of(board: Board, evaluated: list[TrialLog]) -> Notes:
-    """Returns notes on the workloads, studies and trials that are missing or extra."""
-    groups, gaps = times.group_by_study(evaluated), Notes()
-    _note_missing_workloads(board, gaps)
-    _note_study_counts(board, groups, gaps)
-    _note_trial_counts(board, groups, gaps)
-    return gaps
+def note_gaps(board: Board, evaluated: list[TrialLog]) -> None:
+    """Notes the workloads, studies and trials that are missing or extra."""
+    groups = times.group_by_study(evaluated)
+    _note_missing_workloads(board, board.notes)
+    _note_study_counts(board, groups, board.notes)
+    _note_trial_counts(board, groups, board.notes)
 
 
 def _note_missing_workloads(board: Board, gaps: Notes) -> None:
@@ -33,16 +33,18 @@ def _note_missing_workloads(board: Board, gaps: Notes) -> None:
         gaps.add(
             f"These logs have no evals of {', '.join(run_by_nobody)}. A workload that was not "
             "run counts as a miss, which lowers the scores. To score only some workloads, name "
-            "them in --workloads."
+            "them in --workloads.",
+            Caveat.INCOMPLETE,
         )
-    sentences = []
+    findings = []
     for entry, missing in missing_by_entry.items():
         if run_by_others := [workload for workload in missing if workload not in run_by_nobody]:
-            sentences.append(f"{entry} did not run {', '.join(run_by_others)}")
-    gaps.add_list(
+            findings.append((entry, f"{entry} did not run {', '.join(run_by_others)}"))
+    gaps.add_findings(
         "Some entries lack workloads that others ran. Each of those counts as a miss, which "
         "lowers the entry's score:",
-        sentences,
+        findings,
+        Caveat.INCOMPLETE,
     )
     ran_a_base_without_its_variant = any(
         variant in missing and base not in missing
@@ -58,22 +60,23 @@ def _note_missing_workloads(board: Board, gaps: Notes) -> None:
 
 def _note_study_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -> None:
     required, all_studies = board.benchmark.rules.studies, times.studies_of(board.trials)
-    sentences = []
+    findings = []
     for (entry, workload), studies in groups.items():
         sentence = f"{entry} has evals in {_count(len(studies), 'study', 'studies')} of {workload}"
         if missing := times.missing_studies(all_studies[entry], studies):
-            sentences.append(f"{sentence}, and none in {', '.join(missing)}")
+            findings.append((entry, f"{sentence}, and none in {', '.join(missing)}"))
         elif len(studies) != required:
-            sentences.append(sentence)
+            findings.append((entry, sentence))
     if board.options.procedure == "published":
         effect = "is left out of the median, so these times may be too good"
     else:
         effect = "counts as a miss, so these times may be too poor"
-    gaps.add_list(
+    gaps.add_findings(
         f"The rules ask for {required} studies of each workload, and take the median of their "
         "times. The entries below have more or fewer studies with results. A missing study "
         f"{effect}:",
-        sentences,
+        findings,
+        Caveat.INCOMPLETE,
     )
 
 
@@ -84,26 +87,28 @@ def _note_trial_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -
             is_self_tuning = trials[0].ruleset == "self"
             required = 1 if is_self_tuning else board.benchmark.rules.trials_per_study
             if len(trials) > required:
-                too_many.append(
+                detail = (
                     f"{entry} ran {len(trials)} trials in {study} of {workload}, where the rules "
                     f"allow {required}"
                 )
+                too_many.append((entry, detail))
             elif len(trials) < required:
                 numbers = ", ".join(map(str, sorted(trial.place.number for trial in trials)))
                 noun = "trial" if len(trials) == 1 else "trials"
-                too_few.append(
-                    f"{entry} has evals only for {noun} {numbers} in {study} of {workload}"
-                )
-    gaps.add_list(
+                detail = f"{entry} has evals only for {noun} {numbers} in {study} of {workload}"
+                too_few.append((entry, detail))
+    gaps.add_findings(
         "Some studies have more trials than the rules allow. A study takes its best trial, so "
         "their times may be too good:",
         too_many,
+        Caveat.INCOMPLETE,
     )
-    gaps.add_list(
+    gaps.add_findings(
         f"Some studies have fewer than the {board.benchmark.rules.trials_per_study} trials that "
         "the rules ask for. A study takes its best trial, so their times may be too poor. If "
         "these are self-tuning trials, which need only one, pass --self_tuning_ruleset:",
         too_few,
+        Caveat.INCOMPLETE,
     )
 
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean, require_format
 from algoperf.fields import as_names
-from algoperf.records import discovery, evals
+from algoperf.records import discovery, evals, json_types
+from algoperf.records.cross_check import read_checked_curve
 from algoperf.records.discovery import TrialLocation
 from algoperf.records.evals import Curve
-from algoperf.records.facts import TrialFacts, read_facts
+from algoperf.records.facts import TrialFacts, read_records
+from algoperf.records.origin import TrialOrigin
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
 from algoperf.storage.files import replacing
@@ -30,6 +32,8 @@ class TrialLog:
 
     place: TrialLocation
     facts: TrialFacts
+    origin: TrialOrigin
+    summary: dict[str, Any] = field(default_factory=dict)  # The evals are held against it.
     path: str | None = None  # The trial's folder, or None if it came from a saved file.
     curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
 
@@ -41,7 +45,7 @@ class TrialLog:
     def with_curve(self, metric: str) -> "TrialLog":
         """Returns this trial with its evals of `metric` read into `curve`."""
         if self.path and self.facts.has_evals:
-            return replace(self, curve=evals.read_curve(self.path, metric))
+            return replace(self, curve=read_checked_curve(self.path, metric, self.summary))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
             raise UsageError(
                 f"The saved results do not have the column validation/{metric} for "
@@ -63,13 +67,19 @@ def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog
             "These folders were skipped, so nothing in them is scored:", search.passed_over
         )
         trials = [
-            TrialLog(place=place, facts=read_facts(path), path=path)
+            TrialLog(place=place, path=path, **read_records(place, path)._asdict())
             for place, path in search.trials
         ]
     if not any(trial.facts.has_evals for trial in trials):
+        reasons = Notes(notes)
+        reasons.add_list(
+            "These trials are damaged:",
+            (f"{trial.place.folder} {flaw}" for trial in trials for flaw in trial.facts.flaws),
+        )
         raise UsageError(
             f"{source} holds no evals. Scoring reads <submission>/<study>/<workload>_<framework>/"
-            f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path."
+            f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path.\n"
+            f"{reasons.as_text(5)}".rstrip()
         )
     return _apply_selection(_of_one_ruleset(trials, options, notes), options, notes)
 
@@ -178,6 +188,7 @@ def save(trials: list[TrialLog], path: Path) -> None:
         print(json.dumps({"format_version": FORMAT_VERSION, "trials": len(trials)}), file=file)
         for trial in trials:
             fields = dataclasses.asdict(replace(trial, path=None))
+            del fields["summary"]  # What it revealed is among the flaws.
             print(json.dumps(fields, default=_as_list), file=file)
 
 
@@ -199,7 +210,7 @@ def _load(path: Path) -> list[TrialLog]:
             trials = [_saved_trial(json.loads(line)) for line in file if line.strip()]
         if len(trials) != header["trials"]:
             raise ValueError(f"it has {len(trials)} of its {header['trials']} trials")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
         raise UsageError(
             f"{path} is not a file from --save_results_to_filename: {error}. "
             "Name the folder of logs, and save them again."
@@ -211,7 +222,18 @@ def _saved_trial(fields: dict[str, Any]) -> TrialLog:
     """Rebuilds a trial from one line of a saved file."""
     if curve := fields["curve"]:
         series = np.array([curve[name] for name in _SERIES], float)
-        curve = Curve(**curve | dict(zip(_SERIES, series, strict=True)))
+        if series.ndim != 2 or not evals.is_timed(*series[:2]).all():
+            raise ValueError("a trial has an eval with no time or step")
+        curve = _checked(Curve, curve | dict(zip(_SERIES, series, strict=True)))
     return TrialLog(
-        place=TrialLocation(**fields["place"]), facts=TrialFacts(**fields["facts"]), curve=curve
+        place=_checked(TrialLocation, fields["place"]),
+        facts=_checked(TrialFacts, fields["facts"]),
+        origin=_checked(TrialOrigin, fields.get("origin", {})),
+        curve=curve or None,
     )
+
+
+def _checked(record_type: type, fields: dict[str, Any]) -> Any:
+    """Returns a dataclass made from saved fields, once their types have been checked."""
+    json_types.require_fit(fields, json_types.annotations_of(record_type))
+    return record_type(**fields)

@@ -68,7 +68,11 @@ class ScoringOptions:
         "and score under rules 0.5.",
         choices=("published",),
     )
-    strict: bool = flag(False, "Refuse logs with missing or extra workloads, studies or trials.")
+    strict: bool = flag(
+        False,
+        "Refuse logs with missing or extra workloads, studies or trials, with damaged or "
+        "unfinished trials, or with an entry whose trials do not belong together.",
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

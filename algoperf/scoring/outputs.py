@@ -1,6 +1,7 @@
 """Writes the result files of `algoperf score`.
 
-The files that the reference's scorer also writes keep its names and columns.
+The files that the reference's scorer also writes keep its names and columns. Only a serious caveat,
+such as an unofficial trial, adds a last column to them.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from algoperf.records.csv_writer import write_csv
 from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes, profiles
 from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import SERIOUS
 from algoperf.scoring.file_names import file_stems
 from algoperf.scoring.standings import Standing, Standings
 from algoperf.storage.files import replacing
@@ -35,7 +37,7 @@ def write_all(standings: Standings, folder: Path, *, with_scores: bool, with_fig
         from algoperf.scoring.report import figures
 
         name = f"performance_profile_by_{_time_column(board)}.pdf"
-        figures.save(figures.profile(board), folder / name)
+        figures.save(figures.profile(standings), folder / name)
 
 
 def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
@@ -48,7 +50,7 @@ def _stale_files(board: Board, folder: Path, with_scores: bool) -> list[str]:
 
 def _write_summaries(board: Board, folder: Path) -> None:
     """Writes `<entry>_summary.csv` for each entry, with a row for each trial."""
-    trials = outcomes.outcomes_of(board)
+    trials, caveats = outcomes.outcomes_of(board), _caveat_cells(board)
     for entry, stem in file_stems(trials).items():
         rows = [
             _summary_row(outcome, step_time, with_test=board.benchmark.rules.summarises_test)
@@ -56,7 +58,19 @@ def _write_summaries(board: Board, folder: Path) -> None:
             for step_time in [outcomes.step_time_sec(group)]
             for outcome in group
         ]
-        _write(folder / f"{stem}_summary.csv", [{"": n} | row for n, row in enumerate(rows)])
+        _write(
+            folder / f"{stem}_summary.csv",
+            [{"": n} | row | caveats[entry] for n, row in enumerate(rows)],
+        )
+
+
+def _caveat_cells(board: Board) -> dict[str, dict[str, str]]:
+    """Returns what each entry's rows gain in the reference's files: its caveats, or nothing."""
+    needs_column = any(caveat in SERIOUS for caveat in board.marked_entries)
+    return {
+        entry: {"caveats": ", ".join(labels)} if needs_column else {}
+        for entry, labels in board.caveats.items()
+    }
 
 
 def _summary_row(
@@ -89,10 +103,13 @@ def _summary_row(
 
 def _write_scores(standings: Standings, folder: Path) -> None:
     """Writes the CSV files of scores, times, profiles, error bars and speed-ups."""
-    board = standings.board
+    board, caveats = standings.board, _caveat_cells(standings.board)
 
     def by_entry(name: str, rows: Mapping[str, Mapping[Any, Any]], columns: Iterable[Any]) -> None:
-        table = [{"submission": e} | {c: row.get(c) for c in columns} for e, row in rows.items()]
+        table = [
+            {"submission": e} | {c: row.get(c) for c in columns} | caveats[e]
+            for e, row in rows.items()
+        ]
         _write(folder / name, table)
 
     by_entry("scores.csv", {e: {"score": score} for e, score in board.scores.items()}, ["score"])
@@ -100,7 +117,11 @@ def _write_scores(standings: Standings, folder: Path) -> None:
     taus = profiles.TAUS.tolist()
     curves = {e: dict(zip(taus, shares, strict=True)) for e, shares in board.profiles.items()}
     by_entry(f"performance_profile_{_time_column(board)}.csv", curves, taus)
-    _write(folder / "leaderboard.csv", [row.as_record() for row in standings.rows])
+    records = [
+        row.as_record() | {"eliminated_on": ", ".join(board.eliminated[row.submission])}
+        for row in standings.rows
+    ]
+    _write(folder / "leaderboard.csv", records)
     _write(folder / "speedups.csv", [_speedup_row(row, standings.base) for row in standings.rows])
 
 
@@ -113,6 +134,7 @@ def _speedup_row(row: Standing, base: str) -> dict[str, Any]:
         "g": g,
         "1 - g": g and 1 - g,
         "1 / g": g and 1 / g,
+        "caveats": ", ".join(row.caveats),
     }
 
 

@@ -26,11 +26,11 @@ class Scorer:
     def base(self) -> list[str]:
         return [name for name in self.workloads if name not in self.held_out]
 
-    def ratios(self, times_SW: np.ndarray) -> np.ndarray:
-        """Returns each time on a base workload divided by the best one, with the shape [S, B].
+    def counted_times(self, times_SW: np.ndarray) -> np.ndarray:
+        """Returns the times with a miss in place of each one that the rules eliminate.
 
-        First the rules turn two kinds of time into misses: one that is over four times the best,
-        and one on a base workload whose held-out variant is a miss.
+        That is a time over four times the best, or one whose base workload or held-out variant is
+        a miss.
         """
         t_SW, at = times_SW.copy(), self.workloads.index
         pairs = [(at(variant), at(base)) for variant, base in self.held_out.items()]
@@ -39,7 +39,11 @@ class Scorer:
         t_SW[t_SW > MAX_RATIO * t_SW.min(-2, keepdims=True)] = np.inf
         for v, b in pairs:
             t_SW[..., b] = np.where(np.isinf(t_SW[..., v]), np.inf, t_SW[..., b])
-        t_SB = t_SW[..., [at(name) for name in self.base]]
+        return t_SW
+
+    def ratios(self, times_SW: np.ndarray) -> np.ndarray:
+        """Returns each counted time on a base workload divided by the best, in the shape [S, B]."""
+        t_SB = self.counted_times(times_SW)[..., list(map(self.workloads.index, self.base))]
         best_B = t_SB.min(-2, keepdims=True)
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(np.isinf(t_SB), np.inf, np.where(t_SB == best_B, 1, t_SB / best_B))

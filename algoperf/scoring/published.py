@@ -7,6 +7,7 @@ from pathlib import Path
 
 from algoperf.errors import UsageError
 from algoperf.scoring.benchmark import Benchmark
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.times import Cell, CellKey, StudyTime
 
@@ -27,7 +28,8 @@ def published_cells(
         "The published entries were tuned externally, and timed by MLCommons' harness on "
         f"{leaderboard['hardware']}. Seconds compare only within one ruleset, harness and kind of "
         "hardware, so take this ranking as a rough guide. Only their median times are used, so "
-        "the error bars leave out the noise in their studies."
+        "the error bars leave out the noise in their studies.",
+        Caveat.NOT_COMPARABLE,
     )
     return {
         (f"{name} (published)" if name in own_entries else name, workload): Cell(

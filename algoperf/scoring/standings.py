@@ -1,6 +1,6 @@
 """Formats a board as the tables that the terminal, the page, Markdown and LaTeX all show."""
 
-import dataclasses
+import collections
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,15 @@ import numpy as np
 
 from algoperf.scoring import profiles
 from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import SERIOUS, Caveat
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.speedups import Speedup
 from algoperf.scoring.times import Cell
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
+
+CAVEATS_COLUMN = "Caveats"
+HELD_OUT_MARK = "†"
+_MAX_LISTED = 4  # A caption lists so many entries or reasons, and counts the others.
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Standing:
     bootstrap: Bootstrap | None
     ranks_without_a_workload: tuple[int, int] | None
     speedup: Speedup
+    caveats: list[str]
 
     def as_record(self) -> dict[str, Any]:
         """Returns the row as a flat mapping of unrounded values, for CSV and JSON."""
@@ -55,6 +61,8 @@ class Standing:
             "p_first": bootstrap and bootstrap.p_first,
             "p_beats_next": bootstrap and bootstrap.p_beats_next,
             "time_ratio_to_base": self.speedup.time_ratio,
+            "intervals_omit_tuning": bootstrap and bootstrap.omits_tuning,
+            "caveats": ", ".join(self.caveats),
         }
 
 
@@ -92,7 +100,51 @@ class Standings:
             "P(> next)": "" if beats_next is None else f"{beats_next:.2f}",
             "Drop one": _format_interval(row.ranks_without_a_workload if has_rivals else None),
             self._saved_column: "" if ratio is None else f"{round(100 * (1 - ratio))}%",
+            CAVEATS_COLUMN: self._caveats_cell(row.submission),
         }
+
+    def _caveats_cell(self, entry: str) -> str:
+        """Returns an entry's caveats. A minor one that all entries share is left to the caption."""
+        return ", ".join(
+            caveat.label
+            for caveat, entries in self.board.marked_entries.items()
+            if entry in entries and (caveat in SERIOUS or len(entries) < len(self.rows))
+        )
+
+    def caveat_lines(self) -> list[str]:
+        """Returns a sentence for each caveat, for the caption of any table or figure."""
+        board, lines = self.board, []
+        for caveat, entries in board.marked_entries.items():
+            reasons = self._unofficial_reasons() if caveat is Caveat.UNOFFICIAL else []
+            lines.append(
+                f"{caveat.label.capitalize()}{self._in_brackets(entries)}: {caveat.meaning}"
+                + (f" ({_listed(reasons, '; ')})." if reasons else ".")
+            )
+        return lines
+
+    def _unofficial_reasons(self) -> list[str]:
+        """Returns why results are unofficial, starting with the reason that most trials give."""
+        scored = set(self.board.benchmark.scored)
+        trials = (trial for trial in self.board.trials if trial.place.workload in scored)
+        counts = collections.Counter(r for t in trials if t.curve for r in t.facts.unofficial if r)
+        by_steps = ["they count steps, not seconds"] if self.board.options.by == "steps" else []
+        return by_steps + [reason for reason, _ in counts.most_common()]
+
+    def tuning_lines(self) -> list[str]:
+        """Returns the sentence that goes with the intervals if they leave out tuning, or none."""
+        entries = [
+            row.submission for row in self.rows if row.bootstrap and row.bootstrap.omits_tuning
+        ]
+        if not entries:
+            return []
+        return [
+            f"Every study tried the same hyperparameters{self._in_brackets(entries)}, so the "
+            "intervals leave out the luck of tuning."
+        ]
+
+    def _in_brackets(self, entries: list[str]) -> str:
+        """Returns the entries that a sentence is about, or nothing if it is about all of them."""
+        return "" if len(entries) == len(self.rows) else f" ({_listed(entries, ', ')})"
 
     @property
     def _saved_column(self) -> str:
@@ -125,13 +177,45 @@ class Standings:
             ),
         }
         columns = self.leaderboard().columns
-        return [f"{name}: {meaning}" for name, meaning in meanings.items() if name in columns]
+        lines = [f"{name}: {meaning}" for name, meaning in meanings.items() if name in columns]
+        return lines + self.tuning_lines()
 
     def times(self) -> TextTable:
         """Returns the table of times to target, with entries as rows and workloads as columns."""
-        workloads, cells = self.workloads_run(), self.board.cells
-        rows = [[e, *(_time_cell(cells.get((e, w))) for w in workloads)] for e in self.board.scores]
-        return TextTable(["Submission", *workloads], rows)
+        workloads, entries = self.workloads_run(), self.board.entries
+        columns = ["Submission", *map(self.marked_name, workloads)]
+        rows = [[entry, *(self._time_cell(entry, w) for w in workloads)] for entry in entries]
+        if not any(caveats := list(map(self._caveats_cell, entries))):
+            return TextTable(columns, rows)
+        rows = [[*row, cell] for row, cell in zip(rows, caveats, strict=True)]
+        return TextTable([*columns, CAVEATS_COLUMN], rows)
+
+    def marked_name(self, workload: str) -> str:
+        """Returns a workload's name, with a mark if it is held out."""
+        return workload + HELD_OUT_MARK if workload in self.board.benchmark.held_out else workload
+
+    def _time_cell(self, entry: str, workload: str) -> str:
+        if (cell := self.board.cells.get((entry, workload))) is None:
+            return "not run"
+        time = format_time(cell.time)
+        time = f"({time})" if workload in self.board.eliminated[entry] else time
+        return f"{time} {format_hits(cell)}".strip()
+
+    def times_legend(self) -> list[str]:
+        """Returns a sentence for each mark that the table of times has."""
+        held_out, lines = self.board.benchmark.held_out, []
+        if any(self.board.eliminated.values()):
+            partner = ", or because its base workload or held-out variant counts as one"
+            lines.append(
+                "A figure in brackets counts as a miss, because it is over four times the best"
+                f"{partner if held_out else ''}."
+            )
+        if held_out.keys() & self.workloads_run():
+            lines.append(
+                f"{HELD_OUT_MARK} marks a held-out variant, which only decides whether its base "
+                "workload counts."
+            )
+        return lines
 
     @property
     def times_title(self) -> str:
@@ -161,7 +245,13 @@ class Standings:
             "study_times": board.study_times,
             "ratios": board.ratios,
             "without_each_workload": board.without_each_workload(),
-            "notes": [dataclasses.asdict(note) for note in self.notes],
+            "eliminated": [
+                {"submission": entry, "workload": workload}
+                for entry, workloads in board.eliminated.items()
+                for workload in workloads
+            ],
+            "caveats": self.caveat_lines() + self.tuning_lines(),
+            "notes": [{"text": note.text, "details": note.details} for note in self.notes],
         }
 
 
@@ -169,7 +259,7 @@ def standings_of(
     board: Board, base: str | None = None, replicates: int = DEFAULT_REPLICATES, seed: int = 0
 ) -> Standings:
     """Computes a board's error bars and speed-ups. `replicates=0` skips the bootstrap."""
-    speedups, ranks = board.speedups(base), board.ranks
+    speedups, ranks, caveats = board.speedups(base), board.ranks, board.caveats
     bootstraps = board.bootstrap(replicates, seed) if replicates else {}
     scores_without_each = [
         list(scores.values()) for scores in board.without_each_workload().values()
@@ -183,6 +273,7 @@ def standings_of(
             bootstrap=bootstraps.get(entry),
             ranks_without_a_workload=spans[place] if spans else None,
             speedup=speedups[entry],
+            caveats=caveats[entry],
         )
         for place, (entry, score) in enumerate(board.scores.items())
     ]
@@ -217,8 +308,11 @@ def format_hits(cell: Cell) -> str:
     return "" if cell.is_published else f"{cell.hits}/{len(cell.studies)}"
 
 
-def _time_cell(cell: Cell | None) -> str:
-    return "not run" if cell is None else f"{format_time(cell.time)} {format_hits(cell)}".strip()
+def _listed(items: list[str], separator: str) -> str:
+    """Joins the first few items, each cut to a length that suits a caption, and counts the rest."""
+    shown = [item if len(item) <= 90 else f"{item[:87]}..." for item in items[:_MAX_LISTED]]
+    rest = [f"and {len(items) - len(shown)} more"] if items[_MAX_LISTED:] else []
+    return separator.join(shown + rest)
 
 
 def _format_interval(interval: tuple[float, float] | None, form: str = "") -> str:

@@ -9,11 +9,13 @@ import numpy as np
 
 from algoperf.errors import UsageError
 from algoperf.records.evals import Curve
+from algoperf.records.json_types import as_usable_number
 from algoperf.rules import Rules
 from algoperf.rules.target import Target
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
-from algoperf.user_files import as_number, read_json
+from algoperf.user_files import read_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +109,8 @@ def from_records(
         notes.add(
             f"The trials of {name} record different targets: {', '.join(map(str, values))}. All "
             f"are scored against the hardest, {hardest.validation.value}, so a trial that stopped "
-            "at an easier target may count as a miss."
+            "at an easier target may count as a miss.",
+            Caveat.NOT_COMPARABLE,
         )
     return hardest
 
@@ -179,7 +182,7 @@ def _targets_in_file(
     """Checks one workload's entry in a targets file, and fills its gaps from `default`."""
     settings = settings if isinstance(settings, Mapping) else {}
     metric, declared = settings.get("target_metric_name"), settings.get("higher_is_better")
-    target = as_number(settings.get("validation_target_value"))
+    target = as_usable_number(settings.get("validation_target_value"))
     if not isinstance(metric, str) or target is None:
         raise UsageError(
             f"{origin} needs a target_metric_name, and a number as its validation_target_value."
@@ -192,5 +195,6 @@ def _targets_in_file(
         target=target,
         test_target=default.test_value if default and default.metric == metric else None,
         budget_sec=default.budget_sec if default else None,
-        step_hint=as_number(settings.get("step_hint")) or (default.step_hint if default else None),
+        step_hint=as_usable_number(settings.get("step_hint"))
+        or (default.step_hint if default else None),
     )

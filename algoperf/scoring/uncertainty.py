@@ -3,7 +3,7 @@
 Arrays name their axes as in profiles.py, and R is the bootstrap's replicates.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,14 +24,20 @@ class Bootstrap:
     rank_interval: tuple[int, int]
     p_first: float  # The share of resamplings in which the entry is first, alone or tied.
     p_beats_next: float | None  # The share in which it beats the next entry. None for the last.
+    omits_tuning: bool  # Its studies tried the same points, so the luck of tuning is left out.
 
 
 def bootstrap(
-    studies: Mapping[str, Sequence[Sequence[float]]], scorer: Scorer, replicates: int, seed: int
+    studies: Mapping[str, Sequence[Sequence[float]]],
+    scorer: Scorer,
+    replicates: int,
+    seed: int,
+    with_fixed_points: Collection[str],
 ) -> dict[str, Bootstrap]:
     """Resamples each entry's studies on each workload, rescores, and returns the error bars.
 
     `studies` has each entry's study times on each workload, with the best entry first.
+    `with_fixed_points` names the entries whose studies all tried the same hyperparameters.
     """
     generator = np.random.default_rng([abs(seed), seed < 0])
     sorted_times = [[sorted(times) for times in cells] for cells in studies.values()]
@@ -58,6 +64,7 @@ def bootstrap(
             rank_interval=(int(rank_2S[0, s]), int(rank_2S[1, s])),
             p_first=float((ranks_RS[:, s] == 1).mean()),
             p_beats_next=beats_next[s],
+            omits_tuning=name in with_fixed_points,
         )
         for s, name in enumerate(studies)
     }

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 
 import pytest
@@ -82,6 +83,7 @@ def test_one_stray_trial_does_not_change_the_rules(tmp_path):
     ("rows", "remark"),
     [
         ([(1, 0.2123456), (9, 0.2012345)], "may be running"),
+        ([(1, math.nan), (8000, math.nan)], "no validation value"),
         ([(1, 0.21), (8000, 0.12)], "were rounded"),
         ([(1, 0.2123456), (9, 0.1), (9000, 0.1912345)], "may have been cut"),
         ([(1, 0.2123456), (20_000, 0.1212345)], "after the budget"),

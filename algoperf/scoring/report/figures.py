@@ -24,6 +24,8 @@ from algoperf.scoring.standings import Standings
 
 _WIDTH_INCHES = 6.75  # The text width of a two-column paper.
 _MAX_NAME = 40
+_CAPTION_CHARACTERS_PER_INCH = 17
+_CAPTION_LINE_INCHES = 0.12
 
 
 @contextlib.contextmanager
@@ -66,16 +68,16 @@ def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
     """Yields each figure of the report, with the stem of its file name."""
     board, trials = standings.board, outcomes.outcomes_of(standings.board)
     yield "leaderboard", _leaderboard(standings)
-    yield "performance_profile", profile(board)
+    yield "performance_profile", profile(standings)
     yield "time_to_target", _heat_table(standings)
     for measure in views.MEASURES:
         curves = views.curves(board, trials, measure)
         if curves := [chart for chart in curves if chart.title in board.benchmark.scored]:
-            yield f"curves_by_{measure}", _grid(curves, board, trials)
+            yield f"curves_by_{measure}", _captioned(_grid(curves, board, trials), standings)
     if spent := {
         entry: seconds for entry, group in trials.items() if (seconds := views.time_spent(group))
     }:
-        yield "where_the_time_went", _time_spent(spent)
+        yield "where_the_time_went", _captioned(_time_spent(spent), standings)
     for entry, stem in file_stems(trials).items():
         panels = [
             replace(chart, title=workload)
@@ -84,12 +86,31 @@ def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
             for chart in views.sensitivities(board.entries.index(entry), group)
         ]
         if panels:
-            yield f"hyperparameters_{stem}", _grid(panels, board, ())
+            yield f"hyperparameters_{stem}", _captioned(_grid(panels, board, ()), standings)
 
 
-def profile(board: Board) -> Figure:
+def profile(standings: Standings) -> Figure:
     """Draws the performance profiles of all entries."""
-    return _grid([views.profile(board)], board, board.scores)
+    board = standings.board
+    return _captioned(_grid([views.profile(board)], board, board.scores), standings)
+
+
+@_style()
+def _captioned(figure: Figure, standings: Standings, remarks: Sequence[str] = ()) -> Figure:
+    """Writes the board's title, its caveats and any remarks above a figure, and returns it.
+
+    A figure is copied into papers and slides without the notes, so it has to carry its caveats.
+    """
+    width = int(_CAPTION_CHARACTERS_PER_INCH * figure.get_figwidth())
+    sentences = [standings.board.title, *standings.caveat_lines(), *remarks]
+    lines = [
+        line
+        for sentence in sentences
+        for line in textwrap.wrap(sentence, width, subsequent_indent="   ", break_on_hyphens=False)
+    ]
+    figure.set_figheight(figure.get_figheight() + _CAPTION_LINE_INCHES * len(lines))
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=7)
+    return figure
 
 
 def _shorten(name: str) -> str:
@@ -178,9 +199,8 @@ def _leaderboard(standings: Standings) -> Figure:
         axes.text(1.02, place, f"{row.score:.4f}", va="center")
     label = "score, with its 95% interval" if standings.replicates else "score"
     axes.set(xlim=(0, 1), xlabel=label, axisbelow=True)
-    figure.suptitle(standings.board.title, size=8)
     axes.grid(axis="x")
-    return figure
+    return _captioned(figure, standings, standings.tuning_lines())
 
 
 @_style()
@@ -198,13 +218,13 @@ def _heat_table(standings: Standings) -> Figure:
         for x, cell in enumerate(row):
             text = f"({cell.text})" if cell.is_eliminated else cell.text
             axes.text(x, y, f"{text}\n{cell.hits}".strip(), ha="center", va="center", size=6.5)
-    names = (textwrap.fill(_shorten(name).replace("_", " "), 11) for name in workloads)
+    marked_names = map(standings.marked_name, workloads)
+    names = (textwrap.fill(_shorten(name).replace("_", " "), 11) for name in marked_names)
     axes.set_xticks(range(len(workloads)), list(names), size=6.5)
-    figure.suptitle(standings.times_title, size=8)
-    axes.set(xlabel="The rules count a figure in brackets as a miss.")
+    figure.supxlabel(standings.times_title, size=7)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    return figure
+    return _captioned(figure, standings, standings.times_legend())
 
 
 @_style()

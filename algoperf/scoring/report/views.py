@@ -82,16 +82,15 @@ def heat_table(board: Board, workloads: list[str]) -> dict[str, list[HeatCell]]:
     def heat_cell(entry: str, workload: str) -> HeatCell:
         if (cell := board.cells.get((entry, workload))) is None:
             return HeatCell(text="not run", hits="", heat=None, is_eliminated=False)
-        heat, reached = None, cell.time < math.inf
-        if reached:
+        heat = None
+        if cell.time < math.inf:
             ratio = cell.time / best[workload] if best[workload] else 1
             heat = max(0.0, 1 - math.log(ratio, profiles.MAX_RATIO))
-        is_eliminated = reached and board.ratios[entry].get(workload) == math.inf
         return HeatCell(
             text=format_time(cell.time),
             hits=format_hits(cell),
             heat=heat,
-            is_eliminated=is_eliminated,
+            is_eliminated=workload in board.eliminated[entry],
         )
 
     return {entry: [heat_cell(entry, workload) for workload in workloads] for entry in board.scores}
