@@ -17,7 +17,7 @@ from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
 
 CAVEATS_COLUMN = "Caveats"
 HELD_OUT_MARK = "†"
-_MAX_LISTED = 4  # A caption lists so many entries or reasons, and counts the others.
+_MAX_ENTRIES, _MAX_REASONS = 12, 4  # A caption lists so many, and counts the others.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Standings:
             reasons = self._unofficial_reasons() if caveat is Caveat.UNOFFICIAL else []
             lines.append(
                 f"{caveat.label.capitalize()}{self._in_brackets(entries)}: {caveat.meaning}"
-                + (f" ({_listed(reasons, '; ')})." if reasons else ".")
+                + (f" ({_listed(reasons, '; ', _MAX_REASONS)})." if reasons else ".")
             )
         return lines
 
@@ -144,7 +144,9 @@ class Standings:
 
     def _in_brackets(self, entries: list[str]) -> str:
         """Returns the entries that a sentence is about, or nothing if it is about all of them."""
-        return "" if len(entries) == len(self.rows) else f" ({_listed(entries, ', ')})"
+        return (
+            "" if len(entries) == len(self.rows) else f" ({_listed(entries, ', ', _MAX_ENTRIES)})"
+        )
 
     @property
     def _saved_column(self) -> str:
@@ -308,10 +310,10 @@ def format_hits(cell: Cell) -> str:
     return "" if cell.is_published else f"{cell.hits}/{len(cell.studies)}"
 
 
-def _listed(items: list[str], separator: str) -> str:
+def _listed(items: list[str], separator: str, limit: int) -> str:
     """Joins the first few items, each cut to a length that suits a caption, and counts the rest."""
-    shown = [item if len(item) <= 90 else f"{item[:87]}..." for item in items[:_MAX_LISTED]]
-    rest = [f"and {len(items) - len(shown)} more"] if items[_MAX_LISTED:] else []
+    shown = [item if len(item) <= 90 else f"{item[:87]}..." for item in items[:limit]]
+    rest = [f"and {len(items) - len(shown)} more"] if items[limit:] else []
     return separator.join(shown + rest)
 
 
