@@ -1,6 +1,7 @@
 """Trials whose files were cut, edited or mixed up, and sound trials that must raise no alarm."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -285,4 +286,4 @@ def test_numbers_of_hundreds_of_digits_get_a_message(tmp_path, capsys):
     ogbg = {"target_metric_name": "loss", "validation_target_value": huge}
     targets = write(Path("targets.json"), json.dumps({"workloads": {"ogbg": ogbg}}))
     printed = command(capsys, "score", tmp_path, "--workload_targets", targets, expect=2)
-    assert "a number as its validation_target_value" in printed.err
+    assert re.search("--workload_targets targets.json.* a number", printed.err)
