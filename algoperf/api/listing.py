@@ -76,7 +76,11 @@ class _Lister:
         return title
 
     def _note_module(self, name: str | None) -> None:
-        if name and name not in ("__main__", "builtins") and all(map(str.isidentifier, name.split("."))):
+        if (
+            name
+            and name not in ("__main__", "builtins")
+            and all(map(str.isidentifier, name.split(".")))
+        ):
             self.modules.add(name)
 
 
@@ -107,7 +111,10 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     if _is_users(function):
         yield "{}'s defaults", (function.__defaults__, function.__kwdefaults__)
         for instruction in _instructions(code):
-            if instruction[0] in ("LOAD_GLOBAL", "LOAD_NAME") and instruction[1] in function.__globals__:
+            if (
+                instruction[0] in ("LOAD_GLOBAL", "LOAD_NAME")
+                and instruction[1] in function.__globals__
+            ):
                 yield instruction[1], function.__globals__[instruction[1]]
             elif instruction[0] == "IMPORT_NAME":
                 yield instruction[1], types.ModuleType(instruction[1])
@@ -130,7 +137,9 @@ def _attributes(value: Any) -> Mapping[str, Any]:
     if isinstance(value, type):
         if not _is_users(value):
             return {}
-        methods = {n: part for n, part in attributes.items() if n[0] != "_" or inspect.isfunction(part)}
+        methods = {
+            n: part for n, part in attributes.items() if n[0] != "_" or inspect.isfunction(part)
+        }
         return methods | {"__bases__": value.__bases__}
     if _is_users(type(value)) or type(value).__module__.startswith(("algoperf.", "types")):
         return attributes | {"__class__": type(value)}
@@ -140,7 +149,9 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 def _items(container: Any) -> Iterator[Any]:
     if isinstance(container, dict):
         return iter(container.items())
-    return iter(sorted(container, key=repr) if isinstance(container, set | frozenset) else container)
+    return iter(
+        sorted(container, key=repr) if isinstance(container, set | frozenset) else container
+    )
 
 
 def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
@@ -151,7 +162,9 @@ def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
             instructions += _instructions(argument)
         else:
             is_set = isinstance(argument, frozenset)
-            instructions.append((instruction.opname, list(_items(argument)) if is_set else argument))
+            instructions.append(
+                (instruction.opname, list(_items(argument)) if is_set else argument)
+            )
     # The names of keyword arguments are constants that Python 3.11's `dis` does not show.
     return instructions + [("", c) for c in code.co_consts if isinstance(c, tuple)]
 

@@ -1,6 +1,5 @@
 """Holds the trials that the Python API returns, in forms that pandas and Jupyter understand."""
 
-import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path

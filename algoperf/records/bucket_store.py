@@ -22,7 +22,7 @@ from algoperf.storage.bucket import BucketError
 from algoperf.storage.paths import BucketPath
 
 _SCORED_FILES = re.compile(
-    r"(.*/)?(eval_measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
+    r"(.*/)?((eval_)?measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
 )
 
 

@@ -113,6 +113,9 @@ def test_what_overwrite_leaves_of_a_longer_search_is_named(run, tmp_path):
     launch([0.1, 0.2, 0.3], overwrite=True)
     launch([0.4, 0.5], overwrite=True)
     assert "study/digits_pytorch/trial_3 is left over" in notes(scoring.score(run.root))
+    launch([0.1, 0.2, 0.3], overwrite=True)
+    launch([0.1, 0.6, 0.3], overwrite=True, hparam_start_index=1, hparam_end_index=2)
+    assert "differ in point 2 of their search" in notes(scoring.score(run.root))
 
 
 @pytest.mark.slow

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from algoperf import rules, spec
+from algoperf import code_identity, rules, spec
 from algoperf.backends.base import Backend, BackendOptions
 from algoperf.backends.compile_cache import warm_cache_reason
 from algoperf.compat.shims import LegacyShims
 from algoperf.compat.source_scan import scan_sources
 from algoperf.errors import UsageError
 from algoperf.records import machine
-from algoperf.runner.loading import code_identity, libraries, user_code
+from algoperf.runner.loading import libraries, user_code
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import Submission, ask_batch_size, check_divisible
 from algoperf.runner.loading.workload import LoadedWorkload, WorkloadChoice

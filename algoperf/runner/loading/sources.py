@@ -13,10 +13,11 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import algoperf.training
+from algoperf import code_identity
 from algoperf.backends import FRAMEWORKS
 from algoperf.compat.old_names import OLD_PACKAGE
 from algoperf.compat.source_scan import SourceScan, scan_sources
-from algoperf.runner.loading import code_identity, libraries, user_code
+from algoperf.runner.loading import libraries, user_code
 
 
 class SourceFiles:

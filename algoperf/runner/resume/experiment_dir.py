@@ -130,7 +130,7 @@ class ExperimentDir:
         search_sec = time.monotonic() - began if checkpoint else 0.0
         progress = checkpoint.progress if checkpoint else None
         files.resume.summary = read_summary(files.folder)
-        provenance = describe_trial(context, point, fingerprint)
+        provenance = describe_trial(context, self._search, point, fingerprint)
         writer = TrialWriter(files.folder, provenance, progress["logs"] if progress else None)
         if self._settings.use_wandb:
             writer.mirrors.append(self._start_wandb(files.folder, provenance))

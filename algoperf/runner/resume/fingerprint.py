@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from os.path import basename
 from typing import TYPE_CHECKING, Any
 
+from algoperf.code_identity import file_identity
 from algoperf.records.summary import Summary
-from algoperf.runner.loading.code_identity import file_identity
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point

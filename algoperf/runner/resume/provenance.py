@@ -3,14 +3,17 @@
 import dataclasses
 
 from algoperf.records import machine
+from algoperf.records.origin import point_digests
 from algoperf.records.trial_writer import Provenance
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.loading.legacy_workload import plain_settings
 from algoperf.runner.resume.fingerprint import Fingerprint
-from algoperf.runner.tuning import Point
+from algoperf.runner.tuning import Point, Search
 
 
-def describe_trial(context: RunContext, point: Point, fingerprint: Fingerprint) -> Provenance:
+def describe_trial(
+    context: RunContext, search: Search, point: Point, fingerprint: Fingerprint
+) -> Provenance:
     """Returns the flags, meta data, hyperparameters and source files of a trial that starts now."""
     settings, backend = context.settings, context.backend
     flags = dataclasses.asdict(settings)
@@ -27,6 +30,7 @@ def describe_trial(context: RunContext, point: Point, fingerprint: Fingerprint) 
         "process_count": backend.group.size,
         "job": backend.group.launch.job_id,
         "drawn_point": point.drawn,
+        "search_points": point_digests(search.values),  # Scoring tells search spaces apart by it.
         **fingerprint.as_meta_data(),
         "submission_file": str(context.sources.submission.absolute()),
         **machine.describe_machine(),

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from algoperf.code_identity import file_identity
 from algoperf.errors import UsageError
 from algoperf.records import bucket_store
 from algoperf.records.folders import WorkloadFolder
-from algoperf.runner.loading.code_identity import file_identity
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WORKLOAD_FILE

@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-from algoperf import algorithms
-from algoperf.runner.loading import code_identity
+from algoperf import algorithms, code_identity
 from algoperf.training import pytorch
 from tests import support
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import algoperf.training
+from algoperf import code_identity
 from algoperf.records import machine
-from algoperf.runner.loading import code_identity, sources
+from algoperf.runner.loading import sources
 from tests import support
 from tests.runner.resume.common import outcome
 from tests.support import submission, write
