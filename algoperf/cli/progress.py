@@ -71,9 +71,11 @@ class PlainDisplay:
             reporter.join()
 
     def evaluated(self, row: dict[str, float]) -> None:
+        self.log.mend()
         logging.info("%s", _eval_line(row))
 
     def ended(self, trial: Trial, summary: Summary) -> None:
+        self.log.mend()
         metrics = {"eval_results": trial.state.eval_results, "global_step": summary.global_step}
         logging.info("Metrics: %s", metrics)
         logging.info("Timing: %s", time_or_inf(summary))
@@ -102,9 +104,11 @@ class LiveDisplay:
 
     def evaluated(self, row: dict[str, float]) -> None:
         """Writes the eval to the log file only. The panel shows it at its next refresh."""
+        self.log.mend()
         self.log.write(f"{_eval_line(row)}\n")
 
     def ended(self, trial: Trial, summary: Summary) -> None:
+        self.log.mend()
         point = trial.point
         logging.info(
             "Trial %d/%d: %s, %s",

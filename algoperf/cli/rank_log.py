@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from absl import logging
 
 from algoperf.distributed.failure_monitor import Failure
-from algoperf.records.folders import open_rank_log
+from algoperf.records.folders import open_rank_log, reopened_log
 
 
 class RankLog:
@@ -67,6 +67,12 @@ class RankLog:
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # The trial's records report a full disk.
             self._file.write(text)
+
+    def mend(self) -> None:
+        """Puts the log file back if someone has replaced or removed it."""
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._file = reopened_log(self._file)
 
     def announce(self, failure: Failure) -> None:
         """Logs a failure that ends all ranks.

@@ -21,6 +21,7 @@ from algoperf.storage import client, paths
 from algoperf.storage.bucket import BucketError
 from algoperf.storage.paths import BucketPath
 
+_IN_USE_FILE = ".in_use"
 _SCORED_FILES = re.compile(
     r"(.*/)?(eval_measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
 )
@@ -108,6 +109,13 @@ class BucketStore(LocalStore):
             raise UsageError(f"--experiment_dir: {error}") from None
         self.validate()
 
+    def renew_lock(self) -> bool:
+        """Restores the working folder if it was removed. Returns False, as the lease was kept."""
+        if not (self.folder.path / _IN_USE_FILE).exists():  # Do not wait for an upload otherwise.
+            with self._upload_lock:
+                self._restore_working_folder()
+        return False
+
     def fetch(self, path: Path) -> None:
         """Downloads a checkpoint's file, unless it is already on the local disk."""
         if not path.exists():
@@ -124,6 +132,9 @@ class BucketStore(LocalStore):
                         f"Another launch has taken over the trials in {self.place} while this one "
                         "was silent. This one stops, and writes no more."
                     )
+                self._restore_working_folder()
+                if must:
+                    self._forget_removed_objects()
                 self._upload()
                 self._remove_what_is_gone()
         except BucketError as error:
@@ -138,6 +149,27 @@ class BucketStore(LocalStore):
             self._lease.give_up()
         shutil.rmtree(self.folder.path, ignore_errors=True)
         self._in_use.close()
+
+    def _restore_working_folder(self) -> None:
+        """Downloads the launch's files again if someone has emptied the cache folder.
+
+        Otherwise the next `sync` would take them for deleted, and remove them from the bucket.
+        """
+        root = self.folder.path
+        if (root / _IN_USE_FILE).exists():
+            return
+        for name in self._mirrored:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+        missing = [name for name in self._mirrored if not (root / name).exists()]
+        self._remote.copy_to_disk([name for name in missing if not _stays_remote(name)], root)
+        self._mirrored |= {name: _stamp(root / name) for name in missing}
+        self._in_use.close()
+        self._in_use = _mark_in_use(root)
+
+    def _forget_removed_objects(self) -> None:
+        """Has the next upload send again what someone else has removed from the bucket."""
+        names = set(self._remote.object_names())
+        self._mirrored = {name: stamp for name, stamp in self._mirrored.items() if name in names}
 
     def _upload(self) -> None:
         """Uploads each changed file. A checkpoint's arrays are then deleted to free the disk."""
@@ -223,18 +255,23 @@ def _new_folder(scratch: Path) -> tuple[Path, contextlib.ExitStack]:
 
     It first deletes every unlocked working folder, since those were left by killed launches.
     """
-
-    def locked(folder: Path) -> contextlib.ExitStack:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context((folder / ".in_use").open("r+b"))
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return stack.pop_all()
-
     scratch.mkdir(parents=True, exist_ok=True)
     for folder in scratch.glob("launch_*"):
-        with contextlib.suppress(OSError), locked(folder):
+        with contextlib.suppress(OSError), _locked(folder):
             shutil.rmtree(folder)
     folder = Path(tempfile.mkdtemp(prefix=".", dir=scratch))
-    (folder / ".in_use").touch()
-    lock = locked(folder)
+    lock = _mark_in_use(folder)
     return folder.rename(scratch / f"launch_{folder.name[1:]}"), lock
+
+
+def _mark_in_use(folder: Path) -> contextlib.ExitStack:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _IN_USE_FILE).touch()
+    return _locked(folder)
+
+
+def _locked(folder: Path) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context((folder / _IN_USE_FILE).open("r+b"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return stack.pop_all()

@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from algoperf.errors import require_format
+from algoperf.records import eval_history
+from algoperf.records.csv_writer import Row
 from algoperf.storage.files import draft_of, sync
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In version 1, each manifest held all the eval rows so far.
 MANIFEST = "checkpoint.json"
 
 
@@ -94,10 +96,16 @@ class Draft:
 
 
 class Checkpoints:
-    """Lists, writes, opens and removes the checkpoints in one trial's folder."""
+    """Lists, writes, opens and removes the checkpoints in one trial's folder.
 
-    def __init__(self, trial_folder: Path) -> None:
+    `before_writing` is called before each new checkpoint, to see that the folder is still there.
+    """
+
+    def __init__(
+        self, trial_folder: Path, before_writing: Callable[[], None] = lambda: None
+    ) -> None:
         self._trial_folder = trial_folder
+        self._before_writing = before_writing
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, the newest first."""
@@ -115,10 +123,7 @@ class Checkpoints:
         The folder gets its name only when all of it is on the disk, so a kill leaves no half of
         one.
         """
-        for stale_draft in self._trial_folder.glob(
-            draft_of(self._trial_folder / "checkpoint_*").name
-        ):
-            shutil.rmtree(stale_draft)
+        self._before_writing()
         folder = draft_of(self.folder(step))
         folder.mkdir()
         try:
@@ -133,7 +138,7 @@ class Checkpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def open(self, step: int) -> Checkpoint:
-        """Reads a checkpoint's manifest, and none of its arrays. It may raise `DamagedError`."""
+        """Reads a checkpoint's manifest and evals, but no array. It may raise `DamagedError`."""
         path = self.folder(step) / MANIFEST
         try:
             manifest = json.loads(path.read_bytes())
@@ -141,6 +146,8 @@ class Checkpoints:
             require_format(path, manifest["format_version"], FORMAT_VERSION)
             if manifest["sha256"] != _checksum(fields):
                 raise ValueError("its checksum is wrong")
+            if manifest["format_version"] > 1 and (logs := fields["progress"].get("logs")):
+                logs["evals"] = self._eval_rows(logs["evals"])
             return Checkpoint(path.parent, **fields)
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedError(f"{MANIFEST} is missing") from None
@@ -157,6 +164,13 @@ class Checkpoints:
             new_path := self._trial_folder / f"unusable_checkpoint_{step}", ignore_errors=True
         )
         self.folder(step).rename(new_path)
+
+    def _eval_rows(self, mark: Mapping[str, Any]) -> list[Row]:
+        if (rows := eval_history.read_rows(self._trial_folder, mark)) is None:
+            raise DamagedError(
+                f"neither {eval_history.FILE_NAME} nor {eval_history.CSV_FILE} has its evals whole"
+            )
+        return rows
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:

@@ -1,17 +1,23 @@
 """Writes CSV files, either whole or a row at a time."""
 
-import contextlib
 import csv
 import itertools
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO, TypeAlias
+from types import SimpleNamespace
+from typing import NamedTuple, TypeAlias
 
-from algoperf.storage.files import replacing
+from absl import logging
+
+from algoperf.records.kept_file import KeptFile
+from algoperf.storage.files import replacing_bytes
 
 Cell: TypeAlias = int | float | str | None
 Row: TypeAlias = Mapping[str, Cell]
+
+# `writerow` returns what the file's `write` does, which here is the line itself.
+_format_row = csv.writer(SimpleNamespace(write=str), lineterminator="\n").writerow
 
 
 class Mark(NamedTuple):
@@ -20,6 +26,7 @@ class Mark(NamedTuple):
     columns: list[str]
     rows: int
     size: int
+    crc32: int | None = None  # A checkpoint of format 1 has none.
 
 
 def as_text(cell: Cell) -> Cell:
@@ -30,81 +37,108 @@ def as_text(cell: Cell) -> Cell:
 
 def write_csv(path: Path, rows: Iterable[Iterable[Cell]]) -> None:
     """Writes a whole file, which replaces any older one in a single step."""
-    with replacing(path) as file:
-        csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    with replacing_bytes(path) as file:
+        file.writelines(map(_line, rows))
+
+
+def table_lines(rows: Sequence[Row]) -> Iterator[bytes]:
+    """Yields the header and the lines that a `CsvLog` has after these rows were appended."""
+    yield _line(columns := _columns_of(rows))
+    yield from (_line(map(row.get, columns)) for row in rows)
 
 
 class CsvLog:
-    """Appends rows to a CSV file. Only a row with a new column makes it rewrite the file."""
+    """Appends rows to a CSV file. Only a row with a new column makes it rewrite the file.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    `before_rewrite` is called first in that case. Rows are never parsed again, so a cell may have
+    any size: columns come and go at the right, where earlier rows have only empty cells.
+    """
+
+    def __init__(self, path: Path, before_rewrite: Callable[[], None] = lambda: None) -> None:
+        self.file = KeptFile(path)
+        self._before_rewrite = before_rewrite
         self._columns: dict[str, None] = {}
-        self._file: TextIO | None = None
-        self._rows = 0
+        self._rows = self._crc32 = 0
 
     def mark(self) -> Mark:
         """Waits until all rows are on the disk, and returns where the file ends now."""
-        if self._file is None:
-            return Mark([], 0, 0)
-        os.fsync(self._file.fileno())
-        return Mark(list(self._columns), self._rows, os.fstat(self._file.fileno()).st_size)
+        self.file.sync()
+        return Mark(list(self._columns), self._rows, self.file.size, self._crc32)
 
     def rewind(self, mark: Mark) -> None:
-        """Drops the rows and columns that came after the mark.
-
-        The file is simply truncated, unless it has gained a column or is shorter than it was.
-        """
-        if not mark.rows or not self._path.exists():
-            self._path.unlink(missing_ok=True)
+        """Drops the rows and columns that came after the mark, and warns if others are damaged."""
+        path = self.file.path
+        if not mark.rows:
+            path.unlink(missing_ok=True)
             return
-        width, self._rows = len(mark.columns), mark.rows
-        with self._path.open(encoding="utf-8", newline="", errors="replace") as file:
-            rows = csv.reader(file)
-            has_same_columns = next(rows, None) == list(map(as_text, mark.columns))
-            if has_same_columns and self._path.stat().st_size >= mark.size:
-                os.truncate(self._path, mark.size)
-            else:
-                kept_rows = [row[:width] for row in itertools.islice(rows, mark.rows)]
-                self._rows = len(kept_rows)
-                with replacing(self._path) as draft:
-                    header = map(as_text, mark.columns)
-                    csv.writer(draft, lineterminator="\n").writerows([header, *kept_rows])
-        self._columns = dict.fromkeys(mark.columns)
-        self._file = self._path.open("a", encoding="utf-8", newline="")
+        header = _line(mark.columns)
+        with path.open("a+b") as file:  # This mode takes a missing file for an empty one.
+            file.seek(0)
+            records = _records(file)
+            stored_header = next(records, b"")
+            if stored_header and not stored_header.startswith(header[:-1]):
+                # The rows cannot be told to fit the columns any more, so they are kept apart.
+                path.replace(path.with_name(f"unusable_{path.name}"))
+                records = iter(())
+            later_names = stored_header[len(header) - 1 :]
+            ending = b"," * b"".join(later_names.split(b'"')[::2]).count(b",") + b"\n"
+            rows = (row.removesuffix(ending) + b"\n" for row in records if row.endswith(ending))
+            self._start(mark.columns, itertools.islice(rows, mark.rows))
+        if self.file.size != mark.size or mark.crc32 not in (None, self._crc32):
+            logging.warning(
+                "%s was changed or removed after the checkpoint was made, so its rows up to there "
+                "may be wrong or missing. Scores and the training itself do not depend on it.",
+                path,
+            )
 
     def replace_rows(self, rows: Sequence[Row]) -> None:
         """Rewrites the file with just these rows, and goes on appending after them."""
-        if not rows:
-            self._path.unlink(missing_ok=True)
-            return
-        columns = list(dict.fromkeys(name for row in rows for name in sorted(row)))
-        write_csv(self._path, [columns, *([row.get(name) for name in columns] for row in rows)])
-        self.rewind(Mark(columns, len(rows), self._path.stat().st_size))
+        if rows:
+            self._start(_columns_of(rows), itertools.islice(table_lines(rows), 1, None))
+        else:
+            self.file.path.unlink(missing_ok=True)
 
     def append(self, row: Row) -> None:
-        if self._file is None or not row.keys() <= self._columns.keys():
-            self._file = self._add_columns(sorted(row.keys() - self._columns.keys()))
-        self._rows += 1
-        cells = [as_text(row.get(column)) for column in self._columns]
-        csv.writer(self._file, lineterminator="\n").writerow(cells)
-        self._file.flush()
+        if not row.keys() <= self._columns.keys():
+            self._add_columns(sorted(row.keys() - self._columns.keys()))
+        self.file.append(self._counted(_line(map(row.get, self._columns))))
 
     def close(self) -> None:
-        if self._file is not None:
-            with contextlib.suppress(OSError):  # A full disk was reported by the write.
-                self._file.close()
+        self.file.close()
 
-    def _add_columns(self, names: list[str]) -> TextIO:
-        """Rewrites the file with more columns on the right, and returns it open for appending."""
-        with replacing(self._path) as draft:
-            writer = csv.writer(draft, lineterminator="\n")
-            writer.writerow(map(as_text, [*self._columns, *names]))
-            if self._file is not None:
-                with self._path.open(encoding="utf-8", newline="") as old_file:
-                    rows = csv.reader(old_file)
-                    next(rows)
-                    writer.writerows(row + [""] * len(names) for row in rows)
-        self.close()
-        self._columns |= dict.fromkeys(names)
-        return self._path.open("a", encoding="utf-8", newline="")
+    def _add_columns(self, names: list[str]) -> None:
+        self._before_rewrite()
+        rows = itertools.islice(_records(self.file.lines()), 1, None)
+        ending = b"," * len(names) + b"\n"
+        self._start([*self._columns, *names], (row[:-1] + ending for row in rows))
+
+    def _start(self, columns: list[str], rows: Iterable[bytes]) -> None:
+        """Replaces the file with a header of these columns, and these lines."""
+        header = _line(columns)
+        self._columns, self._rows, self._crc32 = dict.fromkeys(columns), 0, zlib.crc32(header)
+        self.file.start(itertools.chain([header], map(self._counted, rows)))
+
+    def _counted(self, row: bytes) -> bytes:
+        """Adds a line to the count of rows and to the checksum, and returns it."""
+        self._rows += 1
+        self._crc32 = zlib.crc32(row, self._crc32)
+        return row
+
+
+def _columns_of(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in sorted(row)))
+
+
+def _line(cells: Iterable[Cell]) -> bytes:
+    return _format_row([as_text(cell) for cell in cells]).encode(errors="backslashreplace")
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields each row of a CSV file. One spans several lines if a quoted cell has line breaks."""
+    parts, quotes = [], 0
+    for line in lines:
+        parts.append(line)
+        quotes += line.count(b'"')
+        if quotes % 2 == 0:
+            yield b"".join(parts)
+            parts.clear()

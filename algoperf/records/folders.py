@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from algoperf.records.checkpoints import Checkpoints
+from algoperf.storage.files import is_open_as, remove
 
 HPARAMS_FILE = "hparams.json"
 FIRST_FILE = "flags_0.json"  # A new trial writes this file before any other.
@@ -24,7 +25,7 @@ _SIGNS_OF_A_TRIAL = re.compile(r"(flags|meta_data)_\d+\.json|(eval_)?measurement
 _KEPT_ACROSS_ATTEMPTS = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
 _HARNESS_FILES = re.compile(
     rf"{_SIGNS_OF_A_TRIAL.pattern}|{_KEPT_ACROSS_ATTEMPTS.pattern}|summary\.json|source|wandb|(unusable_)?checkpoint_\d+"
-    r"|events\.out\.tfevents\..*|\..*\.draft"
+    r"|evals\.jsonl|unusable_measurements\.csv|events\.out\.tfevents\..*|\..*\.draft"
 )
 
 
@@ -84,16 +85,20 @@ class WorkloadFolder:
         """
         folder = self.trial(number)
         for entry in [folder] if folder.is_symlink() else self._records(number):
-            if entry.is_symlink() or not entry.is_dir():
-                entry.unlink()
-            elif entry.name == LOGS_FOLDER:
+            if entry.name == LOGS_FOLDER and entry.is_dir() and not entry.is_symlink():
                 for log in entry.glob("rank_*.log"):
                     log.unlink()
             else:
-                shutil.rmtree(entry)
+                remove(entry)
         for empty_folder in (folder / LOGS_FOLDER, folder):
             with contextlib.suppress(OSError):
                 empty_folder.rmdir()
+
+    def remove_drafts(self, number: int) -> None:
+        """Deletes the files that kills have left half written. The trial must be locked."""
+        for entry in self._records(number):
+            if entry.suffix == ".draft":
+                remove(entry)
 
     def set_aside(self, number: int) -> Path:
         """Moves an unfinished trial's records into a new subfolder, so that it can start again.
@@ -104,7 +109,7 @@ class WorkloadFolder:
         attempt = next(
             path for k in itertools.count(1) if not (path := folder / f"attempt_{k}").exists()
         )
-        attempt.mkdir()
+        attempt.mkdir(parents=True)
         for entry in self._records(number):
             if not _KEPT_ACROSS_ATTEMPTS.fullmatch(entry.name):
                 entry.rename(attempt / entry.name)
@@ -127,6 +132,22 @@ class WorkloadFolder:
 
 def open_rank_log(trial_folder: Path, rank: int) -> TextIO:
     """Opens a rank's log file in a trial's folder, to be appended to a line at a time."""
-    path = trial_folder / LOGS_FOLDER / f"rank_{rank}.log"
+    return _open_log(trial_folder / LOGS_FOLDER / f"rank_{rank}.log")
+
+
+def reopened_log(log: TextIO) -> TextIO:
+    """Returns an open log, or a new one with all its text if its file was replaced or removed."""
+    path = Path(log.name)
+    if is_open_as(log.fileno(), path):
+        return log
+    path.unlink(missing_ok=True)
+    new_log = _open_log(path)
+    log.seek(0)
+    shutil.copyfileobj(log, new_log)
+    log.close()
+    return new_log
+
+
+def _open_log(path: Path) -> TextIO:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+    return path.open("a+", buffering=1, encoding="utf-8", errors="backslashreplace")

@@ -10,9 +10,21 @@ from absl import logging
 
 from algoperf.errors import UsageError, require_writable
 from algoperf.records.folders import WorkloadFolder
+from algoperf.storage.files import is_open_as
 
 _LOCK_FILE = ".lock"
 _LOCK_WAIT_SEC = 2  # A process that has just been killed may hold its locks a moment longer.
+
+
+class RecordsLostError(OSError):
+    """Says that records were removed during a launch, and that it cannot write them again."""
+
+    @classmethod
+    def taken_over(cls, place: object) -> "RecordsLostError":
+        return cls(
+            f"{place} was removed or renamed while this launch ran, and another launch has since "
+            "taken it over. This one stops, and writes no more."
+        )
 
 
 class LocalStore:
@@ -51,6 +63,20 @@ class LocalStore:
                 self.close()
                 raise self._already_locked_error()
             time.sleep(0.1)
+
+    def renew_lock(self) -> bool:
+        """Takes the lock again if it has gone with its folder, and returns whether it had.
+
+        Another launch may have run in the meantime. If one still does, this raises an error.
+        """
+        if self._lock is not None and is_open_as(self._lock, self.folder.path / _LOCK_FILE):
+            return False
+        self.close()
+        try:
+            self.lock()
+        except UsageError:
+            raise RecordsLostError.taken_over(self.place) from None
+        return True
 
     def fetch(self, path: Path) -> None:
         """Does nothing, since a checkpoint's file is on the disk already. A bucket downloads it."""

@@ -4,7 +4,6 @@ TensorBoard's own writer imports TensorFlow where that is installed, and holds r
 a kill would lose. Scalars need just three protobuf messages, which are encoded here.
 """
 
-import contextlib
 import os
 import socket
 import struct
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from algoperf import wire
 from algoperf.records.csv_writer import Row
+from algoperf.records.kept_file import KeptFile
 
 _FLOAT32_MAX = 3.4028234e38
 
@@ -42,9 +42,11 @@ def rewind(folder: Path, marks: Mapping[str, int]) -> None:
 class EventLog:
     """Appends the numbers of each row to a new event file, and flushes it at once."""
 
-    def __init__(self, folder: Path) -> None:
-        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        self._file = (folder / name).open("ab")
+    def __init__(self, folder: Path, launch: int) -> None:
+        """Starts the file. `launch` tells apart those of one process, if it resumes a trial."""
+        suffix = f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{launch}"
+        self.file = KeptFile(folder / f"events.out.tfevents.{suffix}")
+        self.file.start([])
         self._write_event(0, wire.field(3, b"brain.Event:2"))
 
     def append(self, row: Row, step: int) -> None:
@@ -52,8 +54,7 @@ class EventLog:
         self._write_event(step, wire.field(5, b"".join(scalars)))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # A full disk was reported by the write.
-            self._file.close()
+        self.file.close()
 
     def _write_event(self, step: int, content: bytes) -> None:
         """Writes one `Event` message.
@@ -62,5 +63,4 @@ class EventLog:
         summary}.
         """
         event = struct.pack("<BdB", 1 << 3 | 1, time.time(), 2 << 3) + wire.varint(step) + content
-        self._file.write(wire.record(event))
-        self._file.flush()
+        self.file.append(wire.record(event))

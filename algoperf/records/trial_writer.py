@@ -1,9 +1,10 @@
 """Writes the files of one trial."""
 
+import contextlib
 import importlib.util
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,9 +14,15 @@ from absl import logging
 from algoperf.errors import UsageError
 from algoperf.records import tensorboard
 from algoperf.records.csv_writer import Cell, CsvLog, Mark, Row
+from algoperf.records.eval_history import CSV_FILE, EvalHistory
 from algoperf.records.folders import HPARAMS_FILE, LAUNCHES_FILE
+from algoperf.records.kept_file import KeptFile
+from algoperf.records.local_store import RecordsLostError
 from algoperf.records.summary import Summary
 from algoperf.storage.files import write_json
+
+# The files that a launch finds or writes at its start, and then leaves as they are.
+_FIXED_FILES = ("flags_*.json", "meta_data_*.json", HPARAMS_FILE, "source/**/*", "events.out.*")
 
 
 class Mirror(Protocol):
@@ -94,68 +101,104 @@ class Writer:
 
 
 class TrialWriter(Writer):
-    """Writes the files in one trial's folder, other than its checkpoints and the ranks' logs."""
+    """Writes the files in one trial's folder, other than its checkpoints and the ranks' logs.
+
+    Before each summary and checkpoint, it restores whatever someone else has changed or removed.
+    """
 
     def __init__(
-        self, folder: Path, provenance: Provenance, marks: Mapping[str, Any] | None = None
+        self,
+        folder: Path,
+        provenance: Provenance,
+        marks: Mapping[str, Any] | None = None,
+        renew_lock: Callable[[], bool] = lambda: False,
     ) -> None:
         """Claims the folder, and writes this launch's flags and meta data.
 
         A resume passes the `marks` of its checkpoint, and the rows that came after those are
-        dropped.
+        dropped. `renew_lock` is the method of the store that has locked the trial.
         """
-        self.folder = folder
+        self.folder, self._renew_lock = folder, renew_lock
+        self._lock = threading.RLock()
+        self._has_last_summary = self._is_taken_over = False
+        self._launch_times: list[float] = []  # When each launch of this trial began.
         while marks and (folder / f"flags_{self.preemption_count}.json").exists():
             self.preemption_count += 1
         self._claim_folder()
         write_json(folder / f"flags_{self.preemption_count}.json", provenance.flags)
         write_json(folder / f"meta_data_{self.preemption_count}.json", provenance.meta_data)
-        self._measurements = CsvLog(folder / "measurements.csv")
-        self._evals = CsvLog(folder / "eval_measurements.csv")
-        self._eval_rows: list[Row] = []
+        self._measurements = CsvLog(folder / "measurements.csv", self.mend)
+        self._evals = CsvLog(folder / CSV_FILE, self.mend)
+        self._history = EvalHistory(folder, marks["evals"] if marks else ())
         if marks:
-            self._eval_rows += marks["evals"]
-            self._evals.replace_rows(self._eval_rows)
+            self._evals.replace_rows(marks["evals"])
             self._measurements.rewind(Mark(*marks["measurements"]))
             tensorboard.rewind(folder, marks["events"])
         else:
             self._write_inputs(provenance)
+        self._files = [self._evals.file, self._measurements.file, self._history.file]
+        self._files += _adopt_fixed_files(folder)
         self.mirrors: list[Mirror] = []
         if importlib.util.find_spec("google_crc32c"):
-            self.mirrors.append(tensorboard.EventLog(folder))
+            self.mirrors.append(events := tensorboard.EventLog(folder, self.preemption_count))
+            self._files.append(events.file)
         else:
             logging.warning("No TensorBoard file is written: `pip install google-crc32c` for one.")
-        self._lock = threading.Lock()
-        self._has_last_summary = False
 
     def append_eval(self, row: Row, global_step: int) -> None:
         self._evals.append(row)
-        self._eval_rows.append(row)
+        self._history.add(row)
         super().append_eval(row, global_step)
 
     def write_summary(self, summary: Summary, *, is_last: bool = False) -> None:
         """Writes summary.json, unless the last one has been written. Any thread may call it."""
         with self._lock:
-            if not self._has_last_summary:
-                if is_last:
-                    self._evals.mark()  # A result must not reach the disk before its evals.
-                summary.write(self.folder)
-                self._has_last_summary = is_last
+            if self._has_last_summary:
+                return
+            if is_last and not summary.status.is_result:
+                # A failure is recorded even if the disk has no room to mend the other files.
+                with contextlib.suppress(OSError):
+                    self.mend(is_thorough=True)
+                self._hold_folder()
+            else:
+                self.mend(is_thorough=is_last)
+            if is_last:
+                self._evals.mark()  # A result must not reach the disk before its evals.
+            summary.write(self.folder)
+            self._has_last_summary = is_last
 
     def write_launches(self, launches: Sequence[Mapping[str, Any]]) -> None:
         with self._lock:
+            self._launch_times = [launch["began"] for launch in launches]
+            if not self.folder.is_dir():
+                self.mend()
+            self._hold_folder()
             write_json(self.folder / LAUNCHES_FILE, {"format_version": 1, "launches": launches})
+
+    def mend(self, *, is_thorough: bool = False) -> None:
+        """Writes again each file that has been changed or removed, and warns of those."""
+        with self._lock:
+            was_removed = self._hold_folder()
+            paths = [file.path for file in self._files if file.mend(is_thorough=is_thorough)]
+        if was_removed:
+            logging.warning(
+                "%s was removed or renamed while its trial ran. The trial goes on, and its records "
+                "are restored, apart from its earlier checkpoints.",
+                self.folder,
+            )
+        for path in () if was_removed else paths:
+            logging.warning("%s was changed or removed while its trial ran, and is restored.", path)
 
     def marks(self) -> dict[str, Any]:
         return {
-            "evals": self._eval_rows,
+            "evals": self._history.mark(),
             "measurements": self._measurements.mark(),
             "events": tensorboard.sizes(self.folder),
         }
 
     def close(self) -> None:
-        self._measurements.close()
-        self._evals.close()
+        for file in self._files:
+            file.close()
         for mirror in self.mirrors:
             mirror.close()
 
@@ -163,6 +206,22 @@ class TrialWriter(Writer):
         self._measurements.append(row)
         for mirror in self.mirrors:
             mirror.append(row, step)
+
+    def _hold_folder(self) -> bool:
+        """Makes sure that the folder exists and is locked, and returns whether it was missing.
+
+        It raises an error if another launch has taken the trial over.
+        """
+        with self._lock:
+            if not self._is_taken_over and self._renew_lock():
+                # Another launch may have come and gone while the lock was missing.
+                stored_times = {launch["began"] for launch in read_launches(self.folder)}
+                self._is_taken_over = not stored_times.issubset(self._launch_times)
+            if self._is_taken_over:
+                raise RecordsLostError.taken_over(self.folder)
+            was_missing = not self.folder.is_dir()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            return was_missing
 
     def _write_inputs(self, provenance: Provenance) -> None:
         """Writes hparams.json, and copies the user's source files."""
@@ -183,6 +242,14 @@ class TrialWriter(Writer):
                 f"Another launch has started to write {self.folder}. Give each launch its own "
                 "--experiment_name, or its own --hparam_start_index and --hparam_end_index."
             ) from None
+
+
+def _adopt_fixed_files(folder: Path) -> list[KeptFile]:
+    paths = (path for pattern in _FIXED_FILES for path in folder.glob(pattern))
+    files = [KeptFile(path) for path in paths if path.is_file()]
+    for file in files:
+        file.adopt()
+    return files
 
 
 def read_launches(folder: Path) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import BAD_USAGE, STOPPED, UsageError
+from algoperf.records.local_store import RecordsLostError
 from algoperf.storage.bucket import BucketError
 
 
@@ -16,7 +17,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 def ends_the_launch(error: BaseException) -> bool:
     """Returns whether the error would fail every trial alike, as bad data or a full disk would."""
-    return isinstance(error, UsageError | BucketError) or is_disk_full(error)
+    return isinstance(error, UsageError | BucketError | RecordsLostError) or is_disk_full(error)
 
 
 def describe(error: BaseException, rank: int, step: int = 0, advice: str | None = None) -> Failure:

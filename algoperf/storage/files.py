@@ -3,25 +3,66 @@
 import contextlib
 import dataclasses
 import errno
+import functools
+import glob
 import io
 import json
 import math
 import os
+import shutil
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+# A draft that has not been written to for so long is taken to have lost its writer.
+_ABANDONED_AFTER_SEC = 3600
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """Opens a text file that replaces `path` in one step when the `with` block succeeds.
-
-    Each process writes its own draft, because several launches can share a file such as an index.
-    """
-    with drafted(path, draft_of(path.with_name(f"{path.name}.{os.getpid()}"))) as file:
+    """Opens a text file that replaces `path` in one step when the `with` block succeeds."""
+    with replacing_bytes(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
         yield text
         text.detach()  # This flushes the text, and leaves the binary file open.
+
+
+def replacing_bytes(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    """Opens a binary file that replaces `path` in one step when the `with` block succeeds.
+
+    Each process writes its own draft, because several launches can share a file such as an index.
+    """
+    remove_abandoned(path.parent, draft_of(Path(f"{glob.escape(path.name)}.[0-9]*")).name)
+    return drafted(path, draft_of(path.with_name(f"{path.name}.{os.getpid()}")))
+
+
+@functools.cache
+def remove_abandoned(folder: Path, pattern: str) -> None:
+    """Deletes the drafts of this pattern that kills have left. A process does so only once.
+
+    Only its age shows that a draft is abandoned, because its writer may be on another host.
+    """
+    for draft in folder.glob(pattern):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.lstat().st_mtime > _ABANDONED_AFTER_SEC:
+                remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, or a folder with all that it holds. A link is removed, and never followed."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
+
+
+def is_open_as(descriptor: int, path: Path) -> bool:
+    """Tells whether a path still leads to an open file, and not to nothing or to a replacement."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False
 
 
 def draft_of(path: Path) -> Path:

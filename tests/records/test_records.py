@@ -1,5 +1,6 @@
 """Tests the files of a trial."""
 
+import contextlib
 import csv
 import getpass
 import hashlib
@@ -19,6 +20,7 @@ from algoperf.errors import UsageError
 from algoperf.records import machine
 from algoperf.records.summary import read_summary
 from algoperf.records.trial_writer import Provenance, TrialWriter
+from algoperf.storage.files import write_json
 from tests import support
 
 NOTHING = Provenance(flags={}, meta_data={}, hyperparameters=None, sources={})
@@ -47,6 +49,31 @@ def test_a_row_with_known_columns_is_appended_to_the_same_file(writer, tmp_path)
         file.read()
         writer.append_scalar_metrics({"loss": 3}, 1)
         assert file.read() == ",1,3\n"
+
+
+def test_a_cell_of_any_size_survives_a_new_column_and_a_resume(tmp_path):
+    path, values = tmp_path / "measurements.csv", np.arange(8000) / 7
+    with contextlib.closing(TrialWriter(tmp_path, NOTHING)) as writer:
+        writer.append_scalar_metrics({"array": values, "text": 'a"\n,\r'}, 0)
+        writer.append_scalar_metrics({"new": 1}, 1)
+        marks = writer.marks() | {"evals": []}
+        writer.append_scalar_metrics({'later, "odd"\n': 2, "too": 3}, 2)
+    with contextlib.closing(TrialWriter(tmp_path, NOTHING, marks)) as writer:
+        writer.append_scalar_metrics({"last": 4}, 3)
+    assert path.read_bytes().decode() == (
+        f'array,global_step,text,new,last\n"{values.tolist()}",0,"a""\n,\r",,\n,1,,1,\n,3,,,4\n'
+    )
+
+
+def test_a_draft_is_removed_only_once_it_is_surely_abandoned(tmp_path):
+    old, fresh, other = (
+        support.write(tmp_path / name, "half")
+        for name in (".a[1].json.12.draft", ".a[1].json.13.draft", ".b.json.12.draft")
+    )
+    for path in (old, other):
+        os.utime(path, (0, 0))
+    write_json(tmp_path / "a[1].json", {})
+    assert [path.exists() for path in (old, fresh, other)] == [False, True, True]
 
 
 def test_scalars_of_any_framework_are_numbers_and_text_stays_text(writer, tmp_path):
@@ -88,8 +115,8 @@ def test_a_trial_has_the_references_files_and_says_what_it_ran(run):
     trial = result.trial()
     assert trial == run.root / "a/study_0/digits_pytorch/trial_1"
     assert sorted(path.name.split(".")[0] for path in trial.iterdir()) == [
-        *["checkpoint_1", "checkpoint_2", "eval_measurements", "events", "flags_0", "hparams"],
-        *["launches", "logs", "measurements", "meta_data_0", "source", "summary"],
+        *["checkpoint_1", "checkpoint_2", "eval_measurements", "evals", "events", "flags_0"],
+        *["hparams", "launches", "logs", "measurements", "meta_data_0", "source", "summary"],
     ]
     assert (trial / "eval_measurements.csv").read_text().splitlines()[0] == (
         "accumulated_eval_time,accumulated_logging_time,accumulated_submission_time,global_step,"

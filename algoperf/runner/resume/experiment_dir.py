@@ -10,15 +10,16 @@ from typing import Any
 from absl import logging
 
 from algoperf.distributed.group import ControlGroup
-from algoperf.records import bucket_store, discovery
+from algoperf.records import bucket_store, discovery, eval_history
+from algoperf.records.checkpoints import Checkpoints, DamagedError
 from algoperf.records.folders import WorkloadFolder
-from algoperf.records.local_store import LocalStore
-from algoperf.records.summary import Summary, read_summary
+from algoperf.records.local_store import LocalStore, RecordsLostError
+from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.records.trial_writer import Provenance, TrialWriter, read_launches
 from algoperf.records.wandb_log import WandbLog
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.loading.workload import WorkloadChoice
-from algoperf.runner.resume.fingerprint import Fingerprint
+from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
 from algoperf.runner.resume.plan import ResumePlan
 from algoperf.runner.resume.provenance import describe_trial
 from algoperf.runner.resume.trial_files import TrialFiles
@@ -93,7 +94,7 @@ class ExperimentDir:
             with contextlib.suppress(Exception):  # The first error is the one to report.
                 files.sync()
             raise
-        self._group.run_on_rank_zero("the end of a trial", lambda: self._store.sync(must=True))
+        self._group.run_on_rank_zero("the end of a trial", lambda: self._end_on_rank_zero(point))
 
     def close(self) -> None:
         """Releases the trials for other launches."""
@@ -116,6 +117,10 @@ class ExperimentDir:
         # The plan is made again, since another launch may have run while the framework loaded.
         self._plan = plan = self._make_plan(fingerprint)
         plan.make_room()
+        for point in plan.points:
+            self._folder.remove_drafts(point.number)
+            if summary := plan.finished.get(point.number):
+                self._mend_evals(point, summary)
         self._store.sync(must=True)
         points = [dataclasses.asdict(point) for point in plan.points]
         finished = [dataclasses.asdict(summary) for summary in plan.finished.values()]
@@ -125,17 +130,50 @@ class ExperimentDir:
         self, files: TrialFiles, context: RunContext, point: Point, fingerprint: Fingerprint
     ) -> list[Any]:
         """Fills in the fields of `files` that only rank 0 has, and returns those that all need."""
+        self._store.renew_lock()
         began = time.monotonic()
         files.resume.checkpoint = checkpoint = self._plan.checkpoint_for(point)
         search_sec = time.monotonic() - began if checkpoint else 0.0
         progress = checkpoint.progress if checkpoint else None
         files.resume.summary = read_summary(files.folder)
         provenance = describe_trial(context, point, fingerprint)
-        writer = TrialWriter(files.folder, provenance, progress["logs"] if progress else None)
+        marks = progress["logs"] if progress else None
+        writer = TrialWriter(files.folder, provenance, marks, self._store.renew_lock)
         if self._settings.use_wandb:
             writer.mirrors.append(self._start_wandb(files.folder, provenance))
         files.writer, files.sync = writer, self._store.sync
+        files.checkpoints = Checkpoints(files.folder, writer.mend)
         return [progress, read_launches(files.folder), search_sec]
+
+    def _end_on_rank_zero(self, point: Point) -> None:
+        """Uploads a trial. After the launch's last, it also checks that the others are whole."""
+        plan = self._plan
+        numbers = [other.number for other in plan.points if other.number not in plan.finished]
+        others = [other for other in plan.points if other.number != point.number]
+        lost_trials = []
+        for other in others if point.number == numbers[-1] else ():
+            if summary := read_summary(self._folder.trial(other.number)):
+                self._mend_evals(other, summary)
+            else:
+                lost_trials.append(self._folder.trial(other.number).name)
+        self._store.sync(must=True)
+        if lost_trials:
+            raise RecordsLostError(
+                f"The results of {', '.join(lost_trials)} were removed from {self.place} while "
+                "later trials ran. Put them back, or add --resume_last_run to run them again."
+            )
+
+    def _mend_evals(self, point: Point, summary: Summary) -> None:
+        """Restores a finished trial's eval_measurements.csv, if a checkpoint has all its evals."""
+        try:
+            progress = self._folder.checkpoints(point.number).open(summary.global_step).progress
+        except DamagedError:
+            return
+        # A signal can put a step's checkpoint before its eval, but none comes after the budget.
+        has_last_eval = progress["state"]["last_eval_step"] == summary.global_step
+        has_all_evals = has_last_eval or summary.status is Status.BUDGET_SPENT
+        if has_all_evals and progress["trial"] == checkpoint_stamp(point):
+            eval_history.mend_csv(self._folder.trial(point.number), progress["logs"]["evals"])
 
     def _make_plan(self, fingerprint: Fingerprint) -> ResumePlan:
         launch = self._group.launch

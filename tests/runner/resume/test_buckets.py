@@ -1,5 +1,6 @@
 """Tests experiments that are kept in a bucket, using the GCS emulator and moto."""
 
+import contextlib
 import signal
 import threading
 
@@ -8,11 +9,12 @@ import pytest
 
 from algoperf import scoring
 from algoperf.records import lease
+from algoperf.records.bucket_store import open_store
 from algoperf.storage.paths import BucketPath
 from tests.runner.resume.common import outcome
 from tests.runner.resume.test_signals import SIGNALLED
 from tests.storage import servers
-from tests.support import POINT, Processes, Result, command, write
+from tests.support import POINT, Processes, Result, command, submission, write
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +98,35 @@ def test_overwrite_replaces_only_its_own_objects(run, bucket, flags):
         "checkpoint_1",
         "notes.txt",
     }
+
+
+def test_emptying_the_cache_folder_during_a_run_takes_nothing_from_the_bucket(
+    run, bucket, tmp_path
+):
+    cache = tmp_path / "cache"
+    update = f"if global_step == 2 and hyperparameters.clears: shutil.rmtree({str(cache)!r})"
+    run(
+        submission_path=submission(tmp_path / "s.py", "import shutil", update=update),
+        tuning_search_space=write(tmp_path / "space.json", '[{"clears": 0}, {"clears": 1}]'),
+        num_tuning_trials=2,
+        eval_every_steps=1,
+        experiment_dir=bucket.url,
+        cache_dir=cache,
+    )
+    stored = bucket.result()
+    for number in (1, 2):
+        assert [row["global_step"] for row in stored.rows(number=number)] == [1, 2, 3]
+        assert len(list(stored.trial(number).glob("checkpoint_*/model.npz"))) == 3
+
+
+def test_an_object_that_is_removed_during_a_run_is_uploaded_again(bucket, tmp_path):
+    with contextlib.closing(open_store(bucket.url, "trials", range(1, 2), tmp_path)) as store:
+        store.lock()
+        write(store.folder.trial(1) / "flags_0.json", "{}")
+        store.sync()
+        bucket.client.rm_file(f"{bucket.key}/trials/trial_1/flags_0.json")
+        store.sync(must=True)
+    assert bucket.names() == ["trials/trial_1/flags_0.json"]
 
 
 def test_a_live_launch_keeps_others_out_and_a_suspended_one_stops_writing(
