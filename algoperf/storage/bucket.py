@@ -145,17 +145,16 @@ class Bucket:
                 "Copy the data to a local disk, or store it in smaller files."
             )
         cache_key = f"{url}#{info.tag} {span}" if len(span) < info.size else f"{url}#{info.tag}"
-        if self._cache and (cached_file := self._cache.find(cache_key, len(span))):
-            return cached_file
+        cache = self._cache
+        if cache and (copy := await asyncio.to_thread(cache.find, cache_key, len(span))):
+            return copy
         if len(span) <= _RANGE_BYTES:
             content = await self._read_range(key, span.start, span.stop, info.size) if span else b""
         else:
             ranges = itertools.pairwise([*span[::_RANGE_BYTES], span.stop])
             reads = (self._read_range(key, start, end, info.size) for start, end in ranges)
             content = await asyncio.to_thread(b"".join, await asyncio.gather(*reads))
-        if self._cache:
-            return await asyncio.to_thread(self._cache.add, cache_key, content) or content
-        return content
+        return await asyncio.to_thread(cache.add, cache_key, content) if cache else content
 
     async def _read_range(self, key: str, start: int, end: int, size: int) -> bytes:
         """Returns the bytes from `start` to `end` of an object that was listed with this size."""

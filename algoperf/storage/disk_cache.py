@@ -6,15 +6,24 @@ import hashlib
 import os
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 from absl import logging
 
+from algoperf.storage.files import remove_abandoned
+
 KEEP_FREE_BYTES = 1 << 30
+
+_BLOCK_BYTES = 8 << 20
+_DRAFT_PREFIX = "tmp"
 
 
 class DiskCache:
     """A folder of downloaded objects, each in a file that is named by a hash of its key.
+
+    Beside each file lies its checksum, which is compared whenever the object is asked for. A small
+    object is then handed out as the bytes that were checked, and a large one as its path.
 
     Once it is full, it adds nothing more. Every epoch reads all the data in a new order, so
     evicting old files would not raise the hit rate.
@@ -24,31 +33,40 @@ class DiskCache:
         self._folder = folder
         self._limit_bytes = limit_bytes
 
-    def find(self, key: str, size: int) -> Path | None:
-        """Returns the cached file for a key, or None if there is none of the right size."""
-        with contextlib.suppress(OSError):
-            if (path := self._path(key)).stat().st_size == size:
-                return path
+    def find(self, key: str, size: int) -> bytes | Path | None:
+        """Returns the cached object for a key, or None if there is none or it is damaged."""
+        path = self._path(key)
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            expected_checksum = _checksum_file(path).read_bytes()
+            crc, content = zlib.crc32(os.fsencode(key)), b""
+            while block := file.read(min(size + 1, _BLOCK_BYTES)):
+                crc, content = zlib.crc32(block, crc), block
+            if file.tell() == size and crc.to_bytes(4) == expected_checksum:
+                return content if len(content) == size else path
+            logging.warning("The cached copy of %s is damaged, and is downloaded again.", key)
         return None
 
-    def add(self, key: str, content: bytes) -> Path | None:
-        """Writes `content` to the cache and returns its file, or None if it cannot be stored."""
+    def add(self, key: str, content: bytes) -> bytes | Path:
+        """Stores an object if there is room, over any damaged copy. Returns it as `find` does."""
         path = self._path(key)
+        checksum = zlib.crc32(content, zlib.crc32(os.fsencode(key))).to_bytes(4)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not self._reserve(len(content)):
-                return None
-            with tempfile.TemporaryDirectory(dir=self._folder) as drafts:
-                Path(drafts, "draft").write_bytes(content)
-                Path(drafts, "draft").replace(path)
+            remove_abandoned(self._folder, f"{_DRAFT_PREFIX}*")
+            if not (path.exists() or self._reserve(len(content) + len(checksum))):
+                return content
+            with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=self._folder) as drafts:
+                for target, data in ((path, content), (_checksum_file(path), checksum)):
+                    Path(drafts, "draft").write_bytes(data)
+                    Path(drafts, "draft").replace(target)
         except OSError as error:
             message = (
                 "An object cannot be added to the disk cache in %s (%s), so it will be downloaded "
                 "again when it is next needed. --cache_dir chooses another folder."
             )
             logging.log_first_n(logging.WARNING, message, 1, self._folder, error)
-            return None
-        return path
+            return content
+        return path if len(content) > _BLOCK_BYTES else content
 
     def _path(self, key: str) -> Path:
         digest = hashlib.sha256(os.fsencode(key)).hexdigest()
@@ -76,3 +94,7 @@ class DiskCache:
 
     def _measure_used_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._folder.glob("??/*"))
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_suffix(".crc32")

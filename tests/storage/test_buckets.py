@@ -14,7 +14,7 @@ from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import UsageError
-from algoperf.storage import bucket
+from algoperf.storage import bucket, disk_cache
 from algoperf.storage.paths import BucketPath, names_in
 from tests import support
 from tests.storage import servers
@@ -155,13 +155,20 @@ def test_the_disk_cache_spares_the_second_run_its_reads_and_keeps_to_its_limit(
     assert 0 < sum(path.stat().st_size for path in (tmp_path / "b").glob("objects/??/*")) <= 20_000
 
 
-def test_damage_in_the_disk_cache_names_both_the_object_and_its_copy(proxy, tmp_path):
-    place, options = f"{proxy.root}/folders", {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
-    batches(place, **options)
-    copy = next(tmp_path.glob("objects/??/*"))
-    copy.write_bytes(bytes(copy.stat().st_size))
-    with pytest.raises(UsageError, match=rf"{place}/\S+ \(or its cached copy, {copy}\)"):
-        batches(place, **options)
+@pytest.mark.parametrize("layout", ["folders", "shards"])
+def test_a_damaged_copy_in_the_disk_cache_is_downloaded_again(proxy, tmp_path, layout, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_BLOCK_BYTES", 4096)  # So that a shard counts as large.
+    place, options = f"{proxy.root}/{layout}", {"cache_dir": tmp_path, "disk_cache_bytes": 1 << 20}
+    expected = batches(place, **options)
+    intact = support.contents(tmp_path / "objects")
+    first, *others = (path.with_suffix("") for path in tmp_path.glob("objects/??/*.crc32"))
+    first.with_suffix(".crc32").unlink()  # Earlier releases stored no checksum.
+    for copy in (copy for copy in others if copy.stat().st_size):
+        content = bytearray(copy.read_bytes())
+        content[-40] ^= 1
+        copy.write_bytes(content)
+    np.testing.assert_equal(batches(place, **options), expected)
+    assert support.contents(tmp_path / "objects") == intact
 
 
 def test_a_changed_object_is_not_served_from_the_cache(proxy, tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from absl import logging
 
 from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError
-from algoperf.storage.files import replacing
+from algoperf.storage.files import replacing_bytes
 from algoperf.storage.paths import BucketPath, Location, names_in
 
 FORMAT_VERSION = 1
@@ -50,13 +51,10 @@ def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
     if classes != indexed:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                index = {
-                    "format_version": FORMAT_VERSION,
-                    "folder": str(folder),
-                    "classes": classes,
-                }
-                file.write(json.dumps(index))
+            index = {"format_version": FORMAT_VERSION, "folder": str(folder), "classes": classes}
+            fields = json.dumps(index).encode().removeprefix(b"{")
+            with replacing_bytes(path) as file:
+                file.write(_checksum_line(fields) + fields)
         except OSError as error:
             message = (
                 "The list of files in %s cannot be cached (%s), so the next run will list them "
@@ -68,16 +66,17 @@ def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
 
 def _read_index(path: Path) -> dict[str, Entry]:
     """Returns the entries in an index, or none if it is missing, damaged or of another version."""
-    with contextlib.suppress(
-        OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError
-    ):
-        index = json.loads(path.read_bytes())
-        entries = index["classes"].values()
-        if index["format_version"] == FORMAT_VERSION and all(
-            "stamp" in entry and set(map(type, entry["files"])) <= {str} for entry in entries
-        ):
-            return index["classes"]
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        first_line, fields = file.readline(), file.read()
+        if first_line == _checksum_line(fields):
+            index = json.loads(first_line + fields)
+            return index["classes"] if index["format_version"] == FORMAT_VERSION else {}
     return {}
+
+
+def _checksum_line(fields: bytes) -> bytes:
+    """Returns an index's first line, which opens its JSON with a checksum of all the rest."""
+    return b'{"crc32": %d,\n' % zlib.crc32(fields)
 
 
 def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry]:

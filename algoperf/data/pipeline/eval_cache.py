@@ -1,10 +1,14 @@
 """Caches decoded eval images, in memory up to a budget and then on disk, for later evals."""
 
+import contextlib
+import functools
 import os
 import shutil
 import tempfile
 import threading
 import weakref
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -31,8 +35,11 @@ class EvalCache:
         self._file: IO[bytes] | None = None
         self._end = 0
 
-    def keep(self, arrays: Arrays) -> Load | None:
-        """Stores a copy of the arrays and returns a load of it, or None if there is no room."""
+    def keep(self, arrays: Arrays, plan_again: Callable[[], Load]) -> Load | None:
+        """Stores a copy of the arrays and returns a load of it, or None if there is no room.
+
+        That load falls back on `plan_again` if it finds the copy damaged.
+        """
         size = sum(array.nbytes for array in arrays.values())
         with self._lock:
             if fits := size <= self._free_memory_bytes:
@@ -40,7 +47,7 @@ class EvalCache:
         if fits:
             return _MemoryLoad({name: array.copy() for name, array in arrays.items()})
         try:
-            return self._spill(arrays, size)
+            return self._spill(arrays, size, plan_again)
         except OSError as error:
             message = (
                 "Some eval images will be decoded again at each eval, because they cannot be "
@@ -49,7 +56,7 @@ class EvalCache:
             logging.log_first_n(logging.WARNING, message, 1, self.folder, error)
             return None
 
-    def _spill(self, arrays: Arrays, size: int) -> Load:
+    def _spill(self, arrays: Arrays, size: int, plan_again: Callable[[], Load]) -> Load:
         """Appends the arrays to the temporary file, and returns a load that reads them back."""
         with self._lock:
             if self._file is None:
@@ -62,7 +69,7 @@ class EvalCache:
         has_room = shutil.disk_usage(self.folder).free > size + KEEP_FREE_BYTES
         if not has_room or os.pwritev(file, buffers, offset) < size:
             raise OSError("the disk is nearly full")
-        return _DiskLoad(self, file, offset, size, list(arrays))
+        return _DiskLoad(self, file, offset, list(arrays), _checksum(buffers), plan_again)
 
 
 @dataclass
@@ -78,21 +85,31 @@ class _MemoryLoad(Load):
 
 @dataclass
 class _DiskLoad(Load):
-    """Reads a chunk back from the cache's temporary file."""
+    """Reads a chunk back from the cache's temporary file, or makes it again if it is damaged."""
 
     cache: EvalCache  # The file stays open for as long as the cache is referenced.
     descriptor: int
     offset: int
-    size: int
     names: list[str]  # The arrays' names, in the order in which they were written.
+    checksum: int
+    plan_again: Callable[[], Load]
 
     def __call__(self, out: Arrays, pool: WorkerPool) -> None:
         buffers = [out[name].data for name in self.names]
-        if os.preadv(self.descriptor, buffers, self.offset) != self.size:
-            raise OSError(
-                f"The eval images that were cached in {self.cache.folder} cannot be read back. "
-                "Check that disk, or choose another with --cache_dir."
-            )
+        with contextlib.suppress(OSError):
+            os.preadv(self.descriptor, buffers, self.offset)
+        if _checksum(buffers) != self.checksum:
+            message = "Some eval images in the cache in %s are damaged, and are decoded again."
+            logging.log_first_n(logging.WARNING, message, 1, self.cache.folder)
+            for array in out.values():
+                array.fill(0)
+            self.plan_again()(out, pool)
+            with contextlib.suppress(OSError):
+                os.pwritev(self.descriptor, buffers, self.offset)
+
+
+def _checksum(buffers: Iterable[memoryview]) -> int:
+    return functools.reduce(lambda crc, buffer: zlib.crc32(buffer, crc), buffers, 0)
 
 
 class CachedSource(Source):
@@ -115,12 +132,13 @@ class CachedSource(Source):
     def plan(self, indices: np.ndarray, seeds: np.ndarray | None) -> Load:
         if seeds is not None:
             return self._source.plan(indices, seeds)
-        key = indices.tobytes()
-        return self._loads.get(key) or _FirstLoad(self, self._source.plan(indices, None), key)
+        cached_load = self._loads.get(indices.tobytes())
+        return cached_load or _FirstLoad(self, self._source.plan(indices, None), indices)
 
-    def remember(self, key: bytes, chunk: Arrays) -> None:
+    def remember(self, indices: np.ndarray, chunk: Arrays) -> None:
         """Caches a chunk that has just been loaded, if it is new and there is room for it."""
-        if key not in self._loads and (cached_load := self._cache.keep(chunk)):
+        key, plan_again = indices.tobytes(), functools.partial(self._source.plan, indices, None)
+        if key not in self._loads and (cached_load := self._cache.keep(chunk, plan_again)):
             self._loads[key] = cached_load
 
 
@@ -130,8 +148,8 @@ class _FirstLoad(Load):
 
     source: CachedSource
     load: Load
-    key: bytes
+    indices: np.ndarray
 
     def __call__(self, out: Arrays, pool: WorkerPool) -> None:
         self.load(out, pool)
-        self.source.remember(self.key, out)
+        self.source.remember(self.indices, out)

@@ -1,6 +1,7 @@
 """What is done only once: listing the files, and decoding the eval crops."""
 
 import contextlib
+import json
 import os
 import shutil
 import time
@@ -49,6 +50,29 @@ def test_an_index_that_is_damaged_or_cannot_be_written_does_no_harm(folder, tmp_
     np.testing.assert_equal(
         examples(opened("imagenet_resnet", folder, inputs=inputs).whole["train"]), before
     )
+
+
+@pytest.mark.parametrize("has_checksum", [True, False], ids=["ours", "an earlier release's"])
+def test_an_index_that_has_lost_a_name_is_made_again(folder, tmp_path, has_checksum):
+    inputs = {"cache_dir": tmp_path / "cache"}
+    opened("imagenet_resnet", folder, inputs=inputs)
+    intact = support.contents(tmp_path / "cache")
+    for path in (tmp_path / "cache").glob("indexes/*"):
+        text = path.read_text().replace('"3.JPEG", ', "", 1)
+        fields = {name: value for name, value in json.loads(text).items() if name != "crc32"}
+        path.write_text(text if has_checksum else json.dumps(fields))
+    assert len(opened("imagenet_resnet", folder, inputs=inputs).whole["train"]) == 21
+    assert support.contents(tmp_path / "cache") == intact
+
+
+def test_damaged_eval_images_on_disk_are_decoded_again_once(folder):
+    source = opened("imagenet_resnet", folder, inputs={"eval_cache_bytes": 0}).sources["test"]
+    expected = examples(source)
+    descriptor = source.plan(np.arange(len(source)), None).descriptor
+    os.pwrite(descriptor, bytes([os.pread(descriptor, 1, 99)[0] ^ 1]), 99)
+    np.testing.assert_equal(examples(source), expected)
+    shutil.rmtree(folder)
+    np.testing.assert_equal(examples(source), expected)
 
 
 @pytest.mark.parametrize("memory", [1 << 30, 30_000, 0], ids=["in memory", "both", "on disk"])
