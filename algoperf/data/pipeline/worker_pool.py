@@ -1,16 +1,23 @@
 """The threads that load batches, and the processes that they can hand work to."""
 
 import concurrent.futures
+import contextlib
 import threading
+import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+import psutil
+from absl import logging
 
-from algoperf.data.pipeline.worker_process import Job, WorkerProcess
+from algoperf.data.pipeline.worker_process import Job, WorkerDiedError, WorkerProcess
 
 T = TypeVar("T")
+
+_ATTEMPTS = 3  # A job that kills so many workers in a row would kill any.
+_WATCH_PERIOD_SEC = 0.5
 
 
 class WorkerPool:
@@ -28,21 +35,26 @@ class WorkerPool:
         self.senders = ThreadPoolExecutor(transfer_threads, "algoperf-sender")
         self._workers: dict[int, WorkerProcess] = {}  # The key is the id of its loader thread.
         self._lock = threading.Lock()
-        self._closed = False
-        weakref.finalize(self, _close_workers, self._workers)
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(
+            target=_watch, args=(self._workers, self._closed), name="algoperf-workers", daemon=True
+        )
+        weakref.finalize(self, _close_workers, self._workers, self._closed)
 
     def offload(self, job: Job, out: dict[str, np.ndarray]) -> None:
         """Runs a job in the calling thread's own worker process, and waits for it to fill `out`.
 
-        It is for work that holds the GIL. A pool of size 0 runs the job directly.
+        It is for work that holds the GIL. A pool of size 0 runs the job directly. If the
+        worker dies, a new one runs the job again, so the batches stay the same.
         """
         if not self.size:
             return job(out)
-        with self._lock:
-            self._require_open()
-            if (thread := threading.get_ident()) not in self._workers:
-                self._workers[thread] = WorkerProcess()
-        return self._workers[thread].run(job, out)
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return self._run_in_worker(job, out)
+            except WorkerDiedError as error:
+                logging.warning("%s A new worker takes its place.", error)
+        return self._run_in_worker(job, out)
 
     def wait(self, future: Future[T]) -> T:
         """Returns a download's result, or raises `CancelledError` if the pool is closed first."""
@@ -54,18 +66,52 @@ class WorkerPool:
     def close(self) -> None:
         """Kills the worker processes, drops the queued work, and waits for the threads to end."""
         with self._lock:
-            self._closed = True
+            self._closed.set()
         for worker in self._workers.values():
             worker.process.kill()
         for pool in (self.planner, self.threads, self.senders):
             pool.shutdown(cancel_futures=True)
-        _close_workers(self._workers)
+        if self._watcher.is_alive():
+            self._watcher.join()
+        _close_workers(self._workers, self._closed)
+
+    def _run_in_worker(self, job: Job, out: dict[str, np.ndarray]) -> None:
+        """Runs a job in the calling thread's worker. It starts one first, if there is none."""
+        with self._lock:
+            self._require_open()
+            if (thread := threading.get_ident()) not in self._workers:
+                self._workers[thread] = WorkerProcess()
+            if not self._watcher.is_alive():
+                self._watcher.start()
+        try:
+            self._workers[thread].run(job, out)
+        except WorkerDiedError:
+            with self._lock:
+                self._require_open()  # Closing the pool kills the workers too.
+                self._workers.pop(thread).close()
+            raise
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self._closed.is_set():
             raise concurrent.futures.CancelledError
 
 
-def _close_workers(workers: dict[int, WorkerProcess]) -> None:
+def _watch(workers: dict[int, WorkerProcess], closed: threading.Event) -> None:
+    """Continues any stopped worker, which would hold up the training loop and so its signals."""
+    while not closed.wait(_WATCH_PERIOD_SEC):
+        for worker in list(workers.values()):
+            if time.monotonic() - worker.job_began > _WATCH_PERIOD_SEC:
+                with contextlib.suppress(psutil.Error):
+                    _continue_if_stopped(psutil.Process(worker.process.pid))
+
+
+def _continue_if_stopped(process: psutil.Process) -> None:
+    if process.status() == psutil.STATUS_STOPPED:
+        logging.warning("Input worker %d was stopped by a signal, and is continued.", process.pid)
+        process.resume()
+
+
+def _close_workers(workers: dict[int, WorkerProcess], closed: threading.Event) -> None:
+    closed.set()
     for worker in workers.values():
         worker.close()

@@ -7,6 +7,7 @@ to leak.
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -27,10 +28,15 @@ from algoperf.errors import UsageError
 Job: TypeAlias = Callable[[dict[str, np.ndarray]], None]
 
 
+class WorkerDiedError(RuntimeError):
+    """Says that a worker process has ended before it finished its job."""
+
+
 class WorkerProcess:
     """Starts one worker process, and is the parent's end of the connection to it."""
 
     def __init__(self) -> None:
+        self.job_began = math.inf  # The monotonic time at which the present job was sent, if any.
         self._socket, worker_end = socket.socketpair()
         self._messages = Connection(os.dup(self._socket.fileno()))
         environment = {
@@ -49,6 +55,7 @@ class WorkerProcess:
 
     def run(self, job: Job, out: dict[str, np.ndarray]) -> None:
         """Has the worker run `job`, and fills `out` with its results or raises its error."""
+        self.job_began = time.monotonic()
         try:
             shapes = {name: (array.shape, array.dtype) for name, array in out.items()}
             self._messages.send((job, shapes))
@@ -58,10 +65,12 @@ class WorkerProcess:
                     _receive_into(self._socket, array.data.cast("B"))
         except (EOFError, OSError):
             self.process.kill()
-            raise RuntimeError(
+            raise WorkerDiedError(
                 f"Input worker {self.process.pid} died with status {self.process.wait()}. "
                 "If the machine ran out of memory, lower --input_workers."
             ) from None
+        finally:
+            self.job_began = math.inf
         if error is not None:
             raise error
 

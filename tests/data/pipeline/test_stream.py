@@ -1,6 +1,7 @@
 """The stream is a function of the seed and the position, and its workers fail loudly."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -176,7 +177,7 @@ def test_an_error_in_a_worker_reaches_the_caller_with_the_path(tmp_path, decoder
         take(stream.blocks(pool), 6)
 
 
-def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet):
+def test_killed_or_stopped_workers_change_no_batch_and_closing_leaves_nothing_behind(imagenet):
     process = psutil.Process()
     children, threads, files = (
         set(process.children()),
@@ -187,7 +188,7 @@ def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet)
         stream = Stream(
             source=image_source(imagenet, "pillow"), sampler=TrainSampler(21, 8, seed=0)
         )
-        half_read, doomed = stream.blocks(pool), stream.blocks(pool)
+        half_read, disturbed = stream.blocks(pool), stream.blocks(pool)
         next(half_read)
         workers = set(process.children()) - children
         assert len(workers) == 2
@@ -197,11 +198,20 @@ def test_a_killed_worker_is_an_error_and_closing_leaves_nothing_behind(imagenet)
         take(half_read, 5)
         half_read.close()
         workers.pop().kill()
-        with pytest.raises(RuntimeError, match=r"Input worker \d+ died with status -9"):
-            take(doomed, 50)
+        workers.pop().suspend()
+        np.testing.assert_equal(take(disturbed, 9), take(stream.blocks(), 9))
     assert set(process.children()) <= children
     assert set(threading.enumerate()) <= threads
     assert process.num_fds() <= files
+
+
+@pytest.mark.slow
+def test_a_job_that_kills_every_worker_is_an_error_and_the_pool_still_works(tmp_path):
+    with contextlib.closing(WorkerPool(1)) as pool:
+        with pytest.raises(RuntimeError, match=r"Input worker \d+ died with status 7"):
+            pool.offload(functools.partial(exec, "import os; os._exit(7)"), {})
+        pool.offload(functools.partial(np.savez, tmp_path / "done.npz"), {})
+    assert (tmp_path / "done.npz").exists()
 
 
 def test_workers_die_with_their_parent_even_when_stuck_in_a_read(tmp_path):
