@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import algoperf
+from algoperf.cli import streams
 from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_you_mean
 
 COMMANDS = {
@@ -32,19 +33,19 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command in `arguments`, or else in `sys.argv`, and returns its exit status."""
-    try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_USAGE
-    except BrokenPipeError:  # The output was piped to a program, such as `head`, that has exited.
-        sys.stdout = None
-        return FAILED
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return FAILED
-    except KeyboardInterrupt:
-        return STOPPED
+    with streams.outliving_their_readers():
+        try:
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            sys.stdout.flush()
+            return status
+        except UsageError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_USAGE
+        except OSError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return FAILED
+        except KeyboardInterrupt:
+            return STOPPED
 
 
 def module_of(command: str) -> ModuleType:

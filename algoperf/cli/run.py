@@ -1,15 +1,17 @@
 """Implements `algoperf run`, which times a submission on one workload."""
 
 import contextlib
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import logging
 
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
-from algoperf.distributed.env import read_launch
+from algoperf.distributed.env import Launch, read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import DONE, FAILED, STOPPED
 from algoperf.records.summary import Status, Summary
@@ -30,7 +32,11 @@ def main(settings: Settings) -> int:
     console.set_up_logging(may_be_terminal=is_terminal)
     log, stop = RankLog(launch.rank, is_terminal), StopRequest()
     display = (progress.LiveDisplay if is_terminal else progress.PlainDisplay)(log)
-    with stop.listening(), contextlib.closing(ControlGroup(launch)) as group:
+    with (
+        stop.listening(),
+        _surviving_hangups(launch),
+        contextlib.closing(ControlGroup(launch)) as group,
+    ):
         group.failure_hooks.append(log.announce)
         # Under --json, what a submission prints must not get into the JSON.
         with (
@@ -50,6 +56,24 @@ def main(settings: Settings) -> int:
     if result.interrupted:
         return STOPPED
     return FAILED if any(summary.status is Status.FAILED for summary in result.summaries) else DONE
+
+
+@contextlib.contextmanager
+def _surviving_hangups(launch: Launch) -> Iterator[None]:
+    """Lets training go on after SIGHUP, which a terminal sends when it is closed.
+
+    torchrun passes that signal on and kills its ranks soon after, so there it is a request to stop.
+    """
+
+    def on_hangup(*_: object) -> None:
+        if launch.launcher == "torchrun":
+            signal.raise_signal(signal.SIGTERM)
+
+    with contextlib.ExitStack() as stack:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, on_hangup))
+        yield
 
 
 def _report_failure(error: BaseException, group: ControlGroup) -> int:
