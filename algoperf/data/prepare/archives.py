@@ -3,15 +3,11 @@
 A name from an archive is never used as a path, so an archive cannot write outside a folder.
 """
 
-import gzip
-import lzma
 import re
-import tarfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from algoperf.data.formats import tar
 from algoperf.data.prepare.common import Advance
 from algoperf.errors import UsageError
 
@@ -25,9 +21,9 @@ def stream(
     """
     names_read: dict[str, None] = {}
     try:
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:*") as tar:
+        with path.open("rb") as file, tar.opened(file) as archive:
             bytes_read = 0
-            for entry in tar:
+            for entry in archive:
                 name = entry.name.rpartition("/")[2]
                 if entry.isreg() and name_pattern.fullmatch(name):
                     if name in names_read or entry.size > max_bytes:
@@ -35,31 +31,14 @@ def stream(
                             f"{path} has {name} twice, or at over {max_bytes >> 20:,} MiB, so it "
                             "is not the published archive. Get the published one."
                         )
-                    content = tar.extractfile(entry)
-                    assert content is not None
-                    yield name, content.read(), f"{name} in {path}"
+                    yield name, tar.read(archive, entry), f"{name} in {path}"
                     names_read[name] = None
                 advance(file.tell() - bytes_read)
                 bytes_read = file.tell()
-            _require_end(tar)
-    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
+    except tar.DamagedError as error:
         place = f"after {next(reversed(names_read))}" if names_read else "before its first file"
-        reason = str(error).splitlines()[0].rstrip(":")
         raise UsageError(
-            f"{path} is cut off or damaged {place}: {reason}. Delete it, and get it again."
+            f"{path} is cut off or damaged {place}: {error}. Delete it, and get it again."
         ) from None
     if not names_read:
         raise UsageError(f"{path} holds none of the data set's files. Is it the right archive?")
-
-
-def _require_end(tar: Any) -> None:
-    """Raises an error unless the archive has its end mark and a good checksum.
-
-    tarfile mistakes a cut between two entries for the end of the archive, and a compressed stream
-    verifies its checksum only when it is read to the end.
-    """
-    tar.fileobj.seek(tar.offset)
-    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise tarfile.ReadError("it has no end mark")
-    while tar.fileobj.read(1 << 20):
-        pass

@@ -5,13 +5,13 @@ import gzip
 import itertools
 import os
 import re
-import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from algoperf.data.formats import tar
 from algoperf.data.images import encoded, listing
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
@@ -38,12 +38,9 @@ def _entries(file: IO[bytes], archive: Path) -> Iterator[tuple[list[str], int, i
     It skips the metadata files of macOS, and refuses links and unsafe names.
     """
     try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            entries = tar.getmembers()
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is cut short")
-    except tarfile.TarError as error:
+        with tar.opened(file, is_plain=True) as listed_archive:
+            entries = listed_archive.getmembers()
+    except tar.DamagedError as error:
         raise UsageError(
             f"{archive} is not a whole tar file: {error}. Delete it, and get it again."
         ) from None

@@ -65,7 +65,8 @@ def from_archive(path: Path) -> Unit:
                 top = zipfile.Path(archive)
                 folders = (folder for folder in (top, *top.iterdir()) if (folder / "raw/").exists())
                 return _read_csv(next(folders, top))
-        except zipfile.BadZipFile as error:
+        # zipfile raises the last three for a header with a wrong method, flag, name or offset.
+        except (zipfile.BadZipFile, RuntimeError, UnicodeError, OSError) as error:
             raise UsageError(
                 f"{path} is cut off or damaged: {error}. Delete it, and get it again."
             ) from None

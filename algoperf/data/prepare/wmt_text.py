@@ -3,15 +3,13 @@
 import hashlib
 import itertools
 import re
-import tarfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from algoperf.data.formats import tfrecord
+from algoperf.data.formats import tar, tfrecord
 from algoperf.data.pipeline import shuffling
 from algoperf.data.prepare.common import parse_shards
 from algoperf.errors import UsageError
@@ -84,18 +82,16 @@ def _members(archive: Path, names: Sequence[str]) -> dict[str, tuple[bytes, obje
     """Returns the content and origin of each named member, from one pass over the archive."""
     contents: dict[str, tuple[bytes, object]] = {}
     try:
-        with tarfile.open(archive) as tar:
-            for entry in tar:
+        with archive.open("rb") as file, tar.opened(file) as entries:
+            for entry in entries:
                 name = entry.name.removeprefix("./")
-                is_wanted = name in names and entry.isreg() and entry.size <= _MAX_MEMBER_BYTES
-                if is_wanted and (file := tar.extractfile(entry)):
-                    contents[name] = file.read(), f"{name} in {archive}"
-            while tar.fileobj.read(1 << 20):  # Only at its end does gzip compare its checksum.
-                pass
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        reason = str(error).splitlines()[0].rstrip(":")
+                if name in names and entry.isreg():
+                    if entry.size > _MAX_MEMBER_BYTES:
+                        raise tar.DamagedError(f"{name} is over the limit of 2 GiB")
+                    contents[name] = tar.read(entries, entry), f"{name} in {archive}"
+    except (tar.DamagedError, OSError) as error:
         raise UsageError(
-            f"{archive} is cut off or damaged: {reason}. Delete it, and get it again."
+            f"{archive} is cut off or damaged: {error}. Delete it, and get it again."
         ) from None
     for name in names:
         if name not in contents:
