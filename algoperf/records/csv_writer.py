@@ -16,8 +16,7 @@ from algoperf.storage.files import replacing_bytes
 Cell: TypeAlias = int | float | str | None
 Row: TypeAlias = Mapping[str, Cell]
 
-# `writerow` returns what the file's `write` does, which here is the line itself.
-_format_row = csv.writer(SimpleNamespace(write=str), lineterminator="\n").writerow
+_ECHO = SimpleNamespace(write=str)  # With this file, `writerow` returns the line that it writes.
 
 
 class Mark(NamedTuple):
@@ -130,7 +129,8 @@ def _columns_of(rows: Iterable[Row]) -> list[str]:
 
 
 def _line(cells: Iterable[Cell]) -> bytes:
-    return _format_row([as_text(cell) for cell in cells]).encode(errors="backslashreplace")
+    line = csv.writer(_ECHO, lineterminator="\n").writerow(map(as_text, cells))
+    return line.encode(errors="backslashreplace")
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -43,7 +43,8 @@ class DiskCache:
                 crc, content = zlib.crc32(block, crc), block
             if file.tell() == size and crc.to_bytes(4) == expected_checksum:
                 return content if len(content) == size else path
-            logging.warning("The cached copy of %s is damaged, and is downloaded again.", key)
+            message = "Damaged objects in the disk cache in %s are downloaded again, such as %s."
+            logging.log_first_n(logging.WARNING, message, 1, self._folder, key)
         return None
 
     def add(self, key: str, content: bytes) -> bytes | Path:

@@ -163,9 +163,9 @@ def test_a_damaged_copy_in_the_disk_cache_is_downloaded_again(proxy, tmp_path, l
     intact = support.contents(tmp_path / "objects")
     first, *others = (path.with_suffix("") for path in tmp_path.glob("objects/??/*.crc32"))
     first.with_suffix(".crc32").unlink()  # Earlier releases stored no checksum.
-    for copy in (copy for copy in others if copy.stat().st_size):
+    for copy in others:
         content = bytearray(copy.read_bytes())
-        content[-40] ^= 1
+        content[len(content) // 2] ^= 1
         copy.write_bytes(content)
     np.testing.assert_equal(batches(place, **options), expected)
     assert support.contents(tmp_path / "objects") == intact
