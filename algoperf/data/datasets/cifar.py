@@ -3,14 +3,13 @@
 import io
 import pickle
 import re
-import tarfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from algoperf.data.formats import tar
 from algoperf.data.source import Arrays
 from algoperf.errors import UsageError
 from algoperf.storage.paths import Location
@@ -32,7 +31,7 @@ def read_cifar(data_dir: Location) -> tuple[Arrays, Arrays | None]:
     for place in (root / name for root in (data_dir, data_dir / "cifar10") for name in _LOCATIONS):
         try:
             batches = {name: _parse(place / name, content) for name, content in _files_in(place)}
-        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        except (OSError, tar.DamagedError) as error:
             raise UsageError(f"{place} cannot be read: {error}. Download it again.") from None
         by_stem = {name.removesuffix(".bin"): batches[name] for name in sorted(batches)}
         test = by_stem.pop("test_batch", None)
@@ -52,11 +51,13 @@ def _files_in(place: Location) -> Iterator[tuple[str, bytes]]:
                 with path.open("rb") as file:
                     yield path.name, file.read(_MAX_BATCH_BYTES + 1)
     elif place.is_file():
-        with place.open("rb") as file, tarfile.open(fileobj=file) as archive:
+        with place.open("rb") as file, tar.opened(file) as archive:
             for member in archive:
                 name = Path(member.name).name
-                if _BATCH_NAME.fullmatch(name) and (content := archive.extractfile(member)):
-                    yield name, content.read(_MAX_BATCH_BYTES + 1)
+                if _BATCH_NAME.fullmatch(name) and member.isreg():
+                    if member.size > _MAX_BATCH_BYTES:
+                        raise tar.DamagedError(f"{name} is over the limit of 64 MiB")
+                    yield name, tar.read(archive, member)
 
 
 def _parse(path: Location, content: bytes) -> Arrays:

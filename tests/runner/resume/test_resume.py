@@ -151,7 +151,7 @@ def test_a_changed_experiment_is_refused_by_name_and_nothing_is_touched(run, tmp
     assert "--rng_seed was 1, not 2" in refusal(rng_seed=2)
     assert "--max_global_steps=5 is before its checkpoint_8" in refusal(max_global_steps=5)
     manifest = result.trial() / "checkpoint_8/checkpoint.json"
-    assert "by a newer algoperf" in refusal(manifest, b'{"format_version": 2}')
+    assert "by a newer algoperf" in refusal(manifest, b'{"format_version": 99}')
 
     support.write_idx(tmp_path / "other", "train", 60, compress=False)
     flip_a_bit(tmp_path / "other/train-images-idx3-ubyte")
