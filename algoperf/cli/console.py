@@ -159,12 +159,14 @@ def without_repeats() -> Iterator[None]:
         logging.get_absl_logger().removeFilter(is_new)
 
 
-def set_up_logging(verbosity: int = logging.INFO, *, may_be_terminal: bool = True) -> None:
+def set_up_logging(
+    verbosity: int = logging.INFO, *, may_be_terminal: bool = True, in_python: bool = False
+) -> None:
     """Sends absl's log, which submissions use too, to standard error.
 
-    Lines have absl's time stamps unless they go to a terminal.
+    Lines have absl's time stamps unless they go to a terminal, or to a caller of the Python API.
     """
-    handler, terminal = _StderrHandler(), may_be_terminal and sys.stderr.isatty()
+    handler, terminal = _StderrHandler(), in_python or (may_be_terminal and sys.stderr.isatty())
     handler.setFormatter(_TerminalFormatter() if terminal else logging.PythonFormatter())
     logger = logging.get_absl_logger()
     logger.handlers, logger.propagate = [handler], False

@@ -93,6 +93,9 @@ class LiveDisplay:
         from rich.live import Live
 
         self.log.move_to(trial.files.folder)
+        if not sys.stderr.isatty():  # The Python API uses this display in a notebook too.
+            yield
+            return
         with Live(
             get_renderable=lambda: _panel(trial),
             console=Console(stderr=True),

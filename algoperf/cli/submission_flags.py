@@ -7,7 +7,11 @@ from typing import Any
 from algoperf import algorithms, backends
 from algoperf.diagnose.check import static_checks
 from algoperf.fields import REQUIRED, copy_flag, flag
-from algoperf.runner.loading.submission import resolve_built_in_path, submission_file
+from algoperf.runner.loading.submission import (
+    resolve_built_in_path,
+    search_space_of,
+    submission_file,
+)
 from algoperf.runner.settings import Settings as RunSettings
 
 
@@ -49,7 +53,7 @@ class SubmissionFlags:
             path = submission_file(resolve_built_in_path(Path(submission).expanduser()))
             submission, framework = str(path), framework or static_checks.framework_of(path)
             if not (space or self.hparams) and self.tuning_ruleset != "self":
-                space = static_checks.search_space_of(path)
+                space = search_space_of(path)
         has_hyperparameters = is_built_in or space or self.hparams
         return RunSettings(
             framework=framework or ("jax" if backends.missing_packages("pytorch") else "pytorch"),

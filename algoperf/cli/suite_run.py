@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from algoperf.suites.junit import junit_xml
 from algoperf.suites.options import SET_BY_THE_SUITE, SuiteOptions
 from algoperf.suites.run import SuiteRun
 from algoperf.suites.state import SuiteState
-from algoperf.suites.suite import load_suite
+from algoperf.suites.suite import Suite, load_suite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,21 @@ class Settings:
 
 def main(settings: Settings) -> int:
     console.set_up_logging()
+    _, verdicts = carry_out(
+        settings, lambda: load_suite(settings.suite, settings.options, settings.flags)
+    )
+    if verdicts is None:
+        return STOPPED
+    return FAILED if any(verdict.outcome == "failed" for verdict in verdicts) else DONE
+
+
+def carry_out(
+    settings: Settings, load: Callable[[], Suite]
+) -> tuple[SuiteRun, list[Verdict] | None]:
+    """Runs the suite that `load` returns, and prints and writes its results.
+
+    The verdicts that it returns are None if it was stopped, and empty after a dry run.
+    """
     if path := settings.save_baseline:
         require_writable(path.parent, "--save_baseline")
         if path.is_dir():
@@ -65,15 +80,15 @@ def main(settings: Settings) -> int:
     )
     if not settings.dry_run:
         output.remove_junit()  # An old one would make a refused run seem to have passed.
-    suite = load_suite(settings.suite, settings.options, settings.flags)
+    suite = load()
     with console.without_repeats():
         suite_run = SuiteRun(suite, settings.experiment_dir, output, dry_run=settings.dry_run)
     if settings.dry_run:
         print_dry_run(suite_run, settings.json)
-        return DONE
+        return suite_run, []
     output.remove_report_page()
     if (verdicts := run_jobs(suite_run, settings.json)) is None:
-        return STOPPED
+        return suite_run, None
     output.write_junit(junit_xml(suite.name, verdicts))
     has_failed = any(verdict.outcome == "failed" for verdict in verdicts)
     if settings.save_baseline and has_failed:
@@ -88,7 +103,7 @@ def main(settings: Settings) -> int:
     else:
         print_verdicts(suite_run, verdicts)
         print(f"The checks are also in {output.junit}")
-    return FAILED if has_failed else DONE
+    return suite_run, verdicts
 
 
 def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:

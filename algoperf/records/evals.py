@@ -1,7 +1,9 @@
-"""Reads a trial's eval_measurements.csv, for scoring."""
+"""Reads a trial's eval_measurements.csv, for scoring and for the Python API."""
 
+import csv
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -32,6 +34,18 @@ class Curve:
 def is_timed(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Returns for each eval whether it has a time and a step that a trial could have."""
     return (np.minimum(seconds, steps) >= 0) & (np.maximum(seconds, steps) < _MAX_TIME)
+
+
+def read_eval_rows(folder: Path) -> list[dict[str, float]]:
+    """Returns each row of a trial's evals as a dict, or no rows if it has had no eval."""
+    if not (path := folder / FILE_NAME).exists():
+        return []
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return [
+        {name: int(cell) if cell.isdecimal() else float(cell) for name, cell in row.items() if cell}
+        for row in rows
+    ]
 
 
 def read_curve(folder: str, metric: str) -> Curve:

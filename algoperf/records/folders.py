@@ -22,6 +22,7 @@ LAUNCHES_FILE = "launches.json"
 LOGS_FOLDER = "logs"
 
 _SIGNS_OF_A_TRIAL = re.compile(r"(flags|meta_data)_\d+\.json|(eval_)?measurements\.csv")
+_FLAGS_FILE = re.compile(r"flags_(\d+)\.json")
 _KEPT_ACROSS_ATTEMPTS = re.compile(r"(hparams|launches)\.json|attempt_\d+|logs")
 _HARNESS_FILES = re.compile(
     rf"{_SIGNS_OF_A_TRIAL.pattern}|{_KEPT_ACROSS_ATTEMPTS.pattern}|summary\.json|source|wandb|(unusable_)?checkpoint_\d+"
@@ -71,12 +72,21 @@ class WorkloadFolder:
         return names
 
     def read_first_launch(self, number: int) -> dict[str, Any]:
-        """Returns the flags and meta data of a trial's first launch, as far as they can be read."""
-        facts: dict[str, Any] = {}
-        for name in ("meta_data_0.json", FIRST_FILE):
-            with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
-                facts |= json.loads((self.trial(number) / name).read_bytes())
-        return facts
+        """Returns the flags and meta data of the first launch of a trial whose files are both whole.
+
+        If there is no such launch, the result is empty. One file alone would mislead, since the
+        meta data's `global_batch_size` is the size in use, and the flag's is usually None.
+        """
+        matches = map(_FLAGS_FILE.fullmatch, self._names(number))
+        for launch in sorted(int(match[1]) for match in matches if match):
+            with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+                meta_data, flags = (
+                    json.loads((self.trial(number) / f"{name}_{launch}.json").read_bytes())
+                    for name in ("meta_data", "flags")
+                )
+                if "rng_seed" in meta_data and "framework" in flags:
+                    return meta_data | flags
+        return {}
 
     def remove_trial(self, number: int) -> None:
         """Deletes a trial's records, and leaves what someone else has put beside them.

@@ -157,7 +157,7 @@ class Settings(DataSettings):
         None,
         "Draw each trial's hyperparameters from this JSON file, which has a list of settings or "
         "a range for each hyperparameter. If unset, a built-in algorithm uses its own search "
-        "space.",
+        "space, and any other the tuning_search_space.json in its folder or in the one above.",
     )
     hparams: str | None = flag(
         None,

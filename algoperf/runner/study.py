@@ -5,6 +5,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from absl import logging
 
@@ -19,6 +20,7 @@ from algoperf.runner.loading.context import RunContext, backend_options, load_co
 from algoperf.runner.loading.sources import SourceFiles
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice
+from algoperf.runner.loading.workload_name import WorkloadObject
 from algoperf.runner.resume.experiment_dir import ExperimentDir
 from algoperf.runner.resume.fingerprint import Fingerprint
 from algoperf.runner.resume.source_check import require_same_sources
@@ -53,13 +55,18 @@ class Study:
         group: ControlGroup | None = None,
         stop: StopRequest | None = None,
         now: Callable[[], float] = time.monotonic,
+        *,
+        workload: WorkloadObject | None = None,
+        listing: Path | None = None,
     ) -> None:
+        """`workload` takes the place of --workload, and `listing` is a file that describes it."""
+        self._listing = listing
         self._group, self._stop, self._now = group or ControlGroup(), stop or StopRequest(), now
         self._start_up_began = now()
         self._submission_path = find_submission(settings)
         require_same_sources(settings)
         search = read_search(settings)
-        self._choice = choice = WorkloadChoice(settings)
+        self._choice = choice = WorkloadChoice(settings, workload=workload)
         if settings.use_wandb:
             require_packages("--use_wandb", "wandb")
         self._settings = replace(
@@ -87,9 +94,8 @@ class Study:
             contextlib.closing(self._experiment_dir),
             self._loaded_context() as context,
         ):
-            require_same_sources(
-                self._settings
-            )  # An edit may have come while the framework loaded.
+            # An edit may have come while the framework loaded.
+            require_same_sources(self._settings)
             self._fingerprint = self._fingerprint.with_context(context)
             self._require_ranks_to_agree()
             rng_seed, points, finished = self._experiment_dir.claim_trials(self._fingerprint)
@@ -137,7 +143,9 @@ class Study:
             backend = backends.start(settings.framework, options, self._group)
             self._start_up_sec["device_start"] = self._now() - started
             stack.push(lambda error_type, *_: backends.stop(is_orderly=error_type is None))
-            context = load_context(settings, backend, self._choice, self._submission_path, stack)
+            context = load_context(
+                settings, backend, self._choice, self._submission_path, stack, self._listing
+            )
             if close := getattr(context.workload, "close", None):
                 stack.callback(close)
             yield context

@@ -61,6 +61,7 @@ class Trial:
             context.is_submissions_file, watches_processes=isinstance(context.workload, Workload)
         )
         self._stop = stop
+        self.is_pruned = False  # `on_eval` may set this, on all ranks alike, to end the trial.
         self._keys = TrialKeys(point.seed, context.backend)
         self._clock_sync = ClockSync(
             context.backend.group, self.clock, self.recorder.note_unofficial
@@ -155,6 +156,8 @@ class Trial:
             return Status.DIVERGED
         if state.training_complete and not self._eval_is_due():
             return Status.SUBMISSION_STOPPED if state.submission_stopped else Status.STEP_LIMIT
+        if self.is_pruned:
+            return Status.PRUNED
         return Status.INTERRUPTED if self._clock_sync.stop else None
 
     def _step(self) -> None:
@@ -205,8 +208,8 @@ class Trial:
         was_charging = self.clock.is_charging
         self.clock.switch_to(phase)
         reasons = []
-        if was_charging and (worker := self._background_work.find()):
-            reasons.append(f"a {worker} of the submission worked while its clock was stopped")
+        if was_charging and (reason := self._background_work.find()):
+            reasons.append(reason)
         # A resumed trial may find in a cache what it has itself paid to compile.
         is_known = any("warm compile cache" in reason for reason in self.recorder.unofficial)
         if self._compile_bill.has_used_cache and not (self.files.resume.progress or is_known):

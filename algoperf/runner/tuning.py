@@ -12,7 +12,11 @@ from absl import logging
 from algoperf import algorithms, halton, hyperparameters
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
-from algoperf.runner.loading.submission import resolve_built_in_path
+from algoperf.runner.loading.submission import (
+    find_submission,
+    resolve_built_in_path,
+    search_space_of,
+)
 from algoperf.runner.settings import Settings
 from algoperf.user_files import as_number, read_json, read_json_or_file
 
@@ -107,9 +111,10 @@ def read_space(settings: Settings) -> tuple[Any, str]:
     path = settings.tuning_search_space
     if path is None and settings.submission_path in algorithms.BUILT_IN:
         path = algorithms.BUILT_IN[settings.submission_path].search_space_for(settings.workload)
-    if path is None:
+    if path is None and not (path := search_space_of(find_submission(settings))):
         raise UsageError(
-            "External tuning needs --tuning_search_space=FILE, or one point in --hparams. "
+            "External tuning needs --tuning_search_space=FILE, or one point in --hparams, or a "
+            f"{algorithms.SPACE} beside the submission. "
             "For a submission with no hyperparameters, pass --tuning_ruleset=self."
         )
     return read_json(resolve_built_in_path(path), "--tuning_search_space"), str(path)

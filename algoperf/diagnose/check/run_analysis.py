@@ -7,6 +7,7 @@ from typing import Any, Literal
 from algoperf.diagnose.check.findings import Finding
 from algoperf.diagnose.check.runs import CheckRun
 from algoperf.hyperparameters import DROPOUT_ADVICE, DROPOUT_NAMES
+from algoperf.runner.fairness.background_work import WORKED_OFF_THE_CLOCK
 from algoperf.workloads.wmt_transformer.train_mode import NO_DROPOUT
 
 # Watching starts after step 100, because the reference's baselines read and log their loss in
@@ -122,7 +123,7 @@ def _log_findings(run: CheckRun) -> Iterator[Finding]:
 
 
 def _trial_findings(run: CheckRun, trial: dict[str, Any]) -> Iterator[Finding]:
-    """Yields findings on divergence, drifting replicas, recompilation and host syncs."""
+    """Yields findings on divergence, drifting replicas, free work, recompilation and host syncs."""
     workloads = (run.workload,)
     if trial["diverged_at_step"] is not None and run.purpose in ("points", "steps"):
         problem = "The parameters or the loss become NaN or infinite within a few steps"
@@ -142,6 +143,11 @@ def _trial_findings(run: CheckRun, trial: dict[str, Any]) -> Iterator[Finding]:
             "update computes from the batch. Call the model that you are given, not its .module."
         )
         yield Finding("error", "drift", problem, fix, workloads)
+
+    for reason in (reason for reason in trial["unofficial"] if WORKED_OFF_THE_CLOCK in reason):
+        problem = f"A run is unofficial, because {reason}."
+        fix = "Wait for that work before `update_params` or `prepare_for_eval` returns."
+        yield Finding("error", "background_work", problem, fix, workloads)
 
     is_watched = run.purpose == "watch"
     steps = set(WATCHED_STEPS if is_watched else range(_WARM_UP_STEPS, trial["global_step"]))

@@ -2,11 +2,10 @@
 
 import ast
 import inspect
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from algoperf import algorithms, rules, spec
+from algoperf import rules, spec
 from algoperf.compat.source_scan import SourceScan, scan_sources
 from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
@@ -25,12 +24,6 @@ def framework_of(submission: Path) -> str | None:
     scan = scan_sources(submission)
     is_jax = any(word in name for name in scan.union_of("imports") for word in ("jax", "optax"))
     return "jax" if is_jax and not scan.uses("torch") else None
-
-
-def search_space_of(submission: Path) -> Path | None:
-    """Returns the search space file beside the submission or in the folder above, or None."""
-    candidates = (folder / algorithms.SPACE for folder in submission.absolute().parents[:2])
-    return next(filter(os.path.isfile, candidates), None)
 
 
 def private_members(scan: SourceScan) -> Iterator[Finding]:

@@ -13,6 +13,8 @@ from types import FrameType
 
 import psutil
 
+WORKED_OFF_THE_CLOCK = "of the submission worked while its clock was stopped"
+
 # Work counts only if it is seen twice, so far apart. A thread that is about to finish does not.
 _SECOND_LOOK_SEC = 0.02
 _THREAD_POOLS = concurrent.futures.thread.__file__
@@ -36,12 +38,12 @@ class BackgroundWork:
         self._bystanders = {*threading.enumerate(), *multiprocessing.active_children()}
 
     def find(self) -> str | None:
-        """Returns "thread" or "process" if one of the submission's is at work now, or else None."""
+        """Returns a reason why the trial is unofficial if the submission is at work now, or None."""
         time.sleep(0.001)  # A thread that has only just been given its task needs the GIL to begin.
         if not (workers := self._busy_workers()):
             return None
         time.sleep(_SECOND_LOOK_SEC)
-        return min(map(_kind_of, workers & self._busy_workers()), default=None)
+        return min(map(_reason_for, workers & self._busy_workers()), default=None)
 
     def _busy_workers(self) -> set[object]:
         frames = sys._current_frames()
@@ -69,5 +71,6 @@ class BackgroundWork:
         return task_file is not None and not is_waiting and self._is_submissions_file(task_file)
 
 
-def _kind_of(worker: object) -> str:
-    return "thread" if isinstance(worker, threading.Thread) else "process"
+def _reason_for(worker: object) -> str:
+    kind = "thread" if isinstance(worker, threading.Thread) else "process"
+    return f"a {kind} {WORKED_OFF_THE_CLOCK}"

@@ -142,10 +142,12 @@ def load_context(
     choice: WorkloadChoice,
     submission_path: Path,
     undo: contextlib.ExitStack,
+    workload_listing: Path | None = None,
 ) -> RunContext:
     """Imports the submission and the workload, and checks that they can run together.
 
-    Whatever it patches for an older submission is taken back when `undo` closes.
+    Whatever it patches for an older submission is taken back when `undo` closes. A
+    `workload_listing` counts among the source files, in place of a workload that has no file.
     """
     scan = scan_sources(submission_path)
     shims = LegacyShims(scan, backend, settings.jax_convention, settings.rules, undo)
@@ -167,7 +169,9 @@ def load_context(
         workload=workload,
         submission=submission,
         shims=shims,
-        sources=SourceFiles.after_import(submission_path, scan, imported),
+        sources=SourceFiles.after_import(
+            submission_path, scan, [*imported, *filter(None, [workload_listing])]
+        ),
         loaded_files=imported,
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,

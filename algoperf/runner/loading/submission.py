@@ -20,6 +20,7 @@ from algoperf.training.common import Wrapped
 
 _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
 _OPTIONAL = ("get_eval_batch_size", "prepare_for_eval")
+FUNCTION_NAMES = (*_REQUIRED, *_OPTIONAL)
 
 
 def resolve_built_in_path(path: Path) -> Path:
@@ -36,6 +37,12 @@ def resolve_built_in_path(path: Path) -> Path:
 def submission_file(path: Path) -> Path:
     """Returns the submission.py in a folder that has one, and any other path as it is."""
     return path / "submission.py" if os.path.isfile(path / "submission.py") else path
+
+
+def search_space_of(submission: Path) -> Path | None:
+    """Returns the search space file beside the submission or in the folder above, or None."""
+    candidates = (folder / algorithms.SPACE for folder in submission.absolute().parents[:2])
+    return next(filter(os.path.isfile, candidates), None)
 
 
 def frameworks_of(path: Path) -> list[str]:
@@ -87,7 +94,7 @@ class Submission:
         wrapped = getattr(module, "submission", None)
         functions = (vars(wrapped) if isinstance(wrapped, Wrapped) else {}) | vars(module)
         _check_functions(functions, path)
-        return cls(**{name: functions.get(name) for name in (*_REQUIRED, *_OPTIONAL)})  # type: ignore[arg-type]
+        return cls(**{name: functions.get(name) for name in FUNCTION_NAMES})  # type: ignore[arg-type]
 
     @property
     def takes_train_state(self) -> bool:
@@ -102,7 +109,7 @@ def _check_functions(members: dict[str, Any], path: Path) -> None:
         raise UsageError(
             f"{path} calls the result of wrap() {wrapped_names[0]}. Name it submission."
         )
-    other_names = set(function_names) - {*_REQUIRED, *_OPTIONAL}
+    other_names = set(function_names) - set(FUNCTION_NAMES)
     for name in _REQUIRED:
         if name not in function_names:
             hint = did_you_mean(name, other_names).replace("mean", "mean to give that name to")

@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -54,10 +54,8 @@ def import_file(path: Path) -> ModuleType:
     # They go last, so that a submission named muon.py can still import the library muon.
     sys.path += [folder for folder in (str(path.parent), os.getcwd()) if folder not in sys.path]
     # Each folder above the file becomes a package, so that relative imports can climb.
-    name = _ROOT_PACKAGE
     for folder in reversed(path.parents):
-        name = f"{name}.{_module_name(folder.name)}" if folder.name else name
-        if name not in sys.modules:
+        if (name := _module_name(folder)) not in sys.modules:
             initialiser = folder / "__init__.py"
             if folder == path.parent and initialiser.is_file():
                 _execute(name, initialiser)
@@ -66,13 +64,31 @@ def import_file(path: Path) -> ModuleType:
                     ModuleSpec(name, None, is_package=True)
                 )
                 sys.modules[name].__path__ = [str(folder)]
-    name = f"{name}.{_module_name(path.stem)}"
+    name = _module_name(path.with_suffix(""))
     return sys.modules.get(name) or _execute(name, path)
 
 
-def _module_name(part: str) -> str:
-    """Escapes the dots in the name of a file or folder, which would split a module's name."""
-    return part.replace(".", "%2E")
+def stand_in_for(path: Path, members: Mapping[str, object]) -> None:
+    """Has `import_file` return a module with these members, in place of running the file."""
+    name = _module_name(Path(os.path.abspath(path)).with_suffix(""))
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(members)
+
+
+def forget_modules(kept_names: Collection[str]) -> None:
+    """Removes the user's modules from `sys.modules`, apart from those named and any libraries."""
+    own_modules = {module.__name__ for module in users_modules()}
+    for name in [name for name in sys.modules if name not in kept_names]:
+        leads_to_own_module = any(f"{own}.".startswith(f"{name}.") for own in own_modules)
+        if name.startswith(_ROOT_PACKAGE) or leads_to_own_module:
+            module, (parent, _, attribute) = sys.modules.pop(name), name.rpartition(".")
+            if getattr(sys.modules.get(parent), "__dict__", {}).get(attribute) is module:
+                delattr(sys.modules[parent], attribute)
+
+
+def _module_name(path: Path) -> str:
+    """Returns the module's name for an absolute path. Dots are escaped, as they would split it."""
+    return ".".join([_ROOT_PACKAGE, *(part.replace(".", "%2E") for part in path.parts[1:])])
 
 
 def _execute(name: str, path: Path) -> ModuleType:
@@ -121,8 +137,10 @@ def record_imports(undo: contextlib.ExitStack) -> dict[Path, str]:
 
 
 def users_modules() -> list[ModuleType]:
-    """Returns the user's modules that have been imported so far, without any library's."""
-    modules = list(filter(is_users_module, list(sys.modules.values())))
+    """Returns the modules of the user's files that have been imported, without any library's."""
+    modules = [
+        m for m in list(sys.modules.values()) if is_users_module(m) and "__file__" in vars(m)
+    ]
     entries = [Path(module.__file__ or "") for module in modules if _is_entry(module)]
     files = without_editable_libraries((Path(m.__file__ or "") for m in modules), entries)
     return [module for module in modules if Path(module.__file__ or "") in files]
@@ -152,8 +170,11 @@ def _is_entry(module: ModuleType) -> bool:
 
 
 def is_users_module(module: ModuleType | None) -> bool:
-    """Returns whether a module is the user's own, as `is_users_file` decides."""
-    return type(module) is ModuleType and is_users_file(vars(module).get("__file__") or "")
+    """Returns whether a module is the user's own, as `is_users_file` decides, or a notebook."""
+    if type(module) is not ModuleType:
+        return False
+    file = vars(module).get("__file__")
+    return is_users_file(file) if file else module is sys.modules.get("__main__")
 
 
 _HARNESS_AND_STDLIB = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
