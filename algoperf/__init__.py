@@ -1,6 +1,36 @@
 """Times and scores training algorithms on the workloads of MLCommons' AlgoPerf benchmark.
 
-To write a submission, start with `algoperf.spec`. docs/architecture.md maps the other modules.
+To write a submission, start with `algoperf.spec`. To train on your own model and data, start with
+`algoperf.make_workload`. docs/architecture.md maps the other modules.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from algoperf.data.source import ArraySource, Splits
+    from algoperf.scoring import score
+    from algoperf.workloads.custom.definition import make_workload
+    from algoperf.workloads.task import Task
+
+__all__ = ["ArraySource", "Splits", "Task", "make_workload", "score"]
 __version__ = "0.1.0"
+
+# Each name's module is imported only when the name is used, so that commands start quickly.
+_MODULES = {
+    "ArraySource": "algoperf.data.source",
+    "Splits": "algoperf.data.source",
+    "Task": "algoperf.workloads.task",
+    "make_workload": "algoperf.workloads.custom.definition",
+    "score": "algoperf.scoring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'algoperf' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,7 @@
 """Finds the shapes and types of a model's parameters. A type is inferred from the name.
 
+The answer is the reference's wherever it has one. For a name that it refuses, we guess.
+
 >>> import numpy as np
 >>> shapes = jax_param_shapes({"Dense_0": {"kernel": np.zeros((4, 2)), "bias": np.zeros(2)}})
 >>> shapes
@@ -10,7 +12,8 @@
 'BATCH_NORM_SCALE'
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from algoperf.spec import ParameterShapeTree, ParameterType, ParameterTypeTree, ShapeTuple
@@ -49,6 +52,18 @@ _PARTS = {
     "dense": {"bias": ParameterType.BIAS, "": ParameterType.WEIGHT},
 }
 
+# These patterns are for guessing. Each must match whole words of a name, and the first match wins.
+_ATTENTION_WORDS = {
+    "w?qkv|query key value|c attn|in proj|w pack": ParameterType.ATTENTION_QKV,
+    "w?kv|key value": ParameterType.ATTENTION_KV,
+    "w?q|query|queries": ParameterType.ATTENTION_Q,
+    "w?k|keys?": ParameterType.ATTENTION_K,
+    "w?v|values?": ParameterType.ATTENTION_V,
+    r"w?o|out|output|(?<!gate )proj|projection|dense(?! \d)": ParameterType.ATTENTION_OUT,
+}
+_EMBEDDING_WORDS = r"\w*emb|\w*embed\w*|wte|wpe|(cls|class|mask|reg) token"
+_LINEAR_CLASS = r"linear|dense|conv|einsum"
+
 
 def pytorch_param_shapes(model: Any) -> ParameterShapeTree:
     """Returns the `ShapeTuple` of each parameter, by the parameter's name.
@@ -65,7 +80,10 @@ def pytorch_param_types(param_shapes: ParameterShapeTree) -> ParameterTypeTree:
     Args:
         param_shapes: The result of `pytorch_param_shapes`. Only its names are used.
     """
-    return {name: _type_of(name, _pytorch_layer(name)) for name in param_shapes}
+    return {
+        name: _type_of(name, _pytorch_layer(name)) or guess_type(name.split("."))
+        for name in param_shapes
+    }
 
 
 def jax_param_shapes(params: Mapping[str, Any]) -> ParameterShapeTree:
@@ -98,6 +116,57 @@ def jax_param_types(param_shapes: Mapping[str, Any], parent_name: str = "") -> P
     }
 
 
+def guess_type(
+    path: Sequence[str], classes: Mapping[tuple[str, ...], type] | None = None, ndim: int = 1
+) -> ParameterType:
+    """Returns the likeliest type of a parameter of any model, in either framework.
+
+    Args:
+        path: The names of the layers that lead to the parameter, and then its own name.
+        classes: The class of each of the model's layers by its path, as far as they are known.
+        ndim: The number of the parameter's axes.
+    """
+
+    def class_names(layer_path: Sequence[str]) -> str:
+        layer_class = (classes or {}).get(tuple(layer_path))
+        return " ".join(cls.__name__.lower() for cls in getattr(layer_class, "__mro__", ()))
+
+    layer = class_names(path[:-1])
+    is_bias = _has_words(r"bias\w*|b|beta|offset", path[-1:])
+    # A layer's class says more than its name, so names count only outside the usual linear layers.
+    telling_names = () if re.search(_LINEAR_CLASS, layer) else path[-2:]
+    if "batchnorm" in layer or (ndim == 1 and _has_words("bn|batch ?norm", telling_names)):
+        return ParameterType.BATCH_NORM_BIAS if is_bias else ParameterType.BATCH_NORM_SCALE
+    if re.search(r"norm(\dd)?\b", layer) or (
+        ndim == 1 and _has_words(r"ln|\w*norm", telling_names)
+    ):
+        return ParameterType.LAYER_NORM_BIAS if is_bias else ParameterType.LAYER_NORM_SCALE
+    is_table = re.search(r"embed(ding|dingbag)?\b", layer)
+    if ndim > 1 and (is_table or _has_words(_EMBEDDING_WORDS, telling_names)):
+        return ParameterType.EMBEDDING
+    if ndim > 2 and ("conv" in layer or _has_words(r"conv\w*", telling_names)):
+        return ParameterType.CONV_WEIGHT  # GPT-2's `Conv1D` is a linear layer, with two axes.
+    for depth in reversed(range(len(path))):
+        outer_names, inner_names = path[:depth], path[depth:]
+        is_attention = re.search(
+            "attention|attn", f"{class_names(outer_names)} {outer_names[-1:]}", re.I
+        )
+        if is_attention and not _has_words("c attn", outer_names[-1:]):
+            if _has_words("mlp|ffn?|feed ?forward", inner_names):
+                break
+            roles = (
+                role for words, role in _ATTENTION_WORDS.items() if _has_words(words, inner_names)
+            )
+            return ParameterType.ATTENTION_BIAS if is_bias else next(roles, ParameterType.WEIGHT)
+    return ParameterType.BIAS if is_bias else ParameterType.WEIGHT
+
+
+def _has_words(pattern: str, names: Sequence[str]) -> bool:
+    """Tells whether a pattern matches whole words of the names, as `ln` does in `ln_1` or `ln1`."""
+    words = " ".join(re.findall(r"[a-z]+|\d+", " ".join(names).lower()))
+    return re.search(rf"\b({pattern})\b", words) is not None
+
+
 def _pytorch_layer(name: str) -> str:
     """Returns the key in `_PARTS` of the layer that a parameter's name suggests."""
     matches = {
@@ -120,14 +189,10 @@ def _jax_type(parent: str, leaf: str) -> ParameterType:
     }
     layer = next((layer for layer, matched in matches.items() if matched), "dense")
     # Only attention has the role in the layer's name, as in "query/kernel".
-    return _type_of(f"{parent}/{leaf}" if layer == "attention" else leaf, layer)
+    known_type = _type_of(f"{parent}/{leaf}" if layer == "attention" else leaf, layer)
+    return known_type or guess_type([*parent.split("/"), leaf])
 
 
-def _type_of(name: str, layer: str) -> ParameterType:
-    for part, parameter_type in _PARTS[layer].items():
-        if part in name:
-            return parameter_type
-    raise ValueError(
-        f"The parameter {name!r} seems to belong to a {layer} layer, where its name must contain "
-        f"one of: {', '.join(_PARTS[layer])}. Rename the parameter or the layer."
-    )
+def _type_of(name: str, layer: str) -> ParameterType | None:
+    """Returns the reference's type for a name in this kind of layer, or None if it has none."""
+    return next((role for part, role in _PARTS[layer].items() if part in name), None)

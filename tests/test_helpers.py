@@ -18,18 +18,26 @@ from algoperf.workloads import workloads
         ("attn.v_proj.weight", "ATTENTION_V"),
         ("attn.in_proj.bias", "ATTENTION_BIAS"),
         ("attention.ln.scale", "LAYER_NORM_SCALE"),
+        # The reference refuses these.
+        ("h.0.attn.c_attn.weight", "ATTENTION_QKV"),
+        ("h.0.attn.c_proj.weight", "ATTENTION_OUT"),
+        ("layers.0.self_attn.o_proj.weight", "ATTENTION_OUT"),
+        ("layers.0.attention.wq.weight", "ATTENTION_Q"),
+        ("attn.temperature", "WEIGHT"),
+        ("norm.gamma", "LAYER_NORM_SCALE"),
+        ("bn1.beta", "BATCH_NORM_BIAS"),
     ],
 )
 def test_parameter_types_follow_from_names(name, expected):
     assert param_utils.pytorch_param_types({name: None})[name].name == expected
 
 
-def test_jax_embeddings_are_typed_and_an_unknown_norm_parameter_is_refused():
+def test_jax_embeddings_are_typed_and_an_unknown_norm_parameter_is_guessed():
     shape = spec.ShapeTuple((3,))
     types = param_utils.jax_param_types({"Embedding_0": {"kernel": shape, "bias": shape}})
     assert [role.name for role in types["Embedding_0"].values()] == ["EMBEDDING", "BIAS"]
-    with pytest.raises(ValueError, match="'gain'"):
-        param_utils.jax_param_types({"LayerNorm_0": {"gain": shape}})
+    types = param_utils.jax_param_types({"LayerNorm_0": {"gain": shape}})
+    assert types["LayerNorm_0"]["gain"].name == "LAYER_NORM_SCALE"
 
 
 def test_batch_norm_momentum_is_zeroed_and_put_back():

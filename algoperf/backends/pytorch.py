@@ -146,6 +146,8 @@ class PyTorchBackend(Backend):
                 self.warm_cache_description = "cuDNN keeps the kernels that it chose"
         # The rate of attention dropout that this trial has compiled in as a constant, if any.
         self.constant_attention_rate: float | None = None
+        # A workload sets this if a step may leave some parameters without a gradient.
+        self.may_have_unused_parameters = False
         self._compiler_started = False
         self._own_threads = torch.get_num_threads()
         self._step_ends: collections.deque[StepEnd] = collections.deque()
@@ -220,7 +222,11 @@ class PyTorchBackend(Backend):
         """Wraps a model in DDP, if the run uses DDP and the model has no wrapper yet."""
         if not self.uses_ddp or module is not unwrap_module(module):
             return module
-        return nn.parallel.DistributedDataParallel(module, [self.device] if self._cuda else None)
+        return nn.parallel.DistributedDataParallel(
+            module,
+            [self.device] if self._cuda else None,
+            find_unused_parameters=self.may_have_unused_parameters,
+        )
 
     def prepare_model(self, model: spec.ModelInitState) -> spec.ModelInitState:
         module, state = self.replicated(model[0]), model[1]

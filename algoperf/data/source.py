@@ -46,6 +46,8 @@ class Source(abc.ABC):
     # set, its loads run ahead of the training loop, in the worker pool's threads.
     needs_decoding = False
     is_mapped = False
+    # If this is false, loads run only in the thread that trains, however slow they are.
+    is_thread_safe = True
     # Loads are planned this many examples early, so that their downloads finish in time.
     examples_ahead = 0
     # If the examples are best read one shard at a time, this has the index at which each one ends.
@@ -163,6 +165,7 @@ class Selection(Source):
         self._indices = indices
         self.fields = source.fields
         self.needs_decoding = source.needs_decoding
+        self.is_thread_safe = source.is_thread_safe
         self.examples_ahead = source.examples_ahead
         if source.shard_ends is not None and (np.diff(indices) > 0).all():
             self.shard_ends = np.searchsorted(indices, source.shard_ends)

@@ -129,6 +129,8 @@ class Workload(spec.Workload):
         return self._train_stream(self._source("train", data_dir), batch_size, 0).sampler.batch_size
 
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
+        if self.task.validation_target_value is None:
+            return False
         measured = eval_result[f"validation/{self.target_metric_name}"]
         return self.task.beats(measured, self.validation_target_value)
 
@@ -245,6 +247,11 @@ class Workload(spec.Workload):
     def _output_metrics(self, outputs: Any, batch: spec.Batch, /) -> dict[str, spec.Tensor]:
         """Returns each example's metrics, given the model's outputs for the batch."""
         return {"loss": self.loss_fn(batch["targets"], outputs)["per_example"]}
+
+    @property
+    def _has_reference_model(self) -> bool:
+        """Tells whether the model is a built-in one, whose parameter types are the reference's."""
+        return self.build_model.__module__.startswith("algoperf.workloads.")  # type: ignore[attr-defined]
 
     def _between_eval_batches(self) -> None:
         if self.eval_observer is not None:

@@ -4,13 +4,15 @@ In the names of arrays, B is the batch.
 """
 
 import abc
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax import traverse_util
 from jax import Array
 
 from algoperf import param_utils, spec
@@ -18,6 +20,8 @@ from algoperf.backends.jax import JaxBackend
 from algoperf.workloads.base import Workload
 
 __all__ = ["JaxWorkload", "Pass"]
+
+LayerClasses: TypeAlias = dict[tuple[str, ...], type]  # The key is a layer's path in the model.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +110,17 @@ def _jit_for_one_call(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
 
 
+def recording_layers(classes: LayerClasses) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which each Flax layer adds its class to `classes` when it is called."""
+
+    def record(method: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
+        if context.module.scope is not None and context.method_name != "setup":
+            classes.setdefault(context.module.path, type(context.module))
+        return method(*arguments, **keywords)
+
+    return nn.intercept_methods(record)
+
+
 class JaxWorkload(Workload):
     """Serves as the base class of a workload whose model is a Flax module.
 
@@ -160,14 +175,23 @@ class JaxWorkload(Workload):
         """Returns a batch of inputs for initialising the module. Only its shape and type count."""
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
-        model = self.build_model()
+        classes: LayerClasses = {}
         # Under jit the forward pass is only traced, and never run.
-        init = _jit_for_one_call(lambda key: model.init(key, self.example_inputs(), Pass()))
-        state = dict(init(rng))
+        state = dict(_jit_for_one_call(lambda key: self._init_variables(key, classes))(rng))
         params = state.pop("params")
         self._param_shapes = param_utils.jax_param_shapes(params)
-        self._param_types = param_utils.jax_param_types(self._param_shapes)
+        if self._has_reference_model:
+            self._param_types = param_utils.jax_param_types(self._param_shapes)
+        else:
+            self._param_types = traverse_util.path_aware_map(
+                lambda path, p: param_utils.guess_type(path, classes, p.ndim), params
+            )
         return params, state or None
+
+    def _init_variables(self, key: Array, classes: LayerClasses) -> Any:
+        """Returns a new model's variables, and adds the classes of its layers to `classes`."""
+        with recording_layers(classes):
+            return self.build_model().init(key, self.example_inputs(), Pass())
 
     @jax.jit(static_argnums=0)
     def example_metrics(self, params: Any, model_state: Any, batch: Any, rng: Any) -> Any:
@@ -204,12 +228,18 @@ class JaxWorkload(Workload):
             dtype=jnp.bfloat16 if self._backend.options.precision == "bfloat16" else None,
             fuses_attention=self._backend.fuses_attention,
         )
-        logits, new_state = self.build_model().apply(
-            {"params": params, **(model_state or {})},
-            self.model_inputs(augmented_and_preprocessed_input_batch),
-            forward_pass,
-            rngs=None if rng is None else {"dropout": rng},
-            mutable=list(model_state or {}),
-        )
+        inputs = self.model_inputs(augmented_and_preprocessed_input_batch)
+        variables = {"params": params, **(model_state or {})}
+        logits, new_state = self._call_model(variables, inputs, forward_pass, rng)
         logits = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), logits)
         return logits, (new_state if update_batch_norm else model_state) or None
+
+    def _call_model(self, variables: Any, inputs: Any, forward_pass: Pass, rng: Any) -> Any:
+        """Returns the model's outputs, and its new variables other than the parameters."""
+        return self.build_model().apply(
+            variables,
+            inputs,
+            forward_pass,
+            rngs=None if rng is None else {"dropout": rng},
+            mutable=[name for name in variables if name != "params"],
+        )

@@ -6,7 +6,8 @@ In the names of tensors, B is the batch, C the channels, H the height and W the 
 import abc
 import contextlib
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -185,7 +186,10 @@ class PyTorchWorkload(Workload):
                 if isinstance(layer, HasFastMode):
                     layer.is_fast = True
         self._param_shapes = param_utils.pytorch_param_shapes(model)
-        self._param_types = param_utils.pytorch_param_types(self._param_shapes)
+        if self._has_reference_model:
+            self._param_types = param_utils.pytorch_param_types(self._param_shapes)
+        else:
+            self._param_types = _guessed_types(model)
         return self._backend.move(model), None
 
     def _uncompiled_loss_fn(self, *arguments: Any) -> dict[str, Tensor]:
@@ -238,9 +242,15 @@ class PyTorchWorkload(Workload):
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
             forward = _frozen_running_statistics(params)(forward)
+        return self._call_model(forward, inputs, training, dropout_rate), None
+
+    def _call_model(
+        self, forward: Callable[..., Any], inputs: Any, training: bool, dropout_rate: float | None
+    ) -> Any:
+        """Calls the model with its inputs and any dropout rates, and returns float32 logits."""
         rates = self.dropout_rates(dropout_rate) if self.uses_dropout else []
         logits = forward(inputs, *self._as_arguments([r if training else 0.0 for r in rates]))
-        return _to_float32(logits), None
+        return _to_float32(logits)
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
         """Returns the rates in the form in which the model takes them. A 0 stays a number."""
@@ -254,6 +264,18 @@ class PyTorchWorkload(Workload):
         if self._backend.compiles:
             return torch.full((), float(rate), device=self._backend.device)
         return rate
+
+
+def _guessed_types(model: nn.Module) -> spec.ParameterTypeTree:
+    """Returns each parameter's type, as its layer's class and its name suggest."""
+    classes = {tuple(name.split(".")) if name else (): type(m) for name, m in model.named_modules()}
+    # A parametrization, such as weight norm, moves `a.weight` to `a.parametrizations.weight.b`.
+    return {
+        name: param_utils.guess_type(
+            re.sub(r"parametrizations\.(\w+)\..*", r"\1", name).split("."), classes, p.ndim
+        )
+        for name, p in model.named_parameters()
+    }
 
 
 def _to_float32(logits: Any) -> Any:

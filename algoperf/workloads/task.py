@@ -30,11 +30,14 @@ class Task(abc.ABC):
     Args:
         target_metric_name: The metric that the targets are for, such as "accuracy".
         higher_is_better: Whether training should raise that metric.
-        validation_target_value: The value that the metric must reach on the validation split.
+        validation_target_value: The value that the metric must reach on the validation split, or
+            None if there is no target yet.
         test_target_value: The value for the test split, or None if there is no such target.
         loss_type: The type of the loss, for submissions that ask.
-        max_allowed_runtime_sec: The budget of training time under external tuning.
-        eval_period_time_sec: The training time between evals.
+        max_allowed_runtime_sec: The budget of training time under external tuning. If it is
+            infinite, a trial ends at the step hint.
+        eval_period_time_sec: The training time between evals. If it is infinite, an eval comes
+            after each tenth of the step hint.
         step_hint: The number of steps for which an algorithm should plan its schedule.
         step_hint_batch_size: The batch size that `step_hint` assumes, if it is known.
         num_train_examples: The size of the training split.
@@ -86,7 +89,7 @@ class Task(abc.ABC):
 
     target_metric_name: str
     higher_is_better: bool
-    validation_target_value: float
+    validation_target_value: float | None
     test_target_value: float | None = None
     loss_type: spec.LossType
 

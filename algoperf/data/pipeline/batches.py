@@ -52,8 +52,10 @@ def nested(batch: Batch) -> Batch:
     """Turns a stream's flat names into the nested batch that a submission sees.
 
     `inputs/nodes` and the like become one `GraphsTuple` under `inputs`. `x/values` and `x/paddings`
-    become a pair under `x`.
+    become a pair under `x`. `x.a` and `x.b` become a dict under `x`, and `x.0` and `x.1` a tuple.
     """
+    if "inputs" not in batch or "targets" not in batch:
+        batch = _grouped_by_dots(batch)
     if not any(name in batch for name in ("inputs/nodes", "inputs/values")):
         return batch
     groups: dict[str, Batch] = {}
@@ -62,6 +64,18 @@ def nested(batch: Batch) -> Batch:
         groups.setdefault(entry, {})[member] = batch[name]
     ungrouped = {name: value for name, value in batch.items() if "/" not in name}
     return {entry: _structure(members) for entry, members in groups.items()} | ungrouped
+
+
+def _grouped_by_dots(batch: Batch) -> Batch:
+    """Gathers the arrays of a user's examples whose inputs or targets have several parts."""
+    groups: dict[str, Any] = {}
+    for name in (name for name in batch if "." in name):
+        entry, _, key = name.partition(".")
+        groups.setdefault(entry, {})[key] = batch[name]
+    for entry, members in groups.items():
+        if all(map(str.isdecimal, members)):
+            groups[entry] = tuple(members[key] for key in sorted(members, key=int))
+    return {name: value for name, value in batch.items() if "." not in name} | groups
 
 
 def _structure(arrays: Batch) -> Any:

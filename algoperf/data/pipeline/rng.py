@@ -6,11 +6,14 @@ library's version.
 """
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MAX_STORED_ORDER = 1 << 21
+_FEISTEL_ROUNDS = 4
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -46,6 +49,37 @@ def permutation(seed: int, count: int) -> np.ndarray:
     """Returns the numbers from 0 to `count` - 1 in a random order."""
     # The hash is a bijection, so there are no ties and every sorting method gives one order.
     return np.argsort(hashes(seed, np.arange(count)))
+
+
+@dataclass(frozen=True)
+class ComputedOrder:
+    """A random order of the numbers below `count`, of which any slice is computed without the rest.
+
+    A Feistel network permutes all numbers of some even count of bits. It is applied again to any
+    result that is too large, which keeps the mapping one to one.
+    """
+
+    seed: int
+    count: int
+
+    def __getitem__(self, positions: slice) -> np.ndarray:
+        numbers = self._permuted(np.arange(*positions.indices(self.count), dtype=np.uint64))
+        while (is_too_large := numbers >= self.count).any():
+            numbers[is_too_large] = self._permuted(numbers[is_too_large])
+        return numbers.astype(np.int64)
+
+    def _permuted(self, numbers: np.ndarray) -> np.ndarray:
+        half_bits = ((self.count - 1).bit_length() + 1) // 2
+        mask = (1 << half_bits) - 1
+        left, right = numbers >> half_bits, numbers & mask
+        for key in hashes(self.seed, np.arange(_FEISTEL_ROUNDS)):
+            left, right = right, left ^ hashes(key, right) & mask
+        return left << half_bits | right
+
+
+def order(seed: int, count: int) -> np.ndarray | ComputedOrder:
+    """Returns a random order of the numbers below `count`, in little memory at any size."""
+    return permutation(seed, count) if count <= _MAX_STORED_ORDER else ComputedOrder(seed, count)
 
 
 def symmetric_beta(seeds: np.ndarray, alpha: float) -> np.ndarray:

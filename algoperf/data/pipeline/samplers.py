@@ -119,7 +119,7 @@ class TrainSampler:
         seeds = rng.hashes(rng.derive_seed(self._seed, "augment"), positions)
         return Rows(indices, seeds, self._mixup(numbers) if self._mixup_alpha else {})
 
-    def _permutation(self, seed: int) -> np.ndarray:
+    def _permutation(self, seed: int) -> Epoch:
         """Returns one epoch's indices, in the order in which the batches take them."""
         order = shuffled(seed, self._examples, self._shard_ends)
         if self._shard_ends is None:
@@ -133,6 +133,13 @@ class TrainSampler:
         seeds = rng.hashes(rng.derive_seed(self._seed, "mixup"), numbers)
         weights = np.round(MIXUP_SCALE * rng.symmetric_beta(seeds, self._mixup_alpha))
         return {"mixup": np.repeat(weights[:, None], self.batch_size, axis=1).astype(np.float32)}
+
+
+class AnySizeTrainSampler(TrainSampler):
+    """Shuffles like `TrainSampler`, even if a list of all the indices would not fit in memory."""
+
+    def _permutation(self, seed: int) -> Epoch:
+        return rng.order(seed, self._examples)
 
 
 class EvalSampler:

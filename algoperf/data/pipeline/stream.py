@@ -109,7 +109,7 @@ class Stream:
         """
         pool = pool or WorkerPool(0)
         is_large = _bytes_per_example(self.source) * self.sampler.batch_size > _BYTES_WORTH_A_THREAD
-        if pool.size and (_runs_ahead(self.source) or is_large):
+        if pool.size and self.source.is_thread_safe and (_runs_ahead(self.source) or is_large):
             yield from _Prefetcher(self, pool, send).blocks(prefetch)
             return
         for plan in self.plans(chunk_size=None):

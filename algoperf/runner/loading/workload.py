@@ -1,30 +1,42 @@
-"""Turns --workload into a workload. It names a built-in one, a user's file or an entry point."""
+"""Turns --workload into a workload. It names a built-in one, a user's file or an entry point.
 
+From Python, a workload can also be given as an object.
+"""
+
+import functools
 import importlib.metadata
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from absl import logging
+
 from algoperf import rules, spec
 from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.loading import legacy_workload, user_code
+from algoperf.runner.loading.workload_name import (
+    WORKLOAD_FILE,
+    WorkloadObject,
+    is_workload_object,
+    name_of,
+    without_framework,
+)
 from algoperf.runner.settings import Settings
 from algoperf.workloads import overrides, registry, workloads
 from algoperf.workloads.base import Workload
+from algoperf.workloads.custom.base import CustomWorkload
+from algoperf.workloads.custom.definition import WorkloadDefinition
 from algoperf.workloads.dataset import Dataset, open_dataset
 from algoperf.workloads.task import Task
 
 ENTRY_POINT_GROUP = "algoperf.workloads"
-WORKLOAD_FILE = re.compile(r"(.*\.py|.*/[^:]*)(?::(\w+))?")  # A path, then perhaps :ClassName.
 
-_FRAMEWORK_SUFFIX = re.compile(r"[._](pytorch|jax)$")
 _FAKE_EVAL_EXAMPLES = 64  # Noise has few distinct examples, so more would only slow evals.
 
 
@@ -36,26 +48,13 @@ def installed_workloads() -> dict[str, importlib.metadata.EntryPoint]:
     }
 
 
-def without_framework(name: str) -> str:
-    """Returns a name without an ending such as `_jax` or `.pytorch`."""
-    return _FRAMEWORK_SUFFIX.sub("", name)
-
-
-def name_of(workload: str) -> str:
-    """Returns the name under which the results of a --workload are filed."""
-    if not (match := WORKLOAD_FILE.fullmatch(workload)):
-        return workload
-    path = Path(match[1]).expanduser()
-    is_generic_name = path.stem in ("workload", "pytorch", "jax")
-    return without_framework(path.absolute().parent.name if is_generic_name else path.stem)
-
-
 @dataclass(frozen=True, kw_only=True)
 class LoadedWorkload:
     """Holds a workload that is ready to train, with what the runner has to know about it."""
 
     workload: spec.Workload
     batch_size_names: list[str]  # The names to try on `get_batch_size`, in order.
+    default_batch_size: int | None  # It applies if the submission knows none of those names.
     unofficial: list[str]
     input_facts: Mapping[str, str]
     data_identity: Mapping[str, str]
@@ -73,21 +72,27 @@ class WorkloadChoice:
         settings: Settings,
         inputs: InputOptions | None = None,
         eval_examples: int | None = _FAKE_EVAL_EXAMPLES,
+        *,
+        workload: WorkloadObject | None = None,
     ) -> None:
         """Finds the workload.
 
         `eval_examples` is the size of each eval split under --fake_data. None keeps the real sizes.
+        `workload` is a class, or a result of `make_workload`, to use in place of --workload.
         """
         self._settings, self._eval_examples = settings, eval_examples
         self._overrides = overrides.read_overrides(settings.workload_config)
         self.inputs = inputs or input_options(settings)
         self._dataset: Dataset | None = None
-        self._load_class: Callable[[], type[spec.Workload]]
+        self._import_workload: Callable[[], WorkloadObject]
         self.file: Path | None = None
         self.name = settings.workload
-        if self.name in registry.TASKS:
+        self._is_built_in = workload is None and self.name in registry.TASKS
+        if workload is not None:
+            self.name, self._import_workload = name_of(workload), lambda: workload
+        elif self._is_built_in:
             self._dataset = self._open_dataset(registry.task_for(self.name, settings.rules))
-            self._load_class = lambda: workloads.named_class(self.name, settings.framework)
+            self._import_workload = lambda: workloads.named_class(self.name, settings.framework)
         elif match := WORKLOAD_FILE.fullmatch(self.name):
             self._use_file(Path(match[1]).expanduser(), match[2])
         else:
@@ -107,11 +112,12 @@ class WorkloadChoice:
         if self._overrides:
             changes = (k if k == "tiny" and v else f"{k}={v}" for k, v in self._overrides.items())
             unofficial.append(f"--workload_config sets {', '.join(changes)}")
-        if self.file and self.name in registry.TASKS:
-            unofficial.append(f"the workload is {self.file}, not the built-in {self.name}")
+        if self.name in registry.TASKS and not self._is_built_in:
+            origin = self.file or "defined in Python"
+            unofficial.append(f"the workload is {origin}, not the built-in {self.name}")
         workload: spec.Workload
         with user_code.as_usage_error(f"Loading the workload {self._settings.workload}"):
-            workload_class = self._load_class()
+            workload_class = self._workload_class
             if issubclass(workload_class, Workload):
                 dataset = self.dataset()
                 workload = workload_class(dataset.task, self.inputs)
@@ -121,9 +127,16 @@ class WorkloadChoice:
                 workload = legacy_workload.build(workload_class, self._settings, self._overrides)
         base = rules.load(self._settings.rules).base_of(self.name)
         names = dict.fromkeys([self.name, base, getattr(workload, "batch_size_name", "mnist")])
+        default_batch_size = None
+        if isinstance(workload, CustomWorkload):
+            # A submission's size for a built-in workload was not meant for this one.
+            names = dict.fromkeys({self.name} - registry.TASKS.keys())
+            default_batch_size = workload.task.batch_size
+            unofficial += workload.unofficial_reasons()
         return LoadedWorkload(
             workload=workload,
             batch_size_names=list(names),
+            default_batch_size=default_batch_size,
             unofficial=unofficial,
             input_facts=self._dataset.facts if self._dataset else {},
             data_identity=self._dataset.identity() if self._dataset else {},
@@ -134,7 +147,7 @@ class WorkloadChoice:
         """Returns the data without the model. Only a user's workload is imported for that."""
         if self._dataset is None:
             with user_code.as_usage_error(f"Loading the workload {self._settings.workload}"):
-                if not issubclass(workload_class := self._load_class(), Workload):
+                if not issubclass(workload_class := self._workload_class, Workload):
                     raise UsageError(
                         f"{workload_class.__name__} has no task, and so reads its data itself."
                     )
@@ -145,7 +158,7 @@ class WorkloadChoice:
         user_code.imported_packages(path, "--workload")
         self.name = name_of(self._settings.workload)
         self.file = path
-        self._load_class = lambda: self._workload_class_in(user_code.import_file(path), class_name)
+        self._import_workload = lambda: self._workload_in(user_code.import_file(path), class_name)
 
     def _use_entry_point(self) -> None:
         installed = installed_workloads()
@@ -161,28 +174,29 @@ class WorkloadChoice:
                 f"There is no workload {self.name!r}.{hint} `algoperf list` shows all of them; "
                 "one of your own is given as path/to/file.py."
             )
-        self._load_class = lambda: self._workload_class_in(
+        self._import_workload = lambda: self._workload_in(
             importlib.import_module(entry_point.module), entry_point.attr
         )
 
-    def _workload_class_in(self, module: ModuleType, class_name: str | None) -> type[spec.Workload]:
-        """Returns the module's class of that name, or else its only workload for this framework."""
+    def _workload_in(self, module: ModuleType, variable: str | None) -> WorkloadObject:
+        """Returns the module's workload of that name, or else its only one for this framework."""
         framework = self._settings.framework
         candidates = {
-            name: workload_class
-            for name, workload_class in vars(module).items()
-            if inspect.isclass(workload_class)
-            and issubclass(workload_class, spec.Workload)
-            and (name == class_name if class_name else workload_class.__module__ == module.__name__)
-            and getattr(workload_class, "framework", framework) == framework
+            name: value
+            for name, value in vars(module).items()
+            if is_workload_object(value) and name == (variable or name)
+            if isinstance(value, WorkloadDefinition)
+            or _is_own_class(value, module, variable, framework)
         }
         # An abstract class counts only if there is no other. Building it then says what it lacks.
-        concrete = {
-            name: workload_class
-            for name, workload_class in candidates.items()
-            if not inspect.isabstract(workload_class)
-        }
+        concrete = {name: v for name, v in candidates.items() if not inspect.isabstract(v)}
         candidates = concrete or candidates
+        if len(set(candidates.values())) > 1:
+            candidates = {
+                name: value
+                for name, value in candidates.items()
+                if not isinstance(value, WorkloadDefinition) or value.framework() == framework
+            }
         if len(set(candidates.values())) == 1:
             return next(iter(candidates.values()))
         if candidates:
@@ -191,9 +205,35 @@ class WorkloadChoice:
                 f"Name one, as in --workload={module.__file__}:{next(iter(candidates))}."
             )
         raise UsageError(
-            f"{module.__file__} defines no {framework} workload {class_name or 'class'}. "
-            "See docs/writing-a-workload.md."
+            f"{module.__file__} defines no {framework} workload {variable or 'at its top level'}. "
+            "It needs `workload = algoperf.make_workload(...)` or a workload's class; see "
+            "docs/writing-a-workload.md."
         )
+
+    @functools.cached_property
+    def _workload_class(self) -> type[spec.Workload]:
+        """Imports the workload, and returns its class for this run's framework."""
+        workload, settings = self._import_workload(), self._settings
+        if not isinstance(workload, WorkloadDefinition):
+            framework = getattr(workload, "framework", settings.framework)
+            if framework != settings.framework:
+                raise UsageError(f"{self.name} is written for {framework}. Pass that framework.")
+            return workload
+        if workload.name != self.name and self.file:
+            logging.warning(
+                'The results of %s are filed as %s. To change that, spell out name="%s" in the '
+                "file's call of make_workload.",
+                *(workload.name, self.name, workload.name),
+            )
+        if not (
+            workload.has_step_hint or settings.max_global_steps or "step_hint" in self._overrides
+        ):
+            logging.warning(
+                "%s has no step_hint, so algorithms plan for %d steps. Give one, or pass "
+                "--max_global_steps.",
+                *(self.name, workload.task.step_hint),
+            )
+        return workload.workload_class(settings.framework, settings.max_global_steps)
 
     def _open_dataset(self, task: Task) -> Dataset:
         """Opens a task's data, real or fake, after applying --workload_config to the task."""
@@ -211,10 +251,18 @@ class WorkloadChoice:
         return open_dataset(overrides.with_overrides(task, self._overrides), options)
 
 
+def _is_own_class(cls: type, module: ModuleType, variable: str | None, framework: str) -> bool:
+    """Tells whether a class is for this framework, and is named or else defined in the module."""
+    is_own = bool(variable) or cls.__module__ == module.__name__
+    return is_own and getattr(cls, "framework", framework) == framework
+
+
 def _defining_settings(workload: spec.Workload) -> dict[str, Any]:
     """Returns the workload's settings that must be the same for a trial to resume."""
     if not isinstance(workload, Workload):  # Its other attributes may be paths or ranks.
         attributes = legacy_workload.plain_settings(workload)
         return {k: v for k, v in attributes.items() if k in legacy_workload.NEEDED_SETTINGS}
     settings = json.loads(json.dumps(workload.task.settings(), default=lambda _: None))
+    if isinstance(workload, CustomWorkload):
+        settings |= workload.identity()
     return {name: value for name, value in settings.items() if name != "eval_batch_size"}
