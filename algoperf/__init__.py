@@ -5,18 +5,13 @@ To write a submission, start with `algoperf.spec`. To train on your own model an
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from algoperf.data.source import ArraySource, Splits
-    from algoperf.scoring import score
-    from algoperf.workloads.custom.definition import make_workload
-    from algoperf.workloads.task import Task
+from typing import Any
 
 __all__ = ["ArraySource", "Splits", "Task", "make_workload", "score"]
 __version__ = "0.1.0"
 
 # Each name's module is imported only when the name is used, so that commands start quickly.
+# __init__.pyi has the same names, for editors and type checkers.
 _MODULES = {
     "ArraySource": "algoperf.data.source",
     "Splits": "algoperf.data.source",

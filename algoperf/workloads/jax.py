@@ -183,8 +183,9 @@ class JaxWorkload(Workload):
         if self._has_reference_model:
             self._param_types = param_utils.jax_param_types(self._param_shapes)
         else:
-            self._param_types = traverse_util.path_aware_map(
-                lambda path, p: param_utils.guess_type(path, classes, p.ndim), params
+            arrays = traverse_util.flatten_dict(params)
+            self._param_types = traverse_util.unflatten_dict(
+                {path: param_utils.guess_type(path, classes, p.ndim) for path, p in arrays.items()}
             )
         return params, state or None
 

@@ -105,7 +105,7 @@ def _is_tuple_of_columns(data: Any) -> bool:
 def _columns(data: Any, split: str) -> Columns:
     columns = data if isinstance(data, Mapping) else dict(enumerate(data))
     if split in columns or "train" in columns:
-        raise UsageError(f"{split} holds the splits {', '.join(columns)}. Pass one of them.")
+        raise UsageError(f"{split} holds the splits {list(columns)}. Pass one of them.")
     if not columns or not all(map(_is_indexable, columns.values())):
         raise UsageError(f"{split} is a {_class_name(data)} that does not hold arrays. {_FORMS}")
     lengths = [len(column) for column in columns.values()]

@@ -133,6 +133,7 @@ class WorkloadChoice:
             names = dict.fromkeys({self.name} - registry.TASKS.keys())
             default_batch_size = workload.task.batch_size
             unofficial += workload.unofficial_reasons()
+            self._warn_of_defaults(workload.definition)
         return LoadedWorkload(
             workload=workload,
             batch_size_names=list(names),
@@ -219,21 +220,23 @@ class WorkloadChoice:
             if framework != settings.framework:
                 raise UsageError(f"{self.name} is written for {framework}. Pass that framework.")
             return workload
-        if workload.name != self.name and self.file:
+        return workload.workload_class(settings.framework, settings.max_global_steps)
+
+    def _warn_of_defaults(self, definition: WorkloadDefinition) -> None:
+        """Warns if a workload from `make_workload` gets a name or a step hint by default."""
+        if definition.name != self.name and self.file:
             logging.warning(
                 'The results of %s are filed as %s. To change that, spell out name="%s" in the '
                 "file's call of make_workload.",
-                *(workload.name, self.name, workload.name),
+                *(definition.name, self.name, definition.name),
             )
-        if not (
-            workload.has_step_hint or settings.max_global_steps or "step_hint" in self._overrides
-        ):
+        has_steps = self._settings.max_global_steps or "step_hint" in self._overrides
+        if not (definition.has_step_hint or has_steps):
             logging.warning(
                 "%s has no step_hint, so algorithms plan for %d steps. Give one, or pass "
                 "--max_global_steps.",
-                *(self.name, workload.task.step_hint),
+                *(self.name, definition.task.step_hint),
             )
-        return workload.workload_class(settings.framework, settings.max_global_steps)
 
     def _open_dataset(self, task: Task) -> Dataset:
         """Opens a task's data, real or fake, after applying --workload_config to the task."""

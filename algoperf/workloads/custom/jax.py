@@ -90,9 +90,11 @@ class _NnxModel:
         return self._variables(module)
 
     def apply(self, variables: Any, inputs: Any, forward_pass: Pass, rng: Any) -> tuple[Any, Any]:
-        # The new module draws its dropout from `rng`. The compiler drops its initial values.
-        module, arrays = self.build(rng), traverse_util.flatten_dict(variables)
-        for path, variable in self._by_path(module).items():
+        # The compiler drops the new module's initial values. Its key is fixed, so that any array
+        # that is not a variable is the same in every pass.
+        module = _reseeded(self.build(jax.random.key(0)), rng)
+        arrays = traverse_util.flatten_dict(variables)
+        for path, variable in _variables_of(module).items():
             variable.set_value(arrays[path])
         module.set_attributes(
             deterministic=not forward_pass.training,
@@ -105,16 +107,17 @@ class _NnxModel:
         return outputs, {k: v for k, v in self._variables(module).items() if k != "params"}
 
     def _variables(self, module: nnx.Module) -> Any:
-        arrays = {path: variable.get_value() for path, variable in self._by_path(module).items()}
+        arrays = {path: variable.get_value() for path, variable in _variables_of(module).items()}
         return traverse_util.unflatten_dict(arrays)
 
-    def _by_path(self, module: nnx.Module) -> dict[tuple[str, ...], Any]:
-        return {
-            ("params" if isinstance(node, nnx.Param) else "state", *map(str, path)): node
-            for path, node in nnx.iter_graph(module)
-            if isinstance(node, nnx.Variable)
-            and not isinstance(node, nnx.RngState | nnx.Intermediate)
-        }
+
+def _variables_of(module: nnx.Module) -> dict[tuple[str, ...], Any]:
+    """Returns the variables that an NNX module has to keep, by their paths in Linen's form."""
+    return {
+        ("params" if isinstance(node, nnx.Param) else "state", *map(str, path)): node
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState | nnx.Intermediate)
+    }
 
 
 def _require_precision(forward_pass: Pass, names_taken: set[str]) -> None:
@@ -153,7 +156,7 @@ class Workload(CustomWorkload, JaxWorkload):
             "model() seeds its own layers, so all trials start from the same weights. To give each "
             "its own, write model=lambda rngs: MyModel(..., rngs=rngs)."
         )
-        return _NnxModel(lambda key: _reseeded(nnx.clone(factory()), key))
+        return _NnxModel(lambda key: nnx.clone(factory()))
 
     def build_model(self) -> Any:
         return self._model

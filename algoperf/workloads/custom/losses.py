@@ -141,10 +141,8 @@ class UserFunction:
         except Exception:
             if logits_of(outputs) is outputs:
                 raise
-            measure, result = (
-                replace(measure, takes_logits=True),
-                function(logits_of(outputs), targets),
-            )
+            measure = replace(measure, takes_logits=True)
+            result = function(logits_of(outputs), targets)
         if not isinstance(result, type(_first_array(targets))):
             raise UsageError(
                 f"{name} returned a {type(result).__name__}, but must return an array of the "
@@ -152,30 +150,52 @@ class UserFunction:
             )
         measure = replace(measure, is_reduced=result.ndim == 0)
         try:
-            values = ops.to_numpy(measure(outputs, targets)[0])
+            is_separable = measure._is_separable(outputs, targets)
         except Exception as error:
-            raise UsageError(
-                f"{name} {PER_EXAMPLE}. Splitting it by example failed: {error}"
-            ) from error
-        totals = values.mean(), values.sum()
-        if measure.is_reduced and not any(is_close(ops.to_numpy(result), t) for t in totals):
+            message = f"{name} {PER_EXAMPLE}. Splitting it by example failed: {error}"
+            raise UsageError(message) from error
+        if not is_separable:
             raise UsageError(
                 f"{name} {PER_EXAMPLE}. It returns one number, which is not their plain mean."
             )
         return measure
 
     def __call__(self, outputs: Any, targets: Any, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
-        arguments = logits_of(outputs) if self.takes_logits else outputs, targets
         if self.is_reduced:
-            batches_of_one = self.ops.tree_map(lambda rows: rows[:, None], arguments)
-            values = self.ops.as_float(self.ops.vmap(self.function)(*batches_of_one))
+            batches_of_one = self.ops.tree_map(
+                lambda rows: rows[:, None], (self._taken(outputs), targets)
+            )
+            values = self.ops.vmap(self.function)(*batches_of_one)
         else:
-            values = self.ops.as_float(self.function(*arguments))
-        are_token_labels = _is_integer(targets) and targets.ndim > 1
-        if are_token_labels and math.prod(values.shape) == math.prod(targets.shape):
-            return values.reshape(targets.shape), self.ops.as_float(targets != IGNORED)
+            values = self.function(self._taken(outputs), targets)
+        values = self.ops.as_float(values)
+        if _is_integer(targets) and targets.ndim > 1 and not self.is_reduced:
+            # A function that shifts the labels itself has no loss for the first of each row.
+            for labels in (targets, targets[:, 1:]):
+                if math.prod(values.shape) == math.prod(labels.shape):
+                    return values.reshape(labels.shape), self.ops.as_float(labels != IGNORED)
         values_B = values.reshape(len(_first_array(targets)), -1).mean(1)
         return values_B, self.ops.arrays.ones_like(values_B)
+
+    def _taken(self, outputs: Any) -> Any:
+        return logits_of(outputs) if self.takes_logits else outputs
+
+    def _is_separable(self, outputs: Any, targets: Any) -> bool:
+        """Tells whether a batch's result is each example's own value, or their mean or sum."""
+        self(outputs, targets)
+        if not self.is_reduced:
+            return True
+        trial_targets = [targets]
+        if _is_integer(targets):
+            # Weights of the classes would not show in a batch that has only one class.
+            positions = self.ops.arrays.ones_like(targets).reshape(-1).cumsum(0)
+            trial_targets.append((positions <= len(positions) // 4).reshape(targets.shape) * 1)
+        for labels in trial_targets:
+            values = self.ops.to_numpy(self(outputs, labels)[0])
+            result = self.ops.to_numpy(self.function(self._taken(outputs), labels))
+            if not (is_close(result, values.mean()) or is_close(result, values.sum())):
+                return False
+        return True
 
 
 def is_close(values: np.ndarray, others: np.ndarray) -> bool:

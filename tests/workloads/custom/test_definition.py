@@ -97,6 +97,15 @@ def test_an_eval_is_the_mean_over_the_tokens_that_count(batch_size, loss):
         )
 
 
+def test_a_function_that_shifts_its_labels_does_not_count_their_padding():
+    def loss(logits, labels, reduction="none"):
+        return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction=reduction)
+
+    workload, params, _ = built((TOKENS, LABELS), model=lambda: nn.Embedding(5, 5), loss=loss)
+    expected = loss(params(torch.tensor(TOKENS)), torch.tensor(LABELS), "mean")
+    assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
+
+
 def test_mse_does_not_broadcast_and_metrics_are_reported():
     metrics = {"absolute": lambda out, y: (out[:, 0] - y).abs()}
     workload, params, _ = built(
@@ -122,6 +131,14 @@ def test_probabilities_and_pixels_have_pytorchs_smoothed_loss(data, model):
     torch.testing.assert_close(losses["summed"] / losses["n_valid_examples"], expected)
 
 
+def test_the_package_exports_what_its_stub_says():
+    stub = {}
+    exec((support.ROOT / "algoperf" / "__init__.pyi").read_text(), stub)
+    assert {name: getattr(algoperf, name) for name in algoperf.__all__} == {
+        name: stub[name] for name in stub["__all__"]
+    }
+
+
 SHARED = nn.Linear(4, 3)
 
 
@@ -141,6 +158,7 @@ SHARED = nn.Linear(4, 3)
         ({"data": (X, Y + 0.5)}, "integer labels"),
         ({"loss": "crossentropy"}, "Did you mean cross_entropy"),
         ({"loss": "mse"}, "must be alike"),
+        ({"data": (X, 0 * Y), "loss": nn.CrossEntropyLoss(torch.arange(1.0, 4))}, "plain mean"),
         ({"loss": lambda out, y: 1.0}, "returned a float"),
         ({"loss": lambda out, y: (out**2).mean().sqrt()}, "not their plain mean"),
         ({"loss": lambda out, y: (out[:, :1] - y) ** 2}, "depend on the other examples"),
@@ -268,3 +286,22 @@ def test_a_flax_model_has_dropout_and_batch_statistics_only_in_training(model, l
     np.testing.assert_allclose(statistics["a"]["mean"], 0.01 * X.mean(0), rtol=1e-4)
     assert workload.model_params_types["a"]["scale"].name == "BATCH_NORM_SCALE"
     assert list(filter(workload.is_output_params, params)) == ["head"]
+
+
+@pytest.mark.full
+def test_a_plain_random_array_of_an_nnx_module_is_the_same_in_every_pass():
+    class Projected(nnx.Module):
+        def __init__(self, rngs):
+            self.projection = jax.random.normal(rngs.params(), (4, 4))
+            self.body = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs))
+
+        def __call__(self, x):
+            return self.body(x @ self.projection)
+
+    workload, params, state = built(model=Projected)
+    first, second = (
+        workload.model_fn(params, {"inputs": X}, state, TRAIN, jax.random.key(seed), True)[0]
+        for seed in (1, 2)
+    )
+    assert np.asarray(first).any()
+    np.testing.assert_array_equal(first, second)

@@ -111,6 +111,13 @@ def test_a_resume_has_the_same_bits_and_refuses_other_data(run, tmp_path, monkey
     assert run(**flags).json()["params_sha256"] == unbroken["params_sha256"]
 
 
+@pytest.mark.full
+def test_worker_processes_read_a_data_set_whose_class_is_in_the_file(run, file):
+    result = run(workload=file, input_workers=1, experiment_name="workers")
+    assert "cannot read" not in result.err
+    assert result.json()["params_sha256"] == run(workload=file).json()["params_sha256"]
+
+
 def test_a_mistake_in_the_file_is_refused_before_anything_is_written(run, file):
     assert "Pass --framework=pytorch" in run(workload=file, framework="jax", expect=2).err
     assert not run.root.exists()
@@ -170,7 +177,8 @@ def test_the_command_that_new_prints_runs(framework, tmp_path, monkeypatch, caps
 
 @pytest.mark.full
 @pytest.mark.parametrize("algorithm", algorithms.BUILT_IN)
-def test_every_built_in_algorithm_trains_it(run, file, framework, algorithm):
+def test_every_built_in_algorithm_trains_it(run, tmp_path, framework, algorithm):
+    file = write(tmp_path / "own.py", source(layers="nn.ReLU()"))
     workload = file if framework == "pytorch" else EXAMPLES / "flax_digits.py"
     flags = {"framework": framework, "submission_path": algorithm, "eval_every_steps": 100}
     first, last = run(workload=workload, **flags, max_global_steps=12).rows()
@@ -255,3 +263,13 @@ def test_the_example_of_a_timm_model_on_folders_of_photos_runs(run, tmp_path, im
         result = run.result_of(process)
     assert (result.json()["global_step"], result.rows()[-1]["validation/num_examples"]) == (3, 21)
     assert "cannot read" not in result.err
+
+
+@pytest.mark.full
+def test_a_flax_trial_resumes_to_the_same_bits(run):
+    flags = {"framework": "jax", "workload": EXAMPLES / "flax_digits.py"}
+    flags |= {"workload_config": {"step_hint": 50}}
+    unbroken = run(**flags, max_global_steps=6, experiment_name="unbroken").json()
+    run(**flags, max_global_steps=3)
+    resumed = run(**flags, max_global_steps=6, resume_last_run=True).json()
+    assert resumed["params_sha256"] == unbroken["params_sha256"]
