@@ -13,7 +13,7 @@ The answer is the reference's wherever it has one. For a name that it refuses, w
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from algoperf.spec import ParameterShapeTree, ParameterType, ParameterTypeTree, ShapeTuple
@@ -111,9 +111,19 @@ def jax_param_types(param_shapes: Mapping[str, Any], parent_name: str = "") -> P
     return {
         key: jax_param_types(node, f"{parent}/{key}")
         if isinstance(node, Mapping)
-        else _jax_type(parent, key.lower())
+        else _jax_type(parent, key.lower()) or guess_type([*parent.split("/"), key.lower()])
         for key, node in param_shapes.items()
     }
+
+
+def reference_knows_pytorch_names(names: Iterable[str]) -> bool:
+    """Tells whether the reference has a type for each of these parameter names."""
+    return all(_type_of(name, _pytorch_layer(name)) for name in names)
+
+
+def reference_knows_jax_paths(paths: Iterable[Sequence[str]]) -> bool:
+    """Tells whether the reference has a type for the parameter at each of these paths."""
+    return all(_jax_type("/".join(path[:-1]).lower(), path[-1].lower()) for path in paths)
 
 
 def guess_type(
@@ -179,7 +189,7 @@ def _pytorch_layer(name: str) -> str:
     return next((layer for layer, matched in matches.items() if matched), "dense")
 
 
-def _jax_type(parent: str, leaf: str) -> ParameterType:
+def _jax_type(parent: str, leaf: str) -> ParameterType | None:
     matches = {
         "batch_norm": "batchnorm" in parent or "bn" in parent,
         "layer_norm": "layernorm" in parent or "ln" in parent,
@@ -189,8 +199,7 @@ def _jax_type(parent: str, leaf: str) -> ParameterType:
     }
     layer = next((layer for layer, matched in matches.items() if matched), "dense")
     # Only attention has the role in the layer's name, as in "query/kernel".
-    known_type = _type_of(f"{parent}/{leaf}" if layer == "attention" else leaf, layer)
-    return known_type or guess_type([*parent.split("/"), leaf])
+    return _type_of(f"{parent}/{leaf}" if layer == "attention" else leaf, layer)
 
 
 def _type_of(name: str, layer: str) -> ParameterType | None:

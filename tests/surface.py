@@ -28,7 +28,7 @@ from tests import json_shapes
 PATH = Path(__file__).with_name("surface.txt")
 
 # The `__all__` of each of these modules lists its public names.
-PUBLIC_MODULES = [
+PUBLIC_MODULES = ["algoperf"] + [
     f"algoperf.{name}"
     for name in """
         spec errors halton pytorch_utils jax_sharding_utils random_utils param_utils scoring

@@ -11,8 +11,8 @@ from unittest import mock
 from absl import flags, logging
 from absl.testing import flagsaver
 
+from algoperf.data.pipeline import global_generators
 from algoperf.runner.loading import user_code
-from algoperf.runner.rng import global_generators_untouched
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def process_restored() -> Iterator[None]:
         undo.enter_context(mock.patch.dict(os.environ))
         undo.enter_context(mock.patch.object(sys, "path", list(sys.path)))
         undo.callback(user_code.forget_modules, earlier_modules)
-        undo.enter_context(global_generators_untouched())
+        undo.enter_context(global_generators.untouched())
         undo.enter_context(warnings.catch_warnings())
         undo.callback(logger.setLevel, logger.level)
         undo.callback(python_logging.root.setLevel, python_logging.root.level)

@@ -17,6 +17,7 @@ from algoperf.api.results import Trial, Trials
 from algoperf.backends import FRAMEWORKS, global_settings
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
+from algoperf.data.pipeline import global_generators
 from algoperf.distributed.env import read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
@@ -25,7 +26,6 @@ from algoperf.runner import failures, trial
 from algoperf.runner.loading import submission as submissions
 from algoperf.runner.loading import user_code
 from algoperf.runner.loading.workload_name import name_of
-from algoperf.runner.rng import global_generators_untouched
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.study import Study, StudyResult
@@ -216,7 +216,7 @@ class _CallbackDisplay(progress.LiveDisplay):
             return
         backend, prunes = self._trial.context.backend, True
         try:
-            with backend.isolated_randomness(), global_generators_untouched():
+            with backend.isolated_randomness(), global_generators.untouched():
                 prunes = bool(self.on_eval({"trial": self._trial.point.number} | row))
         except Exception as error:
             self.error, self.stop.is_requested = error, True

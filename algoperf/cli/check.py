@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from absl import logging
 
@@ -9,8 +10,9 @@ from algoperf import backends, rules
 from algoperf.cli import console
 from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.check import preflight
-from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_packages
+from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_file, require_packages
 from algoperf.fields import as_names, copy_flag, flag
+from algoperf.runner.loading.workload_name import WORKLOAD_FILE
 from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
 from algoperf.workloads import registry
@@ -22,8 +24,8 @@ class Settings(SubmissionFlags):
 
     workloads: str | None = flag(
         None,
-        "Try the submission on these workloads: names separated by commas, or all. If unset, it "
-        "is tried on mnist and on the benchmark's workloads without their variants.",
+        "Try the submission on these workloads: names or .py files separated by commas, or all. "
+        "If unset, it is tried on mnist and on the benchmark's workloads without their variants.",
     )
     rules: str = copy_flag(RunSettings, "rules")
     json: bool = flag(False, "Print the findings as JSON, in place of text.")
@@ -51,11 +53,13 @@ def main(settings: Settings) -> int:
 
 
 def _workloads(settings: Settings) -> list[str]:
-    """Returns the names of the workloads to check, and refuses a name that is not built in."""
+    """Returns the names of the workloads to check, and refuses one that does not exist."""
     if settings.workloads == "all":
         return list(registry.TASKS)
     names = as_names(settings.workloads) or ["mnist", *rules.load(settings.rules).base_workloads]
     for name in names:
-        if name not in registry.TASKS:
+        if match := WORKLOAD_FILE.fullmatch(name):
+            require_file(Path(match[1]).expanduser(), "--workloads")
+        elif name not in registry.TASKS:
             raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
     return names

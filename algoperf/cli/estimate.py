@@ -219,6 +219,8 @@ def _general_notes(
         "--save_intermediate_checkpoints=false.",
         *dict.fromkeys(_METHOD_NOTES[forecast.method or ""] for forecast in traced),
     ]
+    if any(forecast.device_hours_per_trial is None for forecast in traced):
+        del notes[0]  # A workload without a time budget sets no bound on the cost.
     if devices.are_tpus:
         notes.append(
             "The figures are only a rough guide for a TPU, whose own compiler pads arrays."

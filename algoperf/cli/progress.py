@@ -36,7 +36,9 @@ def _progress_text(trial: Trial) -> str:
     """Describes how far a trial is: its step, its share of the budget and its speed."""
     context, state = trial.context, trial.state
     spent_sec = trial.clock.submission_sec()
-    text = f"step {state.global_step:,}, {duration(spent_sec)} of {duration(context.budget_sec)}"
+    text = f"step {state.global_step:,}, {duration(spent_sec)}"
+    if math.isfinite(context.budget_sec):
+        text += f" of {duration(context.budget_sec)}"
     if (
         state.global_step > 1
         and (steady_sec := spent_sec - trial.clock.seconds()["first_step"]) > 0
@@ -130,10 +132,11 @@ def _panel(trial: Trial) -> "RenderableType":
 
     context, state, point = trial.context, trial.state, trial.point
     fraction_done = trial.clock.submission_sec() / context.budget_sec
-    if limit := context.settings.max_global_steps:
+    if limit := context.step_limit:
         fraction_done = max(fraction_done, state.global_step / limit)
     name = f"validation/{context.workload.target_metric_name}"
-    metric = f"{name}: target {context.workload.validation_target_value:g}"
+    target: float | None = context.workload.validation_target_value
+    metric = f"{name}: no target" if target is None else f"{name}: target {target:g}"
     if state.eval_results and state.best_validation_value is not None:
         latest = state.eval_results[-1][1][name]
         metric += f", latest {latest:.4f}, best {state.best_validation_value:.4f}"

@@ -103,11 +103,16 @@ def _log_ending(result: StudyResult, settings: Settings) -> None:
 def _print_closing_tables(result: StudyResult) -> None:
     """Prints each trial's result, its hyperparameters, and where its time went."""
     summaries, first = result.summaries, result.summaries[0]
-    metric = first.target_metric_name
+    metric, value, budget_sec = (
+        first.target_metric_name,
+        first.validation_target_value,
+        first.budget_sec,
+    )
+    target = "no target" if value is None else f"validation {metric} target {value:g}"
+    budget = "no time budget" if budget_sec is None else f"budget {console.duration(budget_sec)}"
     print()
     console.print_table(
-        f"{first.workload} ({first.framework}): validation {metric} target "
-        f"{first.validation_target_value:g}, budget {console.duration(first.budget_sec)}",
+        f"{first.workload} ({first.framework}): {target}, {budget}",
         ["Trial", "Status", "Steps", f"Best {metric}", "Time to target", "Steps to target"],
         map(_result_row, summaries),
     )

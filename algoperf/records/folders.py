@@ -72,7 +72,7 @@ class WorkloadFolder:
         return names
 
     def read_first_launch(self, number: int) -> dict[str, Any]:
-        """Returns the flags and meta data of the first launch of a trial whose files are both whole.
+        """Returns the flags and meta data of a trial's first launch whose two files are whole.
 
         If there is no such launch, the result is empty. One file alone would mislead, since the
         meta data's `global_batch_size` is the size in use, and the flag's is usually None.

@@ -51,12 +51,12 @@ class Summary:
     status: Status
     global_step: int
     target_metric_name: str
-    validation_target_value: float
+    validation_target_value: float | None
     higher_is_better: bool | None
     best_validation_value: float | None
     time_to_target_sec: float | None
     steps_to_target: int | None
-    budget_sec: float
+    budget_sec: float | None
     submission_sec: float
     seconds: dict[str, float]
     wall_sec: float

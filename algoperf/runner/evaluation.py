@@ -6,11 +6,12 @@ import time
 
 from absl import logging
 
+from algoperf.data.pipeline import global_generators
 from algoperf.hyperparameters import unread_warning
 from algoperf.runner import clock, targets
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.resume.recorder import TrialRecorder
-from algoperf.runner.rng import TrialKeys, global_generators_untouched
+from algoperf.runner.rng import TrialKeys
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.state import TrialState
 from algoperf.runner.telemetry import input_bound
@@ -120,7 +121,7 @@ class Evaluator:
         self._set_observer(self)
         context.backend.broadcast_buffers(state.params)
         try:
-            with context.backend.isolated_randomness(), global_generators_untouched():
+            with context.backend.isolated_randomness(), global_generators.untouched():
                 return context.workload.eval_model(
                     self._batch_size,
                     *context.backend.unreplicate((state.params, state.model_state)),

@@ -1,8 +1,7 @@
 """Makes a trial's random keys, and looks after the global generators that submissions use too."""
 
-import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,17 +16,6 @@ def seed_global_generators(seed: int) -> None:
     """Seeds Python's and NumPy's global generators."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
-
-
-@contextlib.contextmanager
-def global_generators_untouched() -> Iterator[None]:
-    """Puts Python's and NumPy's global generators back afterwards, even if an error is raised."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:  # When a signal ends an eval, the checkpoint that follows saves these generators.
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 class TrialKeys:

@@ -45,7 +45,7 @@ class Trial:
         self.context, self.point, self.files, self.clock = context, point, files, trial_clock
         self.state = TrialState()
         if progress := files.resume.progress:
-            self.state = TrialState.from_progress(progress, context.settings.max_global_steps)
+            self.state = TrialState.from_progress(progress, context.step_limit)
             self.clock.resume_from(progress["seconds"])
         self._hyperparameters = None if point.values is None else make_hyperparameters(point.values)
         self.recorder = TrialRecorder(
@@ -155,7 +155,10 @@ class Trial:
         if settings.stop_on_divergence and state.diverged_at_step is not None:
             return Status.DIVERGED
         if state.training_complete and not self._eval_is_due():
-            return Status.SUBMISSION_STOPPED if state.submission_stopped else Status.STEP_LIMIT
+            if state.submission_stopped:
+                return Status.SUBMISSION_STOPPED
+            # For a workload that has no budget of time, the step hint is the budget.
+            return Status.STEP_LIMIT if settings.max_global_steps else Status.BUDGET_SPENT
         if self.is_pruned:
             return Status.PRUNED
         return Status.INTERRUPTED if self._clock_sync.stop else None
@@ -191,7 +194,7 @@ class Trial:
             self._clock_sync.confirm_completion(state.global_step)
         self._compile_bill.settle()
         state.global_step += 1
-        at_limit = state.global_step == context.settings.max_global_steps
+        at_limit = state.global_step == context.step_limit
         state.training_complete = state.submission_stopped or at_limit
         self._clock_sync.after_step(self._stop.is_requested)
         state.submission_sec = self._clock_sync.seconds
@@ -236,7 +239,7 @@ class Trial:
             return False
         if state.last_eval_sec is None or state.training_complete:
             return True
-        if period := context.settings.eval_every_steps:
+        if period := context.eval_period_steps:
             return state.global_step % period == 0
         return state.submission_sec - state.last_eval_sec >= context.workload.eval_period_time_sec
 

@@ -71,6 +71,11 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
     for name in sorted(workloads_run - predefined):
         if recorded := targets.from_records(name, trials_by_workload[name], chosen_rules, notes):
             known_targets[name] = recorded
+        elif all(
+            trial.facts.harness == "algoperf" and trial.facts.metric
+            for trial in trials_by_workload[name]
+        ):
+            known_targets.pop(name, None)  # It has no target, and only shares a built-in's name.
     notes.add_list(
         "These workloads are left out of the scores, because no target is known for them. You can "
         "give one in --workload_targets:",
@@ -201,8 +206,8 @@ def _fall_back_to_workloads_run(names: Collection[str], notes: Notes) -> list[st
     """Returns the workloads that were run as the base ones, and notes that it did so."""
     if not names:
         raise UsageError(
-            "No target is known for any workload that was run. Give targets in --workload_targets; "
-            "see docs/scoring.md."
+            "No target is known for any workload that was run. Give targets in --workload_targets "
+            "(see docs/scoring.md), or let `algoperf calibrate` set them."
         )
     notes.add(
         "No entry ran any of the benchmark's base workloads, so these are not benchmark scores. "

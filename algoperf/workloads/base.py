@@ -43,6 +43,10 @@ class Workload(spec.Workload):
         inputs: How the data is read, such as the number of workers and the size of the caches.
     """
 
+    # Whether parameter types follow the reference's rules for names, if those cover the whole
+    # model. Otherwise they are guessed from the layers' classes.
+    _prefers_reference_types = True
+
     framework: ClassVar[str]
     task: Task
     # Under rules 0.5, some models had a second dropout rate, which `compat/dropout.py` sets here.
@@ -247,11 +251,6 @@ class Workload(spec.Workload):
     def _output_metrics(self, outputs: Any, batch: spec.Batch, /) -> dict[str, spec.Tensor]:
         """Returns each example's metrics, given the model's outputs for the batch."""
         return {"loss": self.loss_fn(batch["targets"], outputs)["per_example"]}
-
-    @property
-    def _has_reference_model(self) -> bool:
-        """Tells whether the model is a built-in one, whose parameter types are the reference's."""
-        return self.build_model.__module__.startswith("algoperf.workloads.")  # type: ignore[attr-defined]
 
     def _between_eval_batches(self) -> None:
         if self.eval_observer is not None:

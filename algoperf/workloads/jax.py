@@ -180,10 +180,10 @@ class JaxWorkload(Workload):
         state = dict(_jit_for_one_call(lambda key: self._init_variables(key, classes))(rng))
         params = state.pop("params")
         self._param_shapes = param_utils.jax_param_shapes(params)
-        if self._has_reference_model:
+        arrays = traverse_util.flatten_dict(params)
+        if self._prefers_reference_types and param_utils.reference_knows_jax_paths(arrays):
             self._param_types = param_utils.jax_param_types(self._param_shapes)
         else:
-            arrays = traverse_util.flatten_dict(params)
             self._param_types = traverse_util.unflatten_dict(
                 {path: param_utils.guess_type(path, classes, p.ndim) for path, p in arrays.items()}
             )

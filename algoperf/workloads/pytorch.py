@@ -186,7 +186,8 @@ class PyTorchWorkload(Workload):
                 if isinstance(layer, HasFastMode):
                     layer.is_fast = True
         self._param_shapes = param_utils.pytorch_param_shapes(model)
-        if self._has_reference_model:
+        are_names_known = param_utils.reference_knows_pytorch_names(self._param_shapes)
+        if self._prefers_reference_types and are_names_known:
             self._param_types = param_utils.pytorch_param_types(self._param_shapes)
         else:
             self._param_types = _guessed_types(model)
@@ -223,8 +224,7 @@ class PyTorchWorkload(Workload):
         inputs = self.model_inputs(augmented_and_preprocessed_input_batch)
         device = self._backend.device
         training = mode is spec.ForwardPassMode.TRAIN
-        if not _is_in_mode(params, training):
-            params.train(training)
+        drops = self._enter_mode(params, training, dropout_rate)
         if (
             not training
             and update_batch_norm
@@ -242,7 +242,7 @@ class PyTorchWorkload(Workload):
             forward = torch.no_grad()(forward)
         elif not update_batch_norm:
             forward = _frozen_running_statistics(params)(forward)
-        return self._call_model(forward, inputs, training, dropout_rate), None
+        return self._call_model(forward, inputs, drops, dropout_rate), None
 
     def _call_model(
         self, forward: Callable[..., Any], inputs: Any, training: bool, dropout_rate: float | None
@@ -251,6 +251,12 @@ class PyTorchWorkload(Workload):
         rates = self.dropout_rates(dropout_rate) if self.uses_dropout else []
         logits = forward(inputs, *self._as_arguments([r if training else 0.0 for r in rates]))
         return _to_float32(logits)
+
+    def _enter_mode(self, model: nn.Module, training: bool, dropout_rate: float | None) -> bool:
+        """Puts the model in train or eval mode, and returns whether the pass applies dropout."""
+        if not _is_in_mode(model, training):
+            model.train(training)
+        return training
 
     def _as_arguments(self, rates: list[float]) -> list[DropoutRate]:
         """Returns the rates in the form in which the model takes them. A 0 stays a number."""

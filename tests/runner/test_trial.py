@@ -15,10 +15,10 @@ import torch
 from algoperf import spec
 from algoperf.backends.monitors.pytorch import PyTorchMonitor
 from algoperf.cli import run as run_command
+from algoperf.data.pipeline import global_generators
 from algoperf.runner import clock
 from algoperf.runner.evaluation import EvalAbandonedError
 from algoperf.runner.loading import user_code
-from algoperf.runner.rng import global_generators_untouched
 from algoperf.runner.study import Study
 from algoperf.runner.telemetry import goodput
 from tests import support
@@ -265,7 +265,7 @@ def test_the_target_metric_alone_decides_a_hit_here_as_in_a_score(play, script):
 
 def test_an_eval_that_is_abandoned_leaves_the_global_generators_as_they_were():
     def abandoned_eval():
-        with global_generators_untouched():
+        with global_generators.untouched():
             raise EvalAbandonedError(random.random(), np.random.rand())  # noqa: NPY002
 
     draws = []

@@ -24,7 +24,8 @@ def findings(settings: Settings, workloads: Sequence[str]) -> Iterator[Finding]:
         for name in workloads:
             # Use a small batch of our own: the state does not depend on it, and the submission
             # may have no batch size for this workload.
-            size = 2 * max(devices.count, registry.TASKS[name].smallest_batch_size)
+            task = registry.TASKS.get(name)
+            size = 2 * max(devices.count, task.smallest_batch_size if task else 1)
             run = replace(settings, workload=name, global_batch_size=size)
             try:
                 usage = forecaster.trace(run, state_only=True).usage

@@ -16,6 +16,7 @@ from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoints
 from algoperf.records.summary import Status, read_summary
 from algoperf.runner.loading.submission import find_submission
+from algoperf.runner.loading.workload_name import name_of
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import read_search
 from algoperf.workloads import registry
@@ -99,14 +100,15 @@ class _RunPlanner:
 
     def run(self, purpose: str, workload: str, **overrides: Any) -> CheckRun:
         """Returns a run that only its step limit ends, and neither its budget nor its target."""
-        config = {
-            "tiny": True,
-            "max_allowed_runtime_sec": registry.TASKS[workload].max_allowed_runtime_sec + 3600,
-        }
+        task = registry.TASKS.get(workload)
+        budget_sec = 3600 + (task.max_allowed_runtime_sec if task else 0)
+        config = {"tiny": True, "max_allowed_runtime_sec": budget_sec}
         flags = {"workload": workload, "experiment_name": purpose, "max_global_steps": _STEPS}
         flags |= {"workload_config": json.dumps(config), "validation_only": True}
         flags |= {"eval_every_steps": _RESUME_STEP - 1, "checkpoint_every_steps": _RESUME_STEP}
         flags |= {"save_checkpoints": purpose == "steps", "stop_at_target": False}
+        if task is None:  # A user's workload may have no fake data, so it reads its own.
+            flags["fake_data"] = False
         return CheckRun(purpose=purpose, flags=self._flags | flags | overrides)
 
     def watched(self) -> CheckRun:
@@ -123,7 +125,7 @@ class _RunPlanner:
         if not run_analysis.succeeded(original):
             return None
         (trial,) = (self._scratch / "steps").glob(
-            f"{original.workload}_{self._flags['framework']}/trial_1"
+            f"{name_of(original.workload)}_{self._flags['framework']}/trial_1"
         )
         checkpoints = Checkpoints(trial)
         for step in (step for step in checkpoints.steps() if step > _RESUME_STEP):

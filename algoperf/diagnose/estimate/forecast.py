@@ -92,7 +92,9 @@ class Forecaster:
             flops_per_step=usage.flops,
             checkpoint_gib=usage.checkpoint / GIB,
             disk_gib_per_trial=trace.checkpoints * usage.checkpoint / GIB,
-            device_hours_per_trial=self._devices.count * trace.budget_sec / 3600,
+            device_hours_per_trial=self._devices.count * trace.budget_sec / 3600
+            if math.isfinite(trace.budget_sec)
+            else None,
             method=usage.method,
             caveats=usage.caveats,
         )

@@ -38,7 +38,7 @@ class BackgroundWork:
         self._bystanders = {*threading.enumerate(), *multiprocessing.active_children()}
 
     def find(self) -> str | None:
-        """Returns a reason why the trial is unofficial if the submission is at work now, or None."""
+        """Returns a reason under `unofficial` if the submission is at work now, or else None."""
         time.sleep(0.001)  # A thread that has only just been given its task needs the GIL to begin.
         if not (workers := self._busy_workers()):
             return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -58,6 +59,20 @@ class RunContext:
         """Gives the version of each package that the run's arithmetic comes from."""
         packages = libraries.FRAMEWORK_PACKAGES[self.settings.framework]
         return {name: machine.version_of(name) for name in packages}
+
+    @property
+    def step_limit(self) -> int | None:
+        """Returns --max_global_steps, or else the step hint of a workload with no time budget."""
+        if self.settings.max_global_steps or math.isfinite(self.budget_sec):
+            return self.settings.max_global_steps
+        return self.workload.step_hint
+
+    @property
+    def eval_period_steps(self) -> int | None:
+        """Returns the number of steps between evals, or None if evals follow the clock."""
+        if self.settings.eval_every_steps or math.isfinite(self.workload.eval_period_time_sec):
+            return self.settings.eval_every_steps
+        return math.ceil(self.workload.step_hint / 10)
 
     def unofficial_now(self) -> list[str]:
         """Returns the reasons why a trial that starts now is unofficial.
@@ -187,11 +202,14 @@ def _batch_sizes(
     settings: Settings, submission: Submission, loaded: LoadedWorkload, device_count: int
 ) -> tuple[int, int]:
     """Returns the global batch sizes of training and of evals. A flag beats the submission."""
-    names = loaded.batch_size_names
-    batch_size = settings.global_batch_size or ask_batch_size(submission.get_batch_size, names)
+    names, default = loaded.batch_size_names, loaded.default_batch_size
+    batch_size = settings.global_batch_size or ask_batch_size(
+        submission.get_batch_size, names, default
+    )
     eval_batch_size = settings.eval_batch_size or loaded.workload.eval_batch_size
     if submission.get_eval_batch_size and not settings.eval_batch_size:
-        eval_batch_size = ask_batch_size(submission.get_eval_batch_size, names)
+        eval_default = eval_batch_size if default else None
+        eval_batch_size = ask_batch_size(submission.get_eval_batch_size, names, eval_default)
     check_divisible("Batch size", batch_size, device_count)
     check_divisible("Eval batch size", eval_batch_size, device_count)
     return batch_size, eval_batch_size

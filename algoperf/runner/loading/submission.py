@@ -124,8 +124,10 @@ def _check_functions(members: dict[str, Any], path: Path) -> None:
             )
 
 
-def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
-    """Returns the submission's batch size for the first of the workload's names that it knows."""
+def ask_batch_size(
+    function: Callable[[str], Any], names: Sequence[str], default: int | None = None
+) -> int:
+    """Returns the submission's batch size for the first name that it knows, or else `default`."""
     function_name = getattr(function, "__name__", "get_batch_size")
     for name in names:
         with user_code.as_usage_error(f"{function_name}({name!r})"):
@@ -143,6 +145,8 @@ def ask_batch_size(function: Callable[[str], Any], names: Sequence[str]) -> int:
                 f"{function_name}({name!r}) gave {size!r}, not a whole number above 0."
             )
         return operator.index(size)
+    if default:
+        return default
     raise UsageError(
         f"The submission's {function_name} has no answer for {' or '.join(map(repr, names))}. "
         "Add one there, or pass --global_batch_size or --eval_batch_size."

@@ -1,5 +1,6 @@
 """Keeps a trial's summary up to date, with its launches and the reasons why it is unofficial."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,7 +109,7 @@ class TrialRecorder:
             best_validation_value=state.best_validation_value,
             time_to_target_sec=state.time_to_target_sec,
             steps_to_target=state.steps_to_target,
-            budget_sec=context.budget_sec,
+            budget_sec=context.budget_sec if math.isfinite(context.budget_sec) else None,
             submission_sec=max(self._clock.submission_sec(), state.submission_sec),
             seconds=seconds,
             wall_sec=sum(seconds.values()),

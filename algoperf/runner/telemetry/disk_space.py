@@ -21,8 +21,10 @@ def checkpoints_kept(context: RunContext) -> int:
         return 2  # An older one goes only once the newer is whole.
     if period := settings.checkpoint_every_steps:
         return steps // period + 1
-    if period := settings.eval_every_steps:
+    if period := context.eval_period_steps:
         return steps // period + 2
+    if math.isinf(context.budget_sec):
+        return 2  # How long the steps will take, and so how many evals come, is not known.
     if settings.skip_evals:
         eval_period_sec = context.budget_sec
     if not eval_period_sec:

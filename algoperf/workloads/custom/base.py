@@ -31,7 +31,7 @@ class CustomWorkload(Workload):
     definition: ClassVar[WorkloadDefinition]
     task: CustomTask
     _ops: ClassVar[losses.Operations]
-    _has_reference_model = False
+    _prefers_reference_types = False
 
     # These are known once the data is open.
     _sample: Arrays

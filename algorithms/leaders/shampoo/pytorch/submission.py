@@ -65,9 +65,17 @@ class Shampoo(pytorch.Rule):
         self.own = [self._new_state(blocks[number]) for number in self.shares[self.rank]]
 
     def update(self, params: Tensors, grads: Tensors, *_: Any, **group: Any) -> None:
-        blocks, gradients = self._blocks(params), self._blocks(grads)
+        # The blocks are numbered over all parameters. One without a gradient stays as it is.
+        blocks: Tensors = []
+        gradients: dict[int, Tensor] = {}
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                gradients.update(enumerate(self._blocks([p.grad]), len(blocks)))
+            blocks += self._blocks([p])
         directions = [
             self._direction(state, blocks[number], gradients[number], group["t"])
+            if number in gradients
+            else torch.zeros_like(blocks[number])
             for number, state in zip(self.shares[self.rank], self.own, strict=True)
         ]
         if len(self.shares) > 1:
