@@ -72,6 +72,7 @@ class Backend(abc.ABC):
     # This says, in words, what the first trial of a process leaves behind that saves later trials
     # time.
     warm_cache_description: str | None = None
+    has_begun_a_trial: ClassVar[bool] = False  # It is true for the rest of the process.
     # Under SPMD (single program, multiple data), all processes run one program on global arrays.
     # Otherwise each process trains a replica of its own.
     is_spmd: ClassVar[bool] = False
@@ -82,7 +83,6 @@ class Backend(abc.ABC):
         # This decides which share of each batch the process loads. On a TPU it can differ from the
         # rank.
         self.process_index = group.rank
-        self.has_begun_a_trial = False
 
     @classmethod
     @abc.abstractmethod

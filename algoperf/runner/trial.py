@@ -94,7 +94,7 @@ class Trial:
         context, state, workload = self.context, self.state, self.context.workload
         seed_global_generators(self.point.seed)
         context.backend.begin_trial(self.point.seed)
-        context.backend.has_begun_a_trial = True
+        type(context.backend).has_begun_a_trial = True
         context.shims.begin_trial(context.workload, self._hyperparameters)
         workload._eval_iters = {}
 

@@ -44,6 +44,13 @@ CASES = [
         marks=slow,
     ),
     case(
+        "a thread that works during the evals",
+        PYTORCH,
+        *("USE_DDP, RANK", "import threading, time\nUSE_DDP, RANK"),
+        *(STEP, STEP + "    threading.Thread(target=time.sleep, args=[0.2]).start()\n"),
+        expected={"background_work": "a thread of the submission worked"},
+    ),
+    case(
         "three in pmap",
         PMAP,
         *("total, count, grads = jax.lax.psum((total, count, grads)", "_ = jax.lax.psum((total,)"),

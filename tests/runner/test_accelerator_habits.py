@@ -65,6 +65,7 @@ def test_a_pytorch_run_keeps_jax_off_the_devices(run, tmp_path, monkeypatch):
 
 def test_later_trials_are_marked_where_kernels_stay_tuned(run, monkeypatch):
     monkeypatch.setattr(PyTorchBackend, "warm_cache_description", "cuDNN keeps its kernels")
+    monkeypatch.setattr(PyTorchBackend, "has_begun_a_trial", False)
     result = run(num_tuning_trials=2)
     reasons = [result.json(number=number)["unofficial"] for number in (1, 2)]
     assert reasons == [[], ["cuDNN keeps its kernels for an earlier trial of the launch"]]

@@ -1,0 +1,234 @@
+"""Tests `algoperf.run` and `algoperf.run_suite` as a notebook would call them."""
+
+import logging as python_logging
+import os
+import random
+import signal
+import sys
+import textwrap
+import threading
+import types
+import warnings
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from absl import flags, logging
+from nbclient import NotebookClient
+
+import algoperf
+from algoperf.errors import UsageError
+from tests import support
+from tests.support import submission
+
+QUICK = {"max_global_steps": 4, "rng_seed": 1, "input_workers": 0}
+POINT = {"learning_rate": 0.01}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cell(monkeypatch):
+    """Runs code as a notebook does, in a `__main__` that has no file, and returns that module."""
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+
+    def run_cell(code):
+        exec(textwrap.dedent(code), vars(notebook))
+        return notebook
+
+    return run_cell
+
+
+def test_it_trains_the_same_bits_as_the_command_and_names_each_run(run, tmp_path, framework):
+    expected = run(framework=framework, max_global_steps=4)
+    first, second = (algoperf.run("nadamw", "digits", framework=framework, **QUICK) for _ in "12")
+    for (trial,), name in ((first, "nadamw"), (second, "nadamw_2")):
+        assert trial.summary["params_sha256"] == expected.json()["params_sha256"]
+        assert trial.path == tmp_path / f"experiments/{name}/digits_{framework}/trial_1"
+        assert trial.evals == support.read_rows(trial.path / "eval_measurements.csv")
+        assert "Time since start" in (trial.path / "logs/rank_0.log").read_text()
+
+
+CELL = """
+    import numpy as np, torch, algoperf
+    from algoperf.training.pytorch import wrap
+    MOMENTUM, WIDTH = 0.9, 8
+    class Velocity:
+        def __init__(self, value):
+            self.value = value
+    class Mine(torch.optim.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, {"lr": lr})
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                before = self.state[p].get("velocity", Velocity(0))
+                self.state[p]["velocity"] = Velocity(MOMENTUM * before.value + p.grad)
+                p -= self.param_groups[0]["lr"] * self.state[p]["velocity"].value
+    submission = wrap(lambda params, h: Mine(params, h.learning_rate))
+    x = np.random.default_rng(0).normal(size=(200, 4))
+    workload = algoperf.make_workload(
+        name="largest", loss="cross_entropy", step_hint=8,
+        model=lambda: torch.nn.Sequential(torch.nn.Linear(4, WIDTH), torch.nn.Linear(WIDTH, 4)),
+        train=(x[:150], x[:150].argmax(1)), validation=(x[150:], x[150:].argmax(1)),
+    )
+"""
+
+
+def test_objects_from_a_cell_resume_exactly_unless_their_code_or_constants_change(cell):
+    def train(code, **flags):
+        notebook = cell(code)
+        flags = {"hparams": POINT, "rng_seed": 1, "resume_last_run": True} | flags
+        return algoperf.run(notebook.submission, notebook.workload, **flags)[0].summary
+
+    unbroken = train(CELL, experiment_name="unbroken")
+    assert train(CELL, on_eval=lambda row: row["global_step"] == 3)["status"] == "pruned"
+    for old, new, file in [
+        ("0.9", "0.8", "the submission's file"),
+        ("p -=", "p +=", "the submission's file"),
+        ("Linear(WIDTH, 4)", "Linear(WIDTH, 4, bias=False)", "workload.py"),
+    ]:
+        with pytest.raises(UsageError, match=f"{file} was different"):
+            train(CELL.replace(old, new))
+    resumed = train(f"\n\n{CELL}")
+    assert (resumed["global_step"], resumed["goodput"]["restarts"]) == (8, 1)
+    assert resumed["params_sha256"] == unbroken["params_sha256"]
+
+
+def test_the_framework_follows_from_a_wrapped_optimizer(cell):
+    notebook = cell("""
+        import optax
+        from algoperf.training.jax import wrap
+        submission = wrap(lambda rate, h: optax.lion(rate))
+    """)
+    (trial,) = algoperf.run(notebook, "digits", hparams=POINT, **QUICK)
+    assert (trial["framework"], trial["status"]) == ("jax", "step_limit")
+
+
+def test_an_edit_to_a_file_or_its_helper_takes_effect_in_the_next_call(tmp_path):
+    path = submission(tmp_path / "mine" / "submission.py", "from sizes import get_batch_size")
+    support.write(path.with_name("tuning_search_space.json"), '[{"label": 1}]')
+    for size in (8, 128):
+        support.write(path.with_name("sizes.py"), f"get_batch_size = lambda _: {size}")
+        (trial,) = algoperf.run(path.parent, "digits", **QUICK)
+        assert f'"global_batch_size": {size}' in (trial.path / "meta_data_0.json").read_text()
+        assert (trial["label"], trial["experiment"][:4]) == (1, "mine")
+
+
+def process_state():
+    import jax
+
+    logger = logging.get_absl_logger()
+    return {
+        "signals": {number: signal.getsignal(number) for number in signal.valid_signals()},
+        "paths": (dict(os.environ), list(sys.path), list(sys.meta_path)),
+        "streams": (sys.stdout, sys.stderr, list(warnings.filters)),
+        "logging": (list(logger.handlers), logger.propagate, logger.level),
+        "verbosity": (logging.get_verbosity(), python_logging.root.level, flags.FLAGS.is_parsed()),
+        "generators": (random.getstate(), torch.get_rng_state().tolist()),
+        "NumPy's generator": str(np.random.get_state()),  # noqa: NPY002
+        "torch": (torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark),
+        "precision": torch.get_float32_matmul_precision(),
+        "jax": dict(jax.config.values),
+        "numpy": set(vars(np)) & {"Inf", "NaN"},
+    }
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_call_leaves_the_process_as_it_was(framework, fails):
+    before, threads = process_state(), set(threading.enumerate())
+    flags = {"framework": framework, "deterministic": True, "device": "cpu", "verbosity": 1}
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            algoperf.run("nadamw", "digits", on_eval=lambda _: 1 / 0, **flags, **QUICK)
+    else:
+        algoperf.run("nadamw", "digits", **flags, **QUICK)
+    assert process_state() == before
+    support.wait_until(lambda: set(threading.enumerate()) <= threads, 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"max_steps": 3}, "There is no flag --max_steps"),
+        ({"max_global_steps": 0.5}, "must be a whole number"),
+        ({"submission": torch.optim.SGD}, "use `wrap`"),
+        ({"submission": "nadam"}, "Did you mean"),
+        ({"workload": torch.nn.Linear(1, 1)}, "algoperf.make_workload"),
+        ({"hparams": {"rate": object()}}, "hparams may hold only numbers"),
+        ({"tuning_search_space": {"rate": {"min": 1}}}, "rate"),
+        ({"on_eval": 3}, "on_eval must be a function"),
+    ],
+)
+def test_bad_input_raises_a_usage_error_and_writes_nothing(tmp_path, arguments, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        algoperf.run(**{"submission": "nadamw", "workload": "digits"} | arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_results_go_into_pandas_and_show_as_tables(tmp_path):
+    points = [{"rate": np.float64(0.5), "status": "<b>"}, {"rate": 2, "status": "x"}]
+    path = submission(tmp_path / "idle.py")
+    trials = algoperf.run(path, "digits", tuning_search_space=points, num_tuning_trials=2, **QUICK)
+    table, evals = pd.DataFrame(trials + trials), pd.DataFrame(trials.evals)
+    assert table[["trial", "rate", "status"]].values.tolist()[1] == [2, 2, "step_limit"]
+    assert table["hyperparameters.status"].tolist() == ["<b>", "x"] * 2
+    assert evals[["rate", "global_step"]].values.tolist() == [[0.5, 1], [0.5, 4], [2, 1], [2, 4]]
+    assert "<td>&lt;b&gt;</td>" in trials._repr_html_()
+    board = algoperf.score("experiments")
+    assert pd.DataFrame(board)[["submission", "score"]].values.tolist() == [["idle", 0]]
+    assert "<td>idle</td>" in board._repr_html_()
+
+
+def test_a_callback_prunes_one_trial_and_an_exception_ends_the_launch(tmp_path):
+    flags = {"num_tuning_trials": 2, "eval_every_steps": 2, **QUICK}
+
+    def prune_the_first(row):
+        torch.rand(1)  # This must not change what training draws.
+        return (row["trial"], row["global_step"]) == (1, 2)
+
+    trials = algoperf.run("nadamw", "digits", on_eval=prune_the_first, **flags)
+    assert [(t["status"], t["global_step"]) for t in trials] == [("pruned", 2), ("step_limit", 4)]
+    with pytest.raises(KeyError):
+        algoperf.run("nadamw", "digits", on_eval=lambda row: row["nothing"], **flags)
+    assert [path.name for path in tmp_path.glob("experiments/nadamw_2/*/trial_*")] == ["trial_1"]
+
+
+def test_ctrl_c_writes_a_checkpoint_and_then_interrupts_the_caller(tmp_path):
+    with pytest.raises(KeyboardInterrupt, match="resume_last_run=True"):
+        algoperf.run("nadamw", "digits", on_eval=lambda _: signal.raise_signal(signal.SIGINT))
+    assert list(tmp_path.rglob("checkpoint_1"))
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run_and_optuna_prunes(tmp_path):
+    names = {}
+    for language, code in support.code_blocks(support.ROOT / "docs/python.md"):
+        if language in ("python", "py"):
+            exec(code.replace("max_global_steps=200", "max_global_steps=2"), names)
+    states = [trial.state.name for trial in names["study"].trials]
+    summaries = [path.read_text() for path in tmp_path.glob("experiments/adamw*/*/*/summary.json")]
+    assert 0 < states.count("PRUNED") >= sum('"pruned"' in text for text in summaries) > 0
+    result = names["result"]
+    assert result.passed
+    assert [trial["experiment"] for trial in result.trials] == ["nadamw/study_0", "muon/study_0"]
+    assert sorted(result.board.entries) == ["muon", "nadamw"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("new_interpreters")
+def test_the_notebook_runs_in_a_real_kernel_and_draws_its_figure(tmp_path):
+    notebook = nbformat.read(support.ROOT / "examples/notebook.ipynb", as_version=4)
+    NotebookClient(notebook).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    tables = [o.data["text/html"] for o in outputs if "text/html" in o.get("data", {})]
+    assert tables[0].count("<td>budget_spent</td>") == 4
+    assert "<td>prodigy</td>" in tables[1]
+    assert "image/png" in outputs[-1].data
+    (listing,) = tmp_path.glob("notebook_results/prodigy/*/trial_1/source/workload.py")
+    assert "return self.head(self.features(images))" in listing.read_text()
