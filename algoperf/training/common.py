@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from algoperf import spec
-from algoperf.backends import active
-from algoperf.backends.base import BackendOptions
-from algoperf.hyperparameters import make_hyperparameters
+from algoperf.training.harness import make_hyperparameters
 
 __all__ = [
     "batch_sizes",
@@ -44,11 +42,6 @@ BATCH_SIZES = {
     "wmt": 128,
     "finewebedu_lm": 64,
 }
-
-
-def options() -> BackendOptions:
-    """Returns the run's options, which include --micro_batches and --log_norms."""
-    return backend.options if (backend := active.get_backend()) else BackendOptions()
 
 
 def get_batch_size(workload_name: str) -> int:

@@ -1,0 +1,1 @@
+"""Gives a wrapped optimizer what it needs besides a gradient, such as a closure."""

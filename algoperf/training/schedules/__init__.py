@@ -1,0 +1,1 @@
+"""Attaches a schedule to the optimizers of a wrapped submission."""

@@ -1,0 +1,1 @@
+"""Takes one train step: the gradient, its clipping, the update and the logging."""

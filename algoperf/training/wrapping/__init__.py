@@ -1,0 +1,1 @@
+"""Builds a whole submission around an optimizer."""
