@@ -21,7 +21,7 @@ class WithFastWeights(NamedTuple):
 def supplied(rule_at: Callable[[Any], Any]) -> optax.GradientTransformationExtraArgs:
     """Returns a transformation that supplies the needs of `rule_at(rate)`, at each step's rate.
 
-    Its state is that of the rule, with the fast weights if the rule has any.
+    The rate is None for `init`. The state is that of the rule, with any fast weights.
     """
 
     def init(params: Any) -> Any:
@@ -108,7 +108,8 @@ def _typed_like(state: Any, next_state: Any) -> Any:
             return jnp.full(like.shape, like.dtype.type().item()).at[...].set(leaf)
         return jnp.asarray(leaf, like.dtype)
 
-    is_alike = jax.tree.structure(state) == jax.tree.structure(next_state)
+    structure: Any = jax.tree.structure(state)
+    is_alike = structure == jax.tree.structure(next_state)
     return jax.tree.map(cast, state, next_state) if is_alike else state
 
 

@@ -12,7 +12,6 @@ named for the options of `wrap`, hold what is needed:
 
 import copy
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,7 +108,7 @@ class _Start:
     def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
         self._params = list(model.parameters())
         self._norms = _norms(self._params)
-        self._versions = {p: p._version for p in self._params}
+        self._versions: dict[Tensor, int] = {p: p._version for p in self._params}
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._visit(optimizer)
         self._buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -92,7 +92,7 @@ class Passes:
                 summed / count, params, create_graph=True, allow_unused=True
             )
         local = {p: grad for p, grad in zip(params, grads, strict=True) if grad is not None}
-        averages = _GlobalGradient.apply(list(local.values()), *local)  # type: ignore[no-untyped-call]
+        averages = _GlobalGradient.apply(list(local.values()), *local)
         for p, average in zip(local, averages, strict=True):
             p.grad = average
         return mean_sum / count
@@ -143,7 +143,8 @@ class _GlobalGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *vectors: Tensor) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
-            slope = sum((g * v).sum() for g, v in zip(ctx.grads, vectors, strict=True))
+            terms = [(g * v).sum() for g, v in zip(ctx.grads, vectors, strict=True)]
+            slope = torch.stack(terms).sum()
         products = torch.autograd.grad(slope, ctx.params, retain_graph=True, materialize_grads=True)
         return None, *_averaged_copies(products)
 

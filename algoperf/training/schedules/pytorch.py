@@ -19,19 +19,19 @@ def from_option(
 
     The function gives the rate of the first parameter group. The others keep their ratio to it.
     """
-    schedulers = []
-    for optimizer in optimizers:
-        own_offers = {"optimizer": lambda optimizer=optimizer: optimizer, **offers}
-        result = arguments.build_schedule(schedule, own_offers)
-        if not hasattr(result, "step"):
-            arguments.check_schedule(result, own_offers)
-            groups = _groups_with_rates(optimizers)
-            first_rate = float(groups[0]["lr"])
-            for group in groups:
-                group["lr_factor"] = float(group["lr"]) / first_rate if first_rate else 1
-            return lambda step, rate_at=result: float(rate_at(step)), []
-        schedulers.append(result)
-    return None, schedulers
+
+    def build(optimizer: Any) -> Any:
+        return arguments.build_schedule(schedule, {"optimizer": lambda: optimizer, **offers})
+
+    result = build(optimizers[0])
+    if hasattr(result, "step"):
+        return None, [result, *map(build, optimizers[1:])]
+    arguments.check_schedule(result, ["optimizer", *offers])
+    groups = _groups_with_rates(optimizers)
+    first_rate = float(groups[0]["lr"])
+    for group in groups:
+        group["lr_factor"] = float(group["lr"]) / first_rate if first_rate else 1
+    return lambda step: float(result(step)), []
 
 
 def from_hyperparameters(

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from algoperf import spec
@@ -44,7 +44,8 @@ def call_by_name(
         by_position: What its first arguments get if their names are not on offer.
         at_least: How many of those it gets even if they have defaults, unless it asks for others.
     """
-    names, keywords = [], []
+    names: list[str] = []
+    keywords: list[str] = []
     for position, argument in enumerate(required_arguments(function)):
         is_positional = argument.kind is not argument.KEYWORD_ONLY
         if argument.name in offers:
@@ -83,7 +84,7 @@ def build_schedule(schedule: Callable[..., Any], offers: Offers) -> Any:
     return functools.partial(schedule, **keywords)
 
 
-def check_schedule(schedule: Callable[[int], Any], offers: Offers) -> None:
+def check_schedule(schedule: Callable[[int], Any], offers: Iterable[str]) -> None:
     """Raises a UsageError unless the schedule turns a step into a number."""
     try:
         float(schedule(0))

@@ -132,9 +132,9 @@ def _build_rule(
         return lambda rate: rule, lambda step: 0
     rate_at = arguments.build_schedule(schedule, offers)
     arguments.check_schedule(rate_at, offers)
-    requests = []
-    rule = make(lambda: requests.append("rate") or rate_at)
-    if not requests:
+    offer = functools.cache(lambda: rate_at)  # The cache shows whether the rate was asked for.
+    rule = make(offer)
+    if not offer.cache_info().misses:
         raise UsageError(
             "wrap() has a schedule, but the optimizer would not get it. Pass a function with the "
             "argument `rate`, such as `lambda rate: optax.adam(rate)`."
@@ -142,9 +142,14 @@ def _build_rule(
     try:
         jax.eval_shape(rate_at, jnp.int32(0))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        return lambda rate: make(
-            lambda: lambda count: rate_at(0) if rate is None else rate
-        ), rate_at
+
+        def rule_at(rate: Any) -> Any:
+            def constant(count: Any) -> Any:
+                return rate_at(0) if rate is None else rate
+
+            return make(lambda: constant)
+
+        return rule_at, rate_at
     return lambda rate: rule, lambda step: 0
 
 
@@ -152,7 +157,7 @@ def _make_optimizer(transformation: Any, offers: arguments.Offers, rate: Callabl
     rule = transformation
     if callable(transformation):
         # The second argument of optax's own functions is never meant for the hyperparameters.
-        module = getattr(getattr(transformation, "func", transformation), "__module__", "")
+        module = str(getattr(transformation, "func", transformation).__module__)
         at_least = 1 if module.partition(".")[0] == "optax" else 2
         offers = {"rate": rate, **offers}
         rule = arguments.call_by_name(transformation, offers, ("rate", "h"), at_least)
