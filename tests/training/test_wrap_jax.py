@@ -104,6 +104,7 @@ def test_a_second_argument_with_a_default_still_gets_the_hyperparameters():
     ("rule", "options", "text"),
     [
         (lambda: [optax.sgd(1), optax.sgd(1)], {}, "optax.partition"),
+        (optax.adam, {}, "needs a learning rate"),
         (optax.sgd(1), {"schedule": lambda step: 1}, "would not get it"),
         (lambda rate, h, model: None, {}, "'model'.*is_hidden_matrix"),
     ],

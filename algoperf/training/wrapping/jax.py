@@ -60,12 +60,10 @@ def wrap(
         pair = optimizer_state(
             workload, params, h, rule, rate_at, needs.gradient, applies_rate=True
         )
-        refreshes = eval_params or needs.trains_elsewhere(pair[0])
-        return (
-            (*pair, LatestBatches([]))
-            if refreshes and "batch_stats" in (model_state or {})
-            else pair
-        )
+        has_batch_norm = "batch_stats" in (model_state or {})
+        if has_batch_norm and (eval_params or needs.trains_elsewhere(pair[0])):
+            return *pair, LatestBatches([])
+        return pair
 
     # After the usual pair, the optimizer state may hold the `LatestBatches`. From an eval until the
     # next step, it may also end with the parameters to train on.
@@ -141,7 +139,7 @@ def _build_rule(
         )
     try:
         jax.eval_shape(rate_at, jnp.int32(0))
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+    except (TypeError, IndexError):  # It cannot be traced.
 
         def rule_at(rate: Any) -> Any:
             def constant(count: Any) -> Any:
@@ -158,8 +156,13 @@ def _make_optimizer(transformation: Any, offers: arguments.Offers, rate: Callabl
     if callable(transformation):
         # The second argument of optax's own functions is never meant for the hyperparameters.
         module = str(getattr(transformation, "func", transformation).__module__)
-        at_least = 1 if module.partition(".")[0] == "optax" else 2
-        offers = {"rate": rate, **offers}
+        is_from_optax = module.partition(".")[0] == "optax"
+        if is_from_optax and arguments.required_arguments(transformation) and rate() is None:
+            raise UsageError(
+                "The optimizer given to wrap() needs a learning rate. Add the hyperparameter "
+                "learning_rate, or pass a schedule."
+            )
+        offers, at_least = {"rate": rate, **offers}, 1 if is_from_optax else 2
         rule = arguments.call_by_name(transformation, offers, ("rate", "h"), at_least)
     if not (hasattr(rule, "init") and hasattr(rule, "update")):
         raise UsageError(
