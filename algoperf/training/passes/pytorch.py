@@ -39,6 +39,8 @@ class Passes:
         batch: This rank's share of the step's batch.
         rng: The step's random key.
         global_step: The number of steps taken so far.
+        sets_train_mode: Whether a pass first calls `model.train()`, as the baselines do. Without
+            that call, `wmt` has no dropout after its first eval.
     """
 
     workload: spec.Workload
@@ -48,6 +50,7 @@ class Passes:
     batch: spec.Batch
     rng: spec.RandomState
     global_step: int
+    sets_train_mode: bool = True
 
     def backward(self, update_batch_norm: bool = True) -> Tensor:
         """Sets `.grad` to the gradient of the global batch's mean loss, and returns that loss.
@@ -122,6 +125,9 @@ class Passes:
         """Returns the summed loss of a batch, and its number of valid examples."""
         smoothing, dropout = common.loss_options(self.hyperparameters)
         mode = spec.ForwardPassMode.TRAIN
+        # The model inside any DDP wrapper is the one whose mode decides on dropout.
+        if self.sets_train_mode and not getattr(self.model, "module", self.model).training:
+            self.model.train()
         logits, self.model_state = self.workload.model_fn(
             self.model, batch, self.model_state, mode, self.rng, update_batch_norm, **dropout
         )

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from algoperf import algorithms, code_identity
-from algoperf.training import pytorch
+from algoperf.training.rules import pytorch
 from tests import support
 
 BASELINE = "baselines/external_tuning/pytorch_nadamw_full_budget.py"
