@@ -6,6 +6,7 @@ with a fresh state, its own environment, and a real process ID that can be signa
 `algoperf check` starts. A command gets a new interpreter wherever a fork could differ from one.
 """
 
+import contextlib
 import fcntl
 import multiprocessing
 import os
@@ -76,7 +77,8 @@ class ForkedProcess:
         files = {number: _PassedFile(fd) for number, fd in descriptors.items()}
         arguments = args[1:], env, cwd or os.getcwd(), _FIRST_PATH, files, preexec_fn
         self._process = _CONTEXT.Process(target=_run, args=arguments)
-        self._process.start()
+        with contextlib.chdir(ROOT):  # The first start is the server's, which imports from there.
+            self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
     @property

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from algoperf.distributed.env import read_launch
 from algoperf.distributed.group import ControlGroup
 from algoperf.errors import UsageError
 from algoperf.records import bucket_store
-from algoperf.runner import failures, trial
+from algoperf.runner import failures
 from algoperf.runner.loading import submission as submissions
 from algoperf.runner.loading import user_code
 from algoperf.runner.loading.workload_name import name_of
@@ -204,20 +204,14 @@ class _CallbackDisplay(progress.LiveDisplay):
     stop: StopRequest
     error: Exception | None = None  # What the function has raised.
 
-    @contextlib.contextmanager
-    def showing(self, trial: trial.Trial) -> Iterator[None]:
-        self._trial = trial
-        with super().showing(trial):
-            yield
-
     def evaluated(self, row: dict[str, float]) -> None:
         super().evaluated(row)
         if self.on_eval is None:
             return
-        backend, prunes = self._trial.context.backend, True
+        backend, prunes = self.trial.context.backend, True
         try:
             with backend.isolated_randomness(), global_generators.untouched():
-                prunes = bool(self.on_eval({"trial": self._trial.point.number} | row))
+                prunes = bool(self.on_eval({"trial": self.trial.point.number} | row))
         except Exception as error:
             self.error, self.stop.is_requested = error, True
-        self._trial.is_pruned = any(backend.group.gather("pruning", prunes))
+        self.trial.is_pruned = any(backend.group.gather("pruning", prunes))

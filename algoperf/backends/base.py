@@ -53,9 +53,10 @@ class BackendOptions:
     expand_cuda_segments: bool = False
     jax_memory_fraction: float | None = None
     spmd_sharding: frozenset[str] = frozenset({"batch"})
-    # Only the train step of `algoperf.training` reads these two.
+    # Only the train step of `algoperf.training` reads these three.
     micro_batches: int = 1
     log_norms: bool = False
+    log_every_steps: int | None = None
 
 
 class Backend(abc.ABC):

@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from absl import logging
@@ -88,12 +88,14 @@ class LiveDisplay:
     """Shows a trial on a terminal, as a panel that redraws itself."""
 
     log: RankLog
+    trial: Trial = field(init=False)  # The one that is being shown.
 
     @contextlib.contextmanager
     def showing(self, trial: Trial) -> Iterator[None]:
         from rich.console import Console
         from rich.live import Live
 
+        self.trial = trial
         self.log.move_to(trial.files.folder)
         if not sys.stderr.isatty():  # The Python API uses this display in a notebook too.
             yield
@@ -108,9 +110,15 @@ class LiveDisplay:
             yield
 
     def evaluated(self, row: dict[str, float]) -> None:
-        """Writes the eval to the log file only. The panel shows it at its next refresh."""
+        """Shows the eval in one short line, and writes all of it to the log file."""
         self.log.mend()
         self.log.write(f"{_eval_line(row)}\n")
+        names = dict.fromkeys([self.trial.context.workload.target_metric_name, "loss"])
+        values = (
+            f"{name} {row[key]:.4f}" for name in names if (key := f"validation/{name}") in row
+        )
+        step, time = f"{row['global_step']:,}", duration(row["score"])
+        logging.info("step %7s  %9s  validation %s", step, time, ", ".join(values))
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         self.log.mend()
@@ -125,7 +133,7 @@ class LiveDisplay:
 
 
 def _panel(trial: Trial) -> "RenderableType":
-    """Draws the trial's activity, a progress bar, and its latest and best validation metric."""
+    """Draws the trial's activity, a progress bar, and its best validation metric."""
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.text import Text
@@ -137,9 +145,8 @@ def _panel(trial: Trial) -> "RenderableType":
     name = f"validation/{context.workload.target_metric_name}"
     target: float | None = context.workload.validation_target_value
     metric = f"{name}: no target" if target is None else f"{name}: target {target:g}"
-    if state.eval_results and state.best_validation_value is not None:
-        latest = state.eval_results[-1][1][name]
-        metric += f", latest {latest:.4f}, best {state.best_validation_value:.4f}"
+    if state.best_validation_value is not None:
+        metric += f", best {state.best_validation_value:.4f}"
     phase = trial.clock.phase
     activities = {"input_wait": "Training", "update": "Training", "first_step": "First step"}
     activity = activities.get(phase.account, phase.title)

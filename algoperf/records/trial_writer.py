@@ -1,6 +1,7 @@
 """Writes the files of one trial."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import threading
@@ -18,6 +19,7 @@ from algoperf.records.eval_history import CSV_FILE, EvalHistory
 from algoperf.records.folders import HPARAMS_FILE, LAUNCHES_FILE
 from algoperf.records.kept_file import KeptFile
 from algoperf.records.local_store import RecordsLostError
+from algoperf.records.recent_steps import RecentSteps
 from algoperf.records.summary import Summary
 from algoperf.storage.files import write_json
 
@@ -78,6 +80,18 @@ class Writer:
         if preemption_count is not None:
             row["preemption_count"] = preemption_count
         self._append(row, step)
+
+    @functools.cached_property
+    def recent_steps(self) -> RecentSteps:
+        """The latest steps of the train step in `algoperf.training`."""
+        return RecentSteps()
+
+    def log_steps_before_divergence(self) -> int | None:
+        """Adds the last steps' rows, and returns the first step that was not finite, if any."""
+        steps = self.recent_steps.last_steps()
+        for step in (step for step in steps if not step.is_logged):
+            self.append_scalar_metrics(step.read_scalars(), step.number)
+        return steps[-1].number if steps and not steps[-1].is_finite() else None
 
     def append_eval(self, row: Row, global_step: int) -> None:
         """Adds an eval's row to both eval_measurements.csv and measurements.csv."""

@@ -207,10 +207,19 @@ class Settings(DataSettings):
         "algoperf.training.",
         minimum=1,
     )
+    log_every_steps: int | None = flag(
+        None,
+        "Log the training loss, the gradient's norm and the learning rate at each multiple of this "
+        "many steps. Each row makes the host wait for the device. If unset, JAX logs every 100 "
+        "steps, and PyTorch the first 100 and then every 500. It works for built-in algorithms "
+        "and for optimizers wrapped with algoperf.training.",
+        minimum=1,
+    )
     log_norms: bool = flag(
         False,
-        "Also log the norms of the update and of the parameters. It works for built-in "
-        "algorithms and for optimizers wrapped with algoperf.training.",
+        "Also log the norms of the update and of the parameters, and all three norms for each "
+        "group of layers. It works for built-in algorithms and for optimizers wrapped with "
+        "algoperf.training.",
     )
     source_hash: str | None = flag(
         None,

@@ -4,11 +4,16 @@ No other module of this package imports any of it, so replacing this one makes t
 `holds_graphs` and `micro_batches` are called only under --micro_batches, and `flush` only on XLA.
 """
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from algoperf.backends import active
 from algoperf.backends.base import BackendOptions
 from algoperf.data.pipeline.batches import holds_graphs, micro_batches
 from algoperf.errors import UsageError
 from algoperf.hyperparameters import make_hyperparameters
+from algoperf.records.recent_steps import Step
+from algoperf.records.trial_writer import Writer
 
 __all__ = [
     "UsageError",
@@ -16,12 +21,13 @@ __all__ = [
     "holds_graphs",
     "make_hyperparameters",
     "micro_batches",
+    "note_step",
     "options",
 ]
 
 
 def options() -> BackendOptions:
-    """Returns the run's options. The step reads `micro_batches`, `log_norms` and `device`."""
+    """Returns the run's options. The step reads the `device` and the train step's three flags."""
     return backend.options if (backend := active.get_backend()) else BackendOptions()
 
 
@@ -29,3 +35,11 @@ def flush() -> None:
     """Starts the operations that torch_xla has only recorded so far."""
     if backend := active.get_backend():
         backend.flush()
+
+
+def note_step(
+    logger: object, read_scalars: Callable[[], Mapping[str, Any]], step: int, is_logged: bool
+) -> None:
+    """Keeps a step's scalars for a while, in case the trial diverges. It reads none of them."""
+    if isinstance(logger, Writer):
+        logger.recent_steps.add(Step(step, read_scalars, is_logged))

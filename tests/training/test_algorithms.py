@@ -144,9 +144,8 @@ def test_micro_batches_give_the_steps_of_the_whole_batch(run, framework):
     assert 0.8 < losses(whole, "update_norm")[0] / 0.01 / weights**0.5 < 1.01
 
 
-def test_flags_of_the_shared_step_are_refused_where_they_cannot_work(run, tmp_path, monkeypatch):
+def test_flags_of_the_shared_step_are_refused_where_they_cannot_work(run, tmp_path):
     assert "does not divide the 16 examples" in run(micro_batches=3, expect=2).err
-    monkeypatch.delitem(sys.modules, "algoperf.training.pytorch")
     own = support.submission(tmp_path / "s.py")
     assert "has its own" in run(submission_path=own, hparams="{}", log_norms=True, expect=2).err
 

@@ -148,6 +148,7 @@ def backend_options(settings: Settings, choice: WorkloadChoice) -> BackendOption
         spmd_sharding=settings.sharding,
         micro_batches=settings.micro_batches,
         log_norms=settings.log_norms,
+        log_every_steps=settings.log_every_steps,
     )
 
 
@@ -173,7 +174,10 @@ def load_context(
 
     batch_size, eval_batch_size = _batch_sizes(settings, submission, loaded, backend.device_count)
     unofficial = _departures_from_rules(settings, backend, workload, batch_size, eval_batch_size)
-    _check_train_step_flags(settings, workload, batch_size, backend.device_count)
+    sources = SourceFiles.after_import(
+        submission_path, scan, [*imported, *filter(None, [workload_listing])]
+    )
+    _check_train_step_flags(settings, sources, workload, batch_size, backend.device_count)
     shims.adapt(workload)
     backend.prepare_loss(workload)
     budget_factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
@@ -184,9 +188,7 @@ def load_context(
         workload=workload,
         submission=submission,
         shims=shims,
-        sources=SourceFiles.after_import(
-            submission_path, scan, [*imported, *filter(None, [workload_listing])]
-        ),
+        sources=sources,
         loaded_files=imported,
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
@@ -247,18 +249,22 @@ def _departures_from_rules(
 
 
 def _check_train_step_flags(
-    settings: Settings, workload: spec.Workload, batch_size: int, device_count: int
+    settings: Settings,
+    sources: SourceFiles,
+    workload: spec.Workload,
+    batch_size: int,
+    device_count: int,
 ) -> None:
-    """Refuses --micro_batches and --log_norms where the train step could not follow them."""
+    """Refuses the flags of the shared train step where they could not be followed."""
     rows = batch_size
     if isinstance(workload, Workload):
         rows = workload.rows_in_a_batch(batch_size, str(settings.data_dir))
     rows_per_device, unit = rows // device_count, "examples" if rows == batch_size else "shards"
-    uses_our_train_step = f"algoperf.training.{settings.framework}" in sys.modules
-    if (settings.micro_batches > 1 or settings.log_norms) and not uses_our_train_step:
+    has_step_flags = settings.micro_batches > 1 or settings.log_norms or settings.log_every_steps
+    if has_step_flags and not sources.train_step(settings.framework):
         raise UsageError(
-            "--micro_batches and --log_norms are for the train step of algoperf.training, and this "
-            "submission has its own. Drop them."
+            "--micro_batches, --log_norms and --log_every_steps are for the train step of "
+            "algoperf.training, and this submission has its own. Drop them."
         )
     if rows_per_device % settings.micro_batches:
         raise UsageError(

@@ -12,6 +12,7 @@ from algoperf import spec
 from algoperf.jax_sharding_utils import get_replicate_sharding
 from algoperf.training import common, harness
 from algoperf.training.passes.jax import Gradient, Passes
+from algoperf.training.step import logs
 
 
 def optimizer_state(
@@ -23,6 +24,7 @@ def optimizer_state(
     gradient: Callable[[Passes, Any, Any], Gradient] | None = None,
     *,
     applies_rate: bool = False,
+    logged_rate: Callable[[int], Any] | None = None,
 ) -> spec.OptimizerState:
     """Builds the state for `update_params`: the transformation's state and the compiled step.
 
@@ -39,6 +41,8 @@ def optimizer_state(
             `passes.backward(params)`.
         applies_rate: Whether `direction` applies the learning rate and the sign itself. It receives
             the rate as the keyword `rate`, and its result is added to the parameters as it is.
+        logged_rate: A function from the step to the learning rate that is logged, if `direction`
+            has a schedule of its own.
     """
     options = common.loss_options(hyperparameters)
     clip = getattr(hyperparameters, "grad_clip", None)
@@ -51,6 +55,8 @@ def optimizer_state(
         result = gradient(passes, params, state) if gradient else passes.backward(params)
         loss, model_state, grads = result
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
+        if harness.options().log_norms:
+            metrics |= _norms("grad_norm", grads)
         if clip is not None:
             grads = optax.tree.scale(jnp.minimum(1, clip / (metrics["grad_norm"] + 1e-6)), grads)
 
@@ -63,12 +69,19 @@ def optimizer_state(
         scale = 1 if applies_rate else -rate
         params = optax.tree.add_scale(params, scale, updates)
         if harness.options().log_norms:
-            metrics["update_norm"] = abs(scale) * optax.tree.norm(updates)
-            metrics["param_norm"] = optax.tree.norm(params)
+            metrics |= {
+                name: abs(scale) * norm for name, norm in _norms("update_norm", updates).items()
+            }
+            metrics |= _norms("param_norm", params)
         return (state, params, model_state), metrics
 
     def step(carry: Any, batch: spec.Batch, rng: Any, global_step: int) -> Any:
-        return compiled(carry, batch, rng, float(schedule(global_step)))
+        rate = float(schedule(global_step))
+        carry, metrics = compiled(carry, batch, rng, rate)
+        metrics["learning_rate"] = (
+            functools.partial(logged_rate, global_step) if logged_rate else rate
+        )
+        return carry, metrics
 
     def init(params: Any) -> Any:
         # The state is copied, because it could not be donated if it shared the parameters' memory.
@@ -89,7 +102,7 @@ def update_params(
 ) -> spec.UpdateReturn:
     """Takes one step, and returns (optimizer_state, params, model_state).
 
-    It logs the loss and the gradient's norm every 100 steps.
+    It logs the loss, the gradient's norm and the learning rate, by default every 100 steps.
 
     Args:
         workload: The problem to train on.
@@ -104,6 +117,13 @@ def update_params(
     state, step = optimizer_state
     carry = (state, current_param_container, model_state)
     (state, params, model_state), metrics = step(carry, batch, rng, global_step)
-    if workload.metrics_logger is not None and global_step % 100 == 0:
-        workload.metrics_logger.append_scalar_metrics(metrics, global_step)
+    if (logger := workload.metrics_logger) is not None:
+        logs.log(logger, metrics, global_step, logs.is_logged(global_step, global_step % 100 == 0))
     return (state, step), params, model_state
+
+
+def _norms(name: str, tree: Any) -> dict[str, Any]:
+    """Returns the norm of a whole tree under `name`, and that of each group of its layers."""
+    leaves = jax.tree.leaves_with_path(tree)
+    arrays = ((jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves)
+    return {name: optax.tree.norm(tree), **logs.norms(name, arrays, optax.tree.norm)}

@@ -10,9 +10,12 @@ from torch.nn.utils import get_total_norm
 from algoperf import spec
 from algoperf.training import harness
 from algoperf.training.passes.pytorch import Passes, gradients
+from algoperf.training.step import logs
 
 # This is called with the loss after each backward pass. It clips and measures the gradient.
 FinishGradient: TypeAlias = Callable[[Tensor], None]
+
+_LOGGED_GROUPS = 4
 
 
 def optimizer_state(
@@ -49,7 +52,8 @@ def update_params(
 ) -> spec.UpdateReturn:
     """Takes one step, and returns (optimizer_state, model, model_state).
 
-    It logs the loss and the gradient's norm at each step up to 100, and then every 500 steps.
+    It logs the loss, the gradient's norm and the learning rate. Without --log_every_steps, it does
+    so at each step up to 100, and then every 500 steps.
 
     Args:
         workload: The problem to train on.
@@ -81,32 +85,49 @@ def take_step(
     if schedule := optimizer_state["schedule"]:
         for group in optimizer_state["optimizer"].param_groups:
             group["lr"] = schedule(global_step) * group.get("lr_factor", 1)
-    logger = workload.metrics_logger if global_step <= 100 or global_step % 500 == 0 else None
+    logger = workload.metrics_logger
+    is_due = logger is not None and logs.is_logged(
+        global_step, global_step <= 100 or global_step % 500 == 0
+    )
     # On XLA every step computes the norms. A step with extra results would be compiled separately.
     on_xla = harness.options().device == "xla"
-    computes_grad_norm = on_xla or logger is not None
-    computes_all_norms = computes_grad_norm and harness.options().log_norms
-    before = [p.detach().clone() for p in model.parameters()] if computes_all_norms else []
+    computes_all_norms = (on_xla or is_due) and harness.options().log_norms
+    named_params = dict(model.named_parameters()) if computes_all_norms else {}
+    before = [p.detach().clone() for p in named_params.values()]
+    rates = _learning_rates(optimizer_state["optimizer"].param_groups)
 
     metrics: dict[str, Tensor] = {}
 
     def finish_gradient(loss: Tensor) -> None:
         if (clip := getattr(passes.hyperparameters, "grad_clip", None)) is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        if not metrics:  # Of several passes, the first is logged.
-            metrics["loss"] = loss
-            if computes_grad_norm:
-                metrics["grad_norm"] = get_total_norm(gradients(model))
+        if logger is not None and not metrics:  # Of several passes, the first is logged.
+            metrics.update(loss=loss, grad_norm=get_total_norm(gradients(model)))
+            grads = ((name, p.grad) for name, p in named_params.items() if p.grad is not None)
+            metrics.update(logs.norms("grad_norm", grads, get_total_norm))
 
     advance(finish_gradient)
     if computes_all_norms:
-        after = [p.detach() for p in model.parameters()]
-        metrics["update_norm"] = get_total_norm(torch._foreach_sub(after, before))
-        metrics["param_norm"] = get_total_norm(after)
+        after = [p.detach() for p in named_params.values()]
+        for name, tensors in (
+            ("update_norm", torch._foreach_sub(after, before)),
+            ("param_norm", after),
+        ):
+            metrics[name] = get_total_norm(tensors)
+            metrics |= logs.norms(name, zip(named_params, tensors, strict=True), get_total_norm)
     if on_xla:
         optimizer_state["metrics"] = metrics
-    if logger is not None:
-        if on_xla:
+        if is_due:
             harness.flush()
-        logger.append_scalar_metrics(metrics, global_step)
+    if "loss" in metrics:
+        logs.log(logger, metrics | rates, global_step, is_due)
     return optimizer_state, model, passes.model_state
+
+
+def _learning_rates(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the first parameter group's rate, and those of the next few under their numbers."""
+    return {
+        f"learning_rate/group_{number}" if number else "learning_rate": group["lr"]
+        for number, group in enumerate(groups[:_LOGGED_GROUPS])
+        if group.get("lr") is not None
+    }

@@ -55,10 +55,10 @@ def wrap(
     def init_optimizer_state(
         workload: spec.Workload, params: Any, model_state: Any, h: spec.Hyperparameters, rng: Any
     ) -> spec.OptimizerState:
-        rule_at, rate_at = _build_rule(transformation, schedule, workload, params, h)
+        rule_at, rate_at, rate = _build_rule(transformation, schedule, workload, params, h)
         rule = needs.supplied(rule_at)
         pair = optimizer_state(
-            workload, params, h, rule, rate_at, needs.gradient, applies_rate=True
+            workload, params, h, rule, rate_at, needs.gradient, applies_rate=True, logged_rate=rate
         )
         has_batch_norm = "batch_stats" in (model_state or {})
         if has_batch_norm and (eval_params or needs.trains_elsewhere(pair[0])):
@@ -113,11 +113,11 @@ def _build_rule(
     workload: spec.Workload,
     params: Any,
     h: spec.Hyperparameters,
-) -> tuple[Callable[[Any], Any], Callable[[int], float]]:
+) -> tuple[Callable[[Any], Any], Callable[[int], float], Callable[[int], Any]]:
     """Returns a function from a step's rate to the optimizer, and one from the step to that rate.
 
     The rate matters only for a schedule in plain Python, which has to be computed on the host.
-    Any other is compiled into the optimizer.
+    Any other is compiled into the optimizer. The third result gives the rate to log, in any case.
     """
     offers = arguments.trial_offers(workload, h) | {
         "params": lambda: params,
@@ -126,8 +126,14 @@ def _build_rule(
     }
     make = functools.partial(_make_optimizer, transformation, offers)
     if schedule is None:
-        rule = make(lambda: _default_rate(workload, h))
-        return lambda rate: rule, lambda step: 0
+        default_rate = functools.cache(lambda: _default_rate(workload, h))
+        rule = make(default_rate)
+        rate = default_rate() if default_rate.cache_info().misses else None
+        return (
+            lambda rate: rule,
+            lambda step: 0,
+            jax.jit(rate) if callable(rate) else lambda _: rate,
+        )
     rate_at = arguments.build_schedule(schedule, offers)
     arguments.check_schedule(rate_at, offers)
     offer = functools.cache(lambda: rate_at)  # The cache shows whether the rate was asked for.
@@ -147,8 +153,8 @@ def _build_rule(
 
             return make(lambda: constant)
 
-        return rule_at, rate_at
-    return lambda rate: rule, lambda step: 0
+        return rule_at, rate_at, rate_at
+    return lambda rate: rule, lambda step: 0, jax.jit(rate_at)
 
 
 def _make_optimizer(transformation: Any, offers: arguments.Offers, rate: Callable[[], Any]) -> Any:
