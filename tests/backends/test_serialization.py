@@ -184,14 +184,103 @@ PYTORCH = {
         """,
         "descend(model, s())",
     ),
+    "views of parameters, with and without a graph": (
+        "",
+        "with torch.no_grad(): return {'early': next(params.parameters()).view(-1)}",
+        """
+        *_, weight, bias = model.parameters()
+        if not global_step:
+            s["row"] = weight[1]
+            with torch.no_grad():
+                s["late"] = weight.T
+        s["row"].square().sum().backward()
+        descend(model, 0.1)
+        with torch.no_grad():
+            s["early"].mul_(0.9); s["late"].mul_(0.8)
+        """,
+    ),
+    "tensors whose graph is never used": (
+        "",
+        "return {'mean': torch.zeros(10), 'copies': [p.clone() for p in params.parameters()]}",
+        """
+        *_, bias = model.parameters()
+        assert s["mean"].requires_grad == bool(global_step)
+        s["mean"].add_(bias); s["norm"] = s.get("norm", 0) + bias.norm()
+        descend(model, (s["norm"] + s["mean"].sum()).detach() / 100)
+        """,
+    ),
+    "parameters and buffers that training ties": (
+        "",
+        """
+        params.register_buffer("count", torch.zeros(2))
+        params.twin = torch.nn.Parameter(next(params.parameters()).detach().clone())
+        return {}
+        """,
+        """
+        model.twin.grad = torch.zeros_like(model.twin)
+        descend(model, 0.1 / (1 + model.count.sum()))
+        if not global_step:
+            model.twin.data = next(model.net.parameters()).data
+            s["flat"] = torch.zeros(4); model.count = s["flat"][1:3]
+        s["flat"].add_(1); model.twin.data.mul_(0.9)
+        """,
+    ),
+    "keys that are addresses": (
+        "",
+        "own = torch.ones(3); return {'own': own, 'table': {id(own): [1], 5_000_000: [1]}}",
+        """
+        if not global_step:
+            s["row"], s["late"] = next(model.parameters()).data[1], torch.ones(2)
+            s["keys"] = [s["row"].data_ptr(), id(s["late"])]
+            s["table"] |= {(key, "step"): [1] for key in s["keys"]}
+        assert s["keys"] == [s["row"].data_ptr(), id(s["late"])]
+        for key in (id(s["own"]), 5_000_000, *((key, "step") for key in s["keys"])):
+            s["table"][key][0] += 1
+        descend(model, 1 / sum(count for count, in s["table"].values()))
+        """,
+    ),
+    "NumPy's views and a sparse tensor": (
+        "",
+        "return {'flat': np.zeros((3, 4))}",
+        """
+        if not global_step:
+            s["views"] = s["flat"][::-1, 1::2].T, next(model.parameters()).detach()[2:].T.numpy()
+        s["views"][0][0] += np.arange(3); s["views"][1][:5] *= 0.9
+        s["sparse"] = torch.rand(4).round().to_sparse() + s.get("sparse", torch.ones(4).to_sparse())
+        descend(model, 1 / (s["flat"][0].sum() + s["sparse"].sum()))
+        """,
+    ),
+    "attributes of layers, and what hooks have captured": (
+        "",
+        """
+        params.net.scale, params.net.history = 1.0, []
+        def damping(count=0):
+            def hook(*arguments):
+                nonlocal count
+                count += 1
+                next(params.parameters()).data.mul_(1 - 0.1 / count)
+            return hook
+        next(params.parameters()).register_post_accumulate_grad_hook(damping())
+        (o := torch.optim.SGD(params.parameters(), 0.1)).register_step_post_hook(damping())
+        return o
+        """,
+        """
+        net = model.net
+        net.scale *= 0.9; net.history.append(net.scale)
+        net.noise = getattr(net, "noise", 0) + torch.rand(())
+        s.param_groups[0]["lr"] = float(sum(net.history) + net.noise) / 100
+        s.step(); s.zero_grad()
+        """,
+    ),
     "an object that saves itself": (
         """
         class Rates:
             def __init__(self):
                 self.load_state_dict({"used": 0})
+                self.left_out, self.odd = 0, torch.ones(2, dtype=torch.cfloat).conj()
             def __next__(self):
-                self.used += 1
-                return next(self.rates)
+                self.used += 1; self.left_out += 1
+                return next(self.rates) / self.left_out
             def state_dict(self):
                 return {"used": self.used}
             def load_state_dict(self, state):
@@ -272,6 +361,10 @@ FLAGS = {"hparams": "{}", "max_global_steps": 9, "eval_every_steps": 9, "checkpo
 FLAGS["workload_config"] = {"max_allowed_runtime_sec": 600}  # A busy machine must not run out.
 
 
+def reasons_from_resuming(result):
+    return [reason for reason in result.json()["unofficial"] if "resumed" in reason]
+
+
 def flags_for(folder, framework, body, init, update):
     head, step = {"pytorch": (PYTORCH_HEAD, PYTORCH_STEP), "jax": (JAX_HEAD, JAX_STEP)}[framework]
     body, update = textwrap.dedent(head) + textwrap.dedent(body), step + textwrap.dedent(update)
@@ -296,6 +389,7 @@ def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, 
         as_if_killed(result, step)
         result = run(resume_last_run=True, **flags)
         assert f"resumes from step {step}" in result.err
+        assert not reasons_from_resuming(result)
         assert outcome(result) == expected
 
 
@@ -346,7 +440,113 @@ def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tm
     as_if_killed(result, 4)
     result = run(resume_last_run=True, **flags)
     assert outcome(result) == expected
+    assert reasons_from_resuming(result) == [
+        "it was resumed at step 4, and the checkpoint did not hold its class attribute C.n, "
+        "its global G"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("init", "update", "reason"),
+    [
+        (
+            "return {}",
+            """
+            *_, bias = model.parameters()
+            if global_step: s["sum"].backward(retain_graph=True)
+            else: s["sum"] = bias.sum()
+            """,
+            "a backward pass reached a tensor whose graph no checkpoint can hold",
+        ),
+        (
+            "return {}",
+            "if not global_step: model.net.register_forward_hook(lambda _, x, y: 2 * y)",
+            "the checkpoint did not hold the code or the hooks of the layer 'net'",
+        ),
+        (
+            "return torch.optim.SGD(params.parameters(), 0.1)",
+            "if not global_step: s.register_step_pre_hook(lambda *_: model.zero_grad(False))\ns.step()",
+            "the checkpoint did not hold the hooks of optimizer_state",
+        ),
+    ],
+    ids=["a graph", "a layer's hook", "an optimizer's hook"],
+)
+@pytest.mark.slow
+def test_a_resume_that_ends_with_other_bits_says_why(run, tmp_path, init, update, reason):
+    update = textwrap.dedent(update) + "\ndescend(model, 0.1)"
+    flags = flags_for(tmp_path, "pytorch", "", init, update)
+    result = run(**flags)
+    assert not reasons_from_resuming(result)
+    unbroken = outcome(result)
+    as_if_killed(result, 4)
+    result = run(resume_last_run=True, **flags)
+    assert outcome(result) != unbroken
+    assert reasons_from_resuming(result) == [f"it was resumed at step 4, and {reason}"]
+    assert result.err.count(f"The trial is unofficial: it was resumed at step 4, and {reason}") == 1
+
+
+LIBRARY = """
+    import pickle, torch
+    class Average:
+        value = 0.0
+    def make_counter(count=0):
+        def counter():
+            nonlocal count
+            count += 1
+            return count
+        return counter
+    class Library(torch.optim.SGD):
+        def __init__(self, params):
+            super().__init__(params, 0.1)
+            self.counter = make_counter()
+        def step(self):
+            average = vars(self).setdefault("average", Average())
+            average.value += 1 / self.counter()
+            self.param_groups[0]["lr"] = 0.1 / average.value
+            super().step()
+        def state_dict(self):
+            return super().state_dict() | {"extra": {"schedule": pickle.dumps(None)}}
+        def load_state_dict(self, state):
+            pickle.loads(state["extra"]["schedule"])
+            super().load_state_dict(state)
+"""
+
+
+@pytest.fixture
+def library_flags(tmp_path, monkeypatch):
+    """Returns the flags for a submission whose optimizer is from an installed library."""
+    monkeypatch.syspath_prepend(support.write(tmp_path / "site-packages/own.py", LIBRARY).parent)
+    init = "return own.Library(params.parameters())"
+    return flags_for(tmp_path, "pytorch", "import own", init, "s.step(); s.zero_grad()")
+
+
+def test_a_librarys_closures_and_later_objects_come_back(run, library_flags):
+    result = run(**library_flags)
+    expected = outcome(result)
+    as_if_killed(result, 4)
+    result = run(resume_last_run=True, **library_flags)
     assert "resumes from step 4" in result.err
+    assert outcome(result) == expected
+
+
+def test_a_library_is_not_handed_a_pickle_from_a_checkpoint(run, library_flags):
+    def mapping(key, node):
+        blank = {"kind": "mapping", "class": ["builtins", "dict", ""], "core": {}, "number": 1}
+        return blank | {"members": {"": {"entries": [[key, node]]}}}
+
+    other_pickle = {"kind": "bytes", "core": {"": "80044b012e"}, "members": {}, "number": 2}
+    members = {"state_dict()": mapping("extra", mapping("schedule", other_pickle))}
+    node = BLANK | {"kind": "state_dict", "was": "optimizer_state", "members": members}
+    result = run(**library_flags)
+    as_if_killed(result, 4)
+    forge(result.trial() / "checkpoint_4", "state.npz", with_state(node))
+    assert "it has a pickle" in run(resume_last_run=True, expect=2, **library_flags).err
+
+
+def test_memory_that_a_late_tensor_takes_from_numpy_is_named(run, tmp_path):
+    update = "s.setdefault('tensor', torch.from_numpy(s['array'][1:]))"
+    flags = flags_for(tmp_path, "pytorch", "", "return {'array': np.zeros(3)}", update)
+    assert "cannot hold the memory that a tensor shares through" in run(**flags).err
 
 
 def test_a_checkpoint_that_can_be_resumed_is_kept_beside_later_ones_that_cannot(run, tmp_path):

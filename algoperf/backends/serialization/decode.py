@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from algoperf.backends.serialization.handlers import BY_STATE_DICT, Entries, Parts
-from algoperf.backends.serialization.registry import ObjectRegistry, StateMismatchError
+from algoperf.backends.serialization.handlers import Entries, Parts, StateMismatchError
+from algoperf.backends.serialization.registry import ObjectRegistry
 
 
 def decode(registry: ObjectRegistry, tree: Parts, arrays: Mapping[str, np.ndarray]) -> Parts:
@@ -21,7 +21,7 @@ class _Decoder:
         self._registry = registry
         self._arrays = arrays
         self._externals = registry.externals()
-        self._handlers = {handler.name: handler for handler in (*registry.handlers, BY_STATE_DICT)}
+        self._handlers = {handler.name: handler for handler in registry.all_handlers}
         self._objects: dict[int, Any] = {}
 
     def parts(self, nodes: Parts) -> Parts:

@@ -19,22 +19,25 @@ other node is a dict. Its keys are part of the checkpoint format, so they keep t
 
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from algoperf.backends.serialization.addresses import Address, find_addresses, tensors_on_arrays
 from algoperf.backends.serialization.handlers import (
-    BY_STATE_DICT,
+    PLAIN_TYPES,
     ArrayData,
     Entries,
     Parts,
     TypeHandler,
 )
 from algoperf.backends.serialization.registry import ObjectRegistry, is_from
+from algoperf.backends.serialization.state_dicts import has_state_dict
 
 MAX_DEPTH = 100
-_PLAIN = (type(None), bool, int, float, str)
+_MIN_ADDRESS = 1 << 20  # No system puts objects below this.
 
 
 @dataclass
@@ -84,17 +87,32 @@ def register_objects(registry: ObjectRegistry, roots: Parts) -> list[Any]:
 
     A resume fills in place those that training has kept in the state.
     """
-    encoder = _Encoder(registry, is_fresh=True)
-    leaves = encoder.run(roots).leaves.items()
-    registry.fresh_values = {
+    encoder = _walk(registry, roots, is_fresh=True)
+    leaves = encoder.snapshot.leaves.items()
+    registry.fresh_values |= {
         path: repr(value) for path, value in leaves if type(value) is not ArrayData
     }
-    return [value for _, value in encoder.visited.values()]
+    return encoder.objects()
 
 
 def encode(registry: ObjectRegistry, roots: Parts) -> Snapshot:
     """Returns a snapshot of the named values, without copying any array yet."""
-    return _Encoder(registry, is_fresh=False).run(roots)
+    encoder = _walk(registry, roots, is_fresh=False)
+    fresh_ids = set(map(id, registry.fresh.values()))
+    if any(not {id(a), id(t)} <= fresh_ids for a, t in tensors_on_arrays(encoder.objects())):
+        encoder.snapshot.lost.append("the memory that a tensor shares through torch.from_numpy")
+    return encoder.snapshot
+
+
+def _walk(registry: ObjectRegistry, roots: Parts, *, is_fresh: bool) -> "_Encoder":
+    """Makes a pass over a state, and a second one if some of its keys prove to be addresses."""
+    registered = dict(registry.fresh)
+    encoder = _Encoder(registry, roots, is_fresh=is_fresh, addresses={})
+    owners = [*registry.externals().values(), *encoder.objects()]
+    if addresses := find_addresses(encoder.large_keys, owners):
+        registry.fresh = registered
+        return _Encoder(registry, roots, is_fresh=is_fresh, addresses=addresses)
+    return encoder
 
 
 def drop_replaced_objects(registry: ObjectRegistry, roots: Parts) -> None:
@@ -102,8 +120,7 @@ def drop_replaced_objects(registry: ObjectRegistry, roots: Parts) -> None:
 
     Otherwise the initial arrays, which the steps have replaced, would keep their device memory.
     """
-    encoder = _Encoder(registry, is_fresh=False)
-    encoder.run(roots)
+    encoder = _Encoder(registry, roots, is_fresh=False, addresses={})
     for path, value in list(registry.fresh.items()):
         if id(value) not in encoder.visited and not callable(value):
             del registry.fresh[path]
@@ -112,7 +129,16 @@ def drop_replaced_objects(registry: ObjectRegistry, roots: Parts) -> None:
 class _Encoder:
     """Makes one pass over a state. With `is_fresh`, it also registers the objects that it meets."""
 
-    def __init__(self, registry: ObjectRegistry, *, is_fresh: bool) -> None:
+    def __init__(
+        self,
+        registry: ObjectRegistry,
+        roots: Parts,
+        *,
+        is_fresh: bool,
+        addresses: Mapping[int, Address],
+    ) -> None:
+        self._addresses = addresses
+        self.large_keys: set[int] = set()  # These may be addresses.
         self._registry = registry
         self._is_fresh = is_fresh
         self._externals = registry.externals()
@@ -120,22 +146,25 @@ class _Encoder:
             id(value): name for name, value in reversed(self._externals.items())
         }
         self._fresh_paths = {id(value): path for path, value in registry.fresh.items()}
-        self._snapshot = Snapshot()
+        self.snapshot = Snapshot()
         # This maps an object's id to its number and the object. Holding the object keeps Python
         # from reusing its id.
         self.visited: dict[int, tuple[int, Any]] = {}
+        self.snapshot.tree = {name: self._node(root, name, 0) for name, root in roots.items()}
 
-    def run(self, roots: Parts) -> Snapshot:
-        self._snapshot.tree = {name: self._node(root, name, 0) for name, root in roots.items()}
-        return self._snapshot
+    def objects(self) -> list[Any]:
+        """Returns the objects that the pass has met."""
+        return [value for _, value in self.visited.values()]
 
     def _node(self, value: Any, path: str, depth: int) -> Any:
         """Returns the JSON node for a value. What cannot be saved is listed as lost."""
         # For example, the key in `state[id(parameter)]`.
         if type(value) is int and value in self._external_names:
             return {"id of": self._external_names[value]}
-        if type(value) in _PLAIN:
-            self._snapshot.leaves[path] = value
+        if type(value) is int:
+            value = self._addresses.get(value, value)
+        if type(value) in PLAIN_TYPES:
+            self.snapshot.leaves[path] = value
             return value
         if id(value) in self._external_names:
             return {"given": self._external_names[id(value)]}
@@ -164,14 +193,23 @@ class _Encoder:
     def _entry(self, key: Any, item: Any, path: str, index: int, depth: int) -> list[Any]:
         """Returns the nodes for one key of a mapping and its value."""
         name = self._external_names.get(key if type(key) is int else id(key))
-        label = f"<{name}>" if name else repr(key) if type(key) in _PLAIN else f"<key {index}>"
+        self._note_large_keys(key)
+        is_stable = type(key) in PLAIN_TYPES and key not in self._addresses
+        label = f"<{name}>" if name else repr(key) if is_stable else f"<key {index}>"
         path = f"{path}[{label}]"
         return [self._node(key, f"{path} (the key)", depth + 1), self._node(item, path, depth + 1)]
 
+    def _note_large_keys(self, key: Any) -> None:
+        if type(key) in (tuple, set, frozenset):
+            for part in key:
+                self._note_large_keys(part)
+        elif type(key) is int and key >= _MIN_ADDRESS and key not in self._external_names:
+            self.large_keys.add(key)
+
     def _array(self, array_data: ArrayData, path: str) -> Any:
-        node = {"array": str(len(self._snapshot.arrays))}
-        self._snapshot.arrays.append((node, array_data))
-        self._snapshot.leaves[path] = array_data
+        node = {"array": str(len(self.snapshot.arrays))}
+        self.snapshot.arrays.append((node, array_data))
+        self.snapshot.leaves[path] = array_data
         return node
 
     def _object(self, handler: TypeHandler, value: Any, path: str, depth: int) -> Any:
@@ -179,8 +217,8 @@ class _Encoder:
 
         If parts of it cannot be saved, it falls back on the value's own `state_dict`, if any.
         """
-        snapshot, registry = self._snapshot, self._registry
-        visited_before, lost_before = len(self.visited), len(snapshot.lost)
+        registry, start = self._registry, self._position()
+        self._note_large_keys(value)
         node: dict[str, Any] = {"kind": handler.name}
         if self._is_fresh and handler.stores_class:
             registry.register_class(type(value))
@@ -196,27 +234,42 @@ class _Encoder:
         node["number"] = len(self.visited)
         self.visited[id(value)] = node["number"], value
         node["members"] = self._parts(handler.state(value), path, depth)
+        for name, part in handler.optional_state(value).items():
+            position = self._position()
+            part_node = self._node(part, f"{path}.{name}", depth + 1)
+            if not self._undo_if_lost(position):
+                node["members"][name] = part_node
         if handler.name == "object" and "was" in node:
             names = set(getattr(value, "__dict__", ()))
             node["deleted"] = sorted(
                 registry.attribute_names.setdefault(node["was"], names) - names
             )
 
-        has_lost_parts = len(snapshot.lost) > lost_before
-        if has_lost_parts and "was" in node and self._saves_itself(handler, value):
-            while len(self.visited) > visited_before:
-                self.visited.popitem()
-            del snapshot.lost[lost_before:]
-            return node if self._is_fresh else self._object(BY_STATE_DICT, value, path, depth)
+        can_fall_back = "was" in node and self._saves_itself(handler, value)
+        if can_fall_back and self._undo_if_lost(start) and not self._is_fresh:
+            return self._object(registry.by_state_dict, value, path, depth)
         return node
 
+    def _position(self) -> tuple[int, int, int]:
+        return len(self.snapshot.lost), len(self.snapshot.arrays), len(self.visited)
+
+    def _undo_if_lost(self, position: tuple[int, int, int]) -> bool:
+        """Goes back to an earlier position if something has been lost since, and says if so."""
+        lost_count, array_count, visited_count = position
+        if len(self.snapshot.lost) == lost_count:
+            return False
+        del self.snapshot.lost[lost_count:], self.snapshot.arrays[array_count:]
+        while len(self.visited) > visited_count:
+            self.visited.popitem()
+        return True
+
     def _saves_itself(self, handler: TypeHandler, value: Any) -> bool:
-        """Returns whether the value has a `state_dict` of the user's own.
+        """Returns whether the value has a `state_dict` of the user's own, or of a library's.
 
         One inherited from the framework does not count: it would silently leave out the attribute
         that could not be saved.
         """
-        is_possible = handler is not BY_STATE_DICT and BY_STATE_DICT.covers(type(value))
+        is_possible = handler is not self._registry.by_state_dict and has_state_dict(type(value))
         return is_possible and not is_from(type(value).state_dict, self._registry.model.packages)
 
     def _parts(self, parts: Parts, path: str, depth: int) -> dict[str, Any]:
@@ -234,7 +287,7 @@ class _Encoder:
         if fresh_path := self._path_when_fresh(value, path):
             self.visited[id(value)] = len(self.visited), value
             if is_renewable:
-                self._snapshot.renewed.append(f"{path} ({_describe(value)})")
+                self.snapshot.renewed.append(f"{path} ({_describe(value)})")
             return {"was": fresh_path, "number": len(self.visited) - 1}
         if registry.find(name := registry.name_of(value)) is value:
             return {"named": name}
@@ -252,7 +305,7 @@ class _Encoder:
         self._mark_lost(f"{path} ({_describe(value)} that init_optimizer_state did not make)")
 
     def _mark_lost(self, text: str) -> None:
-        self._snapshot.lost.append(text)
+        self.snapshot.lost.append(text)
 
 
 def _describe(value: Any) -> str:

@@ -19,7 +19,13 @@ import numpy as np
 
 Parts: TypeAlias = dict[str, Any]
 
+PLAIN_TYPES = (type(None), bool, int, float, str)
+_MAX_DATA_DEPTH = 4
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class StateMismatchError(Exception):
+    """Reports that the saved state needs something that this run's fresh state does not have."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class TypeHandler:
         reuse: Updates the fresh state's value to match the `init_args` and returns it, or returns
             None if that is impossible.
         state: Returns the parts that are filled in afterwards.
+        optional_state: Returns more such parts, of which any that cannot be saved is left out.
         fill: Writes those parts into the value.
         stores_class: Whether the checkpoint names the value's class, which `make` then receives.
     """
@@ -79,6 +86,7 @@ class TypeHandler:
     make: Callable[[Any, Parts], Any] | None = None
     reuse: Callable[[Any, Parts], Any] | None = None
     state: Callable[[Any], Parts] = no_parts
+    optional_state: Callable[[Any], Parts] = no_parts
     fill: Callable[[Any, Parts], object] = lambda value, state: None
     stores_class: bool = False
 
@@ -101,6 +109,22 @@ def is_plain_object(value: Any) -> bool:
             for cls in type(value).__mro__[:-1]
         )
     )
+
+
+def is_constant(value: Any) -> bool:
+    """Returns whether the value is None, a number, a string, or a tuple of those."""
+    if type(value) is tuple:
+        return all(map(is_constant, value))
+    return type(value) in PLAIN_TYPES
+
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Returns whether the value is a constant, an array, a generator, or a container of those."""
+    if isinstance(value, tuple | list | set | dict | collections.deque):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth < _MAX_DATA_DEPTH and all(is_data(item, depth + 1) for item in items)
+    is_generator = type(value).__name__ in ("Generator", "Random", "RandomState")
+    return is_constant(value) or hasattr(type(value), "__array__") or is_generator
 
 
 def attributes(value: Any) -> Parts:
@@ -166,14 +190,6 @@ def _collection_state(value: Any) -> Parts:
     return {"": _items(value), **length, **attributes(value)}
 
 
-def _reuse_array(array: np.ndarray, init_args: Parts) -> np.ndarray | None:
-    if (array.shape, array.dtype) != (init_args[""].shape, init_args[""].dtype):
-        return None
-    if array.flags.writeable:
-        array[...] = init_args[""]
-    return array
-
-
 def generator_handler(
     name: str, cls: type, get_state: Any, set_state: Any, new: Callable[[Parts], Any]
 ) -> TypeHandler:
@@ -190,11 +206,6 @@ def generator_handler(
         make=lambda _, init_args: reuse(new(init_args), init_args),
         reuse=reuse,
     )
-
-
-def _bit_generator(init_args: Parts) -> np.random.BitGenerator:
-    classes = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
-    return classes[init_args["state"]["bit_generator"]]()
 
 
 def _fields_handler(cls: type, *fields: str) -> TypeHandler:
@@ -283,14 +294,6 @@ def late_function_handler(
     )
 
 
-BY_STATE_DICT = TypeHandler(
-    name="state_dict",
-    covers=lambda value: hasattr(value, "state_dict") and hasattr(value, "load_state_dict"),
-    reuse=reuse_unchanged,
-    state=lambda value: {"state_dict()": value.state_dict()},
-    fill=lambda value, state: value.load_state_dict(state["state_dict()"]),
-)
-
 HANDLERS = (
     TypeHandler(
         name="enum",
@@ -331,22 +334,10 @@ HANDLERS = (
         make=lambda _, init_args: frozenset(init_args[""]),
     ),
     TypeHandler(
-        name="array",
-        covers=lambda value: type(value) is np.ndarray and not value.dtype.hasobject,
-        init_args=lambda array: {"": ArrayData(lambda: array)},
-        make=lambda _, init_args: init_args[""],
-        reuse=_reuse_array,
-    ),
-    TypeHandler(
-        name="scalar",
-        covers=is_instance_of(np.number, np.bool_, np.str_),
-        init_args=lambda value: {"": ArrayData(lambda: np.asarray(value))},
-        make=lambda _, init_args: init_args[""][()],
-    ),
-    TypeHandler(
         name="cell",
         covers=is_instance_of(types.CellType),
         make=lambda *_: types.CellType(),
+        reuse=reuse_unchanged,
         state=lambda cell: {"": cell.cell_contents} if is_filled(cell) else {},
         fill=lambda cell, state: setattr(cell, "cell_contents", state[""]) if state else None,
     ),
@@ -374,26 +365,11 @@ HANDLERS = (
     _fields_handler(fractions.Fraction, "numerator", "denominator"),
     text_handler("bytes", bytes, bytes.fromhex, bytes.hex),
     text_handler("path", pathlib.PurePath, pathlib.Path),
-    text_handler("dtype", np.dtype, np.dtype),
     generator_handler(
         "Random",
         random.Random,
         random.Random.getstate,
         random.Random.setstate,
         lambda _: random.Random(),
-    ),
-    generator_handler(
-        "RandomState",
-        np.random.RandomState,
-        lambda generator: generator.get_state(legacy=False),
-        np.random.RandomState.set_state,
-        lambda init_args: np.random.RandomState(_bit_generator(init_args)),
-    ),
-    generator_handler(
-        "Generator",
-        np.random.Generator,
-        lambda generator: generator.bit_generator.state,
-        lambda generator, state: setattr(generator.bit_generator, "state", state),
-        lambda init_args: np.random.Generator(_bit_generator(init_args)),
     ),
 )

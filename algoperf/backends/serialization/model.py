@@ -24,15 +24,19 @@ class ModelSaver(abc.ABC):
         handlers: The handlers for the framework's types.
         packages: The framework's packages.
         stateless_packages: Packages whose objects, such as a device mesh, hold no training state.
+        stateful_packages: The parts of those packages whose objects do hold such state.
         trusted_classes: Classes of which a checkpoint may ask for blank instances.
         allows_new_arrays: Whether a saved model may have arrays that a fresh model does not.
+        note_inexact: Is called with a reason if a restored state proves to lack something.
     """
 
     handlers: Sequence[TypeHandler]
     packages: tuple[str, ...]
     stateless_packages: tuple[str, ...]
+    stateful_packages: tuple[str, ...] = ()
     trusted_classes: tuple[type, ...] = ()
     allows_new_arrays = False
+    note_inexact: Callable[[str], None]
 
     @abc.abstractmethod
     def tensors(
@@ -44,8 +48,17 @@ class ModelSaver(abc.ABC):
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Restores the model from the saved values of `tensors`."""
 
-    def warm_up_ddp_buckets(self, compute_loss: Callable[[], spec.Tensor]) -> None:
-        """Runs a backward pass before a restore, if DDP needs one to sum as it did before."""
+    def bucket_order(self) -> tuple[int, ...]:
+        """Returns the order of the gradients in DDP's buckets, if that can change a result."""
+        return ()
+
+    def arrange_buckets(
+        self, order: Sequence[int] | None, compute_loss: Callable[[], spec.Tensor]
+    ) -> None:
+        """Gives DDP's buckets a saved order. It must come before the rest of a restore.
+
+        A checkpoint of an earlier release has None. The order then comes from `compute_loss`.
+        """
         return
 
     def checksum(self, tensor: spec.Tensor) -> int:
@@ -63,6 +76,22 @@ class ModelSaver(abc.ABC):
     def set_extra_state(self, parts: Parts) -> None:
         """Puts that extra state back on the model."""
         assert not parts
+
+    def layer_state(self) -> Parts:
+        """Returns what a submission can leave on the model's layers and on its wrapper."""
+        return {}
+
+    def set_layer_state(self, parts: Parts) -> None:
+        """Puts that state back on the layers and the wrapper."""
+        assert not parts
+
+    def hooks(self, owner: Any) -> list[Any]:
+        """Returns the hooks that the framework keeps for an object."""
+        return []
+
+    def unsaved_versions(self) -> dict[str, Any]:
+        """Describes each part of the model that is not saved, with a token that changes with it."""
+        return {}
 
     def generators(self) -> Parts:
         """Returns the states of the framework's global random generators."""

@@ -1,6 +1,6 @@
 """Saves tensors as views of their storages, so that strides and shared memory are restored too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,12 @@ from algoperf import spec
 from algoperf.backends.checksum.pytorch import checksum_on_device
 from algoperf.backends.pytorch import current, unwrap_module
 from algoperf.backends.serialization import handlers
+from algoperf.backends.serialization.autograd import pytorch as autograd
+from algoperf.backends.serialization.ddp import pytorch as ddp
 from algoperf.backends.serialization.handlers import ArrayData, Parts, TypeHandler
+from algoperf.backends.serialization.layers.pytorch import LayerAttributes, hooks_of
 from algoperf.backends.serialization.model import ModelSaver
+from algoperf.backends.serialization.registry import is_from
 
 _DENSE_TYPES = (Tensor, nn.Parameter, nn.Buffer)
 
@@ -50,16 +54,12 @@ def _owns_plain_storage(tensor: Tensor) -> bool:
 def _tensor_state(tensor: Tensor) -> Parts:
     """Returns a tensor's state besides its values: its gradient and any Python attributes."""
     values = {k: v for k, v in vars(tensor).items() if k not in ("persistent", "_is_buffer")}
-    if not tensor.is_leaf:
-        return values
-    return {**values, "requires_grad": tensor.requires_grad, "grad": tensor.grad}
+    return values | autograd.autograd_state(tensor)
 
 
-def _fill_tensor(tensor: Tensor, state: Parts) -> None:
-    if tensor.is_leaf:
-        tensor.requires_grad_(state.pop("requires_grad", False))
-        tensor.grad = state.pop("grad", None)
-    vars(tensor).update(state)
+def _sparse_init_args(tensor: Tensor) -> Parts:
+    entries = {"indices": tensor._indices(), "values": tensor._values()}
+    return {**entries, "size": tuple(tensor.shape), "is_coalesced": tensor.is_coalesced()}
 
 
 class PyTorchSaver(ModelSaver):
@@ -72,6 +72,7 @@ class PyTorchSaver(ModelSaver):
         "torch.cuda.streams",
         "torch.utils.hooks",
     )
+    stateful_packages = ("torch.distributed.algorithms", "torch.distributed.optim")
     trusted_classes = (
         *(nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
         torch.amp.GradScaler,
@@ -80,6 +81,7 @@ class PyTorchSaver(ModelSaver):
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._unwrapped, self._device = model, unwrap_module(model), device
         self._is_replaced = False
+        self._layers = LayerAttributes(self._unwrapped)
         self.handlers = (
             TypeHandler(
                 name="tensor",
@@ -88,7 +90,15 @@ class PyTorchSaver(ModelSaver):
                 make=lambda _, init_args: self._make_tensor(init_args),
                 reuse=self._reuse_tensor,
                 state=_tensor_state,
-                fill=_fill_tensor,
+                fill=self._fill_tensor,
+            ),
+            TypeHandler(
+                name="sparse tensor",
+                covers=lambda t: type(t) is Tensor and t.is_sparse and not t.requires_grad,
+                init_args=_sparse_init_args,
+                make=lambda _, init_args: torch.sparse_coo_tensor(
+                    **init_args, check_invariants=True
+                ),
             ),
             TypeHandler(
                 name="storage",
@@ -113,9 +123,12 @@ class PyTorchSaver(ModelSaver):
                 init_args=lambda model: {
                     "": unwrap_module(model),
                     "compiled": hasattr(model, "_orig_mod"),
+                    "bucket order": ddp.bucket_order(model),
                 },
-                make=lambda _, init_args: _wrap_model(init_args),
-                reuse=handlers.reuse_unchanged,
+                make=lambda _, init_args: _with_buckets(_wrap_model(init_args), init_args),
+                reuse=_with_buckets,
+                state=ddp.wrapper_state,
+                fill=ddp.fill_wrapper,
             ),
             TypeHandler(
                 name="Size",
@@ -152,10 +165,19 @@ class PyTorchSaver(ModelSaver):
                     is_parameter = isinstance(tensor, nn.Parameter)
                     tensor.data = saved.to(tensor.device) if is_parameter else tensor.copy_(saved)
 
-    def warm_up_ddp_buckets(self, compute_loss: Callable[[], Tensor]) -> None:
-        # DDP regroups its gradients after its first backward pass, which changes how they round.
-        if (backend := current()).group.size > 2 and not backend.is_spmd:
+    def bucket_order(self) -> tuple[int, ...]:
+        return ddp.bucket_order(self._model)
+
+    def arrange_buckets(
+        self, order: Sequence[int] | None, compute_loss: Callable[[], Tensor]
+    ) -> None:
+        if order is not None:
+            ddp.arrange_buckets(self._model, order)
+        elif ddp.order_matters(self._model):
             compute_loss().backward()
+            hook_states = [state for _, state in ddp.wrapper_state(self._model)["hooks"]]
+            if any(is_from(type(state), self.stateful_packages) for state in hook_states):
+                self.note_inexact("the checkpoint did not hold the state of DDP's hook")
 
     def checksum(self, tensor: Tensor) -> int:
         return checksum_on_device(torch.as_tensor(tensor))
@@ -186,11 +208,17 @@ class PyTorchSaver(ModelSaver):
         values of the first model.
         """
         parts: Parts = {name: _tensor_state(p) for name, p in self._unwrapped.named_parameters()}
+        storage_owners: dict[torch.UntypedStorage, str] = {}
         for name, p in self._unwrapped.named_parameters():
-            if not _owns_plain_storage(p):
+            is_tied = p.device.type != "xla" and (
+                storage_owners.setdefault(p.untyped_storage(), name) != name
+            )
+            if is_tied or not _owns_plain_storage(p):
                 parts[name]["data"] = p.data
-        for name, buffer in self._non_persistent_buffers().items():
-            parts[name] = buffer.detach()
+        non_persistent = self._non_persistent_buffers()
+        for name, buffer in self._unwrapped.named_buffers():
+            if name in non_persistent or not _owns_plain_storage(buffer):
+                parts[name] = buffer.detach()
         tensors = self._unwrapped.state_dict(keep_vars=True).items()
         if tiles := {name: sharding for name, t in tensors if (sharding := self._sharding_of(t))}:
             parts["."] = tiles
@@ -203,13 +231,27 @@ class PyTorchSaver(ModelSaver):
         for name, p in self._unwrapped.named_parameters():
             if (data := parts[name].pop("data", None)) is not None:
                 p.data = data
-            _fill_tensor(p, parts[name])
-        for name, buffer in self._non_persistent_buffers().items():
-            buffer.data = parts.get(name, buffer)
+            self._fill_tensor(p, parts[name])
+        for name, buffer in self._unwrapped.named_buffers():
+            if name in parts:
+                buffer.data = parts[name]
         for name, tensor in self._unwrapped.state_dict(keep_vars=True).items():
             self._shard(tensor, parts.get(".", {}).get(name))
         if "" in parts:
             self._unwrapped.load_state_dict(parts[""])
+
+    def layer_state(self) -> Parts:
+        return {"attributes": self._layers.state(), "wrapper": ddp.wrapper_state(self._model)}
+
+    def set_layer_state(self, parts: Parts) -> None:
+        self._layers.fill(parts["attributes"])
+        ddp.fill_wrapper(self._model, parts["wrapper"])
+
+    def hooks(self, owner: Any) -> list[Any]:
+        return hooks_of(owner)
+
+    def unsaved_versions(self) -> dict[str, Any]:
+        return self._layers.unsaved_versions()
 
     def generators(self) -> Parts:
         states: Parts = {"cpu": torch.get_rng_state()}
@@ -262,6 +304,8 @@ class PyTorchSaver(ModelSaver):
                 "tiles": self._sharding_of(tensor),
             }
         layout = {"offset": tensor.storage_offset(), "stride": tensor.stride()}
+        if (parameter := autograd.viewed_parameter(tensor)) is not None:
+            init_args["view of"] = parameter
         return {**init_args, **layout, "": tensor.untyped_storage()}
 
     def _view(self, init_args: Parts) -> Tensor:
@@ -277,6 +321,10 @@ class PyTorchSaver(ModelSaver):
 
     def _make_tensor(self, init_args: Parts) -> Tensor:
         view = self._view(init_args)
+        base = init_args.get("view of")
+        is_shared = base is not None and base.untyped_storage() is view.untyped_storage()
+        if is_shared and base.requires_grad:
+            return base.as_strided(view.shape, view.stride(), view.storage_offset())
         tensor = nn.Parameter(view, requires_grad=False) if init_args["is_parameter"] else view
         return self._shard(tensor, init_args.get("tiles"))
 
@@ -286,6 +334,13 @@ class PyTorchSaver(ModelSaver):
             return None
         tensor.data = view
         return self._shard(tensor, init_args.get("tiles"))
+
+    def _fill_tensor(self, tensor: Tensor, state: Parts) -> None:
+        def on_backward() -> None:
+            self.note_inexact("a backward pass reached a tensor whose graph no checkpoint can hold")
+
+        autograd.fill_autograd_state(tensor, state, self._unwrapped.parameters(), on_backward)
+        vars(tensor).update(state)
 
     def _sharding_of(self, tensor: Tensor) -> tuple[Any, ...] | None:
         """Returns how a tensor is split among devices. Only XLA splits tensors."""
@@ -300,6 +355,11 @@ def _wrap_model(init_args: Parts) -> Any:
     """Wraps a restored copy of a model in DDP and torch.compile, as the saved one was."""
     model = current().replicated(init_args[""])
     return torch.compile(model) if init_args["compiled"] else model
+
+
+def _with_buckets(model: nn.Module, init_args: Parts) -> nn.Module:
+    ddp.arrange_buckets(model, init_args.get("bucket order", ()))
+    return model
 
 
 def _flat_bytes(tensor: Tensor) -> np.ndarray:

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from algoperf.backends.serialization import handlers, stored_names
-from algoperf.backends.serialization.handlers import TypeHandler
+from algoperf.backends.serialization import addresses, arrays, handlers, state_dicts, stored_names
+from algoperf.backends.serialization.handlers import StateMismatchError, TypeHandler
 from algoperf.backends.serialization.model import ModelSaver
 
 _PLAIN_CLASSES = (
@@ -21,10 +21,6 @@ _PLAIN_CLASSES = (
 )
 _STATELESS_PACKAGES = ("logging", "absl", "typing")
 _MAX_CAPTURE_DEPTH = 24
-
-
-class StateMismatchError(Exception):
-    """Reports that the saved state needs something that this run's fresh state does not have."""
 
 
 def is_from(value: Any, packages: tuple[str, ...]) -> bool:
@@ -43,9 +39,10 @@ class ObjectRegistry:
 
     Attributes:
         fresh: The objects of the fresh state, by the path at which each was first met.
-        outline: The plain values of the fresh state, by path.
+        fresh_values: The plain values of the fresh state, by path.
         attribute_names: The attributes that each fresh object had, to see which were deleted.
-        handlers: All handlers, in the order in which they are tried.
+        by_state_dict: The handler for an object whose attributes cannot all be saved.
+        all_handlers: Every handler that a checkpoint may name.
     """
 
     def __init__(
@@ -64,13 +61,18 @@ class ObjectRegistry:
         self._code: dict[str, types.FunctionType] = {}
         self._functions_seen: set[int] = set()
         self._late_function = handlers.late_function_handler(self.function_for, self._key_if_known)
-        self.handlers = (
+        self._optimizer_libraries: set[str] = set()
+        self._handlers = (  # They are tried in this order.
+            addresses.HANDLER,
             *model.handlers,
             *handlers.HANDLERS,
+            *arrays.HANDLERS,
             handlers.closure_handler(self._is_users_own),
             handlers.object_handler(self._has_attributes, model.attributes),
-            self._late_function,
         )
+        self.by_state_dict = state_dicts.handler(lambda: bool(self._optimizer_libraries))
+        special_handlers = self._late_function, arrays.LATE_VIEW, self.by_state_dict
+        self.all_handlers = (*self._handlers, *special_handlers)
         for value in externals.values():
             self.register_class(type(value))
 
@@ -82,7 +84,9 @@ class ObjectRegistry:
         """Returns the handler for a value, or None if it can only be referred to."""
         if not is_fresh and self._late_function.covers(value):
             return None if self.find(self.name_of(value)) is value else self._late_function
-        return next((handler for handler in self.handlers[:-1] if handler.covers(value)), None)
+        if not is_fresh and arrays.LATE_VIEW.covers(value):
+            return arrays.LATE_VIEW
+        return next((handler for handler in self._handlers if handler.covers(value)), None)
 
     def register_code(self, value: Any, depth: int = 0) -> None:
         """Records a fresh function, and the functions and classes that it has captured."""
@@ -150,7 +154,21 @@ class ObjectRegistry:
         return is_from(type(value), ("_thread", "threading"))
 
     def register_class(self, cls: type) -> None:
+        """Records a class of the fresh state, and any library that makes it an optimizer."""
         self._classes.setdefault(_without_package(self.name_of(cls)), cls)
+        if state_dicts.has_state_dict(cls):
+            bases = (base for base in cls.__mro__ if not self._is_users_own(base))
+            packages = {base.__module__.partition(".")[0] for base in bases}
+            others = {"algoperf", *self.model.packages, *sys.stdlib_module_names}
+            self._optimizer_libraries |= packages - others
+
+    def captured_data(self, value: Any) -> list[types.CellType]:
+        """Returns the variables with data in them that an optimizer library's closure captured."""
+        is_closure = type(value) is types.FunctionType and "<locals>" in value.__qualname__
+        if not (is_closure and self._is_from_optimizer_library(value)):
+            return []
+        cells = filter(handlers.is_filled, value.__closure__ or ())
+        return [cell for cell in cells if handlers.is_data(cell.cell_contents)]
 
     def name_of(self, value: Any) -> list[str]:
         """Returns the stored name of a class or function: [module, name, named tuple's fields]."""
@@ -161,14 +179,15 @@ class ObjectRegistry:
     def find(self, name: list[str]) -> Any:
         """Returns the class or function with this stored name, or None.
 
-        It imports nothing, and returns only the user's own code, the fresh state's classes and
-        classes of plain data. So a checkpoint cannot make the harness run other code.
+        It imports nothing, and returns only the user's own code, the fresh state's classes,
+        classes of plain data, and the classes of a library that supplied an optimizer. So a
+        checkpoint cannot make the harness run other code.
         """
         if cls := self._classes.get(_without_package(name)):
             return cls
         for candidate in self._candidates(*stored_names.from_stored(*name[:2])):
             if self._is_users_own(candidate) or (
-                isinstance(candidate, type) and self._holds_data(candidate)
+                isinstance(candidate, type) and self._is_safe(candidate)
             ):
                 return candidate
         return None
@@ -183,11 +202,12 @@ class ObjectRegistry:
                 candidate = getattr(candidate, "__dict__", {}).get(part)
             yield candidate
 
-    def _holds_data(self, cls: type) -> bool:
-        """Returns whether a library's class only holds data, so that blank instances are safe."""
+    def _is_safe(self, cls: type) -> bool:
+        """Returns whether it is safe to make blank instances of a library's class."""
         return not hasattr(cls, "__del__") and (
             cls in _PLAIN_CLASSES
             or dataclasses.is_dataclass(cls)
+            or self._is_from_optimizer_library(cls)
             or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
             or issubclass(cls, (enum.Enum, *self.model.trusted_classes))
         )
@@ -196,7 +216,12 @@ class ObjectRegistry:
         is_code = isinstance(value, type | types.FunctionType)
         return is_code and self._is_users(sys.modules.get(value.__module__))
 
+    def _is_from_optimizer_library(self, value: Any) -> bool:
+        return is_from(value, tuple(self._optimizer_libraries))
+
     def _is_from_stateless_package(self, value: Any) -> bool:
+        if is_from(type(value), self.model.stateful_packages):
+            return False
         packages = (*_STATELESS_PACKAGES, *self.model.stateless_packages)
         return is_from(type(value), packages) and not isinstance(value, self.model.trusted_classes)
 

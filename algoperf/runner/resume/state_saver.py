@@ -13,9 +13,9 @@ from absl import logging
 from algoperf import spec
 from algoperf.backends.base import Backend
 from algoperf.backends.serialization import encode
-from algoperf.backends.serialization.decode import StateMismatchError, decode
+from algoperf.backends.serialization.decode import decode
 from algoperf.backends.serialization.encode import Snapshot
-from algoperf.backends.serialization.handlers import Parts
+from algoperf.backends.serialization.handlers import Parts, StateMismatchError
 from algoperf.backends.serialization.registry import ObjectRegistry
 from algoperf.backends.serialization.savers import saver_for
 from algoperf.data.source import Arrays
@@ -36,6 +36,7 @@ from algoperf.runner.state import TrialState
 _NAMES_SHOWN = 5
 # Under this stored key goes what hangs on the model besides its tensors' values.
 _EXTRA_STATE_KEY = "parameters"
+_LAYERS_KEY, _HOOKS_KEY, _BUCKETS_KEY = "layers", "hooks and closures", "bucket order"
 
 
 class StateSaver:
@@ -51,9 +52,19 @@ class StateSaver:
         self._model_saver = saver_for(backend, state.params)
         externals = {name: value for name, value in externals.items() if value is not None}
         self._registry = ObjectRegistry(self._model_saver, externals, user_code.is_users_module)
-        encode.register_objects(self._registry, self._roots())
+        self._hooks: tuple[Any, ...] = ()
+        fresh_objects = encode.register_objects(self._registry, self._roots())
+        # Hooks and closures may hold state that nothing else refers to. They are registered last,
+        # so that every other object keeps the path that stored checkpoints know it by.
+        self._hooks = tuple(
+            holder
+            for owner in (*self._model_saver.externals().values(), *fresh_objects)
+            for holder in (*self._model_saver.hooks(owner), *self._registry.captured_data(owner))
+        )
+        encode.register_objects(self._registry, {_HOOKS_KEY: self._hooks})
         self._workload = externals["the workload"]
-        self._globals = snapshot_globals(self._workload)
+        self._versions = self._unsaved_versions()
+        self._changed_names: set[str] = set()
         self._model_names = set(self._model_saver.tensors(state.params, state.model_state))
         self._reported_names: set[str] = set()
 
@@ -101,6 +112,7 @@ class StateSaver:
             self._save_part(draft, "generators", generators.fingerprint, generators.fetch)
             fields = progress() | {
                 "lost": self._warn_of_gaps(snapshot),
+                "reset": sorted(self._changed_names)[:_NAMES_SHOWN],
                 "differs_by_rank": per_rank_state[:_NAMES_SHOWN],
                 "fresh_state": {} if self._backend.is_spmd else self._registry.fresh_values,
             }
@@ -113,17 +125,28 @@ class StateSaver:
         checkpoint: Checkpoint | None,
         progress: Mapping[str, Any],
         compute_loss: Callable[[], spec.Tensor],
+        note_unofficial: Callable[[str], None] = logging.warning,
     ) -> None:
-        """Fills the fresh state from `checkpoint`, which is None on all ranks but 0."""
-        self._model_saver.warm_up_ddp_buckets(compute_loss)
+        """Fills the fresh state from `checkpoint`, which is None on all ranks but 0.
 
-        state = self._state
+        If the trial may now differ from an uninterrupted one, `note_unofficial` is told why. That
+        can also happen in a later step.
+        """
+        state, saver = self._state, self._model_saver
+        prefix = f"it was resumed at step {state.global_step}, and "
+        saver.note_inexact = functools.cache(lambda reason: note_unofficial(prefix + reason))
+        if names := progress.get("reset"):
+            saver.note_inexact(f"the checkpoint did not hold {', '.join(names)}")
         try:
             if len(progress["positions"]) != self._group.size:
                 self._require_same_fresh_state(progress)
+            tree, arrays = self._read_tree(checkpoint, "state")
+            saver.arrange_buckets(tree.get(_BUCKETS_KEY), compute_loss)
             self._load_model(self._read_arrays(checkpoint, "model"))
-            roots = self._read_objects(checkpoint, "state")
-            self._model_saver.set_extra_state(roots[_EXTRA_STATE_KEY])
+            roots = decode(self._registry, tree, arrays)
+            saver.set_extra_state(roots[_EXTRA_STATE_KEY])
+            if _LAYERS_KEY in roots:  # A checkpoint of an earlier release has none.
+                saver.set_layer_state(roots[_LAYERS_KEY])
         except StateMismatchError as error:
             raise UsageError(
                 f"The checkpoint of step {state.global_step} does not fit this run: {error}. "
@@ -131,10 +154,10 @@ class StateSaver:
             ) from None
         state.optimizer_state, state.params = roots["optimizer_state"], roots["params"]
         state.model_state = roots["model_state"]
-        generators = self._read_objects(checkpoint, "generators")
+        generators = decode(self._registry, *self._read_tree(checkpoint, "generators"))
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])  # noqa: NPY002
-        self._model_saver.set_generators(generators["framework"])
+        saver.set_generators(generators["framework"])
         encode.drop_replaced_objects(self._registry, self._roots())
 
     def _save_part(
@@ -174,10 +197,10 @@ class StateSaver:
         except ValueError:
             raise StateMismatchError(f"{part}.npz is not plain arrays") from None
 
-    def _read_objects(self, checkpoint: Checkpoint | None, part: str) -> Parts:
-        """Returns the Python objects that one part encodes."""
+    def _read_tree(self, checkpoint: Checkpoint | None, part: str) -> tuple[Parts, Arrays]:
+        """Returns the JSON tree of one part, and the arrays that it refers to."""
         arrays = self._read_arrays(checkpoint, part)
-        return decode(self._registry, json.loads(arrays.pop("tree").tobytes()), arrays)
+        return json.loads(arrays.pop("tree").tobytes()), arrays
 
     def _roots(self) -> Parts:
         """Returns the objects from which all that goes into state.npz can be reached."""
@@ -188,7 +211,18 @@ class StateSaver:
             "params": state.params,
             "model_state": state.model_state,
             _EXTRA_STATE_KEY: self._model_saver.extra_state(),
+            _LAYERS_KEY: self._model_saver.layer_state(),
+            _HOOKS_KEY: self._hooks,
+            _BUCKETS_KEY: self._model_saver.bucket_order(),
         }
+
+    def _unsaved_versions(self) -> dict[str, Any]:
+        """Describes each place that no checkpoint holds, with a token that changes with it."""
+        hook_counts = {
+            f"the hooks of {path}": len(self._model_saver.hooks(owner))
+            for path, owner in self._registry.fresh.items()
+        }
+        return snapshot_globals(self._workload) | self._model_saver.unsaved_versions() | hook_counts
 
     def _generators(self) -> Parts:
         """Returns the states of the global random generators."""
@@ -217,6 +251,7 @@ class StateSaver:
         outline = {} if self._backend.is_spmd else self._registry.fresh_values
         saved_outline = progress["fresh_state"]
         own_names = _differing_names([saved_outline, outline]) if saved_outline else []
+        own_names = [name for name in own_names if name.startswith("optimizer_state")]
         names_by_rank = self._group.gather("the fresh state", own_names[:1])
         if names := [name for rank_names in names_by_rank for name in rank_names]:
             raise StateMismatchError(
@@ -229,13 +264,9 @@ class StateSaver:
 
         Returns the names of the first few that keep a checkpoint from being restored at all.
         """
-        current_globals, state = snapshot_globals(self._workload), self._state
-        changed = [
-            name
-            for name, value in current_globals.items()
-            if self._globals.get(name, value) != value
-        ]
-        self._globals = current_globals
+        versions, state = self._unsaved_versions(), self._state
+        changed = [name for name, now in versions.items() if self._versions.get(name, now) != now]
+        self._versions = versions
         lost = snapshot.lost
         if not self._model_saver.allows_new_arrays:
             added = (
@@ -247,6 +278,7 @@ class StateSaver:
         lost, renewed, changed = (
             sorted(set().union(*lists)) for lists in zip(*lists_by_rank, strict=True)
         )
+        self._changed_names.update(changed)
         for names, message in (
             (
                 lost,
@@ -257,7 +289,8 @@ class StateSaver:
             (
                 changed,
                 "The submission changes %s, which checkpoints do not hold. If training "
-                "depends on it, move it into the optimizer state.",
+                "depends on it, move it into the optimizer state. A resume would make the trial "
+                "unofficial.",
             ),
         ):
             if new_names := [name for name in names if name not in self._reported_names]:

@@ -1,0 +1,1 @@
+"""Saves how a tensor stands to autograd, whose graphs no checkpoint can hold."""

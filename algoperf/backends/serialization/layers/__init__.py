@@ -1,0 +1,1 @@
+"""Saves the state that a submission keeps on a model's layers, and watches the rest."""
