@@ -9,6 +9,7 @@ Importing this module imports none of the libraries.
         transformation = build_optax("optax", name)
 """
 
+import functools
 import importlib
 import inspect
 
@@ -17,6 +18,13 @@ JAX_LIBRARIES = ("optax", "optax.contrib")
 LIBRARIES = PYTORCH_LIBRARIES + JAX_LIBRARIES
 
 LEARNING_RATE = 0.01  # For the optimizers that have no default.
+# These arguments say how many steps lie between, or before, some occasional work.
+_PERIODS = {
+    *("k", "keep_num", "patience", "memory_length", "warmup_steps", "warmup_epoch"),
+    *("update_freq", "update_interval", "update_period", "update_proj_gap", "inverse_steps"),
+    *("precondition_frequency", "preconditioning_compute_steps", "start_preconditioning_step"),
+    *("grad_accu_steps", "steps_before_using_centered"),
+}
 _BASE_CLASSES = {"Optimizer", "PSGDBase", "SOAPBase"}
 # The rest of `optax` and these parts of `optax.contrib` are pieces of optimizers, such as clipping.
 _OPTAX_WRAPPERS = {"lookahead", "MultiSteps"}
@@ -54,15 +62,16 @@ def _is_optimizer(library, name, member):
     return is_alias or name in _OPTAX_WRAPPERS
 
 
-def build_pytorch(library, name, model, *, compiled=False):
+def build_pytorch(library, name, model, *, compiled=False, max_period=None):
     """Builds an optimizer of `model` with its defaults, and plain values where it has none.
 
     One that wraps another gets SGD with momentum. One that takes only matrices gets only those.
+    With `max_period`, occasional work such as a preconditioner's update comes at least that often.
     """
     import torch
 
     module = load(library, compiled=compiled)
-    optimizer_class = getattr(module, name)
+    optimizer_class = _with_periods(getattr(module, name), max_period)
     params = list(model.parameters())
     matrices = [param for param in params if param.ndim >= 2]
     vectors = [param for param in params if param.ndim < 2]
@@ -100,11 +109,11 @@ def build_pytorch(library, name, model, *, compiled=False):
     return optimizer_class(*(makers[argument]() for argument in _required(optimizer_class)))
 
 
-def build_optax(library, name):
+def build_optax(library, name, *, max_period=None):
     """Builds a transformation with its defaults, and plain values where it has none."""
     import optax
 
-    function = getattr(load(library), name)
+    function = _with_periods(getattr(load(library), name), max_period)
     inner = optax.adam(LEARNING_RATE)
     values = {
         "learning_rate": LEARNING_RATE,
@@ -117,7 +126,7 @@ def build_optax(library, name):
         "noise_multiplier": 0.1,
     }
     arguments = {argument: values[argument] for argument in _required(function)}
-    if name == "adadelta" or name == "adafactor":  # By default they leave the step unscaled.
+    if name in ("adadelta", "adafactor"):  # By default they leave the step unscaled.
         arguments["learning_rate"] = LEARNING_RATE
     if name in ("noisy_sgd", "dpsgd"):
         arguments["key"] = 0
@@ -127,6 +136,16 @@ def build_optax(library, name):
     if name == "reduce_on_plateau":  # It scales the updates of another optimizer.
         return optax.chain(inner, transformation)
     return transformation
+
+
+def _with_periods(function, max_period):
+    """Returns the function, with any default period that is longer cut to `max_period`."""
+    periods = {
+        name: max_period
+        for name, parameter in inspect.signature(function).parameters.items()
+        if max_period and name in _PERIODS and (parameter.default or 0) > max_period
+    }
+    return functools.partial(function, **periods)
 
 
 def _required(function):
