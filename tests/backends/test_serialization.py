@@ -343,10 +343,14 @@ JAX = {
         """
         zeros = jax.tree.map(jnp.zeros_like, params)
         own = State(jax.random.key(1), jnp.full(3, 0.5), "a")
-        return {"own": own, "m": zeros, "v": zeros, "first": params, "cold": flax.core.freeze({})}
+        count = jax.new_ref(jnp.zeros(()))
+        rest = {"cold": flax.core.freeze({}), "count": count, "read": lambda: count[...]}
+        return {"own": own, "m": zeros, "v": zeros, "first": params, **rest}
         """,
         """
         assert (s["own"].scale * jnp.ones(3, jnp.bfloat16)).dtype == jnp.bfloat16
+        s["count"][...] += 1
+        assert s["read"]() == global_step + 1
         key, noise = jax.random.split(s["own"].key)
         s["own"] = s["own"].replace(key=key, scale=s["own"].scale * 0.9)
         s["m"] = jax.tree.map(lambda m, g: m + g * jax.random.uniform(noise), s["m"], g)
@@ -407,6 +411,8 @@ def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, 
             "rate = next(s.rates)",
             ".rates (a list_iterator)",
         ),
+        ("return iter([0.1] * 9).__next__", "rate = s()", ".__self__ (a list_iterator)"),
+        ("return [threading.local()]", "rate = 0.1", "[0] (a _local)"),
         (
             "return functools.reduce(lambda a, _: [a], range(500), [])",
             "rate = 0.1",
@@ -436,6 +442,7 @@ def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tm
     result = run(**flags)
     assert "do not hold optimizer_state['guard'] (a lock)" in result.err
     assert "changes its class attribute C.n, its global G, which" in result.err
+    assert not reasons_from_resuming(result)
     expected = outcome(result)
     as_if_killed(result, 4)
     result = run(resume_last_run=True, **flags)
@@ -465,7 +472,10 @@ def test_a_lock_and_a_changing_global_are_named_but_do_not_stop_a_resume(run, tm
         ),
         (
             "return torch.optim.SGD(params.parameters(), 0.1)",
-            "if not global_step: s.register_step_pre_hook(lambda *_: model.zero_grad(False))\ns.step()",
+            """
+            if not global_step: s.register_step_pre_hook(lambda *_: model.zero_grad(False))
+            s.step()
+            """,
             "the checkpoint did not hold the hooks of optimizer_state",
         ),
     ],

@@ -99,7 +99,8 @@ def encode(registry: ObjectRegistry, roots: Parts) -> Snapshot:
     """Returns a snapshot of the named values, without copying any array yet."""
     encoder = _walk(registry, roots, is_fresh=False)
     fresh_ids = set(map(id, registry.fresh.values()))
-    if any(not {id(a), id(t)} <= fresh_ids for a, t in tensors_on_arrays(encoder.objects())):
+    pairs = tensors_on_arrays(encoder.objects())
+    if any(not fresh_ids.issuperset(map(id, pair)) for pair in pairs):
         encoder.snapshot.lost.append("the memory that a tensor shares through torch.from_numpy")
     return encoder.snapshot
 
@@ -127,7 +128,11 @@ def drop_replaced_objects(registry: ObjectRegistry, roots: Parts) -> None:
 
 
 class _Encoder:
-    """Makes one pass over a state. With `is_fresh`, it also registers the objects that it meets."""
+    """Holds the results of one pass over a state, which it makes when it is created.
+
+    With `is_fresh`, the pass also registers the objects that it meets. A number among the
+    `addresses` is saved as the address of its owner.
+    """
 
     def __init__(
         self,
@@ -158,10 +163,9 @@ class _Encoder:
 
     def _node(self, value: Any, path: str, depth: int) -> Any:
         """Returns the JSON node for a value. What cannot be saved is listed as lost."""
-        # For example, the key in `state[id(parameter)]`.
-        if type(value) is int and value in self._external_names:
-            return {"id of": self._external_names[value]}
         if type(value) is int:
+            if value in self._external_names:  # For example, the key in `state[id(parameter)]`.
+                return {"id of": self._external_names[value]}
             value = self._addresses.get(value, value)
         if type(value) in PLAIN_TYPES:
             self.snapshot.leaves[path] = value
@@ -185,7 +189,7 @@ class _Encoder:
             if handler := self._registry.handler_for(value, is_fresh=is_fresh):
                 return self._object(handler, value, path, depth)
             return self._reference(value, path)
-        except (AttributeError, TypeError, ValueError, LookupError, NotImplementedError) as error:
+        except (AttributeError, TypeError, ValueError, LookupError, RuntimeError) as error:
             return self._mark_lost(
                 f"{path} ({_describe(value)}, which raised {error!r} when it was read)"
             )
@@ -200,6 +204,7 @@ class _Encoder:
         return [self._node(key, f"{path} (the key)", depth + 1), self._node(item, path, depth + 1)]
 
     def _note_large_keys(self, key: Any) -> None:
+        """Notes the numbers in a mapping's key, or in a set, that could be addresses."""
         if type(key) in (tuple, set, frozenset):
             for part in key:
                 self._note_large_keys(part)
@@ -251,6 +256,7 @@ class _Encoder:
         return node
 
     def _position(self) -> tuple[int, int, int]:
+        """Returns how far the pass has come, for `_undo_if_lost`."""
         return len(self.snapshot.lost), len(self.snapshot.arrays), len(self.visited)
 
     def _undo_if_lost(self, position: tuple[int, int, int]) -> bool:

@@ -346,7 +346,7 @@ HANDLERS = (
     TypeHandler(
         name="method",
         covers=lambda f: (
-            isinstance(f, types.MethodType | types.BuiltinMethodType)
+            isinstance(f, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType)
             and not isinstance(f.__self__, types.ModuleType | type | None)
             and type(f.__self__).__module__ != "pybind11_builtins"
         ),

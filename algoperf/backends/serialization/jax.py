@@ -18,7 +18,13 @@ from algoperf.backends.jax import (
     put_on_devices,
     sharding,
 )
-from algoperf.backends.serialization.handlers import ArrayData, Parts, TypeHandler, attributes
+from algoperf.backends.serialization.handlers import (
+    ArrayData,
+    Parts,
+    TypeHandler,
+    attributes,
+    is_instance_of,
+)
 from algoperf.backends.serialization.model import ModelSaver
 
 
@@ -61,6 +67,11 @@ def _is_key(array: Array) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def _reuse_ref(ref: Any, init_args: Parts) -> Any:
+    ref[...] = init_args[""]
+    return ref
+
+
 class JaxSaver(ModelSaver):
     """Saves a JAX model's pytrees, and supplies the handlers for arrays and random keys."""
 
@@ -74,6 +85,13 @@ class JaxSaver(ModelSaver):
         self._names: dict[int, str] = {}
         self._loaded: Mapping[str, np.ndarray] = {}
         self.handlers = (
+            TypeHandler(
+                name="jax ref",  # This is a mutable array.
+                covers=is_instance_of(jax.Ref),
+                init_args=lambda ref: {"": ref[...]},
+                make=lambda _, init_args: jax.new_ref(init_args[""]),
+                reuse=_reuse_ref,
+            ),
             TypeHandler(
                 name="donated array",  # A closure may still hold one, but nothing can use it.
                 covers=lambda value: isinstance(value, Array) and value.is_deleted(),

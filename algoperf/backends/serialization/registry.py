@@ -6,6 +6,7 @@ import enum
 import io
 import os
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -151,7 +152,8 @@ class ObjectRegistry:
         """Returns whether a fresh value can stand in for this one, as for a lock or a log file."""
         if isinstance(value, io.IOBase):
             return value.closed or not value.readable()
-        return is_from(type(value), ("_thread", "threading"))
+        holds_data = isinstance(value, threading.local)
+        return is_from(type(value), ("_thread", "threading")) and not holds_data
 
     def register_class(self, cls: type) -> None:
         """Records a class of the fresh state, and any library that makes it an optimizer."""
