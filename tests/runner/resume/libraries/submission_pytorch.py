@@ -13,6 +13,11 @@ NEED_A_GRAPH = {"AdaHessian", "SophiaH"}
 NEED_GRADIENTS_FIRST = {"SAM", "BSAM", "FriendlySAM", "LookSAM", "SSAM"}
 
 
+def has_modes(optimizer):
+    """Returns whether it has `train` and `eval`. HeavyBall's SAM only passes those calls on."""
+    return hasattr(getattr(optimizer, "wrapped_optimizer", optimizer), "train")
+
+
 def get_batch_size(workload_name):
     return 8
 
@@ -48,7 +53,7 @@ def update_params(
         loss.backward(create_graph=name in NEED_A_GRAPH)
         return loss
 
-    if hasattr(optimizer, "train"):
+    if has_modes(optimizer):
         optimizer.train()
     if name in ("LOMO", "AdaLOMO"):
         optimizer.fused_backward(losses().mean(), optimizer_libraries.LEARNING_RATE)
@@ -76,6 +81,6 @@ def update_params(
 
 
 def prepare_for_eval(current_param_container, optimizer_state, **_):
-    if hasattr(optimizer_state["optimizer"], "eval"):
+    if has_modes(optimizer_state["optimizer"]):
         optimizer_state["optimizer"].eval()
     return optimizer_state, current_param_container, None

@@ -10,5 +10,5 @@ class Tiny(Regression, PyTorchWorkload):
     output_layer = "6"
 
     def build_model(self):
-        features = nn.Conv2d(4, 4, 2), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
+        features = nn.Conv2d(4, 4, 2), nn.Tanh(), nn.BatchNorm2d(4), nn.Flatten()
         return nn.Sequential(*features, nn.Linear(12, 6, bias=False), nn.Tanh(), nn.Linear(6, 3))
