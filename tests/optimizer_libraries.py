@@ -65,7 +65,7 @@ def _is_optimizer(library, name, member):
 def build_pytorch(library, name, model, *, compiled=False, max_period=None):
     """Builds an optimizer of `model` with its defaults, and plain values where it has none.
 
-    One that wraps another gets SGD with momentum. One that takes only matrices gets only those.
+    One that wraps another gets SGD with momentum. Each gets only the shapes that it can take.
     With `max_period`, occasional work such as a preconditioner's update comes at least that often.
     """
     import torch
@@ -81,6 +81,8 @@ def build_pytorch(library, name, model, *, compiled=False, max_period=None):
 
     if (library, name) == ("torch.optim", "Muon") or name == "SpectralSphere":
         return optimizer_class([param for param in params if param.ndim == 2])
+    if name in ("AdaLOMO", "DeMo"):  # They fail on the kernel of a convolution.
+        model = torch.nn.ParameterList(params := [param for param in params if param.ndim <= 2])
     if library == "pytorch_optimizer" and ("Muon" in name or name == "AdaGO"):
         return optimizer_class(
             [{"params": matrices, "use_muon": True}, {"params": vectors, "use_muon": False}]

@@ -6,5 +6,6 @@ written into those.
 
 `encode` walks a state and `decode` rebuilds it. Both use one `handlers.TypeHandler` for each type
 of value, and a `registry.ObjectRegistry` of the fresh state's objects. A `model.ModelSaver` adds
-what is particular to the framework.
+what is particular to the framework. An object whose attributes cannot all be saved is saved through
+its own `state_dict`, by `state_dicts`.
 """

@@ -321,9 +321,8 @@ class PyTorchSaver(ModelSaver):
 
     def _make_tensor(self, init_args: Parts) -> Tensor:
         view = self._view(init_args)
-        base = init_args.get("view of")
-        is_shared = base is not None and base.untyped_storage() is view.untyped_storage()
-        if is_shared and base.requires_grad:
+        base = init_args.get("view of", view)  # The new view itself requires no gradient.
+        if base.requires_grad and base.untyped_storage() is view.untyped_storage():
             return base.as_strided(view.shape, view.stride(), view.storage_offset())
         tensor = nn.Parameter(view, requires_grad=False) if init_args["is_parameter"] else view
         return self._shard(tensor, init_args.get("tiles"))

@@ -36,7 +36,7 @@ def fill_autograd_state(
         tensor.requires_grad_(requires_grad)
         tensor.grad = grad
         if had_graph:
-            _LostGraph.apply(tensor, on_backward, *params)  # type: ignore[no-untyped-call]
+            _LostGraph.apply(tensor, on_backward, *params)
 
 
 def viewed_parameter(tensor: Tensor) -> nn.Parameter | None:

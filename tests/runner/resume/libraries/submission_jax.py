@@ -32,6 +32,7 @@ def init_optimizer_state(workload, params, model_state, point, rng):
             grads = jax.vmap(jax.grad(loss_on), (None, 0))(params, examples)
         extras = {
             "lbfgs": {"value": value, "grad": grads, "value_fn": loss},
+            "sam": {},
             "sophia": {"obj_fn": loss},
         }.get(name, {"value": value})
         updates, inner = rule.update(grads, inner, weights, **extras)
