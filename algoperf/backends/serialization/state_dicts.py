@@ -1,6 +1,6 @@
 """Saves an object through its own `state_dict()`, for when its attributes cannot all be saved.
 
-This comes second, because the protocol is often inexact: it may leave out attributes, cast the
+This comes second, because the protocol can be inexact: it may leave out attributes, cast the
 state to the parameters' type, and part tensors that shared their memory.
 """
 

@@ -68,7 +68,8 @@ FLAGS = {"hparams": "{}", "max_global_steps": 6, "eval_every_steps": 6, "checkpo
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in list(CASES)[:5]),
+        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in list(CASES)[:2]),
+        *(pytest.param(name, 1, marks=pytest.mark.full) for name in list(CASES)[2:5]),
         *(pytest.param(name, 2, marks=pytest.mark.full) for name in ("PowerSGD", "ZeRO")),
         pytest.param("no hook", 4, marks=pytest.mark.full),
     ],
