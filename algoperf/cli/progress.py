@@ -78,7 +78,8 @@ class PlainDisplay:
 
     def ended(self, trial: Trial, summary: Summary) -> None:
         self.log.mend()
-        metrics = {"eval_results": trial.state.eval_results, "global_step": summary.global_step}
+        results = [(row["global_step"], row) for row in trial.state.eval_rows]
+        metrics = {"eval_results": results, "global_step": summary.global_step}
         logging.info("Metrics: %s", metrics)
         logging.info("Timing: %s", time_or_inf(summary))
 

@@ -167,7 +167,7 @@ class Evaluator:
             self.note_divergence("The eval is")
         if state.last_eval_sec is None and (unread := recorder.unread_hyperparameters()):
             logging.warning("%s", unread_warning(unread))
-        state.eval_results.append((state.global_step, dict(row)))
+        state.add_eval(row)
         state.last_eval_sec, state.last_eval_step = state.submission_sec, state.global_step
         recorder.write_summary()
         if state.submission_sec > _INPUT_WARNING_AFTER_SEC:

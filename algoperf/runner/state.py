@@ -17,7 +17,8 @@ class TrialState:
 
     global_step: int = 0
     submission_sec: float = 0.0  # The ranks agree on it after each step and eval.
-    eval_results: spec.EvalResults = field(default_factory=list)
+    eval_rows: list[dict[str, Any]] = field(default_factory=list)  # As they were logged.
+    eval_results: spec.EvalResults = field(default_factory=list)  # The submission may change it.
     last_eval_sec: float | None = None  # The submission time of the latest eval.
     last_eval_step: int = 0
     prepared_at_step: int = 0  # It keeps a resume from calling `prepare_for_eval` twice.
@@ -45,13 +46,33 @@ class TrialState:
         A trial that ended at its step limit is open again if `step_limit` is higher.
         """
         state = cls(**progress["state"])
-        state.eval_results += [(row["global_step"], dict(row)) for row in progress["logs"]["evals"]]
+        for row in progress["logs"]["evals"]:
+            state.add_eval(row)
         state.training_complete = state.submission_stopped or state.global_step == step_limit
         return state
 
+    def add_eval(self, row: dict[str, Any]) -> None:
+        self.eval_rows.append(dict(row))
+        self.eval_results.append((row["global_step"], dict(row)))
+
+    def changed_eval_results(self) -> spec.EvalResults | None:
+        """Returns a copy of `eval_results` if the submission has changed it, and otherwise None."""
+
+        def is_as_logged(result: Any, row: dict[str, Any]) -> bool:
+            # Values are compared by identity, since the submission may have put arrays there.
+            match result:
+                case (step, dict(metrics)) if step is row["global_step"]:
+                    return metrics.keys() == row.keys() and all(metrics[k] is row[k] for k in row)
+            return False
+
+        is_unchanged = len(self.eval_results) == len(self.eval_rows) and all(
+            map(is_as_logged, self.eval_results, self.eval_rows)
+        )
+        return None if is_unchanged else list(self.eval_results)
+
     def plain_fields(self) -> dict[str, Any]:
         """Returns the fields that a checkpoint's JSON holds as they are."""
-        saved_apart = ("params", "model_state", "optimizer_state", "eval_results")
+        saved_apart = ("params", "model_state", "optimizer_state", "eval_rows", "eval_results")
         return {name: value for name, value in vars(self).items() if name not in saved_apart}
 
 

@@ -10,6 +10,8 @@ import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 
+from algoperf import algorithms
+
 # A trial may go on under another version of these, but is then unofficial. A cluster can upgrade
 # them at any time, and the workloads depend on them as much as the submission does.
 FRAMEWORK_PACKAGES = {
@@ -19,10 +21,8 @@ FRAMEWORK_PACKAGES = {
 
 
 def is_installed(file: str) -> bool:
-    """Returns whether an installer has put a file in its place, as `pip install --target` does."""
-    if "site-packages" in file or "dist-packages" in file:
-        return True
-    return any(
+    """Returns whether a file is part of a library, such as one from `pip install --target`."""
+    return not file.startswith(str(algorithms.ROOT)) and any(
         file.startswith(prefix := os.path.join(folder, ""))
         and _package_of(file.removeprefix(prefix)) in _distributions_in(folder)
         for folder in _import_path()

@@ -21,7 +21,7 @@ from algoperf.runner.loading import libraries
 
 _ROOT_PACKAGE = "_algoperf_user"
 _MAX_BYTES = 8 << 20
-_HARNESS = Path(algoperf.__file__).parent
+_HARNESS_AND_STDLIB = (f"{Path(algoperf.__file__).parent}{os.sep}", sysconfig.get_path("stdlib"))
 
 
 def imported_packages(path: Path, flag: str) -> set[str]:
@@ -171,22 +171,33 @@ def _is_entry(module: ModuleType) -> bool:
 
 def is_users_module(module: ModuleType | None) -> bool:
     """Returns whether a module is the user's own, as `is_users_file` decides, or a notebook."""
+    return is_outside_site_packages(module) and not libraries.is_installed(
+        vars(module).get("__file__") or ""
+    )
+
+
+def is_outside_site_packages(module: ModuleType | None) -> bool:
+    """Returns whether a module is the user's own, or is from a library in a folder of the user's.
+
+    Checkpoints may name the classes and functions of both, and stored ones do.
+    """
     if type(module) is not ModuleType:
         return False
     file = vars(module).get("__file__")
-    return is_users_file(file) if file else module is sys.modules.get("__main__")
-
-
-_HARNESS_AND_STDLIB = (f"{_HARNESS}{os.sep}", sysconfig.get_path("stdlib"))
+    return _is_outside_site_packages(file) if file else module is sys.modules.get("__main__")
 
 
 def is_users_file(file: str) -> bool:
     """Returns whether a file is the user's own, and not Python's, a library's or the harness's.
 
-    The built-in algorithms count as the user's, because they are submissions. So do the files
-    of an editable install, because they can change while the library's version stays the same.
+    The built-in algorithms count as the user's, because they are submissions. So do the files of an
+    editable install, because they can change while the library's version stays the same.
     """
+    return _is_outside_site_packages(file) and not libraries.is_installed(file)
+
+
+def _is_outside_site_packages(file: str) -> bool:
     if file.startswith(str(algorithms.ROOT)):
         return True
-    is_harness_or_stdlib = file.startswith(_HARNESS_AND_STDLIB)
-    return file.endswith(".py") and not is_harness_or_stdlib and not libraries.is_installed(file)
+    is_library = "site-packages" in file or "dist-packages" in file
+    return file.endswith(".py") and not is_library and not file.startswith(_HARNESS_AND_STDLIB)

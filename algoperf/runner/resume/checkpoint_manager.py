@@ -75,7 +75,8 @@ class CheckpointManager:
             self._clock.switch_to(clock.RESTORE)
             if progress["hardware"] == context.hardware:
                 self._match_cpu_threads(progress["cpu_threads"])
-            saver.restore(files.resume.checkpoint, progress, compute_loss)
+            checkpoint = files.resume.checkpoint
+            saver.restore(checkpoint, progress, compute_loss, self._recorder.note_unofficial)
             has_just_evaluated = self._state.last_eval_step == self._state.global_step
             self._recorder.train_mode.after_restore(self._state.params, has_just_evaluated)
             context.backend.wait()

@@ -51,7 +51,9 @@ class StateSaver:
         self._backend, self._group, self._state = backend, backend.group, state
         self._model_saver = saver_for(backend, state.params)
         externals = {name: value for name, value in externals.items() if value is not None}
-        self._registry = ObjectRegistry(self._model_saver, externals, user_code.is_users_module)
+        self._registry = ObjectRegistry(
+            self._model_saver, externals, user_code.is_outside_site_packages
+        )
         self._hooks: tuple[Any, ...] = ()
         fresh_objects = encode.register_objects(self._registry, self._roots())
         # Hooks and closures may hold state that nothing else refers to. They are registered last,
@@ -154,6 +156,8 @@ class StateSaver:
             ) from None
         state.optimizer_state, state.params = roots["optimizer_state"], roots["params"]
         state.model_state = roots["model_state"]
+        if (eval_results := roots.get("eval_results")) is not None:
+            state.eval_results[:] = eval_results
         generators = decode(self._registry, *self._read_tree(checkpoint, "generators"))
         random.setstate(generators["python"])
         np.random.set_state(generators["numpy"])  # noqa: NPY002
@@ -214,6 +218,7 @@ class StateSaver:
             _LAYERS_KEY: self._model_saver.layer_state(),
             _HOOKS_KEY: self._hooks,
             _BUCKETS_KEY: self._model_saver.bucket_order(),
+            "eval_results": state.changed_eval_results(),
         }
 
     def _unsaved_versions(self) -> dict[str, Any]:
