@@ -131,8 +131,9 @@ class _Launch:
                     name = group.run_on_rank_zero("a name", lambda: _unused_name(settings))
                     settings = replace(settings, experiment_name=name)
                 self.experiment_name = settings.experiment_name
-                workload = {"workload": self._workload_object, "listing": self._workload_listing}
-                result = Study(settings, group, stop, **workload).run(display)
+                workload, listing = self._workload_object, self._workload_listing
+                study = Study(settings, group, stop, workload=workload, listing=listing)
+                result = study.run(display)
             except BaseException as error:
                 group.report(failures.describe(error, group.rank))
                 raise

@@ -37,7 +37,7 @@ def test_the_rate_and_the_norms_of_each_layer_are_logged_at_the_chosen_period(ru
     assert rates == pytest.approx({0: 0, 3: 0.005, 6: 0.01})
     for name in ("grad_norm", "update_norm", "param_norm"):
         parts = [value for key, value in rows[3].items() if key.startswith(f"{name}/")]
-        assert (len(parts), math.hypot(*parts)) == (2, pytest.approx(rows[3][name]))
+        assert (len(parts), math.hypot(*parts)) == (3, pytest.approx(rows[3][name]))
     usual = run(experiment_name="usual", **flags)
     assert usual.json()["params_sha256"] == result.json()["params_sha256"]
 

@@ -162,7 +162,8 @@ def test_a_damaged_record_is_made_up_for_by_the_checkpoint(run, tmp_path, name, 
     path.write_text(text + "RATE = 2")
     assert "cannot be resumed: the submission's file was different." in resume(expect=2).err
     path.write_text(text)
-    assert resume(rng_seed=None).json("flags_1.json")["rng_seed"] == 1
+    newest_flags = max(resume(rng_seed=None).trial().glob("flags_*.json"))
+    assert json.loads(newest_flags.read_text())["rng_seed"] == 1
 
 
 @pytest.mark.parametrize("name", ["flags_0.json", "meta_data_0.json"])
