@@ -9,9 +9,10 @@ from algoperf import scoring
 from algoperf.cli import console
 from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
-from algoperf.scoring import logs, outcomes, outputs
+from algoperf.scoring import exports, legends, logs, outcomes, outputs, sections
+from algoperf.scoring.formatting import TextTable, format_time
 from algoperf.scoring.options import ScoringOptions
-from algoperf.scoring.standings import Standings, format_time, standings_of
+from algoperf.scoring.standings import Standings, standings_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
 from algoperf.storage.files import to_json
 
@@ -46,6 +47,11 @@ class Settings(ScoringOptions):
     )
     trials: bool | None = flag(
         None, "Print a row for each trial. If unset, do so only when there is one submission."
+    )
+    analysis: bool = flag(
+        False,
+        "Also print and save why each target was missed, which hyperparameters mattered, and the "
+        "ranking with fewer trials and at other targets.",
     )
     figures: bool = flag(True, "Draw the PDF and PNG figures.")
     json: bool = flag(False, "Print JSON in place of tables.")
@@ -107,8 +113,13 @@ def score_and_save(settings: Settings) -> Standings:
     folder.mkdir(parents=True, exist_ok=True)
     if settings.save_results_to_filename:
         logs.save(board.trials, folder / settings.save_results_to_filename)
-    with_scores = settings.compute_performance_profiles
-    outputs.write_all(standings, folder, with_scores=with_scores, with_figure=settings.figures)
+    outputs.write_all(
+        standings,
+        folder,
+        with_scores=settings.compute_performance_profiles,
+        with_figure=settings.figures,
+        with_analysis=settings.analysis,
+    )
     return standings
 
 
@@ -120,7 +131,8 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     where_the_rest_is = f", listed in {settings.output_dir / outputs.NOTES_FILE}"
     print(standings.notes.as_text(_DETAILS_SHOWN, where_the_rest_is), file=sys.stderr, flush=True)
     if settings.json:
-        print(to_json(standings.as_json()))
+        records = exports.analysis_records(standings.analysis) if settings.analysis else None
+        print(to_json(standings.as_json() | {"analysis": records}))
         return
     trials = outcomes.outcomes_of(standings.board)
     prints_trials = len(trials) == 1 if settings.trials is None else settings.trials
@@ -132,17 +144,46 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
                     f"Trials of {entry} on {workload}, with their seconds and steps to a "
                     f"validation {target.metric} of {target.value:g}"
                 )
-                console.print_table(title, table.columns, table.rows, ["Study"])
-    times = standings.times()
-    console.print_wide_table(standings.times_title, times.columns, times.rows)
-    if marks := standings.times_legend():
-        console.print_text(*marks, "")
-    leaderboard = standings.leaderboard()
-    console.print_wide_table(standings.board.title, leaderboard.columns, leaderboard.rows, keys=2)
-    console.print_text(*standings.legend(), *standings.caveat_lines(), "")
+                console.print_table(title, table.columns, table.rows, ["Study", "Ending"])
+    if settings.analysis:
+        for title, table, lines in sections.sections_of(standings).values():
+            _print_section(title, table, lines)
+    if standings.relaxed:
+        _print_relaxed(standings, standings.relaxed)
+    if settings.by == "best":
+        _print_section(legends.BEST_TITLE, standings.best_values(), [])
+    else:
+        _print_section(standings.times_title, standings.times(), standings.times_legend())
+    _print_leaderboard(standings, standings.board.title, standings.legend())
     if settings.comparison:
         _print_speedup(standings, settings.comparison)
     print(closing_line)
+
+
+def _print_section(title: str, table: TextTable, lines: list[str]) -> None:
+    """Prints a table and the lines under it. Columns of prose wrap, and others split the table."""
+    if prose := [name for name in table.columns if name in sections.PROSE_COLUMNS]:
+        console.print_table(title, table.columns, table.rows, prose)
+    else:
+        keys = 2 if table.columns[1] == "Workload" else 1
+        console.print_wide_table(title, table.columns, table.rows, keys)
+    if lines:
+        console.print_text(*lines, "")
+
+
+def _print_leaderboard(standings: Standings, title: str, lines: list[str]) -> None:
+    table = standings.leaderboard()
+    console.print_wide_table(title, table.columns, table.rows, keys=2)
+    console.print_text(*lines, *standings.caveat_lines(), "")
+    if standings.lead:
+        console.print_text(standings.lead.text, "")
+
+
+def _print_relaxed(standings: Standings, relaxed: Standings) -> None:
+    """Prints the times and the leaderboard under the eased targets, and what those targets are."""
+    lines = [legends.relaxed_targets(standings.board, relaxed.board)]
+    _print_section(f"Eased targets: {relaxed.times_title}", relaxed.times(), relaxed.times_legend())
+    _print_leaderboard(relaxed, f"Eased targets: {relaxed.board.title}", lines)
 
 
 def _print_speedup(standings: Standings, entry: str) -> None:
@@ -161,5 +202,6 @@ def _print_speedup(standings: Standings, entry: str) -> None:
             f"The geometric mean of the ratios is g = {g:.7f}. MLCommons' announcements quote the "
             f"saving, 1 - g = {1 - g:.1%}. The written rules define the speed-up as 1 / g = "
             f"{1 / g:.4f}.",
+            *legends.base_warnings(standings.board, standings.base),
             "",
         )

@@ -18,6 +18,7 @@ _MAX_TITLE_LINES = 20
 _MAX_CELL_CHARACTERS = 1 << 30
 _SAFE_DECIMALS = 8  # A last cell with this many decimals is trusted, even if it was cut.
 _NO_VALUE = re.compile(r"(?i)|-+|na|n/a|null|none|#[\w/]+[!?]?")
+_NOT_FINITE = re.compile(rf"{_NO_VALUE.pattern}|[-+]?(nan|inf|infinity)")
 # For each decimal mark, this matches a number whose thousands are separated by the other mark.
 _WITH_THOUSANDS = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
@@ -62,6 +63,12 @@ class Sheet:
                 for name, column in zip(names, columns, strict=True)
             ]
         )
+
+    def final_gap(self, name: str) -> int:
+        """Returns how many rows at the end have an empty, NaN or infinite cell in a column."""
+        column = self.cells[self.header.index(name) :: len(self.header)]
+        cells = map(_strip_formatting, reversed(column))
+        return len(list(itertools.takewhile(_NOT_FINITE.fullmatch, cells)))
 
     def _decimal_mark(self, cells: list[str]) -> str:
         """Returns "." or ",", whichever marks decimals in these cells, or refuses if it is unclear.

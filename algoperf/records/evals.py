@@ -1,6 +1,7 @@
 """Reads a trial's eval_measurements.csv, for scoring."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ MAX_BYTES = 64 << 20
 
 _MAX_TIME = 1e18  # No trial takes so many seconds or steps.
 _TOTALS = ("total_duration", "accumulated_eval_time", "accumulated_logging_time")
+_LOSS = re.compile(r"(train|validation)/(\w+_)?loss")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -27,6 +29,7 @@ class Curve:
     test: np.ndarray
     accounts: dict[str, float]  # Where the time had gone by the last row, if the file says.
     flaws: list[str]  # Each completes a sentence about the trial, such as "has no eval".
+    diverged_at_step: int | None = None  # From here on, the metric or a loss is NaN or infinite.
 
 
 def is_timed(seconds: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -44,6 +47,9 @@ def read_curve(folder: str, metric: str) -> Curve:
     flaws = list(sheet.flaws)
 
     has_time = is_timed(seconds, steps)
+    watched = (n for n in sheet.header if _LOSS.fullmatch(n) or n == required_columns[-1].lower())
+    gap_start = len(steps) - max(map(sheet.final_gap, watched), default=0)
+    diverged_steps = steps[gap_start:][has_time[gap_start:]]
     if not has_time.all():
         flaws.append(f"has {np.count_nonzero(~has_time)} row(s) with no time or step, left out")
         seconds, steps, validation, test = (
@@ -72,4 +78,5 @@ def read_curve(folder: str, metric: str) -> Curve:
         test=test,
         accounts=accounts,
         flaws=flaws,
+        diverged_at_step=int(diverged_steps[0]) if len(diverged_steps) else None,
     )

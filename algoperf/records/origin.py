@@ -42,6 +42,7 @@ class TrialOrigin:
     resumes: bool = False  # Whether the launch kept the trials that it found.
     point: str | None = None  # The digest of the point that the search gave.
     search_points: list[str] = field(default_factory=list)  # Those of the search's first points.
+    search_ranges: dict[str, Any] = field(default_factory=dict)  # Empty for a list of points.
 
     @property
     def is_slice(self) -> bool:
@@ -70,6 +71,7 @@ def origin_of(
     point = meta_data.get("drawn_point", summary.get("hyperparameters"))
     fields = {
         **{key: meta_data.get(key) for key in (*code_keys, "libraries", "search_points")},
+        "search_ranges": meta_data.get("search_ranges"),
         "workload_flag": flags.get("workload"),
         "settings": _settings(meta_data, flags),
         "seed": summary.get("seed", meta_data.get("rng_seed")),

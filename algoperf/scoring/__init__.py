@@ -1,7 +1,7 @@
 """Scores folders of trials, whether algoperf or MLCommons' reference harness wrote them.
 
 `score` reads the trials and returns a `Board`, and `write_report` turns a board into a web page.
-Neither needs PyTorch or JAX. docs/scoring.md explains how a score is made.
+`Analysis` explains a board. None needs PyTorch or JAX. docs/scoring.md says how a score is made.
 
 The modules follow the steps: `logs` reads the trials, `benchmark` decides which workloads count,
 `times` finds each time to target, `profiles` turns times into scores, `uncertainty` adds error
@@ -12,18 +12,22 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from algoperf.fields import as_names
 from algoperf.records import bucket_store
-from algoperf.scoring import audit, benchmark, logs, published, times
+from algoperf.scoring import audit, benchmark, logs, published, relaxation, times
+from algoperf.scoring.analysis import Analysis
 from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import standings_of
+from algoperf.storage import client
 
-__all__ = ["Board", "score", "write_report"]
+__all__ = ["Analysis", "Board", "score", "write_report"]
 
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
@@ -33,8 +37,9 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
         source: A folder of results at any level from one trial up, its gs:// or s3:// URL, or a
             file that `algoperf score --save_results_to_filename` wrote.
         **options: Flags of `algoperf score`, without their dashes: `rules`, `procedure`, `by`,
-            `integral`, `workloads`, `held_out`, `workload_targets`, `include_submissions`,
-            `exclude_submissions`, `self_tuning_ruleset`, `against` and `strict`.
+            `integral`, `workloads`, `held_out`, `workload_targets`, `target_relaxations`,
+            `include_submissions`, `exclude_submissions`, `self_tuning_ruleset`, `against` and
+            `strict`.
 
     Raises:
         algoperf.errors.UsageError: If an option is bad, or the logs cannot be scored.
@@ -61,14 +66,15 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
     with bucket_store.on_disk(source) as folder, _gc_paused():
         trials = logs.gather(folder, scoring_options, notes)
         scored_benchmark = benchmark.choose(trials, scoring_options, notes)
+        fractions = relaxation.fractions_by_workload(scoring_options.relaxations, scored_benchmark)
         trials = [
             trial.with_curve(scored_benchmark.targets[trial.place.workload].metric)
             for trial in trials
             if trial.place.workload in scored_benchmark.targets
         ]
-    cells = times.times_to_target(
-        trials, scored_benchmark, scoring_options.by, scoring_options.procedure
-    )
+        if client.is_url(source):  # The downloaded files are about to be removed.
+            trials = [replace(trial, training=trial.training_curves()) for trial in trials]
+    cells = times.times_to_target(trials, scored_benchmark, scoring_options)
     if scoring_options.against:
         own_entries, excluded = (
             times.studies_of(trials),
@@ -79,7 +85,20 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
         options=scoring_options, benchmark=scored_benchmark, trials=trials, cells=cells, notes=notes
     )
     audit.audit(board)
-    return board
+    return (
+        replace(board, relaxed=_relaxed(board, fractions)) if board.options.relaxations else board
+    )
+
+
+def _relaxed(board: Board, fractions: dict[str, float]) -> Board:
+    """Returns the board with its targets eased, and with the caveats that this brings."""
+    relaxed = board.with_benchmark(relaxation.relaxed(board.benchmark, fractions))
+    relaxed.notes.add(
+        "With --target_relaxations, the targets are eased, so these are not benchmark scores.",
+        Caveat.OTHER_WORKLOADS,
+    )
+    audit.note_trivial_targets(relaxed)
+    return relaxed
 
 
 def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool = True) -> Path:

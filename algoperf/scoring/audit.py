@@ -2,7 +2,6 @@
 
 import collections
 import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -11,21 +10,17 @@ import numpy as np
 from algoperf import rules
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
-from algoperf.scoring import times
+from algoperf.scoring import times, training_notes
 from algoperf.scoring.benchmark import versions_of
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import REFUSED_IF_STRICT, Caveat
+from algoperf.scoring.endings import EARLY_END_SHARE
 from algoperf.scoring.gaps import note_ambiguous_folders, note_gaps
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.pooling import note_pooling
 
 _UNFINISHED = [status.value for status in Status if not status.is_result]
-# An entry that needs this many times fewer steps than the others may do many updates in each.
-_SUSPECT_STEP_RATIO = 10
-# A miss that ends before this share of its budget was cut short. The usual gap between a trial's
-# last eval and its budget is one eval period, which is far less than the remaining quarter.
-_EARLY_END_SHARE = 0.75
 
 
 def audit(board: Board) -> None:
@@ -35,13 +30,16 @@ def audit(board: Board) -> None:
     """
     scored = set(board.benchmark.scored)
     trials = [trial for trial in board.trials if trial.place.workload in scored]
-    evaluated = [trial for trial in trials if trial.curve is not None]
+    evaluated = board.scored_trials
     note_ambiguous_folders(board)
     _note_other_rules(board, evaluated)
     _note_mixtures(evaluated, board.notes)
     note_pooling(evaluated, board.notes)
     _note_doubtful_trials(board, trials)
-    _note_trivial_targets(board, evaluated)
+    training_notes.note_divergences(board)
+    training_notes.note_edges(board)
+    if board.options.by != "best":
+        note_trivial_targets(board)
     _note_other_procedure(board)
     if board.options.against and any(trial.ruleset == "self" for trial in evaluated):
         board.notes.add(
@@ -50,7 +48,9 @@ def audit(board: Board) -> None:
             Caveat.NOT_COMPARABLE,
         )
     if board.options.by == "steps":
-        _note_steps(board)
+        training_notes.note_steps(board)
+    if board.options.by == "best":
+        training_notes.note_best(board)
     note_gaps(board, evaluated)
     faults = Notes(note for note in board.notes if note.caveat in REFUSED_IF_STRICT)
     if faults and board.options.strict:
@@ -58,7 +58,7 @@ def audit(board: Board) -> None:
             "--strict is set, and the logs are not the whole and sound set of trials that the "
             "rules ask for. Complete them, or drop --strict.\n" + faults.as_text(5).rstrip()
         )
-    if len(board.scores) == 1:
+    if len(board.scores) == 1 and board.options.by != "best":
         board.notes.add(
             f"{board.entries[0]} is the only entry. A score compares entries with each other, so "
             "this one is just the share of workloads on which it reached the target. On the "
@@ -203,13 +203,12 @@ def _note_doubtful_trials(board: Board, trials: list[TrialLog]) -> None:
     )
 
 
-def _note_trivial_targets(board: Board, trials: list[TrialLog]) -> None:
+def note_trivial_targets(board: Board) -> None:
     """Notes the workloads on which a trial met the target before it had really trained."""
 
     def hits_at_once(trial: TrialLog) -> Iterator[str]:
-        assert trial.curve is not None
         target = board.benchmark.targets[trial.place.workload].validation
-        if target.first_hit(trial.curve.validation[trial.curve.steps <= 1].tolist()) is not None:
+        if times.hits_at_once(trial, board.benchmark):
             yield f"met the target of {trial.place.workload}, {target.value:g}, at step 1"
 
     # The entries without such a hit are ranked against it, so the caveat is the whole board's.
@@ -217,7 +216,7 @@ def _note_trivial_targets(board: Board, trials: list[TrialLog]) -> None:
         "Some targets were met at the first eval, by a model that was all but untrained. Such a "
         "time is that of one step, so the ranking on that workload says nothing about training. "
         "Set a harder target:",
-        _sentences_by_fact(trials, hits_at_once),
+        _sentences_by_fact(board.scored_trials, hits_at_once),
         Caveat.TRIVIAL_TARGET,
     )
 
@@ -230,7 +229,7 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
     target = targets.validation
     budget = board.benchmark.budget_sec(trial.place.workload, trial.ruleset) or 0
     hit = targets.first_hit(curve)
-    if hit is None and trial.facts.status is None and curve.seconds[-1] < _EARLY_END_SHARE * budget:
+    if hit is None and trial.facts.status is None and curve.seconds[-1] < EARLY_END_SHARE * budget:
         yield (
             "These trials count as misses, but their logs end well before the time budget. They "
             "may be running still, or may have crashed:"
@@ -240,7 +239,9 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
             "These trials count as misses, but have no validation value in any row. They may have "
             "diverged at once, or the column may have been emptied:"
         )
-    if hit is None and trial.facts.status == Status.STEP_LIMIT:
+    # A limit at the step hint is a budget in steps, and the trial has had all of it.
+    is_cut_short = curve.steps[-1] < (targets.step_hint or math.inf) or board.options.by == "time"
+    if hit is None and trial.facts.status == Status.STEP_LIMIT and is_cut_short:
         study = board.cells[trial.place.submission, trial.place.workload].studies[trial.place.study]
         if (curve.steps if board.options.by == "steps" else curve.seconds)[-1] < study.time:
             yield (
@@ -277,7 +278,8 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
 def _note_other_procedure(board: Board) -> None:
     """Notes each score and time that the other --procedure would change."""
     procedure = "written" if board.options.procedure == "published" else "published"
-    cells = times.times_to_target(board.trials, board.benchmark, board.options.by, procedure)
+    options = replace(board.options, procedure=procedure)
+    cells = times.times_to_target(board.trials, board.benchmark, options)
     other_board = replace(board, cells=board.cells | cells)
     differences = [
         f"{entry} would score {other_board.scores[entry]:.4f} instead of {score:.4f}"
@@ -301,31 +303,4 @@ def _note_other_procedure(board: Board) -> None:
         "that matters. As written, a study's fastest trial counts, and a missing study or a hit "
         f"after the budget is a miss. With --procedure={procedure}, these figures would change:",
         differences,
-    )
-
-
-def _note_steps(board: Board) -> None:
-    """Notes that steps are unofficial, and names entries with suspiciously few of them."""
-    board.notes.add(
-        "These scores count steps, so they are unofficial: the benchmark counts seconds. A step "
-        "is one call of update_params, whatever its batch size or cost.",
-        Caveat.UNOFFICIAL,
-    )
-    steps, suspects = board.times, collections.defaultdict(list)
-    for workload in board.benchmark.scored:
-        hits = {
-            entry: row[workload]
-            for entry, row in steps.items()
-            if row.get(workload, math.inf) < math.inf
-        }
-        for entry, count in hits.items():
-            other_counts = [other_count for other, other_count in hits.items() if other != entry]
-            if other_counts and count * _SUSPECT_STEP_RATIO <= statistics.median(other_counts):
-                suspects[entry].append(workload)
-    board.notes.add_list(
-        "These entries took at most a tenth of the other entries' median steps. They may do many "
-        "updates in each step, which would make their scores too good:",
-        (f"{entry} on {', '.join(workloads)}" for entry, workloads in suspects.items()),
-        Caveat.DOUBTFUL,
-        suspects,
     )

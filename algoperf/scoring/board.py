@@ -2,20 +2,22 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+import statistics
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.scoring import pooling, profiles, speedups, uncertainty
+from algoperf.scoring import best, pooling, profiles, speedups, uncertainty
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
-from algoperf.scoring.times import Cell, CellKey
+from algoperf.scoring.times import Cell, CellKey, group_by_study, step_outliers, times_to_target
+from algoperf.scoring.tuning.searches import Search, searches_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, MAX_REPLICATES
 
 
@@ -25,16 +27,18 @@ class Board:
 
     Get one from `scoring.score`. An *entry* is a submission on the leaderboard. Each mapping lists
     the best entry first. Times are in seconds, or in steps under `by="steps"`. A *miss*, which is
-    a failure to reach the target, is `math.inf`.
+    a failure to reach the target, is `math.inf`. Under `by="best"`, the scores come from
+    `best_values`, and the times, ratios, profiles and speed-ups are still those of seconds.
 
     The public members are `entries`, `scores`, `ranks`, `times`, `study_times`, `ratios`,
-    `profiles`, `notes`, `caveats`, `bootstrap`, `without_each_workload`,
-    `swaps_without_each_entry` and `speedups`.
+    `profiles`, `best_values`, `relaxed`, `notes`, `caveats`, `bootstrap`,
+    `without_each_workload`, `swaps_without_each_entry` and `speedups`.
 
     Attributes:
         notes: Warnings about the scores, such as missing or unofficial trials. Read them before
             you trust a score. It is a list in which each note has a `text`, and a tuple of
             `details` that name the trials or entries. `notes.as_text()` formats them all.
+        relaxed: The board with the eased targets of `target_relaxations`, if that is set.
 
     Example:
         >>> import pathlib, tempfile
@@ -50,8 +54,8 @@ class Board:
         {'mine': 1, 'baseline': 2}
         >>> round(board.speedups(base="baseline")["mine"].time_ratio, 2)
         0.75
-        >>> board.bootstrap(replicates=100)["mine"].p_first
-        1.0
+        >>> board.best_values["mine"]
+        {'digits': 0.985}
         >>> board.notes[-1].details[-1]
         'mine has evals only for trial 1 in study_0 of digits'
     """
@@ -61,6 +65,7 @@ class Board:
     trials: list[TrialLog]
     cells: dict[CellKey, Cell]
     notes: Notes = field(default_factory=Notes)
+    relaxed: "Board | None" = None
 
     def __repr__(self) -> str:
         return f"Board({self.title}: {self.scores})"
@@ -74,9 +79,10 @@ class Board:
         is_unofficial = any(note.caveat is Caveat.UNOFFICIAL for note in self.notes)
         count = len(self.benchmark.base)
         workloads = self.benchmark.base[0] if count == 1 else f"{count} workloads"
+        measure = "best value" if self.options.by == "best" else self.options.by
         return (
             f"Rules {self.benchmark.rules.version} ({self.options.procedure} procedure), scored "
-            f"by {self.options.by} on {workloads}{', unofficial' if is_unofficial else ''}"
+            f"by {measure} on {workloads}{', unofficial' if is_unofficial else ''}"
         )
 
     @property
@@ -104,12 +110,53 @@ class Board:
         return profiles.Scorer(workloads=benchmark.scored, held_out=benchmark.held_out, exact=exact)
 
     @cached_property
+    def ranking_scorer(self) -> profiles.Scorer:
+        """What turns costs into scores. It is `scorer`, except under --by=best."""
+        return best.BestScorer(**vars(self.scorer)) if self.options.by == "best" else self.scorer
+
+    @cached_property
+    def scored_trials(self) -> list[TrialLog]:
+        """The trials of the scored workloads that have an eval file."""
+        scored = set(self.benchmark.scored)
+        return [trial for trial in self.trials if trial.curve and trial.place.workload in scored]
+
+    @cached_property
+    def study_counts(self) -> dict[str, int]:
+        """The most studies with evals that each entry has on a workload, unless it is published."""
+        counts = {trial.place.submission: 0 for trial in self.trials}
+        for (entry, _), studies in group_by_study(self.scored_trials).items():
+            counts[entry] = max(counts[entry], len(studies))
+        return counts
+
+    @cached_property
+    def searches(self) -> dict[CellKey, Search]:
+        return searches_of(self.scored_trials, self.benchmark, self.options)
+
+    @cached_property
+    def best_cells(self) -> dict[CellKey, best.BestCell]:
+        return best.best_cells(self.scored_trials, self.benchmark, self.cells)
+
+    @cached_property
+    def step_outliers(self) -> dict[str, list[str]]:
+        """The workloads on which each entry took suspiciously few steps, whatever --by is."""
+        by_steps = replace(self.options, by="steps", against=None)
+        cells = times_to_target(self.scored_trials, self.benchmark, by_steps)
+        return step_outliers(cells, self.benchmark.scored)
+
+    def with_benchmark(self, benchmark: Benchmark) -> "Board":
+        """Returns the board of the same trials under other targets, with a copy of the notes."""
+        cells = times_to_target(self.trials, benchmark, self.options)
+        return replace(
+            self, benchmark=benchmark, cells=cells, notes=Notes(self.notes), relaxed=None
+        )
+
+    @cached_property
     def scores(self) -> dict[str, float]:
         """Each entry's score, from 0 to 1."""
         names = sorted(
             {trial.place.submission for trial in self.trials} | {entry for entry, _ in self.cells}
         )
-        scores = self.scorer.scores(self._times(names)).tolist()
+        scores = self.ranking_scorer.scores(self._costs(names)).tolist()
         return dict(sorted(zip(names, scores, strict=True), key=lambda item: -item[1]))
 
     @property
@@ -143,6 +190,17 @@ class Board:
                 for workload, cell in self.cells_of(entry).items()
             }
             for entry in self.scores
+        }
+
+    @property
+    def best_values(self) -> dict[str, dict[str, float]]:
+        """Each entry's best validation value within the budget, as the median over its studies.
+
+        It is NaN if there is no such value. A workload that an entry did not run is absent.
+        """
+        cells, workloads = self.best_cells, self.benchmark.scored
+        return {
+            e: {w: cells[e, w].median for w in workloads if (e, w) in cells} for e in self.scores
         }
 
     @cached_property
@@ -180,7 +238,8 @@ class Board:
 
         Each result has `score_interval`, `rank_interval`, `p_first` and `p_beats_next`. Its
         `omits_tuning` is true if the entry's studies all tried the same hyperparameters, so that
-        the error bars leave out the luck of tuning.
+        the error bars leave out the luck of tuning. With one study there is nothing to resample, so
+        the figures then say nothing about certainty.
 
         Args:
             replicates: How many times to resample, from 1 to 1,000,000.
@@ -190,17 +249,14 @@ class Board:
             raise UsageError(
                 f"The bootstrap takes 1 to {MAX_REPLICATES:,} replicates, not {replicates}."
             )
-        studies = {
-            entry: [list(times.get(w, {}).values()) for w in self.scorer.workloads]
-            for entry, times in self.study_times.items()
-        }
-        scored_trials = [t for t in self.trials if t.place.workload in self.scorer.workloads]
-        with_fixed_points = pooling.entries_with_fixed_points(scored_trials)
-        return uncertainty.bootstrap(studies, self.scorer, replicates, seed, with_fixed_points)
+        scorer = self.ranking_scorer
+        studies = {e: [self._study_costs(e, w) for w in scorer.workloads] for e in self.scores}
+        with_fixed_points = pooling.entries_with_fixed_points(self.scored_trials)
+        return uncertainty.bootstrap(studies, scorer, replicates, seed, with_fixed_points)
 
     def without_each_workload(self) -> dict[str, dict[str, float]]:
         """Returns, for each base workload, the scores with that workload left out."""
-        dropped = uncertainty.without_each_workload(self._times(self.entries), self.scorer)
+        dropped = uncertainty.without_each_workload(self._costs(self.entries), self.ranking_scorer)
         return {workload: self._by_entry(scores) for workload, scores in dropped.items()}
 
     def swaps_without_each_entry(self) -> list[tuple[str, str, str]]:
@@ -210,7 +266,7 @@ class Board:
         a score is relative to the best time on each workload.
         """
         names = self.entries
-        swaps = uncertainty.swaps_without_each_entry(self._times(names), self.scorer)
+        swaps = uncertainty.swaps_without_each_entry(self._costs(names), self.ranking_scorer)
         return [
             (names[left_out], names[overtaken], names[overtaker])
             for left_out, overtaken, overtaker in swaps
@@ -235,7 +291,7 @@ class Board:
         """Returns each entry's speed-up over a base entry.
 
         Each result has `time_ratio`, the geometric mean of the entry's time divided by the base's,
-        and `times`, the pair of times on each workload.
+        `times`, the pair of times on each workload, and `base_caveats`, the base entry's caveats.
 
         Args:
             base: The entry to compare with. By default it is the one named
@@ -244,12 +300,13 @@ class Board:
         rulesets = {trial.place.submission: trial.ruleset for trial in self.trials if trial.ruleset}
 
         def budget_of(entry: str, workload: str) -> float | None:
-            in_seconds = self.options.by == "time"
+            in_seconds = self.options.measure == "time"
             return self.benchmark.budget_sec(workload, rulesets.get(entry)) if in_seconds else None
 
-        base = self.baseline(base)
+        base, workloads = self.baseline(base), self.benchmark.base
+        caveats = self.caveats[base]
         return {
-            entry: speedups.speedup(self.cells, (entry, base), self.benchmark.base, budget_of)
+            entry: speedups.speedup(self.cells, (entry, base), workloads, budget_of, caveats)
             for entry in self.scores
         }
 
@@ -257,6 +314,19 @@ class Board:
         """Returns the times as an array of [entry, workload], with a miss for one not run."""
         cells = ([self.cells.get((name, w)) for w in self.scorer.workloads] for name in names)
         return np.array([[cell.time if cell else math.inf for cell in row] for row in cells])
+
+    def _study_costs(self, entry: str, workload: str) -> list[float]:
+        """Returns what each study is ranked by, with lower better: its time, or its best value."""
+        if (cell := self.cells.get((entry, workload))) is None:
+            return [math.inf]
+        if self.options.by == "best":
+            return self.best_cells[entry, workload].costs
+        return [study.time for study in cell.studies.values()]
+
+    def _costs(self, names: list[str]) -> np.ndarray:
+        """Returns the medians of `_study_costs`, as an array of [entry, workload]."""
+        rows = ([self._study_costs(name, w) for w in self.scorer.workloads] for name in names)
+        return np.array([list(map(statistics.median, row)) for row in rows])
 
     def _by_entry(self, values: np.ndarray) -> dict[str, Any]:
         """Labels the rows of an array with the entries' names, best first."""

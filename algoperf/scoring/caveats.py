@@ -16,6 +16,18 @@ class Caveat(enum.Enum):
     SAME_SEED = "same seed", "some studies share a seed, so they are not independent"
     TRIVIAL_TARGET = "trivial target", "the untrained model met a target at its first eval"
     DOUBTFUL = "doubtful", "some trials' hits or misses are in doubt"
+    OUTLYING_STEPS = (
+        "outlying steps",
+        "so few steps suggest that each is many updates, so the counts may not compare",
+    )
+    STOPPED_AT_TARGET = (
+        "stopped at target",
+        "some trials stopped at the target, short of the best value that the budget allows",
+    )
+    SEARCH_EDGE = (
+        "search edge",
+        "the best hyperparameters lie at an edge of the search, so more tuning may do better",
+    )
     NOT_COMPARABLE = (
         "not comparable",
         "the trials may differ in hardware, harness, ruleset, rules or targets",

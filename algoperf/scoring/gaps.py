@@ -6,6 +6,7 @@ from algoperf.records.discovery import is_study_name, unstamped
 from algoperf.scoring import times
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import Caveat
+from algoperf.scoring.formatting import counted
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 
@@ -62,7 +63,7 @@ def _note_study_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -
     required, all_studies = board.benchmark.rules.studies, times.studies_of(board.trials)
     findings = []
     for (entry, workload), studies in groups.items():
-        sentence = f"{entry} has evals in {_count(len(studies), 'study', 'studies')} of {workload}"
+        sentence = f"{entry} has evals in {counted(len(studies), 'study', 'studies')} of {workload}"
         if missing := times.missing_studies(all_studies[entry], studies):
             findings.append((entry, f"{sentence}, and none in {', '.join(missing)}"))
         elif len(studies) != required:
@@ -110,10 +111,6 @@ def _note_trial_counts(board: Board, groups: times.TrialsByStudy, gaps: Notes) -
         too_few,
         Caveat.INCOMPLETE,
     )
-
-
-def _count(number: int, singular: str, plural: str) -> str:
-    return f"{number} {singular if number == 1 else plural}"
 
 
 def note_ambiguous_folders(board: Board) -> None:

@@ -17,6 +17,7 @@ from algoperf.records.discovery import TrialLocation
 from algoperf.records.evals import Curve
 from algoperf.records.facts import TrialFacts, read_records
 from algoperf.records.origin import TrialOrigin
+from algoperf.records.training_curves import TrainingCurve, read_training_curves, step_of_nan_loss
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
 from algoperf.storage.files import replacing
@@ -36,16 +37,40 @@ class TrialLog:
     summary: dict[str, Any] = field(default_factory=dict)  # The evals are held against it.
     path: str | None = None  # The trial's folder, or None if it came from a saved file.
     curve: Curve | None = None  # None until it is read, and for a trial with no eval file.
+    training: dict[str, TrainingCurve] | None = None  # Set only if the folder will not last.
 
     @property
     def ruleset(self) -> str | None:
         """Returns the tuning ruleset that the trial recorded, or else one that its path names."""
         return self.facts.ruleset or self.place.ruleset
 
+    @property
+    def diverged_at_step(self) -> int | None:
+        """Returns the first step at which the trial is known to have diverged, or None."""
+        return self.curve.diverged_at_step if self.curve else None
+
+    def training_curves(self) -> dict[str, TrainingCurve]:
+        """Reads the loss, the learning rate and the norms that the trial logged, by name.
+
+        A trial from a file of saved results has none.
+        """
+        if self.training is not None:
+            return self.training
+        return read_training_curves(self.path) if self.path else {}
+
     def with_curve(self, metric: str) -> "TrialLog":
         """Returns this trial with its evals of `metric` read into `curve`."""
         if self.path and self.facts.has_evals:
-            return replace(self, curve=read_checked_curve(self.path, metric, self.summary))
+            curve = read_checked_curve(self.path, metric, self.summary)
+            # The reference writes no summary, but its losses are logged more often than its evals.
+            steps = [
+                self.summary.get("diverged_at_step")
+                if self.summary
+                else step_of_nan_loss(self.path),
+                curve.diverged_at_step,
+            ]
+            step = min((step for step in steps if step is not None), default=None)
+            return replace(self, curve=replace(curve, diverged_at_step=step))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):
             raise UsageError(
                 f"The saved results do not have the column validation/{metric} for "
@@ -187,8 +212,10 @@ def save(trials: list[TrialLog], path: Path) -> None:
     with replacing(path) as file:
         print(json.dumps({"format_version": FORMAT_VERSION, "trials": len(trials)}), file=file)
         for trial in trials:
-            fields = dataclasses.asdict(replace(trial, path=None))
-            del fields["summary"]  # What it revealed is among the flaws.
+            fields = dataclasses.asdict(replace(trial, path=None, training=None))
+            del fields["summary"], fields["training"]  # What the first revealed is among the flaws.
+            if trial.curve:  # Earlier releases pass over an unknown key here, but not in the curve.
+                fields["diverged_at_step"] = fields["curve"].pop("diverged_at_step")
             print(json.dumps(fields, default=_as_list), file=file)
 
 
@@ -224,7 +251,9 @@ def _saved_trial(fields: dict[str, Any]) -> TrialLog:
         series = np.array([curve[name] for name in _SERIES], float)
         if series.ndim != 2 or not evals.is_timed(*series[:2]).all():
             raise ValueError("a trial has an eval with no time or step")
-        curve = _checked(Curve, curve | dict(zip(_SERIES, series, strict=True)))
+        curve |= dict(zip(_SERIES, series, strict=True))
+        step = TrainingCurve(curve["steps"], curve["validation"]).diverged_at_step
+        curve = _checked(Curve, curve | {"diverged_at_step": fields.get("diverged_at_step", step)})
     return TrialLog(
         place=_checked(TrialLocation, fields["place"]),
         facts=_checked(TrialFacts, fields["facts"]),

@@ -1,12 +1,13 @@
 """Defines the options that affect scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from algoperf import rules
 from algoperf.errors import UsageError
 from algoperf.fields import check_fields, flag
+from algoperf.user_files import as_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +28,9 @@ class ScoringOptions:
     )
     by: str = flag(
         "time",
-        "Whether to rank by the seconds or by the steps taken to reach the target. Steps are "
-        "unofficial, but compare across hardware.",
-        choices=("time", "steps"),
+        "Whether to rank by the seconds or the steps taken to reach the target, or by the best "
+        "validation value within the budget. Only seconds are official.",
+        choices=("time", "steps", "best"),
     )
     integral: str = flag(
         "trapezoid",
@@ -50,6 +51,12 @@ class ScoringOptions:
         None,
         "A JSON file with the workloads to score and their targets, which replace those of the "
         "rules.",
+    )
+    target_relaxations: str | Mapping[str, float] | None = flag(
+        None,
+        "Also score with targets that are eased by these fractions of themselves, as in "
+        "all=0.05,wmt=0.1. A base workload brings its variants. The results go beside the others, "
+        "in scores_relaxed.csv and time_to_targets_relaxed.csv.",
     )
     include_submissions: str | Sequence[str] | None = flag(
         None, "The submissions to score, separated by commas. If unset, all of them."
@@ -76,12 +83,47 @@ class ScoringOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.against and self.by == "steps":
+        if self.against and self.by != "time":
             raise UsageError(
-                "--against=published has times only, and no step counts. Drop --by=steps."
+                f"--against=published has times only, and no steps or evals. Drop --by={self.by}."
             )
+        if self.relaxations and self.against:
+            raise UsageError(
+                "--against=published has times only to the official targets. Drop it or "
+                "--target_relaxations."
+            )
+        if self.relaxations and self.by == "best":
+            raise UsageError("--by=best uses no target. Drop it or --target_relaxations.")
         if self.against and (self.rules not in (None, "0.5") or self.workload_targets):
             raise UsageError(
                 "--against=published scores under rules 0.5, with their targets. Drop --rules and "
                 "--workload_targets."
             )
+
+    @property
+    def measure(self) -> str:
+        """Returns what times to target are counted in: "steps", or else "time" for seconds."""
+        return "steps" if self.by == "steps" else "time"
+
+    @property
+    def relaxations(self) -> dict[str, float]:
+        """Returns the fractions in --target_relaxations by name, and refuses a malformed one."""
+        requested, fractions = self.target_relaxations or "", {}
+        if isinstance(requested, Mapping):
+            requested = ",".join(f"{name}={fraction}" for name, fraction in requested.items())
+        for item in filter(str.strip, str(requested).split(",")):
+            name, _, text = map(str.strip, item.partition("="))
+            if not name or (fraction := as_number(text)) is None:
+                raise UsageError(
+                    f"--target_relaxations has {item!r:.60}, which is not WORKLOAD=FRACTION. Write "
+                    "it as in all=0.05,wmt=0.1."
+                )
+            if not 0 <= fraction < 1:
+                raise UsageError(
+                    f"--target_relaxations has {item!r:.60}, but a fraction must be at least 0 and "
+                    "below 1. For 5%, write 0.05."
+                )
+            if name in fractions:
+                raise UsageError(f"--target_relaxations names {name!r:.60} twice. Keep one.")
+            fractions[name] = float(fraction)
+        return fractions

@@ -9,8 +9,9 @@ import numpy as np
 from algoperf.records.evals import Curve
 from algoperf.rules.target import Target
 from algoperf.scoring.board import Board
+from algoperf.scoring.endings import Ending, ending_of
+from algoperf.scoring.formatting import TextTable, format_time, format_value
 from algoperf.scoring.logs import TrialLog
-from algoperf.scoring.standings import TextTable, format_time
 from algoperf.scoring.targets import WorkloadTargets
 
 
@@ -40,6 +41,7 @@ class TrialOutcome:
     targets: WorkloadTargets
     validation: SplitOutcome
     test: SplitOutcome
+    ending: Ending
 
 
 def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
@@ -57,6 +59,7 @@ def outcomes_of(board: Board) -> dict[str, list[TrialOutcome]]:
                 targets=targets,
                 validation=_split_outcome(curve, curve.validation, targets, targets.validation),
                 test=_split_outcome(curve, curve.test, targets, targets.test),
+                ending=ending_of(trial, board.benchmark, board.options),
             )
             outcomes[trial.place.submission].append(outcome)
     return {entry: group for entry, group in outcomes.items() if group}
@@ -108,12 +111,13 @@ def step_time_sec(outcomes: list[TrialOutcome]) -> float:
 
 def trials_table(outcomes: list[TrialOutcome]) -> TextTable:
     """Returns a table with a row for each trial of one entry on one workload."""
-    columns = ["Study", "Trial", f"Best {outcomes[0].targets.metric}", "Seconds", "Steps"]
+    columns = ["Study", "Trial", f"Best {outcomes[0].targets.metric}", "Seconds", "Steps", "Ending"]
     rows = [
         [
             *(outcome.trial.place.study, str(outcome.trial.place.number)),
-            "none" if math.isnan(progress.best) else f"{progress.best:.6g}",
+            format_value(outcome.ending.best),
             *map(format_time, (progress.seconds_to_target, progress.steps_to_target)),
+            outcome.ending.text,
         ]
         for outcome in outcomes
         for progress in [outcome.validation]

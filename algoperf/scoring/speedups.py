@@ -18,6 +18,7 @@ class Speedup:
     """One entry's times beside those of a base entry."""
 
     times: dict[str, tuple[float, float]]  # The entry's time and the base's, by workload.
+    base_caveats: list[str]  # Those of the base entry, such as "search edge", apply to it too.
 
     @property
     def time_ratio(self) -> float | None:
@@ -35,6 +36,7 @@ def speedup(
     pair: tuple[str, str],
     workloads: Sequence[str],
     budget_of: Callable[[str, str], float | None],
+    base_caveats: list[str],
 ) -> Speedup:
     """Compares the first entry of `pair` with the second, on the workloads that either ran.
 
@@ -57,5 +59,6 @@ def speedup(
             w: time_pair
             for w, time_pair in times.items()
             if 0 < min(time_pair) <= max(time_pair) < math.inf
-        }
+        },
+        base_caveats,
     )

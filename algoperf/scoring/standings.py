@@ -2,30 +2,31 @@
 
 import collections
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from algoperf.scoring import profiles
+from algoperf.scoring import exports, legends, profiles
+from algoperf.scoring.analysis import Analysis
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import SERIOUS, Caveat
+from algoperf.scoring.formatting import TextTable, format_time, format_value, listed
+from algoperf.scoring.lead import Lead, lead_of
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.speedups import Speedup
 from algoperf.scoring.times import Cell
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
 
+__all__ = ["Standing", "Standings", "TextTable", "format_hits", "format_time", "standings_of"]
+
 CAVEATS_COLUMN = "Caveats"
 HELD_OUT_MARK = "†"
+OUTLIER_MARK = "*"
+UNKNOWN = "-"  # It stands for a figure that one study cannot give.
 _MAX_ENTRIES, _MAX_REASONS = 12, 4  # A caption lists so many, and counts the others.
-
-
-@dataclass(frozen=True)
-class TextTable:
-    """A table whose cells are already formatted as text."""
-
-    columns: list[str]
-    rows: list[list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,11 @@ class Standing:
     ranks_without_a_workload: tuple[int, int] | None
     speedup: Speedup
     caveats: list[str]
+    has_one_study: bool  # If so, its bootstrap had nothing to resample.
+    p_first: float | None  # These are the bootstrap's, or None where one study makes them empty.
+    p_beats_next: float | None
+    trials: int
+    diverged_trials: int
 
     def as_record(self) -> dict[str, Any]:
         """Returns the row as a flat mapping of unrounded values, for CSV and JSON."""
@@ -58,10 +64,14 @@ class Standing:
             "rank": self.rank,
             "score": self.score,
             **ends,
-            "p_first": bootstrap and bootstrap.p_first,
-            "p_beats_next": bootstrap and bootstrap.p_beats_next,
+            "p_first": self.p_first,
+            "p_beats_next": self.p_beats_next,
             "time_ratio_to_base": self.speedup.time_ratio,
             "intervals_omit_tuning": bootstrap and bootstrap.omits_tuning,
+            "has_one_study": self.has_one_study,
+            "trials": self.trials,
+            "diverged_trials": self.diverged_trials,
+            "base_caveats": ", ".join(self.speedup.base_caveats),
             "caveats": ", ".join(self.caveats),
         }
 
@@ -76,6 +86,17 @@ class Standings:
     replicates: int
     seed: int
     notes: Notes
+    lead: Lead | None  # None if there is only one entry.
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.board)
+
+    @cached_property
+    def relaxed(self) -> "Standings | None":
+        """The standings under the eased targets of --target_relaxations, if that is set."""
+        board = self.board.relaxed
+        return board and standings_of(board, self.base, self.replicates, self.seed)
 
     def leaderboard(self) -> TextTable:
         """Returns the table of scores, without any column that is empty for all entries."""
@@ -86,20 +107,28 @@ class Standings:
     def _format_row(self, row: Standing) -> dict[str, str]:
         """Returns a row's cells by column name. A lone entry gets no cell that compares it."""
         has_rivals = len(self.rows) > 1
-        bootstrap = row.bootstrap if has_rivals else None
-        ratio = row.speedup.time_ratio if has_rivals else None
-        beats_next = bootstrap and bootstrap.p_beats_next
-        score_interval = row.bootstrap.score_interval if row.bootstrap else None
+        ratio = row.speedup.time_ratio if has_rivals and self.board.options.by != "best" else None
+        error_bars = dict.fromkeys(("95% interval", "Ranks", "P(first)", "P(> next)"), "")
+        if row.bootstrap:
+            error_bars["95% interval"] = _format_interval(row.bootstrap.score_interval, ".2f")
+        if row.bootstrap and has_rivals:
+            error_bars["Ranks"] = _format_interval(row.bootstrap.rank_interval)
+            error_bars["P(first)"] = _format_share(row.p_first)
+            error_bars["P(> next)"] = (
+                "" if row is self.rows[-1] else _format_share(row.p_beats_next)
+            )
+        if row.has_one_study:
+            error_bars = {name: cell and UNKNOWN for name, cell in error_bars.items()}
         return {
             "#": str(row.rank),
             "Submission": row.submission,
             "Score": f"{row.score:.4f}",
-            "95% interval": _format_interval(score_interval, ".2f"),
-            "Ranks": _format_interval(bootstrap.rank_interval) if bootstrap else "",
-            "P(first)": f"{bootstrap.p_first:.2f}" if bootstrap else "",
-            "P(> next)": "" if beats_next is None else f"{beats_next:.2f}",
+            **error_bars,
             "Drop one": _format_interval(row.ranks_without_a_workload if has_rivals else None),
-            self._saved_column: "" if ratio is None else f"{round(100 * (1 - ratio))}%",
+            legends.saved_column(self.board): ""
+            if ratio is None
+            else f"{round(100 * (1 - ratio))}%",
+            "Diverged": f"{row.diverged_trials}/{row.trials}" if row.diverged_trials else "",
             CAVEATS_COLUMN: self._caveats_cell(row.submission),
         }
 
@@ -118,17 +147,18 @@ class Standings:
             reasons = self._unofficial_reasons() if caveat is Caveat.UNOFFICIAL else []
             lines.append(
                 f"{caveat.label.capitalize()}{self._in_brackets(entries)}: {caveat.meaning}"
-                + (f" ({_listed(reasons, '; ', _MAX_REASONS)})." if reasons else ".")
+                + (f" ({listed(reasons, '; ', _MAX_REASONS)})." if reasons else ".")
             )
         return lines
 
     def _unofficial_reasons(self) -> list[str]:
         """Returns why results are unofficial, starting with the reason that most trials give."""
-        scored = set(self.board.benchmark.scored)
-        trials = (trial for trial in self.board.trials if trial.place.workload in scored)
-        counts = collections.Counter(r for t in trials if t.curve for r in t.facts.unofficial if r)
-        by_steps = ["they count steps, not seconds"] if self.board.options.by == "steps" else []
-        return by_steps + [reason for reason, _ in counts.most_common()]
+        counts = collections.Counter(
+            r for t in self.board.scored_trials for r in t.facts.unofficial
+        )
+        measures = {"steps": "they count steps, not seconds", "best": "they rank best values"}
+        reasons = [measures.get(self.board.options.by), *(r for r, _ in counts.most_common())]
+        return list(filter(None, reasons))
 
     def tuning_lines(self) -> list[str]:
         """Returns the sentence that goes with the intervals if they leave out tuning, or none."""
@@ -144,53 +174,43 @@ class Standings:
 
     def _in_brackets(self, entries: list[str]) -> str:
         """Returns the entries that a sentence is about, or nothing if it is about all of them."""
-        return (
-            "" if len(entries) == len(self.rows) else f" ({_listed(entries, ', ', _MAX_ENTRIES)})"
-        )
+        return "" if len(entries) == len(self.rows) else f" ({listed(entries, ', ', _MAX_ENTRIES)})"
 
-    @property
-    def _saved_column(self) -> str:
-        return f"{self.board.options.by.capitalize()} saved"
+    def meanings(self) -> dict[str, str]:
+        """Returns an explanation of each column that the leaderboard shows, by column."""
+        meanings = legends.column_meanings(self.board, self.base, self.replicates, self.seed)
+        return {name: meanings[name] for name in self.leaderboard().columns if name in meanings}
 
     def legend(self) -> list[str]:
-        """Returns a line of explanation for each column that the leaderboard shows."""
-        measure = self.board.options.by
-        if measure == "steps":
-            misses = "Only workloads on which both reached the target count."
-        else:
-            misses = "A miss counts as the whole time budget."
-        meanings = {
-            "Score": (
-                "from 0 to 1, relative to the other entries. An entry scores 1 if it is the "
-                "fastest on every workload."
-            ),
-            "95% interval": (
-                f"the range of the score when the studies are resampled {self.replicates:,} "
-                f"times, with seed {self.seed}. It is rough with few studies, and has no width "
-                "with only one."
-            ),
-            "Ranks": "the 95% interval of the rank, from the same resamplings.",
-            "P(first)": "the share of resamplings in which the entry is first, alone or tied.",
-            "P(> next)": "the share of resamplings in which the entry beats the one below it.",
-            "Drop one": "the entry's best and worst rank when any one workload is left out.",
-            self._saved_column: (
-                f"the share of {measure} to target that the entry saves compared with "
-                f"{self.base}, from the geometric mean of their ratios on each workload. {misses}"
-            ),
-        }
-        columns = self.leaderboard().columns
-        lines = [f"{name}: {meaning}" for name, meaning in meanings.items() if name in columns]
+        """Returns a line for each column that the leaderboard shows, and for its gaps."""
+        lines = [f"{name}: {meaning}" for name, meaning in self.meanings().items()]
+        if any(row.bootstrap and row.has_one_study for row in self.rows):
+            lines.append("A dash stands for a figure that takes more than one study to estimate.")
         return lines + self.tuning_lines()
 
     def times(self) -> TextTable:
         """Returns the table of times to target, with entries as rows and workloads as columns."""
-        workloads, entries = self.workloads_run(), self.board.entries
-        columns = ["Submission", *map(self.marked_name, workloads)]
-        rows = [[entry, *(self._time_cell(entry, w) for w in workloads)] for entry in entries]
+        return self.by_entry(
+            {self.marked_name(w): w for w in self.workloads_run()}, self._time_cell
+        )
+
+    def best_values(self) -> TextTable:
+        """Returns the table of best validation values, which `legends.BEST_TITLE` describes."""
+        targets = self.board.benchmark.targets
+        columns = {f"{self.marked_name(w)} ({targets[w].metric})": w for w in self.workloads_run()}
+        return self.by_entry(columns, self._best_cell)
+
+    def by_entry(self, columns: Mapping[str, Any], cell_of: Callable[[str, Any], str]) -> TextTable:
+        """Returns a table with a row for each entry, and with the entries' caveats if any has one.
+
+        `columns` maps each heading to the key that `cell_of` gets after the entry's name.
+        """
+        entries = self.board.entries
+        rows = [[entry, *(cell_of(entry, key) for key in columns.values())] for entry in entries]
         if not any(caveats := list(map(self._caveats_cell, entries))):
-            return TextTable(columns, rows)
+            return TextTable(["Submission", *columns], rows)
         rows = [[*row, cell] for row, cell in zip(rows, caveats, strict=True)]
-        return TextTable([*columns, CAVEATS_COLUMN], rows)
+        return TextTable(["Submission", *columns, CAVEATS_COLUMN], rows)
 
     def marked_name(self, workload: str) -> str:
         """Returns a workload's name, with a mark if it is held out."""
@@ -201,7 +221,17 @@ class Standings:
             return "not run"
         time = format_time(cell.time)
         time = f"({time})" if workload in self.board.eliminated[entry] else time
+        time += OUTLIER_MARK if workload in self._outliers.get(entry, ()) else ""
         return f"{time} {format_hits(cell)}".strip()
+
+    def _best_cell(self, entry: str, workload: str) -> str:
+        if (cell := self.board.best_cells.get((entry, workload))) is None:
+            return "not run"
+        return format_value(cell.median) + ("" if math.isnan(cell.std) else f" ± {cell.std:.2g}")
+
+    @property
+    def _outliers(self) -> dict[str, list[str]]:
+        return self.board.step_outliers if self.board.options.by == "steps" else {}
 
     def times_legend(self) -> list[str]:
         """Returns a sentence for each mark that the table of times has."""
@@ -217,6 +247,10 @@ class Standings:
                 f"{HELD_OUT_MARK} marks a held-out variant, which only decides whether its base "
                 "workload counts."
             )
+        if self._outliers:
+            lines.append(
+                f"{OUTLIER_MARK} marks at most a tenth of the other entries' median steps."
+            )
         return lines
 
     @property
@@ -231,29 +265,15 @@ class Standings:
 
     def as_json(self) -> dict[str, Any]:
         """Returns what `algoperf score --json` prints."""
-        board = self.board
-        return {
-            "rules": board.benchmark.rules.version,
-            "procedure": board.options.procedure,
-            "by": board.options.by,
-            "base_workloads": board.benchmark.base,
-            "held_out_workloads": board.benchmark.held_out,
+        return exports.board_as_json(self.board) | {
             "base": self.base,
             "replicates": self.replicates,
             "seed": self.seed,
-            "scores": board.scores,
             "leaderboard": [row.as_record() for row in self.rows],
-            "times": board.times,
-            "study_times": board.study_times,
-            "ratios": board.ratios,
-            "without_each_workload": board.without_each_workload(),
-            "eliminated": [
-                {"submission": entry, "workload": workload}
-                for entry, workloads in board.eliminated.items()
-                for workload in workloads
-            ],
+            "lead": self.lead and vars(self.lead),
             "caveats": self.caveat_lines() + self.tuning_lines(),
             "notes": [{"text": note.text, "details": note.details} for note in self.notes],
+            "relaxed": self.relaxed and self.relaxed.as_json(),
         }
 
 
@@ -267,18 +287,33 @@ def standings_of(
         list(scores.values()) for scores in board.without_each_workload().values()
     ]
     spans = [(min(r), max(r)) for r in profiles.ranks(np.array(scores_without_each)).T.tolist()]
-    rows = [
-        Standing(
-            submission=entry,
-            rank=ranks[entry],
-            score=score,
-            bootstrap=bootstraps.get(entry),
-            ranks_without_a_workload=spans[place] if spans else None,
-            speedup=speedups[entry],
-            caveats=caveats[entry],
+    # Published entries have no studies here, so they share the fate of the others.
+    single = {entry for entry, count in board.study_counts.items() if count <= 1}
+    single = set(board.entries) if len(single) == len(board.study_counts) else single
+    trials = collections.Counter(trial.place.submission for trial in board.scored_trials)
+    diverged = collections.Counter(
+        t.place.submission for t in board.scored_trials if t.diverged_at_step is not None
+    )
+    rows = []
+    for place, (entry, score) in enumerate(board.scores.items()):
+        resampled = None if entry in single else bootstraps.get(entry)
+        has_resampled_next = single.isdisjoint(board.entries[place + 1 : place + 2])
+        rows.append(
+            Standing(
+                submission=entry,
+                rank=ranks[entry],
+                score=score,
+                bootstrap=bootstraps.get(entry),
+                ranks_without_a_workload=spans[place] if spans else None,
+                speedup=speedups[entry],
+                caveats=caveats[entry],
+                has_one_study=entry in single,
+                p_first=resampled.p_first if resampled else None,
+                p_beats_next=resampled.p_beats_next if resampled and has_resampled_next else None,
+                trials=trials[entry],
+                diverged_trials=diverged[entry],
+            )
         )
-        for place, (entry, score) in enumerate(board.scores.items())
-    ]
     notes = Notes(board.notes)
     notes.add_list(
         "Each score is relative to the other entries, so the order of some pairs depends on who "
@@ -295,14 +330,8 @@ def standings_of(
         replicates=replicates,
         seed=seed,
         notes=notes,
+        lead=lead_of(board, bootstraps),
     )
-
-
-def format_time(value: float) -> str:
-    """Formats a time or a step count, and writes an infinite one as "miss"."""
-    if value == math.inf:
-        return "miss"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def format_hits(cell: Cell) -> str:
@@ -310,11 +339,8 @@ def format_hits(cell: Cell) -> str:
     return "" if cell.is_published else f"{cell.hits}/{len(cell.studies)}"
 
 
-def _listed(items: list[str], separator: str, limit: int) -> str:
-    """Joins the first few items, each cut to a length that suits a caption, and counts the rest."""
-    shown = [item if len(item) <= 90 else f"{item[:87]}..." for item in items[:limit]]
-    rest = [f"and {len(items) - len(shown)} more"] if items[limit:] else []
-    return separator.join(shown + rest)
+def _format_share(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.2f}"
 
 
 def _format_interval(interval: tuple[float, float] | None, form: str = "") -> str:

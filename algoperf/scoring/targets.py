@@ -53,7 +53,9 @@ class WorkloadTargets:
 
     def first_hit(self, curve: Curve) -> int | None:
         """Returns the row of a trial's first eval that reaches the validation target, or None."""
-        return self.validation.first_hit(curve.validation.tolist())
+        target, values = self.validation, curve.validation
+        candidates = (target.sign * values >= target.sign * target.value).nonzero()[0]
+        return next((int(row) for row in candidates if target.is_hit(values[row])), None)
 
 
 def from_rules(rules: Rules) -> dict[str, WorkloadTargets]:

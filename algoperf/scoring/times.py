@@ -6,13 +6,17 @@ Under --by=steps, every "time" here is a number of steps.
 import collections
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from algoperf.records.discovery import unstamped
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.logs import TrialLog
+from algoperf.scoring.options import ScoringOptions
+
+# An entry that needs this many times fewer steps than the others may do many updates in each.
+_SUSPECT_STEP_RATIO = 10
 
 CellKey: TypeAlias = tuple[str, str]  # An entry and a workload.
 TrialsByStudy: TypeAlias = dict[CellKey, dict[str, list[TrialLog]]]
@@ -69,41 +73,73 @@ def missing_studies(all_studies: Iterable[str], studies_with_evals: Iterable[str
 
 
 def times_to_target(
-    trials: list[TrialLog], benchmark: Benchmark, by: str, procedure: str
+    trials: list[TrialLog], benchmark: Benchmark, options: ScoringOptions
 ) -> dict[CellKey, Cell]:
     """Returns a cell for each entry and workload that has at least one eval file."""
-    as_written, all_studies, cells = procedure == "written", studies_of(trials), {}
+    all_studies, cells, miss = studies_of(trials), {}, StudyTime(math.inf, None)
     for key, groups in group_by_study(trials).items():
         studies = {
-            name: _study_time(group, benchmark, by, as_written) for name, group in groups.items()
+            name: next(iter(ranked_hits(group, benchmark, options)), miss)
+            for name, group in groups.items()
         }
-        if as_written:
+        if options.procedure == "written":
             # A missing study is a miss, so that deleting a failed one cannot raise the score.
             missing_names = missing_studies(all_studies[key[0]], studies)
             shortfall = benchmark.rules.studies - len(studies) - len(missing_names)
             missing_names += [f"missing/{n + 1}" for n in range(shortfall)]
-            studies = dict.fromkeys(missing_names, StudyTime(math.inf, None)) | studies
+            studies = dict.fromkeys(missing_names, miss) | studies
         cells[key] = Cell(studies)
     return cells
 
 
-def _study_time(
-    trials: list[TrialLog], benchmark: Benchmark, by: str, as_written: bool
-) -> StudyTime:
-    """Picks a study's best trial, and returns its time to target.
+def ranked_hits(
+    trials: list[TrialLog], benchmark: Benchmark, options: ScoringOptions
+) -> list[StudyTime]:
+    """Returns the times of those trials of a study that reached the target, the best trial first.
 
-    The written rules take the fastest trial that reached the target within its budget. The
-    published leaderboards took the trial that reached it in the fewest evals, whatever the budget.
+    The written rules take the fastest trial. The published leaderboards took the trial that reached
+    the target in the fewest evals.
     """
-    hits = []
-    for trial in trials:
-        assert trial.curve is not None
-        row = benchmark.targets[trial.place.workload].first_hit(trial.curve)
-        budget = benchmark.budget_sec(trial.place.workload, trial.ruleset)
-        if row is None or (as_written and budget and trial.curve.seconds[row] > budget):
-            continue
-        time = float((trial.curve.steps if by == "steps" else trial.curve.seconds)[row])
-        hits.append((0 if as_written else row, time, trial))
-    if not hits:
-        return StudyTime(math.inf, None)
-    return StudyTime(*min(hits, key=lambda hit: hit[:2])[1:])
+    hits = [
+        (0 if options.procedure == "written" else row, time_at(trial, row, options.by), trial)
+        for trial in trials
+        if (row := counted_hit(trial, benchmark, options.procedure)) is not None
+    ]
+    return [StudyTime(*hit[1:]) for hit in sorted(hits, key=lambda hit: hit[:2])]
+
+
+def counted_hit(trial: TrialLog, benchmark: Benchmark, procedure: str) -> int | None:
+    """Returns the row of the eval at which a trial reached the target, or None if it did not.
+
+    The written rules count only a hit within the budget. The published leaderboards counted any.
+    """
+    assert trial.curve is not None
+    row = benchmark.targets[trial.place.workload].first_hit(trial.curve)
+    if row is None or procedure != "written":
+        return row
+    budget = benchmark.budget_sec(trial.place.workload, trial.ruleset)
+    return None if budget and trial.curve.seconds[row] > budget else row
+
+
+def time_at(trial: TrialLog, row: int, by: str) -> float:
+    assert trial.curve is not None
+    return float((trial.curve.steps if by == "steps" else trial.curve.seconds)[row])
+
+
+def hits_at_once(trial: TrialLog, benchmark: Benchmark) -> bool:
+    """Returns whether a trial met the target by step 1, before it had really trained."""
+    assert trial.curve is not None
+    row = benchmark.targets[trial.place.workload].first_hit(trial.curve)
+    return row is not None and bool(trial.curve.steps[row] <= 1)
+
+
+def step_outliers(cells: Mapping[CellKey, Cell], workloads: list[str]) -> dict[str, list[str]]:
+    """Returns the workloads on which an entry took at most a tenth of the others' median steps."""
+    outliers = collections.defaultdict(list)
+    for workload in workloads:
+        steps = {e: c.time for (e, w), c in cells.items() if w == workload and c.time < math.inf}
+        for entry, count in steps.items():
+            other_counts = [other_count for other, other_count in steps.items() if other != entry]
+            if other_counts and count * _SUSPECT_STEP_RATIO <= statistics.median(other_counts):
+                outliers[entry].append(workload)
+    return dict(outliers)

@@ -23,6 +23,7 @@ class Bootstrap:
     score_interval: tuple[float, float]
     rank_interval: tuple[int, int]
     p_first: float  # The share of resamplings in which the entry is first, alone or tied.
+    p_alone_first: float  # The share in which it is first with no tie.
     p_beats_next: float | None  # The share in which it beats the next entry. None for the last.
     omits_tuning: bool  # Its studies tried the same points, so the luck of tuning is left out.
 
@@ -57,12 +58,15 @@ def bootstrap(
         np.percentile(values, [2.5, 97.5], axis=0, method="inverted_cdf")
         for values in (scores_RS, ranks_RS)
     )
+    is_first_RS = ranks_RS == 1
+    is_alone_first_RS = is_first_RS & (is_first_RS.sum(-1, keepdims=True) == 1)
     beats_next = [*(scores_RS[:, :-1] > scores_RS[:, 1:]).mean(0).tolist(), None]
     return {
         name: Bootstrap(
             score_interval=(float(score_2S[0, s]), float(score_2S[1, s])),
             rank_interval=(int(rank_2S[0, s]), int(rank_2S[1, s])),
-            p_first=float((ranks_RS[:, s] == 1).mean()),
+            p_first=float(is_first_RS[:, s].mean()),
+            p_alone_first=float(is_alone_first_RS[:, s].mean()),
             p_beats_next=beats_next[s],
             omits_tuning=name in with_fixed_points,
         )
