@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import re
 
 from algoperf.cli.main import main
@@ -11,7 +12,8 @@ from tests.scoring import logs
 
 # The keys of the objects at these paths are names, such as those of workloads, and not fields.
 _KEYED_BY_NAME = re.compile(
-    r"""(?x) (\.scores)? \. (scores | (study_times|times|ratios|without_each_workload) (\.\*)*)
+    r"""(?x) (\.scores)? \. (scores
+    | (study_times|times|ratios|without_each_workload|best_values|targets) (\.\*)*)
     | \. (algorithms|commands|counts|examples|hardware|jobs|presets|suites|workloads)
     | .* \. (hyperparameters|point)"""
 )
@@ -63,7 +65,17 @@ def data(folder):
 
 def score(folder):
     times = {"first": {"ogbg": 10, "wmt": 30}, "second": {"ogbg": 20, "wmt": 20}}
-    return shape("score", logs.field(folder / "logs", times), f"--output_dir={folder / 'scores'}")
+    root = logs.field(folder / "logs", times)
+    for number, value in enumerate([0.1, 0.2, math.nan], 2):
+        trial = root / f"first/study_0/ogbg_jax/trial_{number}"
+        logs.trial(trial, [(1, value)], hparams={"learning_rate": number})
+    flags = "--analysis", "--target_relaxations=all=0.1", f"--output_dir={folder / 'scores'}"
+    # The keys under `relaxed` are those of the top level again.
+    return {line for line in shape("score", root, *flags) if ".relaxed." not in line}
+
+
+def points(folder):
+    return shape("points", "adamw")
 
 
 def suite(folder):
@@ -100,6 +112,7 @@ CASES = {
     run: ("run", "bench step"),
     data: ("data verify", "bench input"),
     score: ("score",),
+    points: ("points",),
     suite: ("suite run", "suite status", "suite cancel"),
     calibrate: ("calibrate",),
     check: ("check",),

@@ -10,7 +10,7 @@ from algoperf.cli import console
 from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
 from algoperf.scoring import exports, legends, logs, outcomes, outputs, sections
-from algoperf.scoring.formatting import TextTable, format_time
+from algoperf.scoring.formatting import TextTable, format_time, format_value
 from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import Standings, standings_of
 from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
@@ -142,7 +142,7 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
                 table, target = outcomes.trials_table(group), group[0].targets.validation
                 title = (
                     f"Trials of {entry} on {workload}, with their seconds and steps to a "
-                    f"validation {target.metric} of {target.value:g}"
+                    f"validation {target.metric} of {format_value(target.value)}"
                 )
                 console.print_table(title, table.columns, table.rows, ["Study", "Ending"])
     if settings.analysis:

@@ -69,7 +69,8 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
         base, variants, known_targets = file.base, file.held_out, file.targets
         predefined |= {*base, *variants}
     for name in sorted(workloads_run - predefined):
-        if recorded := targets.from_records(name, trials_by_workload[name], chosen_rules, notes):
+        own_trials, needs_target = trials_by_workload[name], options.by != "best"
+        if recorded := targets.from_records(name, own_trials, chosen_rules, notes, needs_target):
             known_targets[name] = recorded
     notes.add_list(
         "These workloads are left out of the scores, because no target is known for them. You can "

@@ -10,6 +10,11 @@ from algoperf.scoring.uncertainty import Bootstrap
 
 _CLEAR_SHARE = 0.95
 _MIN_STUDIES = 3  # Of two entries that are the same, one wins both of two studies too often.
+# Resampling cannot see these, and any of them could have made the lead.
+_BIASES = (
+    *(Caveat.DAMAGED, Caveat.UNFINISHED, Caveat.POOLED, Caveat.SAME_SEED, Caveat.TRIVIAL_TARGET),
+    *(Caveat.OUTLYING_STEPS, Caveat.STOPPED_AT_TARGET, Caveat.SEARCH_EDGE),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ def lead_of(board: Board, bootstraps: Mapping[str, Bootstrap]) -> Lead | None:
         return Lead(f"{subject} is not certain: {evidence}.")
     if studies < _MIN_STUDIES:
         return Lead(f"{subject} is not certain: {evidence}, but two studies are too few to tell.")
-    if {leader, second} & set(board.marked_entries.get(Caveat.SAME_SEED, ())):
-        return Lead(f"{subject} is not certain: {evidence}, but some studies share a seed.")
+    for caveat in _BIASES:
+        # More tuning could only widen the lead of an under-tuned leader.
+        concerned = {second} if caveat is Caveat.SEARCH_EDGE else {leader, second}
+        if names := [e for e in board.marked_entries.get(caveat, ()) if e in concerned]:
+            return Lead(
+                f"{subject} is not certain: {evidence}, but for {' and '.join(names)}, "
+                f"{caveat.meaning}."
+            )
     return Lead(f"{subject} is certain, as far as these studies can show: {evidence}.", True)

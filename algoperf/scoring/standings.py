@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from algoperf.scoring import exports, legends, profiles
+from algoperf.scoring import exports, legends
 from algoperf.scoring.analysis import Analysis
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import SERIOUS, Caveat
 from algoperf.scoring.formatting import TextTable, format_time, format_value, listed
 from algoperf.scoring.lead import Lead, lead_of
+from algoperf.scoring.leaderboard_rows import Standing, rows_of
 from algoperf.scoring.notes import Notes
-from algoperf.scoring.speedups import Speedup
 from algoperf.scoring.times import Cell
-from algoperf.scoring.uncertainty import DEFAULT_REPLICATES, Bootstrap
+from algoperf.scoring.uncertainty import DEFAULT_REPLICATES
 
 __all__ = ["Standing", "Standings", "TextTable", "format_hits", "format_time", "standings_of"]
 
@@ -27,53 +25,6 @@ HELD_OUT_MARK = "†"
 OUTLIER_MARK = "*"
 UNKNOWN = "-"  # It stands for a figure that one study cannot give.
 _MAX_ENTRIES, _MAX_REASONS = 12, 4  # A caption lists so many, and counts the others.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Standing:
-    """One entry's row of the leaderboard."""
-
-    submission: str
-    rank: int
-    score: float
-    bootstrap: Bootstrap | None
-    ranks_without_a_workload: tuple[int, int] | None
-    speedup: Speedup
-    caveats: list[str]
-    has_one_study: bool  # If so, its bootstrap had nothing to resample.
-    p_first: float | None  # These are the bootstrap's, or None where one study makes them empty.
-    p_beats_next: float | None
-    trials: int
-    diverged_trials: int
-
-    def as_record(self) -> dict[str, Any]:
-        """Returns the row as a flat mapping of unrounded values, for CSV and JSON."""
-        bootstrap, no_interval = self.bootstrap, (None, None)
-        intervals = {
-            "score": bootstrap.score_interval if bootstrap else no_interval,
-            "rank": bootstrap.rank_interval if bootstrap else no_interval,
-            "rank_without_a_workload": self.ranks_without_a_workload or no_interval,
-        }
-        ends = {
-            f"{name}_{end}": value
-            for name, interval in intervals.items()
-            for end, value in zip(("low", "high"), interval, strict=True)
-        }
-        return {
-            "submission": self.submission,
-            "rank": self.rank,
-            "score": self.score,
-            **ends,
-            "p_first": self.p_first,
-            "p_beats_next": self.p_beats_next,
-            "time_ratio_to_base": self.speedup.time_ratio,
-            "intervals_omit_tuning": bootstrap and bootstrap.omits_tuning,
-            "has_one_study": self.has_one_study,
-            "trials": self.trials,
-            "diverged_trials": self.diverged_trials,
-            "base_caveats": ", ".join(self.speedup.base_caveats),
-            "caveats": ", ".join(self.caveats),
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +61,8 @@ class Standings:
         ratio = row.speedup.time_ratio if has_rivals and self.board.options.by != "best" else None
         error_bars = dict.fromkeys(("95% interval", "Ranks", "P(first)", "P(> next)"), "")
         if row.bootstrap:
-            error_bars["95% interval"] = _format_interval(row.bootstrap.score_interval, ".2f")
+            form = ".4f" if self.board.options.by == "best" else ".2f"  # Those scores lie close.
+            error_bars["95% interval"] = _format_interval(row.bootstrap.score_interval, form)
         if row.bootstrap and has_rivals:
             error_bars["Ranks"] = _format_interval(row.bootstrap.rank_interval)
             error_bars["P(first)"] = _format_share(row.p_first)
@@ -281,39 +233,7 @@ def standings_of(
     board: Board, base: str | None = None, replicates: int = DEFAULT_REPLICATES, seed: int = 0
 ) -> Standings:
     """Computes a board's error bars and speed-ups. `replicates=0` skips the bootstrap."""
-    speedups, ranks, caveats = board.speedups(base), board.ranks, board.caveats
     bootstraps = board.bootstrap(replicates, seed) if replicates else {}
-    scores_without_each = [
-        list(scores.values()) for scores in board.without_each_workload().values()
-    ]
-    spans = [(min(r), max(r)) for r in profiles.ranks(np.array(scores_without_each)).T.tolist()]
-    # Published entries have no studies here, so they share the fate of the others.
-    single = {entry for entry, count in board.study_counts.items() if count <= 1}
-    single = set(board.entries) if len(single) == len(board.study_counts) else single
-    trials = collections.Counter(trial.place.submission for trial in board.scored_trials)
-    diverged = collections.Counter(
-        t.place.submission for t in board.scored_trials if t.diverged_at_step is not None
-    )
-    rows = []
-    for place, (entry, score) in enumerate(board.scores.items()):
-        resampled = None if entry in single else bootstraps.get(entry)
-        has_resampled_next = single.isdisjoint(board.entries[place + 1 : place + 2])
-        rows.append(
-            Standing(
-                submission=entry,
-                rank=ranks[entry],
-                score=score,
-                bootstrap=bootstraps.get(entry),
-                ranks_without_a_workload=spans[place] if spans else None,
-                speedup=speedups[entry],
-                caveats=caveats[entry],
-                has_one_study=entry in single,
-                p_first=resampled.p_first if resampled else None,
-                p_beats_next=resampled.p_beats_next if resampled and has_resampled_next else None,
-                trials=trials[entry],
-                diverged_trials=diverged[entry],
-            )
-        )
     notes = Notes(board.notes)
     notes.add_list(
         "Each score is relative to the other entries, so the order of some pairs depends on who "
@@ -325,7 +245,7 @@ def standings_of(
     )
     return Standings(
         board=board,
-        rows=rows,
+        rows=rows_of(board, base, bootstraps),
         base=board.baseline(base),
         replicates=replicates,
         seed=seed,

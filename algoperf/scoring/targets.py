@@ -1,5 +1,6 @@
 """Finds each workload's targets: in the rules, in a targets file, or in the trials' records."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,24 +75,26 @@ def from_rules(rules: Rules) -> dict[str, WorkloadTargets]:
 
 
 def from_records(
-    name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes
+    name: str, trials: Sequence[TrialLog], rules: Rules, notes: Notes, needs_target: bool
 ) -> WorkloadTargets | None:
     """Returns the hardest targets that a workload's trials recorded, or None if none did.
 
     All trials are scored against the same target, since times to different ones do not compare.
+    Unless `needs_target`, a workload with a metric but no target gets NaN, which nothing reaches.
     """
+    may_lack_target = not needs_target and all(trial.facts.target is None for trial in trials)
     recorded = [
         WorkloadTargets.from_values(
             metric=facts.metric,
             higher_is_better=direction,
-            target=facts.target,
+            target=math.nan if facts.target is None else facts.target,
             test_target=facts.test_target,
             budget_sec=facts.budget_sec,
             step_hint=facts.step_hint,
         )
         for facts in (trial.facts for trial in trials if trial.facts.has_evals)
         if facts.metric
-        and facts.target is not None
+        and (facts.target is not None or may_lack_target)
         and (direction := _direction(facts.metric, facts.higher_is_better, rules)) is not None
     ]
     metrics = {(targets.metric, targets.validation.higher_is_better) for targets in recorded}
@@ -122,7 +125,7 @@ def _hardness(targets: WorkloadTargets) -> tuple[float, float, str]:
     target = targets.validation
     # Any fixed order will do for what is left, so that the order of the trials cannot matter.
     tie_break = repr((targets.test_value, targets.budget_sec, targets.step_hint))
-    return target.sign * target.value, -(targets.budget_sec or np.inf), tie_break
+    return np.nan_to_num(target.sign * target.value), -(targets.budget_sec or np.inf), tie_break
 
 
 def _direction(metric: str, declared_direction: bool | None, rules: Rules) -> bool | None:

@@ -49,3 +49,11 @@ def notes(board):
 def read_csv(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def search(study, results, ranges=None, workload="ogbg"):
+    """Writes a study from pairs of (hyperparameters, value), with each value reached after 10 s."""
+    meta_data = {"meta_data_0": {"search_ranges": ranges}} if ranges else {}
+    for number, (point, value) in enumerate(results, 1):
+        folder = study / f"{workload}_jax" / f"trial_{number}"
+        trial(folder, [(1, 0.01), (10, value)], hparams=point, **meta_data)

@@ -36,7 +36,7 @@ def test_an_unofficial_run_is_marked_in_every_file(half_fake, capsys):
     cells = {path.name: {row["caveats"] for row in read_csv(path)} for path in OUT.glob("*.csv")}
     assert cells.pop("fake_summary.csv") == {"unofficial, incomplete"}
     assert cells.pop("real_summary.csv") == {"incomplete"}
-    assert list(cells.values()) == [{"unofficial, incomplete", "incomplete"}] * 5
+    assert list(cells.values()) == [{"unofficial, incomplete", "incomplete"}] * 6
 
     scored = json.loads(command(capsys, "score", half_fake, "--nofigures", "--json").out)
     assert scored["caveats"][0] == sentence

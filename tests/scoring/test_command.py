@@ -57,14 +57,16 @@ def test_a_summary_keeps_the_hit_the_peak_and_the_test_split_apart(tmp_path, cap
         """,
     )
     printed = command(capsys, "score", tmp_path, "--rules=0.5", "--nocompute_performance_profiles")
-    assert ["study_1", "2", "0.35", "100", "20"] in map(str.split, printed.out.splitlines())
+    assert "study_1 2 0.35 100 20 reached, then diverged at step 50" in " ".join(
+        printed.out.split()
+    )
     assert sorted(path.name for path in OUT.iterdir()) == ["a_summary.csv", "notes.txt"]
     (row,) = read_csv(OUT / "a_summary.csv")
     assert list(row.values()) == [
         *("0", "ogbg_jax", "trial_2"),
         *("validation/mean_average_precision", "0.28098", "True", "0.35", "200.0", "100.0"),
         *("test/mean_average_precision", "0.268729", "True", "0.4", "220.0", "200.0"),
-        *("5.0", "80000", "study_1", "20.0"),
+        *("5.0", "80000", "study_1", "20.0", "reached", "50"),
     ]
     assert row["time to target on val (s)"] == "100.0"
 
@@ -129,6 +131,16 @@ def test_names_stay_text_in_files_and_on_the_terminal(tmp_path, capsys):
         ("{root} --base=b", "There are: a, baseline"),
         ("{root} --comparison=b", "There are: a, baseline"),
         ("{root} --against=published --by=steps", "times only"),
+        ("{root} --against=published --by=best", "times only"),
+        ("{root} --target_relaxations=0.05", "not WORKLOAD=FRACTION"),
+        ("{root} --target_relaxations=all=5%", "not WORKLOAD=FRACTION"),
+        ("{root} --target_relaxations=all=nan", "not WORKLOAD=FRACTION"),
+        ("{root} --target_relaxations=all=5", "For 5%, write 0.05"),
+        ("{root} --target_relaxations=wmt=-0.1", "at least 0"),
+        ("{root} --target_relaxations=wmt=0.1,wmt=0.2", "'wmt' twice"),
+        ("{root} --target_relaxations=ogb=0.1", "Did you mean ogbg?"),
+        ("{root} --target_relaxations=all=0.1 --by=best", "uses no target"),
+        ("{root} --target_relaxations=all=0.1 --against=published", "official targets"),
         ("{root} --against=published --rules=1.0", "under rules 0.5"),
         ("{root} --replicates=10000000", "1,000,000"),
         ("{root} --strict", "Complete them, or drop --strict"),

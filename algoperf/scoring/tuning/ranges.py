@@ -39,6 +39,11 @@ def label_of(value: Any) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value, sort_keys=True))
 
 
+def varies(values: Sequence[Any]) -> bool:
+    """Returns whether a hyperparameter took more than one value. NaN is the same as itself."""
+    return any(value != values[0] and label_of(value) != label_of(values[0]) for value in values)
+
+
 def range_of(name: str, values: Sequence[Any], recorded: Any) -> SearchRange:
     """Returns the range of a hyperparameter that took `values`.
 

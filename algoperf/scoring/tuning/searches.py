@@ -19,7 +19,7 @@ from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.tuning.best_of_k import BestOfK, best_of_k
 from algoperf.scoring.tuning.edges import Edge, edge_of, is_learning_rate
 from algoperf.scoring.tuning.effects import Effect, effect_of
-from algoperf.scoring.tuning.ranges import SearchRange, label_of, range_of
+from algoperf.scoring.tuning.ranges import SearchRange, label_of, range_of, varies
 
 _TIE = 1.01  # Times within this factor of each other differ by no more than the clock's noise.
 
@@ -67,9 +67,7 @@ class Search:
         return {
             name: range_of(name, values, recorded.get(name))
             for name, values in columns.items()
-            if any(
-                value != values[0] and label_of(value) != label_of(values[0]) for value in values
-            )
+            if varies(values)
         }
 
     @cached_property
