@@ -1,13 +1,16 @@
 """`algoperf points` prints the hyperparameters that a search will try, and runs nothing."""
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from algoperf import rules
+from algoperf import algorithms, rules
 from algoperf.cli import console
 from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.errors import DONE, UsageError
 from algoperf.fields import copy_flag, flag
+from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.settings import Settings as RunSettings
 from algoperf.runner.tuning import read_search, read_space
 from algoperf.scoring.tuning.ranges import label_of, range_of, varies
@@ -35,12 +38,7 @@ class Settings(SubmissionFlags):
 
 def main(settings: Settings) -> int:
     console.set_up_logging()
-    run = replace(settings.as_run(skip_points=settings.skip_points), workload=settings.workload)
-    if run.self_tuning:
-        raise UsageError(
-            f"{settings.submission_path} has no search space here, so it has no points. Name one "
-            "in --tuning_search_space, and drop any --tuning_ruleset=self."
-        )
+    run = _as_run(settings)
     space, origin = read_space(run)
     usual_count = rules.load().trials_per_study
     if isinstance(space, list):
@@ -55,14 +53,39 @@ def main(settings: Settings) -> int:
     return DONE
 
 
+def _as_run(settings: Settings) -> RunSettings:
+    """Returns the settings of the run. SUBMISSION may also be a search space, or its folder."""
+    name = settings.submission_path
+    path = Path(name).expanduser()
+    space = path if path.suffix == ".json" else path / algorithms.SPACE
+    names_a_space = name not in algorithms.BUILT_IN and os.path.isfile(space)
+    if names_a_space:
+        space = settings.tuning_search_space or space
+        settings = replace(
+            settings, framework="pytorch", tuning_search_space=None if settings.hparams else space
+        )
+    run = replace(settings.as_run(skip_points=settings.skip_points), workload=settings.workload)
+    if not names_a_space:
+        find_submission(run)  # This refuses a name that is mistyped.
+    if run.self_tuning:
+        raise UsageError(
+            f"{name} has no search space here, so it has no points. Name one in "
+            "--tuning_search_space, and drop any --tuning_ruleset=self."
+        )
+    return run
+
+
 def _print_points(points: list[dict[str, Any]], ranges: dict[str, Any], origin: str) -> None:
     """Prints a column for each hyperparameter that varies, then its range, and then the others."""
     columns = {name: [point[name] for point in points] for name in points[0]}
-    tuned = [name for name, values in columns.items() if varies(values) or len(points) == 1]
+    tuned = [name for name, values in columns.items() if varies(values)] or list(columns)
     rows = [[str(n), *(_cell(point[name]) for name in tuned)] for n, point in enumerate(points, 1)]
     console.print_wide_table(f"The points of {origin}", ["Trial", *tuned], rows)
     for name in tuned if ranges else ():
-        console.print_text(f"{name}: {range_of(name, columns[name], ranges[name]).text}")
+        if choices := ranges[name].get("feasible_points"):
+            console.print_text(f"{name}: one of {', '.join(map(_cell, choices))}")
+        else:
+            console.print_text(f"{name}: {range_of(name, columns[name], ranges[name]).text}")
     if fixed := [f"{name}={_cell(points[0][name])}" for name in columns if name not in tuned]:
         console.print_text(f"The same in every trial: {', '.join(fixed)}")
 

@@ -239,9 +239,7 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
             "These trials count as misses, but have no validation value in any row. They may have "
             "diverged at once, or the column may have been emptied:"
         )
-    # A limit at the step hint is a budget in steps, and the trial has had all of it.
-    is_cut_short = curve.steps[-1] < (targets.step_hint or math.inf) or board.options.by == "time"
-    if hit is None and trial.facts.status == Status.STEP_LIMIT and is_cut_short:
+    if hit is None and _was_cut_short(board, trial):
         study = board.cells[trial.place.submission, trial.place.workload].studies[trial.place.study]
         if (curve.steps if board.options.by == "steps" else curve.seconds)[-1] < study.time:
             yield (
@@ -273,6 +271,18 @@ def _doubts(board: Board, trial: TrialLog) -> Iterator[str]:
                 "In these trials, the value that reached the target has far fewer digits than the "
                 "other rows. It may have been cut off, in which case the hit may be false:"
             )
+
+
+def _was_cut_short(board: Board, trial: TrialLog) -> bool:
+    """Returns whether --max_global_steps ended a trial that could have gone on to improve.
+
+    Unless the scores count seconds, a limit at the step hint is a whole budget in steps.
+    """
+    assert trial.curve is not None
+    if trial.facts.status != Status.STEP_LIMIT or trial.diverged_at_step is not None:
+        return False
+    step_hint = board.benchmark.targets[trial.place.workload].step_hint or math.inf
+    return board.options.by == "time" or bool(trial.curve.steps[-1] < step_hint)
 
 
 def _note_other_procedure(board: Board) -> None:

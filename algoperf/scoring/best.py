@@ -17,6 +17,8 @@ from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.profiles import Scorer
 from algoperf.scoring.times import Cell, CellKey, group_by_study
 
+_MAX_VALUE = 1e100  # A larger value is as good as infinite, and sums of such might overflow.
+
 
 @dataclass(frozen=True)
 class BestCell:
@@ -58,7 +60,9 @@ def best_value(trial: TrialLog, benchmark: Benchmark, *, counts_late_evals: bool
     assert trial.curve is not None
     workload, values = trial.place.workload, trial.curve.validation
     budget = benchmark.budget_sec(workload, trial.ruleset) or math.inf
-    values = values[np.isfinite(values) & (counts_late_evals | (trial.curve.seconds <= budget))]
+    values = values[
+        (np.abs(values) < _MAX_VALUE) & (counts_late_evals | (trial.curve.seconds <= budget))
+    ]
     sign = benchmark.targets[workload].validation.sign
     return sign * float((sign * values).max()) if len(values) else math.nan
 

@@ -47,7 +47,7 @@ class Standings:
     def relaxed(self) -> "Standings | None":
         """The standings under the eased targets of --target_relaxations, if that is set."""
         board = self.board.relaxed
-        return board and standings_of(board, self.base, self.replicates, self.seed)
+        return standings_of(board, self.base, self.replicates, self.seed) if board else None
 
     def leaderboard(self) -> TextTable:
         """Returns the table of scores, without any column that is empty for all entries."""

@@ -17,7 +17,7 @@ def note_divergences(board: Board) -> None:
     ]
     board.notes.add_list(
         f"{len(details)} of {counted(len(board.scored_trials), 'trial')} diverged: a loss or an "
-        "eval became NaN or infinite. Each step is the first at which that was logged:",
+        "eval became NaN or infinite. It may have begun before the step at which it was seen:",
         details,
     )
 

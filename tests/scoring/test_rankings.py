@@ -94,7 +94,7 @@ def test_by_best_ranks_misses_by_their_best_value_within_the_budget(tmp_path, ca
     assert read_csv(OUT / "leaderboard.csv")[0]["p_first"] == "1.0"
 
 
-@pytest.mark.parametrize("losses", [[1, 2, 3], [-3, -2, -1], [0, 1, 2], [-1, 0, 1e300]])
+@pytest.mark.parametrize("losses", [[1, 2, 3], [-3, -2, -1], [0, 1, 2], [-1, 0, 1e30]])
 def test_by_best_keeps_the_order_of_values_of_any_sign_and_needs_no_target(tmp_path, losses):
     for entry, loss in zip("dcba", [*losses, math.nan], strict=True):
         toy(tmp_path, entry, [(1, loss)], "loss", validation_target_value=None)

@@ -153,10 +153,11 @@ def test_points_are_printed_for_a_built_in_a_file_and_a_folder(tmp_path, capsys)
     assert "--tuning_search_space" in command(capsys, "points", submission, expect=2).err
     write(tmp_path / "mine/tuning_search_space.json", json.dumps(space))
     expected = [point._asdict() for point in halton.generate_search(space, 7)]
-    for name in (submission, submission.parent):
+    for name in (submission, submission.parent, submission.with_name("tuning_search_space.json")):
         printed = json.loads(command(capsys, "points", name, "--skip_points=2", "--json").out)
         assert [point["hyperparameters"] for point in printed["points"]] == expected[2:]
     table = command(capsys, "points", submission).out
     assert "lr: 0.0001 to 1, log scale\nThe same in every trial: b=0.9" in table
     assert f"{expected[4]['lr']:.6g}" in table
     assert len(json.loads(command(capsys, "points", "nadamw", "--json").out)["points"]) == 5
+    assert "Did you mean nadamw?" in command(capsys, "points", "nadamww", expect=2).err

@@ -10,7 +10,7 @@ from algoperf.scoring.tuning.ranges import SearchRange
 
 _MIN_VALUES = 3  # Of two values, the better one is always at an edge.
 _EDGE_SHARE = 0.1  # A point is at an edge if no more than this share of the values lie beyond it.
-_MIN_LOG_WIDENING = 3
+_MIN_LOG_WIDENING, _MAX_LOG_WIDENING = 3, 100
 _LEARNING_RATE = re.compile(r"(?i)(base_|peak_|max_|init_|initial_)?(learning_?rate|lr|step_?size)")
 _FRACTION = re.compile(r"(?i)beta|^b\d$|momentum|dropout|smoothing|warmup|ema_decay")
 
@@ -78,7 +78,8 @@ def _edge(search_range: SearchRange, sign: int, best_value: float, are_whole: bo
     is_log, bound = search_range.scale == "log", high if sign > 0 else low
     middle = math.sqrt(low) * math.sqrt(high) if is_log else (low + high) / 2
     if is_log:
-        new_bound = bound * max(_MIN_LOG_WIDENING, math.sqrt(high) / math.sqrt(low)) ** sign
+        half_span = math.sqrt(high) / math.sqrt(low)
+        new_bound = bound * min(max(half_span, _MIN_LOG_WIDENING), _MAX_LOG_WIDENING) ** sign
     else:
         new_bound = bound + sign * (high - low) / 2
     new_bound = _within_limits(search_range.name, bound, new_bound)

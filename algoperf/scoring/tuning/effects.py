@@ -65,7 +65,7 @@ def effect_of(
         positions = _centred_ranks(values)
         is_curved = len(values) >= _POINTS_FOR_A_CURVE and len(set(values)) > 2
         features = positions[:, None] ** np.arange(1, 3 if is_curved else 2)
-        correlation = float(positions @ merits)
+        correlation = round(float(positions @ merits), 12)
     basis = np.linalg.qr(features - features.mean(0)).Q
     explained_by_order = ((merits[_orders(len(merits))] @ basis) ** 2).sum(-1)
     explained = float(explained_by_order[0])
