@@ -69,7 +69,8 @@ def choose(trials: Sequence[TrialLog], options: ScoringOptions, notes: Notes) ->
         base, variants, known_targets = file.base, file.held_out, file.targets
         predefined |= {*base, *variants}
     for name in sorted(workloads_run - predefined):
-        if recorded := targets.from_records(name, trials_by_workload[name], chosen_rules, notes):
+        own_trials, needs_target = trials_by_workload[name], options.by != "best"
+        if recorded := targets.from_records(name, own_trials, chosen_rules, notes, needs_target):
             known_targets[name] = recorded
         elif all(
             trial.facts.harness == "algoperf" and trial.facts.metric
