@@ -12,6 +12,7 @@ from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_yo
 COMMANDS = {
     "run": "Train a workload with a submission, and time it to the target.",
     "check": "Find mistakes in a submission, without data or an accelerator.",
+    "points": "Print the hyperparameters that a search will try, and run nothing.",
     "estimate": "Predict a submission's memory use and cost on other hardware.",
     "selftest": "Test this machine's GPUs or TPUs with short training runs.",
     "new": "Start a new submission as a copy of a built-in algorithm.",

@@ -222,6 +222,7 @@ def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:
             output_dir=folder,
             rules=suite_rules.version,
             workloads=[name for name in workloads if name in known_workloads],
+            by=suite_run.suite.options.by,
             trials=False,
         )
         try:

@@ -1,6 +1,7 @@
 """`algoperf suite status` shows the state of each job of a suite."""
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,18 @@ from algoperf.storage.files import to_json
 from algoperf.suites.executors.base import JobState
 from algoperf.suites.results import JobResult, read_results
 from algoperf.suites.state import JobRecord, SuiteState
+
+# For each key of a job's row, this gives the column's title and the function that formats a value.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "state": ("State", str),
+    "launches": ("Launches", str),
+    "global_step": ("Step", "{:,}".format),
+    "progress": ("Progress", "{:.0%}".format),
+    "seconds_left": ("Time left", console.duration),
+    "loss": ("Loss", "{:.4g}".format),
+    "best_validation_value": ("Best", "{:.4f}".format),
+    "remark": ("Remark", str),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +64,17 @@ def main(settings: Settings) -> int:
         return DONE
     console.print_table(
         f"{suite_state.suite} ({suite_state.options.executor})",
-        ["Job", "State", "Launches", "Step", "Best", "Remark"],
-        ([name, *map(_cell, job.values())] for name, job in jobs.items()),
+        ["Job", *(title for title, _ in _COLUMNS.values())],
+        (
+            [
+                name,
+                *(
+                    "-" if job[key] is None else show(job[key])
+                    for key, (_, show) in _COLUMNS.items()
+                ),
+            ]
+            for name, job in jobs.items()
+        ),
         ["Remark"],
     )
     print(", ".join(f"{count} {state}" for state, count in counts.items()))
@@ -62,22 +84,24 @@ def main(settings: Settings) -> int:
 def _job_status(record: JobRecord, state: JobState | None, result: JobResult) -> dict[str, Any]:
     """Returns a job's row, from its record, its executor's answer and its trial's files."""
     summary, remark = result.summary, record.failure
+    step_limit = record.flags.get("max_global_steps")
     if state in (JobState.QUEUED, JobState.RUNNING):
         name = str(state)
     elif record.failure:
         name = "failed"
-    elif summary and result.is_complete(record.flags.get("max_global_steps")):
+    elif summary and result.is_complete(step_limit):
         name, remark = "done", summary.status
     else:
         name = "stopped" if record.launches else "waiting"
+    if summary and summary.diverged_at_step is not None:
+        remark = "; ".join(filter(None, [remark, f"diverged at step {summary.diverged_at_step:,}"]))
     return {
         "state": name,
         "launches": record.launches,
         "global_step": summary and summary.global_step,
+        "progress": 1.0 if name == "done" else result.progress(step_limit),
+        "seconds_left": None if name in ("done", "failed") else result.seconds_left(step_limit),
+        "loss": result.latest_loss,
         "best_validation_value": summary and summary.best_validation_value,
         "remark": remark,
     }
-
-
-def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Search:
 
     values: Sequence[dict[str, Any] | None]
     numbers: range  # The numbers of the trials that this launch runs.
+    ranges: dict[str, Any] = field(default_factory=dict)  # A list of points has none.
 
     def points(self, rng_seed: int) -> list[Point]:
         """Returns the points of the trials that this launch runs.
@@ -63,7 +64,8 @@ def read_search(settings: Settings) -> Search:
     """Returns the search that the flags describe. Under self-tuning, it is a single trial."""
     if settings.self_tuning:
         return Search([None], range(1, 2))
-    values = _draw_points(settings)
+    space, origin = read_space(settings)
+    values = _draw_points(settings, space, origin)
     start, end = settings.hparam_start_index, settings.hparam_end_index
     if not values[start:end]:
         raise UsageError(
@@ -71,7 +73,8 @@ def read_search(settings: Settings) -> Search:
             f"{len(values)} points. They count from 0 and exclude the end; "
             "--num_tuning_trials sets the number of points."
         )
-    return Search(values, range(1, len(values) + 1)[start:end])
+    ranges = space if isinstance(space, dict) else {}
+    return Search(values, range(1, len(values) + 1)[start:end], ranges)
 
 
 def read_point(path: Path) -> dict[str, Any]:
@@ -79,13 +82,12 @@ def read_point(path: Path) -> dict[str, Any]:
     return _check_point(read_json(path, "The file"), str(path))
 
 
-def _draw_points(settings: Settings) -> list[dict[str, Any]]:
+def _draw_points(settings: Settings, space: Any, origin: str) -> list[dict[str, Any]]:
     """Returns --num_tuning_trials points: the first of a list, or quasi-random ones from ranges."""
     count, skipped = settings.num_tuning_trials, settings.skip_points
     for name, value in {"num_tuning_trials": count, "skip_points": skipped}.items():
         if value > MAX_TRIALS:
             raise UsageError(f"--{name}={value} is over the limit of {MAX_TRIALS}.")
-    space, origin = read_space(settings)
     if isinstance(space, list):
         space = _check_list(space, origin)
         if skipped >= len(space):

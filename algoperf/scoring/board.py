@@ -1,8 +1,10 @@
 """Defines `Board`, the leaderboard that `scoring.score` returns."""
 
+import html
 import itertools
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from algoperf.errors import UsageError, did_you_mean
+from algoperf.rows import Rows
 from algoperf.scoring import best, pooling, profiles, speedups, uncertainty
 from algoperf.scoring.benchmark import Benchmark
 from algoperf.scoring.caveats import Caveat
@@ -69,6 +72,23 @@ class Board:
 
     def __repr__(self) -> str:
         return f"Board({self.title}: {self.scores})"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yields a row for each entry, so that `pandas.DataFrame(board)` is the leaderboard.
+
+        Each workload's column has the entry's time, or its best value under `by="best"`.
+        """
+        results = self.best_values if self.options.by == "best" else self.times
+        ranks, caveats = self.ranks, self.caveats
+        for entry, score in self.scores.items():
+            row = {"rank": ranks[entry], "submission": entry, "score": score}
+            yield row | results[entry] | {"caveats": "; ".join(caveats[entry])}
+
+    def _repr_html_(self) -> str:
+        """Returns the leaderboard and its notes as HTML, for Jupyter to display."""
+        title, notes = html.escape(self.title), html.escape(self.notes.as_text())
+        details = f"<details><summary>Notes on these scores</summary><pre>{notes}</pre></details>"
+        return f"<p>{title}</p>{Rows(self)._repr_html_()}{details if self.notes else ''}"
 
     @property
     def title(self) -> str:

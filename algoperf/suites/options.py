@@ -80,6 +80,12 @@ class SuiteOptions:
         choices=("same", "dealt"),
     )
     seed: int = flag(0, "The seed from which each study's own seed is derived.", is_seed=True)
+    by: str = flag(
+        "time",
+        "What the suite's leaderboard ranks by, as in `algoperf score`: the seconds or the steps "
+        "to the target, or the best validation value.",
+        choices=("time", "steps", "best"),
+    )
     time_limit: str | None = flag(
         None, "The wall time that a job may take over all its restarts, such as 90m or 14h."
     )

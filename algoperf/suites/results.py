@@ -3,6 +3,7 @@
 A job is judged by those files, and never by its exit status.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any
 from algoperf.records import bucket_store, evals
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Summary, read_summary
+from algoperf.records.training_curves import read_training_curves
+
+_TAIL_BYTES = 1 << 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +24,38 @@ class JobResult:
     summary: Summary | None
     launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
     curve: evals.Curve | None
+    latest_loss: float | None = None  # The last training loss that the submission has logged.
 
     def is_complete(self, step_limit: int | None) -> bool:
         return self.summary is not None and self.summary.is_complete(step_limit)
+
+    def progress(self, step_limit: int | None) -> float | None:
+        """Returns the share of its budget or its step limit that the job has used, if any."""
+        if not (summary := self.summary):
+            return None
+        by_time = summary.submission_sec / (summary.budget_sec or math.inf)
+        return min(1.0, max(by_time, summary.global_step / self._step_limit(step_limit)))
+
+    def seconds_left(self, step_limit: int | None) -> float | None:
+        """Returns the wall time until the budget or the step limit, at the pace since step 1.
+
+        A trial that reaches its targets ends sooner. The result is None until there is a pace.
+        """
+        if not (summary := self.summary) or summary.global_step < 2:
+            return None
+        seconds, steps = summary.seconds, summary.global_step - 1
+        steady_sec = summary.submission_sec - seconds["first_step"]
+        off_the_clock_sec = seconds["eval"] + seconds["logging"] + seconds["checkpoint"]
+        steps_left = (self._step_limit(step_limit) - summary.global_step) / steps
+        budget_left = ((summary.budget_sec or math.inf) - summary.submission_sec) / max(
+            steady_sec, 1e-9
+        )
+        return max(0.0, min(steps_left, budget_left)) * (steady_sec + off_the_clock_sec)
+
+    def _step_limit(self, flag: int | None) -> float:
+        """Returns --max_global_steps, or else the step hint if there is no budget of time."""
+        has_budget = self.summary and self.summary.budget_sec
+        return flag or (None if has_budget else self.launch.get("workload.step_hint")) or math.inf
 
     @property
     def wall_sec(self) -> float:
@@ -57,4 +90,6 @@ def _read(folder: Path) -> JobResult:
     launch = WorkloadFolder(folder.parent).read_first_launch(
         int(folder.name.removeprefix("trial_"))
     )
-    return JobResult(summary=summary, launch=launch, curve=curve)
+    losses = read_training_curves(str(folder), last_bytes=_TAIL_BYTES).get("loss")
+    latest_loss = float(losses.values[-1]) if losses else None
+    return JobResult(summary=summary, launch=launch, curve=curve, latest_loss=latest_loss)

@@ -116,7 +116,7 @@ class SuiteState:
             "format_version": FORMAT_VERSION,
             "suite": self.suite,
             # The jobs' flags say which points they have, and earlier releases would refuse the key.
-            "options": {k: v for k, v in vars(self.options).items() if k != "points"},
+            "options": {k: v for k, v in vars(self.options).items() if k not in ("points", "by")},
             "jobs": self.jobs,
         }
         self.folder.write_state(to_json(fields))

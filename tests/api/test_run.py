@@ -232,3 +232,13 @@ def test_the_notebook_runs_in_a_real_kernel_and_draws_its_figure(tmp_path):
     assert "image/png" in outputs[-1].data
     (listing,) = tmp_path.glob("notebook_results/prodigy/*/trial_1/source/workload.py")
     assert "return self.head(self.features(images))" in listing.read_text()
+
+
+def test_each_eval_is_shown_as_one_short_line(capsys):
+    (trial,) = algoperf.run("nadamw", "digits", **QUICK)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "validation" in line]
+    row = trial.evals[-1]
+    assert [line.split()[:2] for line in lines] == [["step", "1"], ["step", "4"]]
+    assert lines[1].endswith(
+        f"validation accuracy {row['validation/accuracy']:.4f}, loss {row['validation/loss']:.4f}"
+    )

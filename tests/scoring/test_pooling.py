@@ -55,7 +55,7 @@ def test_other_code_anywhere_in_an_entry_is_named(tmp_path, key, values, subject
 
 
 def test_equal_revisions_of_a_built_in_are_the_same_code(tmp_path):
-    first, *_, last = next(iter(json.loads(code_identity.TABLE.read_text()).values()))
+    first, *_, last = max(json.loads(code_identity.TABLE.read_text()).values(), key=len)
     recorded(tmp_path, submission_sha256=first + "0" * 48)
     recorded(tmp_path, study=1, submission_sha256="f" * 64, built_in_identities={"f" * 64: last})
     assert not alarms(tmp_path)

@@ -31,6 +31,7 @@ def describe_trial(
         "job": backend.group.launch.job_id,
         "drawn_point": point.drawn,
         "search_points": point_digests(search.values),  # Scoring tells search spaces apart by it.
+        "search_ranges": search.ranges,
         **fingerprint.as_meta_data(),
         "submission_file": str(context.sources.submission.absolute()),
         **machine.describe_machine(),

@@ -77,7 +77,9 @@ def test_a_killed_run_resumes_on_an_empty_disk_and_is_scored(run, bucket, flags,
     assert not list((tmp_path / "empty" / "experiments").iterdir())
     assert "has finished already" in run(**flags).err
 
-    assert list(scoring.score(bucket.url).scores) == ["mine"]
+    board = scoring.score(bucket.url)
+    assert list(board.scores) == ["mine"]
+    assert "loss" in board.trials[0].training_curves()  # The downloaded files are gone by now.
     output = f"--output_dir={tmp_path / 'report'}", "--figures=false"
     command(capsys, "report", f"{bucket.url}/mine/", *output)
     assert "1 restart(s)" in (tmp_path / "report" / "report.html").read_text()
