@@ -5,10 +5,12 @@
     FOLDER/external_tuning/<name>/submission.py and tuning_search_space.json
     FOLDER/self_tuning/<name>/submission.py
 
-It looks only at the names of files. To try a submission out, use `algoperf check`.
+It also looks for imports of the packages that only this implementation has. To try a submission
+out, use `algoperf check`.
 """
 
 import argparse
+import ast
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,14 +19,33 @@ FILES = {
     "external_tuning": ("submission.py", "tuning_search_space.json"),
     "self_tuning": ("submission.py",),
 }
+_NOT_IN_THE_REFERENCE = ("algoperf.training.", "algoperf.algorithms.")
 
 
 def _folders(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
 
 
+def _unportable_imports(path: Path) -> Iterator[str]:
+    """Yields a message for each import in a file that would fail under MLCommons' harness."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, OSError, RecursionError) as error:
+        yield f"{path} is not valid Python: {error}."
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = "" if isinstance(node, ast.Import) else f"{'.' * node.level}{node.module}."
+            for name in (prefix + alias.name for alias in node.names):
+                if f"{name}.".startswith(_NOT_IN_THE_REFERENCE):
+                    yield (
+                        f"{path}, line {node.lineno}, imports {name}, which MLCommons' harness "
+                        "lacks. `algoperf export` writes a copy that does without it."
+                    )
+
+
 def problems(folder: Path) -> Iterator[str]:
-    """Yields a message for each thing that is missing or misplaced in the folder."""
+    """Yields a message for each thing that is missing, misplaced or not portable in the folder."""
     if not (rulesets := _folders(folder)):
         yield f"{folder} has neither external_tuning nor self_tuning in it. Make one of them."
     for ruleset in rulesets:
@@ -36,6 +57,8 @@ def problems(folder: Path) -> Iterator[str]:
         for path in (entry / name for entry in entries for name in FILES[ruleset.name]):
             if not path.is_file():
                 yield f"{path} is missing."
+        for path in sorted(ruleset.rglob("*.py")):
+            yield from _unportable_imports(path)
 
 
 def main() -> int:

@@ -11,7 +11,9 @@ from algoperf.cli import console
 from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.diagnose.check import preflight
 from algoperf.errors import DONE, FAILED, UsageError, did_you_mean, require_file, require_packages
+from algoperf.export import portability
 from algoperf.fields import as_names, copy_flag, flag
+from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload_name import WORKLOAD_FILE
 from algoperf.runner.settings import Settings as RunSettings
 from algoperf.storage.files import to_json
@@ -40,16 +42,33 @@ def main(settings: Settings) -> int:
     findings = preflight.check(run, workloads)
     severities = [finding.severity for finding in findings]
     errors, warnings = severities.count("error"), severities.count("warning")
+    obstacles = portability.obstacles_in(find_submission(run))
     if settings.json:
-        print(to_json({"passed": not errors, "workloads": workloads, "findings": findings}))
+        report = {"passed": not errors, "workloads": workloads, "findings": findings}
+        print(to_json(report | {"portable": not obstacles, "obstacles": obstacles}))
     else:
         for finding in findings:
             where = f" [{', '.join(finding.workloads)}]" if finding.workloads else ""
             console.print_text(f"{finding.severity}{where}: {finding.problem}")
             if finding.fix:
                 console.print_text(f"  Fix: {finding.fix}")
+        _print_portability(obstacles)
         print(f"\n{'Failed' if errors else 'Passed'}: {errors} error(s), {warnings} warning(s).")
     return FAILED if errors else DONE
+
+
+def _print_portability(obstacles: list[portability.Obstacle]) -> None:
+    print()
+    if not obstacles:
+        print("Portable: its source uses only what MLCommons' harness has too.")
+        return
+    lasting = [obstacle for obstacle in obstacles if not obstacle.is_mended_by_export]
+    advice = "writes a copy that it can run" + (", once these are mended." if lasting else ".")
+    console.print_text(
+        f"Not portable: MLCommons' harness cannot run it as it is. `algoperf export` {advice}"
+    )
+    for obstacle in lasting:
+        console.print_text(f"  {obstacle}")
 
 
 def _workloads(settings: Settings) -> list[str]:

@@ -15,6 +15,7 @@ COMMANDS = {
     "estimate": "Predict a submission's memory use and cost on other hardware.",
     "selftest": "Test this machine's GPUs or TPUs with short training runs.",
     "new": "Start a new submission as a copy of a built-in algorithm.",
+    "export": "Write a submission as a folder that MLCommons' harness can run.",
     "score": "Rank the submissions in a folder of results, with error bars.",
     "report": "Score a folder of results, and write a report with figures.",
     "suite run": "Run the trials that a suite file lists: here, on Slurm or XPK.",

@@ -118,8 +118,9 @@ def _start_submission(folder: Path, settings: Settings) -> None:
         f"--experiment_name={folder.resolve().name}/study_0",
     ]
     print(
-        f"Wrote {submission} and {search_space} as a copy of {settings.like}. Edit them, and then "
-        "run:\n"
+        f"Wrote {submission} and {search_space} as a copy of {settings.like}.\n"
+        "It imports algoperf.training, so MLCommons can run it only after `algoperf export`.\n"
+        "Edit the files, and then run:\n"
     )
     print(
         f"  algoperf check {shlex.quote(str(submission))}\n  algoperf run {shlex.join(run_flags)}"

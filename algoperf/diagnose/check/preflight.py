@@ -21,7 +21,7 @@ from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import read_search
 from algoperf.workloads import registry
 
-_SMALLEST_WORKLOAD = "mnist"
+SMALLEST_WORKLOAD = "mnist"
 _STEPS, _RESUME_STEP, _BATCH_SIZE = 8, 4, 8
 _POINTS = 5  # How many sets of hyperparameters to try.
 _COMPARED_POINTS = 200  # How many to draw, to see which hyperparameters the search varies.
@@ -49,13 +49,11 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
         return merge_duplicates([*findings, Finding("error", "search_space", str(error), fix)])
 
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as threads:
-        planner = _RunPlanner(settings, scratch := Path(name))
+        planner = RunPlanner(settings, scratch := Path(name))
         watch = planner.watched()
-        points = planner.run("points", _SMALLEST_WORKLOAD, num_tuning_trials=len(values[:_POINTS]))
+        points = planner.run("points", SMALLEST_WORKLOAD, num_tuning_trials=len(values[:_POINTS]))
         steps = [planner.run("steps", workload) for workload in workloads]
-        ranks = (
-            [planner.run("ranks", _SMALLEST_WORKLOAD)] if settings.framework == "pytorch" else []
-        )
+        ranks = [planner.run("ranks", SMALLEST_WORKLOAD)] if settings.framework == "pytorch" else []
 
         def steps_and_resumes() -> list[CheckRun]:
             execute(steps, scratch)
@@ -68,9 +66,7 @@ def check(settings: Settings, workloads: Sequence[str]) -> list[Finding]:
         if ranks and run_analysis.succeeded(watch):
             execute(ranks, scratch, ranks=2)
         if run_analysis.succeeded(points):
-            large_workloads = [
-                name for name in workloads if name != _SMALLEST_WORKLOAD
-            ] or workloads
+            large_workloads = [name for name in workloads if name != SMALLEST_WORKLOAD] or workloads
             findings += memory.findings(settings, large_workloads)
         runs = [watch, points, *steps, *resumes.result(), *ranks]
     source_names = scan.union_of("dotted") | scan.union_of("texts")
@@ -86,7 +82,7 @@ def _tuned_names(values: Sequence[dict[str, Any] | None]) -> set[str]:
     return {name for name in first if any(point[name] != first[name] for point in others)}
 
 
-class _RunPlanner:
+class RunPlanner:
     """Makes the flags of each run: a few steps of a tiny model, on fake data and on the CPU."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
@@ -114,7 +110,7 @@ class _RunPlanner:
     def watched(self) -> CheckRun:
         """Returns the longer run in which host syncs and recompilations are watched for."""
         limits = {"max_global_steps": run_analysis.WATCHED_STEPS.stop, "eval_every_steps": 1000}
-        return self.run("watch", _SMALLEST_WORKLOAD, **limits)
+        return self.run("watch", SMALLEST_WORKLOAD, **limits)
 
     def resumed(self, original: CheckRun) -> CheckRun | None:
         """Returns a run that resumes `original` from the middle, or None if `original` failed.

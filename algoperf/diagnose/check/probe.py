@@ -49,6 +49,8 @@ class _Observer(python_logging.Handler):
             findings = [*static_checks.signatures(context.submission)]
             findings += static_checks.batch_sizes(context.submission, context.settings.rules)
             self.report["findings"] += map(dataclasses.asdict, findings)
+        if self._purpose == "export":
+            self.report["functions"] = static_checks.functions_of(context.sources.submission)
         watcher = self._watchers.Watcher(self._readings) if self._purpose == "watch" else None
 
         def update_params(**arguments: Any) -> Any:

@@ -38,7 +38,7 @@ def analyse(runs: list[CheckRun], source_names: set[str], tuned_names: set[str])
     for run in runs:
         # A failure of a basic run would recur in the other runs, so it is reported only once.
         if run in basic_runs or all(map(succeeded, basic_runs)):
-            findings += _failures(run)
+            findings += failures(run)
         findings += _log_findings(run)
         for trial in (trial for trial in run.trials if not trial["error"]):
             findings += _trial_findings(run, trial)
@@ -58,7 +58,7 @@ def analyse(runs: list[CheckRun], source_names: set[str], tuned_names: set[str])
     return [*findings, *_unread_hyperparameters(runs, source_names, tuned_names)]
 
 
-def _failures(run: CheckRun) -> Iterator[Finding]:
+def failures(run: CheckRun) -> Iterator[Finding]:
     """Yields an error if the run was refused, crashed or hung, and one for each failed trial."""
     workloads = (run.workload,)
     kind = {"resume": "checkpoint", "ranks": "ranks"}.get(run.purpose, "crash")

@@ -27,6 +27,7 @@ class CheckRun:
     - "steps" trains and evaluates one workload, and writes checkpoints.
     - "resume" repeats the end of a "steps" run from a checkpoint.
     - "ranks" trains in two processes.
+    - "export" takes a few steps for `algoperf export`, and reports the submission's functions.
     """
 
     purpose: str
@@ -42,7 +43,7 @@ class CheckRun:
         return self.report.get("trials", [])
 
 
-def execute(runs: list[CheckRun], scratch: Path, ranks: int = 1) -> None:
+def execute(runs: list[CheckRun], scratch: Path, ranks: int = 1, cwd: Path | None = None) -> None:
     """Executes the runs in order, in `ranks` new processes, and fills in each run's report.
 
     If the processes crash or hang, the report of the current run says so, and the later runs never
@@ -57,7 +58,9 @@ def execute(runs: list[CheckRun], scratch: Path, ranks: int = 1) -> None:
     command = [sys.executable, "-m", f"{__package__}.probe", str(plan), str(report)]
     with output.open("a") as file:
         processes = [
-            subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+            subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=cwd
+            )
             for env in _environments(ranks, scratch)
         ]
     try:

@@ -4,12 +4,14 @@ import ast
 import inspect
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from algoperf import rules, spec
 from algoperf.compat.source_scan import SourceScan, scan_sources
 from algoperf.diagnose.check.findings import Finding
 from algoperf.errors import UsageError, did_you_mean
-from algoperf.runner.loading.submission import Submission, ask_batch_size
+from algoperf.runner.loading import user_code
+from algoperf.runner.loading.submission import FUNCTION_NAMES, Submission, ask_batch_size
 
 _CALLED_BY_POSITION = ("get_batch_size", "init_optimizer_state", "data_selection")
 _CALLED_BY_KEYWORD = ("update_params", "prepare_for_eval")
@@ -24,6 +26,17 @@ def framework_of(submission: Path) -> str | None:
     scan = scan_sources(submission)
     is_jax = any(word in name for name in scan.union_of("imports") for word in ("jax", "optax"))
     return "jax" if is_jax and not scan.uses("torch") else None
+
+
+def functions_of(path: Path) -> dict[str, Any]:
+    """Returns which of the API's functions a submission has, and which of them `wrap` made."""
+    submission = Submission.load(path)
+    names = [name for name in FUNCTION_NAMES if getattr(submission, name)]
+    return {
+        "names": names,
+        "from_wrap": [name for name in names if name not in vars(user_code.import_file(path))],
+        "takes_train_state": submission.takes_train_state,
+    }
 
 
 def private_members(scan: SourceScan) -> Iterator[Finding]:
