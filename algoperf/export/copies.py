@@ -21,6 +21,7 @@ from algoperf.export.imports import TRAINING, Finder, Target, dotted_name, is_ou
 from algoperf.export.source import Edit, Source, bound_name
 
 ENTRY = PurePath("submission.py")
+HARNESS = TRAINING / "harness.py"
 _PLAIN_HARNESS = Path(__file__).with_name("plain_harness.py")
 _ENCODING_LINE = re.compile(r"\A((?:.*\n)?[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
@@ -62,7 +63,7 @@ def _read(file: Path) -> Source:
     if file.stat().st_size > MAX_BYTES:
         raise UsageError(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
-        content = (_PLAIN_HARNESS if file == TRAINING / "harness.py" else file).read_bytes()
+        content = (_PLAIN_HARNESS if file == HARNESS else file).read_bytes()
         source = Source(_ENCODING_LINE.sub(r"\1utf-8", importlib.util.decode_source(content)))
     except (SyntaxError, ValueError, RecursionError) as error:
         raise UsageError(f"{file} is not valid Python: {error}.") from None
@@ -159,11 +160,16 @@ def _relative_import(
 
 def _renamed_chains(source: Source, dotted: str, variable: str) -> Iterator[Edit]:
     """Yields the edits that replace each `a.b.c` by a variable, which a relative import can set."""
-    imported = {alias.name for statement in source.imports() for alias in statement.names}
     for name in source.globals_named(dotted.partition(".")[0]):
-        chain = [node for node in source.chain_from(name) if ast.unparse(node) in imported]
-        if chain and ast.unparse(chain[-1]) == dotted:
-            yield source.replace(chain[-1], variable)
+        if (node := imported_part(source, name)) and ast.unparse(node) == dotted:
+            yield source.replace(node, variable)
+
+
+def imported_part(source: Source, variable: ast.Name) -> ast.expr | None:
+    """Returns the longest start of a chain `a.b.c` that an import statement names, if any."""
+    imported = {alias.name for statement in source.imports() for alias in statement.names}
+    chain = reversed(source.chain_from(variable))
+    return next((node for node in chain if ast.unparse(node) in imported), None)
 
 
 def uses_of_packages(source: Source, packages: tuple[str, ...]) -> Iterator[tuple[ast.expr, str]]:

@@ -62,7 +62,8 @@ def _without_name(source: Source, name: str) -> tuple[Source, str]:
     variables = source.globals_named(name)
     match [statement for statement in source.tree.body if name in defined_names(statement)]:
         case [ast.Assign([ast.Name()], ast.Attribute() as value) as alias] if len(variables) == 1:
-            return source.edited([source.remove(alias)]), source.text_of(value)
+            if sum(statement.lineno == alias.lineno for statement in source.tree.body) == 1:
+                return source.edited([source.remove(alias)]), source.text_of(value)
 
     new_name = f"_{name}"
     while re.search(rf"\b{new_name}\b", source.text):

@@ -40,6 +40,10 @@ def _simplifications(source: Source) -> Iterator[list[Edit]]:
                 yield [source.replace_by_block(node, block) if block else source.remove(node)]
             case ast.Return() | ast.Raise() if (last := source.block_of(node)[-1]) is not node:
                 yield [Edit(source.span(node)[1], source.span(last)[1], "")]
+            case ast.BoolOp(values=[ast.Name() as variable, *_]):
+                start, end = source.span(variable)
+                if source.text[start - 1] + source.text[end] == "()":
+                    yield [Edit(start - 1, end + 1, variable.id)]
             case ast.FunctionDef():
                 yield from _without_needless_variables(source, node)
 

@@ -45,6 +45,7 @@ def obstacles(submission: Path, modules: dict[Path, Module]) -> list[Obstacle]:
         if is_ours(file) and file != submission:
             continue
         findings = [*_imports(module, submission), *_members(module.source)]
+        findings += _implied_imports(module)
         findings += _imports_by_text(module.source, file, finder)
         findings += _pmaps(module.source) if is_pmap else []
         problems |= {Obstacle(str(file), node.lineno, *texts) for node, *texts in findings}  # type: ignore[attr-defined]
@@ -63,7 +64,9 @@ def _imports(module: Module, submission: Path) -> Iterator[tuple[ast.AST, str, s
                 yield statement, f"imports {OLD_PACKAGE}, which only version 0.5 had", fix
             elif package == "algoperf" and not reference.has(name.removesuffix(".*")):
                 reported.append(f"{name}.")
-                fix = _EXPORT if target else _LISTED
+                fix = _EXPORT if target and target.file != copies.HARNESS else _LISTED
+                if text := reference.SPELT_OUT_TYPES.get(name.removeprefix("algoperf.spec.")):
+                    fix = f"Write {text.format(spec='spec')} in its place."
                 yield statement, f"imports {name}, which MLCommons' harness lacks", fix
             elif target and package:
                 beside = submission.parent / package
@@ -76,6 +79,17 @@ def _imports(module: Module, submission: Path) -> Iterator[tuple[ast.AST, str, s
         if is_whole and not reference.has(name) and not f"{name}.".startswith(tuple(reported)):
             fix = _EXPORT if is_spelt_out else _LISTED
             yield node, f"uses {name}, which MLCommons' harness lacks", fix
+
+
+def _implied_imports(module: Module) -> Iterator[tuple[ast.AST, str, str]]:
+    """Yields each use of `a.c` that relies on `import a.b`, which no relative import can mimic."""
+    source = module.source
+    copied = (alias.name for alias in module.targets if "." in alias.name and not alias.asname)
+    for package in {name.partition(".")[0] for name in copied}:
+        for variable in source.globals_named(package):
+            if not copies.imported_part(source, variable):
+                name = ast.unparse(source.chain_from(variable)[-1])
+                yield variable, f"uses {name} without importing it", "Add an import for it."
 
 
 def _imports_by_text(
@@ -97,6 +111,7 @@ def _imports_by_text(
 def _members(source: Source) -> Iterator[tuple[ast.AST, str, str]]:
     """Yields each use of a member that only our workloads or our metrics logger have."""
     modules = {node for node, _ in copies.uses_of_packages(source, HARNESS_PACKAGES)}
+    kinds = _kinds_of_variables(source)
     # A variable called `workload` may hold a workload's name, and a submission may add members.
     harmless = set(dir(str)) | {
         node.attr
@@ -108,36 +123,34 @@ def _members(source: Source) -> Iterator[tuple[ast.AST, str, str]]:
             case ast.Attribute(owner, name) | ast.Call(
                 ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]
             ) if node not in modules and name not in harmless and not name.startswith("__"):
-                if (kind := _kind_of(source, owner)) and name not in reference.MEMBERS[kind]:
+                kind = _kind_by_name(owner)
+                if isinstance(owner, ast.Name):
+                    kind = kinds.get((source.scope_of(owner), owner.id), kind)
+                if kind and name not in reference.MEMBERS[kind]:
                     yield node, f"uses {kind}.{name}, which is not in MLCommons' API", _LISTED
 
 
-def _kind_of(source: Source, node: ast.AST) -> str | None:
-    """Returns "workload" or "metrics_logger" if an expression seems to be one, and else None.
-
-    It goes by the name. A variable also counts if it is assigned one, or is a function's argument
-    that the harness passes the workload to.
-    """
+def _kind_by_name(node: ast.AST) -> str | None:
+    """Returns "workload" or "metrics_logger" for an expression that is called so, or else None."""
     name = getattr(node, "id", getattr(node, "attr", "")).lstrip("_")
-    if name in reference.MEMBERS:
-        return name
-    scope = node
-    while isinstance(node, ast.Name) and (scope := source.parents.get(scope)):  # type: ignore[assignment]
-        if not isinstance(scope, ast.FunctionDef):
-            continue
-        for position, argument in enumerate(scope.args.args):
-            if argument.arg == node.id:
-                is_annotated = ast.unparse(argument).endswith("spec.Workload")
-                is_passed = scope.name in FUNCTION_NAMES and "batch_size" not in scope.name
-                return "workload" if is_annotated or (is_passed and not position) else None
-        for statement in ast.walk(scope):
-            match statement:
-                case ast.Assign([ast.Name(target)], value) | ast.NamedExpr(
-                    ast.Name(target), value
-                ) if target == node.id:
-                    origin = ast.unparse(value).rpartition(".")[2]
-                    return origin if origin in reference.MEMBERS else None
-    return None
+    return name if name in reference.MEMBERS else None
+
+
+def _kinds_of_variables(source: Source) -> dict[tuple[ast.AST | None, str], str | None]:
+    """Returns, by scope and name, the variables that are given the workload or the logger."""
+    kinds: dict[tuple[ast.AST | None, str], str | None] = {}
+    for node in source.nodes:
+        match node:
+            case ast.Assign([ast.Name() as target], value) | ast.NamedExpr(target, value):
+                if kind := _kind_by_name(value):
+                    kinds[source.scope_of(target), target.id] = kind
+            case ast.FunctionDef(name, ast.arguments(args=arguments)):
+                for argument in arguments:
+                    is_passed = name in FUNCTION_NAMES and argument is arguments[0]
+                    is_passed &= not name.endswith("batch_size") and argument.arg != "self"
+                    if is_passed or ast.unparse(argument).endswith("spec.Workload"):
+                        kinds[node, argument.arg] = "workload"
+    return kinds
 
 
 def _pmaps(source: Source) -> Iterator[tuple[ast.AST, str, str]]:

@@ -1,6 +1,7 @@
 """Edits Python source at the positions of its syntax tree, and leaves all other text as it is."""
 
 import ast
+import functools
 import itertools
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -83,18 +84,30 @@ class Source:
 
     def globals_named(self, name: str) -> list[ast.Name]:
         """Returns the places of `names` at which no local variable hides the module's own."""
-        return [node for node in self.names(name) if not self._is_local(name, node)]
+        return [node for node in self.names(name) if self.scope_of(node) is None]
 
-    def _is_local(self, name: str, node: ast.AST) -> bool:
-        if isinstance(node, _SCOPES):
-            members = list(_in_scope(node))
-            if any(isinstance(member, ast.Global) and name in member.names for member in members):
-                return False
-            for member in members:
-                match member:
-                    case ast.arg(bound) | ast.Name(bound, ast.Store()) if bound == name:
-                        return True
-        return node in self.parents and self._is_local(name, self.parents[node])
+    def scope_of(self, variable: ast.Name) -> ast.AST | None:
+        """Returns the function or comprehension that a variable is local to, or None."""
+        scopes = self.scopes_around(variable)
+        return next((scope for scope in scopes if (scope, variable.id) in self._locals), None)
+
+    def scopes_around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yields the functions and comprehensions that hold a node, from the innermost outwards."""
+        while node in self.parents:
+            if isinstance(node := self.parents[node], _SCOPES):
+                yield node
+
+    @functools.cached_property
+    def _locals(self) -> set[tuple[ast.AST | None, str]]:
+        """Gives a (scope, name) pair for each argument and each local variable."""
+        bound, declared_global = set(), set()
+        for node in self.nodes:
+            match node:
+                case ast.arg(name) | ast.Name(name, ast.Store()):
+                    bound.add((next(self.scopes_around(node), None), name))
+                case ast.Global(names):
+                    declared_global |= {(next(self.scopes_around(node), None), n) for n in names}
+        return bound - declared_global
 
     def chain_from(self, node: ast.expr) -> list[ast.expr]:
         """Returns the nodes of `a`, `a.b` and `a.b.c`, for the node of `a` in `a.b.c`."""
@@ -110,14 +123,6 @@ class Source:
 
     def _position(self, line: int, byte_offset: int) -> int:
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:byte_offset].decode())
-
-
-def _in_scope(scope: ast.AST) -> Iterator[ast.AST]:
-    """Yields the nodes of a function or a comprehension, without those of the ones inside it."""
-    for child in ast.iter_child_nodes(scope):
-        if not isinstance(child, _SCOPES):
-            yield child
-            yield from _in_scope(child)
 
 
 def bound_name(alias: ast.alias) -> str:

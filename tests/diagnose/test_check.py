@@ -5,8 +5,9 @@ import json
 import pytest
 
 from algoperf.cli.main import main
+from algoperf.diagnose.check import preflight
 from tests.compat.old_styles import JIT, PMAP, PYTORCH, changed
-from tests.support import command, write
+from tests.support import command, submission, write
 
 slow, full = pytest.mark.slow, pytest.mark.full
 STEP = '    optimizer_state["optimizer"].step()\n'
@@ -198,3 +199,36 @@ def test_a_wrong_command_is_refused_at_once(capsys):
         in command(capsys, "check", "adamw", "--workloads=mnits", expect=2).err
     )
     assert "does not exist" in command(capsys, "check", "nowhere/s.py", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "problems", "text"),
+    [
+        ("", [], "Portable: its source uses only"),
+        (
+            "from algoperf.training import common",
+            ["imports algoperf.training.common, which MLCommons' harness lacks"],
+            "`algoperf export` writes a copy that it can run. Passed",
+        ),
+        (
+            "import helper",
+            ["imports the helper helper by a name that is not found there"],
+            "`algoperf export` writes a copy that it can run. Passed",
+        ),
+        (
+            "def name(workload): return workload.task",
+            ["uses workload.task, which is not in MLCommons' API"],
+            "s.py, line 12, uses workload.task",
+        ),
+    ],
+)
+def test_portability_is_reported_and_is_no_error(
+    tmp_path, monkeypatch, capsys, line, problems, text
+):
+    monkeypatch.setattr(preflight, "check", lambda *_: [])  # Its training runs take seconds.
+    write(tmp_path / "helper.py", "")
+    path = submission(tmp_path / "s.py", line)
+    report = json.loads(command(capsys, "check", path, "--json").out)
+    assert (report["passed"], report["portable"]) == (True, not problems)
+    assert [obstacle["problem"] for obstacle in report["obstacles"]] == problems
+    assert text in " ".join(command(capsys, "check", path).out.split())

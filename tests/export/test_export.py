@@ -135,7 +135,7 @@ PROJECT = {
     "team/mine/train_step.py": "from algoperf.training import common\n",
     "team/mine/unused.py": "",
     "team/mine/rules/__init__.py": "from .sgd import sgd\n",
-    "team/mine/rules/sgd.py": "import torch\nfrom ..near import *\n"
+    "team/mine/rules/sgd.py": "import torch\nfrom near import *\n"
     "def sgd(params, **more):\n    return torch.optim.SGD(params, momentum=MOMENTUM, **more)\n",
     "team/mine/submission.py": """\
 import math, near, shared.rates
@@ -228,6 +228,9 @@ def test_the_search_space_becomes_strict_json(tmp_path):
         ("import algoperf; algoperf.make_workload", "uses algoperf.make_workload"),
         ("from algoperf import halton as h; h.unit_points(1, 1)", "algoperf.halton.unit_points"),
         ("from algorithmic_efficiency import spec", "only version 0.5 had. Import algoperf"),
+        ("from algoperf.spec import Batch", "Write dict[str, spec.Tensor] in its place"),
+        ("from algoperf.training.harness import options", "algoperf.training.harness.options"),
+        ("import algoperf.training.common; algoperf.spec", "algoperf.spec without importing it"),
         ("import importlib; importlib.import_module('mine')", "Use an import statement"),
     ],
 )
