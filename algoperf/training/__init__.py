@@ -11,5 +11,6 @@ Submissions import `common`, `pytorch`, `jax` and `shampoo`. Each folder has one
     batch_norm/  Fresh batch statistics for weights that are evaluated but not trained at.
 
 This package must also run under MLCommons' harness. So it imports only `algoperf.spec` and
-`algoperf.jax_sharding_utils`, which that harness has too. All else goes through `harness.py`.
+`algoperf.jax_sharding_utils`, which that harness has too. All else goes through `harness.py`,
+apart from the type `spec.Batch`, which `algoperf export` writes out.
 """

@@ -92,7 +92,7 @@ def data_selection(
 
 @dataclass(frozen=True)
 class Wrapped:
-    """Holds a submission's functions. The harness looks for one in the variable `submission`."""
+    """Holds the functions of a submission that `wrap` has built."""
 
     init_optimizer_state: spec.InitOptimizerFn
     update_params: spec.UpdateParamsFn

@@ -1,6 +1,6 @@
 """Gives the train step all that it takes from algoperf and that MLCommons' harness lacks.
 
-No other module of this package imports any of it, so replacing this one makes the package portable.
+No other module of this package imports any of it, so `algoperf export` replaces only this one.
 `holds_graphs` and `micro_batches` are called only under --micro_batches, and `flush` only on XLA.
 """
 
@@ -19,6 +19,7 @@ __all__ = [
     "UsageError",
     "flush",
     "holds_graphs",
+    "keeps_steps",
     "make_hyperparameters",
     "micro_batches",
     "note_step",
@@ -35,6 +36,11 @@ def flush() -> None:
     """Starts the operations that torch_xla has only recorded so far."""
     if backend := active.get_backend():
         backend.flush()
+
+
+def keeps_steps(logger: object) -> bool:
+    """Returns whether steps that get no row should be measured too, for `note_step`."""
+    return logger is not None
 
 
 def note_step(

@@ -1,4 +1,4 @@
-"""Runs JAX's forward and backward passes, over the whole batch or over micro-batches."""
+"""Runs JAX's forward and backward passes over the batch of one step."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -38,7 +38,7 @@ class Passes:
     def backward(self, params: Any) -> Gradient:
         """Returns the batch's mean loss, the new model state, and the gradient of that loss.
 
-        Batch norm uses the batch's own statistics, or each micro-batch's under --micro_batches.
+        Batch norm uses the batch's own statistics. Under --micro_batches, it uses each part's.
 
         Args:
             params: The parameters at which to take the gradient.

@@ -1,4 +1,4 @@
-"""Runs PyTorch's forward and backward passes, over micro-batches and over the ranks."""
+"""Runs PyTorch's forward and backward passes, and averages the gradients over the ranks."""
 
 import contextlib
 from collections.abc import Iterable
@@ -59,9 +59,8 @@ class Passes:
             update_batch_norm: Whether the pass updates the running statistics of batch norm.
         """
         self.model.zero_grad()
-        *earlier, last = self.micro_batches()
-        if not earlier:
-            summed, count = self.forward(last, update_batch_norm)
+        if harness.options().micro_batches == 1:
+            summed, count = self.forward(self.batch, update_batch_norm)
             mean_sum, count = _mean_over_ranks(summed.detach(), count)
             (summed / count).backward()
             return mean_sum / count
@@ -71,6 +70,7 @@ class Passes:
             summed.backward()
             return torch.stack([summed.detach(), torch.as_tensor(count).to(summed)])
 
+        *earlier, last = self.micro_batches()
         with self._without_sync():
             totals = [accumulate(batch) for batch in earlier]
         mean_sum, count = _mean_over_ranks(*torch.stack([*totals, accumulate(last)]).sum(0))
@@ -108,7 +108,7 @@ class Passes:
                     self.forward(batch, update_batch_norm=True)
 
     def micro_batches(self) -> list[spec.Batch]:
-        """Splits the batch into as many parts as --micro_batches asks for."""
+        """Returns the parts of the batch. There are as many as --micro_batches asks for."""
         if (count := harness.options().micro_batches) == 1:
             return [self.batch]
         if not harness.holds_graphs(self.batch):

@@ -18,12 +18,13 @@ def is_logged(step: int, by_default: bool) -> bool:
 
 
 def log(logger: Any, scalars: Mapping[str, Any], step: int, is_due: bool) -> None:
-    """Writes a step's row if it is due, and has its main scalars kept for a while in any case.
+    """Writes a step's row if it is due.
 
     A scalar that is costly to compute may be a function, which is called only if it is needed.
     """
     if is_due:
         logger.append_scalar_metrics(_computed(scalars), step)
+    # The main scalars of every step are kept for a while, in case the trial diverges.
     main_scalars = {name: scalars[name] for name in _KEPT_FOR_DIVERGENCE if name in scalars}
     harness.note_step(logger, functools.partial(_computed, main_scalars), step, is_due)
 

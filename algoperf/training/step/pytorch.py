@@ -52,8 +52,8 @@ def update_params(
 ) -> spec.UpdateReturn:
     """Takes one step, and returns (optimizer_state, model, model_state).
 
-    It logs the loss, the gradient's norm and the learning rate. Without --log_every_steps, it does
-    so at each step up to 100, and then every 500 steps.
+    It logs the loss, the gradient's norm and the learning rate. It does so at each step up to 100,
+    and then every 500 steps. The flag --log_every_steps changes that.
 
     Args:
         workload: The problem to train on.
@@ -101,10 +101,12 @@ def take_step(
     def finish_gradient(loss: Tensor) -> None:
         if (clip := getattr(passes.hyperparameters, "grad_clip", None)) is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        if logger is not None and not metrics:  # Of several passes, the first is logged.
+        # Of several passes, the first is logged.
+        if (is_due or harness.keeps_steps(logger)) and not metrics:
             metrics.update(loss=loss, grad_norm=get_total_norm(gradients(model)))
-            grads = ((name, p.grad) for name, p in named_params.items() if p.grad is not None)
-            metrics.update(logs.norms("grad_norm", grads, get_total_norm))
+            if computes_all_norms:
+                grads = ((name, p.grad) for name, p in named_params.items() if p.grad is not None)
+                metrics.update(logs.norms("grad_norm", grads, get_total_norm))
 
     advance(finish_gradient)
     if computes_all_norms:
