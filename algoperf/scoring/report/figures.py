@@ -1,244 +1,201 @@
-"""Draws the report's charts with matplotlib, and saves them as PDF and PNG files."""
+"""Lists the report's figures, and draws each as a matplotlib `Figure` when it is asked for."""
 
-import contextlib
 import math
-import textwrap
-import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TypeAlias, TypeVar
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from algoperf.scoring import outcomes
-from algoperf.scoring.board import Board
+from algoperf.errors import did_you_mean
 from algoperf.scoring.file_names import file_stems
-from algoperf.scoring.report import charts, views
-from algoperf.scoring.report.charts import Chart
-from algoperf.scoring.standings import Standings
+from algoperf.scoring.report import curves, drawing, metrics, ranking_views, tuning_views, views
+from algoperf.scoring.report.charts import VIEWS, Chart, DotKind
+from algoperf.scoring.report.content import Content
+from algoperf.scoring.report.drawing import save
+from algoperf.scoring.report.options import ReportOptions
+from algoperf.scoring.standings import Standing, Standings
 
-_WIDTH_INCHES = 6.75  # The text width of a two-column paper.
-_MAX_NAME = 40
-_CAPTION_CHARACTERS_PER_INCH = 17
-_CAPTION_LINE_INCHES = 0.12
+__all__ = ["Figures", "profile", "save"]
 
+# A figure with more than these would not fit on a page, and goes on in another.
+_MAX_PANELS, _MAX_ROWS, _MAX_HEAT_ROWS, _MAX_HEAT_COLUMNS = 15, 32, 22, 14
+_TRAINING = ("loss", "grad_norm", "learning_rate")
 
-@contextlib.contextmanager
-def _style() -> Iterator[None]:
-    """Applies the figures' style, and restores the user's matplotlib settings afterwards."""
-    settings = {
-        "text.parse_math": False,  # A name may have dollar signs.
-        "text.usetex": False,
-        "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-        "font.size": 8,
-        "axes.titlesize": 8,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "figure.constrained_layout.use": True,
-        "grid.color": "#e4e7ea",
-        "legend.frameon": False,
-        "lines.linewidth": 1.1,
-    }
-    with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", message="Glyph .* missing|Matplotlib currently does not")
-        yield
+_Item = TypeVar("_Item")
+_Recipes: TypeAlias = Iterator[tuple[str, Callable[[], Figure]]]
 
 
-@_style()
-def save(figure: Figure, *paths: Path) -> None:
-    """Saves a figure to each path. A PDF gets no date, so the same logs give the same file."""
-    for path in paths:
-        undated = {"CreationDate": None} if path.suffix == ".pdf" else {}
-        figure.savefig(path, dpi=200, metadata=undated)
-        figure.set_layout_engine("none")  # Layout is half of the work, and need not be redone.
+class Figures(Mapping[str, Figure]):
+    """A report's figures, by the stems of their files. Each look-up draws a new `Figure`."""
+
+    def __init__(self, content: Content) -> None:
+        self._recipes = dict(_recipes(content))
+
+    def __getitem__(self, name: str) -> Figure:
+        if name not in self._recipes:
+            raise KeyError(f"There is no figure {name}.{did_you_mean(str(name), self._recipes)}")
+        with drawing.style():
+            return self._recipes[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._recipes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._recipes)
+
+    def __len__(self) -> int:
+        return len(self._recipes)
+
+    def __repr__(self) -> str:
+        return f"Figures({', '.join(self)})"
 
 
-def save_all(standings: Standings, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for name, figure in _figures(standings):
-        save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
-
-
-def _figures(standings: Standings) -> Iterator[tuple[str, Figure]]:
-    """Yields each figure of the report, with the stem of its file name."""
-    board, trials = standings.board, outcomes.outcomes_of(standings.board)
-    yield "leaderboard", _leaderboard(standings)
-    yield "performance_profile", profile(standings)
-    yield "time_to_target", _heat_table(standings)
-    for measure in views.MEASURES:
-        curves = views.curves(board, trials, measure)
-        if curves := [chart for chart in curves if chart.title in board.benchmark.scored]:
-            yield f"curves_by_{measure}", _captioned(_grid(curves, board, trials), standings)
-    if spent := {
-        entry: seconds for entry, group in trials.items() if (seconds := views.time_spent(group))
-    }:
-        yield "where_the_time_went", _captioned(_time_spent(spent), standings)
-    for entry, stem in file_stems(trials).items():
-        panels = [
-            replace(chart, title=workload)
-            for workload, group in outcomes.by_workload(trials[entry]).items()
-            if workload in board.benchmark.base
-            for chart in views.sensitivities(board.entries.index(entry), group)
-        ]
-        if panels:
-            yield f"hyperparameters_{stem}", _captioned(_grid(panels, board, ()), standings)
-
-
+@drawing.style()
 def profile(standings: Standings) -> Figure:
-    """Draws the performance profiles of all entries."""
-    board = standings.board
-    return _captioned(_grid([views.profile(board)], board, board.scores), standings)
+    """Draws the performance profiles, for `algoperf score`."""
+    content = Content.of(standings, ReportOptions(), {})
+    return _panels(content, [views.profile(content)])
 
 
-@_style()
-def _captioned(figure: Figure, standings: Standings, remarks: Sequence[str] = ()) -> Figure:
-    """Writes the board's title, its caveats and any remarks above a figure, and returns it.
-
-    A figure is copied into papers and slides without the notes, so it has to carry its caveats.
-    """
-    width = int(_CAPTION_CHARACTERS_PER_INCH * figure.get_figwidth())
-    sentences = [standings.board.title, *standings.caveat_lines(), *remarks]
-    lines = [
-        line
-        for sentence in sentences
-        for line in textwrap.wrap(sentence, width, subsequent_indent="   ", break_on_hyphens=False)
+def _recipes(content: Content) -> _Recipes:
+    """Yields each figure's name with the function that draws it."""
+    panels, entries = partial(_panels, content), list(content.places)
+    rows = content.standings.rows
+    yield from _paged("leaderboard", partial(_leaderboard, content), _parts(rows, _MAX_ROWS))
+    yield "performance_profile", partial(panels, [views.profile(content)])
+    blocks = [
+        (some_entries, workloads)
+        for some_entries in _parts(entries, _MAX_HEAT_ROWS)
+        for workloads in _parts(content.standings.workloads_run(), _MAX_HEAT_COLUMNS)
     ]
-    figure.set_figheight(figure.get_figheight() + _CAPTION_LINE_INCHES * len(lines))
-    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=7)
+    yield from _paged("time_to_target", lambda block: _heat_table(content, *block), blocks)
+    yield from _curve_recipes(content)
+    spent = [(entry, views.time_spent(group)) for entry, group in content.trials.items()]
+    bars = _parts([(entry, seconds) for entry, seconds in spent if seconds], _MAX_ROWS)
+    yield from _paged("where_the_time_went", partial(_time_spent, content), bars)
+    for name, chart in ranking_views.charts(content).items():
+        yield name, partial(panels, [chart])
+    best_of_k = list(tuning_views.best_of_k(content, "best").values())
+    yield from _paged("best_of_k_trials", panels, _parts(best_of_k, _MAX_PANELS))
+    stems = file_stems(content.own_names).values()
+    for entry, stem in zip(entries, stems, strict=True):
+        charts = [
+            replace(chart, title=f"{entry} on {workload}", remark=tuning_views.KEY)
+            for workload in content.board.benchmark.base
+            for chart in tuning_views.sensitivities(content, entry, workload)
+        ]
+        yield from _paged(f"hyperparameters_{stem}", panels, _parts(charts, _MAX_PANELS))
+
+
+def _curve_recipes(content: Content) -> _Recipes:
+    """Yields the figures of all workloads' curves, and a figure for each workload."""
+    panels, (roles, phrase) = partial(_panels, content), VIEWS[content.view]
+    workloads = [name for name in content.groups if name in content.board.benchmark.scored]
+
+    def draw(charts: Sequence[Chart]) -> Figure:
+        return panels(charts, [f"Each entry is shown by {phrase}.", *_key_to_marks(charts)])
+
+    def charts_of(workload: str, metric: str) -> dict[str, Chart]:
+        return curves.charts_of(content, workload, metric, roles)
+
+    by_workload = {workload: charts_of(workload, content.options.metric) for workload in workloads}
+    for measure in metrics.MEASURES:
+        charts = [charts[measure] for charts in by_workload.values() if measure in charts]
+        yield from _paged(f"curves_by_{measure}", draw, _parts(charts, _MAX_PANELS))
+    for workload, stem in file_stems(workloads).items():
+        if by_measure := by_workload[workload]:
+            chart = by_measure.get(content.measure, by_measure["steps"])
+            yield f"workload_{stem}", partial(draw, [chart])
+        if charts := [chart for name in _TRAINING for chart in charts_of(workload, name).values()]:
+            yield f"training_{stem}", partial(draw, charts)
+
+
+def _key_to_marks(charts: Sequence[Chart]) -> list[str]:
+    """Returns a sentence that explains the marks in charts of curves, if they have any."""
+    kinds = {dot.kind for chart in charts for dot in chart.dots}
+    has_strays = any(drawing.mark_of_stray(line, c) for c in charts for line in c.series)
+    marks = {
+        "a dot for reaching the target": DotKind.HIT in kinds,
+        "a cross for diverging": DotKind.DIVERGED in kinds,
+        "a triangle for a curve that lies off the axis": has_strays,
+    }
+    phrases = [phrase for phrase, is_drawn in marks.items() if is_drawn]
+    return [f"Marks: {', '.join(phrases)}."] if phrases else []
+
+
+def _parts(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _paged(name: str, draw: Callable[[_Item], Figure], parts: Sequence[_Item]) -> _Recipes:
+    """Yields a figure for each part: `name`, and then `name.2` and so on."""
+    for number, part in enumerate(parts, 1):
+        yield name if number == 1 else f"{name}.{number}", partial(draw, part)
+
+
+def _captioned(figure: Figure, content: Content, remarks: Sequence[str] = ()) -> Figure:
+    drawing.add_caption(figure, [*content.caption, *remarks])
     return figure
 
 
-def _shorten(name: str) -> str:
-    """Cuts the middle out of a name that is too long for a figure."""
-    half = _MAX_NAME // 2
-    return name if len(name) <= _MAX_NAME else f"{name[:half]}…{name[1 - half :]}"
+def _panels(content: Content, charts: Sequence[Chart], remarks: Sequence[str] = ()) -> Figure:
+    figure = drawing.grid(charts, list(content.places), content.styles)
+    return _captioned(figure, content, [*remarks, *dict.fromkeys(c.remark for c in charts)])
 
 
-def _labels(names: Collection[str]) -> list[str]:
-    """Shortens names for a figure, and numbers those that would then look the same."""
-    short = list(map(_shorten, names))
-    return [f"{s} #{n}" if short.count(s) > 1 else s for n, s in enumerate(short, 1)]
-
-
-def _line_style(number: int) -> dict[str, Any]:
-    return {"color": charts.colour(number), "dashes": charts.dashes(number) or (None, None)}
-
-
-@_style()
-def _grid(panels: Sequence[Chart], board: Board, in_legend: Collection[str]) -> Figure:
-    """Draws charts three to a row, above a legend of the entries in `in_legend`."""
-    columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    labels = zip(board.entries, _labels(board.entries), strict=True)
-    legend_places = {label: n for n, (entry, label) in enumerate(labels) if entry in in_legend}
-    legend_columns = max(1, min(4, 90 // max(map(len, legend_places), default=1)))
-    height = rows * (2.9 if columns == 1 else 1.8) + 0.18 * math.ceil(
-        len(legend_places) / legend_columns
-    )
-    figure = Figure((_WIDTH_INCHES, height))
-    for position, chart in enumerate(panels, 1):
-        _draw(chart, figure.add_subplot(rows, columns, position))
-    if legend_places:
-        lines = [Line2D([], [], **_line_style(number)) for number in legend_places.values()]
-        figure.legend(lines, list(legend_places), loc="outside lower center", ncols=legend_columns)
-    return figure
-
-
-def _draw(chart: Chart, axes: Axes) -> None:
-    axes.set_title(_shorten(chart.title), loc="right" if len(chart.title) > 24 else "center")
-    axes.set(xlabel=_shorten(chart.x.label), ylabel=_shorten(chart.y.label))
-    axes.set_xscale("log" if chart.x.log else "linear")
-    for axis, chart_axis in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
-        ticks = dict(chart_axis.ticks())
-        axis.set_ticks(list(ticks), list(ticks.values()))
-    axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high), axisbelow=True)
-    axes.minorticks_off()
-    axes.grid()
-    if chart.target is not None:
-        axes.axhline(chart.target, color="black", linewidth=0.7, dashes=(5, 4))
-    # Values far outside the axis are clipped, since a diverged loss would overflow the renderer.
-    reach = 1000 * (chart.y.high - chart.y.low)
-    for line in chart.series:
-        style = _line_style(line.entry)
-        style.update({"linewidth": 0.6, "alpha": 0.35} if line.faint else {})
-        y = np.clip(line.y, chart.y.low - reach, chart.y.high + reach)
-        axes.plot(line.x, y, marker="." if len(y) == 1 else "", **style)
-    if dots := chart.dots:
-        edges = [charts.colour(dot.entry) for dot in dots]
-        faces = [edge if dot.filled else "white" for dot, edge in zip(dots, edges, strict=True)]
-        axes.scatter(
-            [d.x for d in dots], [d.y for d in dots], 12, faces, edgecolors=edges, zorder=3
-        )
-
-
-def _figure_with_rows(
-    names: Collection[str], inches: float, width: float = _WIDTH_INCHES
-) -> tuple[Figure, Axes]:
-    """Returns an empty figure with a labelled row, `inches` high, for each name."""
-    figure = Figure((width, 1.1 + inches * len(names)))
-    axes = figure.add_subplot()
-    axes.set_yticks(range(len(names)), _labels(names))
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    return figure, axes
-
-
-@_style()
-def _leaderboard(standings: Standings) -> Figure:
+def _leaderboard(content: Content, rows: Sequence[Standing]) -> Figure:
     """Draws each entry's score as a dot, on a bar for its 95% interval."""
-    figure, axes = _figure_with_rows(standings.board.scores, 0.22)
-    for place, row in enumerate(standings.rows):
-        colour = charts.colour(place)
+    figure, axes = drawing.with_rows([row.submission for row in rows], 0.22)
+    for height, row in enumerate(rows):
+        colour = content.styles[content.places[row.submission]].light
         if row.bootstrap:
-            axes.hlines(place, *row.bootstrap.score_interval, colour, linewidth=5, alpha=0.4)
-        axes.plot(row.score, place, "o", color=colour, markersize=5, clip_on=False)
-        axes.text(1.02, place, f"{row.score:.4f}", va="center")
-    label = "score, with its 95% interval" if standings.replicates else "score"
-    axes.set(xlim=(0, 1), xlabel=label, axisbelow=True)
+            axes.hlines(height, *row.bootstrap.score_interval, colour, linewidth=5, alpha=0.4)
+        axes.plot(row.score, height, "o", color=colour, markersize=5, clip_on=False)
+        axes.text(1.02, height, f"{row.score:.4f}", va="center")
+    has_intervals = any(row.bootstrap and not row.has_one_study for row in rows)
+    axes.set(xlim=(0, 1), xlabel="score, with its 95% interval" if has_intervals else "score")
     axes.grid(axis="x")
-    return _captioned(figure, standings, standings.tuning_lines())
+    lead, remarks = content.standings.lead, content.standings.tuning_lines()
+    return _captioned(figure, content, [lead.text, *remarks] if lead else remarks)
 
 
-@_style()
-def _heat_table(standings: Standings) -> Figure:
+def _heat_table(content: Content, entries: Sequence[str], workloads: Sequence[str]) -> Figure:
     """Draws the table of times to target, with a stronger colour for a better time."""
-    workloads = standings.workloads_run()
-    table = views.heat_table(standings.board, workloads)
-    figure, axes = _figure_with_rows(table, 0.32, width=max(5, 1.8 + 0.62 * len(workloads)))
-    heat = [
-        [math.nan if cell.heat is None else cell.heat for cell in row] for row in table.values()
-    ]
+    standings, whole_table = content.standings, views.heat_table(content.board, workloads)
+    table = [whole_table[entry] for entry in entries]
+    name_inches = 0.3 + 0.075 * max(map(len, drawing.labels(entries)))
+    figure, axes = drawing.with_rows(entries, 0.32, max(5, name_inches + 0.66 * len(workloads)))
+    heat = [[math.nan if cell.heat is None else cell.heat for cell in row] for row in table]
     edges = (np.arange(count + 1) - 0.5 for count in (len(workloads), len(table)))
     axes.pcolormesh(*edges, heat, cmap="Blues", vmin=-0.2, vmax=1.9)
-    for y, row in enumerate(table.values()):
+    for y, row in enumerate(table):
         for x, cell in enumerate(row):
             text = f"({cell.text})" if cell.is_eliminated else cell.text
-            axes.text(x, y, f"{text}\n{cell.hits}".strip(), ha="center", va="center", size=6.5)
-    marked_names = map(standings.marked_name, workloads)
-    names = (textwrap.fill(_shorten(name).replace("_", " "), 11) for name in marked_names)
-    axes.set_xticks(range(len(workloads)), list(names), size=6.5)
-    figure.supxlabel(standings.times_title, size=7)
+            text = f"{text}\n{cell.hits}".strip()
+            axes.text(x, y, text, ha="center", va="center", size=6.5, in_layout=False)
+    names = [drawing.broken(drawing.shorten(standings.marked_name(w)), 12) for w in workloads]
+    axes.set_xticks(range(len(workloads)), names, size=6.5)
+    figure.set_figheight(figure.get_figheight() + 0.11 * max(name.count("\n") for name in names))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    return _captioned(figure, standings, standings.times_legend())
+    return _captioned(figure, content, [f"{standings.times_title}.", *standings.times_legend()])
 
 
-@_style()
-def _time_spent(spent: dict[str, dict[str, float]]) -> Figure:
+def _time_spent(content: Content, bars: Sequence[tuple[str, dict[str, float]]]) -> Figure:
     """Draws a bar for each entry that splits its wall time by activity."""
-    figure, axes = _figure_with_rows(spent, 0.22)
-    left = np.zeros(len(spent))
+    figure, axes = drawing.with_rows([entry for entry, _ in bars], 0.22)
+    left = np.zeros(len(bars))
     for account, (name, colour) in views.ACCOUNTS.items():
         shares = np.array(
-            [100 * seconds.get(account, 0) / sum(seconds.values()) for seconds in spent.values()]
+            [100 * seconds.get(account, 0) / sum(seconds.values()) for _, seconds in bars]
         )
         if shares.any():
-            axes.barh(range(len(spent)), shares, left=left, color=colour, label=name)
+            axes.barh(range(len(bars)), shares, left=left, color=colour, label=name)
             left += shares
     axes.set(xlim=(0, 100), xlabel="% of wall time")
+    figure.set_figheight(figure.get_figheight() + 0.3)
     figure.legend(loc="outside lower center", ncols=5)
-    return figure
+    return _captioned(figure, content)

@@ -1,29 +1,126 @@
 """Renders report.html from the template page.html.
 
-Names in the logs cannot inject code: Jinja escapes every value, and the page's content security
-policy lets only page.js run.
+Names in the logs cannot inject code. Jinja escapes every value, the scripts add names only as text,
+and the page's content security policy lets only those scripts run and lets them fetch nothing.
 """
 
 import base64
 import hashlib
 import json
-import math
+from collections.abc import Mapping
+from dataclasses import asdict
 from importlib import resources
 from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
-import numpy as np
 
 import algoperf
-from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes
-from algoperf.scoring.report import charts, views
-from algoperf.scoring.standings import Standings, TextTable, format_time
+from algoperf.scoring.formatting import counted
+from algoperf.scoring.report import (
+    curves,
+    page_data,
+    ranking_views,
+    tables,
+    trial_views,
+    tuning_views,
+    views,
+)
+from algoperf.scoring.report.charts import VIEWS, Chart
+from algoperf.scoring.report.content import Content
 
-_FILES = resources.files(__package__)
+_MAX_METRICS = 32
+# The scripts share one scope, and main.js starts them.
+_SCRIPTS = (
+    *("data", "state", "scene", "traces", "readout", "export", "chart", "tables", "sections"),
+    "main",
+)
 
 
-def render(standings: Standings) -> str:
+def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
+    chosen_metric = content.options.metric
+    metric_names = list(dict.fromkeys([*content.metric_names()[:_MAX_METRICS], chosen_metric]))
+    max_points = page_data.points_per_curve(content, metric_names)
+    charts = {"performance_profile": views.profile(content), **ranking_views.charts(content)}
+    best_of_k = {result: tuning_views.best_of_k(content, result) for result in ("best", "hit")}
+    charts |= best_of_k["best"] | best_of_k["hit"]
+    for workload in content.groups:
+        for metric in metric_names:
+            by_measure = curves.charts_of(content, workload, metric, max_points=max_points)
+            charts |= {f"curves/{workload}/{metric}/{x}": chart for x, chart in by_measure.items()}
+    workloads = list(dict.fromkeys([*content.standings.workloads_run(), *content.groups]))
+    cells = [
+        _cell(content, entry, workload, metric_names, charts)
+        for workload in workloads
+        for entry in content.places
+    ]
+    entries = [
+        {"id": own_name, "name": row.submission, "caveats": ", ".join(row.caveats), **asdict(style)}
+        for own_name, row, style in zip(
+            content.own_names, content.standings.rows, content.styles, strict=True
+        )
+    ]
+    description = {
+        "entries": entries,
+        "workloads": list(content.groups),
+        "caption": content.caption,
+        "views": {name: roles for name, (roles, _) in VIEWS.items()},
+        "charts": charts,
+        "cells": cells,
+        "files": tables.as_files(all_tables),
+    }
+    scripts = _scripts()
+    return _template().render(
+        content=content,
+        standings=content.standings,
+        board=content.board,
+        spent={e: sec for e, group in content.trials.items() if (sec := views.time_spent(group))},
+        goodput={e: sec for e, group in content.trials.items() if (sec := views.goodput(group))},
+        tables=all_tables,
+        best_of_k={result: list(keys) for result, keys in best_of_k.items()},
+        workloads=workloads,
+        metric_names=metric_names,
+        max_points=max_points,
+        data=page_data.pack(description),
+        scripts=scripts,
+        hashes=[base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
+    )
+
+
+def _cell(
+    content: Content, entry: str, workload: str, metric_names: list[str], charts: dict[str, Chart]
+) -> dict[str, Any]:
+    """Returns what the page shows of one entry on one workload, and adds its charts to `charts`."""
+    place, group = content.places[entry], content.groups.get(workload, {}).get(entry, [])
+    tuning = {}
+    for result in tuning_views.results_of(content, entry, workload):
+        prefix = f"tuning/{content.own_names[place]}/{workload}/{result}"
+        panels = tuning_views.sensitivities(content, entry, workload, result)
+        by_key = {f"{prefix}/{chart.x.label}": chart for chart in panels}
+        charts |= by_key
+        tuning[result] = list(by_key)
+    search = content.board.searches.get((entry, workload))
+    return {
+        "entry": place,
+        "workload": workload,
+        "story": trial_views.story(content, entry, workload),
+        **trial_views.table(content, entry, workload),
+        "metrics": [m for m in metric_names if any(m in content.values(o) for o in group)],
+        "tuning": tuning,
+        "verdict": search.verdict if search else "",
+        "advice": [f"This search may be too narrow: {e.text}." for e in search.edges] if search else [],
+    }
+
+
+def _scripts() -> list[str]:
+    """Returns Plotly's script, from its makers' Python package, and then ours."""
+    plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
+    own_files = (resources.files(__package__) / f"{name}.js" for name in _SCRIPTS)
+    return [plotly.read_text("utf-8"), "\n".join(file.read_text("utf-8") for file in own_files)]
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -31,56 +128,15 @@ def render(standings: Standings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "format_time": format_time,
-        "percent": lambda share: f"{100 * share:.2f}%",
+    environment.filters |= {"percent": lambda share: f"{100 * share:.2f}%", "json": json.dumps}
+    environment.globals |= {
+        "link": lambda **choices: f"#{urlencode(choices)}",
+        "outcomes": outcomes,
+        "zip": zip,
+        "counted": counted,
+        "views": views,
+        "tuning_views": tuning_views,
+        "VIEWS": VIEWS,
+        "version": algoperf.__version__,
     }
-    environment.globals |= {"charts": charts, "views": views, "outcomes": outcomes}
-    environment.globals |= {"path_of": _path_of, "trials_table": _trials_table}
-    board, trials = standings.board, outcomes.outcomes_of(standings.board)
-    script = _FILES.joinpath("page.js").read_text(encoding="utf-8")
-    return environment.get_template("page.html").render(
-        standings=standings,
-        board=board,
-        trials=trials,
-        curves={measure: views.curves(board, trials, measure) for measure in views.MEASURES},
-        spent={entry: sec for entry, group in trials.items() if (sec := views.time_spent(group))},
-        goodput={entry: sec for entry, group in trials.items() if (sec := views.goodput(group))},
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        version=algoperf.__version__,
-    )
-
-
-def _path_of(series: charts.Series, chart: charts.Chart) -> str:
-    """Returns a line as SVG path data, in a 1000 x 1000 square that the page stretches to fit."""
-    with np.errstate(over="ignore"):
-        xs, ys = (
-            1000 * chart.x.share(series.x),
-            np.clip(1000 - 1000 * chart.y.share(series.y), -1e6, 1e6),
-        )
-    commands, drawing = [], False
-    for x, y in zip(xs.tolist(), ys.tolist(), strict=True):
-        has_value = not math.isnan(y)
-        if has_value:  # Each unbroken run of values starts with a dot, so that a lone eval shows.
-            commands.append(f"L{x:.0f} {y:.0f}" if drawing else f"M{x:.0f} {y:.0f}h0")
-        drawing = has_value
-    return "".join(commands)
-
-
-def _trials_table(group: list[outcomes.TrialOutcome]) -> TextTable:
-    """Returns the table of one workload's trials, with a column for each hyperparameter."""
-    table, names = outcomes.trials_table(group), views.hyperparameter_names(group)
-    points = (outcome.trial.facts.hyperparameters for outcome in group)
-    rows = [
-        [*row, *(_value(point[name]) if name in point else "" for name in names)]
-        for row, point in zip(table.rows, points, strict=True)
-    ]
-    return TextTable([*table.columns, *map(printable, names)], rows)
-
-
-def _value(value: Any) -> str:
-    """Formats a hyperparameter's value for a table cell."""
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return printable(value if isinstance(value, str) else json.dumps(value))[:200]
+    return environment.get_template("page.html")

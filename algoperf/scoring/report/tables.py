@@ -1,9 +1,22 @@
-"""Formats tables as Markdown and LaTeX, escaping names so that none is read as markup."""
+"""Lists the report's tables, and formats them as Markdown and LaTeX with names kept as text."""
 
 import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from algoperf.scoring.standings import CAVEATS_COLUMN, HELD_OUT_MARK, Standings, TextTable
+from algoperf.scoring import legends
+from algoperf.scoring.formatting import TextTable, format_value
+from algoperf.scoring.report import ranking_views
+from algoperf.scoring.report.content import Content
+from algoperf.scoring.standings import CAVEATS_COLUMN, HELD_OUT_MARK, Standings
 
+# pdfLaTeX has Greek letters, which many optimizers have in their names, only as mathematics.
+_GREEK = {
+    letter: rf"\ensuremath{{\{name if letter.islower() else name.title()}}}"
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
+}
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -14,54 +27,122 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "[": "{[}",  # After a row's \\, these two would be read as its arguments.
     "*": "{*}",
     HELD_OUT_MARK: r"\dag{}",
+    "±": r"\ensuremath{\pm}",
+    **_GREEK,
 }
 _TEXT_COLUMNS = ("Submission", CAVEATS_COLUMN)
 
 
-def render_all(standings: Standings) -> dict[str, str]:
-    """Returns the text of each table in each format, by file name."""
-    heading = [f"{standings.board.title}.", *standings.caveat_lines()]
-    times_caption = [f"{standings.times_title}.", *standings.times_legend(), *heading]
-    tables = {
-        "leaderboard": (standings.leaderboard(), " ".join([*heading, *standings.legend()])),
-        "time_to_targets": (standings.times(), " ".join(times_caption)),
-    }
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """One table of the report, with the words that go with it."""
+
+    cells: TextTable
+    name: str  # A few words, for a list of tables.
+    caption: str  # One sentence.
+    caveats: list[str]  # These go wherever the table goes, and start with the board's title.
+    key: list[str]  # These explain its columns and marks.
+
+    @property
+    def notes(self) -> str:
+        return " ".join([*self.caveats, *self.key])
+
+
+def tables_of(content: Content) -> dict[str, Table]:
+    """Returns each table that the results call for, by the stem of its files."""
+    standings, caveats = content.standings, _caveats(content.standings)
+    tables = _scores_and_times(standings)
+    tables["best_values"] = Table(
+        cells=standings.best_values(),
+        name="Best validation values",
+        caption=f"{legends.BEST_TITLE}.",
+        caveats=caveats,
+        key=[f"{HELD_OUT_MARK} marks a held-out variant."] if standings.board.benchmark.held_out else [],
+    )
+    for stem, ranking in ranking_views.rankings(content).items():
+        tables[stem] = Table(
+            cells=ranking.table(standings),
+            name=ranking.name,
+            caption=f"{ranking.name}: each entry's score, with its rank in brackets.",
+            caveats=caveats,
+            key=ranking.key,
+        )
+    if relaxed := standings.relaxed:
+        targets = relaxed.board.benchmark.targets
+        values = [f"{w} {format_value(targets[w].validation.value)}" for w in relaxed.workloads_run()]
+        for stem, table in _scores_and_times(relaxed, " with eased targets").items():
+            table.key.append(f"The eased targets are: {', '.join(values)}.")
+            tables[f"{stem}_relaxed"] = table
+    return tables
+
+
+def _caveats(standings: Standings) -> list[str]:
+    return [f"{standings.board.title}.", *standings.caveat_lines()]
+
+
+def _scores_and_times(standings: Standings, condition: str = "") -> dict[str, Table]:
+    lead = [standings.lead.text] if standings.lead else []
     return {
-        f"{name}.{suffix}": form(table, caption)
-        for name, (table, caption) in tables.items()
-        for suffix, form in (("md", markdown), ("tex", latex))
+        "leaderboard": Table(
+            cells=standings.leaderboard(),
+            name=f"Leaderboard{condition}",
+            caption=" ".join([f"Leaderboard{condition}.", *lead]),
+            caveats=_caveats(standings),
+            key=standings.legend(),
+        ),
+        "time_to_targets": Table(
+            cells=standings.times(),
+            name=f"{standings.board.options.measure.capitalize()} to target{condition}",
+            caption=f"{standings.times_title}{condition and ','}{condition}.",
+            caveats=_caveats(standings),
+            key=standings.times_legend(),
+        ),
     }
 
 
-def markdown(table: TextTable, caption: str) -> str:
+def as_files(tables: Mapping[str, Table]) -> dict[str, str]:
+    """Returns the text of each table in each format, by file name."""
+    return {
+        name: text
+        for stem, table in tables.items()
+        for name, text in ((f"{stem}.md", _markdown(table)), (f"{stem}.tex", _latex(table, stem)))
+    }
+
+
+def _markdown(table: Table) -> str:
     def text(cell: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
 
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |\n"
 
-    rule = ["---" if name in _TEXT_COLUMNS else "---:" for name in table.columns]
-    header, *rows = (list(map(text, row)) for row in (table.columns, *table.rows))
-    return "".join(map(line, [header, rule, *rows])) + f"\n{text(caption)}\n"
+    columns = table.cells.columns
+    rule = ["---" if name in _TEXT_COLUMNS else "---:" for name in columns]
+    header, *rows = (list(map(text, row)) for row in (columns, *table.cells.rows))
+    words = f"\n{text(table.caption)}\n\n{text(table.notes)}\n"
+    return "".join(map(line, [header, rule, *rows])) + words
 
 
-def latex(table: TextTable, caption: str) -> str:
+def _latex(table: Table, stem: str) -> str:
     def text(cell: str) -> str:
         escaped = "".join(_LATEX.get(character, character) for character in cell)
         return escaped.replace("--", "-{}-")  # Or a flag's two hyphens would become a dash.
 
-    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.columns, *table.rows))
-    alignment = "".join("l" if name in _TEXT_COLUMNS else "r" for name in table.columns)
+    columns = table.cells.columns
+    header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (columns, *table.cells.rows))
+    alignment = "".join("l" if name in _TEXT_COLUMNS else "r" for name in columns)
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs,graphicx}.",
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{text(caption)}}}",
+            rf"\caption[{text(table.name)}]{{{text(table.caption)}}}",
+            rf"\label{{tab:{stem.replace('_', '-')}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
+            rf"\par\smallskip{{\scriptsize\raggedright {text(table.notes)}\par}}",
             "\\end{table}\n",
         ]
     )
