@@ -6,7 +6,7 @@ the plain data of `charts`. `page` hands that to Plotly in the browser, and `fig
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from algoperf.scoring.report import page, styles, tables
 from algoperf.scoring.report.content import Content
@@ -27,9 +27,9 @@ def prepare(standings: Standings, options: ReportOptions, folder: Path | None = 
     return content
 
 
-def write(standings: Standings, folder: Path, *, figures: bool, **options: object) -> Path:
+def write(standings: Standings, folder: Path, *, figures: bool, **options: Any) -> Path:
     """Writes the page, the tables and, if asked, the figures, and returns the page's path."""
-    content = prepare(standings, ReportOptions(**options), folder)  # type: ignore[arg-type]
+    content = prepare(standings, ReportOptions(**options), folder)
     path = write_page(content, folder)
     if figures:
         write_figures(content, folder)
@@ -40,7 +40,10 @@ def write_page(content: Content, folder: Path) -> Path:
     """Writes the page, the tables and the entries' colours, and returns the page's path."""
     folder.mkdir(parents=True, exist_ok=True)
     all_tables = tables.tables_of(content)
-    for name, text in {PAGE: page.render(content, all_tables), **tables.as_files(all_tables)}.items():
+    for name, text in {
+        PAGE: page.render(content, all_tables),
+        **tables.as_files(all_tables),
+    }.items():
         with replacing(folder / name) as file:
             file.write(text)
     colours = (style.light for style in content.styles)

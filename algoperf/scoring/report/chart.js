@@ -28,8 +28,9 @@ class ChartView {
       button("CSV", () => saveSceneAsCsv(id, this.scene)),
     ];
     const tools = element("div", { className: "tools" }, ...Object.values(this.toggles), ...saves, this.reset);
-    const caption = element("figcaption", {}, chart.title, element("small", {}, chart.remark));
-    this.figure = element("figure", { className: "chart", view: this }, caption, tools, this.plot, this.strays, this.readout);
+    const caption = element("figcaption", {}, chart.title, " ", element("small", {}, targetText(chart)));
+    const remark = element("p", { className: "remark" }, chart.remark);
+    this.figure = element("figure", { className: "chart", view: this }, caption, tools, this.plot, remark, this.strays, this.readout);
     this.figure.dataset.chart = id;
     this.plot.ondblclick = () => this.setRanges({});
     this.observers = [

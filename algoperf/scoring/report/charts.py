@@ -46,6 +46,7 @@ class Axis:
     high: float
     log: bool = False
     is_count: bool = False  # Whether only whole numbers make sense as ticks.
+    is_open_ended: bool = False  # Whether the page ends it with the longest line that it shows.
     names: tuple[str, ...] = ()  # On an axis of choices, these are the labels of 0, 1, 2 and on.
 
     @classmethod

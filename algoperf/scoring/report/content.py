@@ -1,4 +1,4 @@
-"""Gathers what the page, the figures and the tables all draw on, under the entries' display names."""
+"""Gathers what the page, the figures and the tables draw on, under the entries' display names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from algoperf.scoring.outcomes import TrialOutcome
 from algoperf.scoring.report import metrics
 from algoperf.scoring.report.options import ReportOptions
 from algoperf.scoring.report.styles import Style, styles_of
+from algoperf.scoring.sections import Section, sections_of
 from algoperf.scoring.standings import Standings
 
 _MAX_ENTRIES_WITH_ALL_STUDIES = 4
@@ -87,6 +88,12 @@ class Content:
         """Returns the choice of --curves, or the one that suits the number of entries."""
         has_few_entries = len(self.trials) <= _MAX_ENTRIES_WITH_ALL_STUDIES
         return self.options.curves or ("studies" if has_few_entries else "median")
+
+    @cached_property
+    def sections(self) -> dict[str, Section]:
+        """The tables of the analysis. A lone entry has none that ranks."""
+        sections, has_rivals = sections_of(self.standings), len(self.places) > 1
+        return {name: s for name, s in sections.items() if has_rivals or "scores" not in name}
 
     @cached_property
     def caption(self) -> list[str]:

@@ -101,7 +101,7 @@ def charts_of(
         longest = float(max([*(line.x.max() for line in series), *(d.x for d in dots)], default=0))
         chart = Chart(
             title=content.standings.marked_name(workload),
-            x=Axis(MEASURES[measure], 0, 1.02 * longest or 1, is_count=measure == "steps"),
+            x=Axis(MEASURES[measure], 0, 1.02 * longest or 1, is_count=measure == "steps", is_open_ended=True),
             y=y_axis,
             series=series,
             dots=dots,
@@ -216,7 +216,7 @@ def _as_chosen(chart: Chart, content: Content, workload: str, metric: str, measu
             low = axis.low if axis.low > 0 else positive.min(initial=axis.high)
             axis = Axis.around(axis.label, [low, axis.high], log=True)
         if has_range and (ends := options.range_of(name, workload)):
-            axis = replace(axis, low=ends[0], high=ends[1], log=axis.log and ends[0] > 0)
+            axis = Axis(axis.label, *ends, axis.log and ends[0] > 0, axis.is_count)
         return axis
 
     return replace(

@@ -1,4 +1,4 @@
-// Unpacks the data that page_data.py packed, and builds elements in which names stay text.
+// Unpacks Plotly and the data that page_data.py packed, and builds elements in which names stay text.
 
 // `entries`, `caption`, `charts`, `views`, `cells` and `files`, once loadData has finished.
 const data = {};
@@ -9,6 +9,8 @@ async function unpack(id) {
 }
 
 async function loadData() {
+  // The content security policy has the hash of this one script, so no other could run here.
+  document.head.append(element("script", { text: await (await unpack("plotly")).text() }));
   const planes = new Uint8Array(await (await unpack("numbers")).arrayBuffer());
   const bytes = new Uint8Array(planes.length);
   const count = planes.length / 4;

@@ -23,8 +23,8 @@ WIDTH_INCHES = 6.75  # The text width of a two-column paper.
 COLUMNS = 3
 _MAX_NAME = 40
 _MAX_IN_LEGEND = 24
-_CAPTION_CHARACTERS_PER_INCH = 17
-_CAPTION_LINE_INCHES = 0.12
+_CAPTION_CHARACTERS_PER_INCH = 20
+_CAPTION_LINE_INCHES = 0.1
 _DIGITS_PER_INCH = 14
 _INSET = 0.03  # A mark for something off the axis stands this share of the axis inside it.
 
@@ -37,7 +37,7 @@ def style() -> Iterator[None]:
         "text.usetex": False,
         "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
         "font.size": 8,
-        "axes.titlesize": 8,
+        "axes.titlesize": 7.5,
         "axes.titley": 1.0,  # Finding a place for each title would take a third of the time.
         "axes.spines.top": False,
         "axes.spines.right": False,
@@ -74,7 +74,7 @@ def add_caption(figure: Figure, sentences: Sequence[str]) -> None:
         for line in textwrap.wrap(sentence, width, subsequent_indent="   ", break_on_hyphens=False)
     ]
     figure.set_figheight(figure.get_figheight() + _CAPTION_LINE_INCHES * len(lines))
-    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=7)
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=6)
 
 
 def shorten(name: str, limit: int = _MAX_NAME) -> str:
@@ -135,18 +135,11 @@ def _draw(chart: Chart, axes: Axes, styles: Sequence[Style], inches: float) -> N
     rule: dict[str, Any] = {"linewidth": 0.6, "dashes": (3, 3), "zorder": 1.5}
     if chart.target is not None and chart.y.low <= chart.target <= chart.y.high:
         axes.axhline(chart.target, color="black", **rule)
-        offset, side = (1.5, "bottom") if chart.higher_is_better else (-1.5, "top")
-        label, place = f"target {chart.target:.10g}", (0, chart.target)
-        coordinates = ("axes fraction", "data")
-        axes.annotate(
-            label, place, (3, offset), coordinates, "offset points", va=side, size=6, in_layout=False
-        )
     for bound in chart.bounds:
         axes.axvline(bound, color="#6d7883", **rule)
     for line in sorted(chart.series, key=lambda line: (not _is_faint(line), -line.entry)):
         _draw_line(line, axes, chart.y, styles[line.entry])
-    strays = (mark_of_stray(line, chart) for line in chart.series)
-    _draw_dots([*reversed(chart.dots), *filter(None, strays)], axes, chart, styles)
+    _draw_dots([*reversed(chart.dots), *marks_of_strays(chart)], axes, chart, styles)
 
 
 def _draw_axes(chart: Chart, axes: Axes, inches: float) -> None:
@@ -155,7 +148,9 @@ def _draw_axes(chart: Chart, axes: Axes, inches: float) -> None:
     y_digits = max((len(label) for _, label in y_ticks), default=0)
     x_ticks = chart.x.ticks(_DIGITS_PER_INCH * (inches - 0.5) - max(y_digits, 7))
     title_width = int(_DIGITS_PER_INCH * inches) - 4
-    axes.set_title(broken(shorten(chart.title, 3 * title_width), title_width))
+    title = [broken(shorten(chart.title, 3 * title_width), title_width)]
+    title += [] if chart.target is None else [f"target {chart.target:.10g}"]
+    axes.set_title((", " if inches == WIDTH_INCHES else "\n").join(title))
     axes.set_xlabel(broken(shorten(chart.x.label, 2 * title_width), title_width))
     axes.set_ylabel(broken(shorten(chart.y.label, 60), 24 if inches < WIDTH_INCHES else 44))
     axes.set(xscale="log" if chart.x.log else "linear", yscale="log" if chart.y.log else "linear")
@@ -184,13 +179,21 @@ def _draw_line(line: Series, axes: Axes, y_axis: Axis, entry_style: Style) -> No
     axes.plot(line.x, near(line.y), marker=marker, ms=4, **_line_style(entry_style), **weight)
 
 
-def mark_of_stray(line: Series, chart: Chart) -> Dot | None:
-    """Returns a dot where a line comes closest to the axis, if it lies wholly off it."""
-    if not len(line.y) or ((chart.y.low <= line.y) & (line.y <= chart.y.high)).any():
-        return None
-    row = np.nan_to_num(abs(line.y - chart.y.low), nan=math.inf).argmin()
-    x = np.clip(line.x[row], chart.x.value_at(_INSET), chart.x.value_at(1 - _INSET))
-    return Dot(entry=line.entry, label=line.label, remark="", x=x, y=line.y[row], kind=DotKind.MISS)
+def marks_of_strays(chart: Chart) -> list[Dot]:
+    """Returns a dot for each line that lies wholly off the axis, in a row from the right."""
+    low, high = chart.y.low, chart.y.high
+    strays = [line for line in chart.series if not ((low <= line.y) & (line.y <= high)).any()]
+    return [
+        Dot(
+            entry=line.entry,
+            label=line.label,
+            remark="",
+            x=chart.x.value_at(1 - _INSET - number * min(0.06, 0.9 / len(strays))),
+            y=line.y[np.nan_to_num(abs(line.y - low), nan=math.inf).argmin()],
+            kind=DotKind.MISS,
+        )
+        for number, line in enumerate(strays)
+    ]
 
 
 def _draw_dots(dots: Sequence[Dot], axes: Axes, chart: Chart, styles: Sequence[Style]) -> None:

@@ -39,14 +39,14 @@ async function saveSceneAsImage(stem, scene, format) {
     y: [null],
     mode: "lines",
     name: wrapped(data.entries[number].name, 30),
-    line: lineStyle(number, theme, 2),
+    line: { ...lineStyle(number, theme, 2), ...(scene.isAlone && { dash: "solid" }) },
   }));
-  const caption = [scene.chart.title, scene.chart.remark, ...data.caption].filter(Boolean);
+  const caption = [[scene.chart.title, targetText(scene.chart)].filter(Boolean).join(", "), scene.chart.remark, ...data.caption].filter(Boolean);
   const text = caption.map((sentence) => wrapped(sentence, 140)).join("<br>");
   const top = 24 + 15 * text.split("<br>").length;
   const layout = layoutOf(scene, theme);
   const corner = { xref: "paper", yref: "paper", x: 0, y: 1, xanchor: "left", yanchor: "bottom" };
-  layout.annotations.push({ ...corner, text, xshift: -50, yshift: 8, align: "left", showarrow: false, font: { size: 11 } });
+  layout.annotations = [{ ...corner, text, xshift: -50, yshift: 8, align: "left", showarrow: false, font: { size: 11 } }];
   Object.assign(layout, { showlegend: true, margin: { l: 70, r: 20, t: top, b: 50 } });
   const traces = [...tracesOf(scene, theme).map((trace) => ({ ...trace, showlegend: false })), ...legend];
   const size = { width: 960, height: top + Math.max(460, 22 * legend.length + 80), scale: format === "png" ? 2 : 1 };

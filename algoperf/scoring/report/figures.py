@@ -116,11 +116,11 @@ def _curve_recipes(content: Content) -> _Recipes:
 def _key_to_marks(charts: Sequence[Chart]) -> list[str]:
     """Returns a sentence that explains the marks in charts of curves, if they have any."""
     kinds = {dot.kind for chart in charts for dot in chart.dots}
-    has_strays = any(drawing.mark_of_stray(line, c) for c in charts for line in c.series)
+    has_strays = any(map(drawing.marks_of_strays, charts))
     marks = {
         "a dot for reaching the target": DotKind.HIT in kinds,
         "a cross for diverging": DotKind.DIVERGED in kinds,
-        "a triangle for a curve that lies off the axis": has_strays,
+        "a triangle at the edge for a curve that lies off the axis": has_strays,
     }
     phrases = [phrase for phrase, is_drawn in marks.items() if is_drawn]
     return [f"Marks: {', '.join(phrases)}."] if phrases else []

@@ -5,6 +5,7 @@ and the page's content security policy lets only those scripts run and lets them
 """
 
 import base64
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ from algoperf.scoring.report import (
 from algoperf.scoring.report.charts import VIEWS, Chart
 from algoperf.scoring.report.content import Content
 
+_FILES = resources.files(__package__)
 _MAX_METRICS = 32
 # The scripts share one scope, and main.js starts them.
 _SCRIPTS = (
@@ -70,7 +72,8 @@ def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
         "cells": cells,
         "files": tables.as_files(all_tables),
     }
-    scripts = _scripts()
+    script = "\n".join(_FILES.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    plotly_hash, plotly = _plotly()
     return _template().render(
         content=content,
         standings=content.standings,
@@ -82,9 +85,9 @@ def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
         workloads=workloads,
         metric_names=metric_names,
         max_points=max_points,
-        data=page_data.pack(description),
-        scripts=scripts,
-        hashes=[base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
+        data={"plotly": plotly, **page_data.pack(description)},
+        script=script,
+        hashes=[plotly_hash, _hash(script.encode())],
     )
 
 
@@ -109,15 +112,21 @@ def _cell(
         "metrics": [m for m in metric_names if any(m in content.values(o) for o in group)],
         "tuning": tuning,
         "verdict": search.verdict if search else "",
-        "advice": [f"This search may be too narrow: {e.text}." for e in search.edges] if search else [],
+        "advice": [f"This search may be too narrow: {e.text}." for e in search.edges]
+        if search
+        else [],
     }
 
 
-def _scripts() -> list[str]:
-    """Returns Plotly's script, from its makers' Python package, and then ours."""
-    plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
-    own_files = (resources.files(__package__) / f"{name}.js" for name in _SCRIPTS)
-    return [plotly.read_text("utf-8"), "\n".join(file.read_text("utf-8") for file in own_files)]
+@functools.cache
+def _plotly() -> tuple[str, str]:
+    """Returns the hash of Plotly's script, from its makers' package, and the script compressed."""
+    script = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes()
+    return _hash(script), page_data.compressed(script)
+
+
+def _hash(script: bytes) -> str:
+    return base64.b64encode(hashlib.sha256(script).digest()).decode()
 
 
 def _template() -> jinja2.Template:

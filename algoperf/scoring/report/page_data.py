@@ -18,7 +18,7 @@ from algoperf.scoring.report import metrics
 from algoperf.scoring.report.charts import MAX_VALUE, Dot, Series
 from algoperf.scoring.report.content import Content
 
-_MAX_NUMBERS = 1_000_000  # So many compress to about 3 MB. Plotly takes 4.7 MB of the page.
+_MAX_NUMBERS = 1_300_000  # So many take 4 to 6 MB of the page, and Plotly takes 2.
 _MIN_POINTS = 12
 
 
@@ -59,7 +59,8 @@ def pack(description: Mapping[str, Any]) -> dict[str, str]:
     text = json.dumps(description, default=as_json, separators=(",", ":"), allow_nan=False)
     # The first bytes of all numbers come first, then the second ones: that compresses far better.
     planes = np.frombuffer(b"".join(columns), np.uint8).reshape(-1, 4).T.tobytes()
-    return {
-        name: base64.b64encode(gzip.compress(part, 4, mtime=0)).decode()
-        for name, part in (("description", text.encode()), ("numbers", planes))
-    }
+    return {"description": compressed(text.encode()), "numbers": compressed(planes)}
+
+
+def compressed(data: bytes) -> str:
+    return base64.b64encode(gzip.compress(data, 4, mtime=0)).decode()

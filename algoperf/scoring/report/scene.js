@@ -21,14 +21,29 @@ function sceneOf(chart, filter, settings) {
 
   const strong = [...lines, ...dots].filter((item) => !item.isDim);
   const values = (name) => strong.flatMap((item) => item[name]);
-  const x = axisOf(chart.x, settings.x, values("x"));
-  let y = axisOf(chart.y, settings.y, [...values("y"), chart.target]);
-  if (!settings.y.range && !values("y").some((value) => isWithin(y, value))) {
-    y = axisOf(chart.y, { ...settings.y, range: "whole" }, [...values("y"), chart.target]);
-  }
-  const strays = lines.filter((line) => line.x.length && !line.y.some((value) => isWithin(y, value)));
-  const marks = [...dots, ...strays.map((line) => markOfStray(line, x, y))];
-  return { chart, x, y, lines, strays, dots: marks.map((dot) => placed(dot, y, chart)) };
+  const longest = lines.reduce((most, line) => line.x.reduce((a, b) => Math.max(a, b), most), 0);
+  const end = dots.reduce((most, dot) => Math.max(most, dot.x), longest);
+  const x = axisOf(chart.x.is_open_ended && end ? { ...chart.x, high: 1.02 * end } : chart.x, settings.x, values("x"));
+  const isAlone = filter.entries?.length === 1;
+  const y = axisOf(isAlone ? widened(chart.y, lines) : chart.y, settings.y, [...values("y"), chart.target]);
+  const strays = lines.filter((line) => !line.y.some((value) => isWithin(y, value)));
+  const gap = Math.min(0.04, 0.9 / strays.length);
+  const marks = [...dots, ...strays.map((line, n) => markOfStray(line, valueAt(x, 1 - INSET - n * gap), y))];
+  return { chart, x, y, lines, strays, isAlone, dots: marks.map((dot) => placed(dot, y, chart)) };
+}
+
+// Returns a line's value that is closest to an axis's range, or null if it has none.
+function closestValue(line, axis) {
+  const distance = (value) => (value === null ? Infinity : Math.max(axis.low - value, value - axis.high));
+  return line.y.reduce((closest, value) => (distance(value) < distance(closest) ? value : closest), null);
+}
+
+// Returns an axis that reaches every line, unless only a few lie very far from it.
+function widened(axis, lines) {
+  const values = lines.map((line) => closestValue(line, axis)).filter((v) => v !== null && (!axis.log || v > 0));
+  const near = values.filter((value) => Math.abs(value - axis.low) < 20 * (axis.high - axis.low));
+  const outside = (near.length ? near : values).filter((value) => !isWithin(axis, value));
+  return outside.length ? axisOf(axis, { log: axis.log, range: "whole" }, [axis.low, axis.high, ...outside]) : axis;
 }
 
 // Returns an axis with the reader's scale and range. The range "whole" holds all the values.
@@ -49,14 +64,11 @@ function valueAt(axis, share) {
   return axis.log ? low * (high / low) ** share : low + share * (high - low);
 }
 
-// Returns a dot for a line that lies wholly off the axis, at the point where it comes closest.
-function markOfStray(line, x, y) {
-  const distance = (value) => (value === null ? Infinity : Math.abs(value - y.low));
-  const at = line.y.reduce((best, value, i) => (distance(value) < distance(line.y[best]) ? i : best), 0);
-  const place = Math.min(Math.max(line.x[at], valueAt(x, INSET)), valueAt(x, 1 - INSET));
-  const remark = line.y[at] === null ? "has no finite value" : "is off the axis, and at its closest has";
-  const value = line.y[at] === null ? "" : ` ${formatNumber(line.y[at])}`;
-  return { ...line, x: place, y: line.y[at], kind: "miss", remark: remark + value, isStray: true };
+// Returns the dot that stands for a line which lies wholly off the axis.
+function markOfStray(line, x, axis) {
+  const y = closestValue(line, axis);
+  const remark = y === null ? "has no finite value" : `is off the axis, and comes closest at ${formatNumber(y)}`;
+  return { ...line, x, y, kind: "miss", remark, isStray: true };
 }
 
 // Gives a dot the height at which it is drawn. One that is off the axis moves to the edge.
@@ -65,6 +77,8 @@ function placed(dot, y, chart) {
   const isAbove = dot.y === null ? !chart.higher_is_better : dot.y > y.high;
   return { ...dot, height: valueAt(y, isAbove ? 1 - INSET : INSET), edge: isAbove ? "up" : "down" };
 }
+
+const targetText = ({ target }) => (target === null ? "" : `target ${target}`);
 
 function describeDot({ label, remark }) {
   return remark ? `${label}: ${remark}` : label;

@@ -42,7 +42,9 @@ _PUBLISHED = (
     *("shampoo_submission", "schedule_free_adamw", "generalized_adam", "cyclic_lr", "nadamp"),
     *("baseline", "amos", "caspr_adaptive", "lawa_queue", "lawa_ema", "schedule_free_prodigy"),
 )
-_USUAL_PLACES = {name: place for names in (_BUILT_IN, _PUBLISHED) for place, name in enumerate(names)}
+_USUAL_PLACES = {
+    name: place for names in (_BUILT_IN, _PUBLISHED) for place, name in enumerate(names)
+}
 _DASHES = [(), (4, 1.5), (1, 1.3), (5, 1.3, 1, 1.3), (9, 2), (4, 1.3, 1, 1.3, 1, 1.3), (2, 3)]
 
 # These turn linear RGB into what a reader without red or without green cones sees (Viénot, Brettel
@@ -67,7 +69,7 @@ def styles_of(
     """Returns each entry's style, whatever its rank.
 
     An entry has the colour that the user has `chosen`, or else that of `earlier` reports, or else
-    the one that its name picks. Only if another entry has that colour does it get the next free one.
+    the one that its name picks. If another entry has that colour, it gets the next free one.
     """
     colours = _colours(entries, earlier, chosen)
     dash_numbers: dict[str, int] = {}
@@ -108,7 +110,9 @@ def _colours(
 
 def _look_alike(first: str, second: str) -> bool:
     """Returns whether a reader with red-green colour blindness could confuse two colours."""
-    linear = (np.array([list(bytes.fromhex(colour[1:])) for colour in (first, second)]) / 255) ** 2.2
+    linear = (
+        np.array([list(bytes.fromhex(colour[1:])) for colour in (first, second)]) / 255
+    ) ** 2.2
     seen = np.clip(np.array([_WITHOUT_RED, _WITHOUT_GREEN]) @ linear.T, 0, 1) ** (1 / 2.2)
     return bool(np.linalg.norm(seen[..., 0] - seen[..., 1], axis=1).min() < _CLEAR_DISTANCE)
 

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from algoperf.scoring import legends
-from algoperf.scoring.formatting import TextTable, format_value
-from algoperf.scoring.report import ranking_views
+from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import Caveat
+from algoperf.scoring.endings import stopped_at_target
+from algoperf.scoring.formatting import TextTable
 from algoperf.scoring.report.content import Content
+from algoperf.scoring.sections import PROSE_COLUMNS
 from algoperf.scoring.standings import CAVEATS_COLUMN, HELD_OUT_MARK, Standings
 
 # pdfLaTeX has Greek letters, which many optimizers have in their names, only as mathematics.
@@ -30,7 +33,12 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "±": r"\ensuremath{\pm}",
     **_GREEK,
 }
-_TEXT_COLUMNS = ("Submission", CAVEATS_COLUMN)
+_TEXT_COLUMNS = ("Submission", "Workload", *PROSE_COLUMNS, CAVEATS_COLUMN)
+_SECTIONS = {
+    "scores_by_target": "Ranking across targets",
+    "scores_by_tuning_budget": "Ranking by tuning budget",
+    "tuning": "Hyperparameter searches",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,23 +65,29 @@ def tables_of(content: Content) -> dict[str, Table]:
         name="Best validation values",
         caption=f"{legends.BEST_TITLE}.",
         caveats=caveats,
-        key=[f"{HELD_OUT_MARK} marks a held-out variant."] if standings.board.benchmark.held_out else [],
+        key=_key_to_best_values(standings.board),
     )
-    for stem, ranking in ranking_views.rankings(content).items():
-        tables[stem] = Table(
-            cells=ranking.table(standings),
-            name=ranking.name,
-            caption=f"{ranking.name}: each entry's score, with its rank in brackets.",
-            caveats=caveats,
-            key=ranking.key,
-        )
+    for stem, name in _SECTIONS.items():
+        if section := content.sections.get(stem):
+            title, cells, key = section
+            tables[stem] = Table(
+                cells=cells, name=name, caption=f"{title}.", caveats=caveats, key=key
+            )
     if relaxed := standings.relaxed:
-        targets = relaxed.board.benchmark.targets
-        values = [f"{w} {format_value(targets[w].validation.value)}" for w in relaxed.workloads_run()]
         for stem, table in _scores_and_times(relaxed, " with eased targets").items():
-            table.key.append(f"The eased targets are: {', '.join(values)}.")
+            table.key.append(legends.relaxed_targets(standings.board, relaxed.board))
             tables[f"{stem}_relaxed"] = table
     return tables
+
+
+def _key_to_best_values(board: Board) -> list[str]:
+    lines = [f"{HELD_OUT_MARK} marks a held-out variant."] if board.benchmark.held_out else []
+    # Under --by=best, a caveat says so already.
+    if board.options.by != "best" and any(
+        stopped_at_target(trial, board.benchmark) for trial in board.scored_trials
+    ):
+        lines.append(f"These values are understated: {Caveat.STOPPED_AT_TARGET.meaning}.")
+    return lines
 
 
 def _caveats(standings: Standings) -> list[str]:

@@ -9,9 +9,9 @@ const FONT = "system-ui, sans-serif";
 // Plotly reads tags, `%{...}` and `$...$` in any text, so these characters become entities.
 const asPlotlyText = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-// Returns text for Plotly that is broken into lines of at most `width` characters.
-function wrapped(text, width) {
-  const lines = text.match(new RegExp(`.{1,${width}}(?= |$)|.{${width}}`, "gu")) ?? [];
+// Returns text for Plotly in lines of at most `width` characters, which end where `breaks` matches.
+function wrapped(text, width, breaks = "(?= |$)") {
+  const lines = text.match(new RegExp(`.{1,${width}}(?:${breaks})|.{${width}}`, "gu")) ?? [];
   return lines.map((line) => asPlotlyText(line.trim())).join("<br>");
 }
 
@@ -45,8 +45,8 @@ function lineTrace(scene, line, theme) {
     x: line.x,
     y: line.y,
     mode: isSparse ? "lines+markers" : "lines",
-    line: lineStyle(line.entry, theme, line.isFaint ? 1 : 2),
-    opacity: line.isFaint ? 0.45 : 1,
+    line: { ...lineStyle(line.entry, theme, line.isFaint ? 1 : 2), ...(scene.isAlone && { dash: "solid" }) },
+    opacity: line.isFaint ? 0.55 : 1,
     ...readable(line.isDim, () => line.x.map((_, at) => describePoint(scene, line, at))),
   };
 }
@@ -84,9 +84,9 @@ function dotTrace(dots, theme) {
 }
 
 function layoutOf(scene, theme) {
-  const { target, bounds, higher_is_better } = scene.chart;
+  const { target, bounds } = scene.chart;
   const axis = ({ label, log, low, high, is_count, names }) => ({
-    title: { text: wrapped(label, 44), standoff: 6 },
+    title: { text: wrapped(label, 30, "(?= |$)|(?<=/)"), standoff: 6 },
     type: log ? "log" : "linear",
     range: log ? [low, high].map(Math.log10) : [low, high],
     gridcolor: theme.rule,
@@ -94,7 +94,7 @@ function layoutOf(scene, theme) {
     automargin: true,
     exponentformat: high >= 1000 && high < 1e12 ? "SI" : "e",
     minorloglabels: "complete",
-    ...(log && high / low > 30 && { dtick: Math.ceil(Math.log10(high / low) / 6) }),
+    ...(log && high / low > 6 && { dtick: high / low > 100 ? Math.ceil(Math.log10(high / low) / 6) : "D2" }),
     ...(is_count && !log && high - low < 8 && { dtick: 1 }),
     ...(names.length && { tickvals: [...names.keys()], ticktext: names.map(asPlotlyText) }),
   });
@@ -107,7 +107,6 @@ function layoutOf(scene, theme) {
       ...(hasTarget ? [{ ...rule(theme.ink), xref: "paper", x0: 0, x1: 1, y0: target, y1: target }] : []),
       ...bounds.map((x) => ({ ...rule(theme.soft), yref: "paper", y0: 0, y1: 1, x0: x, x1: x })),
     ],
-    annotations: hasTarget ? [targetLabel(scene, higher_is_better)] : [],
     margin: { l: 40, r: 10, t: 6, b: 36 },
     font: { family: FONT, size: 12, color: theme.soft },
     paper_bgcolor: theme.paper,
@@ -116,18 +115,5 @@ function layoutOf(scene, theme) {
     hoverdistance: 30,
     hoverlabel: { bgcolor: theme.paper, font: { family: FONT, color: theme.ink }, bordercolor: theme.soft },
     showlegend: false,
-  };
-}
-
-// The label stands on the side of the line that curves reach last.
-function targetLabel({ chart, y }, isAbove) {
-  return {
-    text: `target ${chart.target}`,
-    xref: "paper",
-    x: 0,
-    xanchor: "left",
-    y: y.log ? Math.log10(chart.target) : chart.target,
-    yanchor: isAbove ? "bottom" : "top",
-    showarrow: false,
   };
 }

@@ -57,10 +57,10 @@ def table(content: Content, entry: str, workload: str) -> dict[str, Any]:
             (f"{trial.place.study}, trial {trial.place.number}", None),
             (part, None),
             (outcome.ending.text, None),
-            _number(progress.best, format_value(progress.best)),
+            _number(outcome.ending.best, format_value(outcome.ending.best)),
             _number(progress.seconds_to_target, format_time(progress.seconds_to_target)),
             _number(progress.steps_to_target, format_time(progress.steps_to_target)),
-            _number(step_sec := outcomes.step_time_sec(outcome.curve), f"{step_sec:.3g}"),
+            _number(step_sec := outcomes.step_time_sec([outcome]), f"{step_sec:.3g}"),
             *((label_of(point[n])[:_MAX_CHARACTERS] if n in point else "", None) for n in names),
         ]
         rows.append({"label": curves.label_of(trial), "sets_score": sets_score, "cells": cells})

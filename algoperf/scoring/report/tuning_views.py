@@ -1,4 +1,4 @@
-"""Works out the charts of how each entry was tuned: its search, and what fewer trials would find."""
+"""Works out the charts of each entry's search, and of what fewer trials would have found."""
 
 import math
 from collections.abc import Iterator
@@ -64,14 +64,14 @@ def sensitivities(
         ]
         bounds = [end for end in (search_range.low, search_range.high) if end is not None]
         yield Chart(
-            title=f"{name} ({effect.text})",
+            title=name,
             x=_axis_of_range(search_range, bounds),
             y=y_axis,
             dots=dots,
             target=None if by_time else search.target.value,
             bounds=() if search_range.is_inferred else bounds,
             higher_is_better=search.target.higher_is_better and not by_time,
-            remark=f"Range: {search_range.text}.",
+            remark=f"Effect: {effect.text}. Range: {search_range.text}.",
         )
 
 
@@ -85,7 +85,7 @@ def _axis_of_values(search: Search, values: list[float]) -> Axis:
     """Returns an axis for best values that a few very bad trials cannot squeeze flat."""
     target = search.target
     gaps = [abs(value - target.value) for value in values if math.isfinite(value)]
-    reach = 30 * float(np.median(gaps or [0])) or math.inf
+    reach = 15 * float(np.quantile(gaps or [0], 0.75, method="lower")) or math.inf
     near_values = [value for value in values if abs(value - target.value) <= reach]
     return Axis.around(f"best {target.metric}", [target.value, *near_values])
 
