@@ -88,6 +88,7 @@ class ChartView {
     this.figure.classList.toggle("enlarged", isLarge);
     const pressed = { large: isLarge, x: settings.x.log, y: settings.y.log, whole: settings.y.range === "whole" };
     for (const [name, toggle] of Object.entries(this.toggles)) toggle.ariaPressed = pressed[name];
+    this.toggles.large.textContent = isLarge ? "Close" : "Enlarge";
     this.reset.hidden = !Array.isArray(settings.x.range) && !Array.isArray(settings.y.range);
     if (this.isInView || isLarge || isPrinting()) this.draw();
   }
@@ -103,7 +104,8 @@ class ChartView {
     Plotly.react(this.plot, tracesOf(scene, theme), { ...layoutOf(scene, theme), ...size, dragmode }, PLOTLY_CONFIG);
     if (!this.drawnAs) {
       bindReadout(this.plot, this.readout);
-      this.plot.on("plotly_relayout", () => this.noteZoom());
+      // A tap ends in this event too, but changes nothing.
+      this.plot.on("plotly_relayout", (changes) => Object.keys(changes).length && this.noteZoom());
     }
     this.drawnAs = look;
     const names = new Set(scene.strays.filter((line) => !line.isDim).map((line) => data.entries[line.entry].name));
@@ -112,8 +114,9 @@ class ChartView {
 
   remove() {
     for (const observer of this.observers) observer.disconnect();
-    Plotly.purge(this.plot);
+    this.plot.onblur = null;
     this.figure.remove();
+    Plotly.purge(this.plot);
   }
 }
 

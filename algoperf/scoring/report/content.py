@@ -7,6 +7,7 @@ from functools import cached_property
 from algoperf.scoring import outcomes
 from algoperf.scoring.board import Board
 from algoperf.scoring.lead import lead_of
+from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.outcomes import TrialOutcome
 from algoperf.scoring.report import metrics
@@ -14,6 +15,7 @@ from algoperf.scoring.report.options import ReportOptions
 from algoperf.scoring.report.styles import Style, styles_of
 from algoperf.scoring.sections import Section, sections_of
 from algoperf.scoring.standings import Standings
+from algoperf.scoring.times import CellKey
 
 _MAX_ENTRIES_WITH_ALL_STUDIES = 4
 
@@ -64,6 +66,14 @@ class Content:
                 groups.setdefault(workload, {})[entry] = group
         scored = self.board.benchmark.scored
         return dict(sorted(groups.items(), key=lambda item: (item[0] not in scored, item[0])))
+
+    @cached_property
+    def trials_without_evals(self) -> dict[CellKey, list[TrialLog]]:
+        """The trials that have no eval file, by entry and workload."""
+        groups: dict[CellKey, list[TrialLog]] = {}
+        for trial in (trial for trial in self.board.trials if trial.curve is None):
+            groups.setdefault((trial.place.submission, trial.place.workload), []).append(trial)
+        return groups
 
     def values(self, outcome: TrialOutcome) -> dict[str, metrics.Values]:
         """Returns a trial's values of each metric that it logged."""

@@ -101,7 +101,13 @@ def charts_of(
         longest = float(max([*(line.x.max() for line in series), *(d.x for d in dots)], default=0))
         chart = Chart(
             title=content.standings.marked_name(workload),
-            x=Axis(MEASURES[measure], 0, 1.02 * longest or 1, is_count=measure == "steps", is_open_ended=True),
+            x=Axis(
+                MEASURES[measure],
+                0,
+                1.02 * longest or 1,
+                is_count=measure == "steps",
+                is_open_ended=True,
+            ),
             y=y_axis,
             series=series,
             dots=dots,
@@ -186,7 +192,8 @@ def _axis_of_evals(label: str, lines: list[_Line], sign: int, targets: list[floa
     signed = [np.sort(sign * y[np.isfinite(y)]) for y in curves if np.isfinite(y).any()]
     if not signed:
         return Axis.around(label, targets)
-    floor = np.median([values[math.ceil(0.1 * (len(values) - 1))] for values in signed])
+    # The worst tenth of each curve is left out, unless the curve has hardly any values.
+    floor = np.median([y[math.ceil((len(y) - 1) / 10) if len(y) > 3 else 0] for y in signed])
     best = max(values[-1] for values in signed)
     return Axis.around(label, [*targets, sign * float(floor), sign * float(best)])
 

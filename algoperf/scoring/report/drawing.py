@@ -42,7 +42,8 @@ def style() -> Iterator[None]:
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.axisbelow": True,
-        "figure.constrained_layout.use": True,
+        "figure.autolayout": False,  # Each figure asks for its layout, so that `save` can end it.
+        "figure.constrained_layout.use": False,
         "grid.color": "#e9ecef",
         "legend.frameon": False,
         "legend.handlelength": 2.6,
@@ -99,7 +100,7 @@ def with_rows(
     names: Collection[str], inches: float, width: float = WIDTH_INCHES
 ) -> tuple[Figure, Axes]:
     """Returns an empty figure with a labelled row, `inches` high, for each name."""
-    figure = Figure((width, 0.6 + inches * len(names)))
+    figure = Figure((width, 0.6 + inches * len(names)), layout="constrained")
     axes = figure.add_subplot()
     axes.set_yticks(range(len(names)), labels(names))
     axes.set_ylim(len(names) - 0.5, -0.5)
@@ -118,7 +119,9 @@ def grid(panels: Sequence[Chart], names: Sequence[str], styles: Sequence[Style])
         texts.append(f"and {unlisted} more")
     legend_columns = max(1, min(4, 105 // (9 + max(map(len, texts), default=0))))
     legend_inches = 0.18 * math.ceil(len(texts) / legend_columns)
-    figure = Figure((WIDTH_INCHES, rows * (2.9 if columns == 1 else 1.8) + legend_inches))
+    figure = Figure(
+        (WIDTH_INCHES, rows * (2.9 if columns == 1 else 1.8) + legend_inches), layout="constrained"
+    )
     for position, chart in enumerate(panels, 1):
         _draw(chart, figure.add_subplot(rows, columns, position), styles, WIDTH_INCHES / columns)
     if texts:

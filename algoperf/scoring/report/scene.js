@@ -38,9 +38,10 @@ function closestValue(line, axis) {
   return line.y.reduce((closest, value) => (distance(value) < distance(closest) ? value : closest), null);
 }
 
-// Returns an axis that reaches every line, unless only a few lie very far from it.
+// Returns an axis that holds at least half of every line, unless only a few lie very far from it.
 function widened(axis, lines) {
-  const values = lines.map((line) => closestValue(line, axis)).filter((v) => v !== null && (!axis.log || v > 0));
+  const middle = (values) => values.sort((a, b) => a - b).slice((values.length - 1) >> 1, (values.length >> 1) + 1);
+  const values = lines.flatMap((line) => middle(line.y.filter((v) => v !== null && (!axis.log || v > 0))));
   const near = values.filter((value) => Math.abs(value - axis.low) < 20 * (axis.high - axis.low));
   const outside = (near.length ? near : values).filter((value) => !isWithin(axis, value));
   return outside.length ? axisOf(axis, { log: axis.log, range: "whole" }, [axis.low, axis.high, ...outside]) : axis;

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from algoperf.records.discovery import printable
 from algoperf.scoring import outcomes
+from algoperf.scoring.endings import ending_of
 from algoperf.scoring.formatting import counted, format_time, format_value
 from algoperf.scoring.report import curves
 from algoperf.scoring.report.charts import Role
@@ -12,6 +13,7 @@ from algoperf.scoring.report.content import Content
 from algoperf.scoring.tuning.ranges import label_of
 
 _TableCell: TypeAlias = tuple[str, float | None]  # Its text, and its unrounded number.
+_SETS_THE_SCORE = "sets the score"
 _MAX_HYPERPARAMETERS = 64
 _MAX_CHARACTERS = 200
 
@@ -42,33 +44,51 @@ def story(content: Content, entry: str, workload: str) -> list[str]:
 
 def table(content: Content, entry: str, workload: str) -> dict[str, Any]:
     """Returns the `columns` and `rows` of the table of trials, with all their hyperparameters."""
-    if not (group := content.groups.get(workload, {}).get(entry)):
-        return {"columns": [], "rows": []}
-    names = dict.fromkeys(name for outcome in group for name in outcome.trial.facts.hyperparameters)
-    names = dict.fromkeys(list(names)[:_MAX_HYPERPARAMETERS])
-    roles, rows = curves.roles_of(content, entry, workload), []
-    scoring_studies = _studies_that_set_the_score(content, entry, workload, roles)
+    board, group = content.board, content.groups.get(workload, {}).get(entry, [])
+    roles = curves.roles_of(content, entry, workload) if group else []
+    scoring_studies = _studies_that_set_the_score(content, entry, workload, roles) if group else []
+    results = []
     for outcome, role in zip(group, roles, strict=True):
-        trial, progress = outcome.trial, outcome.validation
-        sets_score = role is not Role.OTHER and trial.place.study in scoring_studies
-        part = "sets the score" if sets_score else "" if role is Role.OTHER else "best of its study"
-        point = trial.facts.hyperparameters
-        cells = [
-            (f"{trial.place.study}, trial {trial.place.number}", None),
-            (part, None),
-            (outcome.ending.text, None),
-            _number(outcome.ending.best, format_value(outcome.ending.best)),
-            _number(progress.seconds_to_target, format_time(progress.seconds_to_target)),
-            _number(progress.steps_to_target, format_time(progress.steps_to_target)),
-            _number(step_sec := outcomes.step_time_sec([outcome]), f"{step_sec:.3g}"),
-            *((label_of(point[n])[:_MAX_CHARACTERS] if n in point else "", None) for n in names),
-        ]
-        rows.append({"label": curves.label_of(trial), "sets_score": sets_score, "cells": cells})
+        part = (
+            _SETS_THE_SCORE if outcome.trial.place.study in scoring_studies else "best of its study"
+        )
+        results.append((outcome.trial, "" if role is Role.OTHER else part, _results(outcome)))
+    for trial in content.trials_without_evals.get((entry, workload), []):
+        ending = ending_of(trial, board.benchmark, board.options.procedure)
+        results.append((trial, "", [(f"{ending.text}, with no evals", None), *[("", None)] * 4]))
+    points = [trial.facts.hyperparameters for trial, _, _ in results]
+    names = list(dict.fromkeys(name for point in points for name in point))[:_MAX_HYPERPARAMETERS]
+    rows = [
+        {
+            "label": curves.label_of(trial),
+            "sets_score": part == _SETS_THE_SCORE,
+            "cells": [
+                *((f"{trial.place.study}, trial {trial.place.number}", None), (part, None), *cells),
+                *(
+                    (label_of(point[n])[:_MAX_CHARACTERS] if n in point else "", None)
+                    for n in names
+                ),
+            ],
+        }
+        for (trial, part, cells), point in zip(results, points, strict=True)
+    ]
     columns = [
-        *("Trial", "Part", "Ending", f"Best {group[0].targets.metric}", "Time to target (s)"),
-        *("Steps to target", "Step time (s)", *map(printable, names)),
+        *("Trial", "Role", "Ending", f"Best {board.benchmark.targets[workload].metric}"),
+        *("Time to target (s)", "Steps to target", "Step time (s)", *map(printable, names)),
     ]
     return {"columns": columns, "rows": rows}
+
+
+def _results(outcome: outcomes.TrialOutcome) -> list[_TableCell]:
+    """Returns the cells that say how a trial ended and what it achieved."""
+    progress, step_sec = outcome.validation, outcomes.step_time_sec([outcome])
+    return [
+        (outcome.ending.text, None),
+        _number(outcome.ending.best, format_value(outcome.ending.best)),
+        _number(progress.seconds_to_target, format_time(progress.seconds_to_target)),
+        _number(progress.steps_to_target, format_time(progress.steps_to_target)),
+        _number(step_sec, f"{step_sec:.3g}"),
+    ]
 
 
 def _studies_that_set_the_score(
