@@ -12,8 +12,8 @@ RATES = (0.0012345678901234, 0.01, 0.1)
 def three_entries(root):
     """Writes three studies of three trials of `fast`, `NAME` and `lost` on ogbg.
 
-    The second trial of each study of the first two reaches the target of 0.28098 at step 200, after
-    100 + 10 * study or 200 + 10 * study seconds. Every third trial diverges. `lost` stays far below.
+    In each study of the first two, trial 2 reaches the target of 0.28098 at step 200, after
+    100 + 10 * study or 200 + 10 * study seconds. Trial 3 always diverges. `lost` stays far below.
     """
     for name, pace in (("fast", 1), (NAME, 2), ("lost", 3)):
         for study, number in ((s, n) for s in range(3) for n in (1, 2, 3)):

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import shutil
-import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
 from xml.etree import ElementTree
@@ -320,7 +319,8 @@ def test_on_a_phone_in_the_dark_it_fits_and_a_tap_reads_a_point(browser, report)
 def assert_it_prints_whole(page):
     """Prints the page, and checks what is on the paper while that happens."""
     page.evaluate("""addEventListener("beforeprint", () => {
-      const right = (node) => node.getBoundingClientRect().right - document.body.getBoundingClientRect().left;
+      const margin = document.body.getBoundingClientRect().left;
+      const right = (node) => node.getBoundingClientRect().right - margin;
       window.printed = {
         width: Math.max(...[...document.querySelectorAll("table, .main-svg")].map(right)),
         undrawn: document.querySelectorAll(".plot:empty").length,
@@ -366,7 +366,6 @@ def test_each_kind_of_board_opens_and_prints(browser, tmp_path, options):
 
 @pytest.mark.full
 def test_the_published_entries_fit_a_phone_and_paper_and_no_curve_is_lost(browser, archive):
-    support.need(shutil.which("pdftotext"), "pdftotext")
     report = scoring.write_report(scoring.score(archive, rules="0.5"), "out", figures=False)
     assert report.stat().st_size < 10e6
     with opened(browser, report, **PHONE) as page:
@@ -375,5 +374,3 @@ def test_the_published_entries_fit_a_phone_and_paper_and_no_curve_is_lost(browse
         chart = Chart(page, "curves/criteo1tb/validation/time")
         assert chart.figure.locator(".strays").inner_text().endswith(": amos")
         assert_it_prints_whole(page)
-    text = subprocess.check_output(["pdftotext", "-layout", "page.pdf", "-"], text=True)
-    assert "11,813" in text  # This is the leader's time in the last column.

@@ -276,6 +276,20 @@ def test_logs_with_next_to_nothing_in_them_still_get_a_report(tmp_path, capsys):
     assert_fits_a_page_with_no_collision(figures["curves_by_time"])
 
 
+def test_a_workload_with_no_target_gets_a_report_by_best_value(tmp_path):
+    summary = {"target_metric_name": "accuracy", "higher_is_better": True}
+    for name, number in itertools.product("ab", (1, 2)):
+        folder = tmp_path / name / f"study_0/toy_jax/trial_{number}"
+        trial(
+            folder, [(1, 0.1), (2, number / 4)], "accuracy", hparams={"x": number}, summary=summary
+        )
+    board = scoring.score(tmp_path, by="best")
+    scoring.write_report(board, "out", figures=False)
+    assert "| a | 0.5 |" in Path("out/best_values.md").read_text()
+    (axes,) = scoring.make_figures(board)["hyperparameters_a"].axes
+    assert (axes.get_title(), axes.get_ylim()) == ("a on toy", pytest.approx((0.235, 0.515)))
+
+
 def test_thinning_keeps_a_spike_a_gap_the_hit_and_the_last_steps():
     y = np.linspace(1, 0, 10_000)
     y[[1234, 5678]] = 99, math.nan

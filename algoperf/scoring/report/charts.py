@@ -29,6 +29,10 @@ VIEWS = {
 }
 
 
+def describe_view(view: str) -> str:
+    return f"Each entry is shown by {VIEWS[view][1]}."
+
+
 class DotKind(enum.StrEnum):
     """What a dot says of its trial: drawn filled, open, or as a cross."""
 
@@ -143,6 +147,10 @@ class Chart:
     bounds: Sequence[float] = ()  # Each is drawn as a vertical line.
     higher_is_better: bool = True
     remark: str = ""  # A sentence that the chart needs when it is shown on its own.
+
+    def __post_init__(self) -> None:
+        if self.target is not None and math.isnan(self.target):  # --by=best needs no target.
+            object.__setattr__(self, "target", None)
 
 
 def drawable(values: np.ndarray) -> np.ndarray:

@@ -177,7 +177,7 @@ def _draw_line(line: Series, axes: Axes, y_axis: Axis, entry_style: Style) -> No
     if line.band:
         low, high = map(near, line.band)
         axes.fill_between(line.x, low, high, color=entry_style.light, alpha=0.17, linewidth=0)
-    weight = {"linewidth": 0.6, "alpha": 0.4} if _is_faint(line) else {}
+    weight: dict[str, Any] = {"linewidth": 0.6, "alpha": 0.4} if _is_faint(line) else {}
     marker = "." if line.has_points or np.isfinite(line.y).sum() == 1 else ""
     axes.plot(line.x, near(line.y), marker=marker, ms=4, **_line_style(entry_style), **weight)
 

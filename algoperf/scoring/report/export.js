@@ -41,7 +41,7 @@ async function saveSceneAsImage(stem, scene, format) {
     name: wrapped(data.entries[number].name, 30),
     line: { ...lineStyle(number, theme, 2), ...(scene.isAlone && { dash: "solid" }) },
   }));
-  const caption = [[scene.chart.title, targetText(scene.chart)].filter(Boolean).join(", "), scene.chart.remark, ...data.caption].filter(Boolean);
+  const caption = [[scene.chart.title, targetText(scene.chart)].filter(Boolean).join(", "), scene.remark, scene.chart.remark, ...data.caption].filter(Boolean);
   const text = caption.map((sentence) => wrapped(sentence, 140)).join("<br>");
   const top = 24 + 15 * text.split("<br>").length;
   const layout = layoutOf(scene, theme);

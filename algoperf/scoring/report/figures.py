@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from algoperf.errors import did_you_mean
 from algoperf.scoring.file_names import file_stems
 from algoperf.scoring.report import curves, drawing, metrics, ranking_views, tuning_views, views
-from algoperf.scoring.report.charts import VIEWS, Chart, DotKind
+from algoperf.scoring.report.charts import VIEWS, Chart, DotKind, describe_view
 from algoperf.scoring.report.content import Content
 from algoperf.scoring.report.drawing import save
 from algoperf.scoring.report.options import ReportOptions
@@ -92,11 +92,11 @@ def _recipes(content: Content) -> _Recipes:
 
 def _curve_recipes(content: Content) -> _Recipes:
     """Yields the figures of all workloads' curves, and a figure for each workload."""
-    panels, (roles, phrase) = partial(_panels, content), VIEWS[content.view]
+    panels, (roles, _) = partial(_panels, content), VIEWS[content.view]
     workloads = [name for name in content.groups if name in content.board.benchmark.scored]
 
     def draw(charts: Sequence[Chart]) -> Figure:
-        return panels(charts, [f"Each entry is shown by {phrase}.", *_key_to_marks(charts)])
+        return panels(charts, [describe_view(content.view), *_key_to_marks(charts)])
 
     def charts_of(workload: str, metric: str) -> dict[str, Chart]:
         return curves.charts_of(content, workload, metric, roles)

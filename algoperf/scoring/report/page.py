@@ -28,7 +28,7 @@ from algoperf.scoring.report import (
     tuning_views,
     views,
 )
-from algoperf.scoring.report.charts import VIEWS, Chart
+from algoperf.scoring.report.charts import VIEWS, Chart, describe_view
 from algoperf.scoring.report.content import Content
 
 _FILES = resources.files(__package__)
@@ -67,7 +67,7 @@ def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
         "entries": entries,
         "workloads": list(content.groups),
         "caption": content.caption,
-        "views": {name: roles for name, (roles, _) in VIEWS.items()},
+        "views": {v: {"roles": VIEWS[v][0], "remark": describe_view(v)} for v in VIEWS},
         "charts": charts,
         "cells": cells,
         "files": tables.as_files(all_tables),
@@ -140,9 +140,9 @@ def _template() -> jinja2.Template:
     environment.filters |= {"percent": lambda share: f"{100 * share:.2f}%", "json": json.dumps}
     environment.globals |= {
         "link": lambda **choices: f"#{urlencode(choices)}",
-        "outcomes": outcomes,
         "zip": zip,
         "counted": counted,
+        "outcomes": outcomes,
         "views": views,
         "tuning_views": tuning_views,
         "VIEWS": VIEWS,

@@ -3,7 +3,8 @@
 const INSET = 0.025; // A mark for something off the axis stands this share of the axis inside it.
 
 // `filter` may have `roles` and `entries`, which leave the others out, and `chosen` entries or a
-// chosen `trial`, which dim the others. `settings` has the reader's scales and ranges.
+// chosen `trial`, which dim the others, and a `remark` that says which lines those are.
+// `settings` has the reader's scales and ranges.
 function sceneOf(chart, filter, settings) {
   const isShown = ({ role, entry }) =>
     (!role || !filter.roles || filter.roles.includes(role)) && (filter.entries?.includes(entry) ?? true);
@@ -27,9 +28,10 @@ function sceneOf(chart, filter, settings) {
   const isAlone = filter.entries?.length === 1;
   const y = axisOf(isAlone ? widened(chart.y, lines) : chart.y, settings.y, [...values("y"), chart.target]);
   const strays = lines.filter((line) => !line.y.some((value) => isWithin(y, value)));
+  const remark = lines.length ? filter.remark : "";
   const gap = Math.min(0.04, 0.9 / strays.length);
   const marks = [...dots, ...strays.map((line, n) => markOfStray(line, valueAt(x, 1 - INSET - n * gap), y))];
-  return { chart, x, y, lines, strays, isAlone, dots: marks.map((dot) => placed(dot, y, chart)) };
+  return { chart, x, y, lines, strays, isAlone, remark, dots: marks.map((dot) => placed(dot, y, chart)) };
 }
 
 // Returns a line's value that is closest to an axis's range, or null if it has none.

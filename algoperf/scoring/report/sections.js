@@ -16,7 +16,7 @@ function curveFilter() {
   const chosen = chosenEntries();
   const view = menuValue("show");
   // With every trial drawn, dimmed entries would hide the chosen ones.
-  return { roles: data.views[view], chosen, ...(view === "all" && chosen.length && { entries: chosen }) };
+  return { ...data.views[view], chosen, ...(view === "all" && chosen.length && { entries: chosen }) };
 }
 
 function showCurves() {
@@ -31,7 +31,7 @@ const cellOfTrials = () => data.cells.find((cell) => cell.entry === entryOfTrial
 
 function trialFilter() {
   const trial = cellOfTrials().rows.find(({ label }) => label === state.get("trial"))?.label;
-  return { roles: data.views.all, entries: [entryOfTrials()], trial };
+  return { ...data.views.all, entries: [entryOfTrials()], trial };
 }
 
 function showTrials() {

@@ -85,8 +85,8 @@ function dotTrace(dots, theme) {
 
 function layoutOf(scene, theme) {
   const { target, bounds } = scene.chart;
-  const axis = ({ label, log, low, high, is_count, names }) => ({
-    title: { text: wrapped(label, 30, "(?= |$)|(?<=/)"), standoff: 6 },
+  const axis = ({ label, log, low, high, is_count, names }, characters) => ({
+    title: { text: wrapped(label, characters, "(?= |$)|(?<=/)"), standoff: 6 },
     type: log ? "log" : "linear",
     range: log ? [low, high].map(Math.log10) : [low, high],
     gridcolor: theme.rule,
@@ -101,8 +101,8 @@ function layoutOf(scene, theme) {
   const rule = (color) => ({ type: "line", layer: "below", line: { color, width: 1, dash: "3px,3px" } });
   const hasTarget = isWithin(scene.y, target);
   return {
-    xaxis: axis(scene.x),
-    yaxis: axis(scene.y),
+    xaxis: axis(scene.x, 44),
+    yaxis: axis(scene.y, 30),
     shapes: [
       ...(hasTarget ? [{ ...rule(theme.ink), xref: "paper", x0: 0, x1: 1, y0: target, y1: target }] : []),
       ...bounds.map((x) => ({ ...rule(theme.soft), yref: "paper", y0: 0, y1: 1, x0: x, x1: x })),

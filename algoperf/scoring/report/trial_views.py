@@ -23,6 +23,8 @@ def story(content: Content, entry: str, workload: str) -> list[str]:
     board = content.board
     target, cell = board.benchmark.targets[workload].validation, board.cells.get((entry, workload))
     goal = f"the target of {workload}, a validation {target.metric} of {target.value:.10g}"
+    if math.isnan(target.value):
+        goal = f"a target, since {workload} has none"
     if cell is None or cell.time == math.inf:
         miss = content.standings.analysis.misses.get((entry, workload))
         sentences = [f"{entry} has no time to {goal}. {miss.text if miss else ''}".strip()]
@@ -54,7 +56,7 @@ def table(content: Content, entry: str, workload: str) -> dict[str, Any]:
         )
         results.append((outcome.trial, "" if role is Role.OTHER else part, _results(outcome)))
     for trial in content.trials_without_evals.get((entry, workload), []):
-        ending = ending_of(trial, board.benchmark, board.options.procedure)
+        ending = ending_of(trial, board.benchmark, board.options)
         results.append((trial, "", [(f"{ending.text}, with no evals", None), *[("", None)] * 4]))
     points = [trial.facts.hyperparameters for trial, _, _ in results]
     names = list(dict.fromkeys(name for point in points for name in point))[:_MAX_HYPERPARAMETERS]

@@ -86,7 +86,7 @@ def _axis_of_values(search: Search, values: list[float]) -> Axis:
     target = search.target
     gaps = [abs(value - target.value) for value in values if math.isfinite(value)]
     reach = 15 * float(np.quantile(gaps or [0], 0.75, method="lower")) or math.inf
-    near_values = [value for value in values if abs(value - target.value) <= reach]
+    near_values = [value for value in values if not abs(value - target.value) > reach]
     return Axis.around(f"best {target.metric}", [target.value, *near_values])
 
 
