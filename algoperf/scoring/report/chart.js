@@ -30,7 +30,8 @@ class ChartView {
     const tools = element("div", { className: "tools" }, ...Object.values(this.toggles), ...saves, this.reset);
     const caption = element("figcaption", {}, chart.title, " ", element("small", {}, targetText(chart)));
     const remark = element("p", { className: "remark" }, chart.remark);
-    this.figure = element("figure", { className: "chart", view: this }, caption, tools, this.plot, remark, this.strays, this.readout);
+    this.figure = element("figure", { className: "chart", view: this });
+    this.figure.append(caption, tools, this.plot, remark, this.strays, this.readout);
     this.figure.dataset.chart = id;
     this.plot.ondblclick = () => this.setRanges({});
     this.observers = [

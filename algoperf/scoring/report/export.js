@@ -25,7 +25,9 @@ function saveSceneAsCsv(stem, { chart, lines, dots }) {
   const points = lines.flatMap((line) =>
     line.x.map((x, at) => row(line, x, line.y[at], line.band?.[0][at], line.band?.[1][at], null)),
   );
-  const marks = dots.filter((dot) => !dot.isStray).map((dot) => row(dot, chart.x.names[dot.x] ?? dot.x, dot.y, null, null, dot.remark));
+  const marks = dots
+    .filter((dot) => !dot.isStray)
+    .map((dot) => row(dot, chart.x.names[dot.x] ?? dot.x, dot.y, null, null, dot.remark));
   const header = ["submission", "series", chart.x.label, chart.y.label, "band_low", "band_high", "mark"];
   saveCsv(stem, header, [...points, ...marks]);
 }
@@ -41,7 +43,8 @@ async function saveSceneAsImage(stem, scene, format) {
     name: wrapped(data.entries[number].name, 30),
     line: { ...lineStyle(number, theme, 2), ...(scene.isAlone && { dash: "solid" }) },
   }));
-  const caption = [[scene.chart.title, targetText(scene.chart)].filter(Boolean).join(", "), scene.remark, scene.chart.remark, ...data.caption].filter(Boolean);
+  const title = [scene.chart.title, targetText(scene.chart)].filter(Boolean).join(", ");
+  const caption = [title, scene.remark, scene.chart.remark, ...data.caption].filter(Boolean);
   const text = caption.map((sentence) => wrapped(sentence, 140)).join("<br>");
   const top = 24 + 15 * text.split("<br>").length;
   const layout = layoutOf(scene, theme);

@@ -68,7 +68,8 @@ function trialTable({ entry, columns, rows }) {
     }
     return row;
   };
-  const header = element("tr", {}, ...columns.map((name, n) => element("th", { scope: "col", className: n ? "" : "name" }, name)));
+  const heading = (name, number) => element("th", { scope: "col", className: number ? "" : "name" }, name);
+  const header = element("tr", {}, ...columns.map(heading));
   const table = element("table", {}, element("thead", {}, header), element("tbody", {}, ...rows.map(tableRow)));
   table.dataset.name = "trials";
   return table;
