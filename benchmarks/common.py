@@ -1,9 +1,13 @@
 """Finds the real sample data, and sets up runs of the harness on a synthetic MNIST."""
 
+import contextlib
 import gzip
 import os
 import struct
 import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,6 +26,18 @@ def exit_without_data(path: Path) -> NoReturn:
         f"Nothing was measured, because {path} is missing or empty. Set ALGOPERF_TEST_DATA to the "
         "folder of real sample data that docs/development.md describes."
     )
+
+
+@contextlib.contextmanager
+def published_logs() -> Iterator[Path]:
+    """Yields the v0.5 competition's logs, from the archive that the command names or the sample."""
+    default = REAL_DATA / "leaderboard-logs" / "v05-external.tar.xz"
+    if not (archive := Path(sys.argv[1]) if sys.argv[1:] else default).is_file():
+        exit_without_data(archive)
+    with tempfile.TemporaryDirectory() as name:
+        with tarfile.open(archive) as packed:
+            packed.extractall(name, filter="data")
+        yield Path(name, "external_tuning")
 
 
 def write_mnist(folder: Path) -> None:

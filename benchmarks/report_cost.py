@@ -7,12 +7,10 @@ import functools
 import os
 import subprocess
 import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
 from algoperf import scoring
-from benchmarks.common import REAL_DATA, exit_without_data
+from benchmarks.common import published_logs
 from benchmarks.measure import at_most, check, time_rounds
 
 ROUNDS = 3
@@ -68,16 +66,11 @@ def check_size(logs: Path, output: Path) -> list[bool]:
     ]
 
 
-def main(archive: Path) -> bool:
-    if not archive.is_file():
-        exit_without_data(archive)
-    with tempfile.TemporaryDirectory() as name:
-        with tarfile.open(archive) as packed:
-            packed.extractall(name, filter="data")
-        logs, output = Path(name, "external_tuning"), Path(name, "report")
+def main() -> bool:
+    with published_logs() as logs:
+        output = logs.with_name("output")
         return all([*check_times(logs, output), *check_size(logs, output)])
 
 
 if __name__ == "__main__":
-    default = REAL_DATA / "leaderboard-logs" / "v05-external.tar.xz"
-    sys.exit(not main(Path(sys.argv[1]) if sys.argv[1:] else default))
+    sys.exit(not main())

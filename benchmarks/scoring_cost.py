@@ -5,8 +5,6 @@ Run it with `python -m benchmarks.scoring_cost [ARCHIVE]`.
 
 import shutil
 import sys
-import tarfile
-import tempfile
 import time
 import tracemalloc
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from algoperf import scoring
-from benchmarks.common import REAL_DATA, exit_without_data
+from benchmarks.common import published_logs
 from benchmarks.measure import at_most, check, time_rounds
 
 COPIES, PANDAS_ROUNDS, GROWTH_ROUNDS = 10, 11, 5
@@ -69,13 +67,9 @@ def check_growth(logs: Path, copies: Path) -> Iterator[bool]:
     )
 
 
-def main(archive: Path) -> bool:
-    if not archive.is_file():
-        exit_without_data(archive)
-    with tempfile.TemporaryDirectory() as name:
-        with tarfile.open(archive) as packed:
-            packed.extractall(name, filter="data")
-        logs, copies = Path(name, "external_tuning"), Path(name, "copies")
+def main() -> bool:
+    with published_logs() as logs:
+        copies = logs.with_name("copies")
         for submission in logs.iterdir():
             for copy in range(COPIES):
                 shutil.copytree(submission, copies / f"{submission.name}_{copy}")
@@ -83,5 +77,4 @@ def main(archive: Path) -> bool:
 
 
 if __name__ == "__main__":
-    default = REAL_DATA / "leaderboard-logs" / "v05-external.tar.xz"
-    sys.exit(not main(Path(sys.argv[1]) if sys.argv[1:] else default))
+    sys.exit(not main())

@@ -11,10 +11,10 @@ bars, and `audit` writes the notes, whose `caveats` go with the scores into ever
 import contextlib
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from algoperf.fields import as_names
 from algoperf.records import bucket_store
@@ -27,7 +27,10 @@ from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import standings_of
 from algoperf.storage import client
 
-__all__ = ["Analysis", "Board", "score", "write_report"]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["Analysis", "Board", "make_figures", "score", "write_report"]
 
 
 def score(source: str | os.PathLike[str], **options: Any) -> Board:
@@ -101,7 +104,9 @@ def _relaxed(board: Board, fractions: dict[str, float]) -> Board:
     return relaxed
 
 
-def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool = True) -> Path:
+def write_report(
+    board: Board, folder: str | os.PathLike[str], *, figures: bool = True, **options: Any
+) -> Path:
     r"""Writes a board's report, and returns the path of its page, report.html.
 
     Beside the page go the leaderboard and the times to target, as Markdown and LaTeX tables.
@@ -110,6 +115,9 @@ def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool 
         board: A leaderboard from `score`.
         folder: The folder to write to. It is created if it does not exist.
         figures: Whether to also save each chart as PDF and PNG, in the subfolder `figures`.
+        **options: Flags of `algoperf report`, without their dashes: `display_names`, `colors`,
+            `metric`, `curves`, `x_range`, `y_range` and `log_axes`. Names and colours may be
+            mappings, and a range may be a pair or a mapping from workloads to pairs.
 
     Example:
         >>> import pathlib, tempfile
@@ -126,7 +134,32 @@ def write_report(board: Board, folder: str | os.PathLike[str], *, figures: bool 
     """
     from algoperf.scoring import report
 
-    return report.write(standings_of(board), Path(folder).expanduser(), figures=figures)
+    return report.write(standings_of(board), Path(folder).expanduser(), figures=figures, **options)
+
+
+def make_figures(board: Board, **options: Any) -> Mapping[str, "Figure"]:
+    r"""Returns a board's figures by name. Each look-up draws a new matplotlib `Figure`.
+
+    Args:
+        board: A leaderboard from `score`.
+        **options: The options of `write_report`.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from algoperf import scoring
+        >>> with tempfile.TemporaryDirectory() as results:
+        ...     trial = pathlib.Path(results, "adamw/study_0/digits_jax/trial_1")
+        ...     trial.mkdir(parents=True)
+        ...     log = "global_step,score,validation/accuracy\n100,2,0.985\n"
+        ...     _ = (trial / "eval_measurements.csv").write_text(log)
+        ...     figures = scoring.make_figures(scoring.score(results), y_range=(0.9, 1))
+        >>> figures["workload_digits"].axes[0].get_yticklabels()[0].get_text()
+        '0.9'
+    """
+    from algoperf.scoring import report
+    from algoperf.scoring.report.figures import Figures
+
+    return Figures(report.prepare(standings_of(board), report.ReportOptions(**options)))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from algoperf import scoring
-from algoperf.scoring.report import figures
-from algoperf.scoring.standings import standings_of
 from tests.scoring.logs import BASE, MISS, field, notes, read_csv, timed, trial
 from tests.support import command, write
 
@@ -31,7 +29,7 @@ def test_an_unofficial_run_is_marked_in_every_file(half_fake, capsys):
     assert "on 9 workloads, unofficial\n" in printed.out
     assert sentence in printed.out
     tables = [*OUT.glob("*.md"), *OUT.glob("*.tex")]
-    assert [sentence in path.read_text() for path in tables] == [True] * 4
+    assert [sentence in path.read_text() for path in tables] == [True] * 12
     assert sentence.replace("'", "&#39;") in (OUT / "report.html").read_text()
     cells = {path.name: {row["caveats"] for row in read_csv(path)} for path in OUT.glob("*.csv")}
     assert cells.pop("fake_summary.csv") == {"unofficial, incomplete"}
@@ -45,8 +43,8 @@ def test_an_unofficial_run_is_marked_in_every_file(half_fake, capsys):
 
 @pytest.mark.slow
 def test_an_unofficial_run_is_marked_in_every_figure(half_fake):
-    drawn = dict(figures._figures(standings_of(scoring.score(half_fake))))
-    assert len(drawn) == 7
+    drawn = dict(scoring.make_figures(scoring.score(half_fake)))
+    assert len(drawn) == 11
     assert all("Unofficial (fake)" in figure.get_suptitle() for figure in drawn.values())
 
 
