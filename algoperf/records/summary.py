@@ -26,13 +26,14 @@ class Status(enum.StrEnum):
     STEP_LIMIT = "step_limit"
     SUBMISSION_STOPPED = "submission_stopped"
     DIVERGED = "diverged"
+    BEATEN = "beaten"
     PRUNED = "pruned"
     INTERRUPTED = "interrupted"
     FAILED = "failed"
 
     @property
     def is_result(self) -> bool:
-        """Tells whether the trial ran its course, no matter whether it hit its target."""
+        """Tells whether the trial ran as far as a score needs, with or without a hit."""
         return self not in (Status.RUNNING, Status.PRUNED, Status.INTERRUPTED, Status.FAILED)
 
 

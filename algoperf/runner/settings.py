@@ -280,6 +280,12 @@ class Settings(DataSettings):
     stop_on_divergence: bool = flag(
         False, "End a trial as soon as an eval's result is NaN or infinite."
     )
+    stop_beaten_trials: bool = flag(
+        False,
+        "End a trial once another one of its study has reached the target so soon that this one "
+        "cannot be the best, and run likely winners first. The score by time stays the same. To "
+        "finish such a trial later, resume it without this flag.",
+    )
 
     # The device.
     device: str = flag(
@@ -438,6 +444,11 @@ class Settings(DataSettings):
             (
                 self.skip_evals and self.stop_on_divergence,
                 "--stop_on_divergence looks at the results of evals, which --skip_evals turns "
+                "off. Drop one of the two.",
+            ),
+            (
+                self.skip_evals and self.stop_beaten_trials,
+                "--stop_beaten_trials looks at the results of evals, which --skip_evals turns "
                 "off. Drop one of the two.",
             ),
             (

@@ -1,6 +1,7 @@
 """Runs one launch: checks its flags, loads the submission and workload, and runs each trial."""
 
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
@@ -117,6 +118,7 @@ class Study:
         is_unfinished = len(summaries) < len(points) or any(
             summary.status is Status.INTERRUPTED for summary in summaries
         )
+        summaries.sort(key=lambda summary: summary.trial)
         return StudyResult(
             place=self._experiment_dir.place, summaries=summaries, interrupted=is_unfinished
         )
@@ -196,7 +198,8 @@ class Study:
             stack.enter_context(suspensions.watching())
             trial_clock = clock.Clock(wait_for_all, self._now, on_span, suspensions.take)
             goodput = GoodputTracker(files.resume.launches, trial_clock, start_up_sec)
-            trial = Trial(context, point, files, trial_clock, goodput, self._stop)
+            rival_hits = functools.partial(self._experiment_dir.rival_hits, point)
+            trial = Trial(context, point, files, trial_clock, goodput, self._stop, rival_hits)
             summary = supervise(trial, display)
         self._start_up_began, self._start_up_sec = self._now(), {}
         if self._profile is not None:

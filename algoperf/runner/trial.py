@@ -1,11 +1,13 @@
 """Holds the loop that steps a submission and evaluates it. The loop knows no framework."""
 
 import contextlib
+import math
 from collections.abc import Callable
 
 from algoperf import spec
 from algoperf.hyperparameters import make_hyperparameters
 from algoperf.records.summary import Status
+from algoperf.rules.beaten import Hit, beaten_after_sec
 from algoperf.runner import clock
 from algoperf.runner.clock_sync import ClockSync
 from algoperf.runner.evaluation import EvalAbandonedError, Evaluator
@@ -30,7 +32,8 @@ class Trial:
     """Trains with one point of hyperparameters, until a target, the budget or a limit is reached.
 
     The trial owns its state. Its evaluator, recorder and checkpoint manager are handed that state,
-    which starts from the checkpoint in `files` if there is one.
+    which starts from the checkpoint in `files` if there is one. `rival_hits` reads the hits of the
+    study's other trials, and gives every rank the same answer.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Trial:
         trial_clock: clock.Clock,
         goodput: GoodputTracker,
         stop: StopRequest,
+        rival_hits: Callable[[], list[Hit]],
     ) -> None:
         self.context, self.point, self.files, self.clock = context, point, files, trial_clock
         self.state = TrialState()
@@ -62,6 +66,7 @@ class Trial:
         )
         self._stop = stop
         self.is_pruned = False  # `on_eval` may set this, on all ranks alike, to end the trial.
+        self._rival_hits, self._beaten_after_sec = rival_hits, math.inf
         self._keys = TrialKeys(point.seed, context.backend)
         self._clock_sync = ClockSync(
             context.backend.group, self.clock, self.recorder.note_unofficial
@@ -80,6 +85,7 @@ class Trial:
             cleanup.enter_context(self.context.backend.monitor.watching_compilations())
             self._set_up(cleanup)
             trace = StepTrace(self.context, self.files.step_traces, self.clock, cleanup)
+            self._look_at_rivals()
             self._synchronize_clocks()
             self.state.last_step_unix_time = self._clock_sync.unix_time
             while not (status := self._between_steps(on_eval)):
@@ -136,11 +142,14 @@ class Trial:
                 with contextlib.suppress(EvalAbandonedError):
                     on_eval(self.evaluator.evaluate())
                     has_evaluated = True
+                self._look_at_rivals()
                 self._synchronize_clocks()
         status = self._final_status()
         if status or self._checkpoints.is_due(has_evaluated):
             self._stop_clock(clock.LOG)
             self._checkpoints.save(self._queue.position)
+            if not status:
+                self._look_at_rivals()
         elif has_evaluated:
             self.files.sync()
         return status
@@ -161,7 +170,26 @@ class Trial:
             return Status.STEP_LIMIT if settings.max_global_steps else Status.BUDGET_SPENT
         if self.is_pruned:
             return Status.PRUNED
+        if state.submission_sec > self._beaten_after_sec and self._is_still_beaten():
+            return Status.BEATEN
         return Status.INTERRUPTED if self._clock_sync.stop else None
+
+    def _look_at_rivals(self) -> None:
+        """Works out from when on the trial is beaten. The submission's clock must be stopped."""
+        if not self.context.settings.stop_beaten_trials:
+            return
+        self.clock.switch_to(clock.LOG)
+        state, own_hit = self.state, None
+        if state.time_to_target_sec is not None:
+            steps = [row["global_step"] for row in state.eval_rows]
+            own_hit = Hit(steps.index(state.steps_to_target), state.time_to_target_sec)
+        self._beaten_after_sec = beaten_after_sec(len(state.eval_rows), own_hit, self._rival_hits())
+
+    def _is_still_beaten(self) -> bool:
+        """Stops the clock and decides again, since the winner may have been replaced meanwhile."""
+        self._stop_clock(clock.LOG)
+        self._look_at_rivals()
+        return self.state.submission_sec > self._beaten_after_sec
 
     def _step(self) -> None:
         """Takes one step on the submission's clock: `data_selection`, then `update_params`."""

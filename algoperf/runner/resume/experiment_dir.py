@@ -17,14 +17,19 @@ from algoperf.records.local_store import LocalStore, RecordsLostError
 from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.records.trial_writer import Provenance, TrialWriter, read_launches
 from algoperf.records.wandb_log import WandbLog
+from algoperf.rules.beaten import Hit
 from algoperf.runner.loading.context import RunContext
 from algoperf.runner.loading.workload import WorkloadChoice
 from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
 from algoperf.runner.resume.plan import ResumePlan
 from algoperf.runner.resume.provenance import describe_trial
 from algoperf.runner.resume.trial_files import TrialFiles
+from algoperf.runner.rivals import Rivals
+from algoperf.runner.run_order import Wins
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search
+from algoperf.storage import client
+from algoperf.storage.paths import BucketPath, Location
 
 
 class ExperimentDir:
@@ -37,10 +42,11 @@ class ExperimentDir:
     a method whose name ends in `_on_rank_zero`, and whose result reaches the other ranks as JSON.
     """
 
-    # Only rank 0 has these three.
+    # Only rank 0 has these four.
     _experiment_name: PurePosixPath
     _store: LocalStore
     _plan: ResumePlan
+    _rivals: Rivals
 
     def __init__(
         self,
@@ -62,8 +68,8 @@ class ExperimentDir:
     def claim_trials(self, fingerprint: Fingerprint) -> tuple[int, list[Point], dict[int, Summary]]:
         """Locks the launch's trials, and deletes those that --overwrite replaces.
 
-        Returns the launch's seed, the points of its trials, and by their numbers the summaries of
-        those that have finished already.
+        Returns the launch's seed, the points of its trials in the order in which to run them, and
+        by their numbers the summaries of those that have finished already.
         """
         seed, points, finished = self._group.run_on_rank_zero(
             "the plan", lambda: self._claim_on_rank_zero(fingerprint)
@@ -96,6 +102,13 @@ class ExperimentDir:
             raise
         self._group.run_on_rank_zero("the end of a trial", lambda: self._end_on_rank_zero(point))
 
+    def rival_hits(self, point: Point) -> list[Hit]:
+        """Returns the hits of the study's other trials, whichever launch has run them."""
+        hits = self._group.run_on_rank_zero(
+            "the other trials' hits", lambda: self._rivals.hits_against(point.number)
+        )
+        return [Hit(*fields) for fields in hits]
+
     def close(self) -> None:
         """Releases the trials for other launches."""
         if self._group.is_rank_zero:
@@ -122,6 +135,9 @@ class ExperimentDir:
             if summary := plan.finished.get(point.number):
                 self._mend_evals(point, summary)
         self._store.sync(must=True)
+        if self._settings.stop_beaten_trials and len(plan.points) - len(plan.finished) > 1:
+            wins = Wins.read(self._location(self._experiment_name.parent))
+            plan.points.sort(key=lambda point: wins.rank(self._workload_name, point.values))
         points = [dataclasses.asdict(point) for point in plan.points]
         finished = [dataclasses.asdict(summary) for summary in plan.finished.values()]
         return [plan.rng_seed, points, finished]
@@ -176,8 +192,15 @@ class ExperimentDir:
             eval_history.mend_csv(self._folder.trial(point.number), progress["logs"]["evals"])
 
     def _make_plan(self, fingerprint: Fingerprint) -> ResumePlan:
-        launch = self._group.launch
-        return ResumePlan(self._settings, launch, self._store, self._search, fingerprint)
+        search, launch = self._search, self._group.launch
+        study = self._location(self._experiment_name / self._folder_name)
+        self._rivals = Rivals(study, search, fingerprint)
+        return ResumePlan(self._settings, launch, self._store, search, fingerprint, self._rivals)
+
+    def _location(self, below: PurePosixPath) -> Location:
+        """Returns a folder in --experiment_dir itself, and not in a bucket's working copy."""
+        root = self._settings.experiment_dir
+        return (BucketPath.from_url(str(root)) if client.is_url(root) else Path(root)) / str(below)
 
     def _start_wandb(self, trial_folder: Path, provenance: Provenance) -> WandbLog:
         name = f"{self._experiment_name}/{self._folder_name}/{trial_folder.name}"
@@ -214,8 +237,11 @@ class ExperimentDir:
         with contextlib.closing(self._open_store(experiment_name)) as store:
             store.validate()
             numbers, job_id = self._search.numbers, self._group.launch.job_id
-            if store.folder.read_first_launch(numbers[0]).get("job", "unknown") != job_id:
+            # Under --stop_beaten_trials, any of the trials may be the first or the last to run.
+            launches = map(store.folder.read_first_launch, numbers)
+            if all(launch.get("job", "unknown") != job_id for launch in launches):
                 return False
             # If the launcher gives its jobs no id, a finished experiment is taken as another job's.
-            last_summary = read_summary(store.folder.trial(numbers[-1]))
-            return job_id is not None or not (last_summary and last_summary.status.is_result)
+            last_numbers = numbers if self._settings.stop_beaten_trials else numbers[-1:]
+            summaries = (read_summary(store.folder.trial(number)) for number in last_numbers)
+            return job_id is not None or not all(s and s.status.is_result for s in summaries)

@@ -30,7 +30,7 @@ _COLLECTIVE_FLAGS = (
     *("eval_batch_size", "stop_on_divergence", "save_checkpoints", "checkpoint_every_steps"),
     *("checkpoint_period_sec", "num_tuning_trials", "hparam_start_index", "hparam_end_index"),
     *("hparams", "workload_config", "torch_compile", "trace_steps", "log_norms"),
-    "log_every_steps",
+    *("log_every_steps", "stop_beaten_trials"),
 )
 # A resume may change these, but a finished trial has taken all of its time under them.
 SPEED_FLAGS = ("deterministic", "torch_compile")

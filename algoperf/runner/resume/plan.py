@@ -15,9 +15,10 @@ from algoperf.errors import UsageError
 from algoperf.records.checkpoints import Checkpoint, DamagedError
 from algoperf.records.folders import HPARAMS_FILE
 from algoperf.records.local_store import LocalStore
-from algoperf.records.summary import Summary, read_summary
+from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.resume.fingerprint import Fingerprint, checkpoint_stamp
+from algoperf.runner.rivals import Rivals
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import Point, Search, read_point
 
@@ -36,8 +37,9 @@ class ResumePlan:
         store: LocalStore,
         search: Search,
         fingerprint: Fingerprint,
+        rivals: Rivals,
     ) -> None:
-        self._settings, self._launch, self._store = settings, launch, store
+        self._settings, self._launch, self._store, self._rivals = settings, launch, store, rivals
         self._folder = folder = store.folder
         self._numbers = search.numbers
         stored = {n: self._read_launch(n) for n in search.numbers if folder.has_records(n)}
@@ -158,7 +160,7 @@ class ResumePlan:
         is_from_this_harness = summary is not None or "submission_sha256" in record
         if not is_from_this_harness and self._folder.has_csv_files(point.number):
             raise self._refusal(point, "it has results but no summary.json")
-        checkpoint, limit = self._newest_checkpoint(point.number), self._settings.max_global_steps
+        checkpoint = self._newest_checkpoint(point.number)
         if not record and (checkpoint or (summary and summary.global_step)):
             raise UsageError(
                 f"{self._store.name_of(point.number)} cannot be resumed: flags_0.json or "
@@ -177,12 +179,21 @@ class ResumePlan:
         if changes:
             raise self._refusal(point, ", and ".join(changes))
 
-        # A higher step limit reopens a finished trial only if there is a checkpoint to go on from.
-        if summary and (summary.is_complete(limit) if checkpoint else summary.status.is_result):
+        if summary and self._has_finished(point, summary, checkpoint):
             self.finished[point.number] = summary
         elif checkpoint and not checkpoint.progress["lost"]:
             self._require_fit(point, checkpoint)
         return point
+
+    def _has_finished(self, point: Point, summary: Summary, checkpoint: Checkpoint | None) -> bool:
+        """Returns whether a stored trial is kept as it is, under this launch's flags."""
+        settings = self._settings
+        if summary.status is Status.BEATEN:
+            return settings.stop_beaten_trials and self._rivals.still_beat(point.number, summary)
+        # A higher step limit reopens a finished trial only if there is a checkpoint to go on from.
+        if checkpoint:
+            return summary.is_complete(settings.max_global_steps)
+        return summary.status.is_result
 
     def _changed_late_helpers(self, checkpoint: Checkpoint) -> list[str]:
         """Returns a clause for each changed helper that the trial loaded while it was running."""
