@@ -53,7 +53,10 @@ class Analysis:
 
     @cached_property
     def searches(self) -> dict[CellKey, Search]:
-        """The search of each entry on each scored workload that it ran, the best entry first."""
+        """The search of each entry on each scored workload that it ran, the best entry first.
+
+        A search is absent if --stop_beaten_trials has ended any of its trials.
+        """
         board = self.board
         keys = ((entry, workload) for entry in board.entries for workload in board.benchmark.scored)
         return {key: board.searches[key] for key in keys if key in board.searches}
@@ -65,5 +68,8 @@ class Analysis:
 
     @cached_property
     def by_tuning_budget(self) -> list[robustness.BudgetRanking]:
-        """The ranking with fewer trials in each study. It is empty if each has only one."""
+        """The ranking with fewer trials in each study. It is empty with one trial in each.
+
+        It is also empty if --stop_beaten_trials has ended any trial.
+        """
         return robustness.rankings_by_tuning_budget(self.board)

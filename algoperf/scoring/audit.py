@@ -11,6 +11,7 @@ from algoperf import rules
 from algoperf.errors import UsageError
 from algoperf.records.summary import Status
 from algoperf.scoring import times, training_notes
+from algoperf.scoring.beaten import note_beaten_trials
 from algoperf.scoring.benchmark import versions_of
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import REFUSED_IF_STRICT, Caveat
@@ -36,6 +37,7 @@ def audit(board: Board) -> None:
     _note_mixtures(evaluated, board.notes)
     note_pooling(evaluated, board.notes)
     _note_doubtful_trials(board, trials)
+    note_beaten_trials(board)
     training_notes.note_divergences(board)
     training_notes.note_edges(board)
     if board.options.by != "best":

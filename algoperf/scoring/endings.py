@@ -26,6 +26,7 @@ class Reason(enum.StrEnum):
     DIVERGED = "diverged"
     BUDGET_SPENT = "budget spent"
     STEP_LIMIT = "step limit"
+    BEATEN = "beaten"  # It was stopped because another trial of its study had won.
     ENDED_EARLY = "ended early"  # It stopped short of its budget, and recorded no error.
     FAILED = "failed"
     UNFINISHED = "unfinished"
@@ -36,6 +37,7 @@ class Reason(enum.StrEnum):
 _REASON_OF_STATUS: dict[str, Reason] = {
     Status.BUDGET_SPENT: Reason.BUDGET_SPENT,
     Status.STEP_LIMIT: Reason.STEP_LIMIT,
+    Status.BEATEN: Reason.BEATEN,
     Status.FAILED: Reason.FAILED,
     Status.RUNNING: Reason.UNFINISHED,
     Status.INTERRUPTED: Reason.UNFINISHED,
@@ -44,6 +46,7 @@ _AFTER_A_COUNT = {
     Reason.REACHED: "reached the target",
     Reason.BUDGET_SPENT: "spent the budget",
     Reason.STEP_LIMIT: "ended at the step limit",
+    Reason.BEATEN: "stopped as beaten",
     Reason.UNFINISHED: "did not finish",
 }
 
@@ -63,7 +66,8 @@ class Ending:
         if self.diverged_at_step is not None:
             prefix = "reached, then " if self.reason is Reason.REACHED else ""
             return f"{prefix}diverged at step {self.diverged_at_step:,}"
-        return f"{self.reason}, {self.distance:.3g} short" if self.distance > 0 else self.reason
+        is_short = self.distance > 0 and self.reason is not Reason.BEATEN
+        return f"{self.reason}, {self.distance:.3g} short" if is_short else self.reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,8 +140,11 @@ def misses_of(
 def _miss(endings: list[Ending], cell: Cell | None) -> Miss:
     """Sums up the endings of one entry's trials on one workload."""
     counts = dict(collections.Counter(ending.reason for ending in endings).most_common())
-    reason = next((reason for reason in counts if reason is not Reason.REACHED), Reason.NOT_RUN)
-    closest = min((e for e in endings if e.distance > 0), key=lambda e: e.distance, default=None)
+    # A beaten trial is in a study that has a hit, so it explains a miss only if nothing else does.
+    reasons = sorted(counts, key=lambda reason: reason is Reason.BEATEN)
+    reason = next((reason for reason in reasons if reason is not Reason.REACHED), Reason.NOT_RUN)
+    misses = (e for e in endings if e.distance > 0 and e.reason is not Reason.BEATEN)
+    closest = min(misses, key=lambda e: e.distance, default=None)
     sentences = []
     if cell and cell.is_published:
         reason, sentences = Reason.PUBLISHED, ["The published results give no reason."]

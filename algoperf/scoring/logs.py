@@ -17,6 +17,7 @@ from algoperf.records.discovery import TrialLocation
 from algoperf.records.evals import Curve
 from algoperf.records.facts import TrialFacts, read_records
 from algoperf.records.origin import TrialOrigin
+from algoperf.records.summary import Status
 from algoperf.records.training_curves import TrainingCurve, read_training_curves, step_of_nan_loss
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.options import ScoringOptions
@@ -25,6 +26,7 @@ from algoperf.storage.files import replacing
 FORMAT_VERSION = 1
 _MAX_SAVED_BYTES = 2 << 30
 _SERIES = ("seconds", "steps", "validation", "test")
+_END_OF_A_TRIAL = ("submission_sec", "global_step")  # These are keys of summary.json.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,6 +45,17 @@ class TrialLog:
     def ruleset(self) -> str | None:
         """Returns the tuning ruleset that the trial recorded, or else one that its path names."""
         return self.facts.ruleset or self.place.ruleset
+
+    @property
+    def was_beaten(self) -> bool:
+        """Returns whether --stop_beaten_trials has ended the trial."""
+        return self.facts.status == Status.BEATEN
+
+    @property
+    def stopped_at(self) -> tuple[float, float]:
+        """Returns the submission time and the step at which the trial ended, or 0 if unknown."""
+        seconds, step = (self.summary.get(name, 0) for name in _END_OF_A_TRIAL)
+        return seconds, step
 
     @property
     def diverged_at_step(self) -> int | None:
@@ -216,6 +229,8 @@ def save(trials: list[TrialLog], path: Path) -> None:
             del fields["summary"], fields["training"]  # What the first revealed is among the flaws.
             if trial.curve:  # Earlier releases pass over an unknown key here, but not in the curve.
                 fields["diverged_at_step"] = fields["curve"].pop("diverged_at_step")
+            if trial.was_beaten:
+                fields |= dict(zip(_END_OF_A_TRIAL, trial.stopped_at, strict=True))
             print(json.dumps(fields, default=_as_list), file=file)
 
 
@@ -254,7 +269,9 @@ def _saved_trial(fields: dict[str, Any]) -> TrialLog:
         curve |= dict(zip(_SERIES, series, strict=True))
         step = TrainingCurve(curve["steps"], curve["validation"]).diverged_at_step
         curve = _checked(Curve, curve | {"diverged_at_step": fields.get("diverged_at_step", step)})
+    json_types.require_fit(fields, dict.fromkeys(_END_OF_A_TRIAL, float))
     return TrialLog(
+        summary={name: fields[name] for name in _END_OF_A_TRIAL if name in fields},
         place=_checked(TrialLocation, fields["place"]),
         facts=_checked(TrialFacts, fields["facts"]),
         origin=_checked(TrialOrigin, fields.get("origin", {})),

@@ -43,14 +43,15 @@ class BudgetRanking:
 def rankings_by_target(board: Board) -> list[TargetRanking]:
     """Returns the ranking at a range of targets, the hardest first.
 
-    Harder targets are included only if no trial stopped at its target. There is no such ranking
-    under --by=best, which uses no target, or with published entries, which have no evals.
+    Harder targets are included only if no trial stopped at its target or as beaten. There is no
+    such ranking under --by=best, which uses no target, or with published entries, which have no
+    evals.
     """
     if board.options.by == "best" or board.options.against:
         return []
     benchmark, rankings = board.benchmark, []
     trials = board.scored_trials
-    ran_on = not any(stopped_at_target(trial, benchmark) for trial in trials)
+    ran_on = not any(trial.was_beaten or stopped_at_target(trial, benchmark) for trial in trials)
     for fraction in (*_HARDER, *_EASIER) if ran_on else _EASIER:
         eased = relaxation.relaxed(benchmark, dict.fromkeys(benchmark.scored, fraction))
         other_board = board.with_benchmark(eased)
@@ -71,10 +72,12 @@ def rankings_by_tuning_budget(board: Board) -> list[BudgetRanking]:
     """Returns the ranking with 1, 2 and more trials in each study. The last is the board's own.
 
     There is none if every study has one trial, or with published entries, which have no trials.
+    Nor is there with a beaten trial, whose time is unknown and would count in a draw without the
+    winner.
     """
     groups, scorer = times.group_by_study(board.scored_trials), board.ranking_scorer
     most_trials = max(len(study) for studies in groups.values() for study in studies.values())
-    if most_trials == 1 or board.options.against:
+    if most_trials == 1 or board.options.against or any(t.was_beaten for t in board.scored_trials):
         return []
     costs = [
         [

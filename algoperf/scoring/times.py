@@ -95,17 +95,29 @@ def times_to_target(
 def ranked_hits(
     trials: list[TrialLog], benchmark: Benchmark, options: ScoringOptions
 ) -> list[StudyTime]:
-    """Returns the times of those trials of a study that reached the target, the best trial first.
+    """Returns the times of those trials of a study that reached the target, the best first."""
+    hits = sorted(preferences(trials, benchmark, options), key=lambda hit: hit[0])
+    return [StudyTime(time, trial) for (_, time), trial in hits]
+
+
+def preferences(
+    trials: list[TrialLog], benchmark: Benchmark, options: ScoringOptions
+) -> list[tuple[tuple[int, float], TrialLog]]:
+    """Returns each trial that reached the target, after the `preference` of its hit."""
+    return [
+        (preference(row, time_at(trial, row, options.by), options.procedure), trial)
+        for trial in trials
+        if (row := counted_hit(trial, benchmark, options.procedure)) is not None
+    ]
+
+
+def preference(row: int, time: float, procedure: str) -> tuple[int, float]:
+    """Returns the key by which a study chooses among its hits. The lowest one counts.
 
     The written rules take the fastest trial. The published leaderboards took the trial that reached
     the target in the fewest evals.
     """
-    hits = [
-        (0 if options.procedure == "written" else row, time_at(trial, row, options.by), trial)
-        for trial in trials
-        if (row := counted_hit(trial, benchmark, options.procedure)) is not None
-    ]
-    return [StudyTime(*hit[1:]) for hit in sorted(hits, key=lambda hit: hit[:2])]
+    return 0 if procedure == "written" else row, time
 
 
 def counted_hit(trial: TrialLog, benchmark: Benchmark, procedure: str) -> int | None:

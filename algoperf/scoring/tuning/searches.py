@@ -191,7 +191,10 @@ class Search:
 def searches_of(
     trials: list[TrialLog], benchmark: Benchmark, options: ScoringOptions
 ) -> dict[times.CellKey, Search]:
-    """Returns a search for each entry and workload that has at least one eval file."""
+    """Returns a search for each entry and workload that has at least one eval file.
+
+    One with a beaten trial is left out whole, since its other trials are no fair sample of it.
+    """
 
     def result_of(trial: TrialLog) -> TrialResult:
         row = times.counted_hit(trial, benchmark, options.procedure)
@@ -211,4 +214,5 @@ def searches_of(
             ranks_by_best=options.by == "best",
         )
         for (entry, workload), studies in times.group_by_study(trials).items()
+        if not any(trial.was_beaten for study in studies.values() for trial in study)
     }
