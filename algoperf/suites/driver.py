@@ -1,5 +1,6 @@
 """Starts, watches and restarts a suite's jobs, until each has a result or has failed."""
 
+import collections
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from absl import logging
 
 from algoperf.records.summary import Summary
 from algoperf.runner.resume.source_check import require_same_sources
+from algoperf.runner.run_order import Wins
 from algoperf.suites.executors.base import Executor, JobState
 from algoperf.suites.failures import JobFailure, read_failure
 from algoperf.suites.plan import Job
@@ -48,9 +50,9 @@ class Driver:
         for job in jobs:
             record = self._records[job.name]
             record.failure = None
-            is_complete = results[job.name].is_complete(job.settings.max_global_steps)
-            if not record.handle and not is_complete:
+            if not record.handle and not results[job.name].completes(job):
                 self._queue(job)
+        self._put_likely_winners_first()
 
     def run(self, should_stop: Callable[[], bool]) -> bool:
         """Runs the jobs to their end and returns True, or False if it is stopped or cancelled.
@@ -88,6 +90,28 @@ class Driver:
             self._fail(job.name, time_limit_failure(self._state))
         else:
             self._waiting.append(job)
+
+    def _put_likely_winners_first(self) -> None:
+        """Reorders the waiting jobs of each study that stops beaten trials, by the wins so far.
+
+        A study keeps its places in the line, so the order of the studies stays as planned.
+        """
+        studies = collections.defaultdict(list)
+        for job in self._jobs.values():
+            if summary := self._summaries[job.name]:
+                studies[job.entry, job.study_folder].append(summary)
+        wins: dict[str, Wins] = collections.defaultdict(Wins)
+        for (entry, _), summaries in studies.items():
+            wins[entry].add_study(summaries)
+        places = collections.defaultdict(list)
+        for place, job in enumerate(self._waiting):
+            if job.flags.get("stop_beaten_trials"):
+                places[job.study_folder].append(place)
+        for study_places in places.values():
+            jobs = [self._waiting[place] for place in study_places]
+            jobs.sort(key=lambda job: (wins[job.entry].rank(job.workload, job.point), job.trial))
+            for place, job in zip(study_places, jobs, strict=True):
+                self._waiting[place] = job
 
     def _is_over_time_limit(self, name: str) -> bool:
         limit = self._options.time_limit_sec
@@ -144,10 +168,12 @@ class Driver:
         name, result = job.name, read_result(self._state.experiment_dir, job.name)
         if name in self._stopped_at:
             self._fail(name, time_limit_failure(self._state))
-        elif result.summary and result.is_complete(job.settings.max_global_steps):
+        elif result.summary and result.completes(job):
             remaining = len(self._waiting) + len(self._state.handles)
             message = "Finished %s with the status %s. %d job(s) are left."
             logging.info(message, name, result.summary.status, remaining)
+            self._summaries[name] = result.summary
+            self._put_likely_winners_first()
         else:
             # If the job has found its files changed, the whole suite ends here.
             require_same_sources(job.settings)

@@ -58,9 +58,7 @@ def judge(
         verdicts += _check_job(job, results[job.name], suite_state, baseline)
         studies[job.study_folder].append(job)
     for study_jobs in studies.values():
-        complete = (
-            j for j in study_jobs if results[j.name].is_complete(j.settings.max_global_steps)
-        )
+        complete = (job for job in study_jobs if results[job.name].completes(job))
         verdicts += _check_study(study_jobs[0], [results[job.name] for job in complete])
     return verdicts
 
@@ -80,7 +78,9 @@ def _check_job(
             name, "time_limit", "failed", time_limit_failure(suite_state), result.wall_sec
         )
         return
-    if not (summary and result.is_complete(job.settings.max_global_steps)):
+    if result.has_lost_its_winner:
+        failure = failure or "the trial that beat it is gone; run the suite again to resume it"
+    if not (summary and result.completes(job)):
         yield Verdict(
             name, "finishes", "failed", failure or "the job has no result", result.wall_sec
         )
@@ -95,9 +95,20 @@ def _check_job(
     if "goodput" in expect:
         share = (summary.goodput or {}).get("fraction", 0.0)
         message = f"goodput is {share:.3f}, and at least {expect['goodput']:g} is expected"
-        yield Verdict(name, "goodput", _outcome(share >= expect["goodput"]), message)
+        outcome = _outcome(share >= expect["goodput"])
+        yield Verdict(name, "goodput", *_unless_cut_short(outcome, message, [result]))
     if "throughput" in expect:
-        yield Verdict(name, "throughput", *_check_throughput(job, result, baseline))
+        outcome, message = _check_throughput(job, result, baseline)
+        yield Verdict(name, "throughput", *_unless_cut_short(outcome, message, [result]))
+
+
+def _unless_cut_short(
+    outcome: CheckOutcome, message: str, results: Sequence[JobResult]
+) -> tuple[CheckOutcome, str]:
+    """Turns a failed check into a skipped one if a beaten trial might have passed it by its end."""
+    if outcome == "failed" and any(result.was_beaten for result in results):
+        return "skipped", f"{message}, but a trial was stopped early as beaten"
+    return outcome, message
 
 
 def _check_throughput(
@@ -136,9 +147,8 @@ def _check_study(job: Job, results: Sequence[JobResult]) -> Iterator[Verdict]:
     for metric in job.expect:
         if metric in (*overrides.BOOLEAN_EXPECTATIONS, *overrides.FRACTION_EXPECTATIONS):
             continue
-        yield Verdict(
-            job.study_folder, metric, *_check_final_value(metric, job.expect[metric], results)
-        )
+        outcome, message = _check_final_value(metric, job.expect[metric], results)
+        yield Verdict(job.study_folder, metric, *_unless_cut_short(outcome, message, results))
 
 
 def _check_final_value(

@@ -86,6 +86,13 @@ class SuiteOptions:
         "to the target, or the best validation value.",
         choices=("time", "steps", "best"),
     )
+    score_only: bool = flag(
+        False,
+        "Do only the work that a score by time needs. This sets --stop_beaten_trials, "
+        "--validation_only and --nosave_intermediate_checkpoints for each job, unless the suite or "
+        "a flag says otherwise. Such results are unofficial, since they have no train or test "
+        "evals.",
+    )
     time_limit: str | None = flag(
         None, "The wall time that a job may take over all its restarts, such as 90m or 14h."
     )

@@ -19,7 +19,7 @@ from algoperf.fields import from_text, types_of
 from algoperf.runner.inputs import PRESETS
 from algoperf.runner.loading.submission import resolve_built_in_path
 from algoperf.runner.settings import Settings
-from algoperf.suites.options import PROGRAMS, SET_BY_THE_SUITE
+from algoperf.suites.options import PROGRAMS, SET_BY_THE_SUITE, SuiteOptions
 from algoperf.user_files import as_number, read_json_or_file
 from algoperf.workloads.overrides import read_overrides
 
@@ -29,6 +29,11 @@ BOOLEAN_EXPECTATIONS, FRACTION_EXPECTATIONS = ("target", "finite"), ("throughput
 
 _JSON_FLAGS = ("workload_config", "hparams")
 _SEARCH_FLAGS = ("hparams", "tuning_search_space")
+_SCORE_ONLY_FLAGS = {
+    "stop_beaten_trials": True,
+    "validation_only": True,
+    "save_intermediate_checkpoints": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +59,18 @@ class Overrides:
             env={**self.env, **higher.env},
             expect={**self.expect, **higher.expect},
         )
+
+
+def with_options(merged: Overrides, options: SuiteOptions) -> Overrides:
+    """Puts the flags that a suite's options stand for below a job's, and checks the result."""
+    if options.score_only:
+        merged = Overrides(flags=_SCORE_ONLY_FLAGS) | merged
+    if merged.flags.get("stop_beaten_trials") and options.by != "time":
+        raise UsageError(
+            f"{'score_only' if options.score_only else 'stop_beaten_trials'} keeps only the score "
+            f"by time the same, but this suite ranks by {options.by}. Drop it, or pass --by=time."
+        )
+    return merged
 
 
 def from_command_line(flags: Mapping[str, Any]) -> Overrides:

@@ -3,16 +3,19 @@
 A job is judged by those files, and never by its exit status.
 """
 
+import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf.records import bucket_store, evals
+from algoperf.records import bucket_store, evals, hits
 from algoperf.records.folders import WorkloadFolder
-from algoperf.records.summary import Summary, read_summary
+from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.records.training_curves import read_training_curves
+from algoperf.rules.beaten import Hit
+from algoperf.suites.plan import Job
 
 _TAIL_BYTES = 1 << 15
 
@@ -25,6 +28,17 @@ class JobResult:
     launch: dict[str, Any]  # The flags and meta data. Empty for a job that has not begun.
     curve: evals.Curve | None
     latest_loss: float | None = None  # The last training loss that the submission has logged.
+    has_lost_its_winner: bool = False  # It was stopped as beaten, but no trial beats it any more.
+
+    @property
+    def was_beaten(self) -> bool:
+        return self.summary is not None and self.summary.status is Status.BEATEN
+
+    def completes(self, job: Job) -> bool:
+        """Returns whether the job has nothing left to run, under its present flags."""
+        if self.was_beaten:
+            return bool(job.flags.get("stop_beaten_trials")) and not self.has_lost_its_winner
+        return self.is_complete(job.flags.get("max_global_steps"))
 
     def is_complete(self, step_limit: int | None) -> bool:
         return self.summary is not None and self.summary.is_complete(step_limit)
@@ -74,8 +88,21 @@ class JobResult:
 
 
 def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, JobResult]:
+    """Returns the jobs' results by name, and holds each beaten one against its study's hits."""
     with bucket_store.on_disk(experiment_dir) as root:
-        return {name: _read(root / name) for name in names}
+        results, hits_in = {name: _read(root / name) for name in names}, functools.cache(_hits_in)
+        for name, result in results.items():
+            if result.summary and result.was_beaten:
+                study_hits = hits_in((root / name).parent)
+                if not (result.curve and hits.is_beaten(result.summary, result.curve, study_hits)):
+                    results[name] = replace(result, has_lost_its_winner=True)
+    return results
+
+
+def _hits_in(study: Path) -> list[Hit]:
+    summaries = hits.read_summaries(study, hits.trial_numbers(study))
+    trials = (hits.read_trial(study, number, summary) for number, summary in summaries.items())
+    return [hit for t in trials if t and (hit := hits.first_hit(t.summary, t.curve))]
 
 
 def read_result(experiment_dir: Path | str, name: str) -> JobResult:

@@ -20,6 +20,8 @@ from algoperf.suites.options import SuiteOptions
 
 FORMAT_VERSION = 1
 
+# Nothing reads these options back, and earlier releases would refuse their keys.
+_UNSTORED_OPTIONS = ("points", "by", "score_only")
 _JOB_NAME = re.compile(r"[^/\0]{1,255}/study_\d{1,9}/[^/\0]{1,255}/trial_[1-9]\d{0,8}", re.ASCII)
 
 
@@ -115,8 +117,7 @@ class SuiteState:
         fields = {
             "format_version": FORMAT_VERSION,
             "suite": self.suite,
-            # The jobs' flags say which points they have, and earlier releases would refuse the key.
-            "options": {k: v for k, v in vars(self.options).items() if k not in ("points", "by")},
+            "options": {k: v for k, v in vars(self.options).items() if k not in _UNSTORED_OPTIONS},
             "jobs": self.jobs,
         }
         self.folder.write_state(to_json(fields))
