@@ -11,7 +11,7 @@ from typing import Any
 from absl import logging
 
 from algoperf.errors import UsageError
-from algoperf.records import hits
+from algoperf.records import study_reader
 from algoperf.records.discovery import is_study_name
 from algoperf.records.summary import Summary
 from algoperf.storage.paths import Location, names_in
@@ -31,7 +31,8 @@ class Wins:
             for name in filter(is_study_name, names_in(submission_folder)):
                 for workload_name in names_in(submission_folder / name):
                     study = submission_folder / name / workload_name
-                    wins.add_study(hits.read_summaries(study, hits.trial_numbers(study)).values())
+                    numbers = study_reader.trial_numbers(study)
+                    wins.add_study(study_reader.read_summaries(study, numbers).values())
         except (OSError, UsageError) as error:
             logging.warning("Not all earlier studies can be read, to order the trials: %s", error)
         return wins

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf.records import bucket_store, evals, hits
+from algoperf.records import bucket_store, evals, study_reader
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.records.training_curves import read_training_curves
 from algoperf.rules.beaten import Hit
+from algoperf.runner.rivals import first_hit, is_beaten
 from algoperf.suites.plan import Job
 
 _TAIL_BYTES = 1 << 15
@@ -94,15 +95,17 @@ def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, 
         for name, result in results.items():
             if result.summary and result.was_beaten:
                 study_hits = hits_in((root / name).parent)
-                if not (result.curve and hits.is_beaten(result.summary, result.curve, study_hits)):
+                if not (result.curve and is_beaten(result.summary, result.curve, study_hits)):
                     results[name] = replace(result, has_lost_its_winner=True)
     return results
 
 
 def _hits_in(study: Path) -> list[Hit]:
-    summaries = hits.read_summaries(study, hits.trial_numbers(study))
-    trials = (hits.read_trial(study, number, summary) for number, summary in summaries.items())
-    return [hit for t in trials if t and (hit := hits.first_hit(t.summary, t.curve))]
+    summaries = study_reader.read_summaries(study, study_reader.trial_numbers(study))
+    trials = (
+        study_reader.read_trial(study, number, summary) for number, summary in summaries.items()
+    )
+    return [hit for t in trials if t and (hit := first_hit(t.summary, t.curve))]
 
 
 def read_result(experiment_dir: Path | str, name: str) -> JobResult:

@@ -1,9 +1,9 @@
-"""Reads which trials of a study have reached the target, while other launches may be writing."""
+"""Reads how the trials of a study stand, while other launches may be writing to them."""
 
 import contextlib
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,6 @@ from algoperf.records import evals
 from algoperf.records.checkpoints import MANIFEST, Checkpoints, DamagedError
 from algoperf.records.folders import WorkloadFolder
 from algoperf.records.summary import FILE_NAME, Summary, read_summary
-from algoperf.rules.beaten import Hit, beaten_after_sec
-from algoperf.rules.target import Target
 from algoperf.storage.paths import Location, names_in
 
 _SMALL_FILES = re.compile(r"(flags|meta_data)_\d+\.json|evals\.jsonl|eval_measurements\.csv")
@@ -28,24 +26,6 @@ class StoredTrial:
     launch: dict[str, Any]  # Its flags and meta data.
     curve: evals.Curve
     keeps_its_hit: bool  # Whether it has ended, or has its hit in a checkpoint.
-
-
-def first_hit(summary: Summary, curve: evals.Curve) -> Hit | None:
-    """Returns a trial's hit as a score finds it, if its summary names the same eval."""
-    value, higher_is_better = summary.validation_target_value, summary.higher_is_better
-    if value is None or higher_is_better is None:
-        return None
-    target = Target(metric=curve.metric, value=value, higher_is_better=higher_is_better)
-    row = target.first_hit(curve.validation.tolist())
-    if row is None or curve.steps[row] != summary.steps_to_target:
-        return None
-    return Hit(row, float(curve.seconds[row]))
-
-
-def is_beaten(summary: Summary, curve: evals.Curve, hits: Collection[Hit]) -> bool:
-    """Returns whether a trial, as far as it has run, has lost to these hits of its study."""
-    own_hit = first_hit(summary, curve)
-    return summary.submission_sec > beaten_after_sec(len(curve.seconds), own_hit, hits)
 
 
 def trial_numbers(study: Location) -> list[int]:
