@@ -48,6 +48,10 @@ class Calibration:
 def tuning_suite(suite: Suite, experiment_dir: Path | str) -> Suite:
     """Returns the suite that tunes each algorithm once, in each workload's first framework."""
     jobs, workloads, forced_overrides = plan_jobs(suite, experiment_dir), [], {}
+    if any(job.flags.get("stop_beaten_trials") for job in jobs):
+        raise UsageError(
+            "A calibration compares whole trials. Drop stop_beaten_trials and score_only."
+        )
     for workload in suite.workloads:
         first_job = next((job for job in jobs if job.workload == workload.name), None)
         if first_job is None:

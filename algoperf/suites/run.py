@@ -53,7 +53,7 @@ class SuiteRun:
     def unfinished_jobs(self) -> list[Job]:
         def is_complete(job: Job) -> bool:
             result = self.results.get(job.name)
-            return bool(result and result.is_complete(job.flags.get("max_global_steps")))
+            return bool(result and result.completes(job))
 
         return [job for job in self.jobs if not is_complete(job)]
 

@@ -55,7 +55,8 @@ class Suite:
     def overrides_for(self, submission: Entry, workload: Entry) -> Overrides:
         """Merges the overrides of every level, for one submission on one workload."""
         merged = self.overrides | workload.overrides | submission.overrides | self.command_line
-        return merged | self.forced_overrides.get(workload.name, Overrides())
+        merged |= self.forced_overrides.get(workload.name, Overrides())
+        return overrides.with_options(merged, self.options)
 
 
 def load_suite(name: str, options: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:
