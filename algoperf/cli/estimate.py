@@ -15,6 +15,7 @@ from algoperf.errors import DONE, FAILED, UsageError, require_packages
 from algoperf.fields import as_names, copy_flag, flag
 from algoperf.rules import hardware
 from algoperf.rules.hardware import Devices
+from algoperf.runner import price
 from algoperf.runner.loading.submission import find_submission
 from algoperf.runner.loading.workload import WorkloadChoice, name_of
 from algoperf.runner.settings import Settings as RunSettings
@@ -98,10 +99,22 @@ def main(settings: Settings) -> int:
         for name, workload_run in runs.items():
             print(f"Tracing {name} for {devices}.", file=sys.stderr)
             forecasts[name] = forecaster.forecast(workload_run)
-    notes = _general_notes(forecasts, run, devices)
+    on_rules_hardware = hardware.is_the_rules_own(version, preset, devices.count)
+    trials = []
+    for name, forecast in forecasts.items():
+        if forecast.method:
+            trials.append(_planned_trial(runs[name], forecast, devices, on_rules_hardware))
+            forecasts[name] = forecast.with_price(trials[-1].price.times(devices.count))
+    notes, score_price = _general_notes(forecasts, run, devices), None
+    if trials:
+        count = trials_in_a_score(run)
+        score_price = price.total([trial.price for trial in trials]).times(count * devices.count)
+        subject = f"Price of {count} trials of each workload in accelerator hours"
+        notes += [*price.remarks_on(trials), score_price.as_sentence(subject)]
     if settings.json:
         facts = {"framework": run.framework, "rules": version, "hardware": preset}
-        print(to_json({**facts, "devices": devices, "workloads": forecasts, "notes": notes}))
+        results = {"workloads": forecasts, "score_price": score_price, "notes": notes}
+        print(to_json({**facts, "devices": devices, **results}))
     else:
         _print_tables(f"{run.submission_path} in {run.framework} on {devices}", forecasts, run)
         console.print_text(*_workload_notes(forecasts), *notes)
@@ -139,6 +152,18 @@ def _checked_runs(run: RunSettings, workloads: str | None) -> dict[str, RunSetti
     return {name_of(workload_run.workload): workload_run for workload_run in runs}
 
 
+def _planned_trial(
+    run: RunSettings, forecast: Forecast, devices: Devices, on_rules_hardware: bool
+) -> price.PlannedTrial:
+    """Returns the trial on real data that a forecast is for."""
+    device_hours = forecast.device_hours_per_trial
+    return price.PlannedTrial(
+        settings=replace(run, fake_data=False),
+        budget_sec=device_hours and 3600 * device_hours / devices.count,
+        on_rules_hardware=on_rules_hardware,
+    )
+
+
 def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: RunSettings) -> None:
     def memory_row(name: str, forecast: Forecast) -> list[str]:
         parts = (
@@ -156,8 +181,15 @@ def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: RunSetting
     def cost_row(name: str, forecast: Forecast) -> list[str]:
         teraflops = forecast.flops_per_step and forecast.flops_per_step / 1e12
         disk = _number(forecast.checkpoint_gib, 2), _number(forecast.disk_gib_per_trial, 0)
-        hours = _number(forecast.device_hours_per_trial, 0)
-        return [name, _number(forecast.batch_size, 0), _number(teraflops, 2), *disk, hours]
+        return [name, _number(forecast.batch_size, 0), _number(teraflops, 2), *disk]
+
+    def price_row(name: str, forecast: Forecast) -> list[str]:
+        hours = (
+            forecast.device_hours_per_trial,
+            forecast.worst_device_hours_per_trial,
+            forecast.expected_device_hours_per_trial,
+        )
+        return [name, *(_number(figure, 0) for figure in hours)]
 
     print()
     console.print_wide_table(
@@ -177,8 +209,13 @@ def _print_tables(title: str, forecasts: Mapping[str, Forecast], run: RunSetting
     )
     console.print_wide_table(
         f"Cost of one trial that uses its whole time budget under rules {run.rules}",
-        ["Workload", "Batch size", "TFLOP/step", "Checkpoint GiB", "Disk GiB", "Device hours"],
+        ["Workload", "Batch size", "TFLOP/step", "Checkpoint GiB", "Disk GiB"],
         [cost_row(*item) for item in forecasts.items()],
+    )
+    console.print_wide_table(
+        "Accelerator hours of one trial",
+        ["Workload", "Whole budget", "Worst, with evals", "Expected, with evals"],
+        [price_row(*item) for item in forecasts.items()],
     )
 
 
@@ -205,18 +242,16 @@ def _workload_notes(forecasts: Mapping[str, Forecast]) -> list[str]:
 def _general_notes(
     forecasts: Mapping[str, Forecast], run: RunSettings, devices: Devices
 ) -> list[str]:
-    """Returns the notes on what a whole score costs, and on how far to trust the figures."""
+    """Returns the notes on the disk space of a whole score, and on how far to trust the figures."""
     traced = [forecast for forecast in forecasts.values() if forecast.method]
     if not traced:
         return []
     trials = trials_in_a_score(run)
-    hours = trials * sum(forecast.device_hours_per_trial or 0 for forecast in traced)
     disk = trials * sum(forecast.disk_gib_per_trial or 0 for forecast in traced)
     notes = [
-        f"An official score needs {trials} trials of each workload. Together they take at most "
-        f"{math.ceil(hours):,} device hours, not counting evals, and {math.ceil(disk):,} GiB of "
-        "checkpoints. To keep only one checkpoint for each trial, run with "
-        "--save_intermediate_checkpoints=false.",
+        f"An official score needs {trials} trials of each workload. Together they write at most "
+        f"{math.ceil(disk):,} GiB of checkpoints. To keep only one checkpoint for each trial, run "
+        "with --save_intermediate_checkpoints=false.",
         *dict.fromkeys(_METHOD_NOTES[forecast.method or ""] for forecast in traced),
     ]
     if any(forecast.device_hours_per_trial is None for forecast in traced):

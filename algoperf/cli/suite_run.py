@@ -110,6 +110,8 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
     """Prints the plan, runs the jobs, and returns the verdicts, or None if it was stopped."""
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         _print_plan(suite_run)
+        _print_price(suite_run)
+        print(flush=True)
     stop = StopRequest()
     stop.defers_signals = True
     with stop.listening():
@@ -122,19 +124,24 @@ def run_jobs(suite_run: SuiteRun, as_json: bool) -> list[Verdict] | None:
 
 
 def print_dry_run(suite_run: SuiteRun, as_json: bool) -> None:
-    """Prints the plan, and the command of each job that has not finished."""
+    """Prints the plan, the command of each job that has not finished, and last the price."""
     commands = {job.name: suite_run.executor.command(job) for job in suite_run.unfinished_jobs}
     if as_json:
-        budgets, limits = suite_run.worst_case_hours()
-        hours = {"budget_hours": budgets, "time_limit_hours": limits}
+        hours = suite_run.quote().as_json()
         print(to_json({"jobs": len(suite_run.jobs), **hours, "commands": commands}))
     else:
         _print_plan(suite_run)
-        print(*commands.values(), sep="\n")
+        print("", *commands.values(), "", sep="\n")
+        _print_price(suite_run)
+
+
+def _print_price(suite_run: SuiteRun) -> None:
+    if suite_run.unfinished_jobs:
+        console.print_text(*suite_run.quote().lines())
 
 
 def _print_plan(suite_run: SuiteRun) -> None:
-    """Prints a row for each workload, where the jobs will run, and their worst-case cost."""
+    """Prints a row for each workload, in the order of their first jobs, and where the jobs run."""
     suite, unfinished = suite_run.suite, suite_run.unfinished_jobs
     unfinished_counts = collections.Counter(job.workload for job in unfinished)
     rows = []
@@ -155,11 +162,10 @@ def _print_plan(suite_run: SuiteRun) -> None:
         rows,
         ["Frameworks"],
     )
-    lines = [f"{len(unfinished)} of {len(suite_run.jobs)} jobs are to run, {suite_run.placement}."]
-    if unfinished:
-        lines.append(_describe_worst_case(*suite_run.worst_case_hours()))
-    console.print_text(*lines, *_describe_points(suite_run), "")
-    sys.stdout.flush()
+    console.print_text(
+        f"{len(unfinished)} of {len(suite_run.jobs)} jobs are to run, {suite_run.placement}.",
+        *_describe_points(suite_run),
+    )
 
 
 def _describe_points(suite_run: SuiteRun) -> list[str]:
@@ -187,18 +193,6 @@ def _describe_points(suite_run: SuiteRun) -> list[str]:
     if with_lists:
         lines.append(f"Each study of {with_lists} tries the same points, as they come from a list.")
     return lines
-
-
-def _describe_worst_case(budget_hours: float | None, time_limit_hours: float | None) -> str:
-    if budget_hours is None:
-        training = "Some jobs have no known budget, so their training time has no known bound."
-    else:
-        training = f"Worst case in machine hours: {budget_hours:,.2f} for training."
-    if not time_limit_hours:
-        return f"{training} Evals take extra time."
-    return (
-        f"{training} With evals, the time limit allows up to {time_limit_hours:,.2f} machine hours."
-    )
 
 
 def _score_and_report(suite_run: SuiteRun, quietly: bool) -> Standings | None:

@@ -25,6 +25,7 @@ class Rules:
     held_out_workloads: Sequence[str]  # Variants that must be solved for their bases to count.
     qualification_set: Sequence[str]  # A cheaper subset of the base workloads.
     qualification_studies: Mapping[str, int]  # Studies for that subset, by tuning ruleset.
+    screening_set: Sequence[str]  # The cheap subset that best predicted the published ranking.
     hardware: str  # The preset in hardware.toml that the budgets were set for.
     higher_is_better: Mapping[str, bool]  # The direction of each metric.
     workloads: Mapping[str, Mapping[str, Any]]  # Settings by workload, under their property names.

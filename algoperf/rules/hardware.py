@@ -1,10 +1,12 @@
 """Reads the presets of --hardware from hardware.toml."""
 
+import functools
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from algoperf import rules
 from algoperf.errors import UsageError
 
 
@@ -25,6 +27,7 @@ class Devices:
         return f"{self.count} x {self.model} of {self.memory_gib:.1f} GiB"
 
 
+@functools.cache
 def presets() -> dict[str, dict[str, Any]]:
     """Returns each preset's table, by the preset's name."""
     return tomllib.loads(Path(__file__).with_name("hardware.toml").read_text(encoding="utf-8"))
@@ -39,6 +42,12 @@ def devices_of(name: str) -> Devices | None:
     """Returns the devices of a preset, or None if it names no particular ones."""
     table = _preset(name).get("devices")
     return Devices(**table) if table else None
+
+
+def is_the_rules_own(version: str, preset: str | None, device_count: int | None) -> bool:
+    """Returns whether this many of a preset's devices are what a version of the rules specifies."""
+    own_preset = rules.load(version).hardware
+    return preset == own_preset and device_count == _preset(own_preset)["devices"]["count"]
 
 
 def _preset(name: str) -> dict[str, Any]:

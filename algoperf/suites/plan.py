@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from algoperf import algorithms, rules
 from algoperf.data.pipeline.rng import derive_seed
 from algoperf.errors import UsageError
 from algoperf.runner.loading.submission import find_submission, frameworks_of, resolve_built_in_path
+from algoperf.runner.price import PlannedTrial
 from algoperf.runner.resume.source_check import source_hash
 from algoperf.runner.settings import Settings
 from algoperf.runner.tuning import read_search, read_space
@@ -21,6 +23,8 @@ from algoperf.user_files import as_number
 
 MAX_JOBS = 10_000
 NO_BUDGET_SEC = 10**7  # A budget this long means that only the step limit ends a job.
+
+_BUDGET_AND_STEP_HINT = ("max_allowed_runtime_sec", "step_hint")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +98,33 @@ class Job:
         factor = rules.load(settings.rules).budget_factor(settings.tuning_ruleset)
         return factor * budget if budget and budget < NO_BUDGET_SEC else None
 
+    @property
+    def step_sec(self) -> float | None:
+        """Returns the time that the workload's budget allows for a step, or None if it is unknown.
+
+        Changing only the budget or only the step hint makes no step faster or slower. So the rules'
+        figures apply unless --workload_config sets both, as calibration does.
+        """
+        settings = self.settings
+        built_in_settings = rules.load(settings.rules).workloads.get(settings.workload, {})
+        for source in (json.loads(settings.workload_config or "{}"), built_in_settings):
+            budget, steps = (as_number(source.get(n)) for n in _BUDGET_AND_STEP_HINT)
+            if budget and steps and budget < NO_BUDGET_SEC:
+                return budget / steps
+        return None
+
+    def as_planned_trial(self, *, on_rules_hardware: bool = False) -> PlannedTrial:
+        """Returns what the job's price depends on."""
+        return PlannedTrial(
+            settings=self.settings,
+            budget_sec=self.budget_sec,
+            step_sec=self.step_sec,
+            on_rules_hardware=on_rules_hardware,
+        )
+
 
 def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
-    """Returns the suite's jobs study by study, so that a suite cut short has whole studies."""
+    """Returns the suite's jobs, in the order in which they should start."""
     first_study_jobs = [
         job
         for workload, submission in itertools.product(suite.workloads, suite.submissions)
@@ -118,7 +146,28 @@ def plan_jobs(suite: Suite, experiment_dir: Path | str) -> list[Job]:
             "Rename that submission."
         )
     studies = range(suite.options.studies)
-    return [_in_study(job, study, suite.options) for study in studies for job in first_study_jobs]
+    jobs = [_in_study(job, study, suite.options) for study in studies for job in first_study_jobs]
+    return _cheap_and_telling_first(jobs)
+
+
+def _cheap_and_telling_first(jobs: list[Job]) -> list[Job]:
+    """Puts the jobs of the screening suite first, and then the cheapest workloads.
+
+    A workload's studies stay together, because its median says little until most have ended. The
+    jobs of one study of a workload keep their order, so that all submissions advance together.
+    """
+    first_jobs = {job.workload: job for job in reversed(jobs)}
+    hours = {
+        name: job.as_planned_trial().price.training_hours or math.inf
+        for name, job in first_jobs.items()
+    }
+    screening_set = rules.load(jobs[0].settings.rules).screening_set
+
+    def place(job: Job) -> tuple[bool, float]:
+        is_screening = job.study == 0 and job.workload in screening_set
+        return not is_screening, hours[job.workload]
+
+    return sorted(jobs, key=place)
 
 
 def _in_study(job: Job, study: int, options: SuiteOptions) -> Job:

@@ -14,6 +14,7 @@ from algoperf.suites.executors import make_executor
 from algoperf.suites.executors.base import JobState
 from algoperf.suites.options import DEVICE_OPTIONS
 from algoperf.suites.plan import Job, plan_jobs
+from algoperf.suites.quote import Quote, quote_for
 from algoperf.suites.results import JobResult, read_results
 from algoperf.suites.state import JobRecord, SuiteState
 from algoperf.suites.suite import Suite
@@ -57,17 +58,9 @@ class SuiteRun:
 
         return [job for job in self.jobs if not is_complete(job)]
 
-    def worst_case_hours(self) -> tuple[float | None, float | None]:
-        """Returns two bounds on the machine hours that the unfinished jobs can take.
-
-        The first adds up their training budgets, and the second their time limits, which also cover
-        evals. Each is None if it is not known.
-        """
-        options, budgets = self.suite.options, [job.budget_sec for job in self.unfinished_jobs]
-        limit, per_sec = options.time_limit_sec, options.nodes * options.num_slices / 3600
-        capped = [min(budget, limit or budget) for budget in budgets if budget is not None]
-        by_budgets = per_sec * sum(capped) if len(capped) == len(budgets) else None
-        return by_budgets, limit and per_sec * limit * len(budgets)
+    def quote(self) -> Quote:
+        """Returns the price of the unfinished jobs."""
+        return quote_for(self.unfinished_jobs, self.suite.options)
 
     def run(self, should_stop: Callable[[], bool]) -> list[expectations.Verdict] | None:
         """Runs the unfinished jobs and returns all verdicts, or None if stopped or cancelled."""

@@ -11,6 +11,7 @@ from algoperf.diagnose.estimate.tracing import Trace, TraceRequest
 from algoperf.diagnose.worker import ON_THE_CPU, CallError, Worker
 from algoperf.errors import UsageError
 from algoperf.rules.hardware import Devices
+from algoperf.runner.price import Price
 from algoperf.runner.settings import Settings
 
 # A run can use this share of a device's memory. The rest goes to the CUDA context, NCCL, the
@@ -42,8 +43,19 @@ class Forecast:
     checkpoint_gib: float | None = None
     disk_gib_per_trial: float | None = None
     device_hours_per_trial: float | None = None
+    # These two include evals, and are None unless the baseline's published runs give a basis.
+    worst_device_hours_per_trial: float | None = None
+    expected_device_hours_per_trial: float | None = None
     method: str | None = None
     caveats: list[str] = field(default_factory=list)
+
+    def with_price(self, price: Price) -> "Forecast":
+        """Returns the forecast with the figures of a trial's price in device hours."""
+        return replace(
+            self,
+            worst_device_hours_per_trial=price.worst_hours,
+            expected_device_hours_per_trial=price.expected_hours,
+        )
 
 
 class Forecaster:
