@@ -1,5 +1,6 @@
 """From a file and a command line to each job's command."""
 
+import itertools
 import json
 import shlex
 import subprocess
@@ -151,6 +152,20 @@ def test_a_built_in_suite_has_the_rules_jobs_and_hours(bench, name, jobs, hours)
     plan = json.loads(bench.run("--dry_run", "--json").out)
     assert (plan["jobs"], plan["budget_hours"]) == (jobs, pytest.approx(hours))
     assert f"machine hours: {hours:,.2f}" in bench.run("--dry_run").out
+
+
+def test_the_screening_jobs_come_first_and_then_the_cheapest_workloads(bench):
+    bench.path = "screening"
+    screening = bench.commands("--trials=1")
+    bench.path = "official"
+    official = bench.commands("--trials=1")
+    assert list(official.items())[:3] == list(screening.items())
+    studies, workloads = zip(*(name.split("/")[1:3] for name in list(official)[3:]), strict=True)
+    assert studies[:5] == ("study_0", "study_1", "study_2", "study_1", "study_2")
+    assert [name.removesuffix("_pytorch") for name, _ in itertools.groupby(workloads)] == [
+        *("fastmri", "criteo1tb", "ogbg", "wmt", "finewebedu_lm", "librispeech_deepspeech"),
+        *("librispeech_conformer", "imagenet_resnet", "imagenet_vit"),
+    ]
 
 
 @pytest.mark.full
