@@ -9,7 +9,7 @@ from algoperf import scoring
 from algoperf.cli import console
 from algoperf.errors import DONE, UsageError, require_file, require_writable
 from algoperf.fields import flag
-from algoperf.scoring import exports, legends, logs, outcomes, outputs, sections
+from algoperf.scoring import exports, legends, logs, outcomes, outputs, sections, unfinished
 from algoperf.scoring.formatting import TextTable, format_time, format_value
 from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.standings import Standings, standings_of
@@ -155,6 +155,12 @@ def show(standings: Standings, settings: Settings, closing_line: str) -> None:
     else:
         _print_section(standings.times_title, standings.times(), standings.times_legend())
     _print_leaderboard(standings, standings.board.title, standings.legend())
+    if ranges := standings.board.score_ranges:
+        console.print_table(
+            "The range that each score can still take, once the suite has finished",
+            ["Submission", "Final score"],
+            ([entry, unfinished.describe(entry, ranges)] for entry in ranges),
+        )
     if settings.comparison:
         _print_speedup(standings, settings.comparison)
     print(closing_line)

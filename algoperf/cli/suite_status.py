@@ -1,6 +1,7 @@
 """`algoperf suite status` shows the state of each job of a suite."""
 
 import collections
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,9 @@ def main(settings: Settings) -> int:
         ["Remark"],
     )
     print(", ".join(f"{count} {state}" for state, count in counts.items()))
+    if 0 < counts["done"] < len(jobs):
+        folder = shlex.quote(str(suite_state.experiment_dir))
+        print(f"To see the range that each score can still take: algoperf score {folder}")
     return DONE
 
 

@@ -6,6 +6,7 @@
 The modules follow the steps: `logs` reads the trials, `benchmark` decides which workloads count,
 `times` finds each time to target, `profiles` turns times into scores, `uncertainty` adds error
 bars, and `audit` writes the notes, whose `caveats` go with the scores into every output.
+`unfinished` and `bounds` give the range that each score of an unfinished suite can still take.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from typing import Any
 
 from algoperf.fields import as_names
 from algoperf.records import bucket_store
-from algoperf.scoring import audit, benchmark, logs, published, relaxation, times
+from algoperf.scoring import audit, benchmark, logs, published, relaxation, times, unfinished
 from algoperf.scoring.analysis import Analysis
 from algoperf.scoring.board import Board
 from algoperf.scoring.caveats import Caveat
@@ -67,6 +68,7 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
         trials = logs.gather(folder, scoring_options, notes)
         scored_benchmark = benchmark.choose(trials, scoring_options, notes)
         fractions = relaxation.fractions_by_workload(scoring_options.relaxations, scored_benchmark)
+        untargeted = [t for t in trials if t.place.workload not in scored_benchmark.targets]
         trials = [
             trial.with_curve(scored_benchmark.targets[trial.place.workload].metric)
             for trial in trials
@@ -84,6 +86,8 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
     board = Board(
         options=scoring_options, benchmark=scored_benchmark, trials=trials, cells=cells, notes=notes
     )
+    experiment_dir = str(source) if client.is_url(source) else folder
+    board = unfinished.with_score_ranges(board, untargeted, experiment_dir)
     audit.audit(board)
     return (
         replace(board, relaxed=_relaxed(board, fractions)) if board.options.relaxations else board

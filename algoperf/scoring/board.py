@@ -15,6 +15,7 @@ from algoperf.errors import UsageError, did_you_mean
 from algoperf.rows import Rows
 from algoperf.scoring import best, pooling, profiles, speedups, uncertainty
 from algoperf.scoring.benchmark import Benchmark
+from algoperf.scoring.bounds import ScoreRange
 from algoperf.scoring.caveats import Caveat
 from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
@@ -34,7 +35,7 @@ class Board:
     `best_values`, and the times, ratios, profiles and speed-ups are still those of seconds.
 
     The public members are `entries`, `scores`, `ranks`, `times`, `study_times`, `ratios`,
-    `profiles`, `best_values`, `relaxed`, `notes`, `caveats`, `bootstrap`,
+    `profiles`, `best_values`, `relaxed`, `score_ranges`, `notes`, `caveats`, `bootstrap`,
     `without_each_workload`, `swaps_without_each_entry` and `speedups`.
 
     Attributes:
@@ -42,6 +43,8 @@ class Board:
             you trust a score. It is a list in which each note has a `text`, and a tuple of
             `details` that name the trials or entries. `notes.as_text()` formats them all.
         relaxed: The board with the eased targets of `target_relaxations`, if that is set.
+        score_ranges: While the folder's suite has jobs left, the `low` and the `high` end of the
+            score that each entry can end with. It is empty otherwise, and under `by="best"`.
 
     Example:
         >>> import pathlib, tempfile
@@ -69,6 +72,7 @@ class Board:
     cells: dict[CellKey, Cell]
     notes: Notes = field(default_factory=Notes)
     relaxed: "Board | None" = None
+    score_ranges: dict[str, ScoreRange] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Board({self.title}: {self.scores})"
@@ -166,8 +170,9 @@ class Board:
     def with_benchmark(self, benchmark: Benchmark) -> "Board":
         """Returns the board of the same trials under other targets, with a copy of the notes."""
         cells = times_to_target(self.trials, benchmark, self.options)
+        notes = Notes(self.notes)
         return replace(
-            self, benchmark=benchmark, cells=cells, notes=Notes(self.notes), relaxed=None
+            self, benchmark=benchmark, cells=cells, notes=notes, relaxed=None, score_ranges={}
         )
 
     @cached_property

@@ -22,6 +22,9 @@ def board_as_json(board: Board) -> Record:
         "held_out_workloads": board.benchmark.held_out,
         "targets": {w: board.benchmark.targets[w].validation.value for w in board.benchmark.scored},
         "scores": board.scores,
+        "score_ranges": [
+            {"submission": entry} | vars(ends) for entry, ends in board.score_ranges.items()
+        ],
         "times": board.times,
         "study_times": board.study_times,
         "best_values": board.best_values,
