@@ -36,7 +36,7 @@ def table_of(board: Board) -> str:
         curves = [
             trial.curve
             for trial in board.scored_trials
-            if trial.place.workload == name and len(trial.curve.steps) > 1
+            if trial.place.workload == name and trial.curve and len(trial.curve.steps) > 1
         ]
         if curves:
             share = statistics.mean(_budget_share(c, board.benchmark.targets[name]) for c in curves)
@@ -51,8 +51,12 @@ def _budget_share(curve: Curve, targets: WorkloadTargets) -> float:
 
     Some published trials were stopped at the step hint, but ours go on to the end of the budget.
     """
-    rows = [targets.first_hit(curve), targets.test.first_hit(curve.test)]
-    return 1.0 if None in rows else min(1.0, curve.seconds[max(rows)] / targets.budget_sec)
+    assert targets.test
+    assert targets.budget_sec
+    validation_row, test_row = targets.first_hit(curve), targets.test.first_hit(curve.test)
+    if validation_row is None or test_row is None:
+        return 1.0
+    return min(1.0, float(curve.seconds[max(validation_row, test_row)]) / targets.budget_sec)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ def seconds_by_workload(board: Board, accounts: Iterable[str] = ()) -> dict[str,
     """Returns all trials' submission time, or else their time in the accounts that some logged."""
     seconds = dict.fromkeys(board.benchmark.scored, 0.0)
     for trial in board.scored_trials:
+        assert trial.curve
         parts = [trial.curve.accounts.get(name, 0) for name in accounts] or trial.curve.seconds[-1:]
         seconds[trial.place.workload] += sum(parts)
     return seconds
@@ -98,12 +99,13 @@ def _print_orders(board: Board) -> None:
         "As planned": planned_order,
         "Study by study": sorted(planned_order, key=itemgetter(1)),
     }
-    seconds = collections.Counter()
+    seconds = collections.defaultdict[tuple[str, str], float](float)
     for trial in board.scored_trials:
+        assert trial.curve
         seconds[trial.place.workload, trial.place.study] += sum(trial.curve.seconds[-1:])
     rows = []
     for name, order in orders.items():
-        spent = np.cumsum([seconds[key] for key in order]) / seconds.total()
+        spent = np.cumsum([seconds[key] for key in order]) / sum(seconds.values())
         cells = [_ranges_after(board, itertools.compress(order, spent <= s)) for s in _SHARES_SPENT]
         rows.append([name, *cells])
     print_table(

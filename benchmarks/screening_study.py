@@ -156,7 +156,7 @@ class ScreeningStudy:
 
         def study_times(numbers: tuple[int, ...]) -> np.ndarray:
             best_times = [
-                next((h.time for h in hits if h.best_trial.place.number in numbers), math.inf)
+                next((t for t, trial in hits if trial and trial.place.number in numbers), math.inf)
                 for hits in rankings
             ]
             return np.reshape(best_times, (len(board.entries), -1, rules.studies))

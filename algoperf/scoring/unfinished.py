@@ -27,11 +27,9 @@ from algoperf.scoring.logs import TrialLog
 from algoperf.scoring.notes import Notes
 from algoperf.scoring.times import CellKey, StudyTime
 
+_EMPTY = np.empty(0)
 _NO_EVALS = Curve(
-    metric="",
-    **dict.fromkeys(("seconds", "steps", "validation", "test"), np.empty(0)),
-    accounts={},
-    flaws=[],
+    metric="", seconds=_EMPTY, steps=_EMPTY, validation=_EMPTY, test=_EMPTY, accounts={}, flaws=[]
 )
 
 
