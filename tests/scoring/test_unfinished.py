@@ -181,7 +181,7 @@ def continued(trial, generator):
     if trial and trial.hits:
         return Trial(trial.seconds, hits=True, status="target_reached")
     seconds = list(trial.seconds) if trial else []
-    for _ in range(generator.randint(1, 3)):
+    for _ in range(generator.randint(1, 4)):
         last = seconds[-1] if seconds else 0
         seconds.append(last + generator.choice([0.01, 0.1, 0.3, 0.95]) * (BUDGET_SEC - last))
     hits = generator.random() < 0.7
@@ -195,28 +195,45 @@ def cut_short(trial, generator):
     )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 120))]
-)
-def test_however_a_suite_ends_each_score_is_within_its_range(tmp_path, seed):
-    generator = random.Random(seed)
-    options = {
-        "workloads": "ogbg,ogbg_model_size,wmt,wmt_glu_tanh" if seed % 3 else "ogbg",
-        "procedure": ("published", "written")[seed % 2],
-        "by": ("time", "time", "time", "steps")[seed // 2 % 4],
-        "integral": "trapezoid",
-    }
-    studies = generator.randint(3, 4) if seed % 2 else generator.randint(1, 3)
-    places = itertools.product("abc", range(studies), options["workloads"].split(","), (1, 2))
-    trials = {name_of(*place): continued(None, generator) for place in places}
-    open_names = generator.sample(sorted(trials), len(trials) // generator.choice([2, 3, 6]))
+def check_random_endings(root, generator, names, **options):
+    """Writes these jobs with some cut short, and holds several endings against the ranges."""
+    trials = {name: continued(None, generator) for name in names}
+    open_names = generator.sample(names, max(1, len(names) // generator.choice([2, 3, 6])))
     trials |= {name: cut_short(trials[name], generator) for name in open_names}
-    ranges = ranges_of(write_suite(tmp_path, trials), **options)
-    for _ in range(5):
+    ranges = ranges_of(write_suite(root, trials), **options)
+    for _ in range(4):
         for name in open_names:
-            write_trial(tmp_path / name, continued(trials[name], generator))
-        board = scoring.score(tmp_path, **options)
+            write_trial(root / name, continued(trials[name], generator))
+        board = scoring.score(root, **{"integral": "exact"} | options)
         assert board.score_ranges == {}
         assert board.scores.keys() == ranges.keys()
         for entry, (low, high) in ranges.items():
             assert low <= board.scores[entry] <= high
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 100))]
+)
+def test_however_a_suite_ends_each_score_is_within_its_range(tmp_path, seed):
+    generator = random.Random(seed)
+    workloads = ["ogbg", "ogbg_model_size", "wmt", "wmt_glu_tanh"] if seed % 3 else ["ogbg"]
+    studies = generator.randint(3, 4) if seed % 2 else generator.randint(1, 3)
+    places = itertools.product("abc", range(studies), workloads, (1, 2))
+    check_random_endings(
+        tmp_path,
+        generator,
+        [name_of(*place) for place in places],
+        workloads=workloads,
+        procedure=("published", "written")[seed % 2],
+        by=("time", "steps", "time")[seed // 2 % 3],
+        integral="trapezoid",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [60, pytest.param(400, marks=pytest.mark.full)])
+def test_however_one_study_ends_each_score_is_within_its_range(tmp_path, count):
+    """In so small a suite, no slack elsewhere can hide a study's range that is too narrow."""
+    names = [name_of(entry, number=number) for entry in "ab" for number in (1, 2)]
+    for seed in range(count):
+        check_random_endings(tmp_path / str(seed), random.Random(seed), names, workloads="ogbg")
