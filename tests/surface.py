@@ -48,7 +48,8 @@ MEMBERS = {
     "workloads.jax.JaxWorkload": "build_model example_inputs output_layer",
     "scoring.Board": """
         entries scores ranks times ratios study_times profiles bootstrap without_each_workload
-        swaps_without_each_entry speedups notes""",
+        swaps_without_each_entry speedups notes score_ranges""",
+    "scoring.bounds.ScoreRange": "low high",
     "scoring.notes.Notes": "as_text",
     "scoring.notes.Note": "text details",
     "scoring.speedups.Speedup": "time_ratio times",

@@ -119,6 +119,11 @@ def gather(source: Path, options: ScoringOptions, notes: Notes) -> list[TrialLog
             f"trial_<n>/{evals.FILE_NAME}, and you can name any folder on that path.\n"
             f"{reasons.as_text(5)}".rstrip()
         )
+    return select(trials, options, notes)
+
+
+def select(trials: list[TrialLog], options: ScoringOptions, notes: Notes) -> list[TrialLog]:
+    """Keeps the trials that the options select, and labels each with the name of its entry."""
     return _apply_selection(_of_one_ruleset(trials, options, notes), options, notes)
 
 
