@@ -62,6 +62,12 @@ class Standing:
     def compared_to_step(self) -> int:
         return int(max((w.ends.max(initial=0) for w in self.windows.values()), default=0))
 
+    @property
+    def outlasts_bands(self) -> bool:
+        """Tells whether the trial has gone well past the last step that the bands cover."""
+        last_step = max((curve.steps.max(initial=0) for curve in self.curves.values()), default=0)
+        return bool(self.reference and last_step > 1.2 * self.reference.bands["loss"].steps[-1])
+
     def as_json(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
@@ -152,9 +158,12 @@ def _departures(
         if len(places := np.flatnonzero(signal_windows.lasting_scores(allowance) > width)):
             first = places[0]
             step, ratio = int(signal_windows.starts[first]), np.exp(signal_windows.offsets[first])
+            amount = (
+                f"{ratio:.4g} times that of the published runs" if ratio < 1e20 else "not finite"
+            )
             reason = (
                 f"The {SIGNALS[signal]} is too {'high' if ratio > 1 else 'low'} from step "
-                f"{step:,}, where it is {ratio:.4g} times that of the published runs."
+                f"{step:,}, where it is {amount}."
             )
             departures.append((step, reason, _CAUSES[signal]))
     # A batch that cannot be aligned gives the CTC loss an infinity, but nothing recovers from NaN.
@@ -187,8 +196,7 @@ def _limits(standing: Standing, reference: Reference, width: float) -> list[str]
             notes.append(
                 f"The {title} is beyond its band in the last window, which may be a spike."
             )
-    last_step = max(curve.steps.max(initial=0) for curve in standing.curves.values())
-    if last_step > 1.1 * reference.bands["loss"].steps[-1]:
+    if standing.outlasts_bands:
         notes.append("The trial goes on beyond the end of the bands, and is not checked there.")
     if reference.is_borrowed:
         notes.append("The bands are rescaled from rules 0.5, as the later runs ended after a step.")
@@ -198,10 +206,10 @@ def _limits(standing: Standing, reference: Reference, width: float) -> list[str]
 def _best_standing(curves: Curves, identity: Identity, published: Published) -> Standing:
     """Returns the most favourable standing among the versions that the trial may have run under."""
 
-    def rank(standing: Standing) -> tuple[int, float]:
+    def rank(standing: Standing) -> tuple[int, bool, float]:
         scores = np.concatenate([[0], *(windows.scores for windows in standing.windows.values())])
         order = [Verdict.INSIDE, Verdict.UNKNOWN, Verdict.OUTSIDE]
-        return order.index(standing.verdict), float(np.mean(abs(scores)))
+        return order.index(standing.verdict), standing.outlasts_bands, float(np.mean(abs(scores)))
 
     references = (
         reference

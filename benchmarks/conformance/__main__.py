@@ -52,11 +52,12 @@ def print_errors(validation: CrossValidation, runs: Sequence[Run]) -> None:
             caught_steps = validation.caught_steps(false_cases, kind)
             is_caught = np.isfinite(caught_steps)
             is_unsmoothed = [min(run.point, ref.point) >= 3 for run, ref in false_cases]
-            shares = validation.inside(true_cases, kind), is_caught, is_caught[is_unsmoothed]
+            inside = np.array(validation.inside(true_cases, kind))
             outside = np.isfinite(validation.caught_steps(true_cases, kind))
+            shares = outside, inside, is_caught, is_caught[is_unsmoothed]
             allowed_steps = validation.caught_steps(false_cases, kind, ALLOWANCE)
             steps = (f"{detection_step(s) or 'never'}" for s in (caught_steps, allowed_steps))
-            rows.append([workload, _share(outside), *map(_share, shares), *steps])
+            rows.append([workload, *map(_share, shares), *steps])
         columns = ["True runs outside", "Inside", "Mislabelled, caught", "Of points 3 to 5"]
         print_table(
             f"Logs: {kind}",

@@ -46,7 +46,7 @@ def rescaled(run: Curves, point: Mapping[str, float], own_hint: int, step_hint: 
 
     Each step moves to where the other schedule has the same sum of learning rates so far.
     """
-    steps = np.arange(_BORROWED_SHARE * step_hint)
+    steps = range(int(_BORROWED_SHARE * step_hint))
     own_sums, sums = (
         np.cumsum([*map(warmup_cosine(1, point["warmup_factor"], hint), steps)])
         for hint in (own_hint, step_hint)

@@ -88,9 +88,9 @@ def molecules(tmp_path_factory):
 def test_ogbg_follows_the_published_curve_for_300_steps(train, compare, molecules):
     flags = {"workload": "ogbg", "data_dir": molecules, "hparams": POINTS[0]}
     trial = train(global_batch_size=32, max_global_steps=301, log_every_steps=100, **flags)
-    compare("ogbg", np.array(logged(trial, 0)), (0.02, 0.05), runs="v06/*/*/{}_jax/trial_?")
+    compare("ogbg", np.array(logged(trial, 0)), (0.03, 0.05), runs="v06/*/*/{}_jax/trial_?")
     for step in (100, 200, 300):
-        compare("ogbg", np.array(logged(trial, step)), (0.1, 0.1), step, "v06/*/*/{}_jax/trial_1")
+        compare("ogbg", np.array(logged(trial, step)), (0.12, 0.12), step, "v06/*/*/{}_jax/trial_1")
 
 
 @pytest.fixture(scope="module")

@@ -136,6 +136,12 @@ def test_bare_logs_are_known_by_their_folders(check, tmp_path, version):
     check(tmp_path, "inside", "--assume_baseline")
 
 
+def test_bare_logs_get_the_bands_that_reach_their_end(check, tmp_path):
+    folder = tmp_path / "baseline/study_0/librispeech_conformer_jax/trial_1"
+    logs.write_curves(folder, "librispeech_conformer", 1, "0.5", (), range(1800, 70_000, 1800))
+    assert check(tmp_path, "inside")["compared_to_step"] > 60_000
+
+
 def test_the_self_tuning_baseline_has_point_5(check, tmp_path):
     logs.write_curves(tmp_path / "self_tuning/baseline/study_0/wmt_jax/trial_1", point=5)
     assert check(tmp_path, "inside")["point"] == 5
