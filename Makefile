@@ -51,7 +51,7 @@ test-full: lint $(TEST_VENVS) .venv-peers/installed
 
 BENCHMARKS := harness_cost ranks_cost resume_cost xla_feed logged_row optimizer_speed scoring_cost \
 	report_cost input_at_scale input_from_buckets prepared_input speech_eval translation_eval \
-	input_speed model_speed beaten_replay screening
+	input_speed model_speed beaten_replay screening conformance
 venv_of = .venv$(if $(filter xla_feed,$1),-xla)$(if $(filter input_speed model_speed,$1),-peers)
 
 # One at a time, to keep the machine quiet, and on past a miss.

@@ -78,6 +78,10 @@ def points(folder):
     return shape("points", "adamw")
 
 
+def conformance(folder):
+    return shape("conformance", logs.field(folder / "logs", {"baseline": {"ogbg": 10}}))
+
+
 def suite(folder):
     path, results = support.write(folder / "suite.toml", _SUITE), folder / "results"
     return {
@@ -113,6 +117,7 @@ CASES = {
     data: ("data verify", "bench input"),
     score: ("score",),
     points: ("points",),
+    conformance: ("conformance",),
     suite: ("suite run", "suite status", "suite cancel"),
     calibrate: ("calibrate",),
     check: ("check",),

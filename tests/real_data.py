@@ -14,6 +14,7 @@ CLAIMS = {
     "wmt-sample": "WMT has run on a sample of the real data, and FineWeb-Edu on other real text",
     "librispeech-sample": "LibriSpeech has run on a sample of the real data",
     "leaderboard-logs": "Scoring reproduces the 11 published scores to within 1e-9",
+    "baseline-curves": "The baseline can be checked against its published runs",
 }
 
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "points": "Print the hyperparameters that a search will try, and run nothing.",
     "estimate": "Predict a submission's memory use and cost on other hardware.",
     "selftest": "Test this machine's GPUs or TPUs with short training runs.",
+    "conformance": "Check that trials of the baseline follow the published runs.",
     "new": "Start a new submission as a copy of a built-in algorithm.",
     "export": "Write a submission as a folder that MLCommons' harness can run.",
     "score": "Rank the submissions in a folder of results, with error bars.",

@@ -9,6 +9,7 @@ from absl import logging
 
 from algoperf import spec
 from algoperf.backends.base import Backend
+from algoperf.conformance.live import LiveCheck
 from algoperf.distributed.failure_monitor import Failure
 from algoperf.errors import STOPPED, UsageError
 from algoperf.records.summary import Status, Summary
@@ -64,10 +65,17 @@ def supervise(trial: Trial, display: Display) -> Summary:
 def _run(trial: Trial, display: Display) -> Summary:
     """Runs the training loop, checks the parameters that it ends with, and writes the summary."""
     recorder, state, backend = trial.recorder, trial.state, trial.context.backend
+    conformance = LiveCheck(trial.files.folder)
+
+    def on_eval(row: dict[str, float]) -> None:
+        display.evaluated(row)
+        if backend.group.is_rank_zero:
+            conformance.report()
+
     try:
         recorder.write_summary()
         trial.files.sync()
-        status = trial.run(display.evaluated)
+        status = trial.run(on_eval)
         trial.evaluator.warn_if_input_bound()
         params, _ = backend.unreplicate((state.params, state.model_state))
         recorder.params_sha256, is_finite = hash_params(backend, params)
