@@ -50,6 +50,9 @@ MEMBERS = {
         entries scores ranks times ratios study_times profiles bootstrap without_each_workload
         swaps_without_each_entry speedups notes score_ranges""",
     "scoring.bounds.ScoreRange": "low high",
+    "api.results.Trial": "summary evals path",
+    "api.results.Trials": "evals",
+    "api.suite.SuiteResult": "trials checks passed board experiment_dir",
     "scoring.notes.Notes": "as_text",
     "scoring.notes.Note": "text details",
     "scoring.speedups.Speedup": "time_ratio times",
