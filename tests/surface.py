@@ -48,15 +48,15 @@ MEMBERS = {
     "workloads.jax.JaxWorkload": "build_model example_inputs output_layer",
     "scoring.Board": """
         entries scores ranks times ratios study_times profiles bootstrap without_each_workload
-        swaps_without_each_entry speedups notes score_ranges""",
+        swaps_without_each_entry speedups notes score_ranges caveats best_values relaxed""",
     "scoring.bounds.ScoreRange": "low high",
     "api.results.Trial": "summary evals path",
     "api.results.Trials": "evals",
     "api.suite.SuiteResult": "trials checks passed board experiment_dir",
     "scoring.notes.Notes": "as_text",
     "scoring.notes.Note": "text details",
-    "scoring.speedups.Speedup": "time_ratio times",
-    "scoring.uncertainty.Bootstrap": "score_interval rank_interval p_first p_beats_next",
+    "scoring.speedups.Speedup": "time_ratio times base_caveats",
+    "scoring.uncertainty.Bootstrap": "score_interval rank_interval p_first p_beats_next omits_tuning",
 }
 # Only algoperf makes instances of these, so the arguments of their constructors are not public.
 _MADE_BY_US = ("algoperf.scoring.Board", "algoperf.workloads.base.Workload")
