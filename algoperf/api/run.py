@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,8 +71,8 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         raise UsageError("Give the submission as the first argument, and not as submission_path.")
     if not (on_eval is None or callable(on_eval)):
         raise UsageError(f"on_eval must be a function that takes an eval's row, not {on_eval!r}.")
-    with process_restored(), tempfile.TemporaryDirectory(prefix="algoperf_") as scratch:
-        launch = _Launch(submission, workload, Path(scratch))
+    with process_restored(), _scratch_folder() as scratch:
+        launch = _Launch(submission, workload, scratch)
         settings = launch.settings(flags)
         with global_settings.restored(settings.framework):
             result = launch.run(settings, on_eval)
@@ -83,6 +84,19 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         for summary in result.summaries
         if (name := f"trial_{summary.trial}")
     )
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder, and leaves its path out of the message of a UsageError."""
+    with tempfile.TemporaryDirectory(prefix="algoperf_") as parent:
+        # A run looks for a search space in the folder above its submission's too.
+        (folder := Path(parent, "objects")).mkdir()
+        try:
+            yield folder
+        except UsageError as error:
+            error.args = (str(error).replace(f"{folder}{os.sep}", ""),)
+            raise
 
 
 class _Launch:
@@ -104,9 +118,9 @@ class _Launch:
     def settings(self, flags: Mapping[str, Any]) -> Settings:
         """Returns the settings of the launch, whose name is empty if the caller has given none."""
         flags = {name: value for name, value in flags.items() if value is not None}
-        if isinstance(space := flags.get("tuning_search_space"), Mapping | list | tuple):
-            text = keywords.as_json("tuning_search_space", space)
-            flags["tuning_search_space"] = self._write("search_space.json", text)
+        space = keywords.as_plain("tuning_search_space", flags.get("tuning_search_space"))
+        if isinstance(space, dict | list):
+            flags["tuning_search_space"] = self._write("tuning_search_space", json.dumps(space))
         self._picks_name = not {"experiment_name", "overwrite", "resume_last_run"} & flags.keys()
         defaults = {
             "framework": flags.get("framework") or self._framework(),

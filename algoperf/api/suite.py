@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -68,7 +67,7 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
         console.set_up_logging(in_python=True)
         overrides = settings.options, settings.flags
         if is_table:
-            table = json.loads(keywords.as_json("The suite", suite))
+            table = keywords.as_plain("The suite", suite)
             load = functools.partial(make_suite, settings.suite, table, Path(), *overrides)
         else:
             load = functools.partial(load_suite, settings.suite, *overrides)

@@ -1,10 +1,14 @@
 """Tests `algoperf.run` and `algoperf.run_suite` as a notebook would call them."""
 
+import argparse
+import collections
+import dataclasses
 import logging as python_logging
 import os
 import random
 import signal
 import sys
+import tempfile
 import textwrap
 import threading
 import types
@@ -19,12 +23,16 @@ from absl import flags, logging
 from nbclient import NotebookClient
 
 import algoperf
+from algoperf.api import keywords
+from algoperf.cli import suite_run
 from algoperf.errors import UsageError
+from algoperf.training.pytorch import wrap
 from tests import support
 from tests.support import submission
 
 QUICK = {"max_global_steps": 4, "rng_seed": 1, "input_workers": 0}
 POINT = {"learning_rate": 0.01}
+SGD = wrap(lambda params, h: torch.optim.SGD(params, h.learning_rate))
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +169,9 @@ def test_a_call_leaves_the_process_as_it_was(framework, fails):
         ({"submission": "nadam"}, "Did you mean"),
         ({"workload": torch.nn.Linear(1, 1)}, "algoperf.make_workload"),
         ({"hparams": {"rate": object()}}, "hparams may hold only numbers"),
-        ({"tuning_search_space": {"rate": {"min": 1}}}, "rate"),
+        ({"tuning_search_space": {"rate": {"min": 1}}}, "^tuning_search_space: .*rate"),
+        ({"experiment_dir": object()}, "experiment_dir may hold only numbers, text, paths"),
+        ({"hparams": [POINT]}, "must be an object such as"),
         ({"on_eval": 3}, "on_eval must be a function"),
     ],
 )
@@ -242,3 +252,39 @@ def test_each_eval_is_shown_as_one_short_line(capsys):
     assert lines[1].endswith(
         f"validation accuracy {row['validation/accuracy']:.4f}, loss {row['validation/loss']:.4f}"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("max_global_steps", 1e4, 10_000),
+        ("max_global_steps", np.float32(3), 3),
+        ("rules", 1.0, "1.0"),
+        ("stop_at_target", np.False_, False),
+        ("trace_steps", range(10, 12), "10:12"),
+        ("spmd_sharding", {"spatial", "batch"}, "batch,spatial"),
+        ("device", torch.device("cpu"), "cpu"),
+        ("precision", torch.bfloat16, "bfloat16"),
+        ("hparams", argparse.Namespace(rate=0.5), '{"rate": 0.5}'),
+        ("hparams", collections.namedtuple("Point", "rate")(0.5), '{"rate": 0.5}'),
+        ("hparams", dataclasses.make_dataclass("Point", ["rate"])(0.5), '{"rate": 0.5}'),
+        ("hparams", pd.Series({"rate": 0.5}), '{"rate": 0.5}'),
+        ("hparams", {"betas": (torch.tensor(0.5), 1)}, '{"betas": [0.5, 1]}'),
+    ],
+)
+def test_a_flag_takes_any_natural_value(name, value, expected):
+    required = {"suite": "laptop", "experiment_dir": "results"}
+    assert keywords.parse(suite_run.Settings, required | {name: value}).flags == {name: expected}
+
+
+def test_the_rows_of_a_data_frame_are_the_points_of_a_search():
+    points = pd.DataFrame({"learning_rate": [0.5, 0.25]})
+    trials = algoperf.run(SGD, "digits", tuning_search_space=points, num_tuning_trials=2, **QUICK)
+    assert [trial["learning_rate"] for trial in trials] == [0.5, 0.25]
+
+
+def test_an_object_gets_no_search_space_from_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    support.write(tmp_path / "tuning_search_space.json", '[{"learning_rate": 1}]')
+    with pytest.raises(UsageError, match="External tuning needs"):
+        algoperf.run(SGD, "digits", **QUICK)
