@@ -13,6 +13,7 @@ import textwrap
 import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import numpy as np
@@ -288,3 +289,32 @@ def test_an_object_gets_no_search_space_from_the_temporary_folder(tmp_path, monk
     support.write(tmp_path / "tuning_search_space.json", '[{"learning_rate": 1}]')
     with pytest.raises(UsageError, match="External tuning needs"):
         algoperf.run(SGD, "digits", **QUICK)
+
+
+def test_a_librarys_absl_flags_outlast_the_call_that_first_imports_it(tmp_path, monkeypatch):
+    define = "from absl import flags\nSIZE = flags.DEFINE_integer(__name__[-4:], 8, 'A size.')\n"
+    library = support.write(tmp_path / "site-packages" / "flagged.py", define)
+    monkeypatch.syspath_prepend(library.parent)
+    code = f"{define}import flagged\nget_batch_size = lambda _: SIZE.value + flagged.SIZE.value"
+    path = submission(tmp_path / "mine.py", code)
+    try:
+        trials = [algoperf.run(path, "digits", hparams={}, **QUICK)[0] for _ in "12"]
+        assert [trial["status"] for trial in trials] == ["step_limit"] * 2
+        assert "mine" not in flags.FLAGS
+    finally:
+        delattr(flags.FLAGS, sys.modules.pop("flagged").SIZE.name)
+
+
+def test_calls_from_several_threads_take_turns_and_none_starts_within_another():
+    before, order = process_state(), []
+
+    def train(label):
+        flags = {"hparams": POINT, "on_eval": lambda _: order.append(label), **QUICK}
+        return algoperf.run(SGD, "digits", **flags)[0]["experiment"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(train, "ab")) == ["submission", "submission_2"]
+    assert "".join(order) in ("aabb", "bbaa")
+    with pytest.raises(UsageError, match="within another"):
+        algoperf.run("nadamw", "digits", on_eval=lambda _: train("c"), **QUICK)
+    assert process_state() == before
