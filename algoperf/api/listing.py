@@ -4,6 +4,7 @@ A trial's identity is the hash of its files. So an object gets a file that lists
 values that this code refers to. The file is hashed and kept with the results, but never run.
 """
 
+import ast
 import contextlib
 import dis
 import enum
@@ -11,6 +12,8 @@ import functools
 import hashlib
 import inspect
 import itertools
+import linecache
+import re
 import sys
 import textwrap
 import types
@@ -23,7 +26,9 @@ import numpy as np
 from algoperf.runner.loading import user_code
 
 _PLAIN = (types.NoneType, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
-_MAX_ITEMS, _MAX_DEPTH, _MAX_ARRAY_BYTES = 100, 30, 1 << 20
+# These classes keep what they are out of their plain attributes, and show it in their repr.
+_SHOWN_BY_REPR = re.compile(r"(torch|numpy|jax|flax\.linen)\b.*\.(dtype|device|ufunc|Module)")
+_MAX_ITEMS, _MAX_DEPTH, _MAX_ARRAY_BYTES, _MAX_CHARACTERS = 100, 30, 1 << 20, 1000
 _HEADING = '"""Lists an object that was given to algoperf.run. It is a record, and cannot run."""'
 
 
@@ -50,7 +55,7 @@ class _Lister:
 
     def add(self, name: str, value: Any, depth: int) -> None:
         if isinstance(value, _PLAIN):
-            self.lines.append(f"{name} = {value!r}")
+            self.lines.append(f"{name} = {_shortened(repr(value))}")
         elif id(value) not in self._seen and depth < _MAX_DEPTH:
             self._seen[id(value)] = value
             self.lines.append(f"{name}: {self._title(value)}")
@@ -67,12 +72,18 @@ class _Lister:
         title = getattr(owner, "__qualname__", "")
         if isinstance(value, types.FunctionType) and _is_users(value):
             title += f", code {_digest(repr(_instructions(value.__code__)).encode())}"
-            with contextlib.suppress(OSError):  # A function from `exec` has no source.
-                title += f"\n{inspect.getsource(value.__code__).rstrip()}"
-        elif hasattr(type(value), "__array__") and hasattr(value, "nbytes"):
-            title += f" of shape {tuple(value.shape)}"
-            if value.nbytes <= _MAX_ARRAY_BYTES:
-                title += f", values {_digest(repr(value.tolist()).encode())}"
+            with contextlib.suppress(Exception):  # Its file may be missing, or have been edited.
+                title += f"\n{_source(value.__code__)}"
+        elif hasattr(type(value), "__array__"):
+            with contextlib.suppress(Exception):  # A sparse, lazy or meta tensor shows no values.
+                title += f" of shape {tuple(value.shape)}"
+                if value.nbytes <= _MAX_ARRAY_BYTES:
+                    values = value.tolist() if hasattr(value, "tolist") else value
+                    title += f", values {_digest(_stable_repr(values).encode())}"
+        elif any(
+            _SHOWN_BY_REPR.fullmatch(f"{c.__module__}.{c.__name__}") for c in type(value).__mro__
+        ):
+            title += f", {_shortened(_stable_repr(value))}"
         return title
 
     def _note_module(self, name: str | None) -> None:
@@ -167,6 +178,27 @@ def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
             )
     # The names of keyword arguments are constants that Python 3.11's `dis` does not show.
     return instructions + [("", c) for c in code.co_consts if isinstance(c, tuple)]
+
+
+def _source(code: types.CodeType) -> str:
+    """Returns a function's source. Of a lambda that is the body, and not the rest of its line."""
+    if code.co_name != "<lambda>":
+        return inspect.getsource(code).rstrip()
+    spans: list[Any] = [span for span in code.co_positions() if span[3]]
+    body = ast.expr()
+    body.lineno, body.col_offset = min((line, column) for line, _, column, _ in spans)
+    body.end_lineno, body.end_col_offset = max((line, column) for _, line, _, column in spans)
+    return ast.get_source_segment("".join(linecache.getlines(code.co_filename)), body) or ""
+
+
+def _stable_repr(value: object) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    return f"{text[:_MAX_CHARACTERS]}... {_digest(text.encode())}"
 
 
 def _is_users(definition: Any) -> bool:

@@ -25,6 +25,7 @@ from nbclient import NotebookClient
 
 import algoperf
 from algoperf.api import keywords
+from algoperf.api.listing import listing_of
 from algoperf.cli import suite_run
 from algoperf.errors import UsageError
 from algoperf.training.pytorch import wrap
@@ -318,3 +319,30 @@ def test_calls_from_several_threads_take_turns_and_none_starts_within_another():
     with pytest.raises(UsageError, match="within another"):
         algoperf.run("nadamw", "digits", on_eval=lambda _: train("c"), **QUICK)
     assert process_state() == before
+
+
+def test_a_lambda_resumes_when_the_rest_of_its_line_has_changed():
+    adam, flags = torch.optim.Adam, {"hparams": {}, "experiment_name": "inline"}
+    algoperf.run(wrap(lambda p: adam(p, 0.1)), "digits", max_global_steps=1, **flags)
+    flags |= {"resume_last_run": True}
+    (trial,) = algoperf.run(wrap(lambda p: adam(p, 0.1)), "digits", max_global_steps=2, **flags)
+    assert (trial["global_step"], trial.summary["goodput"]["restarts"]) == (2, 1)
+    assert "\n# adam(p, 0.1)\n" in (trial.path / "source/submission.py").read_text()
+
+
+def test_a_listing_is_short_and_tells_apart_the_values_that_a_notebook_has():
+    import jax
+    from flax import linen
+
+    def listings():
+        values = [jax.random.key(0), jax.random.key(1), torch.float32, torch.bfloat16]
+        values += [np.tanh, np.sin, "a" * 10**6, "a" * 10**6 + "b", np.array([object()])]
+        values += [torch.eye(2).to_sparse(), torch.ones(2, device="meta")]
+        values += [linen.Sequential([linen.Dense(2), last]) for last in (linen.gelu, linen.tanh)]
+        values += [torch.nn.Sequential(last()) for last in (torch.nn.GELU, torch.nn.Tanh)]
+        return values, [listing_of("value", value) for value in values]
+
+    (values, texts), (_, second_texts) = listings(), listings()
+    assert texts == second_texts
+    assert len(set(texts)) == len(values)
+    assert max(map(len, texts)) < 2000
