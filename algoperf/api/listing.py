@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from algoperf.backends import FRAMEWORKS
 from algoperf.runner.loading import user_code
 
 _PLAIN = (types.NoneType, int, float, complex, str, bytes, range, PurePath, enum.Enum, np.generic)
@@ -93,6 +94,8 @@ class _Lister:
             and all(map(str.isidentifier, name.split(".")))
         ):
             self.modules.add(name)
+            if name.startswith("algoperf.training."):  # It shows which framework `wrap` is for.
+                self.modules.update(FRAMEWORKS.get(name.rpartition(".")[2], ())[:1])
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf import algorithms
 from algoperf.api import keywords
 from algoperf.api.isolation import process_restored
 from algoperf.api.listing import listing_of
 from algoperf.api.results import Trial, Trials
-from algoperf.backends import FRAMEWORKS, global_settings
+from algoperf.backends import global_settings
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
+from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.data.pipeline import global_generators
 from algoperf.distributed.env import read_launch
 from algoperf.distributed.group import ControlGroup
@@ -181,16 +181,12 @@ class _Launch:
         return str(path), name
 
     def _framework(self) -> str:
-        """Returns the framework of the workload or of the submission, or else the first one."""
+        """Returns the framework of the workload or of the submission, as `check` finds it."""
         if isinstance(self._workload_object, WorkloadDefinition):
             return self._workload_object.framework()
         if framework := getattr(self._workload_object, "framework", None):
             return framework
-        file = submissions.submission_file(
-            submissions.resolve_built_in_path(Path(self._submission_path).expanduser())
-        )
-        is_file = self._submission_path not in algorithms.BUILT_IN and os.path.isfile(file)
-        return [*(submissions.frameworks_of(file) if is_file else ()), *FRAMEWORKS][0]
+        return SubmissionFlags(submission_path=self._submission_path).as_run().framework
 
     def _write(self, name: str, text: str) -> Path:
         (path := self._scratch / name).write_text(text, "utf-8", "backslashreplace")

@@ -26,6 +26,7 @@ from nbclient import NotebookClient
 import algoperf
 from algoperf.api import keywords
 from algoperf.api.listing import listing_of
+from algoperf.api.run import _Launch
 from algoperf.cli import suite_run
 from algoperf.errors import UsageError
 from algoperf.training.pytorch import wrap
@@ -346,3 +347,14 @@ def test_a_listing_is_short_and_tells_apart_the_values_that_a_notebook_has():
     assert texts == second_texts
     assert len(set(texts)) == len(values)
     assert max(map(len, texts)) < 2000
+
+
+def test_the_framework_is_that_of_wrap_whatever_else_is_imported(tmp_path):
+    import optax
+    import prodigyopt
+
+    borrowing = wrap(prodigyopt.Prodigy, schedule=optax.cosine_decay_schedule(0.1, 4))
+    (trial,) = algoperf.run(borrowing, "digits", hparams={}, **QUICK)
+    assert (trial["framework"], trial["status"]) == ("pytorch", "step_limit")
+    path = support.write(tmp_path / "mine.py", "from algoperf.training.jax import wrap\n1 / 0")
+    assert _Launch(path, "digits", tmp_path).settings({}).framework == "jax"
