@@ -26,7 +26,7 @@ from algoperf.records import bucket_store
 from algoperf.runner import failures
 from algoperf.runner.loading import submission as submissions
 from algoperf.runner.loading import user_code
-from algoperf.runner.loading.workload_name import name_of
+from algoperf.runner.loading.workload_name import name_of, without_framework
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.study import Study, StudyResult
@@ -116,12 +116,12 @@ class _Launch:
             )
 
     def settings(self, flags: Mapping[str, Any]) -> Settings:
-        """Returns the settings of the launch, whose name is empty if the caller has given none."""
+        """Returns the settings of the launch. A name that it chooses has no number yet."""
         flags = {name: value for name, value in flags.items() if value is not None}
         space = keywords.as_plain("tuning_search_space", flags.get("tuning_search_space"))
         if isinstance(space, dict | list):
             flags["tuning_search_space"] = self._write("tuning_search_space", json.dumps(space))
-        self._picks_name = not {"experiment_name", "overwrite", "resume_last_run"} & flags.keys()
+        self._picks_name = "experiment_name" not in flags
         defaults = {
             "framework": flags.get("framework") or self._framework(),
             "experiment_dir": "experiments",
@@ -142,7 +142,7 @@ class _Launch:
             group.failure_hooks.append(log.announce)
             try:
                 if self._picks_name:
-                    name = group.run_on_rank_zero("a name", lambda: _unused_name(settings))
+                    name = group.run_on_rank_zero("a name", lambda: self._numbered_name(settings))
                     settings = replace(settings, experiment_name=name)
                 self.experiment_name = settings.experiment_name
                 workload, listing = self._workload_object, self._workload_listing
@@ -151,6 +151,9 @@ class _Launch:
             except BaseException as error:
                 group.report(failures.describe(error, group.rank))
                 raise
+        if settings.append_timestamp:
+            stamped_name = Path(result.place).parent.name
+            self.experiment_name = str(Path(self.experiment_name).with_name(stamped_name))
         if display.error:
             raise display.error
         if result.interrupted:
@@ -180,6 +183,27 @@ class _Launch:
         name = getattr(submission, "__name__", "submission").rpartition(".")[2]
         return str(path), name
 
+    def _numbered_name(self, settings: Settings) -> str:
+        """Returns the first unused one of NAME, NAME_2 and so on, or the last used one to resume.
+
+        A file's or built-in algorithm's runs on different workloads share a name, and so are scored
+        as one entry. Objects have no name by which to tell that they are the same.
+        """
+        name, root = settings.experiment_name, settings.experiment_dir
+        workload_name = name_of(self._workload_object or self._workload_flag)
+        is_object = Path(self._submission_path).parent == self._scratch
+
+        def is_used(candidate: str) -> bool:
+            folders = bucket_store.names_in(root, candidate)
+            return any(is_object or without_framework(f) == workload_name for f in folders)
+
+        numbered_names = (f"{name}_{number}" for number in itertools.count(2))
+        if settings.overwrite or not is_used(name):
+            return name
+        if settings.resume_last_run:
+            return [name, *itertools.takewhile(is_used, numbered_names)][-1]
+        return next(itertools.filterfalse(is_used, numbered_names))
+
     def _framework(self) -> str:
         """Returns the framework of the workload or of the submission, as `check` finds it."""
         if isinstance(self._workload_object, WorkloadDefinition):
@@ -198,13 +222,6 @@ def _code_of(workload: Any) -> object:
     if not isinstance(workload, WorkloadDefinition):
         return workload
     return {"model": workload.model, "loss": workload.loss, "metrics": workload.metrics}
-
-
-def _unused_name(settings: Settings) -> str:
-    """Returns the experiment's name, with a number after it if a folder has that name already."""
-    name, used_names = settings.experiment_name, bucket_store.names_in(settings.experiment_dir, "")
-    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in used_names)
 
 
 @dataclass

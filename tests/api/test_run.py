@@ -358,3 +358,15 @@ def test_the_framework_is_that_of_wrap_whatever_else_is_imported(tmp_path):
     assert (trial["framework"], trial["status"]) == ("pytorch", "step_limit")
     path = support.write(tmp_path / "mine.py", "from algoperf.training.jax import wrap\n1 / 0")
     assert _Launch(path, "digits", tmp_path).settings({}).framework == "jax"
+
+
+def test_an_unnamed_run_joins_its_entry_or_gets_a_number_and_resumes_the_last():
+    def name_of_run(workload="digits", **flags):
+        return algoperf.run("nadamw", workload, **QUICK | flags)[0]["experiment"]
+
+    names = [name_of_run(), name_of_run("mnist", fake_data=True)]
+    names += [name_of_run(overwrite=False, resume_last_run=False, rng_seed=2)]
+    names += [name_of_run(resume_last_run=True, rng_seed=2), name_of_run(overwrite=True)]
+    assert names == ["nadamw", "nadamw", "nadamw_2", "nadamw_2", "nadamw"]
+    (trial,) = algoperf.run("adamw", "digits", append_timestamp=True, **QUICK)
+    assert trial["experiment"] == trial.path.parents[1].name != "adamw"
