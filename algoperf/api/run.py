@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from algoperf.api import keywords
 from algoperf.api.isolation import process_restored
 from algoperf.api.listing import listing_of
@@ -239,7 +241,9 @@ class _CallbackDisplay(progress.LiveDisplay):
         backend, prunes = self.trial.context.backend, True
         try:
             with backend.isolated_randomness(), global_generators.untouched():
-                prunes = bool(self.on_eval({"trial": self.trial.point.number} | row))
+                answer = self.on_eval({"trial": self.trial.point.number} | row)
+            # A function that only logs may return a count or a plot, which is no request to stop.
+            prunes = answer is True or answer is np.True_
         except Exception as error:
             self.error, self.stop.is_requested = error, True
         self.trial.is_pruned = any(backend.group.gather("pruning", prunes))

@@ -370,3 +370,9 @@ def test_an_unnamed_run_joins_its_entry_or_gets_a_number_and_resumes_the_last():
     assert names == ["nadamw", "nadamw", "nadamw_2", "nadamw_2", "nadamw"]
     (trial,) = algoperf.run("adamw", "digits", append_timestamp=True, **QUICK)
     assert trial["experiment"] == trial.path.parents[1].name != "adamw"
+
+
+@pytest.mark.parametrize(("answer", "status"), [(57, "step_limit"), (np.True_, "pruned")])
+def test_only_true_prunes_and_not_what_a_logging_call_returns(answer, status):
+    (trial,) = algoperf.run("nadamw", "digits", on_eval=lambda _: answer, **QUICK)
+    assert trial["status"] == status
