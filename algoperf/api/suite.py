@@ -26,11 +26,13 @@ class SuiteResult:
         trials: The trial of each job that has one, as `algoperf.run` returns them.
         checks: A row for each check, with its `subject`, `check`, `outcome` and `message`.
         experiment_dir: The folder or URL of the results.
+        scoring_options: The suite's `by` and `rules`, as keywords of `algoperf.score`.
     """
 
     trials: Trials
     checks: Rows[dict[str, Any]]
     experiment_dir: Path | str
+    scoring_options: Mapping[str, Any]
 
     @property
     def passed(self) -> bool:
@@ -39,8 +41,8 @@ class SuiteResult:
 
     @functools.cached_property
     def board(self) -> scoring.Board:
-        """The leaderboard of `experiment_dir`. For other options, call `algoperf.score`."""
-        return scoring.score(self.experiment_dir)
+        """The leaderboard of all that is in `experiment_dir`, by the suite's measure and rules."""
+        return scoring.score(self.experiment_dir, **self.scoring_options)
 
 
 def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -> SuiteResult:
@@ -80,4 +82,5 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
             path = root.absolute() / job.name if isinstance(root, Path) else f"{root}/{job.name}"
             trials.append(Trial(summary, path, job.settings.experiment_name))
     checks = Rows(map(dataclasses.asdict, verdicts))
-    return SuiteResult(trials=trials, checks=checks, experiment_dir=root)
+    options = {"by": run.suite.options.by, "rules": run.jobs[0].settings.rules}
+    return SuiteResult(trials=trials, checks=checks, experiment_dir=root, scoring_options=options)

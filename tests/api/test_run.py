@@ -231,6 +231,7 @@ def test_the_manuals_examples_run_and_optuna_prunes(tmp_path):
     assert result.passed
     assert [trial["experiment"] for trial in result.trials] == ["nadamw/study_0", "muon/study_0"]
     assert sorted(result.board.entries) == ["muon", "nadamw"]
+    assert max(result.board.scores.values()) == 1  # By time, both would have missed the target.
 
 
 @pytest.mark.slow
