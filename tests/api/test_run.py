@@ -266,7 +266,7 @@ def test_each_eval_is_shown_as_one_short_line(capsys):
         ("rules", 1.0, "1.0"),
         ("stop_at_target", np.False_, False),
         ("trace_steps", range(10, 12), "10:12"),
-        ("spmd_sharding", {"spatial", "batch"}, "batch,spatial"),
+        ("submissions", {"sam", "muon"}, "muon,sam"),
         ("device", torch.device("cpu"), "cpu"),
         ("precision", torch.bfloat16, "bfloat16"),
         ("hparams", argparse.Namespace(rate=0.5), '{"rate": 0.5}'),
@@ -278,7 +278,8 @@ def test_each_eval_is_shown_as_one_short_line(capsys):
 )
 def test_a_flag_takes_any_natural_value(name, value, expected):
     required = {"suite": "laptop", "experiment_dir": "results"}
-    assert keywords.parse(suite_run.Settings, required | {name: value}).flags == {name: expected}
+    settings = keywords.parse(suite_run.Settings, required | {name: value})
+    assert settings.flags | settings.options == {name: expected}
 
 
 def test_the_rows_of_a_data_frame_are_the_points_of_a_search():
