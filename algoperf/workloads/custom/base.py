@@ -123,7 +123,7 @@ class CustomWorkload(Workload):
         loss, functions = self.definition.loss, dict(self.definition.metrics)
         measures: dict[str, losses.Measure] = {}
         if loss == "cross_entropy":
-            cross_entropy = losses.CrossEntropy(self._ops)
+            cross_entropy = losses.CrossEntropy.fitted(self._ops, outputs, targets)
             measures = {"loss": cross_entropy, "accuracy": cross_entropy.accuracy}
         elif loss == "mse":
             measures = {"loss": losses.MeanSquaredError(self._ops)}

@@ -85,6 +85,14 @@ class CrossEntropy:
     """Measures the softmax cross-entropy of labels, or of a probability for each class."""
 
     ops: Operations
+    probability_axis: int = -1  # The axis of the classes, if the targets are probabilities.
+
+    @classmethod
+    def fitted(cls, ops: Operations, outputs: Any, targets: Any) -> "CrossEntropy":
+        """Finds out on one batch along which axis the targets sum to 1, if they do."""
+        array = ops.to_numpy(_logits_and_targets(outputs, targets)[1])
+        axes = (-1, 1) if array.ndim > 2 else ()
+        return cls(ops, next((a for a in axes if np.allclose(array.sum(a), 1, atol=1e-3)), -1))
 
     def __call__(self, outputs: Any, targets: Any, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         logits_BC, targets = self.aligned(outputs, targets)
@@ -106,11 +114,12 @@ class CrossEntropy:
     def aligned(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """Returns logits with the classes last, and targets of that shape or without classes."""
         logits, targets = _logits_and_targets(outputs, targets)
-        if logits.ndim > 1 and logits.shape[-1] > 1 and targets.shape == logits.shape:
-            return logits, targets
+        axis, moveaxis = self.probability_axis, self.ops.arrays.moveaxis
+        if logits.ndim > 1 and logits.shape[axis] > 1 and targets.shape == logits.shape:
+            return moveaxis(logits, axis, -1), moveaxis(targets, axis, -1)
         if logits.ndim > 1 and _is_integer(targets):
             for class_axis in (-1, 1):  # PyTorch's convolutions have their channels first.
-                logits_BC = self.ops.arrays.moveaxis(logits, class_axis, -1)
+                logits_BC = moveaxis(logits, class_axis, -1)
                 fits = _without_ones(logits_BC.shape[:-1]) == _without_ones(targets.shape)
                 if fits and logits_BC.shape[-1] > 1:
                     return logits_BC, targets.reshape(logits_BC.shape[:-1])

@@ -305,3 +305,12 @@ def test_a_plain_random_array_of_an_nnx_module_is_the_same_in_every_pass():
     )
     assert np.asarray(first).any()
     np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("class_axis", [1, 2])
+def test_each_pixels_probabilities_may_have_their_classes_on_either_axis(class_axis):
+    inputs = torch.randn(23, 3, 5, generator=torch.Generator().manual_seed(0))
+    targets = inputs.flip(0).softmax(class_axis)
+    workload, params, _ = built((inputs, targets), model=lambda: nn.Conv1d(3, 3, 1))
+    expected = F.cross_entropy(*(x.movedim(class_axis, 1) for x in (params(inputs), targets)))
+    assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
