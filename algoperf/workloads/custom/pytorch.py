@@ -1,7 +1,7 @@
 """Builds and calls the PyTorch model of a workload from `make_workload`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Workload(CustomWorkload, PyTorchWorkload):
         to_numpy=as_numpy,
     )
     _arguments: ModelArguments
+    _decoder_inputs: Callable[[Tensor], Tensor] | None
 
     def build_model(self) -> nn.Module:
         model = self._from_factory()
@@ -49,7 +50,16 @@ class Workload(CustomWorkload, PyTorchWorkload):
         model: nn.Module = self.definition.model()
         require_module(model, self.framework)
         self._arguments = ModelArguments(parameters_of(getattr(model, "_orig_mod", model).forward))
+        self._decoder_inputs = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         return model
+
+    def model_inputs(self, batch: spec.Batch) -> Any:
+        """Returns the inputs, with those that a Hugging Face decoder makes from its labels."""
+        inputs = super().model_inputs(batch)
+        if self._decoder_inputs is None or isinstance(inputs, tuple):
+            return inputs
+        inputs = inputs if isinstance(inputs, Mapping) else {self._arguments.names[0]: inputs}
+        return {"decoder_input_ids": self._decoder_inputs(batch["targets"]), **inputs}
 
     def _call_model(
         self, forward: Callable[..., Any], inputs: Any, training: bool, dropout_rate: float | None

@@ -314,3 +314,20 @@ def test_each_pixels_probabilities_may_have_their_classes_on_either_axis(class_a
     workload, params, _ = built((inputs, targets), model=lambda: nn.Conv1d(3, 3, 1))
     expected = F.cross_entropy(*(x.movedim(class_axis, 1) for x in (params(inputs), targets)))
     assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
+
+
+class EncoderDecoder(nn.Embedding):
+    def prepare_decoder_input_ids_from_labels(self, labels):
+        return F.pad(labels[:, :-1].clamp(min=0), (1, 0))
+
+    def forward(self, input_ids, decoder_input_ids=None):
+        return super().forward(input_ids).mean(1, True) + super().forward(decoder_input_ids)
+
+
+@pytest.mark.parametrize("data", [(TOKENS, LABELS), {"input_ids": TOKENS, "labels": LABELS}])
+def test_a_decoder_gets_the_inputs_that_it_makes_from_its_labels(data):
+    workload, params, _ = built(data, model=lambda: EncoderDecoder(5, 5))
+    labels = torch.tensor(LABELS)
+    logits = params(torch.tensor(TOKENS), params.prepare_decoder_input_ids_from_labels(labels))
+    expected = F.cross_entropy(logits.mT, labels)
+    assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
