@@ -220,6 +220,8 @@ def _metric_directions(loss: Any, metrics: Mapping[str, Any]) -> dict[str, bool 
             f'loss is {loss!r}, but must be "cross_entropy", "mse" or a function (outputs, '
             f"targets).{did_you_mean(str(loss), _LOSS_TYPES)}"
         )
+    if isinstance(loss, type):
+        raise UsageError(f"loss is a class. Pass an instance, as in loss={loss.__name__}().")
     for name, function in metrics.items():
         if (
             name in ("loss", "num_examples")

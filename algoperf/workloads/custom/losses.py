@@ -165,7 +165,9 @@ class UserFunction:
             raise UsageError(message) from error
         if not is_separable:
             raise UsageError(
-                f"{name} {PER_EXAMPLE}. It returns one number, which is not their plain mean."
+                f"{name} {PER_EXAMPLE}. It returns one number, which is not their plain mean. That "
+                "happens with class weights, with labels that do not count, and with shapes that "
+                "are broadcast, as [B, 1] and [B] are."
             )
         return measure
 

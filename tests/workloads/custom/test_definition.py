@@ -331,3 +331,10 @@ def test_a_decoder_gets_the_inputs_that_it_makes_from_its_labels(data):
     logits = params(torch.tensor(TOKENS), params.prepare_decoder_input_ids_from_labels(labels))
     expected = F.cross_entropy(logits.mT, labels)
     assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
+
+
+def test_the_two_commonest_slips_with_a_loss_module_are_named():
+    with pytest.raises(UsageError, match=r"loss=MSELoss\(\)"):
+        define(loss=nn.MSELoss)
+    with pytest.raises(UsageError, match="broadcast"), pytest.warns(UserWarning, match="size"):
+        built((X, X[:, 0]), model=lambda: nn.Linear(4, 1), loss=nn.MSELoss())
