@@ -378,3 +378,11 @@ def test_an_unnamed_run_joins_its_entry_or_gets_a_number_and_resumes_the_last():
 def test_only_true_prunes_and_not_what_a_logging_call_returns(answer, status):
     (trial,) = algoperf.run("nadamw", "digits", on_eval=lambda _: answer, **QUICK)
     assert trial["status"] == status
+
+
+def test_the_readmes_example_learns():
+    names = {}
+    blocks = support.code_blocks(support.ROOT / "README.md")
+    (code,) = (code for language, code in blocks if language == "python")
+    exec(code, names)
+    assert names["trials"][0].evals[-1]["validation/accuracy"] > 0.7
