@@ -167,8 +167,8 @@ class _Launch:
     def _place_submission(self, submission: Any) -> tuple[str, str]:
         """Returns a submission's --submission_path, and a name for its experiment."""
         if isinstance(submission, str | os.PathLike):
-            path = Path(submission)
-            name = path.absolute().parent.name if path.stem == "submission" else path.stem
+            path = Path(os.path.abspath(submission))
+            name = path.parent.name if path.stem == "submission" else path.name.removesuffix(".py")
             return os.fspath(submission), name
         members = {name: getattr(submission, name, None) for name in submissions.FUNCTION_NAMES}
         if isinstance(wrapped := getattr(submission, "submission", None), Wrapped):

@@ -386,3 +386,8 @@ def test_the_readmes_example_learns():
     (code,) = (code for language, code in blocks if language == "python")
     exec(code, names)
     assert names["trials"][0].evals[-1]["validation/accuracy"] > 0.7
+
+
+def test_a_submission_in_the_working_folder_is_named_after_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(submission(tmp_path / "adam.v2" / "submission.py").parent)
+    assert algoperf.run(".", "digits", hparams={}, **QUICK)[0]["experiment"] == "adam.v2"
