@@ -2,21 +2,24 @@
 
 import contextlib
 import itertools
+import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from algoperf import algorithms
+import numpy as np
+
 from algoperf.api import keywords
 from algoperf.api.isolation import process_restored
 from algoperf.api.listing import listing_of
 from algoperf.api.results import Trial, Trials
-from algoperf.backends import FRAMEWORKS, global_settings
+from algoperf.backends import global_settings
 from algoperf.cli import console, progress
 from algoperf.cli.rank_log import RankLog
+from algoperf.cli.submission_flags import SubmissionFlags
 from algoperf.data.pipeline import global_generators
 from algoperf.distributed.env import read_launch
 from algoperf.distributed.group import ControlGroup
@@ -25,7 +28,7 @@ from algoperf.records import bucket_store
 from algoperf.runner import failures
 from algoperf.runner.loading import submission as submissions
 from algoperf.runner.loading import user_code
-from algoperf.runner.loading.workload_name import name_of
+from algoperf.runner.loading.workload_name import name_of, without_framework
 from algoperf.runner.settings import Settings
 from algoperf.runner.signals import StopRequest
 from algoperf.runner.study import Study, StudyResult
@@ -70,8 +73,8 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         raise UsageError("Give the submission as the first argument, and not as submission_path.")
     if not (on_eval is None or callable(on_eval)):
         raise UsageError(f"on_eval must be a function that takes an eval's row, not {on_eval!r}.")
-    with process_restored(), tempfile.TemporaryDirectory(prefix="algoperf_") as scratch:
-        launch = _Launch(submission, workload, Path(scratch))
+    with process_restored(), _scratch_folder() as scratch:
+        launch = _Launch(submission, workload, scratch)
         settings = launch.settings(flags)
         with global_settings.restored(settings.framework):
             result = launch.run(settings, on_eval)
@@ -83,6 +86,19 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         for summary in result.summaries
         if (name := f"trial_{summary.trial}")
     )
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder, and leaves its path out of the message of a UsageError."""
+    with tempfile.TemporaryDirectory(prefix="algoperf_") as parent:
+        # A run looks for a search space in the folder above its submission's too.
+        (folder := Path(parent, "objects")).mkdir()
+        try:
+            yield folder
+        except UsageError as error:
+            error.args = (str(error).replace(f"{folder}{os.sep}", ""),)
+            raise
 
 
 class _Launch:
@@ -102,12 +118,12 @@ class _Launch:
             )
 
     def settings(self, flags: Mapping[str, Any]) -> Settings:
-        """Returns the settings of the launch, whose name is empty if the caller has given none."""
+        """Returns the settings of the launch. A name that it chooses has no number yet."""
         flags = {name: value for name, value in flags.items() if value is not None}
-        if isinstance(space := flags.get("tuning_search_space"), Mapping | list | tuple):
-            text = keywords.as_json("tuning_search_space", space)
-            flags["tuning_search_space"] = self._write("search_space.json", text)
-        self._picks_name = not {"experiment_name", "overwrite", "resume_last_run"} & flags.keys()
+        space = keywords.as_plain("tuning_search_space", flags.get("tuning_search_space"))
+        if isinstance(space, dict | list):
+            flags["tuning_search_space"] = self._write("tuning_search_space", json.dumps(space))
+        self._picks_name = "experiment_name" not in flags
         defaults = {
             "framework": flags.get("framework") or self._framework(),
             "experiment_dir": "experiments",
@@ -128,7 +144,7 @@ class _Launch:
             group.failure_hooks.append(log.announce)
             try:
                 if self._picks_name:
-                    name = group.run_on_rank_zero("a name", lambda: _unused_name(settings))
+                    name = group.run_on_rank_zero("a name", lambda: self._numbered_name(settings))
                     settings = replace(settings, experiment_name=name)
                 self.experiment_name = settings.experiment_name
                 workload, listing = self._workload_object, self._workload_listing
@@ -137,6 +153,9 @@ class _Launch:
             except BaseException as error:
                 group.report(failures.describe(error, group.rank))
                 raise
+        if settings.append_timestamp:
+            stamped_name = Path(result.place).parent.name
+            self.experiment_name = str(Path(self.experiment_name).with_name(stamped_name))
         if display.error:
             raise display.error
         if result.interrupted:
@@ -148,8 +167,8 @@ class _Launch:
     def _place_submission(self, submission: Any) -> tuple[str, str]:
         """Returns a submission's --submission_path, and a name for its experiment."""
         if isinstance(submission, str | os.PathLike):
-            path = Path(submission)
-            name = path.absolute().parent.name if path.stem == "submission" else path.stem
+            path = Path(os.path.abspath(submission))
+            name = path.parent.name if path.stem == "submission" else path.name.removesuffix(".py")
             return os.fspath(submission), name
         members = {name: getattr(submission, name, None) for name in submissions.FUNCTION_NAMES}
         if isinstance(wrapped := getattr(submission, "submission", None), Wrapped):
@@ -166,17 +185,34 @@ class _Launch:
         name = getattr(submission, "__name__", "submission").rpartition(".")[2]
         return str(path), name
 
+    def _numbered_name(self, settings: Settings) -> str:
+        """Returns the first unused one of NAME, NAME_2 and so on, or the last used one to resume.
+
+        A file's or built-in algorithm's runs on different workloads share a name, and so are scored
+        as one entry. Objects have no name by which to tell that they are the same.
+        """
+        name, root = settings.experiment_name, settings.experiment_dir
+        workload_name = name_of(self._workload_object or self._workload_flag)
+        is_object = Path(self._submission_path).parent == self._scratch
+
+        def is_used(candidate: str) -> bool:
+            folders = bucket_store.names_in(root, candidate)
+            return any(is_object or without_framework(f) == workload_name for f in folders)
+
+        numbered_names = (f"{name}_{number}" for number in itertools.count(2))
+        if settings.overwrite or not is_used(name):
+            return name
+        if settings.resume_last_run:
+            return [name, *itertools.takewhile(is_used, numbered_names)][-1]
+        return next(itertools.filterfalse(is_used, numbered_names))
+
     def _framework(self) -> str:
-        """Returns the framework of the workload or of the submission, or else the first one."""
+        """Returns the framework of the workload or of the submission, as `check` finds it."""
         if isinstance(self._workload_object, WorkloadDefinition):
             return self._workload_object.framework()
         if framework := getattr(self._workload_object, "framework", None):
             return framework
-        file = submissions.submission_file(
-            submissions.resolve_built_in_path(Path(self._submission_path).expanduser())
-        )
-        is_file = self._submission_path not in algorithms.BUILT_IN and os.path.isfile(file)
-        return [*(submissions.frameworks_of(file) if is_file else ()), *FRAMEWORKS][0]
+        return SubmissionFlags(submission_path=self._submission_path).as_run().framework
 
     def _write(self, name: str, text: str) -> Path:
         (path := self._scratch / name).write_text(text, "utf-8", "backslashreplace")
@@ -188,13 +224,6 @@ def _code_of(workload: Any) -> object:
     if not isinstance(workload, WorkloadDefinition):
         return workload
     return {"model": workload.model, "loss": workload.loss, "metrics": workload.metrics}
-
-
-def _unused_name(settings: Settings) -> str:
-    """Returns the experiment's name, with a number after it if a folder has that name already."""
-    name, used_names = settings.experiment_name, bucket_store.names_in(settings.experiment_dir, "")
-    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in used_names)
 
 
 @dataclass
@@ -212,7 +241,9 @@ class _CallbackDisplay(progress.LiveDisplay):
         backend, prunes = self.trial.context.backend, True
         try:
             with backend.isolated_randomness(), global_generators.untouched():
-                prunes = bool(self.on_eval({"trial": self.trial.point.number} | row))
+                answer = self.on_eval({"trial": self.trial.point.number} | row)
+            # A function that only logs may return a count or a plot, which is no request to stop.
+            prunes = answer is True or answer is np.True_
         except Exception as error:
             self.error, self.stop.is_requested = error, True
         self.trial.is_pruned = any(backend.group.gather("pruning", prunes))

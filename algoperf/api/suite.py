@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,11 +26,13 @@ class SuiteResult:
         trials: The trial of each job that has one, as `algoperf.run` returns them.
         checks: A row for each check, with its `subject`, `check`, `outcome` and `message`.
         experiment_dir: The folder or URL of the results.
+        scoring_options: The suite's `by` and `rules`, as keywords of `algoperf.score`.
     """
 
     trials: Trials
     checks: Rows[dict[str, Any]]
     experiment_dir: Path | str
+    scoring_options: Mapping[str, Any]
 
     @property
     def passed(self) -> bool:
@@ -40,8 +41,8 @@ class SuiteResult:
 
     @functools.cached_property
     def board(self) -> scoring.Board:
-        """The leaderboard of `experiment_dir`. For other options, call `algoperf.score`."""
-        return scoring.score(self.experiment_dir)
+        """The leaderboard of all that is in `experiment_dir`, by the suite's measure and rules."""
+        return scoring.score(self.experiment_dir, **self.scoring_options)
 
 
 def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -> SuiteResult:
@@ -68,7 +69,7 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
         console.set_up_logging(in_python=True)
         overrides = settings.options, settings.flags
         if is_table:
-            table = json.loads(keywords.as_json("The suite", suite))
+            table = keywords.as_plain("The suite", suite)
             load = functools.partial(make_suite, settings.suite, table, Path(), *overrides)
         else:
             load = functools.partial(load_suite, settings.suite, *overrides)
@@ -81,4 +82,5 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
             path = root.absolute() / job.name if isinstance(root, Path) else f"{root}/{job.name}"
             trials.append(Trial(summary, path, job.settings.experiment_name))
     checks = Rows(map(dataclasses.asdict, verdicts))
-    return SuiteResult(trials=trials, checks=checks, experiment_dir=root)
+    options = {"by": run.suite.options.by, "rules": run.jobs[0].settings.rules}
+    return SuiteResult(trials=trials, checks=checks, experiment_dir=root, scoring_options=options)

@@ -1,14 +1,19 @@
 """Tests `algoperf.run` and `algoperf.run_suite` as a notebook would call them."""
 
+import argparse
+import collections
+import dataclasses
 import logging as python_logging
 import os
 import random
 import signal
 import sys
+import tempfile
 import textwrap
 import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import numpy as np
@@ -19,12 +24,18 @@ from absl import flags, logging
 from nbclient import NotebookClient
 
 import algoperf
+from algoperf.api import keywords
+from algoperf.api.listing import listing_of
+from algoperf.api.run import _Launch
+from algoperf.cli import suite_run
 from algoperf.errors import UsageError
+from algoperf.training.pytorch import wrap
 from tests import support
 from tests.support import submission
 
 QUICK = {"max_global_steps": 4, "rng_seed": 1, "input_workers": 0}
 POINT = {"learning_rate": 0.01}
+SGD = wrap(lambda params, h: torch.optim.SGD(params, h.learning_rate))
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +172,9 @@ def test_a_call_leaves_the_process_as_it_was(framework, fails):
         ({"submission": "nadam"}, "Did you mean"),
         ({"workload": torch.nn.Linear(1, 1)}, "algoperf.make_workload"),
         ({"hparams": {"rate": object()}}, "hparams may hold only numbers"),
-        ({"tuning_search_space": {"rate": {"min": 1}}}, "rate"),
+        ({"tuning_search_space": {"rate": {"min": 1}}}, "^tuning_search_space: .*rate"),
+        ({"experiment_dir": object()}, "experiment_dir may hold only numbers, text, paths"),
+        ({"hparams": [POINT]}, "must be an object such as"),
         ({"on_eval": 3}, "on_eval must be a function"),
     ],
 )
@@ -218,6 +231,7 @@ def test_the_manuals_examples_run_and_optuna_prunes(tmp_path):
     assert result.passed
     assert [trial["experiment"] for trial in result.trials] == ["nadamw/study_0", "muon/study_0"]
     assert sorted(result.board.entries) == ["muon", "nadamw"]
+    assert max(result.board.scores.values()) == 1  # By time, both would have missed the target.
 
 
 @pytest.mark.slow
@@ -242,3 +256,138 @@ def test_each_eval_is_shown_as_one_short_line(capsys):
     assert lines[1].endswith(
         f"validation accuracy {row['validation/accuracy']:.4f}, loss {row['validation/loss']:.4f}"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("max_global_steps", 1e4, 10_000),
+        ("max_global_steps", np.float32(3), 3),
+        ("rules", 1.0, "1.0"),
+        ("stop_at_target", np.False_, False),
+        ("trace_steps", range(10, 12), "10:12"),
+        ("submissions", {"sam", "muon"}, "muon,sam"),
+        ("device", torch.device("cpu"), "cpu"),
+        ("precision", torch.bfloat16, "bfloat16"),
+        ("hparams", argparse.Namespace(rate=0.5), '{"rate": 0.5}'),
+        ("hparams", collections.namedtuple("Point", "rate")(0.5), '{"rate": 0.5}'),
+        ("hparams", dataclasses.make_dataclass("Point", ["rate"])(0.5), '{"rate": 0.5}'),
+        ("hparams", pd.Series({"rate": 0.5}), '{"rate": 0.5}'),
+        ("hparams", {"betas": (torch.tensor(0.5), 1)}, '{"betas": [0.5, 1]}'),
+    ],
+)
+def test_a_flag_takes_any_natural_value(name, value, expected):
+    required = {"suite": "laptop", "experiment_dir": "results"}
+    settings = keywords.parse(suite_run.Settings, required | {name: value})
+    assert settings.flags | settings.options == {name: expected}
+
+
+def test_the_rows_of_a_data_frame_are_the_points_of_a_search():
+    points = pd.DataFrame({"learning_rate": [0.5, 0.25]})
+    trials = algoperf.run(SGD, "digits", tuning_search_space=points, num_tuning_trials=2, **QUICK)
+    assert [trial["learning_rate"] for trial in trials] == [0.5, 0.25]
+
+
+def test_an_object_gets_no_search_space_from_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    support.write(tmp_path / "tuning_search_space.json", '[{"learning_rate": 1}]')
+    with pytest.raises(UsageError, match="External tuning needs"):
+        algoperf.run(SGD, "digits", **QUICK)
+
+
+def test_a_librarys_absl_flags_outlast_the_call_that_first_imports_it(tmp_path, monkeypatch):
+    define = "from absl import flags\nSIZE = flags.DEFINE_integer(__name__[-4:], 8, 'A size.')\n"
+    library = support.write(tmp_path / "site-packages" / "flagged.py", define)
+    monkeypatch.syspath_prepend(library.parent)
+    code = f"{define}import flagged\nget_batch_size = lambda _: SIZE.value + flagged.SIZE.value"
+    path = submission(tmp_path / "mine.py", code)
+    try:
+        trials = [algoperf.run(path, "digits", hparams={}, **QUICK)[0] for _ in "12"]
+        assert [trial["status"] for trial in trials] == ["step_limit"] * 2
+        assert "mine" not in flags.FLAGS
+    finally:
+        delattr(flags.FLAGS, sys.modules.pop("flagged").SIZE.name)
+
+
+def test_calls_from_several_threads_take_turns_and_none_starts_within_another():
+    before, order = process_state(), []
+
+    def train(label):
+        flags = {"hparams": POINT, "on_eval": lambda _: order.append(label), **QUICK}
+        return algoperf.run(SGD, "digits", **flags)[0]["experiment"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert sorted(pool.map(train, "ab")) == ["submission", "submission_2"]
+    assert "".join(order) in ("aabb", "bbaa")
+    with pytest.raises(UsageError, match="within another"):
+        algoperf.run("nadamw", "digits", on_eval=lambda _: train("c"), **QUICK)
+    assert process_state() == before
+
+
+def test_a_lambda_resumes_when_the_rest_of_its_line_has_changed():
+    adam, flags = torch.optim.Adam, {"hparams": {}, "experiment_name": "inline"}
+    algoperf.run(wrap(lambda p: adam(p, 0.1)), "digits", max_global_steps=1, **flags)
+    flags |= {"resume_last_run": True}
+    (trial,) = algoperf.run(wrap(lambda p: adam(p, 0.1)), "digits", max_global_steps=2, **flags)
+    assert (trial["global_step"], trial.summary["goodput"]["restarts"]) == (2, 1)
+    assert "\n# adam(p, 0.1)\n" in (trial.path / "source/submission.py").read_text()
+
+
+def test_a_listing_is_short_and_tells_apart_the_values_that_a_notebook_has():
+    import jax
+    from flax import linen
+
+    def listings():
+        values = [jax.random.key(0), jax.random.key(1), torch.float32, torch.bfloat16]
+        values += [np.tanh, np.sin, "a" * 10**6, "a" * 10**6 + "b", np.array([object()])]
+        values += [torch.eye(2).to_sparse(), torch.ones(2, device="meta")]
+        values += [linen.Sequential([linen.Dense(2), last]) for last in (linen.gelu, linen.tanh)]
+        values += [torch.nn.Sequential(last()) for last in (torch.nn.GELU, torch.nn.Tanh)]
+        return values, [listing_of("value", value) for value in values]
+
+    (values, texts), (_, second_texts) = listings(), listings()
+    assert texts == second_texts
+    assert len(set(texts)) == len(values)
+    assert max(map(len, texts)) < 2000
+
+
+def test_the_framework_is_that_of_wrap_whatever_else_is_imported(tmp_path):
+    import optax
+    import prodigyopt
+
+    borrowing = wrap(prodigyopt.Prodigy, schedule=optax.cosine_decay_schedule(0.1, 4))
+    (trial,) = algoperf.run(borrowing, "digits", hparams={}, **QUICK)
+    assert (trial["framework"], trial["status"]) == ("pytorch", "step_limit")
+    path = support.write(tmp_path / "mine.py", "from algoperf.training.jax import wrap\n1 / 0")
+    assert _Launch(path, "digits", tmp_path).settings({}).framework == "jax"
+
+
+def test_an_unnamed_run_joins_its_entry_or_gets_a_number_and_resumes_the_last():
+    def name_of_run(workload="digits", **flags):
+        return algoperf.run("nadamw", workload, **QUICK | flags)[0]["experiment"]
+
+    names = [name_of_run(), name_of_run("mnist", fake_data=True)]
+    names += [name_of_run(overwrite=False, resume_last_run=False, rng_seed=2)]
+    names += [name_of_run(resume_last_run=True, rng_seed=2), name_of_run(overwrite=True)]
+    assert names == ["nadamw", "nadamw", "nadamw_2", "nadamw_2", "nadamw"]
+    (trial,) = algoperf.run("adamw", "digits", append_timestamp=True, **QUICK)
+    assert trial["experiment"] == trial.path.parents[1].name != "adamw"
+
+
+@pytest.mark.parametrize(("answer", "status"), [(57, "step_limit"), (np.True_, "pruned")])
+def test_only_true_prunes_and_not_what_a_logging_call_returns(answer, status):
+    (trial,) = algoperf.run("nadamw", "digits", on_eval=lambda _: answer, **QUICK)
+    assert trial["status"] == status
+
+
+def test_the_readmes_example_learns():
+    names = {}
+    blocks = support.code_blocks(support.ROOT / "README.md")
+    (code,) = (code for language, code in blocks if language == "python")
+    exec(code, names)
+    assert names["trials"][0].evals[-1]["validation/accuracy"] > 0.7
+
+
+def test_a_submission_in_the_working_folder_is_named_after_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(submission(tmp_path / "adam.v2" / "submission.py").parent)
+    assert algoperf.run(".", "digits", hparams={}, **QUICK)[0]["experiment"] == "adam.v2"

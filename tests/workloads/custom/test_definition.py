@@ -305,3 +305,36 @@ def test_a_plain_random_array_of_an_nnx_module_is_the_same_in_every_pass():
     )
     assert np.asarray(first).any()
     np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("class_axis", [1, 2])
+def test_each_pixels_probabilities_may_have_their_classes_on_either_axis(class_axis):
+    inputs = torch.randn(23, 3, 5, generator=torch.Generator().manual_seed(0))
+    targets = inputs.flip(0).softmax(class_axis)
+    workload, params, _ = built((inputs, targets), model=lambda: nn.Conv1d(3, 3, 1))
+    expected = F.cross_entropy(*(x.movedim(class_axis, 1) for x in (params(inputs), targets)))
+    assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
+
+
+class EncoderDecoder(nn.Embedding):
+    def prepare_decoder_input_ids_from_labels(self, labels):
+        return F.pad(labels[:, :-1].clamp(min=0), (1, 0))
+
+    def forward(self, input_ids, decoder_input_ids=None):
+        return super().forward(input_ids).mean(1, True) + super().forward(decoder_input_ids)
+
+
+@pytest.mark.parametrize("data", [(TOKENS, LABELS), {"input_ids": TOKENS, "labels": LABELS}])
+def test_a_decoder_gets_the_inputs_that_it_makes_from_its_labels(data):
+    workload, params, _ = built(data, model=lambda: EncoderDecoder(5, 5))
+    labels = torch.tensor(LABELS)
+    logits = params(torch.tensor(TOKENS), params.prepare_decoder_input_ids_from_labels(labels))
+    expected = F.cross_entropy(logits.mT, labels)
+    assert evaluate(workload, params, None)["loss"] == pytest.approx(expected.item())
+
+
+def test_the_two_commonest_slips_with_a_loss_module_are_named():
+    with pytest.raises(UsageError, match=r"loss=MSELoss\(\)"):
+        define(loss=nn.MSELoss)
+    with pytest.raises(UsageError, match="broadcast"), pytest.warns(UserWarning, match="size"):
+        built((X, X[:, 0]), model=lambda: nn.Linear(4, 1), loss=nn.MSELoss())
