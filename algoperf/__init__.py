@@ -9,8 +9,18 @@ import importlib
 from typing import Any
 
 from algoperf.compat import old_names
+from algoperf.errors import UsageError
 
-__all__ = ["ArraySource", "Splits", "Task", "make_workload", "run", "run_suite", "score"]
+__all__ = [
+    "ArraySource",
+    "Splits",
+    "Task",
+    "UsageError",
+    "make_workload",
+    "run",
+    "run_suite",
+    "score",
+]
 __version__ = "0.1.0"
 
 # Each name's module is imported only when the name is used, so that commands start quickly.

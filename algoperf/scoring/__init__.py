@@ -10,6 +10,7 @@ bars, and `audit` writes the notes, whose `caveats` go with the scores into ever
 """
 
 import contextlib
+import dataclasses
 import gc
 import os
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from algoperf.errors import UsageError, did_you_mean
 from algoperf.fields import as_names
 from algoperf.records import bucket_store
 from algoperf.scoring import audit, benchmark, logs, published, relaxation, times, unfinished
@@ -66,6 +68,10 @@ def score(source: str | os.PathLike[str], **options: Any) -> Board:
         >>> {entry: round(score, 2) for entry, score in board.scores.items()}
         {'fast': 1.0, 'slow': 0.67}
     """
+    known_names = [field.name for field in dataclasses.fields(ScoringOptions)]
+    if name := next((name for name in options if name not in known_names), None):
+        hint = did_you_mean(name, known_names) or f" The options are {', '.join(known_names)}."
+        raise UsageError(f"score has no option {name!r}.{hint}")
     scoring_options, notes = ScoringOptions(**options), Notes()
     with bucket_store.on_disk(source) as folder, _gc_paused():
         trials = logs.gather(folder, scoring_options, notes)

@@ -391,3 +391,8 @@ def test_the_readmes_example_learns():
 def test_a_submission_in_the_working_folder_is_named_after_it(tmp_path, monkeypatch):
     monkeypatch.chdir(submission(tmp_path / "adam.v2" / "submission.py").parent)
     assert algoperf.run(".", "digits", hparams={}, **QUICK)[0]["experiment"] == "adam.v2"
+
+
+def test_a_misspelt_option_of_score_is_a_usage_error():
+    with pytest.raises(UsageError, match=r"no option 'rule'\. Did you mean"):
+        algoperf.score("experiments", rule="0.5")

@@ -109,7 +109,8 @@ def _check_functions(members: dict[str, Any], path: Path) -> None:
         raise UsageError(
             f"{path} calls the result of wrap() {wrapped_names[0]}. Name it submission."
         )
-    other_names = set(function_names) - set(FUNCTION_NAMES)
+    # An export keeps the function that it wraps under the same name, with a leading underscore.
+    other_names = {name for name in function_names if name.strip("_") not in FUNCTION_NAMES}
     for name in _REQUIRED:
         if name not in function_names:
             hint = did_you_mean(name, other_names).replace("mean", "mean to give that name to")

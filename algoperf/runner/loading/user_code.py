@@ -21,6 +21,7 @@ from algoperf.runner.loading import libraries
 
 _ROOT_PACKAGE = "_algoperf_user"
 _MAX_BYTES = 8 << 20
+_TRAIN_STEPS = {"algoperf.training.pytorch": "torch", "algoperf.training.jax": "jax"}
 _HARNESS_AND_STDLIB = (f"{Path(algoperf.__file__).parent}{os.sep}", sysconfig.get_path("stdlib"))
 
 
@@ -41,7 +42,10 @@ def imported_packages(path: Path, flag: str) -> set[str]:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            names.append(node.module or "")
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    # Importing a framework's train step counts as importing the framework.
+    for module, package in _TRAIN_STEPS.items():
+        names += [package for name in names if f"{name}.".startswith(f"{module}.")]
     return {name.partition(".")[0] for name in names}
 
 

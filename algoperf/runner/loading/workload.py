@@ -17,6 +17,7 @@ from absl import logging
 
 from algoperf import rules, spec
 from algoperf.data.options import InputOptions
+from algoperf.data.pipeline import global_generators
 from algoperf.errors import UsageError, did_you_mean
 from algoperf.runner.inputs import data_options, input_options
 from algoperf.runner.loading import legacy_workload, user_code
@@ -214,7 +215,10 @@ class WorkloadChoice:
     @functools.cached_property
     def _workload_class(self) -> type[spec.Workload]:
         """Imports the workload, and returns its class for this run's framework."""
-        workload, settings = self._import_workload(), self._settings
+        with global_generators.untouched():
+            # So a file's `random_split` gives the same data in every launch and on every rank.
+            global_generators.seed(range(global_generators.COUNT))
+            workload, settings = self._import_workload(), self._settings
         if not isinstance(workload, WorkloadDefinition):
             framework = getattr(workload, "framework", settings.framework)
             if framework != settings.framework:

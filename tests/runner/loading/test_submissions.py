@@ -289,3 +289,8 @@ def test_ordinary_habits_do_no_harm_and_a_misspelt_function_is_named(run, tmp_pa
     result = run(submission_path=path, hparams={"rate": 1}, json=True)
     assert json.loads(result.out)[0]["unread_hyperparameters"] == []
     assert "the harness looks for prepare_for_eval()" in result.err
+
+
+def test_a_pytorch_submission_that_imports_only_wrap_and_optax_is_not_taken_for_jax(run, tmp_path):
+    path = write(tmp_path / "s.py", "import optax\nfrom algoperf.training import pytorch")
+    assert "does not define" in run(submission_path=path, hparams="{}", expect=2).err

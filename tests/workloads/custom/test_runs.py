@@ -8,7 +8,9 @@ import types
 
 import cloudpickle
 import pytest
+import torch
 
+import algoperf
 from algoperf import algorithms
 from algoperf.cli import progress
 from algoperf.cli.rank_log import RankLog
@@ -273,3 +275,14 @@ def test_a_flax_trial_resumes_to_the_same_bits(run):
     run(**flags, max_global_steps=3)
     resumed = run(**flags, max_global_steps=6, resume_last_run=True).json()
     assert resumed["params_sha256"] == unbroken["params_sha256"]
+
+
+def test_data_that_a_file_draws_at_random_is_the_same_in_every_launch(tmp_path):
+    code = source().replace('int(os.environ.get("DATA_SEED", 0))', "torch.randint(99, ()).item()")
+    flags = {"experiment_dir": tmp_path, "resume_last_run": True, "input_workers": 0}
+    path = write(tmp_path / "own.py", code.replace("validation=", "step_hint=2, validation="))
+    for steps in (1, 2):
+        with torch.random.fork_rng():
+            torch.manual_seed(steps)
+            (trial,) = algoperf.run("nadamw", path, max_global_steps=steps, **flags)
+    assert (trial["global_step"], trial.summary["goodput"]["restarts"]) == (2, 1)
