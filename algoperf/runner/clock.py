@@ -86,11 +86,15 @@ class Clock:
             self._submission_sec -= share
             seconds -= share
 
-    def take_suspensions(self) -> list[Suspension]:
-        """Returns the suspensions that have fallen into submission time since the last call."""
+    def suspensions(self) -> list[Suspension]:
+        """Returns the suspensions that have fallen into submission time, and are not yet taken."""
         if self.now() - self._since > SHORTEST_SEC:
             self._note_long_span()
-        suspensions, self._suspensions = self._suspensions, []
+        return self._suspensions
+
+    def take_suspensions(self) -> list[Suspension]:
+        """Returns the suspensions that have fallen into submission time since the last call."""
+        suspensions, self._suspensions = self.suspensions(), []
         return suspensions
 
     def switch_to(self, phase: Phase, *, wait: bool = True) -> None:

@@ -155,6 +155,21 @@ def test_kills_do_not_change_what_a_trial_is_charged(play, script, stops):
     assert result.json()["submission_sec"] == 8 + 4 + 3
 
 
+def test_a_resume_is_refunded_every_variant_of_a_program_that_has_settled(play, script):
+    compiled = set()
+
+    def step(global_step, **_):
+        if global_step % 4 not in compiled:
+            compiled.add(global_step % 4)
+            script.compile("step", 0.5)
+
+    script.on_update = step
+    play(max_global_steps=8)
+    compiled.clear()
+    result = play(overwrite=False, resume_last_run=True, max_global_steps=14)
+    assert result.json()["submission_sec"] == 14 + 4 * 0.5
+
+
 def test_a_submission_that_compiles_in_every_step_gets_one_refund_for_a_resume(play, script):
     script.on_update = lambda **_: script.compile("step", 0.5)
     play(max_global_steps=6)

@@ -135,7 +135,7 @@ class CheckpointManager:
             "logs": self._files.writer.marks(),
             "hardware": context.hardware,
             "cpu_threads": backend.match_cpu_threads(None),
-            "compiled_programs": self._compile_bill.counts,
+            "compiled_programs": self._compile_bill.record(),
             "unofficial": self._recorder.unofficial,
             "unread_hyperparameters": self._recorder.unread_hyperparameters(),
             **self._recorder.train_mode.progress(),
