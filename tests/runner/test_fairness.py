@@ -132,6 +132,26 @@ def test_a_suspension_is_not_charged_on_any_rank(run, tmp_path, ranks, stopped):
 
 
 @pytest.mark.slow
+def test_a_suspension_while_a_resume_compiles_is_refunded_once(run, tmp_path):
+    body = """
+        import os, subprocess, time, jax
+        @jax.jit
+        def step(x):
+            pause = "kill -STOP $PPID; sleep 1.5; kill -CONT $PPID"
+            subprocess.run(os.environ.get("PAUSES") and pause or "true", shell=True)
+            return x + 1
+    """
+    path = submission(
+        tmp_path / "s.py", body, update="step(1.0); time.sleep(2 * (not global_step))"
+    )
+    flags = {"framework": "jax", "submission_path": path, "resume_last_run": True, **SELF_TUNED}
+    before = run(max_global_steps=1, **flags).json()
+    after = run.in_new_process(max_global_steps=2, env={"PAUSES": 1}, **flags).json()
+    assert after["seconds"]["suspended"] > 1.2
+    assert after["submission_sec"] >= before["submission_sec"] - 0.1
+
+
+@pytest.mark.slow
 def test_a_standstill_without_sigcont_stays_charged_and_is_marked(run, tmp_path, monkeypatch):
     monkeypatch.setattr(suspension, "_SHORTEST_UNCONFIRMED_SEC", 0.5)
     update = "ctypes.PyDLL(None).sleep(int(global_step == 1))"  # It holds the GIL.
@@ -151,6 +171,12 @@ WORKERS = """
         end = time.monotonic() + 0.3
         while time.monotonic() < end:
             pass
+    def spin_then_idle():
+        spin()
+        tasks.get()
+    def poll():
+        while True:
+            time.sleep(5)
     def serve():
         while tasks.get():
             work()
@@ -169,6 +195,10 @@ WORKERS = """
         ("pool.submit(time.sleep, 0.2)", "thread"),
         ("threading.Thread(target=serve).start(); tasks.put(1); tasks.put(0)", "thread"),
         ("start(multiprocessing.get_context('fork').Process(target=spin))", "process"),
+        ("start(threading.Thread(target=work, daemon=True))", "thread"),
+        ("threading.Thread(target=spin_then_idle, daemon=True).start()", "thread"),
+        ("threading.Thread(target=poll, daemon=True).start()", None),
+        ("threading.Thread(target=queue.SimpleQueue().get, daemon=True).start()", None),
         ("pool.submit(work).result()", None),
         ("threading.Thread(target=serve, daemon=True).start()", None),
     ],

@@ -36,14 +36,26 @@ class BackgroundWork:
         self._is_submissions_file = is_submissions_file
         self._watches_processes = watches_processes
         self._bystanders = {*threading.enumerate(), *multiprocessing.active_children()}
+        self._blocked_daemons: set[threading.Thread] = set()
 
     def find(self) -> str | None:
-        """Returns a reason under `unofficial` if the submission is at work now, or else None."""
+        """Returns a reason under `unofficial` if the submission has had work done, or else None.
+
+        A daemon thread that sleeps or reads is most often a logger's or a monitor's endless loop.
+        It counts only once it has ended, which shows that it was in the middle of a task.
+        """
+        if ended_threads := [thread for thread in self._blocked_daemons if not thread.is_alive()]:
+            return _reason_for(ended_threads[0])
         time.sleep(0.001)  # A thread that has only just been given its task needs the GIL to begin.
         if not (workers := self._busy_workers()):
             return None
+        daemons = {w for w in workers if isinstance(w, threading.Thread) and w.daemon}
+        running_daemons = {thread for thread in daemons if _is_running(thread.native_id)}
         time.sleep(_SECOND_LOOK_SEC)
-        return min(map(_reason_for, workers & self._busy_workers()), default=None)
+        workers &= self._busy_workers()
+        running_daemons = {thread for thread in running_daemons if _is_running(thread.native_id)}
+        self._blocked_daemons = (daemons & workers) - running_daemons
+        return min(map(_reason_for, workers - self._blocked_daemons), default=None)
 
     def _busy_workers(self) -> set[object]:
         frames = sys._current_frames()
@@ -55,10 +67,7 @@ class BackgroundWork:
         }
         children = multiprocessing.active_children() if self._watches_processes else []
         return threads | {
-            child
-            for child in children
-            if child not in self._bystanders
-            and psutil.Process(child.pid).status() == psutil.STATUS_RUNNING
+            child for child in children if child not in self._bystanders and _is_running(child.pid)
         }
 
     def _is_busy(self, thread: threading.Thread, frame: FrameType) -> bool:
@@ -69,6 +78,14 @@ class BackgroundWork:
         task_file = next((file for file in reversed(files) if file not in _THREAD_STARTERS), None)
         is_waiting = files[0] in _WAITING_PLACES
         return task_file is not None and not is_waiting and self._is_submissions_file(task_file)
+
+
+def _is_running(native_id: int | None) -> bool:
+    """Returns whether a process or a thread is using a processor, or is waiting for one."""
+    try:
+        return bool(psutil.Process(native_id).status() == psutil.STATUS_RUNNING)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _reason_for(worker: object) -> str:
