@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from absl import logging
@@ -106,8 +107,9 @@ class LegacyShims:
 class _HelperPackageFinder:
     """Finds a submission's helper modules under the package names that it imports them by.
 
-    It hides no module that really exists. It does come before a mere folder of the same name on
-    Python's path, such as the `algorithms` of the harness's checkout.
+    It hides no library. It does come before a mere folder of the same name on Python's path, such
+    as the `algorithms` of the harness's checkout, and a package that holds the submission comes
+    before a namesake in the working folder, such as another clone's.
     """
 
     def __init__(self, folders: dict[str, list[str]]) -> None:
@@ -120,12 +122,20 @@ class _HelperPackageFinder:
             return None
         other_finders = (finder for finder in sys.meta_path if finder is not self)
         usual_specs = (finder.find_spec(name, path, target) for finder in other_finders)
-        if (usual_spec := next(filter(None, usual_specs), None)) and usual_spec.origin:
-            return usual_spec
+        usual_spec = next(filter(None, usual_specs), None)
+        own_folders = [Path(f) for f in self._folders.get(name, ()) if Path(f).name == name]
+        if usual_spec and usual_spec.origin:
+            is_in_working_folder = Path(usual_spec.origin).absolute().parent == Path.cwd() / name
+            if not (own_folders and is_in_working_folder):
+                return usual_spec
         # The parent may have been found as another folder of that name.
         if name not in self._folders:
             folders = self._folders.get(name.rpartition(".")[0], [])
             return PathFinder.find_spec(name, folders) or usual_spec
-        module_spec = ModuleSpec(name, None, is_package=True)
-        module_spec.submodule_search_locations = self._folders[name]
+        initialisers = (folder / "__init__.py" for folder in own_folders)
+        initialiser = next(filter(Path.is_file, initialisers), None)
+        module_spec = initialiser and importlib.util.spec_from_file_location(name, initialiser)
+        module_spec = module_spec or ModuleSpec(name, None, is_package=True)
+        other_folders = (usual_spec and usual_spec.submodule_search_locations) or ()
+        module_spec.submodule_search_locations = [*self._folders[name], *other_folders]
         return module_spec

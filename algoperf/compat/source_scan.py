@@ -107,6 +107,11 @@ def _read(path: Path) -> SourceFile | None:
                 prefix = "." * level + (f"{module}." if module else "")
                 source.imports |= {f"{prefix}{alias.name}" for alias in aliases}
                 source.dotted |= {".".join(f"{prefix}{a.name}".split(".")[-2:]) for a in aliases}
+            case ast.Call(
+                func=ast.Attribute(attr="import_module") | ast.Name(id="import_module"),
+                args=[ast.Constant(value=str(name))],
+            ):
+                source.imports.add(name)
             case ast.Name(id=name):
                 source.names.add(name)
             case ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name):
@@ -154,8 +159,10 @@ def _helpers(
             # A package that holds the submission wins over a namesake in the working folder.
             namesakes = [folder for folder in ancestors if folder.name == parts[0]]
             is_hidden = bool(namesakes) and Path.cwd() / parts[0] not in namesakes
-            has_moved = parts[0].startswith("submission") or {f.name for f in ancestors} & set(
-                parts[:-1]
+            has_moved = (
+                bool(namesakes)
+                or parts[0].startswith("submission")
+                or any(folder.name in parts[:-1] for folder in ancestors)
             )
             if has_moved and (is_hidden or not in_working_folder):
                 yield from _rooted_elsewhere(parts, ancestors, packages) or in_working_folder
@@ -172,6 +179,12 @@ def _rooted_elsewhere(
     folder or from one above it. The part before that ending is added to `packages`, to stand for
     the folder.
     """
+    for folder in ancestors:
+        is_own_package = folder.name == parts[0] and os.path.isfile(folder / "__init__.py")
+        if is_own_package and (files := _module_files(folder.parent, parts, whole=True)):
+            if str(folder) not in (folders := packages.setdefault(parts[0], [])):
+                folders.append(str(folder))
+            return files
     for cut in range(1, len(parts)):
         for folder in ancestors:
             is_plausible = parts[0].startswith("submission") or parts[cut - 1] == folder.name

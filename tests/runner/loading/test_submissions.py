@@ -44,6 +44,23 @@ def test_a_submissions_own_algorithms_package_is_found_from_any_folder(
     assert "24" in (result.trial() / "source/sizes.py").read_text()
 
 
+@pytest.mark.parametrize("working_folder", ["repo", "clone", support.ROOT])
+@pytest.mark.parametrize("module", ["algorithms", "algorithms.sizes"])
+def test_a_submissions_own_package_runs_its_init_and_hides_another_clones(
+    run, tmp_path, monkeypatch, working_folder, module
+):
+    for root, size in (("repo", 24), ("clone", 8)):
+        write(tmp_path / root / "algorithms/__init__.py", f"SIZE = {size}")
+        write(tmp_path / root / "algorithms/sizes.py", "from . import SIZE")
+    body = f"from {module} import SIZE\nget_batch_size = lambda _: SIZE"
+    path = submission(tmp_path / "repo/algorithms/mine/submission.py", body)
+    monkeypatch.chdir(tmp_path / working_folder)
+    monkeypatch.syspath_prepend(tmp_path / working_folder)
+    result = run(submission_path=path, tuning_ruleset="self")
+    assert result.json("meta_data_0.json")["global_batch_size"] == 24
+    assert (result.trial() / "source/__init__.py").read_text() == "SIZE = 24"
+
+
 def test_the_baselines_path_works_outside_a_checkout(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = "algorithms/baselines/external_tuning"
