@@ -1,7 +1,9 @@
 """Tells which installed library a file or an import belongs to, without importing any."""
 
+import base64
 import collections
 import functools
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -9,6 +11,7 @@ import sys
 import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from algoperf import algorithms
 
@@ -18,6 +21,8 @@ FRAMEWORK_PACKAGES = {
     "pytorch": ("torch", "torch_xla", "numpy"),
     "jax": ("jax", "jaxlib", "flax", "numpy"),
 }
+# These only report on a run, so their versions are no part of a trial's identity.
+REPORTING_PACKAGES = {"absl", "matplotlib", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"}
 
 
 def is_installed(file: str) -> bool:
@@ -34,14 +39,50 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
     library_versions = {}
     for package in sorted(set(packages)):
         providers = (_distributions_in(folder).get(package) for folder in _import_path())
-        for distribution in next(filter(None, providers), []):
-            library_versions[distribution.name] = distribution.version
+        distributions = next(filter(None, providers), [])
+        # An upgrade with `pip install --target` leaves the older version's metadata in the folder.
+        if len({distribution.name for distribution in distributions}) < len(distributions):
+            distributions = sorted(distributions, key=_share_of_intact_files)
+        library_versions |= {each.name: _version_of(each) for each in distributions}
     return library_versions
+
+
+def package_on_import_path(file: str) -> str | None:
+    """Returns the top-level package that Python would import a file as a part of, if any."""
+    prefixes = (os.path.join(folder, "") for folder in _import_path())
+    prefix = max(filter(file.startswith, prefixes), key=len, default=None)
+    return prefix and _package_of(file.removeprefix(prefix))
 
 
 def editable_projects() -> list[Path]:
     """Returns the folders of the projects that were installed with `pip install -e`."""
     return [project for folder in _import_path() for project in _editable_projects_in(folder)]
+
+
+def _version_of(distribution: importlib.metadata.Distribution) -> str:
+    """Returns a library's version, with the commit if it was installed from a repository."""
+    commit = _origin_of(distribution).get("vcs_info", {}).get("commit_id")
+    return f"{distribution.version} at {commit:.12}" if commit else distribution.version
+
+
+def _origin_of(distribution: importlib.metadata.Distribution) -> Any:
+    """Returns pip's note of the folder or URL that a library came from, or else an empty dict."""
+    return json.loads(distribution.read_text("direct_url.json") or "{}")
+
+
+def _share_of_intact_files(distribution: importlib.metadata.Distribution) -> float:
+    """Returns the share of a library's Python files that are still as they were installed."""
+    are_intact = [
+        os.path.isfile(file.locate()) and file.hash.value == _as_in_record(file.read_binary())
+        for file in distribution.files or ()
+        if file.hash and file.suffix == ".py"
+    ]
+    return sum(are_intact) / max(len(are_intact), 1)
+
+
+def _as_in_record(content: bytes) -> str:
+    """Returns the SHA-256 of a file, spelt as in a library's RECORD."""
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
 
 
 def _import_path() -> list[str]:
@@ -80,10 +121,7 @@ def _read_distributions(folder: str, _: float) -> dict[str, list[importlib.metad
 
 @functools.lru_cache(64)
 def _read_editable_projects(folder: str, _: float) -> list[Path]:
-    origins = (
-        json.loads(distribution.read_text("direct_url.json") or "{}")
-        for distribution in importlib.metadata.distributions(path=[folder])
-    )
+    origins = map(_origin_of, importlib.metadata.distributions(path=[folder]))
     return [
         Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
         for origin in origins

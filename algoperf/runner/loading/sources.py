@@ -56,8 +56,8 @@ class SourceFiles:
 
     @functools.cached_property
     def libraries(self) -> dict[str, str]:
-        """Gives the version of each library that the files import, apart from the frameworks."""
-        return libraries.versions(self.library_packages)
+        """Gives the version of each library that the files compute with, but no framework's."""
+        return libraries.versions(self.library_packages - libraries.REPORTING_PACKAGES)
 
     @functools.cached_property
     def library_packages(self) -> set[str]:
@@ -81,6 +81,7 @@ class SourceFiles:
 
         The scan adds the helpers that only a training step will import.
         """
+        imported = [file for file in imported if file.is_file()]  # One may have been temporary.
         scanned = _scanned_files(scan)
         imports = scan.union_of("imports")
         for file in user_code.without_editable_libraries(set(imported) - scanned, [submission]):

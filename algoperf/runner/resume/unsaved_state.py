@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,8 @@ def _version_of(value: Any, depth: int) -> Any:
     module = str(cls.__module__)
     if read_state := _GENERATOR_STATES.get(f"{module.partition('.')[0]}.{cls.__name__}"):
         return read_state(value)
+    if isinstance(cls.__getattribute__, types.FunctionType):
+        return None  # It is a proxy, of which even the attributes cannot be read without asking.
     is_optimizer = any("state_dict" in vars(base) for base in cls.__mro__)
     if is_optimizer or user_code.is_users_module(sys.modules.get(module)):
         return _version_of(handlers.attributes(value), depth) if depth < _MAX_DEPTH else None

@@ -85,7 +85,7 @@ LIBRARY = """
 
 def pip_install(tmp_path, version, *options):
     project = tmp_path / "project"
-    write(project / "src" / "fancy" / "__init__.py", LIBRARY)
+    write(project / "src" / "fancy" / "__init__.py", f"{LIBRARY}\n    # {version}")
     write(
         project / "pyproject.toml", f'project = {{name = "fancy-optimizer", version = "{version}"}}'
     )
@@ -105,10 +105,47 @@ def test_a_library_in_any_folder_is_known_by_its_version_and_not_copied(run, tmp
     monkeypatch.syspath_prepend(tmp_path / "libs")
     resume = begin(run, submission(tmp_path / "work" / "s.py", "import fancy, own_helper"))
     assert sorted(copied_files(run)) == ["own_helper.py", "s.py"]
-    (record,) = (tmp_path / "libs").glob("*.dist-info")
-    write(record / "METADATA", (record / "METADATA").read_text().replace("1.0", "1.1"))
-    record.rename(record.with_name("fancy_optimizer-1.1.dist-info"))
+    pip_install(tmp_path, "1.1")  # This leaves the metadata of 1.0 in the folder.
     assert "the version of fancy-optimizer was 1.0, not 1.1" in resume(expect=2).err
+    pip_install(tmp_path, "1.0")
+    assert "resumes from step 2" in resume().err
+
+
+def install_by_hand(folder, package, version, commit=None):
+    write(folder / f"{package}.py", "")
+    write(folder / f"{package}.dist-info/METADATA", f"Name: {package}\nVersion: {version}")
+    write(folder / f"{package}.dist-info/RECORD", f"{package}.py,,")
+    origin = {"url": "", "vcs_info": {"commit_id": commit}} if commit else {}
+    write(folder / f"{package}.dist-info/direct_url.json", json.dumps(origin))
+
+
+@pytest.mark.parametrize(
+    "body", ["import fancy", "import importlib; importlib.import_module('fancy')"]
+)
+def test_another_commit_of_a_library_is_refused(run, tmp_path, monkeypatch, body):
+    install_by_hand(tmp_path / "libs", "fancy", "1.0", "abc")
+    monkeypatch.syspath_prepend(tmp_path / "libs")
+    resume = begin(run, submission(tmp_path / "work" / "s.py", body))
+    install_by_hand(tmp_path / "libs", "fancy", "1.0", "def")
+    assert "the version of fancy was 1.0 at abc, not 1.0 at def" in resume(expect=2).err
+
+
+def test_another_version_of_a_logging_library_is_no_reason_to_refuse(run, tmp_path, monkeypatch):
+    resume = begin(run, submission(tmp_path / "work" / "s.py", "from absl import logging"))
+    install_by_hand(tmp_path / "libs", "absl", "99")
+    write(tmp_path / "libs/absl.dist-info/METADATA", "Name: absl-py\nVersion: 99")
+    monkeypatch.syspath_prepend(tmp_path / "libs")
+    assert "resumes from step 2" in resume().err
+
+
+def test_a_module_may_be_generated_in_a_temporary_folder(run, tmp_path):
+    body = f"""
+        import importlib.util, pathlib, tempfile
+        with tempfile.TemporaryDirectory() as name:
+            (FOLDER := pathlib.Path(name)).joinpath("rule.py").write_text("RATE = 1")
+            {BY_PATH}
+    """
+    assert "resumes from step 2" in begin(run, submission(tmp_path / "s.py", body))().err
 
 
 @pytest.mark.slow
