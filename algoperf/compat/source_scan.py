@@ -159,10 +159,8 @@ def _helpers(
             # A package that holds the submission wins over a namesake in the working folder.
             namesakes = [folder for folder in ancestors if folder.name == parts[0]]
             is_hidden = bool(namesakes) and Path.cwd() / parts[0] not in namesakes
-            has_moved = (
-                bool(namesakes)
-                or parts[0].startswith("submission")
-                or any(folder.name in parts[:-1] for folder in ancestors)
+            has_moved = parts[0].startswith("submission") or any(
+                folder.name in parts[:-1] for folder in ancestors
             )
             if has_moved and (is_hidden or not in_working_folder):
                 yield from _rooted_elsewhere(parts, ancestors, packages) or in_working_folder
@@ -180,8 +178,7 @@ def _rooted_elsewhere(
     the folder.
     """
     for folder in ancestors:
-        is_own_package = folder.name == parts[0] and os.path.isfile(folder / "__init__.py")
-        if is_own_package and (files := _module_files(folder.parent, parts, whole=True)):
+        if files := _files_in_own_package(folder, parts):
             if str(folder) not in (folders := packages.setdefault(parts[0], [])):
                 folders.append(str(folder))
             return files
@@ -195,6 +192,18 @@ def _rooted_elsewhere(
                     folders.append(str(folder))
                 return files
     return []
+
+
+def _files_in_own_package(folder: Path, parts: list[str]) -> list[Path]:
+    """Returns the files of an import, if `folder` is the package that it names and can supply it.
+
+    A submission's folder is often named after a library, as in muon/, and then supplies nothing.
+    """
+    if folder.name != parts[0] or not os.path.isfile(initialiser := folder / "__init__.py"):
+        return []
+    files = _module_files(folder.parent, parts, whole=True)
+    is_mentioned = len(parts) > 1 and parts[1].encode() in initialiser.read_bytes()
+    return files if len(files) > 1 or is_mentioned else []
 
 
 def _module_files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:

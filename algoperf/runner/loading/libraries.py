@@ -36,7 +36,7 @@ def is_installed(file: str) -> bool:
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
     """Returns the version of each installed library that has one of these top-level packages."""
-    library_versions = {}
+    library_versions: dict[str, str] = {}
     for package in sorted(set(packages)):
         providers = (_distributions_in(folder).get(package) for folder in _import_path())
         distributions = next(filter(None, providers), [])

@@ -61,6 +61,18 @@ def test_a_submissions_own_package_runs_its_init_and_hides_another_clones(
     assert (result.trial() / "source/__init__.py").read_text() == "SIZE = 24"
 
 
+def test_a_submissions_folder_does_not_hide_the_library_that_it_is_named_after(
+    run, tmp_path, monkeypatch
+):
+    write(tmp_path / "vendored/__init__.py", "SIZE = 24")
+    write(tmp_path / "entries/vendored/__init__.py", "")
+    body = "from vendored import SIZE\nget_batch_size = lambda _: SIZE"
+    path = submission(tmp_path / "entries/vendored/submission.py", body)
+    monkeypatch.chdir(tmp_path)
+    result = run(submission_path=path, tuning_ruleset="self")
+    assert result.json("meta_data_0.json")["global_batch_size"] == 24
+
+
 def test_the_baselines_path_works_outside_a_checkout(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = "algorithms/baselines/external_tuning"
