@@ -107,6 +107,11 @@ def _read(path: Path) -> SourceFile | None:
                 prefix = "." * level + (f"{module}." if module else "")
                 source.imports |= {f"{prefix}{alias.name}" for alias in aliases}
                 source.dotted |= {".".join(f"{prefix}{a.name}".split(".")[-2:]) for a in aliases}
+            case ast.Call(
+                func=ast.Attribute(attr="import_module") | ast.Name(id="import_module"),
+                args=[ast.Constant(value=str(name))],
+            ):
+                source.imports.add(name)
             case ast.Name(id=name):
                 source.names.add(name)
             case ast.Attribute(value=ast.Name(id=owner) | ast.Attribute(attr=owner), attr=name):
@@ -154,8 +159,8 @@ def _helpers(
             # A package that holds the submission wins over a namesake in the working folder.
             namesakes = [folder for folder in ancestors if folder.name == parts[0]]
             is_hidden = bool(namesakes) and Path.cwd() / parts[0] not in namesakes
-            has_moved = parts[0].startswith("submission") or {f.name for f in ancestors} & set(
-                parts[:-1]
+            has_moved = parts[0].startswith("submission") or any(
+                folder.name in parts[:-1] for folder in ancestors
             )
             if has_moved and (is_hidden or not in_working_folder):
                 yield from _rooted_elsewhere(parts, ancestors, packages) or in_working_folder
@@ -172,6 +177,11 @@ def _rooted_elsewhere(
     folder or from one above it. The part before that ending is added to `packages`, to stand for
     the folder.
     """
+    for folder in ancestors:
+        if files := _files_in_own_package(folder, parts):
+            if str(folder) not in (folders := packages.setdefault(parts[0], [])):
+                folders.append(str(folder))
+            return files
     for cut in range(1, len(parts)):
         for folder in ancestors:
             is_plausible = parts[0].startswith("submission") or parts[cut - 1] == folder.name
@@ -182,6 +192,18 @@ def _rooted_elsewhere(
                     folders.append(str(folder))
                 return files
     return []
+
+
+def _files_in_own_package(folder: Path, parts: list[str]) -> list[Path]:
+    """Returns the files of an import, if `folder` is the package that it names and can supply it.
+
+    A submission's folder is often named after a library, as in muon/, and then supplies nothing.
+    """
+    if folder.name != parts[0] or not os.path.isfile(initialiser := folder / "__init__.py"):
+        return []
+    files = _module_files(folder.parent, parts, whole=True)
+    is_mentioned = len(parts) > 1 and parts[1].encode() in initialiser.read_bytes()
+    return files if len(files) > 1 or is_mentioned else []
 
 
 def _module_files(folder: Path, parts: list[str], *, whole: bool = False) -> list[Path]:
