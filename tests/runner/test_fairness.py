@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import psutil
@@ -209,3 +210,18 @@ def test_work_that_outlasts_the_submissions_clock_is_marked(run, tmp_path, prepa
     summary = run(submission_path=path, max_global_steps=2, **SELF_TUNED).json()
     reason = f"a {worker} of the submission worked while its clock was stopped"
     assert summary["unofficial"] == ([reason] if worker else [])
+
+
+def test_a_thread_is_not_the_submissions_because_a_folder_is_named_like_its_helper(run, tmp_path):
+    def work():  # This file is in tests/runner, as the harness's loaders are in algoperf/data.
+        while not finished.is_set():
+            time.sleep(0.01)
+
+    support.write(tmp_path / "runner.py", "")
+    path = submission(tmp_path / "submission.py", "import runner")
+    finished = threading.Event()
+    threading.Thread(target=work).start()
+    try:
+        assert run(submission_path=path, **SELF_TUNED).json()["unofficial"] == []
+    finally:
+        finished.set()

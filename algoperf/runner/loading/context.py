@@ -101,9 +101,7 @@ class RunContext:
             return Path(file) == self.sources.submission.absolute()
         if Path(file) in self.loaded_files or Path(file) in self.sources.paths:
             return True
-        return any(
-            part.removesuffix(".py") in self.sources.library_packages for part in Path(file).parts
-        )
+        return libraries.package_on_import_path(file) in self.sources.library_packages
 
     def call(
         self,
