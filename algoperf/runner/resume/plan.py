@@ -168,6 +168,8 @@ class ResumePlan:
                 "with. Restore the file from a copy, choose another --experiment_name, or pass "
                 "--overwrite."
             )
+        if checkpoint:  # It adds what the release that began the trial did not record.
+            record = checkpoint.progress.get("launch", {}) | record
         point = self._with_stored_values(point)
         if summary is not None:  # Without --rng_seed, each slice of a search has drawn its own.
             point = replace(point, seed=summary.seed)

@@ -226,3 +226,11 @@ def test_what_a_submission_does_to_the_eval_results_survives_a_resume(run, tmp_p
     unbroken = outcome(run(max_global_steps=8, experiment_name="unbroken", **flags))
     run(max_global_steps=4, **flags)
     assert outcome(run(max_global_steps=8, resume_last_run=True, **flags)) == unbroken
+
+
+def test_a_trial_of_the_first_release_keeps_the_train_step_of_its_first_resume(run, monkeypatch):
+    shutil.copytree(support.ROOT / "tests/formats/built_in_1", run.root / "study")
+    flags = {"resume_last_run": True, "tuning_ruleset": "self", "workload_config": "tiny"}
+    run(**flags)
+    monkeypatch.setattr(sources, "train_step_hash", lambda framework: "edited")
+    assert "the train step in" in run(expect=2, max_global_steps=4, **flags).err
