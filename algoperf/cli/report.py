@@ -1,10 +1,11 @@
 """`algoperf report` does what `algoperf score` does, and also writes a page and figures."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 
 from algoperf.cli import console, score
 from algoperf.errors import DONE
-from algoperf.scoring import report
+from algoperf.scoring import outputs, report
 from algoperf.scoring.options import ScoringOptions
 from algoperf.scoring.report.options import ReportOptions
 
@@ -22,14 +23,18 @@ class Settings(ReportOptions, score.Settings):
 
 def main(settings: Settings) -> int:
     console.set_up_logging()
+    folder = settings.output_dir
     with console.meters() as meter:
         advance = meter("Scoring, and writing the page", 2, "parts")
-        standings = score.score_and_save(settings)
+        standings = score.score_and_save(replace(settings, figures=False))
         advance(1)
-        content = report.prepare(standings, settings, settings.output_dir)
-        page = report.write_page(content, settings.output_dir)
+        content = report.prepare(standings, settings, folder)
+        page = report.write_page(content, folder)
         advance(1)
         if settings.figures:
-            report.write_figures(content, settings.output_dir, meter)
+            report.write_figures(content, folder, meter)
+            name = outputs.profile_figure_name(standings.board)
+            if name and settings.compute_performance_profiles:
+                shutil.copyfile(folder / report.FIGURES / "performance_profile.pdf", folder / name)
     score.show(standings, settings, f"The report is {page}")
     return DONE

@@ -51,11 +51,17 @@ def write_all(
         write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
     with replacing(folder / NOTES_FILE) as file:
         file.write(f"{board.title}\n\n{standings.notes.as_text()}")
-    if with_scores and with_figure and board.options.by != "best":
+    if with_scores and with_figure and (name := profile_figure_name(board)):
         from algoperf.scoring.report import figures
 
-        name = f"performance_profile_by_{_time_column(board)}.pdf"
         figures.save(figures.profile(standings), folder / name)
+
+
+def profile_figure_name(board: Board) -> str | None:
+    """Returns the reference's name for the figure of profiles, or None if they make no scores."""
+    if board.options.by == "best":
+        return None
+    return f"performance_profile_by_{_time_column(board)}.pdf"
 
 
 def _summaries(board: Board) -> dict[str, _Rows]:

@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,15 @@ def test_each_figure_is_a_pdf_and_a_png_that_is_not_blank(logs, capsys):
     for path in pictures:
         assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
         assert len(Image.open(path).getcolors(1 << 24)) > 100
+
+
+@pytest.mark.full
+def test_the_profile_under_the_references_name_has_the_chosen_colours(tmp_path, capsys):
+    field(tmp_path, {"a": {"ogbg": [1]}})
+    command(capsys, "report", tmp_path, "--colors=a=#ff0033")
+    pdf = Path("scoring_results/performance_profile_by_score.pdf").read_bytes()
+    drawing = zlib.decompressobj().decompress(pdf.partition(b"stream\n")[2])
+    assert b"1 0 0.2 RG" in drawing.replace(b"\n", b" ")
 
 
 def test_a_figure_takes_names_colours_a_metric_and_ranges(board):

@@ -15,6 +15,7 @@ from algoperf.scoring.standings import Standings
 from algoperf.storage.files import replacing
 
 PAGE = "report.html"
+FIGURES = "figures"
 
 # Starts a progress bar from a title, a total and a unit, and returns the function that advances it.
 Meter: TypeAlias = Callable[[str, int | None, str], Callable[[int], None]]
@@ -55,7 +56,7 @@ def write_figures(content: Content, folder: Path, meter: Meter | None = None) ->
     """Saves each figure as PDF and PNG, in the subfolder `figures`."""
     from algoperf.scoring.report.figures import Figures, save
 
-    figures, subfolder = Figures(content), folder / "figures"
+    figures, subfolder = Figures(content), folder / FIGURES
     advance = meter and meter("Drawing the figures", len(figures), "figures")
     subfolder.mkdir(exist_ok=True)
     for name, figure in figures.items():
