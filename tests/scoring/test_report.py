@@ -115,6 +115,17 @@ def test_a_figure_prints_the_target_and_marks_what_diverged_or_is_off_the_axis(b
     assert "a cross for diverging" in figure.get_suptitle()
 
 
+def test_a_divergence_is_not_drawn_at_a_value_from_long_before_it(tmp_path):
+    folder = timed(tmp_path / "a/study_0", "ogbg", math.inf)
+    rows = ("global_step,loss,grad_norm", "0,2,5", "25,1,6", "48,4,", "49,3,", "50,nan,")
+    write(folder / "measurements.csv", "\n".join(rows) + "\n")
+    loss, norm = scoring.make_figures(scoring.score(tmp_path))["training_ogbg"].axes
+    assert loss.collections[0].get_offsets().tolist() == [[50, 3]]
+    ((step, height),) = norm.collections[0].get_offsets()
+    assert step == 50
+    assert 6 < height < norm.get_ylim()[1]
+
+
 def test_a_search_is_drawn_on_its_own_scale_between_its_bounds(tmp_path):
     meta_data = {"search_ranges": {"rate": {"min": 1e-4, "max": 1, "scaling": "log"}}}
     for number, seconds in enumerate((30, 20, math.inf), 1):

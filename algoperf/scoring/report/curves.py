@@ -135,7 +135,10 @@ def _dots(line: _Line, measure: str, hit: int | None) -> Iterator[Dot]:
     """Yields a dot for the eval at which a trial reached the target, and one where it diverged."""
     curve, step = line.outcome.curve, line.outcome.trial.diverged_at_step
     if step is not None:
-        values_before = line.values.y[(line.values.x["steps"] <= step) & ~np.isnan(line.values.y)]
+        # A norm that was logged many steps earlier says nothing about its size at the divergence.
+        steps, earliest = line.values.x["steps"], 0 if line.values.is_of_evals else step - 1
+        is_just_before = (earliest <= steps) & (steps <= step) & ~np.isnan(line.values.y)
+        values_before = line.values.y[is_just_before]
         yield Dot(
             entry=line.entry,
             label=label_of(line.outcome.trial),
