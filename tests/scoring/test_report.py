@@ -139,6 +139,14 @@ def test_a_search_is_drawn_on_its_own_scale_between_its_bounds(tmp_path):
     assert 30 < miss[0][1] < axes.get_ylim()[1]
 
 
+@pytest.mark.parametrize("status", ["target_reached", "budget_spent"])
+def test_the_best_of_k_says_if_trials_that_stopped_at_the_target_hold_it_down(tmp_path, status):
+    for number in (1, 2):
+        timed(tmp_path / "a/study_0", "ogbg", 5, number, summary={"status": status})
+    caption = scoring.make_figures(scoring.score(tmp_path))["best_of_k_trials"].get_suptitle()
+    assert ("These values are understated" in caption) == (status == "target_reached")
+
+
 def test_caveats_and_the_verdict_use_the_display_names(tmp_path, capsys):
     timed(tmp_path / "a/study_0", "ogbg", 5, summary={"unofficial": ["the data is fake"]})
     timed(tmp_path / "b/study_0", "ogbg", 9)

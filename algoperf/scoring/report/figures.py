@@ -79,7 +79,7 @@ def _recipes(content: Content) -> _Recipes:
     for name, chart in ranking_views.charts(content).items():
         yield name, partial(panels, [chart])
     best_of_k = list(tuning_views.best_of_k(content, "best").values())
-    yield from _paged("best_of_k_trials", panels, _parts(best_of_k, _MAX_PANELS))
+    yield from _paged("best_of_k_trials", partial(_marked_panels, content), _parts(best_of_k, _MAX_PANELS))
     stems = file_stems(content.own_names).values()
     for entry, stem in zip(entries, stems, strict=True):
         charts = [
@@ -92,11 +92,9 @@ def _recipes(content: Content) -> _Recipes:
 
 def _curve_recipes(content: Content) -> _Recipes:
     """Yields the figures of all workloads' curves, and a figure for each workload."""
-    panels, (roles, _) = partial(_panels, content), VIEWS[content.view]
+    roles, _ = VIEWS[content.view]
     workloads = [name for name in content.groups if name in content.board.benchmark.scored]
-
-    def draw(charts: Sequence[Chart]) -> Figure:
-        return panels(charts, [describe_view(content.view), *_key_to_marks(charts)])
+    draw = partial(_marked_panels, content, remarks=[describe_view(content.view)])
 
     def charts_of(workload: str, metric: str) -> dict[str, Chart]:
         return curves.charts_of(content, workload, metric, roles)
@@ -144,6 +142,12 @@ def _captioned(figure: Figure, content: Content, remarks: Sequence[str] = ()) ->
 def _panels(content: Content, charts: Sequence[Chart], remarks: Sequence[str] = ()) -> Figure:
     figure = drawing.grid(charts, list(content.places), content.styles)
     return _captioned(figure, content, [*remarks, *dict.fromkeys(c.remark for c in charts)])
+
+
+def _marked_panels(
+    content: Content, charts: Sequence[Chart], remarks: Sequence[str] = ()
+) -> Figure:
+    return _panels(content, charts, [*remarks, *_key_to_marks(charts)])
 
 
 def _leaderboard(content: Content, rows: Sequence[Standing]) -> Figure:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from algoperf.scoring.endings import Reason
+from algoperf.scoring.caveats import Caveat
+from algoperf.scoring.endings import Reason, stopped_at_target
 from algoperf.scoring.formatting import format_time, format_value
 from algoperf.scoring.report.charts import Axis, Chart, Dot, DotKind, Series, drawable
 from algoperf.scoring.report.content import Content
@@ -18,6 +19,7 @@ KEY = (
     "A mark at the edge has no value on the axis. Vertical lines are the bounds of the search, if "
     "the trials recorded them."
 )
+UNDERSTATED = f"These values are understated: {Caveat.STOPPED_AT_TARGET.meaning}."
 _MAX_HYPERPARAMETERS = 24
 _MAX_CHOICE_CHARACTERS = 16
 _KINDS = {Reason.REACHED: DotKind.HIT, Reason.DIVERGED: DotKind.DIVERGED}
@@ -136,6 +138,10 @@ def best_of_k(content: Content, result: str) -> dict[str, Chart]:
         if result == "best":
             values = np.concatenate([line.y for line in series]).tolist()
             y_axis = _axis_of_values(searches[0], values)
+        trials = (trial.trial for search in searches for trial in search.results)
+        is_understated = result == "best" and any(
+            stopped_at_target(trial, content.board.benchmark) for trial in trials
+        )
         charts[f"best_of_k/{workload}/{result}"] = Chart(
             title=workload,
             x=Axis.around("trials in a study", [1, most_trials], is_count=True),
@@ -143,6 +149,7 @@ def best_of_k(content: Content, result: str) -> dict[str, Chart]:
             series=series,
             target=target.value if result == "best" else None,
             higher_is_better=target.higher_is_better or result == "hit",
+            remark=UNDERSTATED if is_understated else "",
         )
     return charts
 
