@@ -223,6 +223,12 @@ def test_entries_with_the_same_dashes_have_colours_that_can_be_told_apart(vision
     assert min(deltaE_cie76(seen(a), seen(b)) for a, b in pairs) > 15
 
 
+def test_light_blue_is_not_taken_for_the_faint_lines_of_dark_blue():
+    colours = {"dark": "#0072b2", "light": "#56b4e9", "orange": "#d55e00"}
+    dark, light, orange = styles.styles_of(colours, {}, colours).values()
+    assert dark.dashes == orange.dashes != light.dashes
+
+
 def crowded(root, entries, workloads):
     """Writes entries with long names, whose searches have ranges that need long tick labels."""
     for entry, workload, n in itertools.product(range(entries), workloads, (1, 2, 3)):

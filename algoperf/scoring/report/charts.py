@@ -23,7 +23,7 @@ class Role(enum.StrEnum):
 # Each choice of --curves, with the curves that it shows and a phrase for them.
 VIEWS = {
     "median": ([Role.MEDIAN], "the best trial of the median study"),
-    "studies": ([Role.MEDIAN, Role.BEST], "the best trial of each study"),
+    "studies": ([Role.MEDIAN, Role.BEST], "the best trial of each study, the median in bold"),
     "band": ([Role.BAND], "the median and range of the studies' best trials"),
     "all": ([Role.MEDIAN, Role.BEST, Role.OTHER], "all trials"),
 }

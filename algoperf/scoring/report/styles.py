@@ -52,6 +52,7 @@ _DASHES = [(), (4, 1.5), (1, 1.3), (5, 1.3, 1, 1.3), (9, 2), (4, 1.3, 1, 1.3, 1,
 _WITHOUT_RED = [[0.112, 0.888, 0], [0.112, 0.888, 0], [0.004, -0.004, 1]]
 _WITHOUT_GREEN = [[0.293, 0.707, 0], [0.293, 0.707, 0], [-0.022, 0.022, 1]]
 _CLEAR_DISTANCE = 0.2  # Between two colours in RGB from 0 to 1. Closer ones look alike.
+_FAINT_OPACITY = 0.55  # As in traces.js.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +110,16 @@ def _colours(
 
 
 def _look_alike(first: str, second: str) -> bool:
-    """Returns whether a reader with red-green colour blindness could confuse two colours."""
-    linear = (
-        np.array([list(bytes.fromhex(colour[1:])) for colour in (first, second)]) / 255
-    ) ** 2.2
-    seen = np.clip(np.array([_WITHOUT_RED, _WITHOUT_GREEN]) @ linear.T, 0, 1) ** (1 / 2.2)
+    """Returns whether two colours could be confused.
+
+    That may be by a reader with red-green colour blindness, or by anyone where one of them is drawn
+    faintly, as an entry's other studies are.
+    """
+    rgb = np.array([list(bytes.fromhex(colour[1:])) for colour in (first, second)]) / 255
+    faint = 1 - _FAINT_OPACITY * (1 - rgb)
+    if np.linalg.norm(faint - rgb[::-1], axis=1).min() < _CLEAR_DISTANCE:
+        return True
+    seen = np.clip(np.array([_WITHOUT_RED, _WITHOUT_GREEN]) @ rgb.T**2.2, 0, 1) ** (1 / 2.2)
     return bool(np.linalg.norm(seen[..., 0] - seen[..., 1], axis=1).min() < _CLEAR_DISTANCE)
 
 
