@@ -60,6 +60,12 @@ def step_of_nan_loss(folder: str) -> int | None:
     return read_training_curves(folder).get("loss", last_losses).diverged_at_step
 
 
+def norm_by_group(name: str) -> str | None:
+    """Returns "grad_norm" for "grad_norm/layer1", and None unless it is a layer group's norm."""
+    norm, _, group = name.partition("/")
+    return norm if group and "norm" in norm else None
+
+
 def _curves(header: list[str], rows: Iterable[list[str]]) -> dict[str, TrainingCurve]:
     """Returns a curve for each column of interest that has numbers, and nothing else, in it."""
     names = [name for name in _LEADING_COLUMNS if name in header]

@@ -339,6 +339,28 @@ def test_printing_keeps_every_column_chart_and_bar(page):
 
 
 @pytest.mark.full
+def test_a_deep_models_norms_wait_in_a_menu_and_crowd_out_no_total(browser, tmp_path):
+    groups = ["", *(f"/<b>{number}" for number in range(31))]
+    names = [
+        norm + group for norm in ("grad_norm", "param_norm", "update_norm") for group in groups
+    ]
+    rows = (["global_step", *names], [0, *[1e-6] * len(names)], [9, *[1e4] * len(names)])
+    log = timed(tmp_path / "a/study_0", "ogbg", 9) / "measurements.csv"
+    log.write_text("".join(f"{','.join(map(str, row))}\n" for row in rows))
+    report = scoring.write_report(scoring.score(tmp_path), "out", figures=False)
+    with opened(browser, report, **DESKTOP) as page:
+        titles = page.locator("#trial-curves figcaption").all_inner_texts()
+        assert titles[-3:] == [f"{norm}_norm on ogbg" for norm in ("grad", "param", "update")]
+        assert page.locator("#trial-layers figure").count() == 0
+        page.select_option("[name=norm]", "grad_norm")
+        titles = page.locator("#trial-layers figcaption").all_inner_texts()
+        assert titles == [f"grad_norm{group} on ogbg" for group in groups[1:]]
+        assert "no room for 33 more metrics" in page.locator("#curves").inner_text()
+        ticks = Chart(page, "trials/curves/ogbg/grad_norm/steps").plot.locator(".ytick")
+        assert ticks.first.text_content() == "1e\N{MINUS SIGN}6"
+
+
+@pytest.mark.full
 def test_steps_that_are_far_too_few_are_flagged(browser, tmp_path):
     for name, step in (("a", 9000), ("b", 10000), ("lawa", 30)):
         log = timed(tmp_path / name / "study_0", "ogbg", 9) / "eval_measurements.csv"

@@ -122,12 +122,12 @@ class ChartView {
 }
 
 // Fills a container with the charts of these keys, unless it has just those already.
-function showCharts(container, keys, filter) {
+function showCharts(container, keys, filter, adapt = (chart) => chart) {
   const ids = keys.map((key) => (container.dataset.prefix ?? "") + key);
   const views = all("figure", container).map((figure) => figure.view);
   if (JSON.stringify(ids) === JSON.stringify(views.map((view) => view.id))) return;
   for (const view of views) view.remove();
-  container.append(...keys.map((key, n) => new ChartView(ids[n], data.charts[key], filter).figure));
+  container.append(...keys.map((key, n) => new ChartView(ids[n], adapt(data.charts[key]), filter).figure));
 }
 
 function updateCharts() {

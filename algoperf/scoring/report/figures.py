@@ -79,7 +79,9 @@ def _recipes(content: Content) -> _Recipes:
     for name, chart in ranking_views.charts(content).items():
         yield name, partial(panels, [chart])
     best_of_k = list(tuning_views.best_of_k(content, "best").values())
-    yield from _paged("best_of_k_trials", partial(_marked_panels, content), _parts(best_of_k, _MAX_PANELS))
+    yield from _paged(
+        "best_of_k_trials", partial(_marked_panels, content), _parts(best_of_k, _MAX_PANELS)
+    )
     stems = file_stems(content.own_names).values()
     for entry, stem in zip(entries, stems, strict=True):
         charts = [

@@ -17,6 +17,7 @@ from urllib.parse import urlencode
 import jinja2
 
 import algoperf
+from algoperf.records.training_curves import norm_by_group
 from algoperf.scoring import outcomes
 from algoperf.scoring.formatting import counted
 from algoperf.scoring.report import (
@@ -32,7 +33,7 @@ from algoperf.scoring.report.charts import VIEWS, Chart, describe_view
 from algoperf.scoring.report.content import Content
 
 _FILES = resources.files(__package__)
-_MAX_METRICS = 32
+_MAX_METRICS = 64
 # The scripts share one scope, and main.js starts them.
 _SCRIPTS = (
     *("data", "state", "scene", "traces", "readout", "export", "chart", "tables", "sections"),
@@ -41,8 +42,9 @@ _SCRIPTS = (
 
 
 def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
-    chosen_metric = content.options.metric
-    metric_names = list(dict.fromkeys([*content.metric_names()[:_MAX_METRICS], chosen_metric]))
+    all_metrics = sorted(content.metric_names(), key=lambda name: bool(norm_by_group(name)))
+    metric_names = list(dict.fromkeys([*all_metrics[:_MAX_METRICS], content.options.metric]))
+    layer_norms = {name: norm for name in metric_names if (norm := norm_by_group(name))}
     max_points = page_data.points_per_curve(content, metric_names)
     charts = {"performance_profile": views.profile(content), **ranking_views.charts(content)}
     best_of_k = {result: tuning_views.best_of_k(content, result) for result in ("best", "hit")}
@@ -70,6 +72,7 @@ def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
         "views": {v: {"roles": VIEWS[v][0], "remark": describe_view(v)} for v in VIEWS},
         "charts": charts,
         "cells": cells,
+        "layer_norms": list(layer_norms.items()),
         "files": tables.as_files(all_tables),
     }
     script = "\n".join(_FILES.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
@@ -84,6 +87,8 @@ def render(content: Content, all_tables: Mapping[str, tables.Table]) -> str:
         best_of_k={result: list(keys) for result, keys in best_of_k.items()},
         workloads=workloads,
         metric_names=metric_names,
+        metrics_left_out=len(all_metrics) - len(metric_names),
+        norms=list(dict.fromkeys(layer_norms.values())),
         max_points=max_points,
         data={"plotly": plotly, **page_data.pack(description)},
         script=script,

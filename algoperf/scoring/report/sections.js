@@ -34,6 +34,8 @@ function trialFilter() {
   return { ...data.views.all, entries: [entryOfTrials()], trial };
 }
 
+const withMetricInTitle = (chart) => ({ ...chart, title: `${chart.y.label} on ${chart.title}` });
+
 function showTrials() {
   const cell = cellOfTrials();
   const part = (name) => document.getElementById(name);
@@ -48,9 +50,13 @@ function showTrials() {
     bindTable(panel.querySelector("table"));
   }
   for (const picker of all("tbody button", panel)) picker.ariaPressed = picker.value === state.get("trial");
-  const curves = cell.metrics.map((metric) => curveKey(cell.workload, metric, menuValue("x")));
+  const norms = new Map(data.layer_norms);
+  const curvesOf = (norm) =>
+    cell.metrics.filter((name) => norms.get(name) === norm).map((name) => curveKey(cell.workload, name, menuValue("x")));
   const tuning = cell.tuning[menuValue("result")] ?? Object.values(cell.tuning)[0] ?? [];
-  showCharts(part("trial-curves"), curves, trialFilter);
+  showCharts(part("trial-curves"), curvesOf(undefined), trialFilter, withMetricInTitle);
+  showCharts(part("trial-layers"), curvesOf(menuValue("norm")), trialFilter, withMetricInTitle);
+  part("layers").hidden = !cell.metrics.some((name) => norms.has(name));
   showCharts(part("trial-tuning"), tuning, trialFilter);
   part("trial-details").hidden = !cell.rows.length;
   part("search").hidden = !tuning.length;

@@ -92,7 +92,7 @@ function layoutOf(scene, theme) {
     gridcolor: theme.rule,
     zeroline: false,
     automargin: true,
-    exponentformat: high >= 1000 && high < 1e12 ? "SI" : "e",
+    exponentformat: high >= 1000 && high < 1e12 && !(log && low < 0.01) ? "SI" : "e",
     minorloglabels: "complete",
     ...(log && high / low > 6 && { dtick: high / low > 100 ? Math.ceil(Math.log10(high / low) / 6) : "D2" }),
     ...(is_count && !log && high - low < 8 && { dtick: 1 }),
