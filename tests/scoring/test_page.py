@@ -146,6 +146,7 @@ def test_choosing_a_second_entry_keeps_the_first(page):
     assert len(chart.labels()) == 3
 
 
+@pytest.mark.full
 def test_a_chart_is_enlarged_zoomed_and_put_on_a_log_axis_and_a_reload_keeps_it(page):
     go(page, entry=NAME)
     chart = Chart(page, CURVES)
@@ -214,6 +215,7 @@ def test_the_keyboard_reads_the_points(page):
     ]
 
 
+@pytest.mark.full
 def test_there_are_views_of_all_trials_of_a_band_and_of_training(page):
     go(page, entry="fast", x="steps")
     chart = Chart(page, "curves/ogbg/validation/steps")
@@ -261,6 +263,7 @@ def test_the_trial_table_sorts_marks_the_scoring_trial_and_has_every_digit(page)
     assert (rows[0][ODD_KEY], rows[0]["caveats"].split(", ")[0]) == ("<b>0", "unofficial")
 
 
+@pytest.mark.full
 def test_results_are_drawn_against_each_hyperparameter_on_its_scale(page):
     rate = Chart(page, "tuning/fast/ogbg/best/learning_rate")
     assert rate.axis("x")["type"] == "log"
@@ -295,6 +298,7 @@ def test_figures_and_tables_are_taken_from_the_page_with_their_caveats(page, rep
     assert latex == report.with_name("leaderboard.tex").read_text()
 
 
+@pytest.mark.full
 def test_a_mangled_link_shows_the_default_view(page):
     go(page, of="<img>", on="constructor", metric="__proto__", **{f"{CURVES}.y": "2_x"})
     assert "fast reached" in page.locator("#reason").inner_text()
@@ -333,6 +337,7 @@ def assert_it_prints_whole(page):
     assert printed == {"undrawn": 0, "bars": "exact"}
 
 
+@pytest.mark.full
 def test_printing_keeps_every_column_chart_and_bar(page):
     assert page.locator("#trial-table table").bounding_box()["width"] > 800
     assert_it_prints_whole(page)
