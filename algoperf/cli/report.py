@@ -1,5 +1,6 @@
 """`algoperf report` does what `algoperf score` does, and also writes a page and figures."""
 
+import gc
 import shutil
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,7 @@ def main(settings: Settings) -> int:
     with console.meters() as meter:
         advance = meter("Scoring, and writing the page", 2, "parts")
         standings = score.score_and_save(replace(settings, figures=False))
+        gc.freeze()  # The logs stay to the end, so the collector need not walk them again.
         advance(1)
         content = report.prepare(standings, settings, folder)
         page = report.write_page(content, folder)

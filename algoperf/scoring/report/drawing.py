@@ -35,6 +35,7 @@ def style() -> Iterator[None]:
     settings = {
         "text.parse_math": False,  # A name may have dollar signs.
         "text.usetex": False,
+        "text.hinting": "no_hinting",  # It costs time, and adds nothing at 200 dots to the inch.
         "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
         "font.size": 8,
         "axes.titlesize": 7.5,
