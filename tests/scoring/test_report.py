@@ -115,6 +115,18 @@ def test_a_figure_prints_the_target_and_marks_what_diverged_or_is_off_the_axis(b
     assert "a cross for diverging" in figure.get_suptitle()
 
 
+def test_curves_by_steps_warn_once_of_outlying_steps_and_explain_a_variants_mark(tmp_path):
+    steps = {"a": 9000, "b": 9500, "c": 9900, "lawa": 30, "lawa2": 40}
+    for (name, step), workload in itertools.product(steps.items(), ("ogbg", "ogbg_model_size")):
+        seconds = math.inf if (name, workload) == ("lawa2", "ogbg") else 9
+        log = timed(tmp_path / name / "study_0", workload, seconds) / "eval_measurements.csv"
+        log.write_text(log.read_text().replace("\n100,", f"\n{step},"))
+    figure = scoring.make_figures(scoring.score(tmp_path, rules="0.5"))["curves_by_steps"]
+    caption = " ".join(figure.get_suptitle().split())
+    assert re.findall("A step of (.*?) may be", caption) == ["lawa, lawa2"]
+    assert "† for a held-out variant" in caption
+
+
 def test_a_divergence_is_not_drawn_at_a_value_from_long_before_it(tmp_path):
     folder = timed(tmp_path / "a/study_0", "ogbg", math.inf)
     rows = ("global_step,loss,grad_norm", "0,2,5", "25,1,6", "48,4,", "49,3,", "50,nan,")

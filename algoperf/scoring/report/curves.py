@@ -120,8 +120,9 @@ def charts_of(
 
 
 def _remark_on_steps(content: Content, workload: str) -> str:
-    outliers = content.board.step_outliers
-    if not (entries := [entry for entry in outliers if workload in outliers[entry]]):
+    """Returns the same warning for every workload that an entry with outlying steps ran."""
+    entries = list(content.board.step_outliers)
+    if content.groups[workload].keys().isdisjoint(entries):
         return ""
     return f"A step of {listed(entries, ', ', 4)} may be many updates, so steps may not compare."
 

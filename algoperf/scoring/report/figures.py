@@ -16,7 +16,7 @@ from algoperf.scoring.report.charts import VIEWS, Chart, DotKind, describe_view
 from algoperf.scoring.report.content import Content
 from algoperf.scoring.report.drawing import save
 from algoperf.scoring.report.options import ReportOptions
-from algoperf.scoring.standings import Standing, Standings
+from algoperf.scoring.standings import HELD_OUT_MARK, Standing, Standings
 
 __all__ = ["Figures", "profile", "save"]
 
@@ -121,6 +121,7 @@ def _key_to_marks(charts: Sequence[Chart]) -> list[str]:
         "a dot for reaching the target": DotKind.HIT in kinds,
         "a cross for diverging": DotKind.DIVERGED in kinds,
         "a triangle at the edge for a curve that lies off the axis": has_strays,
+        f"{HELD_OUT_MARK} for a held-out variant": any(HELD_OUT_MARK in c.title for c in charts),
     }
     phrases = [phrase for phrase, is_drawn in marks.items() if is_drawn]
     return [f"Marks: {', '.join(phrases)}."] if phrases else []
