@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,15 @@ def test_each_figure_is_a_pdf_and_a_png_that_is_not_blank(logs, capsys):
         assert len(Image.open(path).getcolors(1 << 24)) > 100
 
 
+@pytest.mark.full
+def test_the_profile_under_the_references_name_has_the_chosen_colours(tmp_path, capsys):
+    field(tmp_path, {"a": {"ogbg": [1]}})
+    command(capsys, "report", tmp_path, "--colors=a=#ff0033")
+    pdf = Path("scoring_results/performance_profile_by_score.pdf").read_bytes()
+    drawing = zlib.decompressobj().decompress(pdf.partition(b"stream\n")[2])
+    assert b"1 0 0.2 RG" in drawing.replace(b"\n", b" ")
+
+
 def test_a_figure_takes_names_colours_a_metric_and_ranges(board):
     figure = scoring.make_figures(
         board,
@@ -105,6 +115,29 @@ def test_a_figure_prints_the_target_and_marks_what_diverged_or_is_off_the_axis(b
     assert "a cross for diverging" in figure.get_suptitle()
 
 
+def test_curves_by_steps_warn_once_of_outlying_steps_and_explain_a_variants_mark(tmp_path):
+    steps = {"a": 9000, "b": 9500, "c": 9900, "lawa": 30, "lawa2": 40}
+    for (name, step), workload in itertools.product(steps.items(), ("ogbg", "ogbg_model_size")):
+        seconds = math.inf if (name, workload) == ("lawa2", "ogbg") else 9
+        log = timed(tmp_path / name / "study_0", workload, seconds) / "eval_measurements.csv"
+        log.write_text(log.read_text().replace("\n100,", f"\n{step},"))
+    figure = scoring.make_figures(scoring.score(tmp_path, rules="0.5"))["curves_by_steps"]
+    caption = " ".join(figure.get_suptitle().split())
+    assert re.findall("A step of (.*?) may be", caption) == ["lawa, lawa2"]
+    assert "† for a held-out variant" in caption
+
+
+def test_a_divergence_is_not_drawn_at_a_value_from_long_before_it(tmp_path):
+    folder = timed(tmp_path / "a/study_0", "ogbg", math.inf)
+    rows = ("global_step,loss,grad_norm", "0,2,5", "25,1,6", "48,4,", "49,3,", "50,nan,")
+    write(folder / "measurements.csv", "\n".join(rows) + "\n")
+    loss, norm = scoring.make_figures(scoring.score(tmp_path))["training_ogbg"].axes
+    assert loss.collections[0].get_offsets().tolist() == [[50, 3]]
+    ((step, height),) = norm.collections[0].get_offsets()
+    assert step == 50
+    assert 6 < height < norm.get_ylim()[1]
+
+
 def test_a_search_is_drawn_on_its_own_scale_between_its_bounds(tmp_path):
     meta_data = {"search_ranges": {"rate": {"min": 1e-4, "max": 1, "scaling": "log"}}}
     for number, seconds in enumerate((30, 20, math.inf), 1):
@@ -116,6 +149,14 @@ def test_a_search_is_drawn_on_its_own_scale_between_its_bounds(tmp_path):
     miss, hits = (dots.get_offsets().tolist() for dots in axes.collections)
     assert sorted(hits) == [[0.1, 30], [0.2, 20]]
     assert 30 < miss[0][1] < axes.get_ylim()[1]
+
+
+@pytest.mark.parametrize("status", ["target_reached", "budget_spent"])
+def test_the_best_of_k_says_if_trials_that_stopped_at_the_target_hold_it_down(tmp_path, status):
+    for number in (1, 2):
+        timed(tmp_path / "a/study_0", "ogbg", 5, number, summary={"status": status})
+    caption = scoring.make_figures(scoring.score(tmp_path))["best_of_k_trials"].get_suptitle()
+    assert ("These values are understated" in caption) == (status == "target_reached")
 
 
 def test_caveats_and_the_verdict_use_the_display_names(tmp_path, capsys):
@@ -192,6 +233,12 @@ def test_entries_with_the_same_dashes_have_colours_that_can_be_told_apart(vision
     assert len({style.light for style in chosen}) == 12
     pairs = [(a, b) for a, b in itertools.combinations(chosen, 2) if a.dashes == b.dashes]
     assert min(deltaE_cie76(seen(a), seen(b)) for a, b in pairs) > 15
+
+
+def test_light_blue_is_not_taken_for_the_faint_lines_of_dark_blue():
+    colours = {"dark": "#0072b2", "light": "#56b4e9", "orange": "#d55e00"}
+    dark, light, orange = styles.styles_of(colours, {}, colours).values()
+    assert dark.dashes == orange.dashes != light.dashes
 
 
 def crowded(root, entries, workloads):

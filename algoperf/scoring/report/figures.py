@@ -16,7 +16,7 @@ from algoperf.scoring.report.charts import VIEWS, Chart, DotKind, describe_view
 from algoperf.scoring.report.content import Content
 from algoperf.scoring.report.drawing import save
 from algoperf.scoring.report.options import ReportOptions
-from algoperf.scoring.standings import Standing, Standings
+from algoperf.scoring.standings import HELD_OUT_MARK, Standing, Standings
 
 __all__ = ["Figures", "profile", "save"]
 
@@ -79,7 +79,9 @@ def _recipes(content: Content) -> _Recipes:
     for name, chart in ranking_views.charts(content).items():
         yield name, partial(panels, [chart])
     best_of_k = list(tuning_views.best_of_k(content, "best").values())
-    yield from _paged("best_of_k_trials", panels, _parts(best_of_k, _MAX_PANELS))
+    yield from _paged(
+        "best_of_k_trials", partial(_marked_panels, content), _parts(best_of_k, _MAX_PANELS)
+    )
     stems = file_stems(content.own_names).values()
     for entry, stem in zip(entries, stems, strict=True):
         charts = [
@@ -92,11 +94,9 @@ def _recipes(content: Content) -> _Recipes:
 
 def _curve_recipes(content: Content) -> _Recipes:
     """Yields the figures of all workloads' curves, and a figure for each workload."""
-    panels, (roles, _) = partial(_panels, content), VIEWS[content.view]
+    roles, _ = VIEWS[content.view]
     workloads = [name for name in content.groups if name in content.board.benchmark.scored]
-
-    def draw(charts: Sequence[Chart]) -> Figure:
-        return panels(charts, [describe_view(content.view), *_key_to_marks(charts)])
+    draw = partial(_marked_panels, content, remarks=[describe_view(content.view)])
 
     def charts_of(workload: str, metric: str) -> dict[str, Chart]:
         return curves.charts_of(content, workload, metric, roles)
@@ -121,6 +121,7 @@ def _key_to_marks(charts: Sequence[Chart]) -> list[str]:
         "a dot for reaching the target": DotKind.HIT in kinds,
         "a cross for diverging": DotKind.DIVERGED in kinds,
         "a triangle at the edge for a curve that lies off the axis": has_strays,
+        f"{HELD_OUT_MARK} for a held-out variant": any(HELD_OUT_MARK in c.title for c in charts),
     }
     phrases = [phrase for phrase, is_drawn in marks.items() if is_drawn]
     return [f"Marks: {', '.join(phrases)}."] if phrases else []
@@ -144,6 +145,12 @@ def _captioned(figure: Figure, content: Content, remarks: Sequence[str] = ()) ->
 def _panels(content: Content, charts: Sequence[Chart], remarks: Sequence[str] = ()) -> Figure:
     figure = drawing.grid(charts, list(content.places), content.styles)
     return _captioned(figure, content, [*remarks, *dict.fromkeys(c.remark for c in charts)])
+
+
+def _marked_panels(
+    content: Content, charts: Sequence[Chart], remarks: Sequence[str] = ()
+) -> Figure:
+    return _panels(content, charts, [*remarks, *_key_to_marks(charts)])
 
 
 def _leaderboard(content: Content, rows: Sequence[Standing]) -> Figure:
