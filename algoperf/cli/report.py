@@ -27,10 +27,11 @@ def main(settings: Settings) -> int:
     folder = settings.output_dir
     with console.meters() as meter:
         advance = meter("Scoring, and writing the page", 2, "parts")
-        standings = score.score_and_save(replace(settings, figures=False))
+        standings = score.standings_for(settings)
         gc.freeze()  # The logs stay to the end, so the collector need not walk them again.
+        content = report.prepare(standings, settings, folder)  # It refuses unknown names.
+        score.save(standings, replace(settings, figures=False))
         advance(1)
-        content = report.prepare(standings, settings, folder)
         page = report.write_page(content, folder)
         advance(1)
         if settings.figures:

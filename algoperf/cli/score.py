@@ -100,19 +100,29 @@ def main(settings: Settings) -> int:
 
 def score_and_save(settings: Settings) -> Standings:
     """Scores the results, and writes the result files to --output_dir."""
-    folder = settings.output_dir
-    require_writable(folder, "--output_dir")
+    standings = standings_for(settings)
+    save(standings, settings)
+    return standings
+
+
+def standings_for(settings: Settings) -> Standings:
+    """Scores the results, and writes nothing."""
+    require_writable(settings.output_dir, "--output_dir")
     options = {
         field.name: getattr(settings, field.name) for field in dataclasses.fields(ScoringOptions)
     }
     board = scoring.score(settings.source, **options)
     if settings.comparison:
         board.entry(settings.comparison)  # Refuses an unknown name before anything is written.
-    standings = standings_of(board, settings.base, settings.replicates, settings.seed)
+    return standings_of(board, settings.base, settings.replicates, settings.seed)
 
+
+def save(standings: Standings, settings: Settings) -> None:
+    """Writes the result files to --output_dir."""
+    folder = settings.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     if settings.save_results_to_filename:
-        logs.save(board.trials, folder / settings.save_results_to_filename)
+        logs.save(standings.board.trials, folder / settings.save_results_to_filename)
     outputs.write_all(
         standings,
         folder,
@@ -120,7 +130,6 @@ def score_and_save(settings: Settings) -> Standings:
         with_figure=settings.figures,
         with_analysis=settings.analysis,
     )
-    return standings
 
 
 def show(standings: Standings, settings: Settings, closing_line: str) -> None:

@@ -58,7 +58,7 @@ def bootstrap(
         np.percentile(values, [2.5, 97.5], axis=0, method="inverted_cdf")
         for values in (scores_RS, ranks_RS)
     )
-    is_first_RS = ranks_RS == 1
+    is_first_RS = (ranks_RS == 1) & (scores_RS > 0)  # If all miss, nobody is first.
     is_alone_first_RS = is_first_RS & (is_first_RS.sum(-1, keepdims=True) == 1)
     beats_next = [*(scores_RS[:, :-1] > scores_RS[:, 1:]).mean(0).tolist(), None]
     return {

@@ -185,9 +185,15 @@ def test_caveats_and_the_verdict_use_the_display_names(tmp_path, capsys):
         ("--x_range=0:1 --log_axes=xy", "starts above 0"),
     ],
 )
-def test_a_bad_option_is_refused_before_the_page_is_written(logs, capsys, flag, message):
+def test_a_bad_option_is_refused_before_anything_is_written(logs, capsys, flag, message):
     assert message in command(capsys, "report", logs, "--replicates=0", *flag.split(), expect=2).err
-    assert not Path("scoring_results/report.html").exists()
+    assert not Path("scoring_results").exists()
+
+
+def test_the_page_notes_files_left_from_an_earlier_scoring(logs, capsys):
+    write(Path("scoring_results/gone_summary.csv"), "")
+    command(capsys, "report", logs, "--replicates=0", "--nofigures", "--display_names=fast=Ours")
+    assert "gone_summary.csv" in Path("scoring_results/report.html").read_text()
 
 
 def test_an_entry_keeps_its_colour_when_its_rank_and_its_rivals_change(tmp_path):

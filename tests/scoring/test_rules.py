@@ -129,6 +129,12 @@ def test_strict_wants_the_versions_own_counts(tmp_path):
         scoring.score(tmp_path, rules="0.5", strict=True)
 
 
+def test_an_entry_that_always_misses_is_never_first(tmp_path):
+    board = scoring.score(field(tmp_path, {"a": {"ogbg": [10, 10, MISS]}, "b": {"ogbg": MISS}}))
+    a, b = board.bootstrap().values()
+    assert (a.p_first, b.p_first) == (pytest.approx(20 / 27, abs=0.01), 0)
+
+
 def test_the_bootstrap_of_three_studies_has_the_chances_that_can_be_counted(tmp_path):
     # The median of three draws from (10, 10, miss) is a miss with probability 7/27.
     board = scoring.score(field(tmp_path, {"a": {"ogbg": [10, 10, MISS]}, "b": {"ogbg": 20}}))

@@ -64,6 +64,14 @@ def test_a_wider_range_is_proposed_only_at_an_edge(tmp_path, name, tried, values
     assert [edge.wider for edge in edges] == ([wider] if wider else [])
 
 
+def test_the_only_hit_at_the_highest_rate_is_an_edge_even_if_the_other_studies_tie(tmp_path):
+    for number, highest in enumerate([(0.24, 0.25), (0.26, 0.25), (0.25, 0.3)]):
+        values = [*RISING[:3], *highest]
+        search(tmp_path / f"a/study_{number}", zip([{"lr": r} for r in RATES], values, strict=True))
+    (edge,) = scoring.Analysis(scoring.score(tmp_path)).searches["a", "ogbg"].edges
+    assert (edge.side, edge.best_value) == ("high", 0.01)
+
+
 def test_more_trials_are_advised_if_the_range_is_wide_enough(tmp_path):
     ranges = {"lr": {"min": 1e-4, "max": 100, "scaling": "log"}}
     (edge,) = searched(tmp_path, [{"lr": rate} for rate in RATES], RISING, ranges).edges
@@ -111,6 +119,7 @@ def test_chance_seldom_passes_for_an_effect(count):
     ("values", "recorded", "text"),
     [
         (RATES, None, "0.0001 to 0.01, log scale, inferred from the points"),
+        ([0.2, 0.7, 712, 1176, 2144], None, "0.2 to 2144, log scale, inferred from the points"),
         ([0.1, 0.5, 0.9, 1.3], None, "0.1 to 1.3, linear scale, inferred from the points"),
         (RATES, {"min": 0, "max": 1, "scaling": "uniform"}, "0 to 1, linear scale"),
         ([1, 5], {"min": 1, "max": 2}, "1 to 5, log scale, inferred from the points"),

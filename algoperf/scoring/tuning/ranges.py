@@ -84,13 +84,11 @@ def _is_number(value: Any) -> bool:
 
 
 def _looks_log(values: Sequence[float]) -> bool:
-    """Returns whether the values lie at least as evenly on a log scale as on a linear one."""
+    """Returns whether the values are likelier as draws on a log scale than on a linear one."""
     points = np.unique(np.array(values, float))
-    if not 0 < _MIN_LOG_RATIO * points[0] <= points[-1]:
+    low, high = points[0], points[-1]
+    if not 0 < _MIN_LOG_RATIO * low <= high:
         return False
-
-    def unevenness(positions: np.ndarray) -> float:
-        shares = (positions - positions[0]) / (positions[-1] - positions[0])
-        return float(np.abs(shares - np.linspace(0, 1, len(shares))).max())
-
-    return unevenness(np.log(points)) <= unevenness(points)
+    # The two densities are 1 / (x log(high / low)) and 1 / (high - low).
+    logs = np.log(points)
+    return bool(np.exp(logs.mean()) * (logs[-1] - logs[0]) < high - low)

@@ -38,7 +38,7 @@ class _Point(NamedTuple):
     """One distinct set of hyperparameters, which several studies may have tried."""
 
     values: dict[str, Any]
-    rank: float  # The median rank of its trials among all of the search's. Lower is better.
+    rank: float  # The mean rank of its trials among all of the search's. Lower is better.
     has_diverged: bool
 
 
@@ -158,7 +158,7 @@ class Search:
         return [
             _Point(
                 values=group[0][1].hyperparameters,
-                rank=statistics.median(rank for rank, _ in group),
+                rank=statistics.fmean(rank for rank, _ in group),
                 has_diverged=any(result.ending.reason is Reason.DIVERGED for _, result in group),
             )
             for _, group in sorted(groups.items())
