@@ -93,8 +93,10 @@ def _job_status(record: JobRecord, state: JobState | None, result: JobResult) ->
         name = str(state)
     elif record.failure:
         name = "failed"
-    elif summary and result.is_complete(step_limit):
+    elif summary and result.is_complete(record.flags):
         name, remark = "done", summary.status
+    elif result.was_beaten:
+        name, remark = "stopped", "beaten, but due to be resumed"
     else:
         name = "stopped" if record.launches else "waiting"
     if summary and summary.diverged_at_step is not None:

@@ -15,6 +15,7 @@ _JOB_NAME = re.compile(r"([^/]+)/(study_\d+)/([^/]+)_(jax|pytorch)/trial_(\d{1,9
 _FLAG_TYPES = {
     "max_global_steps": int | None,
     "save_checkpoints": bool | None,
+    "stop_beaten_trials": bool | None,
     "tuning_ruleset": str | None,
 }
 
@@ -26,6 +27,7 @@ class SuiteJob:
     place: TrialLocation
     step_limit: int | None
     saves_checkpoints: bool
+    stops_if_beaten: bool
 
 
 def read_suite_jobs(experiment_dir: Path | str) -> list[SuiteJob]:
@@ -57,4 +59,5 @@ def _job(name: str, flags: dict[str, Any]) -> SuiteJob:
         place=place,
         step_limit=values["max_global_steps"],
         saves_checkpoints=values["save_checkpoints"] is not False,
+        stops_if_beaten=bool(values["stop_beaten_trials"]),
     )

@@ -18,6 +18,7 @@ from algoperf.records.evals import Curve
 from algoperf.records.facts import TrialFacts
 from algoperf.records.origin import TrialOrigin
 from algoperf.records.suite_jobs import SuiteJob, read_suite_jobs
+from algoperf.rules.beaten import Hit, beaten_after_sec
 from algoperf.scoring import benchmark, logs, times
 from algoperf.scoring.board import Board
 from algoperf.scoring.bounds import ScoreRange, score_bounds
@@ -87,10 +88,10 @@ def _with_all_jobs(
     """
     trials = {trial.place.folder: trial for trial in (*board.trials, *untargeted_trials)}
     evaluated = {trial.place.workload for trial in trials.values() if trial.facts.has_evals}
-    open_folders = set()
+    open_folders, studies = set(), times.group_by_study(board.trials)
     for job in jobs:
         trial = trials.get(job.place.folder)
-        if not (trial and _is_complete(trial, job)):
+        if not (trial and _is_complete(trial, job, studies)):
             open_folders.add(job.place.folder)
             # A trial that saves no checkpoints loses its evals if it has to start again.
             if not (trial and trial.curve and job.saves_checkpoints):
@@ -106,9 +107,23 @@ def _with_all_jobs(
     return final_board, [t for t in final_board.scored_trials if t.place.folder in open_folders]
 
 
-def _is_complete(trial: TrialLog, job: SuiteJob) -> bool:
-    is_whole = all(key in trial.summary for key in summary.REQUIRED_KEYS)
-    return is_whole and summary.Summary.from_json(trial.summary).is_complete(job.step_limit)
+def _is_complete(trial: TrialLog, job: SuiteJob, studies: times.TrialsByStudy) -> bool:
+    """Returns whether the suite will leave the trial as it is."""
+    if not all(key in trial.summary for key in summary.REQUIRED_KEYS):
+        return False
+    if not (trial.was_beaten and trial.curve):
+        return summary.Summary.from_json(trial.summary).is_complete(job.step_limit)
+    study = studies[trial.place.submission, trial.place.workload][trial.place.study]
+    hits = list(filter(None, map(_recorded_hit, study)))
+    limit_sec = beaten_after_sec(len(trial.curve.steps), _recorded_hit(trial), hits)
+    return job.stops_if_beaten and trial.summary["submission_sec"] > limit_sec
+
+
+def _recorded_hit(trial: TrialLog) -> Hit | None:
+    """Returns the hit of the target that the trial ran with, which may not be the scored one."""
+    assert trial.curve is not None
+    rows = np.flatnonzero(trial.curve.steps == trial.summary.get("steps_to_target"))
+    return Hit(int(rows[0]), float(trial.curve.seconds[rows[0]])) if len(rows) else None
 
 
 def _not_begun(job: SuiteJob, *, has_been_evaluated: bool) -> TrialLog:

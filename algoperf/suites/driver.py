@@ -50,7 +50,7 @@ class Driver:
         for job in jobs:
             record = self._records[job.name]
             record.failure = None
-            if not record.handle and not results[job.name].completes(job):
+            if not record.handle and not results[job.name].is_complete(job.flags):
                 self._queue(job)
         self._put_likely_winners_first()
 
@@ -168,7 +168,7 @@ class Driver:
         name, result = job.name, read_result(self._state.experiment_dir, job.name)
         if name in self._stopped_at:
             self._fail(name, time_limit_failure(self._state))
-        elif result.summary and result.completes(job):
+        elif result.summary and result.is_complete(job.flags):
             remaining = len(self._waiting) + len(self._state.handles)
             message = "Finished %s with the status %s. %d job(s) are left."
             logging.info(message, name, result.summary.status, remaining)

@@ -58,7 +58,7 @@ def judge(
         verdicts += _check_job(job, results[job.name], suite_state, baseline)
         studies[job.study_folder].append(job)
     for study_jobs in studies.values():
-        complete = (job for job in study_jobs if results[job.name].completes(job))
+        complete = (job for job in study_jobs if results[job.name].is_complete(job.flags))
         verdicts += _check_study(study_jobs[0], [results[job.name] for job in complete])
     return verdicts
 
@@ -80,7 +80,7 @@ def _check_job(
         return
     if result.has_lost_its_winner:
         failure = failure or "the trial that beat it is gone; run the suite again to resume it"
-    if not (summary and result.completes(job)):
+    if not (summary and result.is_complete(job.flags)):
         yield Verdict(
             name, "finishes", "failed", failure or "the job has no result", result.wall_sec
         )

@@ -3,9 +3,9 @@
 A job is judged by those files, and never by its exit status.
 """
 
-import functools
+import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from algoperf.records.summary import Status, Summary, read_summary
 from algoperf.records.training_curves import read_training_curves
 from algoperf.rules.beaten import Hit
 from algoperf.runner.rivals import first_hit, is_beaten
-from algoperf.suites.plan import Job
 
 _TAIL_BYTES = 1 << 15
 
@@ -35,14 +34,11 @@ class JobResult:
     def was_beaten(self) -> bool:
         return self.summary is not None and self.summary.status is Status.BEATEN
 
-    def completes(self, job: Job) -> bool:
-        """Returns whether the job has nothing left to run, under its present flags."""
+    def is_complete(self, flags: Mapping[str, Any]) -> bool:
+        """Returns whether a job with these flags has nothing left to run."""
         if self.was_beaten:
-            return bool(job.flags.get("stop_beaten_trials")) and not self.has_lost_its_winner
-        return self.is_complete(job.flags.get("max_global_steps"))
-
-    def is_complete(self, step_limit: int | None) -> bool:
-        return self.summary is not None and self.summary.is_complete(step_limit)
+            return bool(flags.get("stop_beaten_trials")) and not self.has_lost_its_winner
+        return self.summary is not None and self.summary.is_complete(flags.get("max_global_steps"))
 
     def progress(self, step_limit: int | None) -> float | None:
         """Returns the share of its budget or its step limit that the job has used, if any."""
@@ -89,23 +85,35 @@ class JobResult:
 
 
 def read_results(experiment_dir: Path | str, names: Iterable[str]) -> dict[str, JobResult]:
-    """Returns the jobs' results by name, and holds each beaten one against its study's hits."""
+    """Returns the jobs' results by name, and holds each beaten one against the others' hits.
+
+    A trial that is not among these jobs beats none of them, since it is not scored with them.
+    """
     with bucket_store.on_disk(experiment_dir) as root:
-        results, hits_in = {name: _read(root / name) for name in names}, functools.cache(_hits_in)
+        results = {name: _read(root / name) for name in names}
+        beaten_results = {name: result for name, result in results.items() if result.was_beaten}
+        studies = {(root / name).parent for name in beaten_results}
+        hits = collections.defaultdict(list)
         for name, result in results.items():
-            if result.summary and result.was_beaten:
-                study_hits = hits_in((root / name).parent)
-                if not (result.curve and is_beaten(result.summary, result.curve, study_hits)):
-                    results[name] = replace(result, has_lost_its_winner=True)
+            if (study := (root / name).parent) in studies and (hit := _hit(root / name, result)):
+                hits[study].append(hit)
+    for name, result in beaten_results.items():
+        summary, curve = result.summary, result.curve
+        if not (summary and curve and is_beaten(summary, curve, hits[(root / name).parent])):
+            results[name] = replace(result, has_lost_its_winner=True)
     return results
 
 
-def _hits_in(study: Path) -> list[Hit]:
-    summaries = study_reader.read_summaries(study, study_reader.trial_numbers(study))
-    trials = (
-        study_reader.read_trial(study, number, summary) for number, summary in summaries.items()
-    )
-    return [hit for t in trials if t and (hit := first_hit(t.summary, t.curve))]
+def _hit(folder: Path, result: JobResult) -> Hit | None:
+    """Returns a job's hit, also if the job is still running."""
+    if not (summary := result.summary):
+        return None
+    trial = study_reader.read_trial(folder.parent, _number_of(folder), summary)
+    return first_hit(summary, trial.curve) if trial else None
+
+
+def _number_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("trial_"))
 
 
 def read_result(experiment_dir: Path | str, name: str) -> JobResult:
@@ -117,9 +125,7 @@ def _read(folder: Path) -> JobResult:
     summary, curve = read_summary(folder), None
     if summary and summary.status.is_result and (folder / evals.FILE_NAME).exists():
         curve = evals.read_curve(str(folder), summary.target_metric_name)
-    launch = WorkloadFolder(folder.parent).read_first_launch(
-        int(folder.name.removeprefix("trial_"))
-    )
+    launch = WorkloadFolder(folder.parent).read_first_launch(_number_of(folder))
     losses = read_training_curves(str(folder), last_bytes=_TAIL_BYTES).get("loss")
     latest_loss = float(losses.values[-1]) if losses else None
     return JobResult(summary=summary, launch=launch, curve=curve, latest_loss=latest_loss)

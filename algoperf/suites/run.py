@@ -54,7 +54,7 @@ class SuiteRun:
     def unfinished_jobs(self) -> list[Job]:
         def is_complete(job: Job) -> bool:
             result = self.results.get(job.name)
-            return bool(result and result.completes(job))
+            return bool(result and result.is_complete(job.flags))
 
         return [job for job in self.jobs if not is_complete(job)]
 

@@ -126,6 +126,20 @@ def test_a_raised_step_limit_or_a_lack_of_checkpoints_reopens_a_trial(tmp_path):
     assert ranges_of(write_suite(tmp_path, trials, save_checkpoints=False))["new"] == (0, 1)
 
 
+def test_a_beaten_trial_is_open_only_if_the_suite_will_resume_it(tmp_path):
+    """A hit at its third eval would displace the hit at a fourth, but not that at a second."""
+    trials = {name_of("old"): done(20), name_of("new"): Trial([1, 50], status="beaten")}
+    winner, late_hit = name_of("new", number=2), Trial([1, 2, 3, 40], True, "target_reached")
+    root = write_suite(tmp_path, trials | {winner: done(40)}, stop_beaten_trials=True)
+    assert ranges_of(root) == {}
+    write_suite(root, trials | {winner: done(40)})
+    assert ranges_of(root)["new"] == pytest.approx((2 / 3, 2 / 3))
+    write_suite(root, trials | {winner: late_hit}, stop_beaten_trials=True)
+    assert ranges_of(root)["new"] == pytest.approx((0, 2 / 3))
+    write_suite(root, trials | {winner: done(logs.MISS)}, stop_beaten_trials=True)
+    assert ranges_of(root)["new"] == pytest.approx((0, 0.5))
+
+
 def test_only_the_selected_entries_are_rivals(tmp_path):
     trials = {name_of("old"): done(20), name_of("new"): Trial([1, 50]), name_of("later"): None}
     root = write_suite(tmp_path, trials)

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from algoperf.cli.main import main
+from algoperf.suites.results import read_results
 from tests import support
 from tests.runner.test_beaten import RACING
 
@@ -68,8 +70,27 @@ def test_jobs_stop_with_no_driver_and_count_as_done_while_they_are_beaten(racing
     }
     assert racing.states() == ["done", "done"]
     assert list(racing.commands("--nostop_beaten_trials")) == [loser]
+
+    record = racing.root / "_suite/suite.json"
+    with_flag = record.read_text()
+    record.write_text(re.sub(r'(?<="stop_beaten_trials": )true', "false", with_flag))
+    assert racing.states() == ["done", "stopped"]
+    record.write_text(with_flag)
+
     shutil.rmtree(racing.root / winner)
     assert list(racing.commands()) == [winner, loser]
+    job = racing.ask("status")["jobs"][loser]
+    assert (job["state"], job["remark"]) == ("stopped", "beaten, but due to be resumed")
+
+
+@pytest.mark.slow
+def test_a_winner_that_the_suite_no_longer_lists_beats_nothing(racing):
+    support.write(racing.file("tuning_search_space.json"), '[{"rate": 1e-6}, {"rate": 0.01}]')
+    for flags in reversed(racing.flags().values()):
+        assert main(["run", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    loser = f"{STUDY.format(0)}/trial_1"
+    assert racing.summary(loser)["status"] == "beaten"
+    assert read_results(racing.root, [loser])[loser].has_lost_its_winner
 
 
 @pytest.mark.full

@@ -8,6 +8,7 @@ import pytest
 from tests import support
 from tests.distributed import slurm
 from tests.suites.common import TRIALS
+from tests.suites.test_beaten import racing  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +83,21 @@ def test_a_job_of_two_ranks_outlives_its_driver_until_it_is_cancelled(bench, clu
     support.wait_until(lambda: bench.states() == ["done", "stopped"])
     summary = bench.summary(TRIALS[1])
     assert (summary["status"], summary["process_count"]) == ("interrupted", 2)
+
+
+@pytest.mark.full
+def test_a_job_of_an_array_is_beaten_and_is_later_resumed(racing, cluster):  # noqa: F811
+    winner, loser = TRIALS[:2]
+    support.write(racing.path, racing.path.read_text().replace("accuracy = 0.999", ""))
+    scores = json.loads(racing.run("--executor=slurm", "--json").out)["scores"]
+    beaten, hit_sec = racing.summary(loser), racing.summary(winner)["time_to_target_sec"]
+    assert beaten["status"] == "beaten"
+    assert beaten["submission_sec"] > hit_sec
+    assert racing.states() == ["done", "done"]
+
+    limit = max(beaten["global_step"], racing.summary(winner)["global_step"]) + 20
+    more = "--executor=slurm", "--nostop_beaten_trials", f"--max_global_steps={limit}", "--json"
+    assert json.loads(racing.run(*more).out)["scores"]["times"] == scores["times"]
+    resumed = racing.summary(loser)
+    assert (resumed["status"], resumed["global_step"]) == ("step_limit", limit)
+    assert [job["launches"] for job in racing.ask("status")["jobs"].values()] == [1, 2]
