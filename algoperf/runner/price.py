@@ -62,7 +62,8 @@ class PlannedTrial:
         if not self._is_like_published or not (cost := self.baseline_cost):
             return price
         expected_sec = self._training_sec(1)
-        if self.budget_sec and settings.stop_at_target and not settings.fake_data:
+        can_hit = not (settings.fake_data or settings.skip_evals)
+        if self.budget_sec and settings.stop_at_target and can_hit:
             expected_sec = min(expected_sec, cost.budget_share * self.budget_sec)
         worst_hours, expected_hours = (
             (seconds + self._eval_count(seconds) * cost.eval_sec) / 3600
@@ -84,6 +85,8 @@ class PlannedTrial:
                 f"that take {_SLOWDOWN} times the budget divided by the step hint. Slower steps "
                 "cost more."
             )
+        if settings.stop_beaten_trials and settings.num_tuning_trials > 1:
+            yield "The price allows for no trial being stopped as beaten, which would lower it."
         if not cost:
             return
         if not self.on_rules_hardware:
@@ -104,6 +107,11 @@ class PlannedTrial:
                 f"The published runs are from {measured_on} and earlier rules, and none is from "
                 f"{hardware}. Their share of the budget and their seconds for an eval are carried "
                 "over, so the figures with evals are only a rough guide."
+            )
+        if settings.eval_every_steps and self._training_sec(1) == self.budget_sec:
+            yield (
+                "With --eval_every_steps, the price has the evals of as many steps as the step "
+                "hint. Faster steps bring more evals, even than the worst case has."
             )
         if settings.validation_only:
             yield "The published runs evaluated all three splits, so these trials should cost less."

@@ -80,12 +80,27 @@ def test_the_worst_case_respects_a_limit_on_steps_or_time(dry_run, flags, second
 
 
 def test_the_flags_that_change_a_trials_evals_or_end_change_its_price(dry_run):
-    assert dry_run(*OGBG, "--skip_evals")["worst_hours"] == pytest.approx(BUDGET_SEC / 3600)
+    plan = dry_run(*OGBG, "--skip_evals")  # With no eval, no target ends a trial.
+    assert plan["expected_hours"] == plan["worst_hours"] == pytest.approx(BUDGET_SEC / 3600)
     plan = dry_run(*OGBG, "--nostop_at_target")
     assert plan["expected_hours"] == plan["worst_hours"]
     plan = dry_run(*OGBG, "--max_global_steps=1000", "--eval_every_steps=100")
     eval_hours = 11 * PUBLISHED.eval_sec / 3600
     assert plan["worst_hours"] == pytest.approx(plan["budget_hours"] + eval_hours)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "is_said"),
+    [
+        (["--stop_beaten_trials"], "beaten", True),
+        (["--score_only", "--hardware=8xH100"], "beaten", True),
+        (["--score_only", "--tuning_ruleset=self"], "beaten", False),
+        (["--eval_every_steps=100"], "more evals", True),
+        (["--eval_every_steps=100", "--max_global_steps=1000"], "more evals", False),
+    ],
+)
+def test_a_price_says_what_it_cannot_foresee(dry_run, flags, words, is_said):
+    assert (words in " ".join(dry_run(*OGBG, "--trials=2", *flags)["price_notes"])) is is_said
 
 
 @pytest.mark.slow
