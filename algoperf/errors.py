@@ -11,6 +11,7 @@ __all__ = ["UsageError"]
 
 DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 MAX_DIGITS = 100  # Of any number that a user gives. A few hundred digits would overflow a float.
+_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095  # These are Linux's limits.
 
 
 class UsageError(Exception):
@@ -81,6 +82,12 @@ def require_file(path: Path | str, what: str) -> None:
 def require_writable(path: Path, flag: str) -> None:
     """Raises a UsageError unless the path is a writable folder, or could be created as one."""
     existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
+    longest_name = max((len(os.fsencode(part)) for part in path.parts), default=0)
+    if longest_name > _MAX_NAME_BYTES or len(os.fsencode(path)) > _MAX_PATH_BYTES:
+        raise UsageError(
+            f"{flag} is too long. A path may have {_MAX_PATH_BYTES:,} bytes, and each name in it "
+            f"{_MAX_NAME_BYTES}."
+        )
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UsageError(
             f"Results cannot go in {path}, because {existing} is not a folder that you can write "

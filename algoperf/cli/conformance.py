@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algoperf.cli import console
-from algoperf.conformance.verdicts import Standing, Verdict, check_trial
+from algoperf.conformance.verdicts import Standing, Verdict, check_trials
 from algoperf.errors import DONE, FAILED, UsageError, require_writable
 from algoperf.fields import REQUIRED, flag
-from algoperf.records import bucket_store
-from algoperf.records.discovery import find_trials
 from algoperf.storage.files import to_json
 
 _DEFAULT_OUTPUT_DIR = Path("conformance_results")
@@ -44,13 +42,8 @@ def main(settings: Settings) -> int:
     output_dir = settings.output_dir or (None if settings.json else _DEFAULT_OUTPUT_DIR)
     if output_dir:
         require_writable(output_dir, "--output_dir")
-    with bucket_store.on_disk(settings.experiment_dir) as top:
-        discovery = find_trials(top)
-        standings = {
-            place.folder: check_trial(place, folder, settings.assume_baseline)
-            for place, folder in discovery.trials
-        }
-    for remark in discovery.passed_over:
+    standings, passed_over = check_trials(settings.experiment_dir, settings.assume_baseline)
+    for remark in passed_over:
         print(f"warning: {remark}, and is not checked.", file=sys.stderr)
     if not standings:
         raise UsageError(

@@ -76,7 +76,8 @@ def _draw_values(
         axes.set_yscale("log")
     elif len(values := np.concatenate(shown_values)):
         # A metric's first evals have so wide a band that it would flatten the curves.
-        axes.set_ylim(top=min(axes.get_ylim()[1], values.max() + 0.2 * np.ptp(values) + 1e-3))
+        padding = 0.2 * np.ptp(values) + 1e-3
+        axes.set_ylim(values.min() - padding, values.max() + padding)
 
 
 def _draw_scores(axes: Axes, signal: str, standings: Sequence[Standing]) -> None:

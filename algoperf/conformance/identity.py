@@ -8,7 +8,7 @@ from typing import Any
 
 from algoperf import algorithms, code_identity, rules
 from algoperf.conformance import bands
-from algoperf.records.discovery import TrialLocation
+from algoperf.records.discovery import TrialLocation, printable
 from algoperf.records.facts import TrialFacts, TrialRecords
 from algoperf.user_files import read_json
 
@@ -57,13 +57,18 @@ def identify(
     for flaw in records.facts.flaws:
         if flaw.startswith(("has a file that is not used", "has lost its summary")):
             raise NotComparableError(f"The trial {flaw.rstrip('.')}.")
+    flags_file = Path(folder, "flags_0.json")
+    flags = read_json(flags_file, "The file") if flags_file.is_file() else {}
     _require_same_task(records)
+    if (flag := flags.get("workload", workload)) != workload:
+        name = printable(f"{flag!s:.80}")
+        raise NotComparableError(f"flags_0.json says that the workload is {name}, not {workload}.")
     assumptions: list[str] = []
     point = _point(place, records, assumptions)
     _require_batch_size(workload, records, assumptions)
     versions = _versions(workload, records, assumptions)
     if not assume_baseline:
-        _require_baseline(place, folder, records)
+        _require_baseline(place, flags, records)
     is_pytorch = records.summary.get("framework", place.framework) == "pytorch"
     if is_pytorch:
         assumptions.append("The bands are from JAX. How often PyTorch leaves them is unmeasured.")
@@ -96,11 +101,9 @@ def _known_differences(workload: str, point: int, is_pytorch: bool, facts: Trial
     return [difference for difference, applies in differences.items() if applies]
 
 
-def _require_baseline(place: TrialLocation, folder: str, records: TrialRecords) -> None:
+def _require_baseline(place: TrialLocation, flags: dict[str, Any], records: TrialRecords) -> None:
     """Judges the algorithm by the best record that there is: its code, its file, or its folder."""
     origin, facts = records.origin, records.facts
-    flags_file = Path(folder, "flags_0.json")
-    flags = read_json(flags_file, "The file") if flags_file.is_file() else {}
     if origin.submission_sha256:
         identity = code_identity.file_identity(origin.submission_sha256, origin.built_in_identities)
         is_baseline = identity in _baseline_identities()

@@ -15,10 +15,12 @@ from algoperf.conformance import bands
 from algoperf.conformance.bands import SIGNALS, Published, Reference, Windows
 from algoperf.conformance.identity import Identity, NotComparableError, identify
 from algoperf.errors import UsageError
-from algoperf.records import evals
-from algoperf.records.discovery import TrialLocation
+from algoperf.records import bucket_store, evals
+from algoperf.records.discovery import TrialLocation, find_trials
 from algoperf.records.facts import TrialRecords, read_records
+from algoperf.records.training_curves import FILE_NAME as LOSSES_FILE
 from algoperf.records.training_curves import TrainingCurve, read_training_curves
+from algoperf.storage import client
 
 Curves = Mapping[str, TrainingCurve]
 
@@ -80,6 +82,25 @@ class Standing:
         }
 
 
+def check_trials(
+    experiment_dir: Path | str, assume_baseline: bool = False
+) -> tuple[dict[str, Standing], list[str]]:
+    """Returns the standing of each trial in a folder or at a URL, by its path below that.
+
+    It also returns a remark on each folder that was passed over.
+    """
+    standings = {}
+    with bucket_store.on_disk(experiment_dir) as top:
+        discovery = find_trials(top)
+        for place, folder in discovery.trials:
+            standing = check_trial(place, folder, assume_baseline)
+            if client.is_url(experiment_dir):  # A reason must not name the temporary copy.
+                reason = standing.reason.replace(str(top), str(experiment_dir).rstrip("/"))
+                standing = replace(standing, reason=reason)
+            standings[place.folder] = standing
+    return standings, discovery.passed_over
+
+
 def check_trial(place: TrialLocation, folder: str, assume_baseline: bool = False) -> Standing:
     """Returns the standing of the trial in a folder, which may still be running."""
     try:
@@ -92,6 +113,13 @@ def check_trial(place: TrialLocation, folder: str, assume_baseline: bool = False
     standing = _best_standing(curves, identity, published)
     if standing.verdict is Verdict.OUTSIDE:
         notes += _lookalikes(curves, identity, published)
+    has_lost_its_loss = "loss" not in curves and os.path.isfile(Path(folder, LOSSES_FILE))
+    if standing.verdict is Verdict.INSIDE and has_lost_its_loss:
+        reason = (
+            f"{LOSSES_FILE} has no training loss that can be read. Restore the file, or move it "
+            "away to compare the evals alone."
+        )
+        standing = replace(standing, verdict=Verdict.UNKNOWN, reason=reason, notes=[])
     return replace(standing, notes=[*standing.notes, *notes, *_set_up_notes(records)])
 
 
@@ -166,12 +194,23 @@ def _departures(
                 f"{step:,}, where it is {amount}."
             )
             departures.append((step, reason, _CAUSES[signal]))
-    # A batch that cannot be aligned gives the CTC loss an infinity, but nothing recovers from NaN.
-    if "loss" in curves and np.isnan(curves["loss"].values[-1]):
-        step = curves["loss"].diverged_at_step or 0
-        reason = f"The training loss is not finite from step {step:,}. No published run diverged."
-        departures.append((step, reason, "a lower precision, damaged data, or a faulty device"))
+    for signal in ("loss", "validation"):
+        if signal in curves and _has_diverged(curves[signal].values):
+            step = curves[signal].diverged_at_step or 0
+            reason = (
+                f"The {SIGNALS[signal]} is not finite from step {step:,}. No published run "
+                "diverged."
+            )
+            departures.append((step, reason, "a lower precision, damaged data, or a faulty device"))
     return departures
+
+
+def _has_diverged(values: np.ndarray) -> bool:
+    """Returns whether the values end in NaN, or in three infinities.
+
+    Nothing recovers from NaN, but one batch that cannot be aligned makes the CTC loss infinite.
+    """
+    return bool(np.isnan(values[-1:]).any() or np.isinf(values[-3:]).sum() == 3)
 
 
 def _steps_reached(windows: Mapping[str, Windows]) -> dict[str, int]:

@@ -9,8 +9,9 @@ from absl import logging
 from PIL import Image
 
 from algoperf import rules
-from algoperf.conformance import bands
+from algoperf.conformance import bands, figures
 from algoperf.conformance.live import LiveCheck
+from algoperf.conformance.verdicts import check_trials
 from algoperf.suites import built_in
 from tests import support
 from tests.conformance import logs
@@ -70,6 +71,19 @@ def test_a_spike_decides_nothing_but_nan_does_at_once(check, tmp_path):
     assert check(tmp_path, "outside")["outside_from_step"] == 100
 
 
+@pytest.mark.parametrize(
+    ("curves", "verdict"),
+    [
+        ({"loss": from_step(19_000, np.inf)}, "outside"),
+        ({"loss": from_step(20_000, np.inf)}, "inside"),  # One batch that CTC cannot align.
+        ({"validation": from_step(20_000, np.nan), "steps": ()}, "outside"),
+    ],
+)
+def test_a_divergence_is_outside_even_beyond_the_bands(check, tmp_path, curves, verdict):
+    logs.reference_trial(tmp_path, "criteo1tb", evals=range(500, 20_001, 500), **curves)
+    assert ("is not finite" in check(tmp_path, verdict)["reason"]) is (verdict == "outside")
+
+
 @pytest.mark.parametrize("steps", [(), [0], [0, 100, 200], range(0, 901, 100), [0, 5000, 9000]])
 def test_too_little_evidence_is_never_inside(check, tmp_path, steps):
     logs.reference_trial(tmp_path, "imagenet_resnet", steps=steps, evals=[1])
@@ -108,6 +122,10 @@ def test_a_mislabelled_run_is_outside_and_its_true_point_is_named(check, tmp_pat
         ({"hparams": POINTS[0] | {"beta2": 10**400}}, "none of the baseline's"),
         ({"hparams": [1]}, "file that is not used"),
         ({"flags_0": {"submission_path": "jax_nadamw_target_setting.py"}}, "--assume_baseline"),
+        (
+            {"flags_0": {"submission_path": logs.BASELINE_FILE, "workload": "wmt_post_ln"}},
+            "says that the workload is wmt_post_ln",
+        ),
         ({"meta_data_0": {"workload.step_hint": 1000}}, "step hint is 1,000"),
         ({"meta_data_0": {"global_batch_size": 64}}, "batch size is 64, not 128"),
     ],
@@ -157,6 +175,20 @@ def test_damaged_files_cost_only_their_own_signal(check, tmp_path):
     check(tmp_path, "unknown")
 
 
+@pytest.mark.parametrize("line", ["20100,oops,1\n", "global_step,loss,grad_norm\n"])
+def test_a_loss_that_cannot_be_read_is_never_inside(check, tmp_path, line):
+    folder = logs.reference_trial(tmp_path, loss=from_step(0, 5))
+    with (folder / "measurements.csv").open("a") as file:
+        file.write(line)
+    assert "no training loss that can be read" in check(tmp_path, "unknown")["reason"]
+
+
+def test_an_output_folder_with_too_long_a_name_is_refused(capsys, tmp_path):
+    logs.reference_trial(tmp_path)
+    flag = f"--output_dir={tmp_path / 'new' / ('x' * 300)}"
+    assert "is too long" in support.command(capsys, "conformance", tmp_path, flag, expect=2).err
+
+
 def test_a_folder_without_trials_is_refused(capsys, tmp_path):
     assert "holds no trials" in support.command(capsys, "conformance", tmp_path, expect=2).err
 
@@ -171,6 +203,14 @@ def test_the_table_and_the_figure_show_each_verdict(capsys, tmp_path):
     with Image.open(tmp_path / "conformance_results" / "wmt_rules_0.6_point_1.png") as figure:
         colours = {colour for _, colour in figure.convert("RGB").getcolors(2**24)}
     assert {(0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)} <= colours
+
+
+@pytest.mark.slow
+def test_a_metrics_curve_fills_its_panel_however_wide_its_band_begins(tmp_path):
+    logs.reference_trial(tmp_path, version="0.5")
+    (standing,) = check_trials(tmp_path)[0].values()
+    bottom, top = figures._figure([standing]).axes[2].get_ylim()
+    assert np.ptp(standing.curves["validation"].values) > 0.5 * (top - bottom)
 
 
 @pytest.mark.parametrize(
