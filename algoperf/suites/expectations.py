@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from algoperf.conformance import verdicts as conformance
 from algoperf.errors import UsageError
 from algoperf.records.summary import Summary
 from algoperf.rules.target import Target
@@ -92,6 +93,8 @@ def _check_job(
         ending = "did not diverge" if step is None else f"had diverged by step {step:,}"
         message = f"the trial {ending}"
         yield Verdict(name, "finite", _outcome(step is None), message)
+    if expect.get("conformance"):
+        yield Verdict(name, "conformance", *_check_conformance(suite_state.experiment_dir, name))
     if "goodput" in expect:
         share = (summary.goodput or {}).get("fraction", 0.0)
         message = f"goodput is {share:.3f}, and at least {expect['goodput']:g} is expected"
@@ -100,6 +103,16 @@ def _check_job(
     if "throughput" in expect:
         outcome, message = _check_throughput(job, result, baseline)
         yield Verdict(name, "throughput", *_unless_cut_short(outcome, message, [result]))
+
+
+def _check_conformance(experiment_dir: Path | str, name: str) -> tuple[CheckOutcome, str]:
+    """Holds a job against the published runs. It is skipped if the verdict is `unknown`."""
+    standings, _ = conformance.check_trials(f"{experiment_dir}/{name}")
+    (standing,) = standings.values()
+    message = " ".join([standing.reason, *standing.notes]).removesuffix(".")
+    if standing.verdict is conformance.Verdict.UNKNOWN:
+        return "skipped", message
+    return _outcome(standing.verdict is conformance.Verdict.INSIDE), message
 
 
 def _unless_cut_short(

@@ -25,7 +25,8 @@ from algoperf.workloads.overrides import read_overrides
 
 KEYS = ("flags", "env", "expect")
 # An expectation is a switch (true or false), a share of some whole, or else a bound on a metric.
-BOOLEAN_EXPECTATIONS, FRACTION_EXPECTATIONS = ("target", "finite"), ("throughput", "goodput")
+BOOLEAN_EXPECTATIONS = ("target", "finite", "conformance")
+FRACTION_EXPECTATIONS = ("throughput", "goodput")
 
 _JSON_FLAGS = ("workload_config", "hparams")
 _SEARCH_FLAGS = ("hparams", "tuning_search_space")

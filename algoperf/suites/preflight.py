@@ -61,7 +61,7 @@ def _open_workload(job: Job, data_is_here: bool) -> dict[str, str]:
 def _check_expectations(job: Job) -> None:
     """Refuses an expectation that the job's evals could never be checked against."""
     if job.flags.get("skip_evals") and job.expect.keys() - {
-        "finite",
+        *("finite", "conformance"),
         *overrides.FRACTION_EXPECTATIONS,
     }:
         raise UsageError("with skip_evals, neither a metric nor the target can be expected.")
