@@ -1,5 +1,6 @@
 """Implements `algoperf check`, which looks for mistakes in a submission."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +79,7 @@ def _workloads(settings: Settings) -> list[str]:
     names = as_names(settings.workloads) or ["mnist", *rules.load(settings.rules).base_workloads]
     for name in names:
         if match := WORKLOAD_FILE.fullmatch(name):
-            require_file(Path(match[1]).expanduser(), "--workloads")
+            require_file(Path(os.path.expanduser(match[1])), "--workloads")
         elif name not in registry.TASKS:
             raise UsageError(f"There is no workload {name!r}.{did_you_mean(name, registry.TASKS)}")
     return names

@@ -41,7 +41,7 @@ def main(settings: Settings) -> int:
     require_packages("The export", *backends.FRAMEWORKS[run.framework])
     export = folder.Export(run)
     name = _name(settings, export.submission)
-    destination = settings.output_dir.expanduser() / f"{run.tuning_ruleset}_tuning" / name
+    destination = settings.output_dir / f"{run.tuning_ruleset}_tuning" / name
     if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
         raise UsageError(
             f"{destination} exists already. Delete it, or choose another --name or --output_dir."

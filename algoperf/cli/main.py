@@ -1,5 +1,6 @@
 """Finds the command that was asked for, runs it, and turns its outcome into an exit status."""
 
+import errno
 import importlib
 import sys
 from collections.abc import Sequence
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return BAD_USAGE
         except OSError as error:
             print(f"error: {error}", file=sys.stderr)
-            return FAILED
+            return BAD_USAGE if error.errno == errno.ENAMETOOLONG else FAILED
         except KeyboardInterrupt:
             return STOPPED
 

@@ -56,7 +56,7 @@ def main(settings: Settings) -> int:
 def _as_run(settings: Settings) -> RunSettings:
     """Returns the settings of the run. SUBMISSION may also be a search space, or its folder."""
     name = settings.submission_path
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     space = path if path.suffix == ".json" else path / algorithms.SPACE
     names_a_space = name not in algorithms.BUILT_IN and os.path.isfile(space)
     if names_a_space:

@@ -1,5 +1,6 @@
 """Defines the flags that `check` and `estimate` share, and infers those that are left unset."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class SubmissionFlags:
         submission, space = self.submission_path, self.tuning_search_space
         framework, is_built_in = self.framework, submission in algorithms.BUILT_IN
         if not is_built_in:
-            path = submission_file(resolve_built_in_path(Path(submission).expanduser()))
+            path = submission_file(resolve_built_in_path(Path(os.path.expanduser(submission))))
             submission, framework = str(path), framework or static_checks.framework_of(path)
             if not (space or self.hparams) and self.tuning_ruleset != "self":
                 space = search_space_of(path)

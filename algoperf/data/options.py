@@ -42,7 +42,7 @@ class InputOptions:
     def locate(self, place: Path | str) -> Location:
         """Turns a local path or a bucket's URL into a path that is read with these options."""
         if not client.is_url(place):
-            return Path(place).expanduser()
+            return Path(os.path.expanduser(place))
         cache = DiskCache(self.cache_dir / "objects", self.disk_cache_bytes)
         return BucketPath.from_url(
             str(place),

@@ -49,7 +49,7 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
     with the same names as the URL, because scoring takes names from the folders above a trial.
     """
     if not client.is_url(place):
-        yield Path(place).expanduser()
+        yield Path(os.path.expanduser(place))
         return
     remote = BucketPath.from_url(str(place).removesuffix("/eval_measurements.csv"))
     with tempfile.TemporaryDirectory() as root:

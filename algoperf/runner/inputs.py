@@ -1,5 +1,6 @@
 """Turns the flags about input into options. A flag beats the preset, which beats the default."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ def read_preset(name: str) -> dict[str, Any]:
     if name not in PRESETS and name.isidentifier() and not Path(name).exists():
         hint = did_you_mean(name, PRESETS) or f" The presets are: {', '.join(PRESETS)}."
         raise UsageError(f"--preset={name} is neither a file nor a built-in preset.{hint}")
-    preset = read_json(PRESETS.get(name) or Path(name).expanduser(), "--preset")
+    preset = read_json(PRESETS.get(name) or Path(os.path.expanduser(name)), "--preset")
     if not isinstance(preset, dict):
         raise UsageError(f'--preset {name} must hold an object, such as {{"input_workers": 8}}.')
     for key, value in preset.items():

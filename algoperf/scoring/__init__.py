@@ -144,7 +144,9 @@ def write_report(
     """
     from algoperf.scoring import report
 
-    return report.write(standings_of(board), Path(folder).expanduser(), figures=figures, **options)
+    return report.write(
+        standings_of(board), Path(os.path.expanduser(folder)), figures=figures, **options
+    )
 
 
 def make_figures(board: Board, **options: Any) -> Mapping[str, "Figure"]:

@@ -49,3 +49,6 @@ SERIOUS = (
     *(Caveat.UNOFFICIAL, Caveat.DAMAGED, Caveat.UNFINISHED, Caveat.POOLED, Caveat.SAME_SEED),
     Caveat.TRIVIAL_TARGET,
 )
+
+
+UNDERSTATED = f"These values are understated: {Caveat.STOPPED_AT_TARGET.meaning}."

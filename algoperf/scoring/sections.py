@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from algoperf.scoring import robustness
+from algoperf.scoring.caveats import UNDERSTATED
+from algoperf.scoring.endings import stopped_at_target
 from algoperf.scoring.formatting import TextTable, counted, format_value, listed
 from algoperf.scoring.standings import Standings
 from algoperf.scoring.tuning.effects import SIGNIFICANCE
@@ -77,10 +79,16 @@ def _best_of_k(standings: Standings) -> Section:
     }
     budgets = sorted({k for row in cells.values() for k in row})
     rows = [[*key, *(row.get(k, "") for k in budgets)] for key, row in cells.items()]
+    board, lines = (
+        standings.board,
+        ["In brackets is the chance that one of those trials reaches the target."],
+    )
+    if any(stopped_at_target(trial, board.benchmark) for trial in board.scored_trials):
+        lines.append(UNDERSTATED)
     return Section(
         "Expected best validation value of a study with fewer trials",
         TextTable(["Submission", "Workload", *(counted(k, "trial") for k in budgets)], rows),
-        ["In brackets is the chance that one of those trials reaches the target."],
+        lines,
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -95,7 +96,7 @@ def require_same_trials(
         if not result.launch:
             continue
         match = WORKLOAD_FILE.fullmatch(job.flags["workload"])
-        workload_file = Path(match[1]).expanduser() if match else None
+        workload_file = Path(os.path.expanduser(match[1])) if match else None
         recorded_helpers = tuple(result.launch.get("helpers_sha256", ()))
         sources = read_sources(find_submission(job.settings), workload_file, recorded_helpers)
         fingerprint = Fingerprint.from_settings(job.settings, sources).with_point(_point(job))

@@ -1,6 +1,7 @@
 """Reads LibriSpeech in its prepared form. Utterances are read one by one, in any order."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -184,7 +185,10 @@ def open_librispeech(data: DataOptions, limits: Limits, vocab_size: int) -> Spli
             f"only {vocab_size:,} outputs. Raise vocab_size in --workload_config."
         )
     if data.tokenizer_path:
-        path, flag = Path(data.tokenizer_path).expanduser(), "--librispeech_tokenizer_vocab_path"
+        path, flag = (
+            Path(os.path.expanduser(data.tokenizer_path)),
+            "--librispeech_tokenizer_vocab_path",
+        )
         if read_tokenizer(path, flag).model != vocabulary.model:
             raise UsageError(
                 f"{flag} {path} is not the tokenizer that made the ids in {prepared.folder}, and "

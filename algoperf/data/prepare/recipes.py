@@ -1,6 +1,7 @@
 """Carries out `algoperf data prepare`: it finds or downloads raw files, and converts them."""
 
 import collections
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -229,7 +230,7 @@ class Preparation:
             candidates = [folder / name for folder in folders]
         path = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
         if user_source and not is_link(user_source):
-            path, url = Path(user_source.removeprefix("file://")).expanduser(), None
+            path, url = Path(os.path.expanduser(user_source.removeprefix("file://"))), None
             require_file(path, f"The file for {name},")
         return path, url
 

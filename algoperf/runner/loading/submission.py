@@ -56,7 +56,7 @@ def find_submission(settings: Settings) -> Path:
     name_or_path = settings.submission_path
     if algorithm := algorithms.BUILT_IN.get(name_or_path):
         return algorithm.submission_path(settings.tuning_ruleset, settings.framework)
-    path = submission_file(resolve_built_in_path(Path(name_or_path).expanduser()))
+    path = submission_file(resolve_built_in_path(Path(os.path.expanduser(name_or_path))))
     if name_or_path.isidentifier() and not os.path.exists(path):
         hint = (
             did_you_mean(name_or_path, algorithms.BUILT_IN)

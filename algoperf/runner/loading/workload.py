@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -95,7 +96,7 @@ class WorkloadChoice:
             self._dataset = self._open_dataset(registry.task_for(self.name, settings.rules))
             self._import_workload = lambda: workloads.named_class(self.name, settings.framework)
         elif match := WORKLOAD_FILE.fullmatch(self.name):
-            self._use_file(Path(match[1]).expanduser(), match[2])
+            self._use_file(Path(os.path.expanduser(match[1])), match[2])
         else:
             self._use_entry_point()
 

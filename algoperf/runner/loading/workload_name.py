@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import TypeAlias
@@ -42,7 +43,7 @@ def name_of(workload: str | WorkloadObject) -> str:
         return workload.name if isinstance(workload, WorkloadDefinition) else workload.__name__
     if not (match := WORKLOAD_FILE.fullmatch(workload)):
         return workload
-    path = Path(match[1]).expanduser()
+    path = Path(os.path.expanduser(match[1]))
     is_generic_name = path.stem in ("workload", "pytorch", "jax")
     file_name = without_framework(path.absolute().parent.name if is_generic_name else path.stem)
     return _declared_name(path, match[2]) or file_name

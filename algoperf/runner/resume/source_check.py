@@ -6,6 +6,7 @@ it a hash of its files in --source_hash, and the job itself refuses to run if th
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -71,7 +72,7 @@ def _hashes(settings: Settings) -> dict[str, str]:
     submission = find_submission(settings)
     contents = {f"{submission}, or a file that it imports,": _identities(submission)}
     if match := WORKLOAD_FILE.fullmatch(settings.workload):
-        workload_file = Path(match[1]).expanduser()
+        workload_file = Path(os.path.expanduser(match[1]))
         contents[f"The workload {match[1]}, or a file that it imports,"] = _identities(
             workload_file
         )
@@ -86,7 +87,7 @@ def _hashes(settings: Settings) -> dict[str, str]:
 
 def _identities(file: Path) -> list[str]:
     """Returns the identities of a file and of the helpers that reading its imports leads to."""
-    if not file.is_file():
+    if not os.path.isfile(file):
         return []  # Loading it will say what is wrong.
     sources = SourceFiles.without_import(file, None, ())
     hashes = (sources.submission_sha256, *sources.helpers_sha256.values())

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from algoperf.scoring import legends
 from algoperf.scoring.board import Board
+from algoperf.scoring.caveats import UNDERSTATED
 from algoperf.scoring.endings import stopped_at_target
 from algoperf.scoring.formatting import TextTable
 from algoperf.scoring.report.content import Content
-from algoperf.scoring.report.tuning_views import UNDERSTATED
 from algoperf.scoring.sections import PROSE_COLUMNS
 from algoperf.scoring.standings import CAVEATS_COLUMN, HELD_OUT_MARK, Standings
 

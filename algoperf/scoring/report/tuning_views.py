@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from algoperf.scoring.caveats import Caveat
+from algoperf.scoring.caveats import UNDERSTATED
 from algoperf.scoring.endings import Reason, stopped_at_target
 from algoperf.scoring.formatting import format_time, format_value
 from algoperf.scoring.report.charts import Axis, Chart, Dot, DotKind, Series, drawable
@@ -19,7 +19,6 @@ KEY = (
     "A mark at the edge has no value on the axis. Vertical lines are the bounds of the search, if "
     "the trials recorded them."
 )
-UNDERSTATED = f"These values are understated: {Caveat.STOPPED_AT_TARGET.meaning}."
 _MAX_HYPERPARAMETERS = 24
 _MAX_CHOICE_CHARACTERS = 16
 _KINDS = {Reason.REACHED: DotKind.HIT, Reason.DIVERGED: DotKind.DIVERGED}

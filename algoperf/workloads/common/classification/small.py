@@ -3,6 +3,7 @@
 import functools
 import gzip
 import importlib.util
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -95,7 +96,7 @@ class MnistTask(ImageTask):
     def _find_folder(self, data_dir: Location) -> Location:
         """Returns the folder that holds the IDX files, or raises UsageError with advice."""
         candidates = [data_dir / name for name in self.subfolders]
-        if self.system_folder and data_dir == Path(DEFAULT_DATA_DIR).expanduser():
+        if self.system_folder and data_dir == Path(os.path.expanduser(DEFAULT_DATA_DIR)):
             candidates.insert(-1, self.system_folder)
         if folder := idx.find_folder(candidates):
             return folder
