@@ -134,7 +134,7 @@ class LiveDisplay:
 
 
 def _panel(trial: Trial) -> "RenderableType":
-    """Draws the trial's activity, a progress bar, and its best validation metric."""
+    """Draws the trial's activity, a progress bar, and its latest and best validation metric."""
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.text import Text
@@ -146,8 +146,10 @@ def _panel(trial: Trial) -> "RenderableType":
     name = f"validation/{context.workload.target_metric_name}"
     target: float | None = context.workload.validation_target_value
     metric = f"{name}: no target" if target is None else f"{name}: target {target:g}"
-    if state.best_validation_value is not None:
-        metric += f", best {state.best_validation_value:.4f}"
+    if state.eval_rows and state.best_validation_value is not None:
+        metric += (
+            f", latest {state.eval_rows[-1][name]:.4f}, best {state.best_validation_value:.4f}"
+        )
     phase = trial.clock.phase
     activities = {"input_wait": "Training", "update": "Training", "first_step": "First step"}
     activity = activities.get(phase.account, phase.title)

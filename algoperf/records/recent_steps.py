@@ -4,9 +4,10 @@ The scalars stay on the device. Only the newest is read, and only when a step is
 many have piled up, so an ordinary step does not wait for the device.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 KEPT_STEPS = 100
 _MAX_UNREAD_STEPS = 1000
@@ -21,7 +22,8 @@ class Step(NamedTuple):
 
     def is_finite(self) -> bool:
         scalars = self.read_scalars()
-        return all(math.isfinite(float(scalars[name])) for name in ("loss", "grad_norm"))
+        # Under torch_xla, `float` would count as an operation that falls back to the host.
+        return all(np.isfinite(scalars[name].tolist()).all() for name in ("loss", "grad_norm"))
 
 
 class RecentSteps:

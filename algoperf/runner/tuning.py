@@ -65,6 +65,9 @@ def read_search(settings: Settings) -> Search:
     if settings.self_tuning:
         return Search([None], range(1, 2))
     space, origin = read_space(settings)
+    is_named = settings.hparams or settings.tuning_search_space
+    if not (is_named or settings.submission_path in algorithms.BUILT_IN):
+        logging.info("The search space is %s.", origin)
     values = _draw_points(settings, space, origin)
     start, end = settings.hparam_start_index, settings.hparam_end_index
     if not values[start:end]:

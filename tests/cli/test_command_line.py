@@ -94,7 +94,7 @@ MISTAKES = [
     ({"framework": "torch"}, "Did you mean pytorch?"),
     ({"framework": "jax", "submission_path": BASELINE}, "is written for pytorch"),
     ({"framework": None, "workload": None}, "required: --workload, --framework."),
-    ({"submission_path": BASELINE}, "needs --tuning_search_space"),
+    ({"submission_path": "tests/runner/scripted.py"}, "needs --tuning_search_space"),
     ({"tuning_ruleset": "self", "hparams": "{}"}, "takes no hyperparameters"),
     ({"max_global_steps": "1e3"}, "must be a whole number"),
     ({"global_batch_size": 0}, "must be at least 1"),

@@ -63,7 +63,7 @@ def test_ordinary_steps_are_not_read_and_a_passing_infinity_is_forgotten():
     def add(number, loss=1.0, is_logged=False):
         def read():
             read_steps.append(number)
-            return {"loss": torch.tensor(loss), "grad_norm": 1}
+            return {"loss": torch.tensor(loss), "grad_norm": torch.ones(())}
 
         recent.add(Step(number, read, is_logged))
 
