@@ -49,6 +49,7 @@ MEMBERS = {
     "scoring.Board": """
         entries scores ranks times ratios study_times profiles bootstrap without_each_workload
         swaps_without_each_entry speedups notes score_ranges caveats best_values relaxed""",
+    "scoring.Analysis": "misses searches by_target by_tuning_budget",
     "scoring.bounds.ScoreRange": "low high",
     "api.results.Trial": "summary evals path",
     "api.results.Trials": "evals",
@@ -56,7 +57,8 @@ MEMBERS = {
     "scoring.notes.Notes": "as_text",
     "scoring.notes.Note": "text details",
     "scoring.speedups.Speedup": "time_ratio times base_caveats",
-    "scoring.uncertainty.Bootstrap": "score_interval rank_interval p_first p_beats_next omits_tuning",
+    "scoring.uncertainty.Bootstrap": """
+        score_interval rank_interval p_first p_beats_next omits_tuning""",
 }
 # Only algoperf makes instances of these, so the arguments of their constructors are not public.
 _MADE_BY_US = ("algoperf.scoring.Board", "algoperf.workloads.base.Workload")

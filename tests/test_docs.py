@@ -59,7 +59,7 @@ def test_commands_that_need_data_or_a_cluster_have_valid_flags():
     checked = 0
     for _, code in (block for page in PAGES for block in support.code_blocks(page)):
         for line in code.replace("\\\n", " ").splitlines():
-            if not (match := re.match(rf"(?!from |import |#).*?({entries})(.*)", line)):
+            if not (match := re.match(rf"(?!from |import |#|>>> ).*?({entries})(.*)", line)):
                 continue
             script = {"submission": "run ", "dataset_se": "data prepare "}.get(match[1][:10], "")
             text = script + re.sub(r"\$\(.*?\)", "output", match[2])

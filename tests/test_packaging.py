@@ -51,6 +51,7 @@ def test_a_built_in_algorithm_runs_from_the_wheel_with_no_checkout(unpacked, run
     assert '"git_commit_hash": "unknown"' in meta_data.read_text()
 
 
+@pytest.mark.full
 def test_with_no_compiler_it_still_installs_and_says_what_is_missing(tmp_path, run, imagenet):
     site = build_and_unpack(tmp_path, CC="no-such-compiler")
     flags = {"workload": "imagenet_vit", "workload_config": "tiny", "global_batch_size": 4}

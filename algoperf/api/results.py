@@ -30,11 +30,15 @@ class Trial(Mapping[str, Any]):
         path: Its folder, as a `Path`, or as a URL if it is in a bucket.
     """
 
+    summary: dict[str, Any]
+    evals: Rows[dict[str, float]]
+    path: Path | str
+
     def __init__(self, summary: Summary, path: Path | str, experiment: str) -> None:
-        self.summary: dict[str, Any] = json.loads(to_json(summary))
+        self.summary = json.loads(to_json(summary))
         self.path = path
         with bucket_store.on_disk(path) as folder:
-            self.evals: Rows[dict[str, float]] = Rows(read_eval_rows(folder))
+            self.evals = Rows(read_eval_rows(folder))
         fields = self.summary | {"experiment": experiment}
         taken_names = {*fields, *(self.evals[0] if self.evals else ())}
         self._labels = {name: fields[name] for name in _LEADING_COLUMNS} | {

@@ -100,7 +100,7 @@ def _job_status(record: JobRecord, state: JobState | None, result: JobResult) ->
     else:
         name = "stopped" if record.launches else "waiting"
     if summary and summary.diverged_at_step is not None:
-        remark = "; ".join(filter(None, [remark, f"diverged at step {summary.diverged_at_step:,}"]))
+        remark = "; ".join(filter(None, [remark, f"diverged by step {summary.diverged_at_step:,}"]))
     return {
         "state": name,
         "launches": record.launches,

@@ -22,8 +22,9 @@ class Step(NamedTuple):
 
     def is_finite(self) -> bool:
         scalars = self.read_scalars()
+        values = (scalars.get(name, 0) for name in ("loss", "grad_norm"))
         # Under torch_xla, `float` would count as an operation that falls back to the host.
-        return all(np.isfinite(scalars[name].tolist()).all() for name in ("loss", "grad_norm"))
+        return all(np.isfinite(v.tolist() if hasattr(v, "tolist") else v).all() for v in values)
 
 
 class RecentSteps:

@@ -88,20 +88,17 @@ class Evaluator:
             logging.warning("%s", warning)
 
     def note_divergence(self, subject: str) -> None:
-        """Records the first step at which something was NaN or infinite, and the steps before it.
+        """Records the first step at which something was seen to be NaN, and logs the last steps.
 
         `subject` begins the warning, as in "The eval is".
         """
-        if self._state.diverged_at_step is None:
-            step, first_step = (
-                self._state.global_step,
-                self._recorder.writer.log_steps_before_divergence(),
-            )
-            self._state.diverged_at_step = first_step = step if first_step is None else first_step
-            message = "%s NaN or infinite at step %d: the trial has diverged%s."
-            logging.warning(
-                message, subject, step, f" at step {first_step}" if first_step < step else ""
-            )
+        if self._state.diverged_at_step is not None:
+            return
+        self._state.diverged_at_step = step = self._state.global_step
+        logging.warning("%s NaN or infinite at step %d: the trial has diverged.", subject, step)
+        if (first_step := self._recorder.writer.log_steps_before_divergence()) is not None:
+            message = "That began in step %d. measurements.csv has the steps before it."
+            logging.warning(message, first_step)
 
     def _metrics(self) -> dict[str, float]:
         """Evaluates, and begins again with half the batch size whenever memory runs out."""

@@ -75,13 +75,11 @@ class TrialLog:
         """Returns this trial with its evals of `metric` read into `curve`."""
         if self.path and self.facts.has_evals:
             curve = read_checked_curve(self.path, metric, self.summary)
-            # The reference writes no summary, but its losses are logged more often than its evals.
-            steps = [
-                self.summary.get("diverged_at_step")
-                if self.summary
-                else step_of_nan_loss(self.path),
-                curve.diverged_at_step,
-            ]
+            # Losses are logged more often than evals, so they may show an earlier step.
+            summary_step = self.summary.get("diverged_at_step")
+            is_known_sound = bool(self.summary) and summary_step is None
+            loss_step = None if is_known_sound else step_of_nan_loss(self.path)
+            steps = [summary_step, loss_step, curve.diverged_at_step]
             step = min((step for step in steps if step is not None), default=None)
             return replace(self, curve=replace(curve, diverged_at_step=step))
         if self.facts.has_evals and (self.curve is None or self.curve.metric != metric):

@@ -51,10 +51,10 @@ def write_all(
         write_csv(folder / name, [rows[0], *(row.values() for row in rows)])
     with replacing(folder / NOTES_FILE) as file:
         file.write(f"{board.title}\n\n{standings.notes.as_text()}")
-    if with_scores and with_figure and (name := profile_figure_name(board)):
+    if with_scores and with_figure and (figure_name := profile_figure_name(board)):
         from algoperf.scoring.report import figures
 
-        figures.save(figures.profile(standings), folder / name)
+        figures.save(figures.profile(standings), folder / figure_name)
 
 
 def profile_figure_name(board: Board) -> str | None:

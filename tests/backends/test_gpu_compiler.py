@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PLUGIN = support.ROOT / ".venv-cuda"
 DEEPSPEECH_KERNELS_WITH_A_LOOP_FOR_EACH_DIRECTION = 251_633
-IN_EVERY_RUN = [("ogbg", "4xA100"), ("librispeech_deepspeech", "4xA100")]
+IN_EVERY_RUN = [("ogbg", "4xA100")]
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def in_every_process(tmp_path, monkeypatch):
     return install
 
 
-@slow
+@pytest.mark.full
 def test_a_bare_checkout_without_crc32c_or_the_kernel_passes(tmp_path):
     for name in ("algoperf", "algorithms"):
         shutil.copytree(support.ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))

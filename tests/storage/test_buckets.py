@@ -23,7 +23,7 @@ from tests.support import command, examples, opened
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["gs", "s3"])
+@pytest.fixture(scope="module", params=["gs", pytest.param("s3", marks=pytest.mark.full)])
 def store(request, imagenet, packed, tmp_path_factory):
     small = tmp_path_factory.mktemp("small")
     support.write_idx(small, "train", 60)

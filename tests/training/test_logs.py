@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import algoperf
 from algoperf.records.recent_steps import RecentSteps, Step
 from algoperf.training.step import logs
 from tests.support import POINT, write
@@ -51,10 +52,11 @@ def test_the_steps_before_a_divergence_are_logged_and_its_own_step_is_recorded(
     result = run(framework=framework, submission_path=path, tuning_ruleset="self", **flags)
     rows = training_rows(result)
     assert sorted(rows) == [0, *range(52, 152), 240, 360]
-    assert result.json()["diverged_at_step"] == 151
+    assert result.json()["diverged_at_step"] == 400
+    assert [trial.diverged_at_step for trial in algoperf.score(result.root).trials] == [151]
     assert rows[150]["learning_rate"] == pytest.approx(3e38)
     assert math.isfinite(rows[150]["loss"] + rows[150]["grad_norm"])
-    assert "NaN or infinite at step 400: the trial has diverged at step 151." in result.err
+    assert "That began in step 151." in result.err
 
 
 def test_ordinary_steps_are_not_read_and_a_passing_infinity_is_forgotten():
@@ -63,7 +65,7 @@ def test_ordinary_steps_are_not_read_and_a_passing_infinity_is_forgotten():
     def add(number, loss=1.0, is_logged=False):
         def read():
             read_steps.append(number)
-            return {"loss": torch.tensor(loss), "grad_norm": torch.ones(())}
+            return {"loss": torch.tensor(loss), "grad_norm": 1}
 
         recent.add(Step(number, read, is_logged))
 

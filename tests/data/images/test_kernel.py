@@ -144,7 +144,9 @@ def test_a_kernel_that_disagrees_with_pillow_is_not_used(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rounds", [1500, pytest.param(20_000, marks=pytest.mark.full)])
-@pytest.mark.parametrize("build", [[], ["-DPORTABLE"]], ids=["native", "portable"])
+@pytest.mark.parametrize(
+    "build", [[], pytest.param(["-DPORTABLE"], marks=pytest.mark.full)], ids=["native", "portable"]
+)
 def test_fuzzing_under_the_sanitizers(tmp_path, build, rounds):
     support.built_kernel()
     library, sources = (

@@ -78,7 +78,10 @@ def test_a_copy_elsewhere_goes_on_with_a_trial_unless_it_differs(run, sine, tmp_
     task = copy / "sine_task.py"
     task.write_text(task.read_text().replace("np.sin", "np.cos"))
     assert "sine_task.py was different" in suite(copy, expect=2).err
-    refusal = run.in_new_process(expect=2, **flags | {"workload": copy / "sine_pytorch.py"})
+    flags["workload"] = copy / "sine_pytorch.py"
+    assert "is not as it was when the suite started" in run(expect=2, **flags).err
+    support.forget_users_modules()
+    refusal = run.in_new_process(expect=2, **flags | {"source_hash": None})
     assert "sine_task.py was different" in refusal.err
 
 

@@ -19,7 +19,7 @@ from tests.support import POINT, Processes, Result, command, submission, write
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["gs", "s3"])
+@pytest.fixture(scope="module", params=[pytest.param("gs", marks=pytest.mark.full), "s3"])
 def store(request, tmp_path_factory):
     with servers.store(request.param, tmp_path_factory.mktemp("server")) as (port, client):
         yield request.param, port, client

@@ -105,7 +105,7 @@ def survive(run, back_end, data, kills, seed):
     [
         ("pytorch", "vit"),
         ("jax", "mnist"),
-        ("xla", "mnist"),
+        pytest.param("xla", "mnist", marks=pytest.mark.full),
         pytest.param("four ranks", "resnet", marks=pytest.mark.full),
     ],
 )

@@ -247,7 +247,7 @@ CHEAP_COMPILER = """
 
 
 @pytest.mark.parametrize(
-    "compiled", [pytest.param(False, marks=full), pytest.param(True, marks=slow)]
+    "compiled", [pytest.param(False, marks=slow), pytest.param(True, marks=full)]
 )
 def test_every_rank_gets_its_own_state_back_and_another_count_is_refused_by_name(
     run, tmp_path, compiled
