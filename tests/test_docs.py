@@ -16,6 +16,8 @@ PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"
 # `make test` adds these to the commands that take long. The last of a repeated flag wins.
 SHORTCUTS = {
     "check": "--workloads=mnist --framework=pytorch",
+    "report": "--figures=false",
+    "export": "--verify=false",
     "run": "--max_global_steps=20",
     "suite run laptop": "--workloads=fashion_mnist --trials=1 --max_global_steps=20",
     "calibrate": "--submissions=adamw --trials=1 --studies=1",
@@ -29,7 +31,7 @@ def commands_in(code):
 
 
 def shortcuts(arguments, whole_runs):
-    if whole_runs and arguments[0] == "run":
+    if whole_runs and arguments[0] in ("run", "report", "export"):
         return []
     matches = (more for start, more in SHORTCUTS.items() if " ".join(arguments).startswith(start))
     return next(matches, "").split()
@@ -37,7 +39,12 @@ def shortcuts(arguments, whole_runs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.full] if page.stem == "example" else [])
+        for page in PAGES
+        if "```sh" in page.read_text()
+    ],
 )
 @pytest.mark.parametrize("whole_runs", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_commands_of_a_page_succeed(page, whole_runs, tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from algoperf.records import bucket_store
 from algoperf.records.evals import read_eval_rows
 from algoperf.records.summary import Summary
 from algoperf.rows import Rows
+from algoperf.storage import client
 from algoperf.storage.files import to_json
 
 _LEADING_COLUMNS = ("experiment", "workload", "framework", "trial")
@@ -34,10 +35,11 @@ class Trial(Mapping[str, Any]):
     evals: Rows[dict[str, float]]
     path: Path | str
 
-    def __init__(self, summary: Summary, path: Path | str, experiment: str) -> None:
+    def __init__(self, summary: Summary, root: Path | str, name: str, experiment: str) -> None:
+        """Reads the evals of the trial that lies at `name` below the folder or URL `root`."""
         self.summary = json.loads(to_json(summary))
-        self.path = path
-        with bucket_store.on_disk(path) as folder:
+        self.path = f"{root}/{name}" if client.is_url(root) else Path(root, name).absolute()
+        with bucket_store.on_disk(self.path) as folder:
             self.evals = Rows(read_eval_rows(folder))
         fields = self.summary | {"experiment": experiment}
         taken_names = {*fields, *(self.evals[0] if self.evals else ())}

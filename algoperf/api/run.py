@@ -78,13 +78,9 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         settings = launch.settings(flags)
         with global_settings.restored(settings.framework):
             result = launch.run(settings, on_eval)
-    folder = Path(result.place).absolute() if "://" not in result.place else None
     return Trials(
-        Trial(
-            summary, folder / name if folder else f"{result.place}/{name}", launch.experiment_name
-        )
+        Trial(summary, result.place, f"trial_{summary.trial}", launch.experiment_name)
         for summary in result.summaries
-        if (name := f"trial_{summary.trial}")
     )
 
 

@@ -79,8 +79,7 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
     root, trials = settings.experiment_dir, Trials()
     for job in () if settings.dry_run else run.jobs:
         if summary := run.results[job.name].summary:
-            path = root.absolute() / job.name if isinstance(root, Path) else f"{root}/{job.name}"
-            trials.append(Trial(summary, path, job.settings.experiment_name))
+            trials.append(Trial(summary, root, job.name, job.settings.experiment_name))
     checks = Rows(map(dataclasses.asdict, verdicts))
     options = {"by": run.suite.options.by, "rules": run.jobs[0].settings.rules}
     return SuiteResult(trials=trials, checks=checks, experiment_dir=root, scoring_options=options)

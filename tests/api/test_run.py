@@ -33,6 +33,8 @@ from algoperf.training.pytorch import wrap
 from tests import support
 from tests.support import submission
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"max_global_steps": 4, "rng_seed": 1, "input_workers": 0}
 POINT = {"learning_rate": 0.01}
 SGD = wrap(lambda params, h: torch.optim.SGD(params, h.learning_rate))
@@ -218,7 +220,6 @@ def test_ctrl_c_writes_a_checkpoint_and_then_interrupts_the_caller(tmp_path):
     assert list(tmp_path.rglob("checkpoint_1"))
 
 
-@pytest.mark.slow
 def test_the_manuals_examples_run_and_optuna_prunes(tmp_path):
     names = {}
     for language, code in support.code_blocks(support.ROOT / "docs/python.md"):
@@ -234,7 +235,6 @@ def test_the_manuals_examples_run_and_optuna_prunes(tmp_path):
     assert max(result.board.scores.values()) == 1  # By time, both would have missed the target.
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("new_interpreters")
 def test_the_notebook_runs_in_a_real_kernel_and_draws_its_figure(tmp_path):
     notebook = nbformat.read(support.ROOT / "examples/notebook.ipynb", as_version=4)

@@ -7,6 +7,7 @@ from tests import support
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.full
 def test_an_error_on_one_host_ends_the_other_in_its_collective(run, tmp_path):
     path = support.write(
         tmp_path / "s.py",

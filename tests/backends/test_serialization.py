@@ -397,6 +397,7 @@ def test_a_state_comes_back_whole_and_again_from_a_resumed_trial(run, tmp_path, 
         assert outcome(result) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("init", "update", "name"),
     [

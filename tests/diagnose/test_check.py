@@ -70,7 +70,6 @@ CASES = [
         *("jax.jit(step,", "jax.jit(lambda *arguments: step(*arguments),"),
         *("if global_step <= 100:", "if True:"),
         expected={"recompile": "Each step is compiled anew", "host_sync": "(item), the host waits"},
-        marks=slow,
     ),
     case("signature", PYTORCH, "loss_type, ", "", expected={"signature": "'loss_type'"}),
     case(
@@ -186,7 +185,7 @@ def test_a_target_that_the_untrained_model_meets_hides_no_later_crash(tmp_path, 
     assert (error["workloads"], "AssertionError: late" in error["problem"]) == (["ogbg"], True)
 
 
-@slow
+@pytest.mark.full
 def test_the_default_set_passes_and_reports_the_states_full_size(capsys):
     printed = command(capsys, "check", "nadamw").out
     assert "[imagenet_resnet]: At full size the optimizer state takes 195 MiB, 2.0 times" in printed

@@ -33,7 +33,8 @@ CHEAP_COMPILER = """
 """
 
 
-@pytest.mark.parametrize("cheap", [pytest.param(True, marks=slow), pytest.param(False, marks=full)])
+@pytest.mark.full
+@pytest.mark.parametrize("cheap", [True, False])
 def test_a_users_command_works_as_it_was_typed(run, packed, tmp_path, cheap):
     words = shlex.split(AS_TYPED.format(data=packed, root=run.root))
     small = ["--global_batch_size=8", "--workload_config=tiny", "--max_global_steps=3"]

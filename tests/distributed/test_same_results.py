@@ -77,7 +77,7 @@ def one_process(imagenet, tmp_path_factory):
     [
         ("pytorch", two_ranks),
         ("pytorch", four_ranks),
-        ("pytorch", two_nodes),
+        pytest.param("pytorch", two_nodes, marks=pytest.mark.full),
         ("jax", four_devices),
         ("jax", two_hosts),
         pytest.param("jax", two_ranks, marks=pytest.mark.full),

@@ -18,6 +18,8 @@ from tests import support
 from tests.export import reference_only
 from tests.support import command, write
 
+pytestmark = pytest.mark.slow
+
 slow, full = pytest.mark.slow, pytest.mark.full
 WRAP = "import torch\nfrom algoperf.training.pytorch import wrap\n"
 SGD = WRAP + "submission = wrap(lambda params: torch.optim.SGD(params, 0.1))\n"

@@ -12,6 +12,8 @@ from tests import support
 from tests.runner.resume.common import as_if_killed, checkpoint_steps, outcome
 from tests.support import submission, write
 
+pytestmark = pytest.mark.slow
+
 STEPPED = {"max_global_steps": 8, "eval_every_steps": 2}
 EVAL_STEPS = [1, 2, 4, 6, 8]
 FORMATS = support.ROOT / "tests" / "formats"
@@ -91,7 +93,6 @@ def test_a_launch_writes_nothing_over_a_trial_that_another_has_put_in_its_place(
     assert support.contents(result.trial()) == expected
 
 
-@pytest.mark.slow
 def test_the_lock_comes_back_with_a_removed_folder(run, tmp_path):
     go, parent = tmp_path / "go", str(run.root)
     update = f"""

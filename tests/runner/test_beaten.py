@@ -14,6 +14,8 @@ from algoperf.runner.rivals import Rivals
 from tests import support
 from tests.runner.test_trial import ending, play, script  # noqa: F401 - fixtures
 
+pytestmark = pytest.mark.slow
+
 NEVER = 1000
 
 

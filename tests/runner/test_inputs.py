@@ -80,7 +80,7 @@ def sleepy(tmp_path, on_real_input, in_update):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("seconds", "bottleneck"), [((0.2, 0), "input"), ((0, 0.3), "model")])
 def test_bench_step_names_the_bottleneck(imagenet, tmp_path, capsys, seconds, bottleneck):
     flags = ["--submission_path", sleepy(tmp_path, *seconds), "--hparams={}", "--steps=3", "--json"]

@@ -112,7 +112,7 @@ def test_every_workload_has_a_tiny_size_and_fake_data(run, name, framework):
     assert "the data is fake" in result.json()["unofficial"]
 
 
-@slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["imagenet_vit_map", pytest.param("imagenet_resnet", marks=full)])
 @pytest.mark.usefixtures("quick_compiles")
 def test_bfloat16_is_close_to_float32_but_not_the_same(run, name, framework):
@@ -168,6 +168,7 @@ def test_the_baseline_reaches_the_target(run, framework, name, period):
     assert result.json()["best_validation_value"] > registry.TASKS[name].validation_target_value
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "size", [pytest.param("tiny", marks=slow), pytest.param("full", marks=full)]
 )

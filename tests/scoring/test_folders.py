@@ -227,6 +227,7 @@ def test_a_summary_from_a_newer_version_is_refused(tmp_path):
         scoring.score(tmp_path)
 
 
+@pytest.mark.slow
 def test_our_own_trials_score_as_their_summaries_say(run):
     flags = {"workload_config": {"validation_target_value": 0.8}, "max_global_steps": 600}
     result = run(experiment_name="nadamw/study_0", eval_every_steps=20, rules="0.6", **flags)

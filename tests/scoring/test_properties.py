@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,6 +48,7 @@ def test_removing_a_workload_never_raises_its_submissions_score(entries, options
     assert after["a"] <= before["a"]
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(ENTRY, min_size=1, max_size=4, unique_by=str), OPTIONS, st.permutations("abcd"))
 def test_names_and_the_order_of_files_change_nothing(entries, options, names):

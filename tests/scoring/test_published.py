@@ -38,6 +38,7 @@ def test_scores_times_and_ratios(board, expected):
     assert flat(board.times) | absent == same(expected["time_to_target_s"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -8,7 +8,7 @@ import pytest
 from tests import support
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_target_is_the_median_of_the_best_points_reruns_with_a_third_more_time(bench, capsys):
     support.write(bench.file("tuning_search_space.json"), '[{"rate": 1e-5}, {"rate": 0.01}]')
     flags = f"--submissions={bench.submission}", "--max_global_steps=30", "--studies=3"

@@ -17,6 +17,7 @@ def launches(bench):
     return [job["launches"] for job in bench.ask("status")["jobs"].values()]
 
 
+@pytest.mark.full
 def test_after_a_kill_halfway_a_rerun_does_only_the_rest_with_the_same_results(bench):
     expected = bench.unbroken_hashes()
     bench.file("hold").touch()
@@ -111,7 +112,8 @@ def test_a_job_can_have_several_ranks(bench):
     assert bench.summary(TRIALS[0])["process_count"] == 2
 
 
-@pytest.mark.parametrize("only", ["imagenet_vit", pytest.param("", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("only", ["imagenet_vit", ""])
 @pytest.mark.usefixtures("quick_compiles")
 def test_functional_passes_on_each_workload_and_framework(bench, only):
     bench.path = "functional"

@@ -74,6 +74,7 @@ def test_one_of_its_points_reaches_the_target_on_digits(run, framework, name):
     pytest.fail("no point reaches it")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name, algorithm in BUILT_IN.items() if algorithm.self_tunes]
 )
@@ -96,6 +97,7 @@ def paper_files():
     yield development / "mnist_pytorch/submission.py", development / "discrete_space.json"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "space"), [*paper_files()], ids=lambda path: path.parent.name)
 def test_the_references_paths_run_with_their_other_search_space(run, path, space):
     assert (
@@ -246,6 +248,7 @@ def test_a_wrapped_optimizer_may_need_a_closure_or_have_modes(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shampoo", "target_setting_nadamw"])
 def test_new_writes_a_folder_that_runs_as_it_says(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)

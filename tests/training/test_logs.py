@@ -10,6 +10,8 @@ from algoperf.records.recent_steps import RecentSteps, Step
 from algoperf.training.step import logs
 from tests.support import POINT, write
 
+pytestmark = pytest.mark.slow
+
 WRAPPED = {
     "pytorch": """
         import torch

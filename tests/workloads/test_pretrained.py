@@ -71,7 +71,8 @@ def as_flax(weights):
     return state.pop("params"), state
 
 
-@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["pytorch", "jax"])
 def test_eval_gives_the_published_predictions(framework, weights, expected, data_dir):
     workload = make_workload("imagenet_resnet", framework, data_dir, use_pytorch_padding=True)
     if framework == "jax":

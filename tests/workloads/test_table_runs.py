@@ -175,6 +175,7 @@ def test_xla_has_plain_pytorchs_losses_and_metrics(run, name, framework, prepare
     assert_close(*promises.on_xla_and_plain(run, flags_for(name, prepared), devices=4), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", raw_tables.NAMES)
 def test_a_resumed_trial_is_the_unbroken_one(run, name, prepared):
     flags = flags_for(name, prepared, hparams=POINT | {"dropout_rate": 0.1})

@@ -120,6 +120,7 @@ def test_all_downloads_what_is_public_and_not_among_the_raw_files(site, tmp_path
     assert len(opened("ogbg", site.data).whole["test"]) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("takes_ranges", [True, False])
 def test_a_broken_download_goes_on_in_the_next_run(site, published, takes_ranges):
     site.takes_ranges, size = takes_ranges, len(published[TRAIN])

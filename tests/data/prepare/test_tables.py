@@ -54,6 +54,7 @@ def field(number, value, delimiter="\t"):
     return lambda x: delimiter.join(line(number, lambda _: value)(x.split(delimiter)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file", "change", "words"),
     [

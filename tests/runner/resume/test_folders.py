@@ -48,6 +48,7 @@ def test_a_folder_that_is_not_a_trials_is_left_alone(run):
     assert thesis.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"])
 @pytest.mark.parametrize("stamped", [False, True])
 def test_a_restart_resumes_though_the_command_says_overwrite(run, monkeypatch, variable, stamped):

@@ -16,6 +16,8 @@ from tests import support
 from tests.runner.resume.common import outcome
 from tests.support import submission, write
 
+pytestmark = pytest.mark.slow
+
 
 def begin(run, path, **flags):
     """Runs two steps, and returns a function that resumes the trial."""
@@ -98,7 +100,6 @@ def copied_files(run):
     return [path.name for path in run.root.rglob("source/**/*.py")]
 
 
-@pytest.mark.slow
 def test_a_library_in_any_folder_is_known_by_its_version_and_not_copied(run, tmp_path, monkeypatch):
     pip_install(tmp_path, "1.0")
     write(tmp_path / "libs" / "own_helper.py", "")
@@ -148,7 +149,6 @@ def test_a_module_may_be_generated_in_a_temporary_folder(run, tmp_path):
     assert "resumes from step 2" in begin(run, submission(tmp_path / "s.py", body))().err
 
 
-@pytest.mark.slow
 def test_an_editable_library_is_known_by_its_files_and_not_copied(run, tmp_path, monkeypatch):
     project = pip_install(tmp_path, "1.0", "--editable")
     monkeypatch.syspath_prepend(tmp_path / "libs")

@@ -87,7 +87,7 @@ def test_a_signal_to_torchrun_or_to_one_rank_saves_all_ranks(run, flags):
     assert outcome(run.as_ranks(2, **flags)) == expected
 
 
-@slow
+@pytest.mark.full
 def test_torchrun_recovers_by_itself_from_two_kills(run):
     flags = {**RESTLESS, "max_global_steps": 150, "eval_every_steps": 50, "overwrite": True}
     flags |= {"checkpoint_every_steps": 10, "workload_config": {"max_allowed_runtime_sec": 600}}

@@ -21,6 +21,8 @@ from algoperf.runner.study import Study
 from tests import support
 from tests.support import write
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = support.ROOT / "examples"
 SOURCE = """
 import os, random, types
