@@ -188,7 +188,10 @@ def is_outside_site_packages(module: ModuleType | None) -> bool:
     if type(module) is not ModuleType:
         return False
     file = vars(module).get("__file__")
-    return _is_outside_site_packages(file) if file else module is sys.modules.get("__main__")
+    if not file:
+        return module is sys.modules.get("__main__")
+    # torch.compile writes the code that it generates to a temporary folder.
+    return _is_outside_site_packages(file) and not module.__name__.startswith("torch._inductor.")
 
 
 def is_users_file(file: str) -> bool:
