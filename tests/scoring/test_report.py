@@ -213,9 +213,9 @@ def test_a_newcomer_that_wants_the_same_colour_does_not_take_it_in_that_folder(t
     for name in (first, newcomer):
         field(tmp_path, {name: {"ogbg": [1]}})
         scoring.write_report(scoring.score(tmp_path), "out", figures=False)
-    colours = json.loads(Path("out/colors.json").read_text())
+    colours = json.loads(Path("out/colors.json").read_text())["colors"]
     assert colours[first] == alone[first] != colours[newcomer]
-    write(Path("out/colors.json"), '{"a": "url(x)"}')
+    write(Path("out/colors.json"), '{"format_version": 1, "colors": {"a": "url(x)"}}')
     with pytest.raises(UsageError, match="delete it"):
         scoring.write_report(scoring.score(tmp_path), "out", figures=False)
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from algoperf.errors import UsageError
+from algoperf.errors import UsageError, require_format
 from algoperf.scoring.report.options import ReportOptions
 from algoperf.storage.files import replacing
 from algoperf.user_files import read_json
 
 COLOURS_FILE = "colors.json"
+_FORMAT_VERSION = 1
 # Each colour for a light background has a counterpart for a dark one. The first seven follow Okabe
 # and Ito's palette for colour-blind readers.
 PALETTE = {
@@ -128,17 +129,21 @@ def read_colours(folder: Path) -> dict[str, str]:
     if not (path := folder / COLOURS_FILE).exists():
         return {}
     try:
-        colours = read_json(path, "The file of colours")
-        return ReportOptions(colors=dict(colours)).colours
-    except (UsageError, TypeError, ValueError):
+        document = read_json(path, "The file of colours")
+        version, colours = int(document["format_version"]), dict(document["colors"])
+        colours = ReportOptions(colors=colours).colours
+    except (UsageError, TypeError, ValueError, KeyError, OverflowError):
         raise UsageError(
-            f'{path} must map submissions to colours, as in {{"adamw": "#0072b2"}}. Mend it, or '
-            "delete it to have the colours chosen again."
+            f'{path} must map submissions to colours, as in {{"format_version": 1, "colors": '
+            '{"adamw": "#0072b2"}}. Mend it, or delete it to have the colours chosen again.'
         ) from None
+    require_format(path, version, _FORMAT_VERSION)
+    return colours
 
 
 def write_colours(folder: Path, colours: Mapping[str, str]) -> None:
     """Adds colours to those that later reports in the folder will keep."""
-    text = json.dumps({**read_colours(folder), **colours}, indent=2, sort_keys=True)
+    document = {"format_version": _FORMAT_VERSION, "colors": {**read_colours(folder), **colours}}
+    text = json.dumps(document, indent=2, sort_keys=True)
     with replacing(folder / COLOURS_FILE) as file:
         print(text, file=file)
