@@ -52,6 +52,7 @@ def _warm_process():
 
 @pytest.fixture(autouse=True, scope="session")
 def _fork_new_processes():
+    fork_server.start_server()
     usual_popen, subprocess.Popen = subprocess.Popen, fork_server.ForkingPopen
     yield
     subprocess.Popen = usual_popen

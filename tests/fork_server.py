@@ -9,6 +9,7 @@ with a fresh state, its own environment, and a real process ID that can be signa
 import contextlib
 import fcntl
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import subprocess
@@ -39,6 +40,12 @@ _FIRST_ENVIRONMENT, _FIRST_PATH = dict(os.environ), [str(ROOT), *sys.path]
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
+
+
+def start_server():
+    """Starts the server before a test can change the working folder, from which it imports."""
+    with contextlib.chdir(ROOT):
+        multiprocessing.forkserver.ensure_running()
 
 
 class ForkingPopen(subprocess.Popen):
@@ -77,8 +84,7 @@ class ForkedProcess:
         files = {number: _PassedFile(fd) for number, fd in descriptors.items()}
         arguments = args[1:], env, cwd or os.getcwd(), _FIRST_PATH, files, preexec_fn
         self._process = _CONTEXT.Process(target=_run, args=arguments)
-        with contextlib.chdir(ROOT):  # The first start is the server's, which imports from there.
-            self._process.start()
+        self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
     @property
