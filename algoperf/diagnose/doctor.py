@@ -63,14 +63,22 @@ def examine() -> Iterator[Diagnosis]:
             "neither PyTorch nor JAX is installed",
             "A run needs one of them.",
         )
-    if isinstance(reason := kernel.find(), str):
+    if isinstance(c_kernel := kernel.find(), str):
         advice = (
             "This optional C extension decodes JPEGs over twice as fast as Pillow. "
             f"{kernel.HOW_TO_BUILD}."
         )
-        yield Diagnosis("image kernel", "note", f"not in use, because {reason}", advice)
+        yield Diagnosis("image kernel", "note", f"not in use, because {c_kernel}", advice)
+        return
+    detail = f"built with libjpeg-turbo {c_kernel.libjpeg_version}, and gives Pillow's pixels"
+    if c_kernel.has_own_decoder:
+        yield Diagnosis("image kernel", "ok", detail)
     else:
-        yield Diagnosis("image kernel", "ok", "built, and gives the same pixels as Pillow")
+        advice = (
+            "The kernel does not know this version, so it leaves the Huffman decoding to it, which "
+            "is slower. For full speed, build with a version from 2.0.5 to 3.2; see docs/input.md."
+        )
+        yield Diagnosis("image kernel", "note", detail, advice)
     yield _optional(
         "jpeg",
         features.check_feature("libjpeg_turbo")

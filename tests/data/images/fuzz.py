@@ -54,17 +54,30 @@ def main(library, rounds):
             generator.choice(images),
         )
         # Whole, it must be exact. Damaged, it must only be survived.
+        points = kernel.seek_points(image)
         pixels, labels = odd_images.with_kernel(
-            kernel, [odd_images.in_memory(image)], transform, draws
+            kernel,
+            [generator.choice([odd_images.in_memory(image), odd_images.in_record(image, points)])],
+            transform,
+            draws,
         )
         assert labels[0] == 0
         np.testing.assert_equal(pixels, odd_images.with_pillow(image, transform, draws))
-        accepted += (
-            odd_images.with_kernel(
-                kernel, [odd_images.in_memory(damaged(image, generator))], transform, draws
-            )[1][0]
-            == 0
+        broken = damaged(image, generator)
+        plain, plain_label = odd_images.with_kernel(
+            kernel, [odd_images.in_memory(broken)], transform, draws
         )
+        accepted += plain_label[0] == 0
+
+        # If a damaged image gets seek points, they must not change what becomes of it.
+        example = odd_images.in_record(broken, kernel.seek_points(broken))
+        np.testing.assert_equal(
+            odd_images.with_kernel(kernel, [example], transform, draws), (plain, plain_label)
+        )
+        # Points with the right header and size are believed, wherever they point.
+        body = damaged(points[16:], generator).ljust(len(points), b"\x07")
+        example = odd_images.in_record(image, (points[:16] + body)[: len(points)])
+        odd_images.with_kernel(kernel, [example], transform, draws)
 
         record = tfrecord.encode({"label": number, "image": images[0], "file_name": b"x"})
         # With fresh checksums, the damage gets as far as the protobuf.

@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 
+from algoperf.data.formats import tfrecord
 from algoperf.data.images import encoded
 from algoperf.data.images.transforms import ImageTransform
 from algoperf.data.pipeline import rng
@@ -44,6 +45,11 @@ def samplings():
 
 def in_memory(content, label=0):
     return encoded.EncodedImage(b"example", content, 0, len(content), label)
+
+
+def in_record(content, seek_points):
+    record = tfrecord.encode({"image": content, "label": 0, "seek_points": seek_points})
+    return in_memory(record, encoded.IN_RECORD)
 
 
 def uniforms(count, seed=0):

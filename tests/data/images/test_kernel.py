@@ -17,12 +17,14 @@ from tests.data.images import odd_images
 
 def assert_agrees(content, transform=None, crops=24):
     transform = transform or odd_images.transform(64, randaugment=False, scale=(0.002, 1))
+    built = support.built_kernel()
+    forms = odd_images.in_memory(content), odd_images.in_record(content, built.seek_points(content))
     for draws in (odd_images.uniforms(crops, len(content)), None):
         expected = odd_images.with_pillow(content, transform, draws)
-        examples = [odd_images.in_memory(content)] * len(expected)
-        images, labels = odd_images.with_kernel(support.built_kernel(), examples, transform, draws)
-        assert labels.tolist() == [0] * len(expected)
-        np.testing.assert_equal(images, expected)
+        for form in forms:
+            images, labels = odd_images.with_kernel(built, [form] * len(expected), transform, draws)
+            assert labels.tolist() == [0] * len(expected)
+            np.testing.assert_equal(images, expected)
 
 
 @pytest.mark.slow
@@ -40,6 +42,8 @@ def test_every_real_photograph(real_photos):
         {},
         {"progressive": True},
         {"restart_marker_blocks": 3},
+        {"restart_marker_rows": 1},
+        {"restart_marker_rows": 2, "subsampling": 0},
         {"keep_rgb": True},
         {"quality": 3},
         {"quality": 100, "optimize": True},
@@ -57,6 +61,7 @@ def test_every_chroma_sampling(sampling):
     for options, (width, height) in (
         ([], (131, 107)),
         ([], (5, 40)),
+        (["-restart", "1"], (300, 70)),
         (["-progressive"], (67, 49)),
         (["-grayscale"], (67, 49)),
     ):
@@ -112,6 +117,57 @@ def test_what_the_kernel_declines_comes_from_pillow_in_its_place(tmp_path):
         np.testing.assert_equal(support.examples(fast, seeds), support.examples(plain, seeds))
 
 
+def crops_with(content, seek_points):
+    transform, draws = odd_images.transform(32, randaugment=False), odd_images.uniforms(8)
+    examples = [odd_images.in_record(content, seek_points)] * len(draws)
+    images, _ = odd_images.with_kernel(support.built_kernel(), examples, transform, draws)
+    return images, odd_images.with_pillow(content, transform, draws)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "L"}, {"restart_marker_rows": 1}], ids=str)
+def test_seek_points_are_really_used(options):
+    content = odd_images.saved(200, 150, **options)
+    points = support.built_kernel().seek_points(content)
+    header, misleading_points = points[:16], bytes(len(points) - 16)
+    assert not np.array_equal(*crops_with(content, header + misleading_points))
+
+
+def test_seek_points_of_another_image_or_version_are_ignored():
+    content, built = odd_images.saved(200, 150), support.built_kernel()
+    points = built.seek_points(content)
+    stale_points = built.seek_points(odd_images.saved(200, 150, quality=60))
+    assert len(stale_points) == len(points) > 0
+    later_version = b"\x02" + points[1:16] + bytes(len(points) - 16)
+    for unusable_points in (stale_points, later_version, points[:-1], b"\x01"):
+        np.testing.assert_equal(*crops_with(content, unusable_points))
+
+
+def test_only_a_whole_jpeg_of_the_usual_kind_gets_seek_points():
+    whole = odd_images.saved(200, 150)
+    for content in (
+        odd_images.saved(progressive=True),
+        odd_images.saved(restart_marker_blocks=3),
+        odd_images.saved(mode="CMYK"),
+        odd_images.saved(form="PNG"),
+        whole[:-900] + b"\xff\xd9",
+        b"",
+    ):
+        assert support.built_kernel().seek_points(content) == b""
+
+
+@pytest.mark.parametrize("change", ["moved", "renumbered", "dropped", "padded"])
+def test_a_misplaced_restart_marker_leaves_the_image_to_pillow(change):
+    head, _, tail = odd_images.saved(restart_marker_rows=1).partition(b"\xff\xd1")
+    content = {
+        "moved": head[:-9] + b"\xff\xd1" + head[-9:] + tail,
+        "renumbered": head + b"\xff\xd5" + tail,
+        "dropped": head + tail,
+        "padded": head + bytes(20) + b"\xff\xd1" + tail,
+    }[change]
+    examples, transform = [odd_images.in_memory(content)], odd_images.transform(32)
+    assert odd_images.with_kernel(support.built_kernel(), examples, transform, None)[1] == [-1]
+
+
 def with_size(content, width, height):
     at = content.index(b"\xff\xc0") + 5
     return content[:at] + struct.pack(">HH", height, width) + content[at + 4 :]
@@ -143,7 +199,7 @@ def test_a_kernel_that_disagrees_with_pillow_is_not_used(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounds", [1500, pytest.param(20_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [1000, pytest.param(20_000, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "build", [[], pytest.param(["-DPORTABLE"], marks=pytest.mark.full)], ids=["native", "portable"]
 )

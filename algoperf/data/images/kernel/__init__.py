@@ -1,126 +1,21 @@
-"""Calls the optional C kernel, which turns JPEGs into crops without holding the GIL."""
+"""Finds the optional C kernel, which turns JPEGs into crops without holding the GIL.
 
-import ctypes
+`library.py` calls the C code, which starts in `load.c`. For each image, `record.c` checks its
+record, `decode.c` chooses the crop and drives libjpeg-turbo, `resize.c` scales the rows, and
+`augment.c` applies RandAugment. `scan.h` explains the part of libjpeg that the kernel replaces.
+"""
+
 import functools
 import importlib.util
-import io
-from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int64, c_void_p
 
-import numpy as np
-from PIL import Image
+from algoperf.data.images.kernel.library import Kernel
+from algoperf.data.images.kernel.self_check import agrees_with_pillow
 
-from algoperf.data.images import encoded, randaugment, transforms
-from algoperf.data.images.encoded import EncodedImage
-from algoperf.data.images.transforms import ImageTransform
-from algoperf.data.pipeline import rng
-
-ABI_VERSION = 1
 HOW_TO_BUILD = (
-    "Install a C compiler and libjpeg-turbo's headers (on Debian or Ubuntu, `apt install gcc "
-    "libjpeg-dev`), then install algoperf again with pip's --force-reinstall --no-deps"
+    "Install a C compiler and libjpeg-turbo (`apt install gcc libjpeg-dev`, `brew install "
+    "jpeg-turbo` or `conda install libjpeg-turbo`), then install algoperf again with pip's "
+    "--force-reinstall --no-deps"
 )
-MAX_SIZE = 8192  # The largest side to resize to. It keeps the kernel's indices within 32 bits.
-
-_GATHER, _TABLE = 0, 1
-_OPS_WRITTEN_IN_C = ("color", "contrast", "sharpness", "autocontrast", "equalize", "cutout")
-
-
-class _Op(ctypes.Structure):
-    """One RandAugment op, laid out as its struct in kernel.h."""
-
-    _fields_ = (("kind", c_int64), ("sources", c_void_p * 2), ("table", c_void_p))
-
-
-class _Transform(ctypes.Structure):
-    """An `ImageTransform` and the limits on images, laid out as their struct in kernel.h."""
-
-    _fields_ = (("integers", c_int64 * 7), ("ranges", c_double * 4), ("ops", c_void_p))
-
-
-class _Encoded(ctypes.Structure):
-    """An `EncodedImage`, laid out as its struct in the C source."""
-
-    _fields_ = (
-        *(("path", c_char_p), ("content", c_char_p)),
-        *(("offset", c_int64), ("size", c_int64), ("label", c_int64), ("copy_of", c_char_p)),
-    )
-
-
-class Kernel:
-    """The compiled library at `path`, loaded through ctypes."""
-
-    def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path)
-        if self._library.abi_version() != ABI_VERSION:
-            raise OSError("it was built from another version of the source")
-        self._library.load.argtypes = (c_void_p, c_int64, *[c_void_p] * 4)
-        self._library.load.restype = None
-
-    def load(
-        self,
-        examples: Sequence[EncodedImage],
-        transform: ImageTransform,
-        uniforms: np.ndarray | None,
-        images: np.ndarray,
-    ) -> np.ndarray:
-        """Decodes and transforms the examples into `images`, and returns their labels.
-
-        An image that the kernel declines gets the label -1, and is left for Pillow. `uniforms` has
-        a row of random numbers for each image, or is None for the eval transform.
-        """
-        count, size = len(examples), transform.crop_size
-        if images.shape != (count, size, size, 3) or not images.flags.c_contiguous:
-            raise ValueError(f"The kernel cannot fill an array of shape {images.shape}.")
-        labels = np.full(count, -1, np.int64)
-        if transform.resize_size <= MAX_SIZE:
-            # Hold on to the arrays during the call. Two threads can each build the struct at the
-            # same time, and the cache then keeps only one thread's arrays alive.
-            struct, _pointed_to = _as_struct(transform)
-            self._library.load(
-                (_Encoded * count)(*examples),  # type: ignore[misc]
-                count,
-                ctypes.byref(struct),
-                None if uniforms is None else uniforms.ctypes.data,
-                images.ctypes.data,
-                labels.ctypes.data,
-            )
-        return labels
-
-
-@functools.cache
-def _as_struct(transform: ImageTransform) -> tuple[_Transform, object]:
-    """Returns a transform as a C struct, with the arrays that it points to and must not outlive."""
-    size = transform.crop_size
-    ops, arrays = _ops(size) if transform.use_randaugment else (None, None)
-    limits = (encoded.MAX_PIXELS, transforms.MAX_ASPECT_RATIO, encoded.MAX_BYTES)
-    struct = _Transform(
-        (size, transform.resize_size, randaugment.cutout_half(size), *limits, transform.DRAWS),
-        (*transform.scale_range, *transform.aspect_range),
-        ctypes.addressof(ops) if ops else None,
-    )
-    return struct, (ops, arrays)
-
-
-def _ops(size: int) -> tuple[ctypes.Array[_Op], list[np.ndarray]]:
-    """Returns RandAugment's ops as C structs, with the arrays that they point to.
-
-    Most ops have a fixed strength, and so are lookup tables of pixel values or of pixel positions.
-    Pillow makes each table, by applying the op to an image that counts 0, 1, 2 and so on.
-    """
-    values = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB")
-    places = Image.fromarray(np.arange(size * size, dtype=np.int32).reshape(size, size))
-    ops, arrays = [], []
-    for name, op in randaugment.OPS.items():
-        if move := randaugment.MOVES.get(name):
-            arrays += [np.array(move(places, sign, size * size), np.int32) for sign in (1, -1)]
-            ops.append(_Op(_GATHER, tuple(array.ctypes.data for array in arrays[-2:])))
-        elif name in _OPS_WRITTEN_IN_C:
-            ops.append(_Op(2 + _OPS_WRITTEN_IN_C.index(name)))
-        else:
-            arrays.append(np.array(op(values, randaugment.Draw(1, 0, 0)).getchannel(0)))
-            ops.append(_Op(_TABLE, table=arrays[-1].ctypes.data))
-    return (_Op * len(ops))(*ops), arrays
 
 
 @functools.cache
@@ -133,28 +28,4 @@ def find() -> Kernel | str:
         kernel = Kernel(module_spec.origin)
     except (OSError, AttributeError) as error:
         return f"it does not load ({error})"
-    return kernel if _agrees_with_pillow(kernel) else "its pixels differ from this Pillow's"
-
-
-def _agrees_with_pillow(kernel: Kernel) -> bool:
-    """Tells whether the kernel and Pillow give the same pixels for a test image, under every op.
-
-    They might not: each links its own build of libjpeg, and compilers can round floats differently.
-    """
-    transform = ImageTransform(
-        crop_size=32,
-        resize_size=36,
-        scale_range=(0.3, 1),
-        aspect_range=(0.75, 4 / 3),
-        use_randaugment=True,
-    )
-    noise = rng.hashes(0, np.arange(48 * 64 * 3)).astype(np.uint8).reshape(48, 64, 3)
-    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
-    count, image = len(randaugment.OPS), Image.open(file)
-    uniforms = rng.uniforms(np.arange(count), transform.DRAWS)
-    uniforms[:, -4] = np.arange(count) / count  # This makes image n use op n.
-    images = np.empty((count, 32, 32, 3), np.uint8)
-    example = EncodedImage(b"", file.getvalue(), 0, len(file.getvalue()), 0)
-    kernel.load([example] * count, transform, uniforms, images)
-    expected = [np.asarray(transform.for_training(image, u)) for u in uniforms.tolist()]
-    return np.array_equal(images, expected)
+    return kernel if agrees_with_pillow(kernel) else "its pixels differ from this Pillow's"

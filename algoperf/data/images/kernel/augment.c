@@ -27,22 +27,21 @@ static void gather(uint8_t *image, int pixels, const uint8_t *before, const int3
     memcpy(image + 3 * (pixels - 1), before + 3 * sources[pixels - 1], 3);
 }
 
-VECTORISED static void color(uint8_t *image, int pixels) {
+WITH_AVX2 static void color(uint8_t *image, int pixels) {
     for (uint8_t *p = image; p < image + 3 * pixels; p += 3) {
         int grey = luma(p);
         for (int c = 0; c < 3; c++) p[c] = blend(grey, p[c]);
     }
 }
 
-VECTORISED static void contrast(uint8_t *image, int pixels) {
+WITH_AVX2 static void contrast(uint8_t *image, int pixels) {
     int64_t total = 0;
     for (int i = 0; i < pixels; i++) total += luma(image + 3 * i);
     const int mean = (int)((double)total / pixels + 0.5);
     for (int i = 0; i < 3 * pixels; i++) image[i] = blend(mean, image[i]);
 }
 
-VECTORISED static void sharpness(uint8_t *restrict image, int size,
-                                 const uint8_t *restrict before) {
+WITH_AVX2 static void sharpness(uint8_t *restrict image, int size, const uint8_t *restrict before) {
     const int row = 3 * size;
     for (int y = 1; y < size - 1; y++) {
         const uint8_t *mid = before + y * row, *up = mid - row, *down = mid + row;

@@ -1,7 +1,7 @@
 /* From a JPEG to a training or eval crop, with exactly the bytes that transforms.py gives.
  *
  * Nothing here reports an error. What it cannot do for certain it declines, and Python then does
- * that image with Pillow, or says what is wrong with it. __init__.py mirrors these structs.
+ * that image with Pillow, or says what is wrong with it. library.py mirrors these structs.
  */
 #include <stdbool.h>
 #include <stddef.h>
@@ -9,17 +9,18 @@
 
 #if defined(__x86_64__) && defined(__gnu_linux__) && !defined(PORTABLE)
 #define X86 1
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#define WITH_AVX2 __attribute__((target_clones("avx2", "default")))
 #define WITH_BMI2 __attribute__((target_clones("bmi2", "default")))
 #else
 #define WITH_BMI2
-#define VECTORISED
+#define WITH_AVX2
 #endif
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-enum { ABI_VERSION = 1, CROP_TRIES = 10, CROP_DRAWS = 2 * CROP_TRIES + 2, OPS = 16 };
+enum { ABI_VERSION = 2, CROP_TRIES = 10, CROP_DRAWS = 2 * CROP_TRIES + 2, OPS = 16 };
 enum { GATHER, TABLE, COLOR, CONTRAST, SHARPNESS, AUTOCONTRAST, EQUALIZE, CUTOUT };
 
 typedef struct {
@@ -39,6 +40,11 @@ typedef struct {
     const uint8_t *data;
     size_t size;
 } Bytes;
+
+/* A JPEG file, and its seek points if its record has any. */
+typedef struct {
+    Bytes file, seek_points;
+} Image;
 
 /* One axis of a crop and resize: `count` inputs from `start` are scaled to `scaled`, of which the
  * `size` from `first` on are wanted. */
@@ -62,8 +68,6 @@ void skip_inputs(Filter *filter, int count);
 void resize_row(const Filter *filter, const uint8_t *rgbx, uint8_t *rgb);
 void resize_columns(const Filter *filter, const uint8_t *rows, uint8_t *out);
 
-struct jpeg_decompress_struct;
-void speed_up_huffman(struct jpeg_decompress_struct *jpeg, unsigned left, unsigned columns);
-bool decode(Bytes jpeg, const Transform *transform, const double *uniforms, uint8_t *out);
+bool decode(Image image, const Transform *transform, const double *uniforms, uint8_t *out);
 bool augment(const Transform *transform, const double *uniforms, uint8_t *image);
-bool parse_record(Bytes record, Bytes *image, int64_t *label);
+bool parse_record(Bytes record, Image *image, int64_t *label);

@@ -1,4 +1,4 @@
-/* The entry points. One call reads and decodes a chunk of a batch, with the GIL released. */
+/* The main entry point. One call reads and decodes a chunk of a batch, with the GIL released. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -32,8 +32,9 @@ static int64_t load_one(const Encoded *from, const Transform *t, const double *u
     uint8_t *own = from->content ? NULL : read_file(from, t->max_bytes, &bytes.size);
     bytes.data = from->content ? from->content + from->offset : own;
     int64_t label = from->label;
-    bool done = bytes.data && (label >= 0 || parse_record(bytes, &bytes, &label)) &&
-                decode(bytes, t, u, out) && (!u || !t->ops || augment(t, u + CROP_DRAWS + 1, out));
+    Image image = {.file = bytes};
+    bool done = bytes.data && (label >= 0 || parse_record(bytes, &image, &label)) &&
+                decode(image, t, u, out) && (!u || !t->ops || augment(t, u + CROP_DRAWS + 1, out));
     free(own);
     return done ? label : -1;
 }

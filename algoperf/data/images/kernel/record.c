@@ -6,14 +6,15 @@
 #include <nmmintrin.h>
 #endif
 
-static uint32_t crc_table[256];
+/* Table n has the CRC of each byte with n zeros after it, so eight bytes can be taken at once. */
+static uint32_t crc_tables[8][256];
 
-__attribute__((constructor)) static void make_crc_table(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
-        crc_table[byte] = crc;
-    }
+__attribute__((constructor)) static void make_crc_tables(void) {
+    for (uint32_t byte = 0; byte < 256; byte++)
+        for (uint32_t n = 0, crc = byte; n < 8; n++) {
+            for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
+            crc_tables[n][byte] = crc;
+        }
 }
 
 #ifdef X86
@@ -38,7 +39,12 @@ static bool is_intact(const uint8_t *data, size_t size) {
 #ifdef X86
     if (__builtin_cpu_supports("sse4.2")) crc = crc_of_words(data, at = size / 8 * 8);
 #endif
-    for (; at < size; at++) crc = crc >> 8 ^ crc_table[(crc ^ data[at]) & 0xFF];
+    for (; at + 8 <= size; at += 8) {
+        const uint64_t word = little_endian(data + at, 8) ^ crc;
+        crc = 0;
+        for (int n = 0; n < 8; n++) crc ^= crc_tables[7 - n][word >> 8 * n & 0xFF];
+    }
+    for (; at < size; at++) crc = crc >> 8 ^ crc_tables[0][(crc ^ data[at]) & 0xFF];
     crc = ~crc;
     return (uint32_t)((crc >> 15 | crc << 17) + 0xA282EAD8) == little_endian(data + size, 4);
 }
@@ -68,7 +74,11 @@ static bool only_field(Bytes from, int number, Bytes *body) {
     return take_field(&from, number, body) && !from.size;
 }
 
-bool parse_record(Bytes record, Bytes *image, int64_t *label) {
+static bool is_named(Bytes key, const char *name) {
+    return key.size == strlen(name) && !memcmp(key.data, name, key.size);
+}
+
+bool parse_record(Bytes record, Image *image, int64_t *label) {
     if (record.size < 16 || little_endian(record.data, 8) != record.size - 16) return false;
     Bytes example = {record.data + 12, record.size - 16}, features, entry, key, value, list;
     if (!is_intact(record.data, 8) || !is_intact(example.data, example.size)) return false;
@@ -77,9 +87,11 @@ bool parse_record(Bytes record, Bytes *image, int64_t *label) {
     while (features.size) {
         if (!take_field(&features, 1, &entry) || !take_field(&entry, 1, &key)) return false;
         if (!only_field(entry, 2, &value)) return false;
-        if (key.size == 5 && !memcmp(key.data, "image", 5))
-            has_image = only_field(value, 1, &list) && only_field(list, 1, image);
-        if (key.size == 5 && !memcmp(key.data, "label", 5))
+        if (is_named(key, "image"))
+            has_image = only_field(value, 1, &list) && only_field(list, 1, &image->file);
+        if (is_named(key, "seek_points") && only_field(value, 1, &list))
+            only_field(list, 1, &image->seek_points);
+        if (is_named(key, "label"))
             has_label = only_field(value, 3, &list) && only_field(list, 1, &list) &&
                         take_varint(&list, (uint64_t *)label) && !list.size;
     }

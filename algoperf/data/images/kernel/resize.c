@@ -133,7 +133,7 @@ static inline void mix_rows(int taps, const int32_t *weights, const uint8_t *res
 }
 
 /* `rows` starts at row `low`, and each is as long as the square output's. */
-VECTORISED void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *out) {
+WITH_AVX2 void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *out) {
     enum { BLOCK = 1024 };
     const int length = 3 * f->size;
     for (int i = 0; i < f->size; i++, out += length) {
