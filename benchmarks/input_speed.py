@@ -31,9 +31,16 @@ from benchmarks.measure import at_least, at_most, check, time_rounds
 
 IMAGES, ROUNDS, GIL_ROUNDS = 400, 7, 3
 # Each limit is on a peer's CPU time over the kernel's.
-FASTEST_LIMITS = {"imagenet_resnet": at_least(1.28), "imagenet_vit": at_least(3)}
-USUAL_LIMITS = {"imagenet_resnet": at_least(1.55), "imagenet_vit": at_least(2.7, goal=3)}
+FASTEST_LIMITS = {
+    "folders": {"imagenet_resnet": at_least(1.28), "imagenet_vit": at_least(3)},
+    "shards": {"imagenet_resnet": at_least(1.9, goal=3), "imagenet_vit": at_least(3)},
+}
+USUAL_LIMITS = {
+    "folders": {"imagenet_resnet": at_least(1.55), "imagenet_vit": at_least(2.7, goal=3)},
+    "shards": {"imagenet_resnet": at_least(2.3, goal=3), "imagenet_vit": at_least(3)},
+}
 FLOAT_LIMITS = {"imagenet_resnet": at_least(4), "imagenet_vit": at_least(3.6)}
+SEEK_LIMITS = {"imagenet_resnet": at_least(1.2), "imagenet_vit": at_least(1.1)}
 # These are on the share of the CPU time that holds the GIL.
 GIL_LIMITS = {"folders": at_most(0.025, goal=0.02), "shards": at_most(0.027, goal=0.02)}
 
@@ -114,20 +121,31 @@ def check_gil_share(layout: str, one_pass: peers.Pass) -> bool:
 
 
 def check_against_peers(workload: str, folder: Path, float_pass: peers.Pass) -> Iterator[bool]:
-    """Compares the kernel with the fastest peer, the best usual peer, and Pillow's DataLoader."""
+    """Compares the kernel with the fastest peer, the best usual peer, and Pillow's DataLoader.
+
+    Each peer counts with the layout that suits it best, whichever one the kernel reads.
+    """
     train, randaugment = folder / "train", "vit" in workload
+    shards, plain_shards = folder.with_name("shards"), folder.with_name("plain_shards")
     usual_peers = {
         "bicubic tf.data": peers.tf_data(train, randaugment, "bicubic"),
+        "bicubic tf.data, shards": peers.tf_data(plain_shards, randaugment, "bicubic"),
         "DALI": peers.dali(train, randaugment),
         "torchvision": peers.torchvision_v2(train, randaugment),
     }
     # Bilinear is tf.data's cheapest resize, though neither of the reference's pipelines uses it.
-    all_peers = {"bilinear tf.data": peers.tf_data(train, randaugment, "bilinear"), **usual_peers}
+    all_peers = {
+        "bilinear tf.data": peers.tf_data(train, randaugment, "bilinear"),
+        "bilinear tf.data, shards": peers.tf_data(plain_shards, randaugment, "bilinear"),
+        **usual_peers,
+    }
     sides = {
         "entropy decoding alone": entropy_floor(folder),
         "algoperf with Pillow": algoperf_pass(workload, folder, "pillow"),
         "Pillow and DataLoader": float_pass,
-        "kernel": algoperf_pass(workload, folder, "kernel"),
+        "kernel, folders": algoperf_pass(workload, folder, "kernel"),
+        "kernel, no seek points": algoperf_pass(workload, plain_shards, "kernel"),
+        "kernel, shards": algoperf_pass(workload, shards, "kernel"),
         **all_peers,
     }
     seconds = time_rounds(list(sides.values()), ROUNDS, cpu_sec)
@@ -135,32 +153,33 @@ def check_against_peers(workload: str, folder: Path, float_pass: peers.Pass) -> 
     median_ms = {side: float(np.median(rounds)) for side, rounds in image_ms.items()}
     print(f"{workload}: CPU ms for an image")
     for side, milliseconds in median_ms.items():
-        print(f"    {side:24}{milliseconds:6.2f}")
-    for role, peer, limit in (
-        ("the fastest peer", min(all_peers, key=median_ms.__getitem__), FASTEST_LIMITS[workload]),
-        (
-            "the best usual peer",
-            min(usual_peers, key=median_ms.__getitem__),
-            USUAL_LIMITS[workload],
-        ),
-        ("the float pipeline", "Pillow and DataLoader", FLOAT_LIMITS[workload]),
-    ):
-        title = f"{workload}: {role} ({peer}), against the kernel"
-        yield check(title, image_ms[peer], image_ms["kernel"], "ms", limit)
+        print(f"    {side:28}{milliseconds:6.2f}")
+    fastest, usual = (min(group, key=median_ms.__getitem__) for group in (all_peers, usual_peers))
+    comparisons = [
+        ("the float pipeline", "Pillow and DataLoader", "folders", FLOAT_LIMITS),
+        ("older shards", "kernel, no seek points", "shards", SEEK_LIMITS),
+    ]
+    for layout in ("folders", "shards"):
+        comparisons.append(("the fastest peer", fastest, layout, FASTEST_LIMITS[layout]))
+        comparisons.append(("the best usual peer", usual, layout, USUAL_LIMITS[layout]))
+    for role, peer, layout, limits in comparisons:
+        title = f"{workload}: {role} ({peer}), against the kernel on {layout}"
+        yield check(title, image_ms[peer], image_ms[f"kernel, {layout}"], "ms", limits[workload])
 
 
 def main(folder: Path) -> bool:
     float_passes = {
         workload: peers.pillow_to_float(folder / "train", "vit" in workload)
-        for workload in USUAL_LIMITS
+        for workload in FLOAT_LIMITS
     }
     # DataLoader forks in its first pass, which must come before any other library starts threads.
     passed = [bool(float_pass()) for float_pass in float_passes.values()]
+    for name, decoder in (("shards", "kernel"), ("plain_shards", "pillow")):
+        data = DataOptions(data_dir=folder, inputs=InputOptions(decoder=decoder))
+        pack(data, folder.with_name(name), 4, lambda *_: lambda _: None)
     for workload, float_pass in float_passes.items():
         passed += check_against_peers(workload, folder, float_pass)
-    packed = folder.parent / "packed"
-    pack(DataOptions(data_dir=folder), packed, 4, lambda *_: lambda _: None)
-    for layout, place in (("folders", folder), ("shards", packed)):
+    for layout, place in (("folders", folder), ("shards", folder.with_name("shards"))):
         one_pass = algoperf_pass("imagenet_resnet", place, "kernel", batch=256, images=4096)
         passed.append(check_gil_share(layout, one_pass))
     return all(passed)

@@ -31,7 +31,10 @@ class Load(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, out: Arrays, pool: WorkerPool) -> None:
-        """Fills the arrays in `out`, which start as zeros, with one example in each row."""
+        """Fills the arrays in `out`, with one example in each row.
+
+        They start as zeros, unless the source says that it `overwrites_rows`.
+        """
 
 
 class Source(abc.ABC):
@@ -48,6 +51,8 @@ class Source(abc.ABC):
     is_mapped = False
     # If this is false, loads run only in the thread that trains, however slow they are.
     is_thread_safe = True
+    # If this is true, a load sets every byte of its rows, so they need not start as zeros.
+    overwrites_rows = False
     # Loads are planned this many examples early, so that their downloads finish in time.
     examples_ahead = 0
     # If the examples are best read one shard at a time, this has the index at which each one ends.
@@ -166,6 +171,7 @@ class Selection(Source):
         self.fields = source.fields
         self.needs_decoding = source.needs_decoding
         self.is_thread_safe = source.is_thread_safe
+        self.overwrites_rows = source.overwrites_rows
         self.examples_ahead = source.examples_ahead
         if source.shard_ends is not None and (np.diff(indices) > 0).all():
             self.shard_ends = np.searchsorted(indices, source.shard_ends)

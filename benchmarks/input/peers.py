@@ -77,11 +77,21 @@ def dali(folder: Path, randaugment: bool) -> Pass:
 
 
 def tf_data(folder: Path, randaugment: bool, method: str) -> Pass:
-    """Loads with tf.data and the given resize method. The reference's pipeline uses bicubic."""
+    """Loads with tf.data and the given resize method. The reference's pipeline uses bicubic.
+
+    The folder holds class folders, or else shards.
+    """
     import tensorflow as tf
 
-    def load(path: Any) -> Any:
-        file = tf.io.read_file(path)
+    shards = [str(path) for path in folder.glob("imagenet2012/*/*-train.tfrecord-*")]
+    image_feature = {"image": tf.io.FixedLenFeature((), tf.string)}
+
+    def load(item: Any) -> Any:
+        file = (
+            tf.io.parse_single_example(item, image_feature)["image"]
+            if shards
+            else tf.io.read_file(item)
+        )
         begin, size, _ = tf.image.sample_distorted_bounding_box(
             tf.image.extract_jpeg_shape(file),
             [[[0.0, 0.0, 1.0, 1.0]]],
@@ -94,8 +104,12 @@ def tf_data(folder: Path, randaugment: bool, method: str) -> Pass:
         )
         return _random_tf_op(tf, _random_tf_op(tf, image)) if randaugment else image
 
-    paths = tf.data.Dataset.from_tensor_slices([str(path) for path in folder.glob("*/*")])
-    batches = paths.map(load, num_parallel_calls=THREADS).batch(BATCH)
+    items = (
+        tf.data.TFRecordDataset(shards)
+        if shards
+        else tf.data.Dataset.from_tensor_slices([str(path) for path in folder.glob("*/*")])
+    )
+    batches = items.map(load, num_parallel_calls=THREADS).batch(BATCH)
     return lambda: sum(len(batch) for batch in batches)
 
 

@@ -38,7 +38,7 @@ def choose_kernel(decoder: str) -> Kernel | None:
 class ImageSource(Source):
     """The images of a store, decoded and transformed into square uint8 crops, with their labels."""
 
-    needs_decoding = True
+    needs_decoding = overwrites_rows = True
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from algoperf.data.pipeline.recycling import Recycler
 from algoperf.data.pipeline.samplers import PADDING, Sampler
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.data.source import Arrays, Fields, Load, Source, allocate
@@ -63,10 +64,16 @@ class _BlockPlan(NamedTuple):
     fields: Fields
     loads: list[tuple[Load, slice]]  # Each load, with the rows that it fills.
     extras: Arrays
+    recycler: Recycler | None
 
     def empty_block(self) -> tuple[Arrays, list[tuple[Load, Arrays]]]:
-        """Returns a block of zeros, and each load with a view of the rows that it must fill."""
-        arrays = allocate(self.fields, math.prod(self.shape))
+        """Returns a new block, and each load with a view of the rows that it must fill."""
+        if self.recycler and self.loads:
+            arrays = self.recycler.allocate(
+                self.fields, math.prod(self.shape), self.loads[-1][1].stop
+            )
+        else:
+            arrays = allocate(self.fields, math.prod(self.shape))
         chunks = [
             (load, {name: array[rows] for name, array in arrays.items()})
             for load, rows in self.loads
@@ -134,10 +141,11 @@ class Stream:
 
         A plan starts its downloads and keeps them alive, so planning ahead is what reads ahead.
         """
-        plans = (self._plan(first, chunk_size) for first in self.block_starts())
+        recycler = Recycler() if self.source.overwrites_rows else None
+        plans = (self._plan(first, chunk_size, recycler) for first in self.block_starts())
         return read_ahead(plans, math.ceil(self.source.examples_ahead / self.sampler.batch_size))
 
-    def _plan(self, first: int, chunk_size: int | None) -> _BlockPlan:
+    def _plan(self, first: int, chunk_size: int | None, recycler: Recycler | None) -> _BlockPlan:
         """Plans this process's share of the block that starts with batch number `first`."""
         rows = self.sampler.rows(first, self.block_batches)
         share = self.sampler.batch_size // self.process_count
@@ -156,7 +164,7 @@ class Stream:
                 (self.source.plan(real_indices[part], None if seeds is None else seeds[part]), part)
             )
         extras = {name: array[own_rows] for name, array in rows.extras.items()}
-        return _BlockPlan(indices.shape[:2], self.source.fields, loads, extras)
+        return _BlockPlan(indices.shape[:2], self.source.fields, loads, extras, recycler)
 
 
 class _Prefetcher:

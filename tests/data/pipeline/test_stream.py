@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.recycling import Recycler
 from algoperf.data.pipeline.samplers import EvalSampler, TrainSampler
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
@@ -232,3 +233,26 @@ time.sleep(60)
         parent.kill()
     assert len(workers) == 2
     support.wait_until(lambda: all(map(is_gone, workers)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batchs_memory_is_reused_only_after_its_last_view_is_gone(imagenet, workers):
+    source = image_source(imagenet)
+    stream = Stream(source=source, sampler=TrainSampler(len(source), 2, seed=0), stop=24)
+    with contextlib.closing(WorkerPool(workers)) as pool:
+        expected = [block["inputs"] for block in list(stream.blocks(pool))]
+        kept, addresses = {}, []
+        for number, block in enumerate(stream.blocks(pool)):
+            addresses.append(block["inputs"].ctypes.data)
+            np.testing.assert_equal(block["inputs"], expected[number])
+            if number % 4 == 0:
+                kept[number] = memoryview(block["inputs"][0, 1])
+    for number, view in kept.items():
+        np.testing.assert_equal(np.asarray(view), expected[number][0, 1])
+        assert addresses[number] not in addresses[number + 1 :]
+
+
+def test_reused_memory_has_zeros_in_the_rows_that_no_load_fills():
+    recycler, fields = Recycler(), {"inputs": ((3,), np.dtype(np.uint8))}
+    recycler.allocate(fields, 4, 4)["inputs"][:] = 9
+    assert recycler.allocate(fields, 4, 1)["inputs"].tolist() == [[9] * 3] + [[0] * 3] * 3
