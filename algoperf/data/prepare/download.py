@@ -1,24 +1,20 @@
-"""Downloads files, resuming where an earlier try stopped, and verifies their checksums."""
+"""Gets the raw files of a data set, by downloading those that are missing, and verifies them."""
 
-import contextlib
+import functools
 import hashlib
-import http.client
-import re
-import time
-import urllib.error
 import urllib.parse
-import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from absl import logging
 
-from algoperf.data.prepare.common import Advance, Meter
+from algoperf.data.prepare.common import Meter
+from algoperf.data.prepare.links import BLOCK_BYTES, HEAD_BYTES, Link
+from algoperf.data.prepare.partial_file import PartialFile, record_of
+from algoperf.data.prepare.tables import take_lock
 from algoperf.errors import UsageError
 
-_BLOCK_BYTES = 1 << 20
-_TIMEOUT_SEC = 60
-_MAX_ATTEMPTS = 5  # A download fails after this many attempts in a row with no progress.
 _SURELY_REAL_BYTES = 10**9  # A larger file is taken for the published one, and not for a sample.
 
 
@@ -27,10 +23,11 @@ class File:
     """A raw file that is already on disk, or is to be downloaded."""
 
     path: Path
-    url: str | None  # It is None for a file that the user already has.
+    url: str | None = field(repr=False)  # It is None for a file that the user already has.
     checksum: str  # It is empty if no checksum is known.
     size: int | None  # This is the published size, if it is known.
     must_match: bool  # If false, a file of another size may be the user's own small sample.
+    is_personal: bool = False  # If true, the URL is the user's own link, which may hold a secret.
 
     @property
     def partial(self) -> Path:
@@ -38,20 +35,17 @@ class File:
         return self.path.with_name(f"{self.path.name}.part")
 
     @property
-    def source(self) -> str:
-        """Returns the URL for messages, without its query, where a personal link has its key."""
-        return (self.url or "").partition("?")[0]
+    def link(self) -> Link:
+        return Link(self.path.name, self.url or "", self.is_personal)
 
     def full_size(self) -> int:
-        """Returns the size of the complete file, which the server may be asked for, or else 0."""
+        """Returns the size of the complete file, or 0 if it is unknown.
+
+        The server is asked for the size of a missing file, so this refuses a link that is dead.
+        """
         if self.path.exists():
             return self.path.stat().st_size
-        with (
-            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-            self._request_range("0-0") as reply,
-        ):
-            return _extent(reply)[1] or self.size or 0
-        return self.size or 0
+        return self._size_on_server or self.size or 0
 
     def bytes_on_disk(self) -> int:
         return sum(path.stat().st_size for path in (self.path, self.partial) if path.exists())
@@ -59,59 +53,49 @@ class File:
     def get(self, meter: Meter) -> None:
         """Downloads the file unless it is already there, and verifies its checksum."""
         if self.path.exists():
-            return self._verify_checksum(self.path, meter)
+            self._verify_checksum(self.path, meter)
+            return
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        advance = meter(f"Downloading {self.path.name}", self.full_size() or None, "bytes")
-        advance(self.bytes_on_disk())
-        self._download(advance)
+        with self.partial.open("a+b") as file:
+            take_lock(file, self.path)
+            try:
+                self._download(file, meter)
+                self.partial.replace(self.path)
+            except OSError as error:
+                reason = f"{self.partial} cannot be written ({error.strerror})"
+                raise self.link.refusal(reason, "Mend that") from None
+            finally:
+                if self.path.exists() or not self.bytes_on_disk():
+                    self.partial.unlink(missing_ok=True)
+                    record_of(self.partial).unlink(missing_ok=True)
+
+    def _download(self, file: BinaryIO, meter: Meter, is_first_try: bool = True) -> None:
+        """Completes the partial file and verifies it. A wrong checksum leaves it empty."""
+        size = self.full_size()
+        advance = meter(f"Downloading {self.path.name}", size or None, "bytes")
+        partial = PartialFile(file, self.link, advance, self._is_checksum_binding(size))
+        partial.complete()
         try:
             self._verify_checksum(self.partial, meter)
         except UsageError:
-            self.partial.unlink()  # Otherwise every later try would resume from the bad bytes.
-            raise
-        self.partial.replace(self.path)
-        return None
+            file.truncate(0)  # Otherwise every later try would continue the bad bytes.
+            if not (is_first_try and partial.rests_on_samples):
+                raise
+            logging.warning("%s has the wrong checksum, so it starts again.", self.partial)
+            self._download(file, meter, is_first_try=False)
 
-    def _download(self, advance: Advance) -> None:
-        """Downloads the rest of the file, and retries after errors that may be temporary."""
-        failures, most_bytes = 0, self.bytes_on_disk()
-        while True:
-            try:
-                return self._resume(advance)
-            except (OSError, http.client.HTTPException) as error:
-                failures = 1 if self.bytes_on_disk() > most_bytes else failures + 1
-                most_bytes = max(most_bytes, self.bytes_on_disk())
-                code = error.code if isinstance(error, urllib.error.HTTPError) else 500
-                is_permanent = code < 500 and code not in (408, 429)
-                if failures == _MAX_ATTEMPTS or is_permanent:
-                    raise UsageError(
-                        f"{self.source} cannot be downloaded: {error}. Check the link, and run the "
-                        "command again: it goes on where it stopped."
-                    ) from None
-                time.sleep(0.1 * 2**failures)
+    @functools.cached_property
+    def _size_on_server(self) -> int | None:
+        def attempt() -> int | None:
+            with self.link.open(0, HEAD_BYTES) as reply:
+                return reply.version.size
 
-    def _resume(self, advance: Advance) -> None:
-        """Makes one request for the missing bytes, and appends them to the partial file."""
-        bytes_saved = self.bytes_on_disk()
-        # One byte is asked for again, since a range that starts at the very end is an error.
-        with (
-            self._request_range(f"{max(bytes_saved - 1, 0)}-") as reply,
-            self.partial.open("ab") as file,
-        ):
-            start, total = _extent(reply)
-            if start > bytes_saved:
-                raise OSError("the server sent another range than the one asked for")
-            file.truncate(start)
-            advance(start - bytes_saved)
-            while block := reply.read1(_BLOCK_BYTES):
-                file.write(block)
-                advance(len(block))
-        if total is not None and self.bytes_on_disk() != total:
-            raise OSError(f"it ended at {self.bytes_on_disk():,} of {total:,} bytes")
+        return self.link.retrying(attempt)
 
-    def _request_range(self, byte_range: str) -> http.client.HTTPResponse:
-        request = urllib.request.Request(self.url or "", headers={"Range": f"bytes={byte_range}"})
-        return urllib.request.urlopen(request, timeout=_TIMEOUT_SEC)
+    def _is_checksum_binding(self, size: int) -> bool:
+        """Returns whether a file of this size is refused if it has another checksum."""
+        is_real = self.must_match or size == self.size or size > _SURELY_REAL_BYTES
+        return bool(self.checksum) and is_real
 
     def _verify_checksum(self, path: Path, meter: Meter) -> None:
         """Refuses a file with a wrong checksum, or only warns if it may be a user's sample."""
@@ -121,29 +105,18 @@ class File:
         digest = hashlib.new("md5" if len(self.checksum) == 32 else "sha256", usedforsecurity=False)
         advance = meter(f"Checking {self.path.name}", size, "bytes")
         with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
+            while block := file.read(BLOCK_BYTES):
                 digest.update(block)
                 advance(len(block))
         if digest.hexdigest() == self.checksum:
             return
-        if self.must_match or size == self.size or size > _SURELY_REAL_BYTES:
+        if self._is_checksum_binding(size):
             raise UsageError(
                 f"{self.path} has the checksum {digest.hexdigest()}, not {self.checksum}. "
                 + ("Delete it, and run" if path == self.path else "Run")
                 + " the command again. If it is meant to differ, give its own in --checksums."
             )
         logging.warning("%s is not the published file, so its checksum is unknown.", self.path)
-
-
-def _extent(reply: http.client.HTTPResponse) -> tuple[int, int | None]:
-    """Returns where a reply's body starts in the file, and the file's size if it is known.
-
-    A server may ignore the requested range, and send the file from its start.
-    """
-    if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", "")):
-        return int(match[1]), int(match[2])
-    length = reply.headers.get("Content-Length", "")
-    return 0, int(length) if length.isdecimal() else None
 
 
 def is_link(text: str) -> bool:

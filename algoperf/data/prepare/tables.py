@@ -73,17 +73,19 @@ def write(
     meter: Meter,
     second_stage: Callable[[Sequence[FilePart]], Sequence[Unit]] | None = None,
     unofficial: Sequence[str] = (),
+    sources: Sequence[object] = (),
 ) -> None:
     """Converts the units into parts in `folder`, and then writes the index.
 
     The index comes last, and only if `check` accepts the splits, so that no run reads an unfinished
     table. With a `second_stage`, the parts of `units` are temporary, and that function turns them
-    into the units whose parts are kept.
+    into the units whose parts are kept. `sources` says where the raw files came from. It goes into
+    the index for people to read, and is no part of the data's identity.
     """
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
     (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
     with (folder / _PROGRESS / "lock").open("w") as lock:
-        _lock(lock, folder)
+        take_lock(lock, folder)
         if second_stage:
             scratch = folder / _PROGRESS / "scratch"
             (scratch / _PROGRESS).mkdir(parents=True, exist_ok=True)
@@ -97,16 +99,19 @@ def write(
         check(splits)
         sync(folder)
         index = {"format_version": FORMAT_VERSION, "dataset": dataset, "splits": splits}
-        write_json(folder / INDEX_FILE, index | ({"unofficial": unofficial} if unofficial else {}))
+        remarks = {"unofficial": unofficial, "sources": sources}
+        write_json(
+            folder / INDEX_FILE, index | {key: item for key, item in remarks.items() if item}
+        )
     shutil.rmtree(folder / _PROGRESS)
 
 
-def _lock(lock: IO[str], folder: Path) -> None:
-    """Takes the lock on a folder, or refuses if another command holds it."""
+def take_lock(lock: IO[Any], path: Path) -> None:
+    """Locks the open file that guards `path`, or refuses if another command holds that lock."""
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise UsageError(f"Another command is preparing {folder}. Wait for it to end.") from None
+        raise UsageError(f"Another command is preparing {path}. Wait for it to end.") from None
     except OSError:
         pass  # Some network file systems have no locks.
 
