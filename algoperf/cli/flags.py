@@ -22,6 +22,7 @@ SettingsT = TypeVar("SettingsT")
 HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _LOGGING_FLAGS = ("verbosity", "logtostderr", "alsologtostderr", "stderrthreshold", "log_dir")
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)(?:#|//).*""")
+_LOCAL_RANK = re.compile(r"--local[-_]rank(=-?\d+)?")
 _MAX_FLAG_FILES = 100
 
 
@@ -56,6 +57,22 @@ def parse(settings_class: type[SettingsT], arguments: Sequence[str]) -> Settings
     claimed = set(parsed)
     forwarded = {field.name: _forwarded_flags(field, values, claimed) for field in forwarding}
     return settings_class(**parsed, **forwarded)
+
+
+def without_local_rank(arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments without `--local-rank=N`, which `torch.distributed.launch` adds.
+
+    Older versions spell it `--local_rank`. All of them also set LOCAL_RANK, which is what a run
+    reads. The flag is no setting, because all ranks must have the same settings.
+    """
+    remaining = list(arguments)
+    for index, argument in reversed(list(enumerate(arguments))):
+        if match := _LOCAL_RANK.fullmatch(argument):
+            if match[1]:
+                del remaining[index]
+            elif re.fullmatch(r"-?\d+", "".join(remaining[index + 1 : index + 2])):
+                del remaining[index : index + 2]
+    return remaining
 
 
 def describe(settings_class: type) -> Iterator[tuple[str, str, str]]:

@@ -1,14 +1,21 @@
 """Reads from the environment how this process was started: alone, or as one rank of several."""
 
+import contextlib
+import functools
 import os
 import re
+import subprocess
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from algoperf.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 _TPU_PORT = 8479
+_RANK_VARIABLE = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(TORCHELASTIC|SLURM_STEP)_.*"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +82,11 @@ def read_launch() -> Launch:
     )
 
 
+def without_rank_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment in which a child does not take itself for a rank of this launch."""
+    return {name: value for name, value in variables.items() if not _RANK_VARIABLE.fullmatch(name)}
+
+
 def _int_variable(name: str, default: int) -> int:
     """Returns an environment variable as a whole number, or `default` if it is unset or empty."""
     text = os.environ.get(name) or str(default)
@@ -108,6 +120,9 @@ def _from_srun(tasks: int) -> Launch:
     per_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [tasks]
     # A node list looks like "gpu[007-009,012],login1", whose first node is gpu007.
     first_nodes = re.split(r",(?![^\[]*\])", os.environ.get("SLURM_STEP_NODELIST", LOOPBACK))[0]
+    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", first_nodes)
+    if len(per_node) > 1 and "SLURMD_NODENAME" in os.environ and not os.environ.get("MASTER_ADDR"):
+        host = _slurm_node_address(host)
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     return Launch(
         launcher="srun",
@@ -115,10 +130,24 @@ def _from_srun(tasks: int) -> Launch:
         size=tasks,
         local_rank=_int_variable("SLURM_LOCALID", 0),
         local_size=per_node[_int_variable("SLURM_NODEID", 0) % len(per_node)],
-        host=re.sub(r"\[(\d+)[^\]]*\]", r"\1", first_nodes),
+        host=host,
         # Every rank derives the same port, which is below the range of ephemeral ports.
         port=20000 + zlib.crc32(step.encode()) % 10000,
     )
+
+
+@functools.cache
+def _slurm_node_address(node: str) -> str:
+    """Returns the address at which Slurm reaches a node, whose name need not be a host name.
+
+    If scontrol does not tell, as in a container that lacks it, the name has to serve.
+    """
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["scontrol", "show", "node", node]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+        if match := re.search(r"\bNodeAddr=(\S+)", output):
+            return match[1]
+    return node
 
 
 def _tpu_host_count() -> int:
