@@ -10,7 +10,7 @@ from absl import logging
 from algoperf.records.summary import Summary
 from algoperf.runner.resume.source_check import require_same_sources
 from algoperf.runner.run_order import Wins
-from algoperf.suites.executors.base import Executor, JobState
+from algoperf.suites.executors.base import Executor, JobState, TransientError
 from algoperf.suites.failures import JobFailure, read_failure
 from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult, read_result
@@ -18,6 +18,8 @@ from algoperf.suites.state import SuiteState
 
 _GRACE_SEC = 60  # A job that is told to stop gets this long to write its checkpoint.
 _MAX_FAILED_POLLS = 20
+_MAX_FAILED_SUBMITS = 10
+_MAX_SUBMIT_DELAY_SEC = 60
 
 
 def time_limit_failure(suite_state: SuiteState) -> str:
@@ -45,7 +47,8 @@ class Driver:
         # The failures after which each job was restarted.
         self._failures: dict[str, list[JobFailure]] = {name: [] for name in self._jobs}
         self._stopped_at: dict[str, float] = {}
-        self._failed_polls = 0
+        self._failed_polls = self._failed_submits = 0
+        self._next_submit_at = 0.0
         self._waiting: list[Job] = []
         for job in jobs:
             record = self._records[job.name]
@@ -79,8 +82,9 @@ class Driver:
             for name, state in states.items():
                 self._handle_state(name, state, elapsed)
             self._submit(must_end)
-            deadline = time.monotonic() + self._executor.poll_sec
-            while self._state.handles and time.monotonic() < deadline and not should_stop():
+            next_poll_at = time.monotonic() + self._executor.poll_sec
+            deadline = next_poll_at if self._state.handles else self._next_submit_at
+            while time.monotonic() < min(deadline, next_poll_at) and not should_stop():
                 time.sleep(0.1)
         return True
 
@@ -131,10 +135,26 @@ class Driver:
         return states
 
     def _submit(self, must_end: Callable[[], bool]) -> None:
+        """Starts waiting jobs. After a transient failure, it sets a time for the next attempt."""
+        if not self._waiting or self._failed_polls or time.monotonic() < self._next_submit_at:
+            return
+        try:
+            self._start_jobs(must_end)
+        except TransientError as error:
+            delay_sec = min(2**self._failed_submits, _MAX_SUBMIT_DELAY_SEC)
+            self._failed_submits += 1
+            # While the suite has jobs in the queue, the end of one may make room for the next.
+            if self._failed_submits >= _MAX_FAILED_SUBMITS and not self._state.handles:
+                raise OSError(
+                    f"{self._failed_submits} attempts to submit the jobs have failed. Run the same "
+                    f"command again once this is resolved: {error}"
+                ) from None
+            self._next_submit_at = time.monotonic() + delay_sec
+            logging.warning("Could not submit, and will try again in %d s: %s", delay_sec, error)
+
+    def _start_jobs(self, must_end: Callable[[], bool]) -> None:
         """Starts as many waiting jobs as the executor has room for, and records their handles."""
         handles = list(self._state.handles.values())
-        if not self._waiting or self._failed_polls:
-            return
         for batch in self._executor.submit(list(self._waiting), handles):
             for job, handle in batch:
                 record = self._records[job.name]
@@ -143,6 +163,7 @@ class Driver:
                 self._waiting.remove(job)
                 logging.info("Started %s", job.name)
             self._state.write()
+            self._failed_submits = 0
             if must_end():
                 return
 
@@ -157,11 +178,19 @@ class Driver:
             self._state.write()
         elif state is JobState.RUNNING and name in self._jobs:
             self._spent_sec[name] += elapsed_sec
-            if self._is_over_time_limit(name) and name not in self._stopped_at:
+            if self._is_over_time_limit(name):
+                self._stop_for_time_limit(name, record.handle)
+
+    def _stop_for_time_limit(self, name: str, handle: str) -> None:
+        """Tells a job to stop, or kills it if it was told so long ago and is still running."""
+        try:
+            if name not in self._stopped_at:
+                self._executor.stop([handle])
                 self._stopped_at[name] = time.monotonic()
-                self._executor.stop([record.handle])
-            elif time.monotonic() - self._stopped_at.get(name, float("inf")) > _GRACE_SEC:
-                self._executor.stop([record.handle], at_once=True)
+            elif time.monotonic() - self._stopped_at[name] > _GRACE_SEC:
+                self._executor.stop([handle], at_once=True)
+        except TransientError as error:
+            logging.warning("Could not stop %s, and will try again: %s", name, error)
 
     def _handle_end(self, job: Job, *, may_restart: bool) -> None:
         """Decides whether a job that has ended is finished, is restarted or has failed."""
@@ -177,6 +206,8 @@ class Driver:
         else:
             # If the job has found its files changed, the whole suite ends here.
             require_same_sources(job.settings)
+            # The polls miss the time between a job's start or end and the nearest of them.
+            self._spent_sec[name] = max(self._spent_sec[name], result.wall_sec)
             self._restart_or_fail(job, result.summary, may_restart=may_restart)
 
     def _restart_or_fail(self, job: Job, summary: Summary | None, *, may_restart: bool) -> None:

@@ -101,6 +101,8 @@ class SuiteRun:
                 f"{self.experiment_dir} still has jobs on {old_cluster or old_executor}. "
                 "Wait for them, or run `algoperf suite cancel`."
             )
+        if suite_state.handles and suite_state.options.parallel != options.parallel:
+            self.executor.apply_parallel(list(suite_state.handles.values()))
         records, unfinished = {}, {job.name for job in self.unfinished_jobs}
         for job in self.jobs:
             new_record = JobRecord(

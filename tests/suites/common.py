@@ -42,6 +42,7 @@ SUITE = """
     stop_at_target = false
     workload_config.max_allowed_runtime_sec = 600
 """
+AWKWARD_NAME = "a 'b\" $(touch x) $$ {c} %j é\r\ntouch x\n: #d"
 TRIALS = [f"sgd/study_0/digits_pytorch/trial_{number}" for number in (1, 2, 3)]
 
 
@@ -77,6 +78,19 @@ class Bench:
     def ask(self, verb):
         printed = support.command(self._capsys, "suite", verb, self.root, "--json")
         return json.loads(printed.out)
+
+    def records(self):
+        path = self.root / "_suite/suite.json"
+        return json.loads(path.read_text())["jobs"] if path.exists() else {}
+
+    def handles(self):
+        return [record["handle"] for record in self.records().values() if record["handle"]]
+
+    def program(self, name, body):
+        """Writes a shell script to the folder `bin`, and returns its path."""
+        path = support.write(self.folder / "bin" / name, f"#!/bin/bash\n{body}\n")
+        path.chmod(0o755)
+        return path
 
     def states(self):
         return [job["state"] for job in self.ask("status")["jobs"].values()]

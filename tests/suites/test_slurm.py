@@ -1,32 +1,19 @@
 """Real jobs on a real Slurm."""
 
 import json
-import subprocess
 
 import pytest
 
 from tests import support
-from tests.distributed import slurm
+from tests.distributed.slurm import ask
 from tests.suites.common import TRIALS
 from tests.suites.test_beaten import racing  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def cluster(monkeypatch):
-    with slurm.cluster() as env:
-        monkeypatch.setenv("SLURM_CONF", env["SLURM_CONF"])
-        yield
-        subprocess.run(["scancel", "--name=algoperf"], check=True)
-
-
-def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-
 def handle(bench, name):
-    return json.loads((bench.root / "_suite/suite.json").read_text())["jobs"][name]["handle"]
+    return bench.records()[name]["handle"]
 
 
 def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, cluster):
@@ -101,3 +88,16 @@ def test_a_job_of_an_array_is_beaten_and_is_later_resumed(racing, cluster):  # n
     resumed = racing.summary(loser)
     assert (resumed["status"], resumed["global_step"]) == ("step_limit", limit)
     assert [job["launches"] for job in racing.ask("status")["jobs"].values()] == [1, 2]
+
+
+@pytest.mark.full
+def test_a_job_on_two_nodes_gives_what_its_ranks_give_under_torchrun(bench, start_cluster):
+    start_cluster(nodes=2)
+    more = "--trials=1", "--max_global_steps=30"
+    bench.run(*more, "--ranks=2", "--cores=2", f"--experiment_dir={bench.folder / 'torchrun'}")
+    bench.run(*more, "--executor=slurm", "--nodes=2")
+    assert ask("squeue", "-h", "--states=all", "-o%N %T") == "node[0-1] COMPLETED"
+    summary, peer = bench.summary(TRIALS[0]), bench.summary(TRIALS[0], bench.folder / "torchrun")
+    assert summary["process_count"] == 2
+    for name in ("params_sha256", "best_validation_value"):
+        assert summary[name] == peer[name]

@@ -2,7 +2,10 @@
 
 import abc
 import enum
+import itertools
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,6 +22,18 @@ _PACKAGES = {"pytorch": "torch", "jax": "jax", "xla": "torch_xla"}
 _PRINT_MISSING_PACKAGES = (
     "import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))"
 )
+# Slurm, kubectl and gcloud use these words for a failure that lies in the network or in a busy or
+# restarting server, and not in the request.
+_TRANSIENT_CAUSE = re.compile(
+    r"(?i)timed out|i/o timeout|handshake timeout|deadline exceeded|temporarily|temporary failure"
+    r"|try again|unable to (contact|connect)|connection (failure|refused|reset)|was refused"
+    r"|standby mode|zero bytes were|unexpected message|service ?unavailable|transport endpoint"
+    r"|protocol authentication|communication .*failure"
+)
+
+
+class TransientError(OSError):
+    """Reports that a scheduler could not serve a request now, but may well do so later."""
 
 
 class JobState(enum.StrEnum):
@@ -57,7 +72,10 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
-        """Starts as many jobs as there is room for, and yields each batch once it has started."""
+        """Starts as many jobs as there is room for, and yields each batch once it has started.
+
+        After a TransientError it can be called again, and then starts no job a second time.
+        """
 
     @abc.abstractmethod
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
@@ -66,6 +84,9 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def stop(self, handles: Sequence[str], *, at_once: bool = False) -> None:
         """Tells jobs to write a checkpoint and stop. With `at_once`, local jobs are killed."""
+
+    def apply_parallel(self, handles: Sequence[str]) -> None:  # noqa: B027 - most need nothing
+        """Holds the jobs that an earlier invocation has queued to a changed --parallel."""
 
     def log_of(self, job: Job, handle: str) -> str | None:
         """Returns the path of a job's log, or None if the log is not on this machine."""
@@ -104,6 +125,10 @@ class Executor(abc.ABC):
         """
         return (self.options.ranks or gpus or 1) if job.framework == "pytorch" else 1
 
+    def room(self, jobs: Sequence[Job], running: Sequence[str]) -> int:
+        """Returns how many of the jobs --parallel allows beside those that are started already."""
+        return max(0, self.options.parallel - len(running)) if self.options.parallel else len(jobs)
+
     def environment(self, job: Job, threads: int | None) -> dict[str, str]:
         """Returns the environment variables to set for a job.
 
@@ -120,25 +145,51 @@ def with_variables(variables: Mapping[str, str], command: Sequence[str]) -> list
     return ["env", *(f"{name}={value}" for name, value in variables.items()), *command]
 
 
+def quote(word: str) -> str:
+    """Quotes a word for bash, in a form that sbatch, YAML and Kubernetes also leave unchanged.
+
+    Kubernetes would expand `$(NAME)` even inside quotes, and sbatch refuses some line endings, so
+    such characters are written as escapes.
+    """
+    if word.isascii() and word.isprintable() and "$" not in word:
+        return shlex.quote(word)
+    safe_byte = re.compile(rb"[-\w ./=:,]")
+    parts = (chr(b) if safe_byte.match(bytes([b])) else f"\\x{b:02x}" for b in os.fsencode(word))
+    return f"$'{''.join(parts)}'"
+
+
 def require_program(name: str, advice: str) -> None:
     if not shutil.which(name):
         raise UsageError(f"The program {name} was not found. {advice}")
 
 
-def output_of(command: Sequence[str]) -> str:
+def output_of(
+    command: Sequence[str], *, env: Mapping[str, str] | None = None, timeout_sec: float = 900
+) -> str:
     """Runs a command and returns its standard output, or raises OSError if it fails.
 
-    The command gets no input, so that one that asks a question fails and does not hang.
+    That is a TransientError if the command hangs, is killed or cannot reach its server. The command
+    gets no input, so that one that asks a question fails and does not hang.
     """
-    process = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        start_new_session=True,  # Ctrl-C must not cut off a job's submission halfway.
-    )
-    if process.returncode:
+    name = " ".join(itertools.takewhile(lambda word: not word.startswith("-"), command[:3]))
+    try:
+        process = subprocess.run(
+            command,
+            env=env,
+            timeout=timeout_sec,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C must not cut off a job's submission halfway.
+        )
+    except subprocess.TimeoutExpired:
+        raise TransientError(f"`{name}` gave no answer in {timeout_sec:g} s.") from None
+    # A site's wrapper around a command may lose its exit status, which leaves only the complaint.
+    is_unanswered = not process.stdout and _TRANSIENT_CAUSE.search(process.stderr)
+    if process.returncode or is_unanswered:
         last_lines = "\n".join((process.stdout + process.stderr).strip().splitlines()[-10:])
-        raise OSError(f"`{' '.join(command[:3])}` exited with {process.returncode}:\n{last_lines}")
+        is_transient = process.returncode < 0 or _TRANSIENT_CAUSE.search(last_lines)
+        error_type = TransientError if is_transient else OSError
+        raise error_type(f"`{name}` exited with {process.returncode}:\n{last_lines}")
     return process.stdout

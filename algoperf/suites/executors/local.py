@@ -15,6 +15,7 @@ import psutil
 from absl import logging
 
 from algoperf.data.pipeline.resources import usable_cores
+from algoperf.distributed.env import without_rank_variables
 from algoperf.errors import BAD_USAGE, UsageError
 from algoperf.records import machine, suite_folder
 from algoperf.suites.executors.base import Executor, JobState, StartedJobs, with_variables
@@ -130,8 +131,6 @@ class Local(Executor):
 
     def _start(self, job: Job, slot: Slot) -> str:
         """Starts a job pinned to its slot's cores, and returns its handle."""
-        # If this process runs inside a Slurm step, its jobs must not think they are ranks of it.
-        variables = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_STEP_")}
         pin = getattr(os, "sched_setaffinity", None)
         with suite_folder.open_job_log(Path(self.log_of(job))) as file:
             child = subprocess.Popen(
@@ -139,7 +138,7 @@ class Local(Executor):
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env=variables,
+                env=without_rank_variables(os.environ),
                 preexec_fn=pin and functools.partial(pin, 0, slot.cores),
             )
         handle = " ".join(map(str, (*_identity(psutil.Process(child.pid)), *slot.cores)))

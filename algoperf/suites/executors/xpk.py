@@ -9,6 +9,7 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from algoperf.errors import UsageError
 from algoperf.records.suite_folder import SuiteFolder
@@ -18,16 +19,22 @@ from algoperf.suites.executors.base import (
     JobState,
     StartedJobs,
     output_of,
+    quote,
     require_program,
     with_variables,
 )
+from algoperf.suites.options import SuiteOptions
 from algoperf.suites.plan import Job
 
 # XPK allows 40 characters, but Pathways and super-slicing add to a name, and leave 28.
 MAX_NAME = 28
-_GRACE_SEC = 300  # A preempted job gets this long to write its checkpoint.
+# A preempted job gets this long to write its checkpoint. Under Pathways, XPK gives it only to the
+# workers. The head pod, where the runner is, keeps Kubernetes' default of 30 seconds.
+_GRACE_SEC = 300
 _UNLISTED_SEC = 180  # A new workload may take this long to appear in XPK's list.
 _REQUIRED_OPTIONS = ("cluster", "project", "zone", "tpu_type")
+_FINISHED_MESSAGE = re.compile(r"(?i)(^| )finished(?![-\w])|\bjob(set)? (completed|failed)")
+_UNADMITTED_MESSAGE = re.compile(r"has no reservation|not all checks ready")
 
 
 def workload_name(job: Job) -> str:
@@ -42,16 +49,23 @@ def workload_name(job: Job) -> str:
     return f"{head[: MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
 
 
-def quote(word: str) -> str:
-    """Quotes a word for bash, in a form that YAML and Kubernetes also leave unchanged.
+def _state_in_row(status: str, message: str, admitted_vms: str, *, is_flex: bool) -> JobState:
+    """Returns a workload's state from the cells of its row in `xpk workload list`.
 
-    Kubernetes would expand `$(NAME)` even inside quotes, so such characters are written as escapes.
+    The status there is only the type of the Kueue condition that changed last, even if it changed
+    to false. Of several that changed in the same second, it is the first. So `QuotaReserved` is
+    shown for a workload that waits, for one that runs, and under Kueue 0.15.0 to 0.15.2 also for
+    one that has finished. The message and the count of admitted VMs tell them apart.
     """
-    if word.isascii() and word.isprintable() and "$" not in word:
-        return shlex.quote(word)
-    safe_byte = re.compile(rb"[-\w ./=:,]")
-    parts = (chr(b) if safe_byte.match(bytes([b])) else f"\\x{b:02x}" for b in os.fsencode(word))
-    return f"$'{''.join(parts)}'"
+    is_about_admission = status in ("QuotaReserved", "Admitted")
+    if status == "Finished" or (is_about_admission and _FINISHED_MESSAGE.search(message)):
+        return JobState.ENDED
+    if status == "QuotaReserved" and is_flex:
+        return JobState.QUEUED  # It waits for its machines, and `Admitted` comes later.
+    if _UNADMITTED_MESSAGE.search(message):
+        return JobState.QUEUED
+    has_quota = message.startswith("Quota reserved") or admitted_vms not in ("<none>", "0")
+    return JobState.RUNNING if has_quota or status == "Admitted" else JobState.QUEUED
 
 
 class Xpk(Executor):
@@ -60,6 +74,10 @@ class Xpk(Executor):
     poll_sec = 30
     handle_pattern = r"[a-z][-a-z0-9]* \d{1,18}"
     shares_file_system = False
+
+    def __init__(self, options: SuiteOptions, logs: Path) -> None:
+        super().__init__(options, logs)
+        self._listed_handles: set[str] = set()
 
     def describe(self, jobs: Sequence[Job]) -> str:
         options = self.options
@@ -79,7 +97,10 @@ class Xpk(Executor):
         self._create(jobs[0])  # Building a command checks the options that go into it.
         how = "under Pathways " if options.use_pathways else ""
         tpus = f"{options.num_slices} x {options.tpu_type}"
-        return f"on {options.cluster} {how}through XPK, each on {tpus}"
+        place = f"on {options.cluster} {how}through XPK, each on {tpus}"
+        if options.use_pathways:
+            return f"{place}. Only this command restarts a job that fails there, so keep it running"
+        return place
 
     def check(self, jobs: Sequence[Job]) -> None:
         require_program(
@@ -97,8 +118,7 @@ class Xpk(Executor):
         return shlex.join(self._create(job))
 
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
-        room = self.options.parallel - len(running) if self.options.parallel else len(jobs)
-        if room <= 0:
+        if not (room := self.room(jobs, running)):
             return
         workloads = self._list_workloads()
         for job in jobs[:room]:
@@ -114,7 +134,10 @@ class Xpk(Executor):
         workloads, states = self._list_workloads(), {}
         for handle in handles:
             name, created_at = handle.split()
-            is_new = time.time() - int(created_at) < _UNLISTED_SEC
+            if name in workloads:
+                self._listed_handles.add(handle)
+            is_recent = time.time() - int(created_at) < _UNLISTED_SEC
+            is_new = is_recent and handle not in self._listed_handles
             states[handle] = workloads.get(name, JobState.QUEUED if is_new else JobState.ENDED)
         return states
 
@@ -168,15 +191,22 @@ class Xpk(Executor):
         if header is None:
             raise OSError(f"`xpk workload list` printed no table:\n{output[-500:]}")
         column = header.index("Status")
-        states = {"Finished": JobState.ENDED, "Admitted": JobState.RUNNING}
-        return {
-            row[0]: states.get(row[column], JobState.QUEUED) for row in rows if len(row) > column
-        }
+        is_flex = "--flex" in (self.options.xpk_args or "").split()
+        workloads: dict[str, JobState] = {}
+        for row in (row for row in rows[rows.index(header) + 1 :] if len(row) > column):
+            cells = zip(header, row, strict=False)
+            admitted_vms = next((cell for title, cell in cells if "Running" in title), "<none>")
+            message = " ".join(row[column + 1 :])  # Two spaces in it would have split it.
+            # Kueue may still list a finished workload beside a newer one of the same JobSet.
+            if workloads.get(row[0], JobState.ENDED) is JobState.ENDED:
+                state = _state_in_row(row[column], message, admitted_vms, is_flex=is_flex)
+                workloads[row[0]] = state
+        return workloads
 
     def _create(self, job: Job) -> list[str]:
         """Returns the command that creates a job's workload."""
         options, variables = self.options, self.environment(job, None)
-        if options.use_pathways:
+        if options.use_pathways:  # XPK would ignore --max-restarts, so the driver restarts it.
             verb, verb_flags = "create-pathways", self._pathways(job)
         else:
             verb, verb_flags = "create", {"max_restarts": options.max_restarts}
