@@ -223,7 +223,8 @@ def test_a_driver_in_an_allocation_passes_none_of_it_on(bench, cluster, launcher
 
 def test_srun_gives_each_rank_its_cores(bench, cluster):
     more = interpreter(bench, "scontrol show step $SLURM_JOB_ID.0 >step")
-    bench.run(*more, "--trials=1", "--slurm_args=--cpus-per-task=3", expect=1)
+    # The job has all four of the node's cores, which a step takes unless srun is told a number.
+    bench.run(*more, "--trials=1", "--slurm_args=--cpus-per-task=3 --exclusive", expect=1)
     assert " CPUs=3 " in (bench.folder / "step").read_text()
 
 
