@@ -63,6 +63,7 @@ def module_of(command: str) -> ModuleType:
 def _dispatch(arguments: list[str]) -> int:
     from algoperf.cli import flags
 
+    arguments = flags.without_local_rank(arguments)  # The launcher puts it before the command.
     name = arguments[0] if arguments else "--help"
     if is_group := any(command.startswith(f"{name} ") for command in COMMANDS):
         name = " ".join(arguments[:2])
