@@ -12,7 +12,7 @@ from absl import logging
 from algoperf.data.datasets import cifar
 from algoperf.data.formats import idx
 from algoperf.data.formats.tables import FOLDER
-from algoperf.data.prepare import common, fastmri, tables
+from algoperf.data.prepare import common, fastmri, hub, tables
 from algoperf.data.prepare.common import Meter, require_room, size_of
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
@@ -158,6 +158,8 @@ class Preparation:
         ]
         units_by_folder = (conversion.find(folder, *paths) for folder in folders)
         units = [] if has_user_source else next(filter(None, units_by_folder), [])
+        if units and not request.raw_dir and hub.holds(request.temp_dir, name, units[0].files[0]):
+            units = []  # These are our own downloads, of which some may still be missing.
         is_downloaded = any((request.temp_dir / file).exists() for file in published["files"])
         # With --all, a public data set that is not in --raw_dir is downloaded instead.
         must_be_local = conversion.advice or (request.raw_dir and name not in request.optional)
@@ -182,11 +184,12 @@ class Preparation:
             if path.name in published["files"]
         ]
         files = files if units else self._files_of(name)
-        return files + [
+        files += [
             self._file(conversion.tokenizer_group, file)
             for file in tokenizer_files
             if needs_tokenizer
         ]
+        return hub.pin(files, request.temp_dir)
 
     def _convert(self, name: str, archives: list[Path], meter: Meter) -> None:
         """Converts a data set to tables, from the planned units or from the downloaded archives."""
@@ -201,7 +204,10 @@ class Preparation:
         for reason in reasons:
             logging.warning("Runs will be unofficial: %s.", reason)
         folder, second_stage = self._prepared_folder(name), conversion.second_stage
-        tables.write(folder, name, units, conversion.inspect, threads, meter, second_stage, reasons)
+        sources = hub.snapshots(self._files[name])
+        tables.write(
+            folder, name, units, conversion.inspect, threads, meter, second_stage, reasons, sources
+        )
 
     def _files_of(self, name: str) -> list[File]:
         """Returns all of a data set's published files."""
@@ -253,6 +259,7 @@ class Preparation:
             checksum=user_checksum or figures["checksum"],
             size=figures.get("size"),
             must_match=bool(user_checksum) or not (path.exists() or user_source or request.mirror),
+            is_personal=bool(user_source),
         )
 
     def _check_room(self) -> None:

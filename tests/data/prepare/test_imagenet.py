@@ -1,16 +1,12 @@
 """`algoperf data prepare`, on miniature archives from a loopback server."""
 
 import gzip
-import hashlib
-import http.server
 import io
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -18,6 +14,7 @@ import pytest
 from algoperf.data.prepare import recipes
 from tests import support
 from tests.data import raw_speech, raw_tables, raw_text
+from tests.data.prepare import sites
 from tests.support import command, contents, labelled_crops, opened
 
 TRAIN, VAL = f"/imagenet/{recipes.TRAIN_TAR}", f"/imagenet/{recipes.VAL_TAR}"
@@ -58,41 +55,13 @@ def published(imagenet, tmp_path_factory):
     }
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        site = self.server
-        if (content := site.files.get(self.path.partition("?")[0])) is None or site.quota < 0:
-            self.send_error(404)
-            return
-        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
-        start, stop = (
-            (int(first), int(last or len(content)) + 1) if site.takes_ranges else (0, None)
-        )
-        body, size = content[start:stop], site.claimed_size or len(content)
-        self.send_response(206 if site.takes_ranges else 200)
-        self.send_header("Content-Length", str(len(body)))
-        if site.takes_ranges:
-            self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{size}")
-        self.end_headers()
-        self.wfile.write(body[: min(site.most_at_once, site.quota)])
-        site.quota -= len(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def site(published, tmp_path, capsys):
-    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.takes_ranges, server.claimed_size = dict(published), True, None
-    server.quota = server.most_at_once = 10**9
-    server.url, server.data = f"http://127.0.0.1:{server.server_port}", tmp_path / "data"
-    flags = ["data", "prepare", "--data_dir", server.data, "--mirror", server.url]
-    server.prepare = lambda *more, expect=0: command(capsys, *flags, *more, expect=expect)
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with sites.serving() as server:
+        server.files, server.data = dict(published), tmp_path / "data"
+        flags = ["data", "prepare", "--data_dir", server.data, "--mirror", server.url]
+        server.prepare = lambda *more, expect=0: command(capsys, *flags, *more, expect=expect)
+        yield server
     assert set(os.listdir(tmp_path)) <= {"data", "sums"}
 
 
@@ -110,7 +79,7 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
     assert len(opened("librispeech_conformer", site.data).whole["train"]) == 21
     assert [len(opened(name, site.data).whole["validation"]) for name in raw_text.NAMES] == [11, 4]
 
-    before, site.quota = contents(site.data), -1
+    before, site.is_down = contents(site.data), True
     site.prepare("--all", f"--framework={layout}")
     assert contents(site.data) == before
 
@@ -118,25 +87,6 @@ def test_everything_is_prepared_where_a_run_finds_it(site, imagenet, layout):
 def test_all_downloads_what_is_public_and_not_among_the_raw_files(site, tmp_path):
     site.prepare("--all", f"--raw_dir={tmp_path}")
     assert len(opened("ogbg", site.data).whole["test"]) == 20
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("takes_ranges", [True, False])
-def test_a_broken_download_goes_on_in_the_next_run(site, published, takes_ranges):
-    site.takes_ranges, size = takes_ranges, len(published[TRAIN])
-    site.quota = size // 2 + (0 if takes_ranges else sum(map(len, published.values())))
-    site.most_at_once = size // 2
-    link = f"--imagenet_train_url={site.url}{TRAIN}?key=secret"
-    refusal = site.prepare("--imagenet", link, expect=2).err
-    assert ("cannot be downloaded" in refusal, "secret" in refusal) == (True, False)
-    assert 0 < (site.data / "downloads" / f"{recipes.TRAIN_TAR}.part").stat().st_size < size
-
-    site.quota, site.most_at_once = 10**9, size // 7 if takes_ranges else size
-    site.prepare("--imagenet", link)
-    downloads = contents(site.data / "downloads")
-    assert downloads == {
-        name.rpartition("/")[2]: published[name] for name in (TRAIN, VAL, LABELS, V2)
-    }
 
 
 def test_unpacking_that_was_killed_is_not_taken_for_data_and_is_finished_later(site):
@@ -156,30 +106,6 @@ def test_a_flat_folder_in_the_way_is_not_called_ready(site):
     assert "Move it away" in site.prepare("--imagenet", expect=2).err
 
 
-def test_a_wrong_checksum_is_an_error_and_the_next_run_starts_afresh(site, published, tmp_path):
-    name = "/cifar/cifar-10-binary.tar.gz"
-    sums = support.write(
-        tmp_path / "sums", f"{hashlib.sha256(published[name]).hexdigest()}  {name[1:]}\n"
-    )
-    site.files[name] = published[name][:-1] + b"?"
-    assert "has the checksum" in site.prepare("--cifar", "--checksums", sums, expect=2).err
-    assert contents(site.data) == {}
-    site.files[name] = published[name]
-    assert "not the published" not in site.prepare("--cifar", "--checksums", sums).err
-
-
-def test_a_file_of_the_published_size_must_have_the_published_checksum(site):
-    site.prepare("--mnist")
-    (site.data / "MNIST/raw/t10k-labels-idx1-ubyte.gz").write_bytes(bytes(4542))
-    assert "not f7ae60f92e" in site.prepare("--mnist", expect=2).err
-
-
-def test_a_disk_that_is_too_small_is_reported_before_anything_is_written(site):
-    site.claimed_size = 10**16
-    assert "GB free" in site.prepare("--imagenet", expect=2).err
-    assert not site.data.exists()
-
-
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
@@ -188,7 +114,7 @@ def test_a_disk_that_is_too_small_is_reported_before_anything_is_written(site):
         (VAL, tar({"/tmp/x.JPEG": b"x"}), "unsafe name"),
         (VAL, tar({"x.JPEG": "../elsewhere"}), "is a link"),
         (VAL, tar({"a.JPEG": bytes(512), "b.JPEG": b"x"})[:1024], "cut short"),
-        (VAL, b"<html>Please log in</html>", "not a whole tar"),
+        (VAL, b"\0 is no tar file", "not a whole tar"),
         (LABELS, b"n01440764\n", "labels for 1 images"),
         (LABELS, b"../..\n" * 21, "is no class"),
         (V2, gzip.compress(bytes(50_000_000)), "expands more than"),
