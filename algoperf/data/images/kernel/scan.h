@@ -16,7 +16,7 @@
 #error "The kernel needs libjpeg-turbo 1.5 or later, not plain libjpeg."
 #endif
 
-/* The tests hold the kernel to Pillow with each of these versions. 2000005 means 2.0.5. */
+/* The tests hold the kernel to Pillow across this range of versions. 2000005 means 2.0.5. */
 #define OLDEST_EXACT_VERSION 2000005
 #define NEWEST_KNOWN_VERSION 3002999
 
