@@ -170,7 +170,7 @@ static void decode_rows(j_decompress_ptr jpeg, Decoder *d) {
 }
 
 /* libjpeg calls this for each MCU in turn, with no `blocks` for one that is above the crop. */
-WITH_AVX2 static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
+WITH_AVX2 static boolean hand_over_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
     Decoder *d = jpeg->client_data;
     if (blocks && d->first_column <= d->column && d->column <= d->scan->last_wanted) {
         if (d->row >= jpeg->MCU_rows_in_scan) decline(jpeg);
@@ -202,6 +202,6 @@ bool decode_by_seeking(j_decompress_ptr jpeg, const Scan *scan, Bytes file, Byte
     d->row_length = (mcus * jpeg->blocks_in_MCU + 1) * DCTSIZE2;
     d->rows = allocate(jpeg, LANES * d->row_length * sizeof(JCOEF));
     fill_slots(jpeg, d);
-    replace_decoder(jpeg, decode_mcu, d);
+    replace_decoder(jpeg, hand_over_mcu, d);
     return true;
 }

@@ -66,7 +66,7 @@ static void finish_mcu(j_decompress_ptr jpeg, Decoder *d) {
 }
 
 /* libjpeg calls this for each MCU in turn, with no `blocks` for one that is above the crop. */
-WITH_BMI2 static boolean decode_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
+WITH_BMI2 static boolean decode_or_skip_mcu(j_decompress_ptr jpeg, JBLOCKROW *blocks) {
     Decoder *d = jpeg->client_data;
     const Scan *scan = d->scan;
     Reader r = d->reader;
@@ -112,7 +112,7 @@ void decode_by_skipping(j_decompress_ptr jpeg, Scan *scan) {
     Decoder *d = allocate(jpeg, sizeof(Decoder));
     *d = (Decoder){.scan = scan};
     start_interval(d, 0, scan->interval_ends);
-    replace_decoder(jpeg, decode_mcu, d);
+    replace_decoder(jpeg, decode_or_skip_mcu, d);
 }
 
 /* Steps over the next MCU, and returns where it began. `decode_by_skipping` must come first. */
@@ -120,6 +120,6 @@ SeekPoint skip_mcu(j_decompress_ptr jpeg) {
     const Decoder *d = jpeg->client_data;
     SeekPoint point = {.bit = bits_read(d)};
     memcpy(point.last_dc, d->last_dc, sizeof point.last_dc);
-    decode_mcu(jpeg, NULL);
+    decode_or_skip_mcu(jpeg, NULL);
     return point;
 }
