@@ -1,4 +1,4 @@
-"""Implements `algoperf data pack`, which turns ImageNet's class folders into TFRecord shards."""
+"""Implements `algoperf data pack`, which turns ImageNet's image files into TFRecord shards."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +15,11 @@ from algoperf.runner.settings import InputSettings
 class Settings(InputSettings):
     """Holds the flags of `algoperf data pack`."""
 
-    output_dir: Path = flag(
-        REQUIRED, "Write the shards to this folder, which later runs can take as --data_dir."
+    output_dir: Path | str = flag(
+        REQUIRED,
+        "Write the shards to this folder, or to a gs:// or s3:// URL. Later runs can take it as "
+        "--data_dir.",
+        url=True,
     )
     num_shards: int | None = flag(
         None,
@@ -28,9 +31,11 @@ class Settings(InputSettings):
 
 def main(settings: Settings) -> int:
     console.set_up_logging()
-    require_writable(settings.output_dir, "--output_dir")
     data = data_options(settings, replace(input_options(settings), verifying=True))
+    output_dir = data.inputs.locate(settings.output_dir)
+    if isinstance(output_dir, Path):
+        require_writable(output_dir, "--output_dir")
     with console.meters() as meter:
-        remarks = pack(data, settings.output_dir, settings.num_shards, meter)
+        remarks = pack(data, output_dir, settings.num_shards, meter)
     print(*remarks, f"Train on the shards with --data_dir={settings.output_dir}", sep="\n")
     return DONE

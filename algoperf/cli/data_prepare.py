@@ -6,10 +6,12 @@ from pathlib import Path
 
 from algoperf.backends import FRAMEWORKS
 from algoperf.cli import console
+from algoperf.data.options import InputOptions
 from algoperf.data.prepare import recipes
 from algoperf.data.prepare.download import is_link
 from algoperf.data.prepare.fastmri import ARCHIVES
 from algoperf.data.prepare.finewebedu_documents import TOKENIZER_FILE
+from algoperf.data.prepare.request import PrepareRequest
 from algoperf.errors import DONE, UsageError, require_writable
 from algoperf.fields import flag
 from algoperf.storage.files import to_json
@@ -29,7 +31,7 @@ class Settings:
     imagenet: bool = flag(
         False,
         "Prepare ImageNet from the links or tar files that you give in --imagenet_train_url and "
-        "--imagenet_val_url.",
+        "--imagenet_val_url, or from a copy in any layout in --raw_dir.",
     )
     imagenet_v2: bool | None = flag(
         None,
@@ -57,10 +59,12 @@ class Settings:
         "Prepare every data set. Criteo and fastMRI are skipped unless you have supplied their "
         "files or links.",
     )
-    raw_dir: Path | None = flag(
+    raw_dir: Path | str | None = flag(
         None,
         "Convert the raw files in this folder, in place of downloading them. If unset, the "
-        "command looks for them in <data_dir>/<data set>.",
+        "command looks for them in <data_dir>/<data set>. For ImageNet, it may be a gs:// or "
+        "s3:// URL.",
+        url=True,
     )
     framework: str = flag(
         "pytorch",
@@ -77,7 +81,13 @@ class Settings:
     imagenet_val_labels: str | None = flag(
         None,
         "Get the class of each ImageNet validation image, such as n01440764, from the list at "
-        "this link or path. If unset, the list that tensorflow-datasets publishes is used.",
+        "this link or path. If unset, it is looked for among the raw files, and then the list "
+        "that tensorflow-datasets publishes is used.",
+    )
+    imagenet_labels: Path | None = flag(
+        None,
+        "Label the tree of images in --raw_dir from this file, which has an image's path and its "
+        "synset or number on each line. If unset, such files are looked for in --raw_dir.",
     )
     imagenet_v2_url: str | None = flag(
         None,
@@ -148,7 +158,7 @@ def main(settings: Settings) -> int:
     return DONE
 
 
-def _request(settings: Settings) -> recipes.PrepareRequest:
+def _request(settings: Settings) -> PrepareRequest:
     """Checks the flags, and turns them into a request for the data sets that they select."""
     selection = {name: settings.all or getattr(settings, name) for name in recipes.DATASETS}
     selection["imagenet_v2"] = (
@@ -158,13 +168,15 @@ def _request(settings: Settings) -> recipes.PrepareRequest:
         raise UsageError(f"Name a data set: --{', --'.join(recipes.DATASETS)} or --all.")
     if settings.mirror and not is_link(settings.mirror):
         raise UsageError(f"--mirror={settings.mirror} must start with http:// or https://.")
+    if settings.imagenet_labels and not settings.raw_dir:
+        raise UsageError("--imagenet_labels needs --raw_dir, the folder that holds the images.")
     temp_dir = settings.temp_dir or settings.data_dir / "downloads"
     require_writable(settings.data_dir, "--data_dir")
     require_writable(temp_dir, "--temp_dir")
-    return recipes.PrepareRequest(
+    return PrepareRequest(
         datasets=[name for name, is_selected in selection.items() if is_selected],
         optional=[name for name in selection if not getattr(settings, name)],
-        raw_dir=settings.raw_dir,
+        raw_dir=InputOptions().locate(settings.raw_dir) if settings.raw_dir else None,
         data_dir=settings.data_dir,
         temp_dir=temp_dir,
         as_records=settings.framework == "jax",
@@ -177,6 +189,7 @@ def _request(settings: Settings) -> recipes.PrepareRequest:
             ARCHIVES["val"]: settings.fastmri_knee_singlecoil_val_url,
             TOKENIZER_FILE: settings.finewebedu_tokenizer_url,
         },
+        imagenet_labels=settings.imagenet_labels,
         mirror=settings.mirror,
         checksums=settings.checksums,
         skip_download=settings.skip_download,

@@ -1,31 +1,27 @@
-"""Finds the splits of ImageNet, or of any data set of its shape, in folders or in TFDS records."""
+"""Opens the splits of ImageNet, or of any data set of its shape, from files or TFDS records."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from absl import logging
 
 from algoperf.data.formats import tfds
-from algoperf.data.images import encoded, listing
-from algoperf.data.images.listing import Entry
+from algoperf.data.images import encoded
 from algoperf.data.images.source import ImageSource, choose_kernel
-from algoperf.data.images.stores import FileStore, ImageStore, ShardStore
+from algoperf.data.images.stores import ImageStore, ShardStore
 from algoperf.data.images.transforms import ImageTransform
-from algoperf.data.options import DataOptions, InputOptions
+from algoperf.data.layouts import detect, folders
+from algoperf.data.layouts.classes import SYNSET, imagenet_synsets
+from algoperf.data.layouts.files import FileLayout
+from algoperf.data.options import DataOptions
 from algoperf.data.source import Splits
 from algoperf.errors import UsageError
 from algoperf.storage.paths import BucketPath, Location, names_in, require_folder
 
-RECORDS, V2_RECORDS = "imagenet2012", "imagenet_v2/matched-frequency"
-V2_FOLDER = "imagenetv2-matched-frequency-format-val"
+V2_RECORDS, V2_FOLDER = "imagenet_v2/matched-frequency", "imagenetv2-matched-frequency-format-val"
+EXAMPLES = {"train": 1_281_167, "validation": 50_000}
 
-_LAYOUT = (
-    f"It must hold train/<class>/<image> and val/<class>/<image>, or TFDS records in {RECORDS}/; "
-    "see docs/data.md."
-)
-_SYNSET = re.compile(r"n\d{8}")
 _LABELS_SAMPLED = 64
 _MAX_UNSHUFFLED_IN_BUCKET = 20_000
 
@@ -37,7 +33,7 @@ class Stores:
     train: ImageStore
     validation: ImageStore
     test: ImageStore | None
-    classes: list[str]  # The names of the class folders. It is empty for TFDS records.
+    files: FileLayout | None  # It is None for TFDS records.
     remarks: list[str]  # The ways in which the data differs from the benchmark's.
 
 
@@ -61,29 +57,30 @@ def open_imagenet(options: DataOptions, transform: ImageTransform, num_classes: 
 
 
 def find_stores(options: DataOptions, num_classes: int, *, records: bool = True) -> Stores:
-    """Finds the splits in --data_dir. If it has both layouts, the TFDS records are used.
+    """Finds the splits in --data_dir. If it has both image files and records, the records are used.
 
-    With `records=False`, only class folders are considered for the train and validation splits.
+    With `records=False`, only image files are considered for the train and validation splits.
     """
-    data_dir = options.data_dir
-    require_folder(data_dir, "--data_dir", _LAYOUT)
+    require_folder(options.data_dir, "--data_dir", detect.EXPECTED)
     if options.test_dir is not None:
         require_folder(options.test_dir, "--imagenet_v2_data_dir")
-    check_shards = not options.inputs.verifying
-    for root in _roots(data_dir):
-        if records and (dataset := tfds.find(root, RECORDS)):
-            test, remarks = _find_test(_labels_of(dataset, num_classes), options)
-            train, validation = (
-                dataset.shards(split, check=check_shards) for split in ("train", "validation")
-            )
-            return Stores(
-                train=train, validation=validation, test=test, classes=[], remarks=remarks
-            )
-        if (root / "train").is_dir():
-            return _stores_in_folders(root, options, num_classes)
-    if (data_dir / RECORDS).is_dir() and records:
-        raise UsageError(f"{data_dir / RECORDS} has no <version>/{tfds.INFO_FILE}. {_LAYOUT}")
-    raise UsageError(f"--data_dir {data_dir} has no train/ folder. {_LAYOUT}")
+    layout = detect.for_reading(options.data_dir, options.inputs, records=records)
+    if isinstance(layout, FileLayout):
+        return _stores_of_files(layout, options, num_classes)
+    test, remarks = _find_test(_labels_of(layout, num_classes), options, options.data_dir)
+    if test and not remarks and _is_renumbered(layout.class_names(), test):
+        remarks = ["the classes are a renumbered subset, so ImageNet-v2's labels may not be theirs"]
+    train, validation = (
+        layout.shards(split, check=not options.inputs.verifying) for split in EXAMPLES
+    )
+    return Stores(train=train, validation=validation, test=test, files=None, remarks=remarks)
+
+
+def _is_renumbered(classes: list[str], test: ImageStore) -> bool:
+    """Tells whether records number some of ImageNet's classes otherwise than the test split may."""
+    official = imagenet_synsets()
+    is_subset = len(classes) < len(official) and classes != official[: len(classes)]
+    return is_subset and classes != tfds.class_names_in(test.folder)
 
 
 def _labels_of(records: tfds.TfdsDataset, num_classes: int) -> dict[str, int]:
@@ -92,105 +89,85 @@ def _labels_of(records: tfds.TfdsDataset, num_classes: int) -> dict[str, int]:
     If the classes are ImageNet's synsets, those names are numbers, as in ImageNet-v2.
     """
     names = records.class_names()
-    if all(map(_SYNSET.fullmatch, names)):
+    if all(map(SYNSET.fullmatch, names)):
         names = list(map(str, range(num_classes)))
     return {name: label for label, name in enumerate(names)}
 
 
-def _roots(data_dir: Location) -> list[Location]:
-    """Returns the folders that may hold the data. `algoperf data prepare` writes the last two."""
-    return [data_dir, data_dir / "imagenet/jax", data_dir / "imagenet/pytorch"]
-
-
-def _stores_in_folders(root: Location, options: DataOptions, num_classes: int) -> Stores:
-    """Opens the splits in class folders. A label is its class's rank among the train folders."""
-    train_folder = root / "train"
-    if (validation_folder := _first_folder([root / "val", root / "validation"])) is None:
-        raise UsageError(f"--data_dir {root} has no val/ folder. {_LAYOUT}")
-    validation = _list_classes(validation_folder, options.inputs)
-    train = _list_classes(train_folder, options.inputs)
-    if len(train) > num_classes:
+def _stores_of_files(layout: FileLayout, options: DataOptions, num_classes: int) -> Stores:
+    """Opens splits of image files. A label is its class's rank among the train split's classes."""
+    splits = {"train": layout.train, "validation": layout.validation}
+    filled = {
+        split: {name for name, entry in files.classes.items() if entry["files"]}
+        for split, files in splits.items()
+    }
+    labels = {name: rank for rank, name in enumerate(layout.classes[:num_classes])}
+    if not filled["train"] | filled["validation"] <= labels.keys():
         raise UsageError(
-            f"{train_folder} has {len(train)} class folders, but the model has {num_classes} "
-            "outputs. Remove the folders that are not classes, or set num_classes in "
-            "--workload_config."
+            f"{layout.train.folder} has {len(layout.classes)} class folders, but the model has "
+            f"{num_classes} outputs. Remove the folders that are not classes, or set num_classes "
+            "in --workload_config."
         )
-    labels = {name: rank for rank, name in enumerate(train)}
-    test, remarks = _find_test(labels, options)
-    for split, classes in (("train", train), ("validation", validation)):
-        if (count := sum(bool(entry["files"]) for entry in classes.values())) != num_classes:
-            remarks.append(f"the {split} split has images of {count} of {num_classes} classes")
-    return Stores(
-        train=_file_store(train_folder, train, labels),
-        validation=_file_store(validation_folder, validation, labels),
-        test=test,
-        classes=list(train),
-        remarks=remarks,
-    )
-
-
-def _first_folder(candidates: Iterable[Location]) -> Location | None:
-    return next((folder for folder in candidates if folder.is_dir()), None)
-
-
-def _list_classes(folder: Location, inputs: InputOptions) -> dict[str, Entry]:
-    """Returns the classes in one split's folder, or raises an error if it has none."""
-    classes = listing.list_classes(folder, inputs)
-    if any(entry["files"] for entry in classes.values()):
-        # An empty synset folder is still a class: without it, every later label would shift.
-        return {
-            name: entry
-            for name, entry in classes.items()
-            if entry["files"] or _SYNSET.fullmatch(name)
-        }
-    if any(map(listing.is_image, names_in(folder))):
-        raise UsageError(
-            f"{folder} is one flat folder of images, which says nothing of their classes. "
-            "`algoperf data prepare --imagenet` sorts them from the tar file. Or, with a file "
-            "`labels` that has the synset of each image, one to a line in the order of their "
-            "names, run this in that folder:\n"
-            "  find . -maxdepth 1 -name '*.JPEG' | LC_ALL=C sort | paste - labels | "
-            'while read -r image class; do mkdir -p "$class" && mv "$image" "$class"; done'
+    test, remarks = _find_test(labels, options, layout.root)
+    for split, classes in filled.items():
+        if len(classes) != num_classes:
+            remarks.append(
+                f"the {split} split has images of {len(classes)} of {num_classes} classes"
+            )
+    train, validation = (files.store(labels) for files in splits.values())
+    train.layout = layout.name
+    if layout.unsorted:
+        remark = (
+            f"{len(layout.unsorted):,} loose images in {layout.validation.folder}, such as "
+            f"{layout.unsorted[0]}, are in no class folder and are not read"
         )
-    raise UsageError(f"{folder} has no class folders with images. {_LAYOUT}")
-
-
-def _file_store(
-    folder: Location, classes: Mapping[str, Entry], labels: Mapping[str, int]
-) -> FileStore:
-    """Returns the store of one split's class folders, all of which must have a label."""
-    if unknown := [
-        name for name, entry in classes.items() if entry["files"] and name not in labels
-    ]:
-        raise UsageError(
-            f"{folder} has {len(unknown)} classes that the train split lacks, such as "
-            f"{unknown[0]}. Labels are ranks among the train split's class folders, so add these "
-            "classes there or remove them here."
-        )
-    return FileStore(folder, classes, labels)
+        logging.warning("%s. If they belong to the split, finish sorting them.", remark)
+        if len(validation) < EXAMPLES["validation"]:  # Beside a whole split, they do no harm.
+            remarks.append(remark)
+    return Stores(train=train, validation=validation, test=test, files=layout, remarks=remarks)
 
 
 def _find_test(
-    labels: Mapping[str, int], options: DataOptions
+    labels: Mapping[str, int], options: DataOptions, train_root: Location
 ) -> tuple[ImageStore | None, list[str]]:
     """Returns the test split, if there is one, and the remarks on what was found."""
     test_dirs = [options.test_dir] if options.test_dir else []
-    for root in [*test_dirs, *_roots(options.data_dir)] if options.need_test else []:
-        test, remarks = _find_test_in(root, labels, options)
+    roots = dict.fromkeys([*test_dirs, *detect.roots(options.data_dir), train_root])
+    other_formats = []
+    for root in roots if options.need_test else ():
+        if (dataset := tfds.find(root, V2_RECORDS)) and dataset.file_format != "tfrecord":
+            other_formats.append(dataset)  # A later root may have its conversion.
+            dataset = None
+        test, remarks = _find_test_in(root, dataset, labels, options)
         if test or remarks:
             return test, remarks
-        if root is options.test_dir:
+        if root is options.test_dir and not other_formats:
             logging.warning("--imagenet_v2_data_dir %s holds no unpacked ImageNet-v2.", root)
+    if other_formats:
+        raise UsageError(
+            f"{other_formats[0].folder} is in the {other_formats[0].file_format} format. Convert "
+            "it with `algoperf data prepare --imagenet_v2 --raw_dir=FOLDER`, or prepare it again "
+            "as tfrecord."
+        )
     return None, []
 
 
+def v2_folder(root: Location) -> Location | None:
+    """Returns the folder in `root` that has ImageNet-v2's images in subfolders by label."""
+    candidates = (root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER)
+    return next((folder for folder in candidates if folder.is_dir()), None)
+
+
 def _find_test_in(
-    root: Location, labels: Mapping[str, int], options: DataOptions
+    root: Location,
+    dataset: tfds.TfdsDataset | None,
+    labels: Mapping[str, int],
+    options: DataOptions,
 ) -> tuple[ImageStore | None, list[str]]:
     """Looks in one folder for the test split, and returns it, or None, with any remarks.
 
-    It tries ImageNet-v2 as records, then ImageNet-v2 in folders that are named by label, and then a
-    test/ folder with the train split's classes.
+    It tries ImageNet-v2's records in `dataset`, then ImageNet-v2 in folders that are named by
+    label, and then a test/ folder with the train split's classes.
     """
     # ImageNet-v2's labels are ranks among the synsets. If the train folders are named 0 to 999
     # instead, they sort as text, so a folder's rank is not its number and we match by number.
@@ -199,9 +176,9 @@ def _find_test_in(
         str(int(name) if are_numbers else rank): rank for name, rank in labels.items()
     }
     remarks = []
-    if not are_numbers and not all(map(_SYNSET.fullmatch, labels)):
+    if not are_numbers and not all(map(SYNSET.fullmatch, labels)):
         remarks = ["the classes are not named by synset, so ImageNet-v2's labels may not be theirs"]
-    if dataset := tfds.find(root, V2_RECORDS):
+    if dataset:
         # `data pack` labels these records by the train folders that it packed with them, so they
         # are wrong for a train split whose classes are in another order.
         orders = [dataset.class_names(), list(labels)]
@@ -210,17 +187,17 @@ def _find_test_in(
                 f"{dataset.folder} is not used, as the train split's classes are in another order"
             ]
         return dataset.shards("test", check=not options.inputs.verifying), remarks
-    candidates = [root / V2_FOLDER, root / "imagenet_v2" / V2_FOLDER]
-    if folder := _first_folder([*candidates, root] if (root / "0").is_dir() else candidates):
-        classes = _list_classes(folder, options.inputs)
-        if classes.keys() <= labels_by_number.keys():
-            return _file_store(folder, classes, labels_by_number), remarks
+    if folder := v2_folder(root) or (root if (root / "0").is_dir() else None):
+        files = folders.class_folders(folder, options.inputs)
+        if files.classes.keys() <= labels_by_number.keys():
+            return files.store(labels_by_number), remarks
         return None, [f"{folder} is not used, as it has labels that the train split lacks"]
     folder = root / "test"
     # The competition's own test/ is flat and unlabelled, and so of no use.
     if not labels.keys().isdisjoint(names_in(folder)):
-        files = _file_store(folder, _list_classes(folder, options.inputs), labels)
-        return files, [f"the test split is {folder}, not ImageNet-v2"]
+        files = folders.class_folders(folder, options.inputs)
+        folders.require_known(folder, files.classes, labels)
+        return files.store(labels), [f"the test split is {folder}, not ImageNet-v2"]
     return None, []
 
 

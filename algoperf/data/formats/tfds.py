@@ -28,9 +28,17 @@ class TfdsDataset:
     folder: Location
     config: str | None
     splits: dict[str, tuple[list[str], list[int]]]  # Each split's shard names and lengths.
+    file_format: str
+
+    def require_tfrecord(self) -> None:
+        if self.file_format != "tfrecord":
+            raise UsageError(
+                f"{self.folder} is in the {self.file_format} format. Prepare it again as tfrecord."
+            )
 
     def shards(self, split: str, *, check: bool = True) -> ShardStore:
         """Returns the store of a split. With `check`, a missing shard is an error at once."""
+        self.require_tfrecord()
         if split not in self.splits or not sum(self.splits[split][1]):
             raise UsageError(f"{self.folder / INFO_FILE} has no examples in a split named {split}.")
         names, lengths = self.splits[split]
@@ -44,11 +52,7 @@ class TfdsDataset:
 
     def class_names(self) -> list[str]:
         """Returns the classes' names in the order of their labels, if the data set lists them."""
-        if not (path := self.folder / LABELS_FILE).is_file():
-            return []
-        with path.open("rb") as file:
-            lines = file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
-        return [name for name in map(str.strip, lines) if name]
+        return class_names_in(self.folder)
 
     def decoded(self, split: str, shape: tuple[int, int, int]) -> Arrays:
         """Decodes a whole split of small images into memory, in the order of its records."""
@@ -73,11 +77,22 @@ class TfdsDataset:
         return {"inputs": images, "targets": labels}
 
 
-def shard_names(template: str, name: str, split: str, count: int) -> list[str]:
+def class_names_in(folder: Location) -> list[str]:
+    """Returns the lines of the list of classes in a folder, or none if it has no such list."""
+    if not (path := folder / LABELS_FILE).is_file():
+        return []
+    with path.open("rb") as file:
+        lines = file.read(_MAX_INFO_BYTES).decode("utf-8-sig", "replace").splitlines()
+    return [name for name in map(str.strip, lines) if name]
+
+
+def shard_names(
+    template: str, name: str, split: str, count: int, file_format: str = "tfrecord"
+) -> list[str]:
     """Returns the file names of a split's `count` shards, by filling in TFDS's template."""
 
     def shard_name(index: int) -> str:
-        values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
+        values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": file_format}
         values |= {"SHARD_INDEX": f"{index:05}", "NUM_SHARDS": f"{count:05}"}
         values["SHARD_X_OF_Y"] = f"{index:05}-of-{count:05}"
         return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], template)
@@ -122,23 +137,22 @@ def _read(folder: Location) -> TfdsDataset:
             if len(text := file.read(_MAX_INFO_BYTES + 1)) > _MAX_INFO_BYTES:
                 raise ValueError("it is over the limit of 64 MiB")
         info = json.loads(text)
-        if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
-            raise UsageError(
-                f"{folder} is in the {file_format} format. Prepare it again as tfrecord."
-            )
-        splits = {split["name"]: _split(info["name"], split) for split in info["splits"]}
-        return TfdsDataset(folder, info.get("configName"), splits)
+        file_format = str(info.get("fileFormat", "tfrecord"))
+        splits = {
+            split["name"]: _split(info["name"], split, file_format) for split in info["splits"]
+        }
+        return TfdsDataset(folder, info.get("configName"), splits, file_format)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r:.200}). Restore it.") from None
 
 
-def _split(dataset: str, split: dict[str, Any]) -> tuple[list[str], list[int]]:
+def _split(dataset: str, split: dict[str, Any], file_format: str) -> tuple[list[str], list[int]]:
     """Returns the names and the lengths of a split's shards, from its entry in the info file."""
     lengths = [int(length) for length in split.get("shardLengths", ())]
     if len(lengths) > MAX_SHARDS or sum(lengths) > MAX_EXAMPLES or min(lengths, default=0) < 0:
         raise ValueError(f"a split may have {MAX_SHARDS:,} shards and {MAX_EXAMPLES:,} examples")
     template = split.get("filepathTemplate") or TEMPLATE
-    names = shard_names(template, dataset, split["name"], len(lengths))
+    names = shard_names(template, dataset, split["name"], len(lengths), file_format)
     if len(set(names)) < len(names):
         raise ValueError(f"the filepathTemplate {template} does not number the shards")
     return names, lengths

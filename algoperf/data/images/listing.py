@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 
 # The index's entry for one class folder. It has the names of the "files", and a "stamp" that shows
 # whether the entry is still current. In a bucket, it also has the files' "sizes" and "tags".
+# The entry of a class whose images are not in a folder of their own has their "paths" too.
 Entry: TypeAlias = dict[str, Any]
 
 _SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp")
@@ -35,19 +36,28 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
 
 
-def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
+def is_litter(name: str) -> bool:
+    """Tells whether a file or a folder is hidden, or is one that an operating system leaves."""
+    return name.startswith(_IGNORED_PREFIXES)
+
+
+def paths_of(name: str, entry: Entry) -> list[str]:
+    """Returns the paths of a class's images, from the folder of their split."""
+    return entry.get("paths") or [f"{name}/{file}" for file in entry["files"]]
+
+
+def list_classes(folder: Location, options: InputOptions | None) -> dict[str, Entry]:
     """Returns the entry of each class folder, with the classes and their files sorted by name.
 
     Entries that are still current come from the index in the cache folder, which is then updated.
+    Without `options`, no index is read or written.
     """
+    if options is None:
+        return _list(folder, {})
     name = hashlib.sha256(os.fsencode(str(folder.absolute()))).hexdigest()[:32]
     path = options.cache_dir / "indexes" / f"{name}.json"
     indexed = {} if options.verifying else _read_index(path)
-    classes = (
-        _list_in_bucket(folder, indexed)
-        if isinstance(folder, BucketPath)
-        else _list_on_disk(folder, indexed)
-    )
+    classes = _list(folder, indexed)
     if classes != indexed:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,6 +72,12 @@ def list_classes(folder: Location, options: InputOptions) -> dict[str, Entry]:
             )
             logging.info(message, folder, error)
     return classes
+
+
+def _list(folder: Location, indexed: dict[str, Entry]) -> dict[str, Entry]:
+    if isinstance(folder, BucketPath):
+        return _list_in_bucket(folder, indexed)
+    return _list_on_disk(folder, indexed)
 
 
 def _read_index(path: Path) -> dict[str, Entry]:
@@ -84,7 +100,7 @@ def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry
     classes = {}
     try:
         for name in names_in(folder):
-            if name.startswith(_IGNORED_PREFIXES) or not (folder / name).is_dir():
+            if is_litter(name) or not (folder / name).is_dir():
                 continue
             stamp = _stamp(folder / name)
             if stamp and name in indexed and indexed[name]["stamp"] == stamp:
@@ -111,11 +127,7 @@ def _stamp(folder: Path) -> list[int] | None:
 def _list_in_bucket(folder: BucketPath, indexed: dict[str, Entry]) -> dict[str, Entry]:
     """Returns the index if it is recent and a random sample of it is right, or else lists anew."""
     children = folder.listing()
-    names = sorted(
-        name
-        for name, info in children.items()
-        if info is None and not name.startswith(_IGNORED_PREFIXES)
-    )
+    names = sorted(name for name, info in children.items() if info is None and not is_litter(name))
     if len(names) > SAMPLED_CLASSES and names == list(indexed):
         listed_at = min(entry["stamp"] for entry in indexed.values())
         sample = _list_class_folders(folder, random.SystemRandom().sample(names, SAMPLED_CLASSES))

@@ -1,14 +1,17 @@
-"""Holds what all converters share: progress reporting, a disk space check, and TFDS reading."""
+"""Holds what all converters share: progress, a lock, a disk space check and TFDS reading."""
 
+import contextlib
+import fcntl
 import os
 import shutil
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from algoperf.data.formats import tfds, tfrecord
 from algoperf.errors import UsageError
+from algoperf.storage.files import is_open_as
 
 T = TypeVar("T")
 # An Advance moves a progress bar on by a count.
@@ -20,6 +23,31 @@ Meter: TypeAlias = Callable[[str, int | None, str], Advance]
 def published_files() -> dict[str, Any]:
     """Returns the address, size and checksum of each published file, grouped by data set."""
     return tomllib.loads(Path(__file__).with_name("files.toml").read_text())
+
+
+@contextlib.contextmanager
+def locked(folder: Path, path: Path | None = None) -> Iterator[None]:
+    """Keeps other commands from preparing a folder, or refuses if one is doing so.
+
+    The lock is on the file `path`, or else on a hidden one in the folder. A kill releases it.
+    """
+    path = path or folder / ".lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        is_free = True
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_free = False
+        except OSError:
+            pass  # Some network file systems have no locks.
+        # A command deletes the file as it ends, and a lock on a deleted file keeps nobody out.
+        if not (is_free and is_open_as(lock.fileno(), path)):
+            raise UsageError(f"Another command is preparing {folder}. Wait for it to end.")
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def require_room(needs: dict[Path, int]) -> None:

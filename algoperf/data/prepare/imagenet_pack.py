@@ -1,47 +1,45 @@
-"""Packs ImageNet's class folders, from a disk or a bucket, into TFDS shards."""
+"""Packs ImageNet's image files into TFDS shards. Both may be on a disk or in a bucket."""
 
+import contextlib
 from pathlib import Path
 
 from algoperf.data.datasets import imagenet
-from algoperf.data.images.stores import FileStore, ImageStore
+from algoperf.data.images.stores import FileStore
+from algoperf.data.layouts.detect import RECORDS
 from algoperf.data.options import DataOptions
 from algoperf.data.prepare import imagenet_shards
-from algoperf.data.prepare.common import Meter, require_room, size_of
+from algoperf.data.prepare.common import Meter, locked, require_room, size_of
+from algoperf.data.prepare.imagenet_shards import images_in
+from algoperf.storage.paths import Location
 
 _MAX_CLASSES = 1 << 20
 
 
-def pack(data: DataOptions, root: Path, train_shards: int | None, meter: Meter) -> list[str]:
+def pack(data: DataOptions, root: Location, train_shards: int | None, meter: Meter) -> list[str]:
     """Writes the shards below `root`, and returns remarks about the data for the user."""
     stores = imagenet.find_stores(data, _MAX_CLASSES, records=False)
-    splits = {"train": _images(stores.train), "validation": _images(stores.validation)}
-    datasets = {imagenet.RECORDS: splits}
+    files = stores.files
+    assert files is not None
+    splits = {
+        "train": images_in(stores.train, files.train.names()),
+        "validation": images_in(stores.validation, files.validation.names()),
+    }
+    datasets = {RECORDS: splits}
     remarks = [
         f"Note that {remark}." for remark in stores.remarks if "split has images" not in remark
     ]
     if isinstance(stores.test, FileStore) and stores.test.folder.name != "test":
-        datasets[imagenet.V2_RECORDS] = {"test": _images(stores.test)}
+        datasets[imagenet.V2_RECORDS] = {"test": images_in(stores.test, stores.test.names.tolist())}
     elif stores.test is not None:
         remarks.append(
             f"{stores.test.folder} is not ImageNet-v2 in class folders, and so is not packed."
         )
-    total_bytes = sum(
-        images.size for dataset_splits in datasets.values() for images in dataset_splits.values()
-    )
-    require_room(
-        {
-            root: total_bytes
-            - sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)
-        }
-    )
-    for name, dataset_splits in datasets.items():
-        imagenet_shards.write(root, name, dataset_splits, stores.classes, meter, train_shards)
+    with contextlib.ExitStack() as stack:
+        if isinstance(root, Path):  # A bucket has neither a limit on its size, nor locks.
+            size = sum(images.size for splits in datasets.values() for images in splits.values())
+            written = sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)
+            require_room({root: size - written})
+            stack.enter_context(locked(root))
+        for name, dataset_splits in datasets.items():
+            imagenet_shards.write(root, name, dataset_splits, files.classes, meter, train_shards)
     return remarks
-
-
-def _images(store: ImageStore) -> imagenet_shards.Images:
-    assert isinstance(store, FileStore)
-    size = store.size_in_bytes()
-    return imagenet_shards.Images(
-        names=store.names.tolist(), fetch=lambda rows: store.request(rows).result(), size=size
-    )

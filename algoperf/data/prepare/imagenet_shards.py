@@ -1,22 +1,29 @@
-"""Writes images as shuffled TFDS shards, which tensorflow-datasets can read too."""
+"""Writes images as shuffled TFDS shards, on a disk or in a bucket. TFDS can read them too."""
 
+import contextlib
 import hashlib
+import io
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
 
 from algoperf.data.formats import tfds, tfrecord
 from algoperf.data.images import encoded
 from algoperf.data.images.encoded import EncodedImage
+from algoperf.data.images.stores import FileStore, ImageStore
 from algoperf.data.pipeline import rng
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
-from algoperf.storage.files import drafted, replacing, write_json
+from algoperf.storage.bucket import MAX_OBJECT_BYTES
+from algoperf.storage.files import drafted, to_json
+from algoperf.storage.paths import BucketPath, Location, names_in
+
+Folder = TypeVar("Folder", bound=Location)
 
 VERSIONS = {"imagenet2012": "5.1.0", "imagenet_v2/matched-frequency": "3.0.0"}
 
@@ -28,18 +35,29 @@ _PLAN_FILE = ".packing"
 class Images:
     """The images of one split. `fetch` returns those at the given indices into `names`."""
 
-    names: Sequence[bytes]
+    names: Sequence[bytes]  # Each has the form <class>/<image>.
     fetch: Callable[[np.ndarray], list[EncodedImage]]
-    size: int  # This is the total size in bytes.
+    sizes: np.ndarray
+
+    @property
+    def size(self) -> int:
+        """Returns the total size in bytes."""
+        return int(self.sizes.sum())
 
 
-def folder_of(root: Path, dataset: str) -> Path:
+def images_in(store: ImageStore, names: Sequence[bytes]) -> Images:
+    """Returns the images of a store of files, which get these names."""
+    assert isinstance(store, FileStore)
+    return Images(names=names, fetch=lambda rows: store.request(rows).result(), sizes=store.sizes())
+
+
+def folder_of(root: Folder, dataset: str) -> Folder:
     """Returns the versioned folder in which TFDS keeps a data set."""
-    return root / dataset / VERSIONS[dataset]
+    return cast(Folder, root / dataset / VERSIONS[dataset])
 
 
 def write(
-    root: Path,
+    root: Location,
     dataset: str,
     splits: Mapping[str, Images],
     classes: Sequence[str],
@@ -58,39 +76,75 @@ def write(
     }
     if train_shards and "train" in shard_counts:
         shard_counts["train"] = min(train_shards, len(splits["train"].names))
+    if isinstance(folder, BucketPath):
+        _require_small_shards(splits, shard_counts)
     _prepare_folder(folder, splits, classes, shard_counts)
-    split_infos = []
+    split_infos, finished_shards = [], set(names_in(folder))
     for split, images in splits.items():
         advance = meter(f"Packing {split}", len(images.names), "images")
         order = rng.permutation(rng.derive_seed("pack", split), len(images.names))
         parts = np.array_split(order, shard_counts[split])
-        paths = [folder / file for file in tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))]
-        for path, indices in zip(paths, parts, strict=True):
-            if not path.exists():
-                _write_shard(path, images, indices)
+        shards = tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))
+        for shard, indices in zip(shards, parts, strict=True):
+            if shard not in finished_shards:
+                _write_shard(folder, shard, images, indices)
             advance(len(indices))
         split_infos.append(
             {
                 "name": split,
                 "filepathTemplate": tfds.TEMPLATE,
                 "shardLengths": [str(len(part)) for part in parts],
-                "numBytes": str(sum(path.stat().st_size for path in paths)),
+                "numBytes": str(_size_of(folder, shards)),
             }
         )
-    with replacing(folder / tfds.LABELS_FILE) as file:
-        file.writelines(f"{os.fsencode(label).decode(errors='replace')}\n" for label in classes)
-    write_json(folder / "features.json", _features(len(classes)))
+    lines = (f"{os.fsencode(label).decode(errors='replace')}\n" for label in classes)
+    _write_text(folder, tfds.LABELS_FILE, "".join(lines))
+    _write_text(folder, "features.json", to_json(_features(len(classes))) + "\n")
     info = {
         "name": name,
         "version": VERSIONS[dataset],
         "fileFormat": "tfrecord",
         "splits": split_infos,
     }
-    write_json(folder / tfds.INFO_FILE, info | ({"configName": config[0]} if config else {}))
+    info |= {"configName": config[0]} if config else {}
+    _write_text(folder, tfds.INFO_FILE, to_json(info) + "\n")
+
+
+def _require_small_shards(splits: Mapping[str, Images], shard_counts: Mapping[str, int]) -> None:
+    """Refuses shards that a run could not read from a bucket. Shards differ a little in size."""
+    for split, images in splits.items():
+        if shard_counts[split] < (fewest := math.ceil(1.25 * images.size / MAX_OBJECT_BYTES)):
+            raise UsageError(
+                f"The {split} shards would be near or over the limit of 4 GiB for an object in a "
+                f"bucket. Set --num_shards to at least {fewest}."
+            )
+
+
+@contextlib.contextmanager
+def _new_file(folder: Location, name: str) -> Iterator[BinaryIO]:
+    """Opens a file that appears in the folder, whole, when the `with` block succeeds."""
+    if isinstance(folder, BucketPath):
+        yield (content := io.BytesIO())
+        folder.write(name, content.getvalue())
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        with drafted(folder / name) as file:
+            yield file
+
+
+def _write_text(folder: Location, name: str, text: str) -> None:
+    with _new_file(folder, name) as file:
+        file.write(text.encode())
+
+
+def _size_of(folder: Location, names: Sequence[str]) -> int:
+    if isinstance(folder, BucketPath):
+        return sum(info.size for info in map(folder.listing().get, names) if info)
+    return sum((folder / name).stat().st_size for name in names)
 
 
 def _prepare_folder(
-    folder: Path,
+    folder: Location,
     splits: Mapping[str, Images],
     classes: Sequence[str],
     shard_counts: Mapping[str, int],
@@ -104,28 +158,31 @@ def _prepare_folder(
     for split, images in splits.items():
         figures = json.dumps([list(classes), shard_counts[split], images.size]).encode()
         fingerprints[split] = hashlib.sha256(b"\0".join([figures, *images.names])).hexdigest()
-    path = folder / _PLAN_FILE
-    stored_fingerprints = path.read_text().split() if path.is_file() else []
+    names, stored_fingerprints = names_in(folder), []
+    if _PLAN_FILE in names:
+        with (folder / _PLAN_FILE).open("rb") as file:
+            stored_fingerprints = file.read().decode(errors="replace").split()
     changed_splits = [
         split
         for split, fingerprint in fingerprints.items()
         if fingerprint not in stored_fingerprints
     ]
-    is_unfinished_pack = stored_fingerprints and not (folder / tfds.INFO_FILE).exists()
-    if changed_splits and not is_unfinished_pack and any(folder.glob("[!.]*")):
+    is_unfinished_pack = stored_fingerprints and tfds.INFO_FILE not in names
+    if changed_splits and not is_unfinished_pack and any(name[0] != "." for name in names):
         raise UsageError(
             f"{folder} already holds other records. Remove it, or choose another folder."
         )
-    for split in changed_splits:
-        for shard in folder.glob(f"*-{split}.tfrecord-*"):
-            shard.unlink()
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write("\n".join(fingerprints.values()))
+    for name in names:
+        if any(f"-{split}.tfrecord-" in name for split in changed_splits):
+            if isinstance(folder, BucketPath):
+                folder.remove(name)
+            else:
+                (folder / name).unlink()
+    _write_text(folder, _PLAN_FILE, "\n".join(fingerprints.values()))
 
 
-def _write_shard(path: Path, images: Images, indices: np.ndarray) -> None:
-    with drafted(path) as file:
+def _write_shard(folder: Location, shard: str, images: Images, indices: np.ndarray) -> None:
+    with _new_file(folder, shard) as file:
         for index, example in zip(indices, images.fetch(indices), strict=True):
             try:
                 data, label = example.read()

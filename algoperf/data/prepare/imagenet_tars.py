@@ -1,26 +1,23 @@
-"""Finds and unpacks the images in ImageNet's tar files. Their names are checked before use."""
+"""Finds the images in ImageNet's tar files. Their names are checked before use."""
 
 import contextlib
 import gzip
-import itertools
-import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from algoperf.data.formats import tar
 from algoperf.data.images import encoded, listing
+from algoperf.data.layouts import label_files
+from algoperf.data.layouts.classes import Label
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
-from algoperf.storage.files import draft_of, drafted
-from algoperf.user_files import read_text
+from algoperf.storage.files import drafted
 
 _PLAIN_NAME = re.compile(r"\w[\w .,'+()-]{0,200}")
 _MAX_EXPANSION = 20  # JPEGs hardly compress, but a tar of a few is mostly padding.
-_MAX_LABELS_BYTES = 16 << 20
 
 
 class Member(NamedTuple):
@@ -92,29 +89,14 @@ def train_members(archive: Path, meter: Meter) -> list[Member]:
     return _checked(members, archive)
 
 
-def validation_members(archive: Path, labels_file: Path) -> list[Member]:
-    """Lists the images of the flat validation archive, with their classes from the labels file.
-
-    Each line of that file has the next image's synset, or an image's name and its synset.
-    """
+def validation_members(archive: Path, labels_file: Path) -> tuple[list[Member], list[Label]]:
+    """Lists the images of the flat validation archive, and the label that the file gives each."""
     with archive.open("rb") as file:
         members = sorted(
             _checked(list(_images(file, archive)), archive), key=lambda member: member.name
         )
-    text = read_text(labels_file, "The labels file", _MAX_LABELS_BYTES)
-    rows = [re.findall(r"[^\s,;\"']+", line) for line in text.splitlines() if line[:1] != "#"]
-    rows = [row for row in rows if row]
-    stems = [member.name.rpartition(".")[0] for member in members]
-    by_name = {re.sub(r"(?i)\.jpe?g$", "", row[0]): row[1] for row in rows if len(row) > 1}
-    synsets = [by_name.get(stem) for stem in stems] if by_name else [row[0] for row in rows]
-    if len(synsets) != len(members) or None in synsets:
-        raise UsageError(
-            f"{labels_file} has labels for {sum(map(bool, synsets)):,} images, but {archive} has "
-            f"{len(members):,}. Give that archive's labels in --imagenet_val_labels."
-        )
-    return sorted(
-        member._replace(folder=str(synset)) for member, synset in zip(members, synsets, strict=True)
-    )
+    rows, names = label_files.read(labels_file), [member.name for member in members]
+    return members, label_files.for_validation(rows, names, labels_file)
 
 
 def v2_members(archive: Path) -> list[Member]:
@@ -156,28 +138,3 @@ def unzipped(archive: Path, scratch: Path) -> Iterator[Path]:
         yield plain_tar
     finally:
         plain_tar.unlink(missing_ok=True)
-
-
-def extract(
-    archive: Path, members: Sequence[Member], folder: Path, threads: int, meter: Meter
-) -> None:
-    """Unpacks the members into class folders, and keeps those that an earlier try unpacked.
-
-    The folder gets its name only when it is complete, so that no run trains on a part of it.
-    """
-    draft = draft_of(folder)
-    advance = meter(f"Unpacking {archive.name}", len(members), "images")
-
-    def unpack(group: list[Member]) -> int:
-        (draft / group[0].folder).mkdir(parents=True, exist_ok=True)
-        for member in group:
-            path = draft / member.folder / member.name
-            if not (path.is_file() and path.stat().st_size == member.size):
-                path.write_bytes(os.pread(file.fileno(), member.size, member.offset))
-        return len(group)
-
-    groups = [list(group) for _, group in itertools.groupby(members, lambda member: member.folder)]
-    with archive.open("rb") as file, ThreadPoolExecutor(threads) as pool:
-        for count in pool.map(unpack, groups):
-            advance(count)
-    draft.replace(folder)

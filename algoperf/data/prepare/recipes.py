@@ -3,8 +3,6 @@
 import collections
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from absl import logging
@@ -12,51 +10,28 @@ from absl import logging
 from algoperf.data.datasets import cifar
 from algoperf.data.formats import idx
 from algoperf.data.formats.tables import FOLDER
+from algoperf.data.layouts.detect import TRAIN_TAR, VAL_TAR
 from algoperf.data.prepare import common, fastmri, tables
-from algoperf.data.prepare.common import Meter, require_room, size_of
+from algoperf.data.prepare.common import Meter, locked, require_room
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
-from algoperf.data.prepare.imagenet import ImageNet
+from algoperf.data.prepare.imagenet_recipe import LABELS as LABELS
+from algoperf.data.prepare.imagenet_recipe import V2_TAR, ImageNetRecipe, Plan
+from algoperf.data.prepare.request import PrepareRequest
 from algoperf.errors import UsageError, require_file, require_folder, require_packages
-from algoperf.storage.files import draft_of
 from algoperf.user_files import read_text
 
 DATASETS = ("mnist", "fashion_mnist", "cifar", "imagenet", "imagenet_v2", *CONVERSIONS)
-TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
-LABELS = "validation_labels.txt"
-V2_TAR = "imagenetv2-matched-frequency.tar.gz"
 
 # These files need a personal link. Each entry says where to get it, and which flag takes it.
 _LINKS = {
-    TRAIN_TAR: "image-net.org in --imagenet_train_url",
+    TRAIN_TAR: "image-net.org in --imagenet_train_url, name another copy of ImageNet in --raw_dir",
     VAL_TAR: "image-net.org in --imagenet_val_url",
     **{
         name: f"fastmri.med.nyu.edu in --fastmri_knee_singlecoil_{split}_url"
         for split, name in fastmri.ARCHIVES.items()
     },
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrepareRequest:
-    """What the user asked `algoperf data prepare` to do."""
-
-    datasets: Sequence[str]
-    optional: Sequence[str]  # These data sets are skipped if their raw files are not found.
-    raw_dir: Path | None
-    data_dir: Path
-    temp_dir: Path
-    as_records: bool
-    sources: Mapping[str, str | None]  # Maps a published file name to the user's link or path.
-    mirror: str | None
-    checksums: Path | None
-    skip_download: bool
-    threads: int
-
-    @property
-    def imagenet_dir(self) -> Path:
-        """Returns the folder in which the reference's set-up puts the chosen layout of ImageNet."""
-        return self.data_dir / "imagenet" / ("jax" if self.as_records else "pytorch")
 
 
 class Preparation:
@@ -68,31 +43,29 @@ class Preparation:
 
     def __init__(self, request: PrepareRequest) -> None:
         self._request = request
-        self._imagenet = ImageNet(request.imagenet_dir, request.as_records, request.threads)
+        self._imagenet = ImageNetRecipe(request, self._file)
+        self._imagenet_plans: dict[str, Plan] = {}
         self._published = common.published_files()
         self._checksums = _read_checksums(request.checksums) if request.checksums else {}
         self._units: dict[str, list[tables.Unit]] = {}
         self._tokenizer_files: dict[str, list[Path]] = {}
         self._skipped_datasets: list[str] = []
         self._files = {
-            name: self._files_to_convert(name) if name in CONVERSIONS else self._files_of(name)
-            for name in request.datasets
-            if not self._is_done(name)
+            name: self._plan(name) for name in request.datasets if not self._is_done(name)
         }
         self._check_room()
 
     def run(self, meter: Meter) -> dict[str, Path]:
         """Prepares every data set, and returns the --data_dir to use for each one."""
         for name, files in self._files.items():
+            if "imagenet" in name:
+                self._prepare_imagenet(name, meter)
+                continue
             for file in files:
                 file.get(meter)
             paths = [file.path for file in files]
             if name in CONVERSIONS:
                 self._convert(name, paths, meter)
-            elif name == "imagenet":
-                self._imagenet.write(*paths, meter=meter)
-            elif name == "imagenet_v2":
-                self._imagenet.write_v2(paths[0], self._request.temp_dir, meter)
             elif name == "cifar":
                 cifar.read_cifar(paths[0].parent)
             else:
@@ -126,7 +99,49 @@ class Preparation:
                 logging.warning("%s is already prepared, so your raw files are not read.", name)
             return True
         # The small data sets are never done: runs read their downloads, which are verified again.
-        return "imagenet" in name and self._imagenet.is_done(name)
+        is_done = "imagenet" in name and self._imagenet.writer.is_done(name)
+        if is_done and name == "imagenet" and self._request.raw_dir:
+            logging.warning("%s is already prepared, so your raw files are not read.", name)
+        return is_done
+
+    def _plan(self, name: str) -> list[File]:
+        """Plans a data set, and returns the files to download or verify for it."""
+        if name in CONVERSIONS:
+            return self._files_to_convert(name)
+        if "imagenet" not in name:
+            return self._files_of(name)
+        if self._may_do_without(name):
+            return []  # It is planned later, so that its server cannot hold up the conversion.
+        plan = self._imagenet.imagenet() if name == "imagenet" else self._imagenet.v2()
+        self._imagenet_plans[name] = plan
+        return plan.files
+
+    def _may_do_without(self, name: str) -> bool:
+        """Tells whether this is ImageNet-v2, and is wanted only along with the user's raw files."""
+        request = self._request
+        is_implied = name == "imagenet_v2" and name in request.optional
+        return is_implied and bool(request.raw_dir) and not request.sources.get(V2_TAR)
+
+    def _prepare_imagenet(self, name: str, meter: Meter) -> None:
+        # The lock is for both layouts, since they share their downloads.
+        with locked(self._request.data_dir / "imagenet"):
+            if self._is_done(name):  # Another command has done it since this one began.
+                return
+            try:
+                plan = self._imagenet_plans.get(name) or self._imagenet.v2()
+                for file in plan.files:
+                    file.get(meter)
+                plan.convert(meter)
+                self._files[name] = plan.files
+            except (UsageError, OSError) as error:
+                if not self._may_do_without(name):
+                    raise
+                message = (
+                    "ImageNet is ready, but without ImageNet-v2, so runs will have no test split "
+                    "and be unofficial. To add it, run this command again once this is mended: %s"
+                )
+                logging.warning(message, error)
+                self._skipped_datasets.append(name)
 
     def _prepared_folder(self, name: str) -> Path:
         return self._request.data_dir / name / FOLDER
@@ -144,6 +159,8 @@ class Preparation:
         request, conversion = self._request, CONVERSIONS[name]
         folders = [request.data_dir / name, request.temp_dir / name, request.data_dir]
         if request.raw_dir:
+            if not isinstance(request.raw_dir, Path):
+                raise UsageError(f"--raw_dir must be a local folder for {name}, and not a URL.")
             require_folder(request.raw_dir, "--raw_dir")
             folders = [request.raw_dir / name, request.raw_dir]
         published = self._published.get(name, {"files": ()})
@@ -205,10 +222,7 @@ class Preparation:
 
     def _files_of(self, name: str) -> list[File]:
         """Returns all of a data set's published files."""
-        groups = [name, "imagenet_labels"] if name == "imagenet" else [name]
-        return [
-            self._file(group, file) for group in groups for file in self._published[group]["files"]
-        ]
+        return [self._file(name, file) for file in self._published[name]["files"]]
 
     def _locate(self, group: str, name: str) -> tuple[Path, str | None]:
         """Returns the path where a file is or will be, and its URL if it has one."""
@@ -263,8 +277,7 @@ class Preparation:
             for file, size in zip(files, sizes, strict=True):
                 needs[file.path.parent] += max(0, size - file.bytes_on_disk())
             if "imagenet" in name:
-                outputs = self._imagenet.outputs(name)
-                written_bytes = sum(map(size_of, [*outputs, *map(draft_of, outputs)]))
+                written_bytes = self._imagenet.writer.written_bytes(name)
                 needs[self._request.imagenet_dir] += max(0, sum(sizes) - written_bytes)
         require_room(needs)
 
