@@ -16,7 +16,7 @@ from absl import logging
 from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError
 from algoperf.storage.files import replacing_bytes
-from algoperf.storage.paths import BucketPath, Location, names_in
+from algoperf.storage.paths import BucketPath, Location
 
 FORMAT_VERSION = 1
 
@@ -99,9 +99,11 @@ def _list_on_disk(folder: Path, indexed: Mapping[str, Entry]) -> dict[str, Entry
     """Returns each class's entry, and lists only the folders that changed since being indexed."""
     classes = {}
     try:
-        for name in names_in(folder):
-            if is_litter(name) or not (folder / name).is_dir():
-                continue
+        with os.scandir(folder) as entries:
+            names = [
+                entry.name for entry in entries if not is_litter(entry.name) and entry.is_dir()
+            ]
+        for name in sorted(names):
             stamp = _stamp(folder / name)
             if stamp and name in indexed and indexed[name]["stamp"] == stamp:
                 classes[name] = indexed[name]

@@ -6,7 +6,7 @@ layout that stores numbers needs class names that sort into exactly those positi
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -43,7 +43,7 @@ def synset_in(path: str) -> str | None:
 
 def synset_suffix(name: str) -> str | None:
     """Returns the synset that Hugging Face adds to a name, as in `..._n01751748.JPEG`."""
-    return match[1] if (match := _SYNSET_SUFFIX.search(name)) else None
+    return suffix[1] if (suffix := _SYNSET_SUFFIX.search(name)) else None
 
 
 def original_name(path: str) -> str:
@@ -129,24 +129,19 @@ def _name_numbers(
         return sorted(set(stored_names)), {number: stored_names[number] for number in numbers}
 
     named_pairs = {(number, synset) for number, synset in pairs if synset}
-    synsets = dict(named_pairs)
     is_official = bool(named_pairs) and named_pairs <= set(enumerate(official))
-    is_each_named = len(named_pairs) == len(synsets) == len(set(synsets.values())) == len(numbers)
     has_gaps = numbers[-1] - numbers[0] >= len(numbers)
     is_complete = numbers[0] == 0 and not has_gaps
     counts_from_one = numbers[0] == 1 and (
         numbers[-1] == len(official) or (may_count_from_one and not has_gaps)
     )
-    are_real = set(synsets.values()) <= set(official)
-    if is_each_named and not is_official and (are_real or is_complete or counts_from_one):
-        classes = official if has_gaps and are_real else sorted(synsets.values())
-        if not named_pairs <= set(enumerate(classes)):
-            message = (
-                "The labels in %s do not count from 0 in the sorted order of the synsets, so each "
-                "image gets the label of the synset that it names."
-            )
-            logging.warning(message, origin)
-        return classes, {number: synsets[number] for number in numbers}
+    synsets = dict(sorted(named_pairs))
+    is_each_named = len(named_pairs) == len(synsets) == len(set(synsets.values())) == len(numbers)
+    if is_each_named and not is_official:
+        if is_complete or counts_from_one or _is_misnumbered(synsets):
+            return _by_synset(synsets, has_gaps, origin)
+        message = "The labels in %s are kept, but are not ImageNet's own for the synsets there."
+        logging.warning(message, origin)
     if counts_from_one and not is_official:
         raise UsageError(
             f"The labels in {origin} run from 1 to {numbers[-1]}, so they seem to count from 1. "
@@ -165,6 +160,31 @@ def _name_numbers(
             "must count from 0, with a train image for each."
         )
     return classes, {number: classes[number] for number in numbers}
+
+
+def _is_misnumbered(synsets: Mapping[int, str]) -> bool:
+    """Tells whether numbers put ImageNet's synsets out of order, or count them from 1."""
+    names, official = list(synsets.values()), imagenet_synsets()
+    return set(names) <= set(official) and (
+        names != sorted(names)
+        or list(synsets) == list(range(1, len(names) + 1))
+        or set(synsets.items()) <= set(enumerate(official, 1))
+    )
+
+
+def _by_synset(
+    synsets: Mapping[int, str], has_gaps: bool, origin: object
+) -> tuple[list[str], dict[Label, str]]:
+    """Takes the data's own synsets as the classes, and warns if that changes a number."""
+    is_sparse_imagenet = has_gaps and set(synsets.values()) <= set(imagenet_synsets())
+    classes = imagenet_synsets() if is_sparse_imagenet else sorted(synsets.values())
+    if not set(synsets.items()) <= set(enumerate(classes)):
+        message = (
+            "The labels in %s do not count from 0 in the sorted order of the synsets, so each "
+            "image gets the label of the synset that it names."
+        )
+        logging.warning(message, origin)
+    return classes, dict[Label, str](synsets.items())
 
 
 def _as_folder_name(name: str, origin: object) -> str:

@@ -1,5 +1,6 @@
 """Finds out which layout a folder has, and says what to do if a run cannot read that layout."""
 
+import functools
 import itertools
 import os
 import shlex
@@ -18,7 +19,7 @@ from algoperf.data.layouts.survey import Folder, LayoutError
 from algoperf.data.layouts.trees import LabelFile
 from algoperf.data.options import InputOptions
 from algoperf.errors import UsageError
-from algoperf.storage.paths import Location, names_in
+from algoperf.storage.paths import Location
 
 RECORDS = "imagenet2012"
 TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
@@ -62,7 +63,7 @@ def for_reading(
 
     Records are preferred to image files, unless `records` is false.
     """
-    failures: list[tuple[Location, LayoutError]] = []
+    failures: dict[Location, LayoutError] = {}
     datasets, usual_roots = [], roots(data_dir)
     # --data_dir comes twice. The first time, only a folder named train/ goes before prepared data.
     for index, root in enumerate(itertools.chain(usual_roots, _levels(data_dir))):
@@ -70,13 +71,13 @@ def for_reading(
             if dataset.file_format == "tfrecord":
                 return dataset
             datasets.append(dataset)
-        if index < len(usual_roots) and not (root / "train").is_dir():
+        if root in failures or (index < len(usual_roots) and not (root / "train").is_dir()):
             continue
         try:
             if layout := folders.read(root, data_dir, inputs):
                 return layout
         except LayoutError as error:
-            failures.append((root, error))
+            failures[root] = error
     if datasets:
         name = shards.from_tfds(datasets[0], ()).name
         raise UsageError(
@@ -88,16 +89,15 @@ def for_reading(
     return _in_place_or_refusal(data_dir, failures)
 
 
-def _in_place_or_refusal(
-    data_dir: Location, failures: list[tuple[Location, LayoutError]]
-) -> FileLayout:
+def _in_place_or_refusal(data_dir: Location, failures: dict[Location, LayoutError]) -> FileLayout:
     """Returns images that their own names label, or else raises the most helpful error."""
     sample = survey.sample(data_dir)
-    root, failure = failures[0] if failures else (data_dir, None)
+    root, failure = next(iter(failures.items()), (data_dir, None))
     if isinstance(failure, UnlabelledError) and not _tree_labels(sample):
+        download = f" Or have the published labels downloaded. {_conversion(data_dir, root)}"
         raise UsageError(
-            f"{failure} A run then reads it as it is. For the published images, you can instead "
-            f"have the labels downloaded. {_conversion(data_dir, root)}\n"
+            f"{failure} A run then reads it as it is."
+            f"{download if failure.has_published_names else ''}\n"
             "Or, with a file `labels` that has the synset of each image, one to a line in the "
             f"order of their names, run this in that folder:\n  {_SORT_COMMAND}"
         )
@@ -130,7 +130,7 @@ def for_converting(raw_dir: Location, labels: Path | None, val_labels: Path | No
     ]
     if labels:
         return trees.read(raw_dir, named_files)
-    failure = None
+    failure, tree_labels = None, functools.cache(lambda: _tree_labels(sample))
     for root in _levels(raw_dir):
         if dataset := tfds.find(root, RECORDS):
             return shards.from_tfds(dataset, ("train", "validation"))
@@ -140,9 +140,9 @@ def for_converting(raw_dir: Location, labels: Path | None, val_labels: Path | No
             failure = failure or error
             continue
         # Folders with other names may be no classes, so a file of labels has the last word.
-        if layout and (all(map(SYNSET.fullmatch, layout.classes)) or not _tree_labels(sample)):
+        if layout and (all(map(SYNSET.fullmatch, layout.classes)) or not tree_labels()):
             return layout
-    if files := _tree_labels(sample):
+    if files := tree_labels():
         others = [file for file in files if not val_labels or _lists_train_images(file)]
         return trees.read(raw_dir, [*others, *named_files])
     if tree_root := trees.root_of_named_images(sample):
@@ -163,7 +163,7 @@ def _levels(top: Location) -> Iterator[Location]:
     """Yields a folder, and then each level of Kaggle's download that lies below it."""
     yield top
     for name in _WRAPPERS:
-        if name in names_in(top):
+        if (top / name).is_dir():
             yield (top := top / name)
 
 
@@ -174,10 +174,8 @@ def _tree_labels(sample: Sequence[Folder]) -> list[LabelFile]:
         and any(map(SYNSET.fullmatch, folder.subfolders))
         for folder in sample
     )
-    has_flat_validation = any(
-        survey.split_of_folders(folder.parts) == "validation" for folder in sample
-    )
-    return [] if is_sorted and has_flat_validation else trees.find_label_files(sample)
+    has_validation = any(survey.split_of_folders(folder.parts) == "validation" for folder in sample)
+    return [] if is_sorted and has_validation else trees.find_label_files(sample)
 
 
 def _lists_train_images(file: LabelFile) -> bool:

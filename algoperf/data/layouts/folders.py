@@ -22,19 +22,21 @@ from algoperf.storage.paths import Location
 
 TRAIN_NAMES = ("train", "ILSVRC2012_img_train")
 VALIDATION_NAMES = ("val", "validation", "ILSVRC2012_img_val")
+_LABEL_FOLDERS = ("meta", "labels", "annotations")
 _MAX_CONTAINERS = 3  # A split's images may be wrapped in this many folders, one inside the other.
 
 
 class UnlabelledError(LayoutError):
     """Says that validation images are outside class folders, and that no file labels them."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, images: Sequence[str]) -> None:
         super().__init__(
             f"{folder} is one flat folder of images, in whole or in part, which says nothing of "
             f"their classes. Put Kaggle's {label_files.KAGGLE_FILE} in it, or any .csv or .txt "
             "file with each image's name and synset."
         )
         self.folder = folder
+        self.has_published_names = bool(label_files.published_numbers(images))
 
 
 def read(
@@ -190,15 +192,21 @@ def _from_label_files(
     files = [(chosen, label_files.read(chosen))] if chosen else _nearby_files(folder, paths, top)
     results, errors = {}, []
     for file, rows in files:
-        images = paths if any(row.name for row in rows) else every_path
+        has_names = any(row.name for row in rows)
+        images = paths if has_names else every_path
         try:
+            if not has_names and len({len(os.path.basename(image)) for image in images}) > 1:
+                raise UsageError(
+                    f"{file} has labels without names, and the order of names of different "
+                    f"lengths, as in {folder}, is in doubt. Add each image's name to its line."
+                )
             labels = dict(zip(images, label_files.for_validation(rows, images, file), strict=True))
             class_of = _matched(labels, train_classes, file)
             results[file] = {path: class_of[path] for path in paths}
         except UsageError as error:
             errors.append(error)
     if not results:
-        raise errors[0] if errors else UnlabelledError(folder)
+        raise errors[0] if errors else UnlabelledError(folder, paths)
     (file, class_of), *others = results.items()
     if rival := next((other for other, result in others if result != class_of), None):
         raise UsageError(
@@ -211,9 +219,10 @@ def _from_label_files(
 
 def _kaggle_file(folder: Location) -> Location | None:
     """Finds Kaggle's labels above ILSVRC/Data/CLS-LOC/val, even if that is reached by a link."""
-    is_local = isinstance(folder, Path)
-    places = [Path(os.path.abspath(str(folder))), Path(str(folder)).resolve()] if is_local else []
-    for place in places or [folder]:
+    places = [folder]
+    if isinstance(folder, Path):
+        places = [Path(os.path.abspath(folder)), folder.resolve()]
+    for place in places:
         while "/ILSVRC/" in f"{place}/" or "/CLS-LOC/" in f"{place}/":
             if place == (place := survey.parent_of(place)):
                 break
@@ -230,16 +239,18 @@ def _nearby_files(
     while places[-1] not in (top, parent := survey.parent_of(places[-1])):
         places.append(parent)
     names = {label_files.stem_of(os.path.basename(path)) for path in paths}
-    for file in label_files.candidates(map(survey.list_folder, places)):
-        split = survey.split_in(file.name) or survey.split_in(survey.parent_of(file).name)
+    listed = list(map(survey.list_folder, places))
+    listed += [f.subfolder(name) for f in listed for name in f.subfolders if name in _LABEL_FOLDERS]
+    for place, file in label_files.candidates(listed):
+        split = survey.split_in(file.name) or survey.split_of_folders([place.path.name])
         if survey.split_in(file.name) in ("train", "test"):
             continue
         try:
             rows = label_files.read(file)
-        except UsageError:
-            if split == "validation":
-                raise
-            continue  # It is some other text.
+        except UsageError as error:
+            if survey.split_in(file.name) == "validation":
+                logging.warning("A file of labels is passed over. %s", error)
+            continue
         # Without names, only its own name tells a list of labels from a list of the classes.
         is_list = file.name == "synset_labels.txt" or (
             split == "validation" and {"labels", "truth"} & set(survey.words_in(file.name))

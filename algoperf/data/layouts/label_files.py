@@ -1,6 +1,8 @@
 """Reads a text file of image names and labels, such as Kaggle's CSV or Caffe's val.txt."""
 
 import csv
+import itertools
+import os
 import re
 import shutil
 import tempfile
@@ -13,6 +15,7 @@ from algoperf.data.layouts import survey
 from algoperf.data.layouts.classes import SYNSET, Label
 from algoperf.data.layouts.survey import Folder
 from algoperf.errors import UsageError
+from algoperf.storage.bucket import ObjectInfo
 from algoperf.storage.paths import Location
 from algoperf.user_files import read_text
 
@@ -22,6 +25,8 @@ MAX_BYTES = 256 << 20
 _SUFFIXES = (".csv", ".tsv", ".txt")
 _MAX_CANDIDATES = 32
 _SAMPLED_LINES = 50
+_TELLTALE = re.compile(rb"(?i)\.(jpe?g|png|bmp|webp)|ilsvrc|n\d{8}|label|class")
+_PUBLISHED_NAME, _PUBLISHED_COUNT = re.compile(r"ILSVRC2012_val_(\d{8})"), 50_000
 _NUMBER = re.compile(r"(-?\d{1,9})(\.0*)?", re.ASCII)
 _WORD_OR_QUOTED = re.compile(r"""".*?"|'.*?'(?!\S)|\S+""")
 _UP_TO_IMAGE = re.compile(r"""([^"'].*?\.(?:jpe?g|png|bmp|webp))\s+(.*)""", re.IGNORECASE)
@@ -42,15 +47,26 @@ class Row(NamedTuple):
     line: int
 
 
-def candidates(folders: Iterable[Folder]) -> list[Location]:
-    """Returns the files in these folders that may hold labels, to judge by their suffixes."""
-    paths = [
-        folder.path / name
+def candidates(folders: Iterable[Folder]) -> list[tuple[Folder, Location]]:
+    """Returns the first few files in these folders that may hold labels, each after its folder."""
+    paths = (
+        (folder, folder.path / name)
         for folder in folders
-        for name in folder.files
-        if name.lower().endswith(_SUFFIXES)
-    ]
-    return paths[:_MAX_CANDIDATES]
+        for name, info in folder.files.items()
+        if name.lower().endswith(_SUFFIXES) and _is_plausible(folder.path / name, info)
+    )
+    return list(itertools.islice(paths, _MAX_CANDIDATES))
+
+
+def _is_plausible(path: Location, info: ObjectInfo | None) -> bool:
+    """Tells from a file's name or its start whether it is worth reading, which may take seconds."""
+    if not isinstance(path, Path):
+        return info is not None and info.size <= MAX_BYTES
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"")  # This makes UTF-16 searchable too.
+    return bool(survey.split_in(path.name) or _TELLTALE.search(os.fsencode(path.name) + start))
 
 
 def stem_of(path: str) -> str:
@@ -87,9 +103,11 @@ def is_unlabelled(label: Label) -> bool:
 def for_validation(rows: Sequence[Row], images: Sequence[str], path: Location) -> list[Label]:
     """Returns the label of each validation image. Rows for other images are ignored.
 
-    Labels without names are taken to be in the order of `images`.
+    Labels without names are in the order of `images`, or are those of all the published images.
     """
     if not any(row.name for row in rows):
+        if len(rows) == _PUBLISHED_COUNT and (numbers := published_numbers(images)):
+            return [rows[number - 1].label for number in numbers]
         if len(rows) != len(images):
             raise UsageError(
                 f"{path} has labels for {len(rows):,} images, but the validation split has "
@@ -113,6 +131,13 @@ def for_validation(rows: Sequence[Row], images: Sequence[str], path: Location) -
             "images that it lacks."
         )
     return [labels[name] for name in names]
+
+
+def published_numbers(images: Iterable[str]) -> list[int]:
+    """Returns the images' numbers if all are named like ILSVRC2012_val_00000001, or else none."""
+    matches = (_PUBLISHED_NAME.fullmatch(stem_of(image).rpartition("/")[2]) for image in images)
+    numbers = [int(match[1]) if match else 0 for match in matches]
+    return numbers if all(0 < number <= _PUBLISHED_COUNT for number in numbers) else []
 
 
 def validation_rows(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:

@@ -18,7 +18,7 @@ _FORMATS = {
     "parquet": (r".*\.parquet", "Hugging Face's parquet files"),
     "named_tar": (r"[a-z]+_images(_\d+)?\.tar(\.gz)?", "Hugging Face's tar files"),
     "webdataset": (r"(.*[-_.])?\d+\.(tar|tar\.gz|tgz)", "WebDataset shards"),
-    "cloud_tpu": (r"[a-z]+-\d+-of-\d+(\.tfrecords?)?", "the Cloud TPU guide's TFRecord files"),
+    "cloud_tpu": (r"[\w-]+-\d+-of-\d+(\.tfrecords?)?", "the Cloud TPU guide's TFRecord files"),
 }
 _TFDS_FORMATS = {"tfrecord": "TFDS records", "array_record": "TFDS's ArrayRecord files"}
 # The search for shards enters only folders with such names, to keep out of other data sets.
@@ -76,7 +76,7 @@ def from_tfds(dataset: tfds.TfdsDataset, splits: Sequence[str]) -> ShardLayout:
 
 def usual_folders(folders: Sequence[Folder]) -> list[Folder]:
     """Returns the sampled folders that may be ImageNet's, to judge by the names on their paths."""
-    usual = {(): folders[0]}
+    usual = {folders[0].parts: folders[0]}
     for folder in folders[1:]:
         name, parent = folder.parts[-1], usual.get(folder.parts[:-1])
         if parent and (_USUAL_FOLDER.fullmatch(name) or survey.is_container(name)):

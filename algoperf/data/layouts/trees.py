@@ -41,20 +41,31 @@ def root_of_named_images(folders: Sequence[Folder]) -> Location | None:
 
 
 def find_label_files(folders: Sequence[Folder]) -> list[LabelFile]:
-    """Returns the files near the top of a tree that name an image of the sampled folders."""
+    """Returns the files near the top of a tree that give labels to its images."""
     names = {label_files.stem_of(name) for folder in folders for name in folder.images()}
     files = []
-    for folder in (folder for folder in folders if len(folder.parts) <= 2 and names):
-        for path in label_files.candidates([folder]):
-            try:
-                rows = label_files.read(path)
-            except UsageError:
-                if "labels" in survey.words_in(path.name):
-                    raise
-                continue  # It is some other text.
-            if any(row.name.rpartition("/")[2] in names for row in rows):
-                files.append(LabelFile(path, rows, survey.split_of_folders(folder.parts)))
-    return files
+    for folder, path in label_files.candidates(f for f in folders if len(f.parts) <= 2 and names):
+        try:
+            rows = label_files.read(path)
+        except UsageError as error:
+            if "labels" in survey.words_in(path.name):
+                logging.warning("A file of labels is passed over. %s", error)
+            continue
+        if any(row.name for row in rows):
+            files.append(LabelFile(path, rows, survey.split_of_folders(folder.parts)))
+    fitting = [
+        file.path
+        for file in files
+        if any(row.name.rpartition("/")[2] in names for row in file.rows)
+    ]
+    # The sample may have none of val.txt's images, so it is enough that train.txt is beside it.
+    homes = {survey.parent_of(path) for path in fitting if survey.split_in(path.name)}
+    return [
+        file
+        for file in files
+        if file.path in fitting
+        or (survey.split_in(file.path.name) and survey.parent_of(file.path) in homes)
+    ]
 
 
 def read(root: Location, files: Sequence[LabelFile] = ()) -> FileLayout:
@@ -117,8 +128,14 @@ class _ImageIndex:
         return index
 
 
-def _split_of_folders(path: str) -> str | None:
-    return _split_of_folder(path.rpartition("/")[0])
+def _split_of(path: str) -> str | None:
+    """Returns the split that an image's folders show, or else its name."""
+    folder, _, name = path.rpartition("/")
+    if split := _split_of_folder(folder):
+        return split
+    if classes.SYNSET.match(name):  # Only a train image's name starts so, whatever words follow.
+        return "train"
+    return survey.split_in(name) or ("train" if classes.synset_suffix(name) else None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -136,7 +153,7 @@ def _listed(
         place, split = f"{file.path}, line {row.line}", row.split or file.split
         paths = index.matches(row.name)
         if len(paths) > 1:
-            paths = [path for path in paths if _split_of_folders(path) == split] or paths
+            paths = [path for path in paths if _split_of(path) == split] or paths
         if not paths and "test" in (split, survey.split_in(row.name)):
             continue
         if not paths:
@@ -148,10 +165,10 @@ def _listed(
                 f"{place}: {row.name} may be {paths[0]} or {paths[1]}. Write the path from {root}."
             )
         (path,) = paths
-        if not (split := split or _split_of_folders(path) or survey.split_in(path)):
+        if not (split := split or _split_of(path)):
             raise UsageError(
-                f"{place}: nothing says which split {path} is in. Add a column `split` with train "
-                "or val, or use two files that are named like train.txt and val.txt."
+                f"{place}: nothing says which split {path} is in. Write train or val in a column "
+                "`split`, or use two files that are named like train.txt and val.txt."
             )
         if split != "test" and label_files.is_unlabelled(row.label):
             raise UsageError(f"{place}: {path} has no label. Give it a synset, or a number from 0.")
@@ -171,12 +188,7 @@ def _unlisted(
     listed_folders = {os.path.dirname(path) for path in listed}
     strays = []
     for path in (path for path in images if path not in listed):
-        name, synset = os.path.basename(path), classes.synset_in(path)
-        # A name that starts with its synset is a train image's, whatever words follow.
-        split = _split_of_folders(path) or (
-            "train" if classes.SYNSET.match(name) else survey.split_in(name)
-        )
-        split = split or ("train" if classes.synset_suffix(name) else None)
+        split, synset = _split_of(path), classes.synset_in(path)
         if split in _SPLITS and split not in listed_splits and synset:
             yield path, (split, synset)
         elif split in _SPLITS or (not split and os.path.dirname(path) in listed_folders):

@@ -19,6 +19,8 @@ Advance: TypeAlias = Callable[[int], None]
 # A Meter starts a progress bar from a title, a total and the total's unit.
 Meter: TypeAlias = Callable[[str, int | None, str], Advance]
 
+_LOCK_FILE = ".lock"
+
 
 def published_files() -> dict[str, Any]:
     """Returns the address, size and checksum of each published file, grouped by data set."""
@@ -31,7 +33,7 @@ def locked(folder: Path, path: Path | None = None) -> Iterator[None]:
 
     The lock is on the file `path`, or else on a hidden one in the folder. A kill releases it.
     """
-    path = path or folder / ".lock"
+    path = path or folder / _LOCK_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as lock:
         is_free = True
@@ -48,6 +50,13 @@ def locked(folder: Path, path: Path | None = None) -> Iterator[None]:
             yield
         finally:
             path.unlink(missing_ok=True)
+
+
+def require_unlocked(folder: Path) -> None:
+    """Refuses if a command has locked a folder. A folder that does not exist is not created."""
+    if (folder / _LOCK_FILE).exists():
+        with locked(folder):
+            pass
 
 
 def require_room(needs: dict[Path, int]) -> None:

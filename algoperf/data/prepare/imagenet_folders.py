@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +59,7 @@ def write(
 
 def _unique_paths(names: Sequence[bytes]) -> list[str]:
     """Returns a path for each image that a run will list, and that no other image has."""
-    paths, taken, copies = [], set(), collections.defaultdict(lambda: itertools.count(2))
+    paths, taken, copies = [], set(), collections.Counter[str]()
     for index, name in enumerate(map(os.fsdecode, names)):
         class_name, _, file = name.partition("/")
         if not file.isprintable() or file[0] == "." or len(file.encode()) > _MAX_NAME_BYTES:
@@ -68,7 +67,8 @@ def _unique_paths(names: Sequence[bytes]) -> list[str]:
         stem, suffix = os.path.splitext(file if listing.is_image(file) else f"{file}.JPEG")
         path = f"{class_name}/{stem}{suffix}"
         while path.lower() in taken:  # Some file systems ignore case.
-            path = f"{class_name}/{stem}~{next(copies[name])}{suffix}"
+            copies[name] += 1
+            path = f"{class_name}/{stem}~{copies[name]}{suffix}"
         taken.add(path.lower())
         paths.append(path)
     return paths

@@ -36,10 +36,10 @@ def pack(data: DataOptions, root: Location, train_shards: int | None, meter: Met
         )
     with contextlib.ExitStack() as stack:
         if isinstance(root, Path):  # A bucket has neither a limit on its size, nor locks.
+            stack.enter_context(locked(root))
             size = sum(images.size for splits in datasets.values() for images in splits.values())
             written = sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)
             require_room({root: size - written})
-            stack.enter_context(locked(root))
         for name, dataset_splits in datasets.items():
             imagenet_shards.write(root, name, dataset_splits, files.classes, meter, train_shards)
     return remarks

@@ -102,14 +102,7 @@ class ImageNetRecipe:
         try:
             layout = find(labels.path if labels and labels.path.exists() else None)
         except UnlabelledError as error:
-            try:
-                labels = labels or self._file("imagenet_labels", LABELS)
-            except UsageError:
-                raise UsageError(
-                    f"{error} Or name such a file in --imagenet_val_labels, or drop "
-                    "--skip_download to get the published labels."
-                ) from None
-            logging.info("No file labels the images in %s, so %s will.", error.folder, labels.path)
+            labels = labels or self._published_labels(error)
         else:
             self._raw_roots += [layout.root]
             if isinstance(layout, TarLayout):
@@ -122,6 +115,24 @@ class ImageNetRecipe:
                 return Plan([], functools.partial(self._convert, layout))
         path = labels.path
         return Plan([labels], lambda meter: self._convert(find(path), meter))
+
+    def _published_labels(self, error: UnlabelledError) -> File:
+        """Returns the published list of labels, or refuses if it cannot fit or cannot be had."""
+        advice = f"{error} Or name such a file in --imagenet_val_labels"
+        if not error.has_published_names:
+            raise UsageError(f"{advice}.")
+        try:
+            file = self._file("imagenet_labels", LABELS)
+        except UsageError:
+            raise UsageError(
+                f"{advice}, or drop --skip_download to get the published one."
+            ) from None
+        message = (
+            "No file labels the images in %s, so the published list is used. To use another, name "
+            "it in --imagenet_val_labels."
+        )
+        logging.info(message, error.folder)
+        return file
 
     def _convert(self, layout: Layout, meter: Meter) -> None:
         logging.info("Converting %s in %s.", layout.name, layout.root)

@@ -12,7 +12,7 @@ from algoperf.data.formats import idx
 from algoperf.data.formats.tables import FOLDER
 from algoperf.data.layouts.detect import TRAIN_TAR, VAL_TAR
 from algoperf.data.prepare import common, fastmri, tables
-from algoperf.data.prepare.common import Meter, locked, require_room
+from algoperf.data.prepare.common import Meter, locked, require_room, require_unlocked
 from algoperf.data.prepare.conversions import CONVERSIONS
 from algoperf.data.prepare.download import File, is_link
 from algoperf.data.prepare.imagenet_recipe import LABELS as LABELS
@@ -43,6 +43,8 @@ class Preparation:
 
     def __init__(self, request: PrepareRequest) -> None:
         self._request = request
+        if any("imagenet" in name for name in request.datasets):
+            require_unlocked(request.data_dir / "imagenet")
         self._imagenet = ImageNetRecipe(request, self._file)
         self._imagenet_plans: dict[str, Plan] = {}
         self._published = common.published_files()

@@ -137,11 +137,12 @@ def test_a_sample_without_its_label_is_refused(prepare, raw, splits):
         (lambda rows: [*rows, rows[1][:-1] + "x"], "line 17: .* already has another label"),
         (lambda rows: [rows[0], rows[1][:-9] + "../up", *rows[2:]], "cannot be a folder's name"),
         (lambda rows: [rows[0], rows[1][:-9] + "3", *rows[2:]], "Use one kind of label"),
-        (lambda rows: [row.partition(",")[2] for row in rows], "nothing says which split"),
+        (lambda rows: [*rows, "other,photos/odd.png,n01440764"], "nothing says which split"),
     ],
 )
 def test_a_tree_whose_labels_do_not_fit_it_is_refused(edit, complaint, prepare, raw, out, splits):
     writers.tree(raw, splits)
+    put(raw / "photos/odd.png", b"")
     put(raw / "index.csv", "\n".join(edit((raw / "index.csv").read_text().splitlines())))
     assert re.search(complaint, prepare(expect=2).err)
     assert not out.exists()
@@ -202,6 +203,20 @@ def test_doubtful_validation_labels_are_refused(label_of, keeps_list, complaint,
     put(raw / "val.csv", "image,label\n" + "".join(rows))
     with pytest.raises(UsageError, match=complaint):
         stored(raw)
+
+
+def test_labels_without_names_are_not_guessed_for_renamed_images(prepare, raw, splits):
+    renamed = [i._replace(name=f"{3 * n}.JPEG") for n, i in enumerate(splits["validation"])]
+    writers.validation_subfolder(raw, splits | {"validation": renamed})
+    assert "is in doubt" in prepare(expect=2).err
+    (raw / "validation_labels.txt").unlink()
+    assert "published" not in prepare(expect=2).err.replace(str(raw), "")
+
+
+def test_numbers_with_gaps_are_kept_whatever_the_names_say(prepare, raw, out, splits):
+    writers.parquet(raw, relabelled(splits, [0, 7, 500].__getitem__))
+    assert "are kept, but are not ImageNet's own" in prepare().err
+    assert {label for label, _ in stored(out)["validation"]} == {0, 7, 500}
 
 
 def test_a_link_that_leads_in_a_circle_is_refused(prepare, raw, splits):

@@ -159,6 +159,15 @@ def test_an_unlabelled_validation_subfolder_is_not_called_a_class(
     assert stored(raw) == stored(original)
 
 
+def test_the_published_list_labels_some_of_the_published_images(raw, splits, original):
+    writers.validation_subfolder(raw, splits)
+    synsets = {int(writers.stem(image)[-8:]): image.synset for image in splits["validation"]}
+    lines = (f"{synsets.get(number, splits['train'][0].synset)}\n" for number in range(1, 50_001))
+    (raw / "validation_labels.txt").unlink()
+    put(raw / "meta/validation_labels.txt", "".join(lines))
+    assert stored(raw) == stored(original)
+
+
 def test_a_half_sorted_validation_split_is_mentioned_and_prepare_finishes_it(
     prepare, raw, out, splits, original, capsys
 ):
@@ -249,16 +258,17 @@ def test_real_photographs_give_the_same_eval_metrics(
     places = [folders, *([raw] if write in writers.IN_PLACE else [])]
     for framework in ("pytorch", "jax"):
         places += json.loads(prepare(f"--framework={framework}", "--json").out).values()
-    # No step is taken, so the model is the same although the order of the images is not.
+    # The submission changes nothing, so the order of the images does not affect the model.
     flags = {"workload": "imagenet_resnet", "workload_config": "tiny", "max_global_steps": 1}
+    flags["tuning_ruleset"] = "self"
     flags["submission_path"] = support.submission(tmp_path / "idle.py")
     metrics = []
     for number, place in enumerate(places):
         assert labelled_images(place) == labelled_images(folders)
         (row,) = run(data_dir=place, experiment_name=f"run{number}", **flags).rows()
-        names = ("loss", "accuracy", "num_examples")
-        metrics.append([row[f"{s}/{name}"] for s in ("train", "validation") for name in names])
-    assert metrics[0][-1] == 200
+        assert row["validation/num_examples"] == 200
+        splits = ("train", "validation")
+        metrics.append([row[f"{s}/{name}"] for s in splits for name in ("loss", "accuracy")])
     assert metrics[1:] == [pytest.approx(metrics[0], rel=1e-6)] * (len(places) - 1)
 
 
