@@ -134,7 +134,7 @@ class Staging:
                 raise ValueError(f"its index gives it {expected:,} images, but it has {count:,}")
             if unlabelled := next((image for image in images if not _is_label(image.label)), None):
                 name = unlabelled.name or unlabelled.place.number
-                raise ValueError(f"its image {name!r:.200} has no label, but {unlabelled.label}")
+                raise ValueError(f"its image {name!r:.200} has no valid label: {unlabelled.label}")
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"{path} cannot be converted: {error}. Restore it, and run the command again: it "

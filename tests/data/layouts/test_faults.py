@@ -100,7 +100,7 @@ def test_images_with_one_name_or_an_unsafe_one_are_all_kept(
 @pytest.mark.parametrize(
     ("write", "change", "complaint"),
     [
-        (writers.parquet, lambda label: label - 1, "has no label, but -1"),
+        (writers.parquet, lambda label: label - 1, "has no valid label: -1"),
         (writers.cloud_tpu, lambda label: label - 1, "labels count from 1"),
         (writers.caffe_lists, lambda label: label + 1, "seem to count from 1"),
         (writers.nameless_parquet, [1, 5, 1000].__getitem__, "seem to count from 1"),

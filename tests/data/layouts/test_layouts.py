@@ -106,6 +106,7 @@ def test_shards_are_found_from_any_level(write, place, level, raw, splits, origi
     assert labelled_images(raw / level) == labelled_images(original)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write", [writers.nameless_parquet, writers.cloud_tpu, writers.caffe_lists]
 )
@@ -159,6 +160,7 @@ def test_an_unlabelled_validation_subfolder_is_not_called_a_class(
     assert stored(raw) == stored(original)
 
 
+@pytest.mark.slow
 def test_the_published_list_labels_some_of_the_published_images(raw, splits, original):
     writers.validation_subfolder(raw, splits)
     synsets = {int(writers.stem(image)[-8:]): image.synset for image in splits["validation"]}
