@@ -8,6 +8,7 @@ The payload is this protobuf, in which the numbers are those of the fields:
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import BinaryIO
 
 import numpy as np
 
@@ -67,6 +68,12 @@ def records(shard: bytes, expected: int) -> Iterator[bytes]:
     """Yields each record of a shard that is in memory, and that must have `expected` of them."""
     edges = boundaries(lambda count, offset: shard[offset : offset + count], len(shard), expected)
     return (shard[start:end] for start, end in itertools.pairwise(edges))
+
+
+def stream(file: BinaryIO) -> Iterator[bytes]:
+    """Yields each record of a file, however many it has."""
+    while header := file.read(_HEADER):
+        yield header + file.read(_record_size(header) - _HEADER)
 
 
 class Example:

@@ -11,7 +11,7 @@ import numpy as np
 
 from algoperf.data.formats import tfrecord
 from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, EncodedImage
-from algoperf.data.images.listing import Entry
+from algoperf.data.images.listing import Entry, paths_of
 from algoperf.data.pipeline.request import Ready, Request
 from algoperf.data.pipeline.samplers import LANES
 from algoperf.data.pipeline.worker_pool import WorkerPool
@@ -68,7 +68,7 @@ def _downloaded(file: EncodedImage, download: Download | None, pool: WorkerPool)
 
 
 class FileStore(ImageStore):
-    """Images that are stored one to a file, in a folder for each class."""
+    """Images that are stored one to a file, usually in a folder for each class."""
 
     layout = "class folders"
 
@@ -81,7 +81,7 @@ class FileStore(ImageStore):
         # The names are in an array, since the garbage collector would walk a list of a million.
         self.names = np.concatenate(
             [
-                np.array([os.fsencode(f"{name}/{file}") for file in entry["files"]])
+                np.array([os.fsencode(path) for path in paths_of(name, entry)])
                 for name, entry in nonempty.items()
             ]
         )
@@ -97,8 +97,8 @@ class FileStore(ImageStore):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def size_in_bytes(self) -> int:
-        return int(self._sizes_of(np.s_[:]).sum())
+    def sizes(self) -> np.ndarray:
+        return self._sizes_of(np.s_[:])
 
     def checksum(self) -> int:
         return checksum_of(self.names, self._labels, self._sizes_of(_sample(len(self))))

@@ -7,7 +7,7 @@ import shutil
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar
 
 from algoperf.data.formats import tfds, tfrecord
 from algoperf.errors import UsageError
@@ -36,20 +36,25 @@ def locked(folder: Path, path: Path | None = None) -> Iterator[None]:
     path = path or folder / _LOCK_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as lock:
-        is_free = True
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            is_free = False
-        except OSError:
-            pass  # Some network file systems have no locks.
-        # A command deletes the file as it ends, and a lock on a deleted file keeps nobody out.
-        if not (is_free and is_open_as(lock.fileno(), path)):
-            raise UsageError(f"Another command is preparing {folder}. Wait for it to end.")
+        take_lock(lock, path, folder)
         try:
             yield
         finally:
             path.unlink(missing_ok=True)
+
+
+def take_lock(lock: IO[Any], path: Path, output: Path) -> None:
+    """Locks the file that is open from `path`, or refuses if another command prepares `output`."""
+    is_free = True
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        is_free = False
+    except OSError:
+        pass  # Some network file systems have no locks.
+    # A command deletes or renames the file as it ends, and a lock on that keeps nobody out.
+    if not (is_free and is_open_as(lock.fileno(), path)):
+        raise UsageError(f"Another command is preparing {output}. Wait for it to end.")
 
 
 def require_unlocked(folder: Path) -> None:

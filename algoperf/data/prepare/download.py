@@ -9,10 +9,9 @@ from typing import BinaryIO
 
 from absl import logging
 
-from algoperf.data.prepare.common import Meter
+from algoperf.data.prepare.common import Meter, take_lock
 from algoperf.data.prepare.links import BLOCK_BYTES, HEAD_BYTES, Link
 from algoperf.data.prepare.partial_file import PartialFile, record_of
-from algoperf.data.prepare.tables import take_lock
 from algoperf.errors import UsageError
 
 _SURELY_REAL_BYTES = 10**9  # A larger file is taken for the published one, and not for a sample.
@@ -57,7 +56,7 @@ class File:
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.partial.open("a+b") as file:
-            take_lock(file, self.path)
+            take_lock(file, self.partial, self.path)
             try:
                 self._download(file, meter)
                 self.partial.replace(self.path)

@@ -4,7 +4,6 @@ A table is a folder of binary files, called parts, with an index that lists the 
 work is divided into units, which run in parallel and are not repeated after an interruption.
 """
 
-import fcntl
 import itertools
 import json
 import shutil
@@ -14,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from algoperf.data.formats.tables import FORMAT_VERSION, INDEX_FILE, FilePart
-from algoperf.data.prepare.common import Advance, Meter, require_room, size_of
+from algoperf.data.prepare.common import Advance, Meter, locked, require_room, size_of
 from algoperf.errors import UsageError
 from algoperf.storage.files import drafted, sync, write_json
 
@@ -83,9 +82,7 @@ def write(
     the index for people to read, and is no part of the data's identity.
     """
     require_room({folder: int(sum(unit.growth * unit.size for unit in units)) - size_of(folder)})
-    (folder / _PROGRESS).mkdir(parents=True, exist_ok=True)
-    with (folder / _PROGRESS / "lock").open("w") as lock:
-        take_lock(lock, folder)
+    with locked(folder, folder / _PROGRESS / "lock"):
         if second_stage:
             scratch = folder / _PROGRESS / "scratch"
             (scratch / _PROGRESS).mkdir(parents=True, exist_ok=True)
@@ -104,16 +101,6 @@ def write(
             folder / INDEX_FILE, index | {key: item for key, item in remarks.items() if item}
         )
     shutil.rmtree(folder / _PROGRESS)
-
-
-def take_lock(lock: IO[Any], path: Path) -> None:
-    """Locks the open file that guards `path`, or refuses if another command holds that lock."""
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UsageError(f"Another command is preparing {path}. Wait for it to end.") from None
-    except OSError:
-        pass  # Some network file systems have no locks.
 
 
 def _convert_all(

@@ -32,7 +32,8 @@ def advice(context: RunContext) -> str:
     in_bucket, cores = "://" in facts["folder"], resources.usable_cores()
     remedies = {
         "the C kernel (see `algoperf doctor`)": facts.get("decoder") == "pillow",
-        "shards from `algoperf data pack`": in_bucket and facts["layout"] == "class folders",
+        "shards from `algoperf data pack`": in_bucket
+        and facts["layout"] in ("class folders", "labelled files"),
         "--cache_dir on a local disk": in_bucket,
         f"--input_workers={cores}": workers < cores,
         "more cores": workers >= cores,

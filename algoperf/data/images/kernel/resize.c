@@ -132,8 +132,7 @@ static inline void mix_rows(int taps, const int32_t *weights, const uint8_t *res
     }
 }
 
-/* `rows` starts at row `low`, and each is as long as the square output's. */
-WITH_AVX2 void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *out) {
+WITH_AVX2 static void mix_all_rows(const Filter *f, const uint8_t *rows, uint8_t *out) {
     enum { BLOCK = 1024 };
     const int length = 3 * f->size;
     for (int i = 0; i < f->size; i++, out += length) {
@@ -155,4 +154,10 @@ WITH_AVX2 void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *out
                 for (int x = 0; x < count; x++) out[left + x] = MIN(sums[x] >> BITS, 255);
             }
     }
+}
+
+/* `rows` starts at row `low`, and each is as long as the square output's. This only passes the call
+ * on, because Clang 14 cannot export a function that has a version for AVX2. */
+void resize_columns(const Filter *f, const uint8_t *rows, uint8_t *out) {
+    mix_all_rows(f, rows, out);
 }
