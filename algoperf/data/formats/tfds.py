@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from algoperf.data.formats import seek_sizes
 from algoperf.data.images import encoded
 from algoperf.data.images.stores import ShardStore
 from algoperf.data.source import Arrays
@@ -48,7 +49,7 @@ class TfdsDataset:
                 f"{self.folder} lacks {len(missing)} of its {len(names)} {split} shards: "
                 f"{examples}. Restore them."
             )
-        return ShardStore(self.folder, names, lengths)
+        return ShardStore(self.folder, names, lengths, seek_sizes.read(self.folder))
 
     def class_names(self) -> list[str]:
         """Returns the classes' names in the order of their labels, if the data set lists them."""

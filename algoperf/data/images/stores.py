@@ -140,16 +140,26 @@ class _FileRequest(Request[list[EncodedImage]]):
 
 
 class ShardStore(ImageStore):
-    """Images that are stored as records in TFRecord shards. `lengths` counts each one's records."""
+    """Images that are stored as records in TFRecord shards.
+
+    `lengths` counts each shard's records, and `seek_bytes` the bytes that its seek points take.
+    """
 
     layout = "TFDS records"
 
-    def __init__(self, folder: Location, names: Sequence[str], lengths: Sequence[int]) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        names: Sequence[str],
+        lengths: Sequence[int],
+        seek_bytes: Mapping[str, int],
+    ) -> None:
         self.folder = folder.absolute()
         self._names = names
         paths = (os.fsencode(str(self.folder / name)) for name in names)
         self._files = [EncodedImage(path, None, 0, WHOLE_FILE, IN_RECORD) for path in paths]
         self._lengths = lengths
+        self._seek_bytes = np.array([seek_bytes.get(name, 0) for name in names], np.int64)
         self._starts = np.cumsum([0, *lengths])
         self._boundaries: dict[int, np.ndarray] = {}
         self.shard_ends = self._starts[1:]
@@ -171,7 +181,7 @@ class ShardStore(ImageStore):
             ]
         else:
             sizes = [_file_size(file.path) for file in self._files[sample]]
-        return checksum_of(self._starts, np.array(sizes, np.int64))
+        return checksum_of(self._starts, np.array(sizes, np.int64) - self._seek_bytes[sample])
 
     def request(self, indices: np.ndarray) -> Request[list[EncodedImage]]:
         shards = np.searchsorted(self._starts, indices, "right") - 1

@@ -41,5 +41,13 @@ def pack(data: DataOptions, root: Location, train_shards: int | None, meter: Met
             written = sum(size_of(imagenet_shards.folder_of(root, name)) for name in datasets)
             require_room({root: size - written})
         for name, dataset_splits in datasets.items():
-            imagenet_shards.write(root, name, dataset_splits, files.classes, meter, train_shards)
+            imagenet_shards.write(
+                root,
+                name,
+                dataset_splits,
+                files.classes,
+                meter,
+                train_shards,
+                with_seek_points=data.inputs.decoder != "pillow",
+            )
     return remarks

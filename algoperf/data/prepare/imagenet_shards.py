@@ -7,16 +7,20 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
+from absl import logging
 
-from algoperf.data.formats import tfds, tfrecord
-from algoperf.data.images import encoded
+from algoperf.data.formats import seek_sizes, tfds, tfrecord
+from algoperf.data.images import encoded, kernel
 from algoperf.data.images.encoded import EncodedImage
+from algoperf.data.images.kernel import Kernel
 from algoperf.data.images.stores import FileStore, ImageStore
 from algoperf.data.pipeline import rng
+from algoperf.data.pipeline.stream import read_ahead
 from algoperf.data.prepare.common import Meter
 from algoperf.errors import UsageError
 from algoperf.storage.bucket import MAX_OBJECT_BYTES
@@ -29,6 +33,7 @@ VERSIONS = {"imagenet2012": "5.1.0", "imagenet_v2/matched-frequency": "3.0.0"}
 
 _EXAMPLES_PER_SHARD = 1252  # This gives ImageNet its usual 1024 training shards.
 _PLAN_FILE = ".packing"
+_THREADS = 4  # Finding seek points takes about as long as all the rest, and releases the GIL.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +68,8 @@ def write(
     classes: Sequence[str],
     meter: Meter,
     train_shards: int | None = None,
+    *,
+    with_seek_points: bool = True,
 ) -> None:
     """Writes each split as shuffled shards, and then the metadata that TFDS needs.
 
@@ -80,6 +87,7 @@ def write(
         _require_small_shards(splits, shard_counts)
     _prepare_folder(folder, splits, classes, shard_counts)
     split_infos, finished_shards = [], set(names_in(folder))
+    writer = _ShardWriter(folder, _seeking_kernel() if with_seek_points else None)
     for split, images in splits.items():
         advance = meter(f"Packing {split}", len(images.names), "images")
         order = rng.permutation(rng.derive_seed("pack", split), len(images.names))
@@ -87,7 +95,7 @@ def write(
         shards = tfds.shard_names(tfds.TEMPLATE, name, split, len(parts))
         for shard, indices in zip(shards, parts, strict=True):
             if shard not in finished_shards:
-                _write_shard(folder, shard, images, indices)
+                writer.write(shard, images, indices)
             advance(len(indices))
         split_infos.append(
             {
@@ -181,17 +189,60 @@ def _prepare_folder(
     _write_text(folder, _PLAN_FILE, "\n".join(fingerprints.values()))
 
 
-def _write_shard(folder: Location, shard: str, images: Images, indices: np.ndarray) -> None:
-    with _new_file(folder, shard) as file:
-        for index, example in zip(indices, images.fetch(indices), strict=True):
-            try:
-                data, label = example.read()
-                encoded.check_whole(data)
-            except encoded.READ_ERRORS as error:
-                name = example.path + (b":" + images.names[index] if example.offset else b"")
-                raise example._replace(path=name).error(error) from None
-            name = os.path.basename(images.names[index])
-            file.write(tfrecord.encode({"file_name": name, "image": data, "label": label}))
+def _seeking_kernel() -> Kernel | None:
+    """Returns the C kernel if it can compute seek points, and otherwise says what is lost."""
+    c_kernel = kernel.find()
+    if isinstance(c_kernel, Kernel) and c_kernel.has_own_decoder:
+        return c_kernel
+    message = (
+        "These shards get no seek points, so runs will load them more slowly. `algoperf doctor` "
+        "says why the image kernel cannot compute them here."
+    )
+    logging.log_first_n(logging.WARNING, message, 1)
+    return None
+
+
+class _ShardWriter:
+    """Writes shards into a folder. With a kernel, the records get seek points."""
+
+    def __init__(self, folder: Location, c_kernel: Kernel | None) -> None:
+        self._folder, self._kernel = folder, c_kernel
+        self._seek_bytes = seek_sizes.read(folder)
+
+    def write(self, shard: str, images: Images, indices: np.ndarray) -> None:
+        """Writes the images at these indices as one shard."""
+        with _new_file(self._folder, shard) as file, ThreadPoolExecutor(_THREADS) as threads:
+            encodings = (
+                threads.submit(self._encode, example, images.names[index])
+                for index, example in zip(indices, images.fetch(indices), strict=True)
+            )
+            seek_bytes = 0
+            for encoding in read_ahead(encodings, 4 * _THREADS):
+                record, added_bytes = encoding.result()
+                file.write(record)
+                seek_bytes += added_bytes
+            # This is saved before the shard appears, because a later try skips finished shards.
+            if seek_bytes != self._seek_bytes.get(shard, 0):
+                self._seek_bytes[shard] = seek_bytes
+                _write_text(self._folder, seek_sizes.FILE, seek_sizes.to_text(self._seek_bytes))
+
+    def _encode(self, example: EncodedImage, name: bytes) -> tuple[bytes, int]:
+        """Returns an image's record, and the number of bytes that seek points add to it."""
+        try:
+            data, label = example.read()
+            encoded.check_whole(data)
+        except encoded.READ_ERRORS as error:
+            path = example.path + (b":" + name if example.offset else b"")
+            raise example._replace(path=path).error(error) from None
+        features: dict[str, bytes | int] = {
+            "file_name": os.path.basename(name),
+            "image": data,
+            "label": label,
+        }
+        record = plain_record = tfrecord.encode(features)
+        if self._kernel and (seek_points := self._kernel.seek_points(data)):
+            record = tfrecord.encode(features | {"seek_points": seek_points})
+        return record, len(record) - len(plain_record)
 
 
 def _features(classes: int) -> dict[str, object]:
