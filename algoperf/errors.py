@@ -25,6 +25,13 @@ class UsageError(Exception):
     """
 
 
+class OutageError(Exception):
+    """Says that a bucket is out of reach. A command exits with status 143, and can be repeated.
+
+    It is not an `OSError`, so that no reader of files takes it for a sign of a damaged file.
+    """
+
+
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns " Did you mean X?" for the closest known word, or "" if none is close."""
     closest = difflib.get_close_matches(word, list(known), n=1)

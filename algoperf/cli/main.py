@@ -8,7 +8,7 @@ from types import ModuleType
 
 import algoperf
 from algoperf.cli import streams
-from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, UsageError, did_you_mean
+from algoperf.errors import BAD_USAGE, DONE, FAILED, STOPPED, OutageError, UsageError, did_you_mean
 
 COMMANDS = {
     "run": "Train a workload with a submission, and time it to the target.",
@@ -45,6 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except UsageError as error:
             print(f"error: {error}", file=sys.stderr)
             return BAD_USAGE
+        except OutageError as error:
+            print(f"error: {error} Run the command again when it is back.", file=sys.stderr)
+            return STOPPED
         except OSError as error:
             print(f"error: {error}", file=sys.stderr)
             return BAD_USAGE if error.errno == errno.ENAMETOOLONG else FAILED

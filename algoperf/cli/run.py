@@ -85,7 +85,7 @@ def _report_failure(error: BaseException, group: ControlGroup) -> int:
     group.report(failure)
     if group.size == 1 and failure.details:
         raise error
-    if failure.exit_status != STOPPED:
+    if not isinstance(error, KeyboardInterrupt):
         print(f"error: {failure.details or failure.headline}", file=sys.stderr, flush=True)
     return failure.exit_status
 

@@ -1,6 +1,7 @@
 """The options that say where a data set is and how to read it."""
 
 import os
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class InputOptions:
             timeout_sec=self.bucket_timeout_sec,
             cache=cache if self.disk_cache_bytes else None,
             error_type=UsageError,  # Unreadable data is bad input, in a bucket as on a disk.
+            spill_folders=(self.cache_dir, Path(tempfile.gettempdir())),
         )
 
 

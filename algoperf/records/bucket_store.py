@@ -1,7 +1,7 @@
 """Keeps an experiment in a bucket, by writing to a local folder and mirroring that folder."""
 
 import contextlib
-import fcntl
+import io
 import os
 import re
 import shutil
@@ -9,35 +9,47 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from absl import logging
 
-from algoperf.errors import UsageError
-from algoperf.records import checkpoints, summary
-from algoperf.records.folders import FIRST_FILE, LAUNCHES_FILE
-from algoperf.records.lease import Lease
+from algoperf.errors import OutageError, UsageError
+from algoperf.records import lease, working_folder
+from algoperf.records.folders import LAUNCHES_FILE
 from algoperf.records.local_store import LocalStore
+from algoperf.records.snapshot import Snapshot, Stamp, stamp_of, upload_order
+from algoperf.records.uploader import Uploader
 from algoperf.storage import client, paths
-from algoperf.storage.bucket import BucketError
+from algoperf.storage.bucket import DEFAULT_TIMEOUT_SEC, BucketError
 from algoperf.storage.paths import BucketPath
+from algoperf.storage.retries import Operation
 
-_IN_USE_FILE = ".in_use"
 _SCORED_FILES = re.compile(
     r"(.*/)?((eval_)?measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
 )
 
 
-def open_store(root: Path | str, below: str, trials: range, cache_dir: Path) -> LocalStore:
+def open_store(
+    root: Path | str,
+    below: str,
+    trials: range,
+    cache_dir: Path,
+    timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+) -> LocalStore:
     """Returns the store for the folder `below` in `root`, which is a local path or a URL."""
     if client.is_url(root):
-        return BucketStore(f"{root}/{below}", trials, cache_dir / "experiments")
+        return BucketStore(
+            BucketPath.from_url(f"{root}/{below}", timeout_sec=timeout_sec),
+            trials,
+            cache_dir / "experiments",
+        )
     return LocalStore(Path(root, below), trials)
 
 
-def names_in(root: Path | str, below: str) -> list[str]:
+def names_in(root: Path | str, below: str, timeout_sec: float = DEFAULT_TIMEOUT_SEC) -> list[str]:
     """Returns the names in the folder `below` in `root`, or an empty list if it is missing."""
     if client.is_url(root):
-        return paths.names_in(BucketPath.from_url(str(root)) / below)
+        return paths.names_in(BucketPath.from_url(str(root), timeout_sec=timeout_sec) / below)
     return os.listdir(folder) if (folder := Path(root, below)).is_dir() else []
 
 
@@ -71,16 +83,19 @@ class BucketStore(LocalStore):
     it at the end.
     """
 
-    def __init__(self, url: str, trials: range, scratch: Path) -> None:
-        self._remote = BucketPath.from_url(url)
-        path, self._in_use = _new_folder(scratch)
+    def __init__(self, remote: BucketPath, trials: range, scratch: Path) -> None:
+        self._remote, self._retrier = remote, remote.bucket.retrier
+        path, self._in_use = working_folder.create(scratch)
         super().__init__(path, trials)
         self.place = str(self._remote)
-        self._lease = Lease(self._remote, trials, self._upload_launches)
-        self._is_locked = False
-        # For each object in the bucket, the `_stamp` of the local file that it was last equal to.
-        # None means that the object has no local copy.
-        self._mirrored: dict[str, tuple[int, int] | None] = {}
+        self._lease = lease.Lease(self._remote, trials, self._upload_launches)
+        self._retrier.may_repeat = self._may_repeat
+        self._uploader = Uploader(self.place, self._retrier, self._upload)
+        self._is_locked = self._is_ending = self._is_out_of_reach = False
+        self._unsent_folder: Path | None = None
+        # For each object in the bucket, the stamp of the local file that it was last equal to.
+        # None means that this launch has had no copy of it.
+        self._mirrored: dict[str, Stamp | None] = {}
         self._upload_lock = threading.Lock()
 
     def validate(self) -> None:
@@ -97,7 +112,7 @@ class BucketStore(LocalStore):
             self._remote.copy_to_disk([name for name in names if not _stays_remote(name)], root)
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
-        self._mirrored = {name: _stamp(root / name) for name in names}
+        self._mirrored = {name: stamp_of(root / name) for name in names}
 
     def lock(self) -> None:
         """Takes the lease on this launch's trials, and then downloads their latest state."""
@@ -107,11 +122,16 @@ class BucketStore(LocalStore):
                 raise self._already_locked_error()
         except BucketError as error:
             raise UsageError(f"--experiment_dir: {error}") from None
+        except OutageError:
+            self._is_out_of_reach = True
+            raise
         self.validate()
 
     def renew_lock(self) -> bool:
         """Restores the working folder if it was removed. Returns False, as the lease was kept."""
-        if not (self.folder.path / _IN_USE_FILE).exists():  # Do not wait for an upload otherwise.
+        if not (
+            self.folder.path / working_folder.IN_USE_FILE
+        ).exists():  # Do not wait for an upload otherwise.
             with self._upload_lock:
                 self._restore_working_folder()
         return False
@@ -119,36 +139,81 @@ class BucketStore(LocalStore):
     def fetch(self, path: Path) -> None:
         """Downloads a checkpoint's file, unless it is already on the local disk."""
         if not path.exists():
-            name = path.relative_to(self.folder.path).as_posix()
-            self._remote.copy_to_disk([name], self.folder.path)
-            self._mirrored[name] = _stamp(path)
+            self._remote.fetch(name := self._object_name(path), self.folder.path)
+            self._mirrored[name] = stamp_of(path)
+
+    @property
+    def late_bytes(self) -> int:
+        return self._uploader.late_bytes
 
     def sync(self, *, must: bool = False) -> None:
-        """Makes the bucket match the local folder. A failure only warns, unless `must` is set."""
+        """Makes the bucket match the local folder.
+
+        It does not wait for an upload that is late, and a failure only warns, unless `must` is set.
+        """
+        if must:
+            self._sync_or_keep_folder()
+            return
+        if self._lease.has_ended:
+            raise self._taken_over_error()
         try:
-            with self._upload_lock:
-                if not self._lease.is_held():
-                    raise UsageError(
-                        f"Another launch has taken over the trials in {self.place} while this one "
-                        "was silent. This one stops, and writes no more."
-                    )
-                self._restore_working_folder()
-                if must:
-                    self._forget_removed_objects()
-                self._upload()
-                self._remove_what_is_gone()
-        except BucketError as error:
-            if must:
-                backup = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
-                shutil.copytree(self.folder.path, backup, dirs_exist_ok=True)
-                raise BucketError(f"{error} What was not sent is in {backup}.") from None
-            logging.warning("%s The run goes on, and will try the upload again.", error)
+            self.renew_lock()
+        except (BucketError, OutageError) as error:
+            _warn_of_failed_upload(error)
+            return
+        for number in self._trials:
+            working_folder.drop_backlog(self.folder.checkpoints(number), self._is_uploaded)
+        self._uploader.start(Snapshot(self.folder.path, self._mirrored))
+        self._uploader.wait_unless_late()
+        if (error := self._uploader.error) and not isinstance(error, BucketError | OutageError):
+            raise error
+
+    def sync_in_a_hurry(self) -> None:
+        self._retrier.is_hurried = True
+        try:
+            self._sync_or_keep_folder()
+        except (BucketError, OutageError) as error:
+            logging.warning("%s", error)
 
     def close(self) -> None:
+        self._uploader.drop_waiting()
+        self._retrier.is_hurried = True
         if self._is_locked:
-            self._lease.give_up()
-        shutil.rmtree(self.folder.path, ignore_errors=True)
+            self._lease.give_up(is_reachable=not self._is_out_of_reach)
+        if self._unsent_folder:
+            with contextlib.suppress(OSError):
+                self.folder.path.rename(self._unsent_folder)
+        else:
+            shutil.rmtree(self.folder.path, ignore_errors=True)
         self._in_use.close()
+
+    def _sync_or_keep_folder(self) -> None:
+        """Uploads all that is left. If that fails, the working folder will outlast the launch."""
+        self._is_ending, self._is_out_of_reach, self._unsent_folder = True, False, None
+        try:
+            self._finish_late_upload()
+            self.renew_lock()
+            self._forget_removed_objects()
+            self._uploader.start(Snapshot(self.folder.path, self._mirrored))
+            self._uploader.wait()
+            if self._uploader.error:
+                raise self._uploader.error
+        except (BucketError, OutageError) as error:
+            self._is_out_of_reach = isinstance(error, OutageError)
+            with contextlib.closing(Snapshot(self.folder.path, self._mirrored)) as unsent:
+                if not unsent.changed:
+                    raise
+            self._unsent_folder = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
+            raise type(error)(f"{error} What was not sent is in {self._unsent_folder}.") from None
+        finally:
+            self._is_ending = False
+
+    def _finish_late_upload(self) -> None:
+        """Waits for an upload that is under way, but not for its retries: a new one follows it."""
+        was_hurried, self._retrier.is_hurried = self._retrier.is_hurried, True
+        self._uploader.drop_waiting()
+        self._uploader.wait()
+        self._retrier.is_hurried = was_hurried
 
     def _restore_working_folder(self) -> None:
         """Downloads the launch's files again if someone has emptied the cache folder.
@@ -156,48 +221,56 @@ class BucketStore(LocalStore):
         Otherwise the next `sync` would take them for deleted, and remove them from the bucket.
         """
         root = self.folder.path
-        if (root / _IN_USE_FILE).exists():
+        if (root / working_folder.IN_USE_FILE).exists():
             return
         for name in self._mirrored:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
         missing = [name for name in self._mirrored if not (root / name).exists()]
         self._remote.copy_to_disk([name for name in missing if not _stays_remote(name)], root)
-        self._mirrored |= {name: _stamp(root / name) for name in missing}
+        self._mirrored |= {name: stamp_of(root / name) for name in missing}
         self._in_use.close()
-        self._in_use = _mark_in_use(root)
+        self._in_use = working_folder.mark_in_use(root)
 
     def _forget_removed_objects(self) -> None:
         """Has the next upload send again what someone else has removed from the bucket."""
         names = set(self._remote.object_names())
         self._mirrored = {name: stamp for name, stamp in self._mirrored.items() if name in names}
 
-    def _upload(self) -> None:
-        """Uploads each changed file. A checkpoint's arrays are then deleted to free the disk."""
-        root = self.folder.path
-        files = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
-        names = [file.as_posix() for file in files if not any(map(_is_local_only, file.parts))]
-        for name in sorted(names, key=_upload_order):
-            if self._upload_if_changed(name) and _is_checkpoint_data(name):
-                (root / name).unlink()
-                self._mirrored[name] = None
+    def _upload(self, snapshot: Snapshot) -> None:
+        """Makes the bucket match a snapshot. It runs in the uploader's thread."""
+        try:
+            with self._upload_lock:
+                if not self._lease.is_held():
+                    raise self._taken_over_error()
+                for name, (stamp, file) in snapshot.changed.items():
+                    if stamp != self._mirrored.get(name):
+                        self._upload_file(name, stamp, file)
+                    file.close()
+                self._remove_what_is_gone(snapshot)
+        except (BucketError, OutageError) as error:
+            if not self._is_ending:
+                _warn_of_failed_upload(error)
+            raise
 
-    def _upload_if_changed(self, name: str) -> bool:
-        """Uploads a file unless the bucket already has it, and returns whether it did so."""
-        path = self.folder.path / name
-        if (stamp := _stamp(path)) in (None, self._mirrored.get(name)):
-            return False
-        self._remote.write(name, path.read_bytes())
+    def _upload_file(self, name: str, stamp: Stamp, file: BinaryIO) -> None:
+        """Uploads one file. A checkpoint's arrays are then deleted to free the disk."""
+        self._require_lease()
+        if _is_checkpoint_data(name) and not isinstance(file, io.BytesIO):
+            self._remote.upload(name, file)
+        else:
+            self._remote.write(name, file.read(stamp[0]))  # A log may have grown since.
         self._mirrored[name] = stamp
-        return True
+        if _is_checkpoint_data(name):
+            (self.folder.path / name).unlink(missing_ok=True)
 
-    def _remove_what_is_gone(self) -> None:
+    def _remove_what_is_gone(self, snapshot: Snapshot) -> None:
         """Removes each object whose local file has been deleted.
 
         An object that is kept only in the bucket is removed once its local folder is gone.
         """
-        for name in sorted(self._mirrored, key=_upload_order, reverse=True):
-            path = self.folder.path / name
-            if not (path if self._mirrored[name] else path.parent).exists():
+        for name in sorted(self._mirrored, key=upload_order, reverse=True):
+            if (name.rpartition("/")[0] if _stays_remote(name) else name) not in snapshot.names:
+                self._require_lease()
                 self._remote.remove(name)
                 del self._mirrored[name]
 
@@ -209,23 +282,38 @@ class BucketStore(LocalStore):
         """
         if self._upload_lock.acquire(blocking=False):
             try:
-                for name in [name for name in self._mirrored if name.endswith(LAUNCHES_FILE)]:
-                    self._upload_if_changed(name)
+                for name in [name for name in list(self._mirrored) if name.endswith(LAUNCHES_FILE)]:
+                    path = self.folder.path / name
+                    if (stamp := stamp_of(path)) and stamp != self._mirrored.get(name):
+                        self._upload_file(name, stamp, io.BytesIO(path.read_bytes()))
             finally:
                 self._upload_lock.release()
 
+    def _require_lease(self) -> None:
+        """Raises an error if the lease is lost. A slow upload may outlast the last look at it."""
+        if not (self._lease.is_surely_held() or self._lease.is_held()):
+            raise self._taken_over_error()
 
-def _upload_order(name: str) -> tuple[bool, bool, bool]:
-    """Returns a sort key that puts manifests and summaries after the files they describe.
+    def _may_repeat(self, operation: Operation) -> bool:
+        """Holds back a failed write until the lease is seen again, since a rival may have it."""
+        is_harmless = operation.only_reads or f"/{lease.FOLDER}/" in operation.url
+        return is_harmless or self._lease.is_surely_held()
 
-    So a kill in the middle of an upload never leaves a claim that missing files are complete.
-    """
-    file_name = name.rpartition("/")[2]
-    return (
-        file_name != FIRST_FILE,
-        file_name == summary.FILE_NAME,
-        file_name == checkpoints.MANIFEST,
-    )
+    def _is_uploaded(self, path: Path) -> bool:
+        return self._object_name(path) in self._mirrored
+
+    def _object_name(self, path: Path) -> str:
+        return path.relative_to(self.folder.path).as_posix()
+
+    def _taken_over_error(self) -> UsageError:
+        return UsageError(
+            f"Another launch has taken over the trials in {self.place} while this one was silent. "
+            "This one stops, and writes no more."
+        )
+
+
+def _warn_of_failed_upload(error: Exception) -> None:
+    logging.warning("%s The run goes on, and will try the upload again.", error)
 
 
 def _is_checkpoint_data(name: str) -> bool:
@@ -235,43 +323,3 @@ def _is_checkpoint_data(name: str) -> bool:
 def _stays_remote(name: str) -> bool:
     """Tells whether an object is left in the bucket when a launch starts."""
     return _is_checkpoint_data(name) or "/attempt_" in name
-
-
-def _is_local_only(part: str) -> bool:
-    """Tells whether a file or folder of this name is never uploaded."""
-    return part.startswith(".") or part == "wandb"
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    """Returns a file's size and modification time, or None if it is missing."""
-    try:
-        return path.stat().st_size, path.stat().st_mtime_ns
-    except FileNotFoundError:
-        return None
-
-
-def _new_folder(scratch: Path) -> tuple[Path, contextlib.ExitStack]:
-    """Makes a working folder, and returns it with a lock that marks it as in use.
-
-    It first deletes every unlocked working folder, since those were left by killed launches.
-    """
-    scratch.mkdir(parents=True, exist_ok=True)
-    for folder in scratch.glob("launch_*"):
-        with contextlib.suppress(OSError), _locked(folder):
-            shutil.rmtree(folder)
-    folder = Path(tempfile.mkdtemp(prefix=".", dir=scratch))
-    lock = _mark_in_use(folder)
-    return folder.rename(scratch / f"launch_{folder.name[1:]}"), lock
-
-
-def _mark_in_use(folder: Path) -> contextlib.ExitStack:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _IN_USE_FILE).touch()
-    return _locked(folder)
-
-
-def _locked(folder: Path) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context((folder / _IN_USE_FILE).open("r+b"))
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return stack.pop_all()

@@ -11,6 +11,7 @@ back the token, so the token tells whether the lease is still held.
 import contextlib
 import itertools
 import json
+import math
 import os
 import secrets
 import socket
@@ -21,11 +22,13 @@ from typing import Any
 
 import psutil
 
+from algoperf.errors import OutageError, UsageError
+from algoperf.storage import retries
 from algoperf.storage.bucket import BucketError
 from algoperf.storage.paths import BucketPath
 
 BEAT_SEC = 5.0
-_FOLDER = ".leases"
+FOLDER = ".leases"
 
 
 class Lease:
@@ -33,7 +36,7 @@ class Lease:
 
     def __init__(self, folder: BucketPath, trials: range, on_beat: Callable[[], None]) -> None:
         self._folder = folder
-        self._name = f"{_FOLDER}/{secrets.token_hex(8)}.json"
+        self._name = f"{FOLDER}/{secrets.token_hex(8)}.json"
         self._terms: dict[str, Any] = {
             "trials": [trials.start, trials.stop],
             "host": socket.gethostname(),
@@ -43,6 +46,7 @@ class Lease:
         self._beats = itertools.count()
         self._on_beat = on_beat
         self._ended = threading.Event()
+        self._seen_at = -math.inf
         self._thread = threading.Thread(
             target=self._send_heartbeats, name="algoperf-lease", daemon=True
         )
@@ -58,6 +62,8 @@ class Lease:
         rivals = self._rivals()
         deadline = time.monotonic() + 2.5 * BEAT_SEC
         while any(map(_may_be_alive, rivals.values())) and time.monotonic() < deadline:
+            if retries.stop_requested.is_set():
+                raise KeyboardInterrupt
             time.sleep(BEAT_SEC / 5)
             earlier, rivals = rivals, self._rivals()
             if any(terms != earlier.get(name, terms) for name, terms in rivals.items()):
@@ -81,19 +87,34 @@ class Lease:
             or self._folder.read(_token_name(self._name)) is None
         ):
             self._ended.set()
-        return not self._ended.is_set()
+        self._seen_at = time.time()  # Unlike a monotonic clock, this runs while the host sleeps.
+        return not self.has_ended
 
-    def give_up(self) -> None:
+    def is_surely_held(self) -> bool:
+        """Tells, with no request, whether the lease was seen too lately for a rival to have it.
+
+        A rival waits for 2.5 beats, of which one may have passed when the lease was seen.
+        """
+        return not self.has_ended and 0 <= time.time() - self._seen_at < 1.5 * BEAT_SEC
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the lease was given up, or has been found lost."""
+        return self._ended.is_set()
+
+    def give_up(self, *, is_reachable: bool = True) -> None:
         """Stops the heartbeats and removes the lease, if the bucket can be reached."""
         self._ended.set()
+        if not is_reachable:
+            return
         if self._thread.is_alive():
             self._thread.join()
-        with contextlib.suppress(BucketError):
+        with contextlib.suppress(BucketError, OutageError):
             self._remove(self._name)
 
     def _send_heartbeats(self) -> None:
         while not self._ended.wait(BEAT_SEC):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, OutageError, UsageError):
                 self._write()
                 if self.is_held():
                     self._on_beat()
@@ -111,7 +132,7 @@ class Lease:
         """Returns the terms of the other leases that share a trial with this one, by name."""
         start, stop = self._terms["trials"]
         rivals = {}
-        leases = {name for name in self._folder.object_names(_FOLDER) if name.endswith(".json")}
+        leases = {name for name in self._folder.object_names(FOLDER) if name.endswith(".json")}
         for name in leases - {self._name}:
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 terms = {"replaces": []} | json.loads(self._folder.read(name) or b"")

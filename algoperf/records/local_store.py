@@ -39,6 +39,11 @@ class LocalStore:
         self._trials = trials
         self._lock: int | None = None
 
+    @property
+    def late_bytes(self) -> int:
+        """Counts the bytes that were uploaded beside training. On a disk there are none."""
+        return 0
+
     def name_of(self, number: int) -> str:
         """Returns the path or URL by which messages call a trial."""
         return f"{self.place}/trial_{number}"
@@ -86,6 +91,9 @@ class LocalStore:
 
         With `must`, a failure to do so is an error, and otherwise only a warning.
         """
+
+    def sync_in_a_hurry(self) -> None:
+        """Does nothing. A bucket uploads what it can, for a launch that is ending with an error."""
 
     def close(self) -> None:
         """Releases the lock, if it is held."""

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from algoperf.distributed.failure_monitor import Failure
-from algoperf.errors import BAD_USAGE, STOPPED, UsageError
+from algoperf.errors import BAD_USAGE, STOPPED, OutageError, UsageError
 from algoperf.records.local_store import RecordsLostError
 from algoperf.storage.bucket import BucketError
 
@@ -17,7 +17,8 @@ def is_disk_full(error: BaseException) -> bool:
 
 def ends_the_launch(error: BaseException) -> bool:
     """Returns whether the error would fail every trial alike, as bad data or a full disk would."""
-    return isinstance(error, UsageError | BucketError | RecordsLostError) or is_disk_full(error)
+    kinds = UsageError | BucketError | OutageError | RecordsLostError
+    return isinstance(error, kinds) or is_disk_full(error)
 
 
 def describe(error: BaseException, rank: int, step: int = 0, advice: str | None = None) -> Failure:
@@ -28,6 +29,9 @@ def describe(error: BaseException, rank: int, step: int = 0, advice: str | None 
     """
     if isinstance(error, KeyboardInterrupt):
         return Failure(rank, "It was interrupted.", place="a signal", exit_status=STOPPED)
+    if isinstance(error, OutageError):
+        headline = f"{error} When the bucket is back, run again with --resume_last_run."
+        return Failure(rank, headline, place="an outage", exit_status=STOPPED)
     line_numbers = [line for _, line in traceback.walk_tb(error.__traceback__)]
     place = f"{type(error).__name__} in step {step} at {line_numbers}"
     if isinstance(error, UsageError):

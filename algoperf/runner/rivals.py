@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from absl import logging
 
-from algoperf.errors import UsageError
+from algoperf.errors import OutageError, UsageError
 from algoperf.records import study_reader
 from algoperf.records.evals import Curve
 from algoperf.records.summary import Summary
@@ -57,7 +57,7 @@ class Rivals:
             others = [n for n in numbers if n != number and n <= len(self._search.values)]
             summaries = study_reader.read_summaries(self._study, others)
             return [hit for n, summary in summaries.items() if (hit := self._hit_of(n, summary))]
-        except (OSError, UsageError) as error:
+        except (OSError, OutageError, UsageError) as error:
             logging.warning("The study's other trials cannot be read, so none is beaten: %s", error)
             return []
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import logging
 
-from algoperf.errors import UsageError
+from algoperf.errors import OutageError, UsageError
 from algoperf.records import study_reader
 from algoperf.records.discovery import is_study_name
 from algoperf.records.summary import Summary
@@ -33,7 +33,7 @@ class Wins:
                     study = submission_folder / name / workload_name
                     numbers = study_reader.trial_numbers(study)
                     wins.add_study(study_reader.read_summaries(study, numbers).values())
-        except (OSError, UsageError) as error:
+        except (OSError, OutageError, UsageError) as error:
             logging.warning("Not all earlier studies can be read, to order the trials: %s", error)
         return wins
 

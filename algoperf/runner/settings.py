@@ -85,7 +85,8 @@ class InputSettings:
     )
     bucket_timeout_sec: int = flag(
         20,
-        "Retry a read from a bucket after this many seconds without data.",
+        "Retry a request to a bucket after this many seconds in which no data has moved, and give "
+        "up when it has failed for twice as long.",
         minimum=1,
         maximum=_MAX_WAIT_SEC,
     )

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from algoperf.storage import retries
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 # Signals this close together count as one: a scheduler and its launcher may both pass one on.
 _ECHO_SEC = 1
@@ -16,7 +18,8 @@ class StopRequest:
     """Records that a signal has asked the process to stop.
 
     While `defers_signals` is true, the first signal only sets `is_requested`, and the trial stops
-    between two steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`.
+    between two steps. A second Ctrl-C does not wait, and raises `KeyboardInterrupt`. A signal
+    also cuts short any wait for a bucket, which could keep the trial from its next step.
     """
 
     def __init__(self) -> None:
@@ -40,10 +43,12 @@ class StopRequest:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+            retries.stop_requested.clear()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self.is_requested:
             self.is_requested, self._made_at = True, time.monotonic()
+            retries.stop_requested.set()
             if not self.defers_signals:
                 raise KeyboardInterrupt
         elif number == signal.SIGINT and self.age_sec() > _ECHO_SEC:

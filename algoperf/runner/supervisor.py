@@ -46,7 +46,7 @@ def supervise(trial: Trial, display: Display) -> Summary:
     def record_failure(failure: Failure) -> None:
         """Writes the last summary when a failure among the ranks is about to end this process."""
         recorder.write_summary(_status_after(failure), f"Rank {failure.rank}: {failure.headline}")
-        trial.files.sync()
+        trial.files.sync_in_a_hurry()
 
     with contextlib.ExitStack() as stack:
         backend.group.failure_hooks.append(record_failure)

@@ -11,6 +11,7 @@ from algoperf.rules.beaten import Hit, beaten_after_sec
 from algoperf.runner import clock
 from algoperf.runner.clock_sync import ClockSync
 from algoperf.runner.evaluation import EvalAbandonedError, Evaluator
+from algoperf.runner.fairness import late_uploads
 from algoperf.runner.fairness.background_work import BackgroundWork
 from algoperf.runner.fairness.compile_bill import CompileBill
 from algoperf.runner.loading.context import RunContext
@@ -147,6 +148,10 @@ class Trial:
         status = self._final_status()
         if status or self._checkpoints.is_due(has_evaluated):
             self._stop_clock(clock.LOG)
+            if status and (
+                reason := late_uploads.reason(self.files.late_bytes(), state.submission_sec)
+            ):
+                self.recorder.note_unofficial(reason)
             self._checkpoints.save(self._queue.position)
             if not status:
                 self._look_at_rivals()

@@ -1,13 +1,21 @@
-"""Makes the fsspec client for Google Cloud Storage or S3."""
+"""Makes the fsspec client for Google Cloud Storage or S3, and sorts its errors.
 
-import logging
+gcsfs, s3fs, botocore and aiohttp each repeat failed requests, and their counts would multiply. All
+of that is turned off here, and each request goes through a `Retrier`. Some of it has no public
+switch, so the tests count the attempts that reach a server.
+"""
+
+import functools
 import os
 from typing import Any
 
 from algoperf.errors import UsageError, require_packages
+from algoperf.storage.progress import WatchedSocket
+from algoperf.storage.retries import Retrier
 
 PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
-CONNECTIONS = 96
+
+_TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501}
 
 
 def is_url(place: object) -> bool:
@@ -23,11 +31,10 @@ def require_scheme(scheme: str) -> None:
         )
 
 
-def make_client(scheme: str, timeout_sec: float) -> Any:
+def make_client(scheme: str, retrier: Retrier) -> Any:
     """Returns a new fsspec file system, which takes credentials from the usual places.
 
-    It caches no listings, and gives up on a connection that is silent for `timeout_sec`. Settings
-    in the user's fsspec configuration override our defaults.
+    It caches no listings. Settings in the user's fsspec configuration override our defaults.
     """
     package = PACKAGES[scheme]
     require_packages(f"{scheme}://", package)
@@ -35,24 +42,97 @@ def make_client(scheme: str, timeout_sec: float) -> Any:
     # running, and asks over gRPC what kind of bucket each one is.
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each retry.
-    import aiohttp
     import fsspec
 
-    options = dict[str, Any]()
-    if package == "s3fs":
-        options["config_kwargs"] = {
-            "read_timeout": timeout_sec,
-            "max_pool_connections": CONNECTIONS,
-        }
-    else:
-        options["requests_timeout"] = aiohttp.ClientTimeout(
-            sock_connect=timeout_sec, sock_read=timeout_sec
-        )
-        if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
-            options["token"] = "anon"
+    client_class, defaults = _s3_client() if package == "s3fs" else _gcs_client()
+    options = dict(defaults)
+    if package == "gcsfs" and os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
+        options["token"] = "anon"
     for alias in (name for name in PACKAGES if PACKAGES[name] == package):
         for name, value in fsspec.config.conf.get(alias, {}).items():
             options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
-    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
-    return fsspec.filesystem(scheme, **options | fresh)
+    client = client_class(**options | {"use_listings_cache": False, "skip_instance_cache": True})
+    client.retrier = retrier
+    return client
+
+
+def is_transient(scheme: str, error: Exception) -> bool:
+    """Tells whether an error may pass. A refusal, such as a 403, is final."""
+    import aiohttp
+
+    if isinstance(error, aiohttp.InvalidURL) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return False
+    if isinstance(error, aiohttp.ClientError | TimeoutError | ConnectionError):
+        return True
+    return _is_transient_in_s3(error) if PACKAGES[scheme] == "s3fs" else _is_transient_in_gcs(error)
+
+
+def _is_transient_in_s3(error: Exception) -> bool:
+    from botocore import exceptions, parsers
+
+    if isinstance(cause := error.__cause__, exceptions.ClientError):
+        status = cause.response["ResponseMetadata"]["HTTPStatusCode"]
+        # S3 also reports these in a reply whose status is 400, or even 200.
+        codes = ("RequestTimeout", "InternalError", "SlowDown", "XAmzContentSHA256Mismatch")
+        return status in _TRANSIENT_STATUSES or cause.response["Error"].get("Code") in codes
+    lost_connection = exceptions.ConnectionError | exceptions.HTTPClientError
+    damaged_body = exceptions.IncompleteReadError | exceptions.FlexibleChecksumError
+    return isinstance(error, lost_connection | damaged_body | parsers.ResponseParserError)
+
+
+def _is_transient_in_gcs(error: Exception) -> bool:
+    from gcsfs import retry
+    from google.auth.exceptions import TransportError
+
+    if isinstance(error, retry.HttpError):
+        # When the server that renews tokens is down, gcsfs reports a 401 with that as its cause.
+        return error.code in _TRANSIENT_STATUSES or getattr(error.__cause__, "retryable", False)
+    return isinstance(error, TransportError) or retry.is_retriable(error)
+
+
+@functools.cache
+def _gcs_client() -> tuple[type, dict[str, Any]]:
+    """Returns a class of client for GCS, with its default options."""
+    import aiohttp
+    from gcsfs import GCSFileSystem
+
+    class Client(GCSFileSystem):
+        async def _request(self, *arguments: Any, **options: Any) -> Any:
+            send_once = GCSFileSystem._request.__wrapped__
+            return await self.retrier.send(lambda: send_once(self, *arguments, **options))
+
+        async def _set_session(self) -> Any:
+            return _watched(await super()._set_session())
+
+    return Client, {"requests_timeout": aiohttp.ClientTimeout()}
+
+
+@functools.cache
+def _s3_client() -> tuple[type, dict[str, Any]]:
+    """Returns a class of client for S3, with its default options."""
+    from aiobotocore.httpsession import AIOHTTPSession
+    from s3fs import S3FileSystem
+
+    class Session(AIOHTTPSession):
+        async def _get_session(self, *arguments: Any, **options: Any) -> Any:
+            return _watched(await super()._get_session(*arguments, **options))
+
+    class Client(S3FileSystem):
+        retries = 1  # This counts attempts.
+
+        async def _call_s3(self, *arguments: Any, **options: Any) -> Any:
+            send_once = super()._call_s3
+            return await self.retrier.send(lambda: send_once(*arguments, **options))
+
+    config = {"http_session_cls": Session, "retries": {"total_max_attempts": 1}}
+    config |= {"connect_timeout": None, "read_timeout": None}
+    return Client, {"config_kwargs": config, "max_concurrency": 4}
+
+
+def _watched(session: Any) -> Any:
+    """Gives an aiohttp session sockets that report their progress, and returns it."""
+    session.connector._socket_factory = WatchedSocket.for_address
+    # `Bucket` limits the requests under way. One that waited for a connection would look silent.
+    session.connector._limit = 0
+    session._retry_connection = False
+    return session

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from absl import logging
@@ -16,6 +17,7 @@ from algoperf.storage.files import remove_abandoned
 KEEP_FREE_BYTES = 1 << 30
 
 _BLOCK_BYTES = 8 << 20
+_CHECKSUM_BYTES = 4
 _DRAFT_PREFIX = "tmp"
 
 
@@ -41,33 +43,39 @@ class DiskCache:
             crc, content = zlib.crc32(os.fsencode(key)), b""
             while block := file.read(min(size + 1, _BLOCK_BYTES)):
                 crc, content = zlib.crc32(block, crc), block
-            if file.tell() == size and crc.to_bytes(4) == expected_checksum:
+            if file.tell() == size and crc.to_bytes(_CHECKSUM_BYTES) == expected_checksum:
                 return content if len(content) == size else path
             message = "Damaged objects in the disk cache in %s are downloaded again, such as %s."
             logging.log_first_n(logging.WARNING, message, 1, self._folder, key)
         return None
 
-    def add(self, key: str, content: bytes) -> bytes | Path:
-        """Stores an object if there is room, over any damaged copy. Returns it as `find` does."""
-        path = self._path(key)
-        checksum = zlib.crc32(content, zlib.crc32(os.fsencode(key))).to_bytes(4)
+    def add(self, key: str, blocks: Iterable[bytes], size: int) -> Path | None:
+        """Stores an object if there is room, over any damaged copy.
+
+        Returns its path if it was stored and is large, so that the caller can drop its own copy.
+        """
+        path, crc = self._path(key), zlib.crc32(os.fsencode(key))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             remove_abandoned(self._folder, f"{_DRAFT_PREFIX}*")
-            if not (path.exists() or self._reserve(len(content) + len(checksum))):
-                return content
+            if not (path.exists() or self._reserve(size + _CHECKSUM_BYTES)):
+                return None
             with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=self._folder) as drafts:
-                for target, data in ((path, content), (_checksum_file(path), checksum)):
-                    Path(drafts, "draft").write_bytes(data)
-                    Path(drafts, "draft").replace(target)
+                with (draft := Path(drafts, "draft")).open("wb") as file:
+                    for block in blocks:
+                        crc = zlib.crc32(block, crc)
+                        file.write(block)
+                draft.replace(path)
+                draft.write_bytes(crc.to_bytes(_CHECKSUM_BYTES))
+                draft.replace(_checksum_file(path))
         except OSError as error:
             message = (
                 "An object cannot be added to the disk cache in %s (%s), so it will be downloaded "
                 "again when it is next needed. --cache_dir chooses another folder."
             )
             logging.log_first_n(logging.WARNING, message, 1, self._folder, error)
-            return content
-        return path if len(content) > _BLOCK_BYTES else content
+            return None
+        return path if size > _BLOCK_BYTES else None
 
     def _path(self, key: str) -> Path:
         digest = hashlib.sha256(os.fsencode(key)).hexdigest()

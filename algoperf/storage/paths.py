@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeAlias
@@ -11,9 +10,6 @@ from typing import Any, BinaryIO, Self, TypeAlias
 from algoperf import errors
 from algoperf.errors import UsageError
 from algoperf.storage.bucket import Bucket, Download, ObjectInfo
-from algoperf.storage.files import draft_of
-
-_COPIES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -66,9 +62,8 @@ class BucketPath:
         """Downloads the whole object, and opens it for reading."""
         if mode != "rb" or (info := self.listing().get("")) is None:
             raise FileNotFoundError(f"{self} is not an object that can be opened in mode {mode!r}")
-        download = self.start_download(info)  # Dropping this reference would cancel it.
-        content = download.future.result()
-        return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+        content = self.start_download(info).result()
+        return content.open("rb") if isinstance(content, Path) else io.BytesIO(content[:])
 
     def start_download(self, info: ObjectInfo, span: range | None = None) -> Download:
         """Starts to download this object in the background, or only the bytes in `span`."""
@@ -92,21 +87,22 @@ class BucketPath:
         """Creates or replaces an object in this folder."""
         self.bucket.write((self / name).key, content)
 
+    def upload(self, name: str, file: BinaryIO) -> None:
+        """Creates or replaces an object in this folder, with all of an open file on the disk."""
+        self.bucket.upload((self / name).key, file)
+
     def remove(self, name: str) -> None:
         """Removes an object from this folder, if it exists."""
         self.bucket.remove((self / name).key)
 
     def copy_to_disk(self, names: Sequence[str], folder: Path) -> None:
         """Copies these objects into a local folder, skipping any that no longer exist."""
+        self.bucket.copy_to_disk({(self / name).key: folder / name for name in names})
 
-        def copy(name: str) -> None:
-            if (content := self.read(name)) is not None:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                draft_of(folder / name).write_bytes(content)
-                draft_of(folder / name).replace(folder / name)
-
-        with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
-            list(threads.map(copy, names))
+    def fetch(self, name: str, folder: Path) -> None:
+        """Copies one object, which may be large, into a local folder, if the object exists."""
+        if info := (self / name).listing().get(""):
+            self.bucket.fetch((self / name).key, info, folder / name)
 
 
 Location: TypeAlias = Path | BucketPath

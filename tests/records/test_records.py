@@ -188,5 +188,6 @@ def test_wandb_gets_the_rows_and_the_settings_even_under_self_tuning(run, tmp_pa
     }
     result = run.in_new_process(use_wandb=True, tuning_ruleset="self", env=folders)
     (log,) = result.trial().glob("wandb/offline-run-*/*.wandb")
+    assert log.name == f"run-{(result.trial() / 'wandb/run_id').read_text().strip()}.wandb"
     for text in ("validation/accuracy", "grad_norm", "tuning_ruleset", "digits"):
         assert text.encode() in log.read_bytes()

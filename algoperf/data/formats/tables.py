@@ -28,6 +28,7 @@ from algoperf.data.source import Arrays, Load, Source, Splits, checksum_of
 from algoperf.errors import UsageError, require_format
 from algoperf.storage.bucket import Download, ObjectInfo
 from algoperf.storage.paths import BucketPath, Location, require_folder
+from algoperf.storage.spill import SpillFile
 
 FORMAT_VERSION = 1
 FOLDER, INDEX_FILE = "prepared", "index.json"
@@ -133,9 +134,11 @@ class FilePart(Part):
         if isinstance(self.path, Path):
             return self._read(self.path, self._size, span)
         assert download is not None
-        content = pool.wait(download.future)
+        content = pool.wait(download)
         if isinstance(content, Path):  # The disk cache has a file with exactly these bytes.
             return self._read(content, self._size if span is None else len(span))
+        if isinstance(content, SpillFile):
+            return mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ)
         return content
 
     def arrays_in(self, content: bytes | mmap.mmap) -> Arrays:

@@ -20,11 +20,23 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 READ_ERRORS = (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError)
 
 
+class ExcerptPath(bytes):
+    """The path of a file of which only an excerpt is in memory. Errors count from `start`."""
+
+    start: int
+
+    @classmethod
+    def of(cls, path: bytes, start: int) -> "ExcerptPath":
+        excerpt_path = cls(path)
+        excerpt_path.start = start
+        return excerpt_path
+
+
 class EncodedImage(NamedTuple):
     """Says where the bytes of one image are. The C kernel reads the same fields, in this order."""
 
     path: bytes  # The file to read. If `content` is set, the path is used only in errors.
-    content: bytes | None  # The whole file or shard, if it has been downloaded into memory.
+    content: bytes | None  # The file, the shard or an excerpt of it, if that is in memory.
     offset: int
     size: int  # The number of bytes from `offset` on, or WHOLE_FILE.
     label: int  # IN_RECORD means that the bytes are a TFRecord with the image and its label.
@@ -47,8 +59,9 @@ class EncodedImage(NamedTuple):
         """Returns an error that names this image and says why it cannot be read."""
         name = self.name
         if self.label == IN_RECORD:
+            offset = self.offset + (self.path.start if isinstance(self.path, ExcerptPath) else 0)
             return UsageError(
-                f"The record at byte {self.offset} of {name} cannot be read: {reason}. Restore "
+                f"The record at byte {offset} of {name} cannot be read: {reason}. Restore "
                 "that shard."
             )
         if isinstance(reason, Image.UnidentifiedImageError):

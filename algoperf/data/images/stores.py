@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from algoperf.data.formats import tfrecord
-from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, EncodedImage
+from algoperf.data.images.encoded import IN_RECORD, WHOLE_FILE, EncodedImage, ExcerptPath
 from algoperf.data.images.listing import Entry
 from algoperf.data.pipeline.request import Ready, Request
 from algoperf.data.pipeline.samplers import LANES
@@ -19,6 +19,7 @@ from algoperf.data.source import checksum_of
 from algoperf.errors import UsageError
 from algoperf.storage.bucket import Download, ObjectInfo
 from algoperf.storage.paths import BucketPath, Location
+from algoperf.storage.spill import SpillFile
 
 _FILES_AHEAD = 512
 _FILES_MEASURED = 256
@@ -61,10 +62,10 @@ def _downloaded(file: EncodedImage, download: Download | None, pool: WorkerPool)
     """Waits for a file's download, if it has one, and returns where its bytes now are."""
     if download is None:
         return file
-    content = pool.wait(download.future)
+    content = pool.wait(download)
     if isinstance(content, Path):
         return file._replace(path=os.fsencode(content), copy_of=file.path)
-    return file._replace(content=content, size=len(content))
+    return file._replace(content=content[:], size=len(content))
 
 
 class FileStore(ImageStore):
@@ -188,12 +189,18 @@ class ShardStore(ImageStore):
 
     def open_shard(
         self, shard: int, download: Download | None, pool: WorkerPool
-    ) -> tuple[EncodedImage, np.ndarray]:
-        """Waits for a shard, and returns it with the byte offsets between its records."""
-        file = _downloaded(self._files[shard], download, pool)
+    ) -> tuple[EncodedImage, SpillFile | None, np.ndarray]:
+        """Waits for a shard, and returns it with the byte offsets between its records.
+
+        Between the two comes the temporary file that has the shard's bytes, if there is one.
+        """
+        file, content = self._files[shard], download and pool.wait(download)
+        spill_file = content if isinstance(content, SpillFile) else None
+        if spill_file is None:
+            file = _downloaded(file, download, pool)
         if shard not in self._boundaries:
-            self._boundaries[shard] = _record_boundaries(file, self._lengths[shard])
-        return file, self._boundaries[shard]
+            self._boundaries[shard] = _record_boundaries(file, spill_file, self._lengths[shard])
+        return file, spill_file, self._boundaries[shard]
 
 
 @dataclass
@@ -212,16 +219,21 @@ class _RecordRequest(Request[list[EncodedImage]]):
         }
         examples = []
         for shard, record in zip(self.shards.tolist(), self.records.tolist(), strict=True):
-            (path, content, _, _, _, copy_of), boundaries = open_shards[shard]
+            (path, content, _, _, _, copy_of), spill_file, boundaries = open_shards[shard]
             start, end = boundaries[record : record + 2].tolist()
-            examples.append(EncodedImage(path, content, start, end - start, IN_RECORD, copy_of))
+            size = end - start
+            if spill_file is not None:  # It has no path by which a decoder could open it.
+                path, content, start = ExcerptPath.of(path, start), spill_file[start:end], 0
+            examples.append(EncodedImage(path, content, start, size, IN_RECORD, copy_of))
         return examples
 
 
-def _record_boundaries(shard: EncodedImage, expected: int) -> np.ndarray:
+def _record_boundaries(
+    shard: EncodedImage, spill_file: SpillFile | None, expected: int
+) -> np.ndarray:
     """Returns the byte offsets between a shard's records, of which there must be `expected`."""
     try:
-        if (content := shard.content) is not None:
+        if (content := spill_file or shard.content) is not None:
             return tfrecord.boundaries(
                 lambda count, at: content[at : at + count], len(content), expected
             )

@@ -5,16 +5,14 @@ import contextlib
 import threading
 import time
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 from absl import logging
 
 from algoperf.data.pipeline.worker_process import Job, WorkerDiedError, WorkerProcess
-
-T = TypeVar("T")
+from algoperf.storage.download import Content, Download
 
 _ATTEMPTS = 3  # A job that kills so many workers in a row would kill any.
 _WATCH_PERIOD_SEC = 0.5
@@ -56,12 +54,9 @@ class WorkerPool:
                 logging.warning("%s A new worker takes its place.", error)
         return self._run_in_worker(job, out)
 
-    def wait(self, future: Future[T]) -> T:
-        """Returns a download's result, or raises `CancelledError` if the pool is closed first."""
-        while not future.done():
-            self._require_open()
-            concurrent.futures.wait([future], timeout=0.2)
-        return future.result()
+    def wait(self, download: Download) -> Content:
+        """Returns a download's content, or raises `CancelledError` if the pool is closed first."""
+        return download.result(self._require_open)
 
     def close(self) -> None:
         """Kills the worker processes, drops the queued work, and waits for the threads to end."""

@@ -16,7 +16,7 @@ from types import CodeType, ModuleType
 import algoperf
 from algoperf import algorithms
 from algoperf.compat.patching import patch
-from algoperf.errors import UsageError, require_file
+from algoperf.errors import OutageError, UsageError, require_file
 from algoperf.runner.loading import libraries
 
 _ROOT_PACKAGE = "_algoperf_user"
@@ -114,7 +114,7 @@ def as_usage_error(action: str) -> Iterator[None]:
     """Turns an error in the user's code into a `UsageError` that gives its file and line."""
     try:
         yield
-    except UsageError:
+    except (UsageError, OutageError):
         raise
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]

@@ -59,7 +59,7 @@ class ExperimentDir:
         self._settings, self._group, self._search = settings, group, search
         self._workload_name = choice.name
         self._folder_name = f"{choice.name}_{settings.framework}"
-        self._cache_dir = choice.inputs.cache_dir
+        self._cache_dir, self._timeout_sec = choice.inputs.cache_dir, settings.bucket_timeout_sec
         self.place, local_path = group.run_on_rank_zero(
             "the experiment's folder", lambda: self._check_on_rank_zero(fingerprint)
         )
@@ -98,7 +98,7 @@ class ExperimentDir:
                 yield files
         except BaseException:
             with contextlib.suppress(Exception):  # The first error is the one to report.
-                files.sync()
+                files.sync_in_a_hurry()
             raise
         self._group.run_on_rank_zero("the end of a trial", lambda: self._end_on_rank_zero(point))
 
@@ -158,6 +158,8 @@ class ExperimentDir:
         if self._settings.use_wandb:
             writer.mirrors.append(self._start_wandb(files.folder, provenance))
         files.writer, files.sync = writer, self._store.sync
+        files.sync_in_a_hurry, earlier_bytes = self._store.sync_in_a_hurry, self._store.late_bytes
+        files.late_bytes = lambda: self._store.late_bytes - earlier_bytes
         files.checkpoints = Checkpoints(files.folder, writer.mend)
         return [progress, read_launches(files.folder), search_sec]
 
@@ -194,13 +196,16 @@ class ExperimentDir:
     def _make_plan(self, fingerprint: Fingerprint) -> ResumePlan:
         search, launch = self._search, self._group.launch
         study = self._location(self._experiment_name / self._folder_name)
+        if isinstance(study, BucketPath):
+            study.bucket.retrier.is_hurried = True  # Training waits for each look at the rivals.
         self._rivals = Rivals(study, search, fingerprint)
         return ResumePlan(self._settings, launch, self._store, search, fingerprint, self._rivals)
 
     def _location(self, below: PurePosixPath) -> Location:
         """Returns a folder in --experiment_dir itself, and not in a bucket's working copy."""
-        root = self._settings.experiment_dir
-        return (BucketPath.from_url(str(root)) if client.is_url(root) else Path(root)) / str(below)
+        if not client.is_url(root := self._settings.experiment_dir):
+            return Path(root, below)
+        return BucketPath.from_url(str(root), timeout_sec=self._timeout_sec) / str(below)
 
     def _start_wandb(self, trial_folder: Path, provenance: Provenance) -> WandbLog:
         name = f"{self._experiment_name}/{self._folder_name}/{trial_folder.name}"
@@ -210,7 +215,9 @@ class ExperimentDir:
 
     def _open_store(self, experiment_name: PurePosixPath) -> LocalStore:
         root, subfolder = self._settings.experiment_dir, str(experiment_name / self._folder_name)
-        return bucket_store.open_store(root, subfolder, self._search.numbers, self._cache_dir)
+        return bucket_store.open_store(
+            root, subfolder, self._search.numbers, self._cache_dir, self._timeout_sec
+        )
 
     def _choose_experiment_name(self) -> PurePosixPath:
         """Returns --experiment_name, with the timestamp that --append_timestamp asks for.
@@ -221,7 +228,9 @@ class ExperimentDir:
         if not self._settings.append_timestamp:
             return name
         if self._group.launch.restarted:
-            siblings = bucket_store.names_in(self._settings.experiment_dir, str(name.parent))
+            siblings = bucket_store.names_in(
+                self._settings.experiment_dir, str(name.parent), self._timeout_sec
+            )
             for sibling in sorted(siblings, reverse=True):
                 is_stamped = sibling != name.name and discovery.unstamped(sibling) == name.name
                 if is_stamped and self._was_started_by_this_job(name.parent / sibling):

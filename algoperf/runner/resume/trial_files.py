@@ -35,4 +35,6 @@ class TrialFiles:
     checkpoints: Checkpoints
     writer: Writer = field(default_factory=Writer)
     sync: Callable[[], None] = lambda: None  # Uploads what is new, if the folder is in a bucket.
+    sync_in_a_hurry: Callable[[], None] = lambda: None  # Does so before the process must exit.
+    late_bytes: Callable[[], int] = lambda: 0  # Counts what was uploaded beside its training.
     resume: ResumeInfo = field(default_factory=ResumeInfo)
