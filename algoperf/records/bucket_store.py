@@ -165,8 +165,8 @@ class BucketStore(LocalStore):
             working_folder.drop_backlog(self.folder.checkpoints(number), self._is_uploaded)
         self._uploader.start(Snapshot(self.folder.path, self._mirrored))
         self._uploader.wait_unless_late()
-        if (error := self._uploader.error) and not isinstance(error, BucketError | OutageError):
-            raise error
+        if not isinstance(failure := self._uploader.error, BucketError | OutageError | None):
+            raise failure
 
     def sync_in_a_hurry(self) -> None:
         self._retrier.is_hurried = True

@@ -103,7 +103,7 @@ class Bucket:
             self.write(key, os.pread(file.fileno(), size, 0))
         else:
             path = f"/dev/fd/{file.fileno()}"  # The file may have lost its name by now.
-            self._run("written", key, lambda: self._client._put_file(path, key))
+            self._run("written", key, lambda: self._client._put_file(path, key, max_concurrency=4))
 
     def remove(self, key: str) -> None:
         """Removes an object, if it exists."""
@@ -186,7 +186,7 @@ class Bucket:
 
     async def _get(self, key: str, **limits: int) -> bytes:
         """Reads with one request. s3fs receives the body later, so the attempt must cover that."""
-        read = functools.partial(self._client._cat_file, key, max_concurrency=1, **limits)
+        read = functools.partial(self._client._cat_file, key, **limits)
         return await self.retrier.send(read)
 
     async def _list(self, key: str) -> dict[str, ObjectInfo | None]:

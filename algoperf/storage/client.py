@@ -126,7 +126,8 @@ def _s3_client() -> tuple[type, dict[str, Any]]:
 
     config = {"http_session_cls": Session, "retries": {"total_max_attempts": 1}}
     config |= {"connect_timeout": None, "read_timeout": None}
-    return Client, {"config_kwargs": config, "max_concurrency": 4}
+    # With more concurrency, s3fs would ask for an object's size before each read.
+    return Client, {"config_kwargs": config, "max_concurrency": 1}
 
 
 def _watched(session: Any) -> Any:

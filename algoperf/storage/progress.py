@@ -20,6 +20,8 @@ class Progress:
     """Says how one attempt at a request is getting on."""
 
     silent_sec: float = 0.0  # The time since a byte was last sent or received.
+    age_sec: float = 0.0
+    sending_sec: float = 0.0  # Its age when it last sent a byte.
     sent_bytes: int = 0
     connection: "WatchedSocket | None" = None
     has_ended: bool = False
@@ -50,18 +52,18 @@ class WatchedSocket(socket.socket):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
         return connection
 
-    def send(self, *arguments: Any) -> int:  # type: ignore[override]
+    def send(self, *arguments: Any) -> int:
         return self._note_sent(super().send(*arguments))
 
-    def sendmsg(self, *arguments: Any) -> int:  # type: ignore[override]
+    def sendmsg(self, *arguments: Any) -> int:
         return self._note_sent(super().sendmsg(*arguments))
 
-    def recv(self, *arguments: Any) -> bytes:  # type: ignore[override]
+    def recv(self, *arguments: Any) -> bytes:
         content = super().recv(*arguments)
         self._note_traffic()
         return content
 
-    def recv_into(self, *arguments: Any) -> int:  # type: ignore[override]
+    def recv_into(self, *arguments: Any) -> int:
         count = super().recv_into(*arguments)
         self._note_traffic()
         return count
@@ -70,6 +72,7 @@ class WatchedSocket(socket.socket):
         if (progress := current_attempt.get()) and not progress.has_ended:
             self.progress, progress.connection = progress, self
             progress.sent_bytes += count
+            progress.sending_sec = progress.age_sec
         self._note_traffic()
         return count
 

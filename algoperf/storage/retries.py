@@ -29,6 +29,7 @@ _HURRIED_DEADLINE_SEC = 5.0
 _TICK_SEC = 0.25
 _SILENCE = "no data is moving"
 _MAX_PAUSE_SEC = 5.0
+_MAX_DRAINING_TIMEOUTS = 4
 _WARN_AFTER_SEC, _WARN_EVERY_SEC = 5.0, 30.0
 
 
@@ -82,15 +83,27 @@ class Retrier:
                 if not self._is_transient(error):
                     raise
                 reason = _SILENCE if error.args == (_SILENCE,) else describe(error)
-            trouble_began = min(trouble_began, time.monotonic() - progress.silent_sec)
+            silent_sec = min(progress.silent_sec, self.timeout_sec)
+            trouble_began = min(trouble_began, time.monotonic() - silent_sec)
             pause_sec = min(0.1 * 2 ** min(count, 10), _MAX_PAUSE_SEC) * random.uniform(0.5, 1)
             await self._pause(pause_sec, trouble_began, reason)
         raise AssertionError
 
     @property
     def _deadline_sec(self) -> float:
+        return self._cut_if_hurried(2 * self.timeout_sec)
+
+    def _allowed_silence_sec(self, progress: Progress) -> float:
+        """Returns how long an attempt may be silent: the timeout, and more after slow sending.
+
+        Megabytes can wait in the buffers of a slow server or proxy, where their progress is hidden.
+        """
+        draining_sec = min(progress.sending_sec, _MAX_DRAINING_TIMEOUTS * self.timeout_sec)
+        return self._cut_if_hurried(self.timeout_sec + draining_sec)
+
+    def _cut_if_hurried(self, seconds: float) -> float:
         is_hurried = self.is_hurried or stop_requested.is_set()
-        return min(2 * self.timeout_sec, _HURRIED_DEADLINE_SEC if is_hurried else math.inf)
+        return min(seconds, _HURRIED_DEADLINE_SEC) if is_hurried else seconds
 
     async def _attempt(self, request: Callable[[], Awaitable[T]], progress: Progress) -> T:
         """Sends a request once, and raises `TimeoutError` if it stalls."""
@@ -105,14 +118,16 @@ class Retrier:
         def tick() -> None:
             nonlocal timer
             count_sent_bytes()
+            progress.age_sec += _TICK_SEC
             progress.silent_sec += _TICK_SEC
-            if progress.silent_sec >= min(self.timeout_sec, self._deadline_sec):
+            if progress.silent_sec >= self._allowed_silence_sec(progress):
                 limit.reschedule(loop.time())
             else:
-                self._warn(progress.silent_sec, _SILENCE)
+                self._warn(progress.silent_sec - progress.sending_sec, _SILENCE)
                 timer = loop.call_later(_TICK_SEC, tick)
 
-        token, timer = current_attempt.set(progress), loop.call_later(_TICK_SEC, tick)
+        timer: asyncio.TimerHandle = loop.call_later(_TICK_SEC, tick)
+        token = current_attempt.set(progress)
         try:
             async with asyncio.timeout(None) as limit:
                 return await request()

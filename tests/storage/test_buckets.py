@@ -21,7 +21,7 @@ from algoperf.data.pipeline.samplers import TrainSampler
 from algoperf.data.pipeline.stream import Stream
 from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import OutageError, UsageError
-from algoperf.storage import bucket, disk_cache, retries
+from algoperf.storage import bucket, disk_cache, retries, spill
 from algoperf.storage.paths import BucketPath, names_in
 from tests import support
 from tests.storage import servers
@@ -97,6 +97,14 @@ def test_a_shard_is_held_in_a_file_with_no_name_for_as_long_as_it_is_needed(
     support.wait_until(lambda: not open_files_in(tmp_path), 10)
     assert [record.read() for record in records] == [record.read() for record in expected]
     assert f"at byte {expected[3].offset} of {proxy.root}/" in str(records[3].error("it is bad"))
+
+
+def test_a_ram_disk_for_the_shards_gets_a_warning(monkeypatch):
+    warned_of = []
+    monkeypatch.setattr(spill.logging, "warning", lambda _, folder: warned_of.append(folder))
+    for folder in ("/dev/shm/cache", support.ROOT):
+        spill.warn_if_in_memory(Path(folder))
+    assert warned_of == [Path("/dev/shm/cache")]
 
 
 def test_a_full_disk_changes_no_batch(proxy, small_ranges, tmp_path, monkeypatch):
