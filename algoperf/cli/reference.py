@@ -38,7 +38,7 @@ up to 1 MiB. JSON may have comments and trailing commas, and may be nested up to
 | 0 | The command finished. A trial that misses its target is a result, not a failure. |
 | 1 | Something failed. For example, a submission raised an error during a trial. |
 | 2 | A flag or an input file was wrong. The message says what to change. |
-| 143 | The command was stopped by SIGINT, SIGTERM or SIGUSR2. |
+| 143 | SIGINT, SIGTERM, SIGUSR2 or a bucket's outage stopped the command. It can be run again. |
 """
 
 

@@ -296,8 +296,13 @@ class BucketStore(LocalStore):
 
     def _may_repeat(self, operation: Operation) -> bool:
         """Holds back a failed write until the lease is seen again, since a rival may have it."""
-        is_harmless = operation.only_reads or f"/{lease.FOLDER}/" in operation.url
-        return is_harmless or self._lease.is_surely_held()
+        if operation.action in ("read", "listed"):
+            return True
+        if (
+            f"/{lease.FOLDER}/" in operation.url
+        ):  # A last heartbeat would turn the next launch away.
+            return operation.action == "removed" or not self._lease.has_ended
+        return self._lease.is_surely_held()
 
     def _is_uploaded(self, path: Path) -> bool:
         return self._object_name(path) in self._mirrored

@@ -41,7 +41,7 @@ MAX_OBJECT_BYTES = 4 << 30
 
 _RANGE_BYTES = 8 << 20
 _SMALL_READS_AT_ONCE, _RANGES_AT_ONCE = 96, 32
-_READS_OF_A_WRONG_LENGTH = 3
+_READS_OF_A_DAMAGED_REPLY = 3
 _ONE_REQUEST_BYTES = 50 << 20  # A larger file is uploaded in parts, which are read one by one.
 
 
@@ -268,8 +268,13 @@ class Bucket:
         """Returns these bytes of an object, and checks that it has its listed size."""
         # The last range asks for one byte too many, which reveals an object that has grown.
         end = span.stop + 1 if span.stop == info.size else span.stop
-        for _ in range(_READS_OF_A_WRONG_LENGTH):
-            content = await self._get(key, start=span.start, end=end)
+        for reads_left in reversed(range(_READS_OF_A_DAMAGED_REPLY)):
+            try:
+                content = await self._get(key, start=span.start, end=end)
+            except Exception as error:
+                if reads_left and client.is_wrong_checksum(error):
+                    continue
+                raise
             if len(content) == info.size > len(span):  # The server has ignored the range.
                 return content[span.start : span.stop]
             if len(content) == len(span):

@@ -67,6 +67,11 @@ def is_transient(scheme: str, error: Exception) -> bool:
     return _is_transient_in_s3(error) if PACKAGES[scheme] == "s3fs" else _is_transient_in_gcs(error)
 
 
+def is_wrong_checksum(error: Exception) -> bool:
+    """Tells whether botocore, which need not be installed, has found a reply to be damaged."""
+    return type(error).__name__ == "FlexibleChecksumError"
+
+
 def _is_transient_in_s3(error: Exception) -> bool:
     from botocore import exceptions, parsers
 
@@ -76,8 +81,8 @@ def _is_transient_in_s3(error: Exception) -> bool:
         codes = ("RequestTimeout", "InternalError", "SlowDown", "XAmzContentSHA256Mismatch")
         return status in _TRANSIENT_STATUSES or cause.response["Error"].get("Code") in codes
     lost_connection = exceptions.ConnectionError | exceptions.HTTPClientError
-    damaged_body = exceptions.IncompleteReadError | exceptions.FlexibleChecksumError
-    return isinstance(error, lost_connection | damaged_body | parsers.ResponseParserError)
+    broken_reply = exceptions.IncompleteReadError | parsers.ResponseParserError
+    return isinstance(error, lost_connection | broken_reply)
 
 
 def _is_transient_in_gcs(error: Exception) -> bool:

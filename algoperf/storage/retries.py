@@ -38,12 +38,8 @@ class Operation:
     """Something that is asked of a bucket. It takes one request, or several for a long listing."""
 
     url: str
-    action: str  # It completes the words "cannot be", as "read" does.
+    action: str  # It is "read", "listed", "written" or "removed".
     began: float  # When it was asked for, although it may have had to queue since.
-
-    @property
-    def only_reads(self) -> bool:
-        return self.action in ("read", "listed")
 
 
 current_operation = ContextVar[Operation]("current_operation")

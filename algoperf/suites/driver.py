@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from absl import logging
 
+from algoperf.errors import OutageError
 from algoperf.records.summary import Summary
 from algoperf.runner.resume.source_check import require_same_sources
 from algoperf.runner.run_order import Wins
@@ -67,6 +68,12 @@ class Driver:
 
     def _run(self, should_stop: Callable[[], bool]) -> bool:
         def must_end() -> bool:
+            # Nothing can be judged or recorded while the bucket is out, so the driver waits here.
+            for _ in range(_MAX_FAILED_POLLS):
+                try:
+                    return should_stop() or self._state.folder.is_cancelled()
+                except OutageError as error:
+                    logging.warning("%s The jobs go on, and the suite waits for the bucket.", error)
             return should_stop() or self._state.folder.is_cancelled()
 
         polled_at = time.monotonic()

@@ -325,6 +325,7 @@ def test_a_bucket_gives_the_batches_of_a_disk(prepared, tmp_path, monkeypatch):
     def first_batches(dataset):
         return raw_tables.batches(dataset.task.train_stream(dataset.sources["train"], 16, 1), 7)
 
+    monkeypatch.setattr("algoperf.storage.bucket._RANGE_BYTES", 20_000)  # So that parts spill.
     with servers.store("gs", tmp_path) as (port, client):
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
         for key, content in contents(prepared).items():
