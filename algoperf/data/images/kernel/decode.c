@@ -7,6 +7,9 @@
 
 /* Upsampling the chroma reads the neighbours, and changes its method on a very narrow strip. */
 enum { MARGIN = 2, MIN_COLUMNS = 16, ROWS_AT_ONCE = 8 };
+/* On x86, libjpeg-turbo writes an aligned row past the cache, and the resize would then have to
+ * fetch it from memory. So each row starts this many bytes after an aligned address. */
+enum { MISALIGNMENT = 4 };
 
 typedef struct {
     struct jpeg_decompress_struct jpeg;
@@ -115,11 +118,11 @@ static bool run(Work *w, Image image, const Transform *t, const double *uniforms
     const int top = w->down.low, bottom = w->down.high;
     const size_t wide = (4 * (columns + w->across.taps) + 2 * ROW_PADDING - 1) & -ROW_PADDING;
     const size_t narrow = 3 * t->size;
-    w->scanlines = calloc(ROWS_AT_ONCE, wide);
+    w->scanlines = calloc(ROWS_AT_ONCE * wide + MISALIGNMENT, 1);
     w->narrowed = malloc((bottom - top) * narrow + ROW_PADDING);
     if (!w->scanlines || !w->narrowed) return false;
     JSAMPROW rows[ROWS_AT_ONCE];
-    for (int i = 0; i < ROWS_AT_ONCE; i++) rows[i] = w->scanlines + i * wide;
+    for (int i = 0; i < ROWS_AT_ONCE; i++) rows[i] = w->scanlines + MISALIGNMENT + i * wide;
 
     if (jpeg_skip_scanlines(jpeg, top) != (JDIMENSION)top) return false;
     for (int row = top; row < bottom;) {
