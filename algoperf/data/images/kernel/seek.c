@@ -2,14 +2,15 @@
  *
  * A Huffman code's place is known only once the code before it is decoded, so one stream leaves
  * most of a core idle. Seek points make the rows of MCUs independent, and LANES of them are decoded
- * side by side, with no branch that depends on the data but for rare long codes.
+ * side by side, with no branch that depends on the data but for rare long codes. All lanes run for
+ * as long as the longest row takes, so more than two of them are slower on Zen 3.
  *
  * The stored form is little-endian. It has a Header, and then a SeekPoint for every SPACING MCUs of
  * every row, cut to the image's components. The record's checksum guards it against damage.
  */
 #include "scan.h"
 
-enum { FORMAT_VERSION = 1, SPACING = 8, LANES = 4 };
+enum { FORMAT_VERSION = 1, SPACING = 8, LANES = 2 };
 
 typedef struct {
     uint32_t version, image_size;
@@ -19,10 +20,10 @@ typedef struct {
 /* A slot is a coefficient of an MCU that a symbol can land on. This says what follows from each. */
 enum { SLOTS_PER_BLOCK = DCTSIZE2 + END, SLOTS = D_MAX_BLOCKS_IN_MCU * SLOTS_PER_BLOCK };
 typedef struct {
-    size_t place[SLOTS];       /* The coefficient's place in its block. */
-    size_t step[SLOTS];        /* The bytes in a block if this completes one, or else 0. */
+    uint8_t place[SLOTS];      /* The coefficient's place in its block. */
+    uint8_t step[SLOTS];       /* The bytes in a block if this completes one, or else 0. */
     const Table *table[SLOTS]; /* The table of the next symbol, */
-    size_t from[SLOTS];        /* and the slot from which that symbol advances. */
+    uint16_t from[SLOTS];      /* and the slot from which that symbol advances. */
 } Slots;
 
 /* The state of decoding one row. */
@@ -126,23 +127,23 @@ WITH_BMI2 static void run_lanes(j_decompress_ptr jpeg, const Decoder *d, Lane *s
     const uint8_t *data = d->scan->data;
     const size_t last_bit = 8 * d->scan->size;
     Lane lanes[LANES]; /* A copy of its own lets the compiler keep them in registers. */
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int i = 0; i < LANES; i++) lanes[i] = state[i];
     for (;;) {
         uint64_t bits[LANES];
-#pragma GCC unroll 4
+#pragma GCC unroll 2
         for (int i = 0; i < LANES; i++) {
             if (RARELY(lanes[i].block >= lanes[i].end)) goto done;
             if (RARELY(lanes[i].bit > last_bit)) decline(jpeg);
             /* One load gives at least 57 bits, and a symbol has at most 27. */
             bits[i] = big_endian_word(data + lanes[i].bit / 8) << lanes[i].bit % 8;
         }
-#pragma GCC unroll 4
+#pragma GCC unroll 2
         for (int i = 0; i < LANES; i++)
             take_symbol(&d->slots, &lanes[i], take_symbol(&d->slots, &lanes[i], bits[i]));
     }
 done:
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int i = 0; i < LANES; i++) state[i] = lanes[i];
 }
 
