@@ -129,9 +129,8 @@ class BucketStore(LocalStore):
 
     def renew_lock(self) -> bool:
         """Restores the working folder if it was removed. Returns False, as the lease was kept."""
-        if not (
-            self.folder.path / working_folder.IN_USE_FILE
-        ).exists():  # Do not wait for an upload otherwise.
+        # The lock is taken only if need be, since a late upload holds it.
+        if not (self.folder.path / working_folder.IN_USE_FILE).exists():
             with self._upload_lock:
                 self._restore_working_folder()
         return False
@@ -298,9 +297,8 @@ class BucketStore(LocalStore):
         """Holds back a failed write until the lease is seen again, since a rival may have it."""
         if operation.action in ("read", "listed"):
             return True
-        if (
-            f"/{lease.FOLDER}/" in operation.url
-        ):  # A last heartbeat would turn the next launch away.
+        if f"/{lease.FOLDER}/" in operation.url:
+            # A heartbeat after the lease's end would turn the next launch away.
             return operation.action == "removed" or not self._lease.has_ended
         return self._lease.is_surely_held()
 

@@ -79,10 +79,8 @@ class Uploader:
         self._stop_counting()
         first_byte, timeout_sec = self._retrier.sent_bytes, _PATIENCE_SEC
         while not self._idle.wait(timeout_sec):
-            megabytes, timeout_sec = (
-                (self._retrier.sent_bytes - first_byte) / 1e6,
-                _REPORT_EVERY_SEC,
-            )
+            timeout_sec = _REPORT_EVERY_SEC
+            megabytes = (self._retrier.sent_bytes - first_byte) / 1e6
             logging.info("Waiting for the upload to %s: %.0f MB so far.", self._place, megabytes)
 
     def _has_kept_pace(self, since: float, sent_bytes: int) -> bool:

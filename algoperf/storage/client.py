@@ -16,6 +16,7 @@ from algoperf.storage.retries import Retrier
 PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 
 _TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501}
+_GCS_CHUNK_BYTES = 50 << 20
 
 
 def is_url(place: object) -> bool:
@@ -105,6 +106,13 @@ def _gcs_client() -> tuple[type, dict[str, Any]]:
         async def _request(self, *arguments: Any, **options: Any) -> Any:
             send_once = GCSFileSystem._request.__wrapped__
             return await self.retrier.send(lambda: send_once(self, *arguments, **options))
+
+        async def _pipe_file(self, path: str, data: bytes, **options: Any) -> Any:
+            # gcsfs frames a small upload with bare line feeds, so a server may take a last carriage
+            # return for part of the frame, and drop it. An upload in chunks has no frame.
+            if data.endswith(b"\r"):
+                options["chunksize"] = min(len(data), _GCS_CHUNK_BYTES)
+            return await super()._pipe_file(path, data, **options)
 
         async def _set_session(self) -> Any:
             return _watched(await super()._set_session())

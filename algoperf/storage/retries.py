@@ -104,6 +104,7 @@ class Retrier:
     async def _attempt(self, request: Callable[[], Awaitable[T]], progress: Progress) -> T:
         """Sends a request once, and raises `TimeoutError` if it stalls."""
         loop, counted_bytes = asyncio.get_running_loop(), 0
+        timer: asyncio.TimerHandle
 
         def count_sent_bytes() -> None:
             nonlocal counted_bytes
@@ -122,7 +123,7 @@ class Retrier:
                 self._warn(progress.silent_sec - progress.sending_sec, _SILENCE)
                 timer = loop.call_later(_TICK_SEC, tick)
 
-        timer: asyncio.TimerHandle = loop.call_later(_TICK_SEC, tick)
+        timer = loop.call_later(_TICK_SEC, tick)
         token = current_attempt.set(progress)
         try:
             async with asyncio.timeout(None) as limit:

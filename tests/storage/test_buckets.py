@@ -173,6 +173,13 @@ def test_a_folder_holds_what_was_written_and_a_failed_write_names_the_object(pro
         BucketPath.from_url(f"{proxy.root}-typo").write("a", b"")
 
 
+@pytest.mark.parametrize("content", [b"\r", b"a\r", b"a\n", b"a\r\n", b""])
+def test_an_object_keeps_a_last_byte_that_looks_like_the_end_of_a_line(proxy, content):
+    folder = BucketPath.from_url(f"{proxy.root}/endings")
+    folder.write("object", content)
+    assert folder.read("object") == content
+
+
 def test_reads_are_concurrent_and_closing_does_not_wait_for_them(proxy):
     source = opened("imagenet_vit", f"{proxy.root}/folders").sources["train"]
     release = threading.Event()
