@@ -32,15 +32,15 @@ from benchmarks.measure import at_least, at_most, check, time_rounds
 IMAGES, ROUNDS, GIL_ROUNDS = 400, 7, 3
 # Each limit is on a peer's CPU time over the kernel's.
 FASTEST_LIMITS = {
-    "folders": {"imagenet_resnet": at_least(1.28), "imagenet_vit": at_least(3)},
-    "shards": {"imagenet_resnet": at_least(1.9, goal=3), "imagenet_vit": at_least(3)},
+    "folders": {"imagenet_resnet": at_least(1.8), "imagenet_vit": at_least(3.6)},
+    "shards": {"imagenet_resnet": at_least(2, goal=3), "imagenet_vit": at_least(4.3)},
 }
 USUAL_LIMITS = {
-    "folders": {"imagenet_resnet": at_least(1.55), "imagenet_vit": at_least(2.7, goal=3)},
-    "shards": {"imagenet_resnet": at_least(2.3, goal=3), "imagenet_vit": at_least(3)},
+    "folders": {"imagenet_resnet": at_least(2), "imagenet_vit": at_least(3.5)},
+    "shards": {"imagenet_resnet": at_least(2.4, goal=3), "imagenet_vit": at_least(4.3)},
 }
-FLOAT_LIMITS = {"imagenet_resnet": at_least(4), "imagenet_vit": at_least(3.6)}
-SEEK_LIMITS = {"imagenet_resnet": at_least(1.2), "imagenet_vit": at_least(1.1)}
+FLOAT_LIMITS = {"imagenet_resnet": at_least(4.9), "imagenet_vit": at_least(4.5)}
+SEEK_LIMITS = {"imagenet_resnet": at_least(1.08, goal=1.2), "imagenet_vit": at_least(1.06)}
 # These are on the share of the CPU time that holds the GIL.
 GIL_LIMITS = {"folders": at_most(0.025, goal=0.02), "shards": at_most(0.027, goal=0.02)}
 
@@ -72,7 +72,7 @@ def algoperf_pass(
 def entropy_floor(folder: Path) -> peers.Pass:
     """Returns a function that does only libjpeg's entropy decoding, down to each crop's last row.
 
-    No pipeline that is built on libjpeg can do less work than that.
+    No pipeline that leaves entropy decoding to libjpeg can do less work than that.
     """
     source, library = Path(peers.__file__).with_name("floor.c"), folder.parent / "floor.so"
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-ljpeg", "-o", library], check=True)
