@@ -25,7 +25,7 @@ MAX_BYTES = 256 << 20
 _SUFFIXES = (".csv", ".tsv", ".txt")
 _MAX_CANDIDATES = 32
 _SAMPLED_LINES = 50
-_TELLTALE = re.compile(rb"(?i)\.(jpe?g|png|bmp|webp)|ilsvrc|n\d{8}|label|class")
+_TELLTALE = re.compile(r"(?i)\.(jpe?g|png|bmp|webp)|ilsvrc|n\d{8}|label|class")
 _PUBLISHED_NAME, _PUBLISHED_COUNT = re.compile(r"ILSVRC2012_val_(\d{8})"), 50_000
 _NUMBER = re.compile(r"(-?\d{1,9})(\.0*)?", re.ASCII)
 _WORD_OR_QUOTED = re.compile(r"""".*?"|'.*?'(?!\S)|\S+""")
@@ -59,14 +59,12 @@ def candidates(folders: Iterable[Folder]) -> list[tuple[Folder, Location]]:
 
 
 def _is_plausible(path: Location, info: ObjectInfo | None) -> bool:
-    """Tells from a file's name or its start whether it is worth reading, which may take seconds."""
+    """Tells from a file's name or its start whether it is worth parsing, which may take seconds."""
     if not isinstance(path, Path):
         return info is not None and info.size <= MAX_BYTES
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)) or path.stat().st_size > MAX_BYTES:
         return False
-    with path.open("rb") as file:
-        start = file.read(4096).replace(b"\0", b"")  # This makes UTF-16 searchable too.
-    return bool(survey.split_in(path.name) or _TELLTALE.search(os.fsencode(path.name) + start))
+    return bool(survey.split_in(path.name) or _TELLTALE.search(path.name + _text(path)[:4096]))
 
 
 def stem_of(path: str) -> str:
@@ -174,7 +172,7 @@ def _cells(path: Location) -> Iterator[tuple[int, list[str]]]:
             cells = [match[1], *_WORD_OR_QUOTED.findall(match[2])]
         else:
             cells = _WORD_OR_QUOTED.findall(line)
-        cells = [cell.strip().strip("\"'\ufeff") for cell in cells]
+        cells = [cell.strip().strip("\"'") for cell in cells]
         while len(cells) > 1 and not cells[-1]:
             cells.pop()
         yield number, cells

@@ -29,11 +29,12 @@ MAX_WAIT_SEC = 600  # A longer Retry-After stops the command.
 
 # `status` limits the waits in a row that a server may ask for, and `other` all other retries.
 _RETRY = urllib3.Retry(total=None, status=10, other=4, backoff_factor=0.25, backoff_max=2)
-_BINARY_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+# No page has control characters. A zero byte on its own may be half of a wide character.
+_BINARY = re.compile(rb"[\x01-\x08\x0e-\x1a]|\x00\x00")
 # Only two downloads are text: the tokenizer, and ImageNet's synsets, file names or labels.
 _EXPECTED_TEXT = {
-    ".json": re.compile(r'"(added_tokens|truncation|model)"\s*:'),
-    ".txt": re.compile(r"\bn\d{8}\b|val_\d{8}|\A[^A-Za-z]+\Z"),
+    ".json": re.compile(rb'"(added_tokens|truncation|model)"\s*:'),
+    ".txt": re.compile(rb"\bn\d{8}\b|val_\d{8}|\A[^A-Za-z]+\Z"),
 }
 
 
@@ -223,7 +224,5 @@ def _is_error_page(name: str, head: bytes, encoding: str | None) -> bool:
     if encoding == "gzip":  # Some servers compress a page unasked, and some say this of a .gz file.
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES) or head
-    is_utf_16 = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = head.decode("utf-16" if is_utf_16 else "utf-8", errors="replace")
     expected_text = _EXPECTED_TEXT.get(PurePath(name).suffix)
-    return not (_BINARY_CHARACTER.search(text) or (expected_text and expected_text.search(text)))
+    return not (_BINARY.search(head) or (expected_text and expected_text.search(head)))
