@@ -137,8 +137,8 @@ def _name_numbers(
     )
     synsets = dict(sorted(named_pairs))
     is_each_named = len(named_pairs) == len(synsets) == len(set(synsets.values())) == len(numbers)
-    if is_each_named and not is_official:
-        if is_complete or counts_from_one or _is_misnumbered(synsets):
+    if named_pairs and not is_official:
+        if is_each_named and (is_complete or counts_from_one or _is_misnumbered(synsets)):
             return _by_synset(synsets, has_gaps, origin)
         message = "The labels in %s are kept, but are not ImageNet's own for the synsets there."
         logging.warning(message, origin)

@@ -30,10 +30,6 @@ EXPECTED = (
 
 # These folders may lie between the one that the user names and the splits, in this order.
 _WRAPPERS = ("imagenet", "imagenet-object-localization-challenge", "ILSVRC", "Data", "CLS-LOC")
-_SORT_COMMAND = (
-    "find . -maxdepth 1 -name '*.JPEG' | LC_ALL=C sort | paste - labels | "
-    'while read -r image class; do mkdir -p "$class" && mv "$image" "$class"; done'
-)
 
 
 class NotImageNetError(LayoutError):
@@ -97,9 +93,7 @@ def _in_place_or_refusal(data_dir: Location, failures: dict[Location, LayoutErro
         download = f" Or have the published labels downloaded. {_conversion(data_dir, root)}"
         raise UsageError(
             f"{failure} A run then reads it as it is."
-            f"{download if failure.has_published_names else ''}\n"
-            "Or, with a file `labels` that has the synset of each image, one to a line in the "
-            f"order of their names, run this in that folder:\n  {_SORT_COMMAND}"
+            f"{download if failure.has_published_names else ''}"
         )
     if tree_root := trees.root_of_named_images(sample):
         try:

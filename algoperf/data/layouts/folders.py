@@ -33,7 +33,8 @@ class UnlabelledError(LayoutError):
         super().__init__(
             f"{folder} is one flat folder of images, in whole or in part, which says nothing of "
             f"their classes. Put Kaggle's {label_files.KAGGLE_FILE} in it, or any .csv or .txt "
-            "file with each image's name and synset."
+            "file with each image's name and synset, or a validation_labels.txt with one synset to "
+            "a line in the order of the images' names."
         )
         self.folder = folder
         self.has_published_names = bool(label_files.published_numbers(images))
@@ -82,6 +83,9 @@ def read(
     if loose and (sort_all or not is_plain):
         names = list(train.classes)
         validation, unsorted = _with_loose(validation, loose, names, top, val_labels), ()
+    if strays := list(survey.list_folder(train.folder).images()):
+        message = "%s loose images in %s, such as %s, are in no class folder and are not read."
+        logging.warning(message, f"{len(strays):,}", train.folder, strays[0])
     return FileLayout(
         name="class folders",
         root=root,
@@ -247,6 +251,7 @@ def _nearby_files(
             continue
         try:
             rows = label_files.read(file)
+            label_files.require_counting_from_zero(rows, file)
         except UsageError as error:
             if survey.split_in(file.name) == "validation":
                 logging.warning("A file of labels is passed over. %s", error)

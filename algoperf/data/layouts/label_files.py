@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from algoperf.data.images import listing
 from algoperf.data.layouts import survey
-from algoperf.data.layouts.classes import SYNSET, Label
+from algoperf.data.layouts.classes import SYNSET, Label, imagenet_synsets
 from algoperf.data.layouts.survey import Folder
 from algoperf.errors import UsageError
 from algoperf.storage.bucket import ObjectInfo
@@ -88,7 +88,13 @@ def read(path: Location) -> list[Row]:
         if not values.get("name"):
             raise UsageError(f"{path}, line {line}: write an image's name, and its label.")
         parts = [part for part in re.split(r"[/\\]", values["name"]) if part not in ("", ".")]
-        split = survey.split_in(values.get("split", "")) or survey.split_of_folders(parts[:-1])
+        split_cell = values.get("split", "")
+        split = survey.split_in(split_cell) if split_cell else survey.split_of_folders(parts[:-1])
+        if split_cell and not split:
+            raise UsageError(
+                f"{path}, line {line}: the split {split_cell!r:.40} is not train, val or test. "
+                "Write one of those."
+            )
         label = _label(values.get("label", ""))
         rows.append(Row(stem_of("/".join(parts)), label, split or file_split, line))
     return rows
@@ -98,11 +104,23 @@ def is_unlabelled(label: Label) -> bool:
     return label < 0 if isinstance(label, int) else not label
 
 
+def require_counting_from_zero(rows: Sequence[Row], path: Location) -> None:
+    """Refuses numbers like the devkit's. The whole file decides, as a part of it may seem right."""
+    numbers = [row.label for row in rows if isinstance(row.label, int)]
+    if numbers and min(numbers) > 0 and max(numbers) >= len(imagenet_synsets()):
+        raise UsageError(
+            f"{path} has numbers from {min(numbers)} to {max(numbers)}. Labels must count from 0 "
+            "in the sorted order of the synsets, unlike those of ImageNet's devkit. Give synsets "
+            "such as n01440764 instead."
+        )
+
+
 def for_validation(rows: Sequence[Row], images: Sequence[str], path: Location) -> list[Label]:
     """Returns the label of each validation image. Rows for other images are ignored.
 
     Labels without names are in the order of `images`, or are those of all the published images.
     """
+    require_counting_from_zero(rows, path)
     if not any(row.name for row in rows):
         if len(rows) == _PUBLISHED_COUNT and (numbers := published_numbers(images)):
             return [rows[number - 1].label for number in numbers]

@@ -11,7 +11,7 @@ from algoperf.data.formats import tfds
 from algoperf.data.layouts import survey
 from algoperf.data.layouts.survey import Folder
 from algoperf.errors import UsageError
-from algoperf.storage.paths import Location, names_in
+from algoperf.storage.paths import Location
 
 # Each format has a pattern for its files' names, and a description for the user.
 _FORMATS = {
@@ -38,9 +38,7 @@ class ShardLayout:
     format: str  # A key of `READERS` in data/prepare/imagenet_readers.py.
     root: Location
     splits: dict[str, list[Location]]
-    lengths: Mapping[str, int] = field(
-        default_factory=dict
-    )  # Known counts of images, by file name.
+    lengths: Mapping[str, int] = field(default_factory=dict)  # Images in each file, if known.
     class_names: Sequence[str] = ()
 
     def require_whole(self) -> None:
@@ -48,9 +46,7 @@ class ShardLayout:
         for split, paths in self.splits.items():
             if not paths:
                 raise UsageError(f"{self.root} has {self.name}, but none of the {split} split.")
-            folders = dict.fromkeys(map(survey.parent_of, paths))
-            present = {name for folder in folders for name in names_in(folder)}
-            missing = [path.name for path in paths if path.name not in present]
+            missing = [path.name for path in paths if not path.is_file()]
             if missing := missing or _missing_numbers([path.name for path in paths], self.root):
                 examples = ", ".join(missing[:20]) + (", ..." if len(missing) > 20 else "")
                 raise UsageError(

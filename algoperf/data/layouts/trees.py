@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -48,8 +49,7 @@ def find_label_files(folders: Sequence[Folder]) -> list[LabelFile]:
         try:
             rows = label_files.read(path)
         except UsageError as error:
-            if "labels" in survey.words_in(path.name):
-                logging.warning("A file of labels is passed over. %s", error)
+            logging.warning("A file that may hold labels is passed over. %s", error)
             continue
         if any(row.name for row in rows):
             files.append(LabelFile(path, rows, survey.split_of_folders(folder.parts)))
@@ -110,8 +110,8 @@ class _ImageIndex:
         self._by_ending = functools.cache(self._index)
 
     def matches(self, name: str) -> list[str]:
-        parts = name.split("/")
-        if paths := self._by_ending(len(parts)).get(name):
+        parts = _parts(name)
+        if paths := self._by_ending(len(parts)).get("/".join(parts)):
             return paths
         for count in range(min(len(parts) - 1, survey.MAX_DEPTH + 1), 0, -1):
             paths = self._by_ending(count).get("/".join(parts[-count:]), [])
@@ -123,9 +123,14 @@ class _ImageIndex:
         """Returns the images by the last `count` parts of their paths."""
         index = collections.defaultdict(list)
         for path in self._paths:
-            if len(parts := label_files.stem_of(path).split("/")) >= count:
+            if len(parts := _parts(label_files.stem_of(path))) >= count:
                 index["/".join(parts[-count:])].append(path)
         return index
+
+
+def _parts(path: str) -> list[str]:
+    """Splits a path, with its accents composed. macOS stores them apart from their letters."""
+    return unicodedata.normalize("NFC", path).split("/")
 
 
 def _split_of(path: str) -> str | None:
@@ -135,7 +140,10 @@ def _split_of(path: str) -> str | None:
         return split
     if classes.SYNSET.match(name):  # Only a train image's name starts so, whatever words follow.
         return "train"
-    return survey.split_in(name) or ("train" if classes.synset_suffix(name) else None)
+    split, stem = survey.split_in(name), label_files.stem_of(classes.original_name(name))
+    if split == "test" and not survey.is_container(stem):
+        split = None  # Test images are left out, and `test_tube_1` must not be.
+    return split or ("train" if classes.synset_suffix(name) else None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,7 +162,7 @@ def _listed(
         paths = index.matches(row.name)
         if len(paths) > 1:
             paths = [path for path in paths if _split_of(path) == split] or paths
-        if not paths and "test" in (split, survey.split_in(row.name)):
+        if not paths and (split or _split_of(row.name)) == "test":
             continue
         if not paths:
             raise UsageError(

@@ -3,7 +3,6 @@
 import gzip
 import pickle
 import shutil
-import subprocess
 import tarfile
 
 import numpy as np
@@ -67,14 +66,14 @@ def test_litter_changes_neither_labels_nor_counts(folder, imagenet):
         np.testing.assert_equal(littered, clean)
 
 
-def test_a_flat_validation_folder_is_refused_with_a_command_that_mends_it(folder):
+def test_a_flat_validation_folder_is_refused_with_advice_that_mends_it(folder):
     images = sorted((folder / "val").glob("*/*"), key=lambda path: path.name)
     for number, image in enumerate(images):
         image.rename(folder / "val" / f"ILSVRC2012_val_{number:08}.JPEG")
-    support.write(folder / "val/labels", "".join(f"{image.parent.name}\n" for image in images))
-    with pytest.raises(UsageError, match="flat folder") as refusal:
+    with pytest.raises(UsageError, match=r"flat folder.* validation_labels\.txt"):
         opened("imagenet_resnet", folder)
-    subprocess.run(str(refusal.value).splitlines()[-1], shell=True, check=True, cwd=folder / "val")
+    synsets = "".join(f"{image.parent.name}\n" for image in images)
+    support.write(folder / "val/validation_labels.txt", synsets)
     assert labels(opened("imagenet_resnet", folder), "validation") == [0] * 7 + [1] * 7 + [2] * 7
 
 

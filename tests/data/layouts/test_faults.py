@@ -137,7 +137,9 @@ def test_a_sample_without_its_label_is_refused(prepare, raw, splits):
         (lambda rows: [*rows, rows[1][:-1] + "x"], "line 17: .* already has another label"),
         (lambda rows: [rows[0], rows[1][:-9] + "../up", *rows[2:]], "cannot be a folder's name"),
         (lambda rows: [rows[0], rows[1][:-9] + "3", *rows[2:]], "Use one kind of label"),
-        (lambda rows: [*rows, "other,photos/odd.png,n01440764"], "nothing says which split"),
+        (lambda rows: [*rows, ",photos/odd.png,n01440764"], "nothing says which split"),
+        (lambda rows: [*rows, "train,test_tube/1.jpg,n04423845"], "has no image 'test_tube/1'"),
+        (lambda rows: [rows[0], "dev" + rows[1][5:], *rows[2:]], "line 2: the split 'dev' is not"),
     ],
 )
 def test_a_tree_whose_labels_do_not_fit_it_is_refused(edit, complaint, prepare, raw, out, splits):
@@ -146,6 +148,23 @@ def test_a_tree_whose_labels_do_not_fit_it_is_refused(edit, complaint, prepare, 
     put(raw / "index.csv", "\n".join(edit((raw / "index.csv").read_text().splitlines())))
     assert re.search(complaint, prepare(expect=2).err)
     assert not out.exists()
+
+
+def test_a_test_tube_without_a_line_is_not_taken_for_a_test_image(prepare, raw, splits):
+    writers.tree(raw, splits)
+    put(raw / "photos/box 0/test tube.jpg", splits["train"][0].content)
+    assert "test tube.jpg has no label" in prepare(expect=2).err
+
+
+@pytest.mark.parametrize(("saved", "typed"), [("e\u0301", "\xe9"), ("\xe9", "e\u0301")])
+def test_an_accent_matches_however_it_is_composed(
+    saved, typed, prepare, raw, out, splits, original
+):
+    writers.tree(raw, splits)
+    (raw / "photos").rename(raw / saved)
+    put(raw / "index.csv", (raw / "index.csv").read_text().replace("photos", typed))
+    prepare()
+    assert stored(out) == stored(original)
 
 
 def test_a_file_of_labels_overrules_folders_that_are_no_classes(
@@ -203,6 +222,35 @@ def test_doubtful_validation_labels_are_refused(label_of, keeps_list, complaint,
     put(raw / "val.csv", "image,label\n" + "".join(rows))
     with pytest.raises(UsageError, match=complaint):
         stored(raw)
+
+
+def test_the_devkits_numbers_are_refused_for_some_of_the_images_too(prepare, raw, splits):
+    writers.validation_subfolder(raw, splits)
+    (raw / "validation_labels.txt").unlink()
+    # Each of these images gets the number 1, which is the label of a class too.
+    devkit = put(raw / "ILSVRC2012_validation_ground_truth.txt", "1\n" * 49_999 + "1000\n")
+    with pytest.raises(UsageError, match="published labels downloaded"):
+        stored(raw)
+    assert "from 1 to 1000" in prepare(f"--imagenet_val_labels={devkit}", expect=2).err
+
+
+def test_numbers_that_differ_between_the_splits_are_warned_of(prepare, raw, splits):
+    reversed_labels = relabelled(splits, lambda label: 2 - label)
+    writers.parquet(raw, splits | {"validation": reversed_labels["validation"]})
+    assert "are kept, but are not ImageNet's own" in prepare().err
+
+
+def test_loose_train_images_are_mentioned(prepare, raw, splits):
+    writers.validation_subfolder(raw, splits)
+    put(raw / "train/stray.JPEG", splits["train"][0].content)
+    assert "such as stray.JPEG, are in no class folder" in prepare().err
+
+
+def test_a_link_to_a_deleted_shard_is_a_missing_shard(prepare, raw, splits):
+    writers.parquet(raw, splits)
+    (shard := raw / SHARDS[writers.parquet]).unlink()
+    shard.symlink_to("../blobs/deleted")
+    assert f"lacks 1 of its validation shards: {shard.name}" in prepare(expect=2).err
 
 
 def test_labels_without_names_are_not_guessed_for_renamed_images(prepare, raw, splits):
