@@ -104,6 +104,12 @@ class PartialFile:
             if not self._is_verified:
                 return False
         self.rests_on_samples = self._samples_match(version, _SAMPLES)
+        if self.rests_on_samples and not self._is_verified:
+            message = (
+                "Only samples show that %s is the start of the server's file, and no checksum will "
+                "confirm it. If that file may have changed, delete the download and get it again."
+            )
+            logging.warning(message, self._path)
         return self.rests_on_samples
 
     def _samples_match(self, version: Version, count: int) -> bool:

@@ -268,6 +268,9 @@ class Preparation:
             if group == "gpt2":
                 advice += ", name your copy in --finewebedu_tokenizer_url"
             raise UsageError(f"{name} is needed. {advice}, or put the file at {path}.")
+        if user_source and url and path.exists():
+            message = "%s is already there, so your link is not used. To use it, delete that file."
+            logging.warning(message, path)
         user_checksum = self._checksums.get(f"{group}/{name}") or self._checksums.get(name)
         return File(
             path=path,

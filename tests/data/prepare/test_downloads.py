@@ -136,6 +136,22 @@ def test_a_link_on_another_server_continues_though_its_validator_differs(site, g
     assert site.bytes_sent < 1.2 * HALF
 
 
+@pytest.mark.parametrize("like", [None, OLD], ids=["no checksum", "checksum"])
+def test_continuing_on_samples_alone_is_warned_of(site, get, interrupt, capsys, like):
+    site.validator = lambda _: {}
+    interrupt()
+    get(like=like)
+    assert ("Only samples show" in capsys.readouterr().err) == (like is None)
+
+
+def test_a_link_that_an_earlier_download_overrides_is_warned_of(site, tmp_path, capsys):
+    earlier = support.write(tmp_path / "downloads" / NAME, "an earlier download")
+    flags = [f"--fastmri_knee_singlecoil_{s}_url={site.url}/{NAME}" for s in ("train", "val")]
+    flags += ["--fastmri", f"--data_dir={tmp_path}"]
+    printed = command(capsys, "data", "prepare", *flags, expect=2).err
+    assert f"{earlier} is already there, so your link is not used" in printed
+
+
 def test_a_large_partial_file_is_not_given_up_for_a_smaller_file(
     site, get, interrupt, tmp_path, monkeypatch
 ):

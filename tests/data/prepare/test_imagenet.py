@@ -114,7 +114,7 @@ def test_a_flat_folder_in_the_way_is_not_called_ready(site):
         (VAL, tar({"/tmp/x.JPEG": b"x"}), "unsafe name"),
         (VAL, tar({"x.JPEG": "../elsewhere"}), "is a link"),
         (VAL, tar({"a.JPEG": bytes(512), "b.JPEG": b"x"})[:1024], "cut short"),
-        (VAL, b"\0 is no tar file", "not a whole tar"),
+        (VAL, b"\0\0 is no tar file", "not a whole tar"),
         (LABELS, b"n01440764\n", "labels for 1 images"),
         (LABELS, b"../..\n" * 21, "is no class"),
         (V2, gzip.compress(bytes(50_000_000)), "expands more than"),
