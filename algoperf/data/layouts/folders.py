@@ -57,10 +57,15 @@ def read(
     if (train_folder := _first_folder(root, TRAIN_NAMES)) is None:
         return None
     train = _unwrapped(train_folder, inputs, survey.is_container)
-    if all(survey.is_container(name) for name, entry in train.classes.items() if entry["files"]):
+    outer_folder = _first_folder(root, VALIDATION_NAMES)
+    names = [name for name, entry in train.classes.items() if entry["files"]]
+    # Folders with names such as set1 and set2 are classes only if the validation split has one too.
+    if all(map(survey.is_container, names)) and not (
+        len(names) > 1 and outer_folder and _first_folder(outer_folder, names)
+    ):
         raise LayoutError(f"{train_folder} has no class folders with images.")
     train = SplitFiles(train.folder, _only_classes(train.classes))
-    if (outer_folder := _first_folder(root, VALIDATION_NAMES)) is None:
+    if outer_folder is None:
         raise LayoutError(f"{root} has no val/ folder.")
 
     def is_container(name: str) -> bool:
@@ -81,8 +86,8 @@ def read(
     validation, unsorted = SplitFiles(folder, sorted_classes), tuple(loose)
     is_plain = folder == outer_folder and bool(filled) and filled.keys() == sorted_classes.keys()
     if loose and (sort_all or not is_plain):
-        names = list(train.classes)
-        validation, unsorted = _with_loose(validation, loose, names, top, val_labels), ()
+        validation = _with_loose(validation, loose, list(train.classes), top, val_labels)
+        unsorted = ()
     if strays := list(survey.list_folder(train.folder).images()):
         message = "%s loose images in %s, such as %s, are in no class folder and are not read."
         logging.warning(message, f"{len(strays):,}", train.folder, strays[0])

@@ -183,6 +183,12 @@ def test_a_half_sorted_validation_split_is_mentioned_and_prepare_finishes_it(
     assert stored(out) == stored(original)
 
 
+def test_classes_may_be_named_like_folders_that_only_hold_images(tmp_path):
+    for path in ("train/set1/1.png", "train/set2/2.png", "val/set2/3.png"):
+        put(tmp_path / path, path)
+    assert stored(tmp_path)["validation"] == [(1, b"val/set2/3.png")]
+
+
 def test_class_folders_keep_the_checksum_of_earlier_releases(tmp_path):
     for path in ("train/b/1.png", "train/a/2.png", "val/b/3.png", "val/loose.png"):
         put(tmp_path / path, path)
