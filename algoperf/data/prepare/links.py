@@ -221,8 +221,11 @@ def _is_error_page(name: str, head: bytes, encoding: str | None) -> bool:
 
     The bytes decide, because servers claim any Content-Type for both pages and files.
     """
+    if encoding in ("br", "deflate", "zstd"):  # No raw file is stored in these, but a page may be.
+        return True
     if encoding == "gzip":  # Some servers compress a page unasked, and some say this of a .gz file.
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES) or head
     expected_text = _EXPECTED_TEXT.get(PurePath(name).suffix)
-    return not (_BINARY.search(head) or (expected_text and expected_text.search(head)))
+    is_expected = expected_text and expected_text.search(head.replace(b"\0", b""))
+    return not (_BINARY.search(head) or is_expected)

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import time
 import types
+import zlib
 
 import pytest
 
@@ -95,18 +96,24 @@ def test_an_expired_link_leaves_the_partial_file_and_a_new_link_continues_it(
         (HTML + b" " * 2 * SIZE, {"Content-Type": "application/x-xz"}),
         (HTML.decode().encode("utf-16"), {}),
         (gzip.compress(HTML), {"Content-Encoding": "gzip"}),
+        (zlib.compress(HTML), {"Content-Encoding": "deflate"}),
         (b'<?xml version="1.0"?><Error><Code>ExpiredToken</Code></Error>', {}),
         (b'{"error": "expired"}', {"Content-Type": "application/json"}),
         ("Der Link ist ungültig.".encode("latin-1"), {"Content-Type": "text/plain"}),
         (b"", {}),
     ],
-    ids=["HTML", "long", "UTF-16", "compressed", "XML", "JSON", "plain", "empty"],
+    ids=["HTML", "long", "UTF-16", "gzip", "deflate", "XML", "JSON", "plain", "empty"],
 )
 def test_no_kind_of_page_is_saved_as_the_file(site, get, tmp_path, name, page, headers):
     site.page, site.page_headers, site.takes_ranges = page, headers, False
     with pytest.raises(UsageError, match="in place of the file"):
         get("/?expired", name=name)
     assert contents(tmp_path) == {}
+
+
+def test_a_list_of_labels_in_utf_16_is_not_taken_for_a_page(site, get):
+    site.files["/labels"] = labels = "n01440764\r\nn01443537\r\n".encode("utf-16")
+    assert get("/labels", name="validation_labels.txt") == {"validation_labels.txt": labels}
 
 
 def test_a_file_is_saved_as_it_is_whatever_its_headers_claim(site, get):
