@@ -1,9 +1,12 @@
 """Calls Slurm's commands, in an environment that cannot change what they mean."""
 
+import functools
 import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+
+from absl import logging
 
 from algoperf.distributed.env import without_rank_variables
 from algoperf.suites.executors.base import JobState, TransientError, output_of
@@ -23,6 +26,11 @@ _OF_AN_ALLOCATION = re.compile(
 )
 _OF_THE_SITE = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_.*|HINT|MPI_TYPE)")
 _RUNNING = ("RUNNING", "COMPLETING")
+# Slurm accepts such a job, but does not start it until somebody steps in.
+_LASTING_REASON = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|\w+PerJob\w*|Invalid(Account|QOS)|BadConstraints"
+    r"|DependencyNeverSatisfied|JobHeldAdmin|JobHoldMaxRequeue|.*requeued.held.*"
+)
 
 
 def call(*command: str) -> str:
@@ -53,23 +61,40 @@ def live_states(handles: Collection[str]) -> dict[str, JobState]:
 
     It does not ask sacct, which works only on clusters that have accounting turned on.
     """
-    states = _states(f"--user={os.getuid()}")
+    rows = _rows(f"--user={os.getuid()}")
     # Asking by id costs Slurm more, but it also finds the jobs of a suite that a colleague began.
-    if job_ids := sorted({h.partition("_")[0] for h in handles if h not in states}):
+    if job_ids := sorted({h.partition("_")[0] for h in handles if h not in rows}):
         # squeue fails for a single id that it has forgotten, but not for a list.
-        states |= _states(f"--jobs={','.join([*job_ids, job_ids[0]])}")
-    return {handle: states[handle] for handle in handles if handle in states}
-
-
-def _states(selection: str) -> dict[str, JobState]:
-    """Returns the state of each selected job that is in the queue."""
+        rows |= _rows(f"--jobs={','.join([*job_ids, job_ids[0]])}")
     states = {}
-    for line in filter(str.strip, _squeue(selection, "--array", "--format=%i %T").splitlines()):
-        if match := re.fullmatch(r"(\d[\d_+]*) ([A-Z_]+)", line.strip()):
-            states[match[1]] = JobState.RUNNING if match[2] in _RUNNING else JobState.QUEUED
+    for handle in filter(rows.__contains__, handles):
+        state, reason = rows[handle]
+        states[handle] = JobState.RUNNING if state in _RUNNING else JobState.QUEUED
+        if _LASTING_REASON.fullmatch(reason):
+            _warn_once(handle.partition("_")[0], reason)
+    return states
+
+
+def _rows(selection: str) -> dict[str, tuple[str, str]]:
+    """Returns Slurm's state of each selected job that is in the queue, and its reason for that."""
+    rows = {}
+    for line in filter(str.strip, _squeue(selection, "--array", "--format=%i %T %r").splitlines()):
+        if match := re.fullmatch(r"(\d[\d_+]*) ([A-Z_]+) ?(.*)", line.strip()):
+            rows[match[1]] = match[2], match[3]
         elif not line.startswith("CLUSTER: "):  # An answer that is not understood ends no job.
             raise OSError(f"squeue printed {line[:200]!r} in place of a job and its state.")
-    return states
+    return rows
+
+
+@functools.cache
+def _warn_once(job_id: str, reason: str) -> None:
+    logging.warning(
+        "Slurm will not start job %s as it is, and gives the reason %s. Change or release it with "
+        "scontrol, or cancel the suite and run it with another --slurm_time, --slurm_partition or "
+        "--slurm_args.",
+        job_id,
+        reason,
+    )
 
 
 def _squeue(*flags: str) -> str:
