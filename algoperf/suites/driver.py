@@ -1,9 +1,11 @@
 """Starts, watches and restarts a suite's jobs, until each has a result or has failed."""
 
 import collections
+import contextlib
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from absl import logging
 
@@ -17,9 +19,12 @@ from algoperf.suites.plan import Job
 from algoperf.suites.results import JobResult, read_result
 from algoperf.suites.state import SuiteState
 
+T = TypeVar("T")
+
 _GRACE_SEC = 60  # A job that is told to stop gets this long to write its checkpoint.
 _MAX_FAILED_POLLS = 20
 _MAX_FAILED_SUBMITS = 10
+_MAX_OUTAGES = 20  # In a row. Each has lasted until the deadline of a request to the bucket.
 _MAX_SUBMIT_DELAY_SEC = 60
 
 
@@ -40,13 +45,16 @@ class Driver:
         results: Mapping[str, JobResult],
         executor: Executor,
         suite_state: SuiteState,
+        should_stop: Callable[[], bool],
     ) -> None:
         self._jobs, self._executor, self._state = {j.name: j for j in jobs}, executor, suite_state
         self._options, self._records = suite_state.options, suite_state.jobs
+        self._should_stop = should_stop
         self._spent_sec = {name: results[name].wall_sec for name in self._jobs}
         self._summaries = {name: results[name].summary for name in self._jobs}
         # The failures after which each job was restarted.
         self._failures: dict[str, list[JobFailure]] = {name: [] for name in self._jobs}
+        self._seen_running_at: dict[str, float] = {}  # For the jobs that ran at the last poll.
         self._stopped_at: dict[str, float] = {}
         self._failed_polls = self._failed_submits = 0
         self._next_submit_at = 0.0
@@ -58,42 +66,49 @@ class Driver:
                 self._queue(job)
         self._put_likely_winners_first()
 
-    def run(self, should_stop: Callable[[], bool]) -> bool:
+    def run(self) -> bool:
         """Runs the jobs to their end and returns True, or False if it is stopped or cancelled.
 
-        Raises UsageError as soon as a job has found that its code or search space was edited.
+        Raises UsageError as soon as a job has found that its code or search space was edited, and
+        OutageError if the bucket stays out of reach.
         """
         try:
-            return self._run(should_stop)
+            return self._run()
         finally:
             self._wind_down()
             self._state.write()
 
-    def _run(self, should_stop: Callable[[], bool]) -> bool:
-        def must_end() -> bool:
-            # Nothing can be judged or recorded while the bucket is out, so the driver waits here.
-            for _ in range(_MAX_FAILED_POLLS):
-                try:
-                    return should_stop() or self._state.folder.is_cancelled()
-                except OutageError as error:
-                    logging.warning("%s The jobs go on, and the suite waits for the bucket.", error)
-            return should_stop() or self._state.folder.is_cancelled()
-
-        polled_at = time.monotonic()
+    def _run(self) -> bool:
         while self._waiting or self._state.handles.keys() & self._jobs.keys():
-            states = self._poll()
+            states, polled_at = self._poll(), time.monotonic()
             # Check this after the poll, so that a job that `cancel` ended is not taken for a crash.
-            if must_end():
+            if self._must_end():
                 return False
-            elapsed, polled_at = time.monotonic() - polled_at, time.monotonic()
             for name, state in states.items():
-                self._handle_state(name, state, elapsed)
-            self._submit(must_end)
+                self._handle_state(name, state, polled_at)
+            self._submit()
             next_poll_at = time.monotonic() + self._executor.poll_sec
             deadline = next_poll_at if self._state.handles else self._next_submit_at
-            while time.monotonic() < min(deadline, next_poll_at) and not should_stop():
+            while time.monotonic() < min(deadline, next_poll_at) and not self._should_stop():
                 time.sleep(0.1)
         return True
+
+    def _must_end(self) -> bool:
+        return self._should_stop() or self._despite_outages(self._state.folder.is_cancelled)
+
+    def _despite_outages(self, use_experiment_dir: Callable[[], T]) -> T:
+        """Calls a function that uses --experiment_dir, and repeats it while the bucket is out.
+
+        No job can be judged or recorded without the bucket, so the driver does nothing meanwhile.
+        """
+        for _ in range(_MAX_OUTAGES):
+            try:
+                return use_experiment_dir()
+            except OutageError as error:
+                if self._should_stop():
+                    raise
+                logging.warning("%s The jobs go on, and the suite waits for the bucket.", error)
+        return use_experiment_dir()
 
     def _queue(self, job: Job) -> None:
         """Puts a job in line to be started, or fails it if its time is already used up."""
@@ -141,12 +156,12 @@ class Driver:
         self._failed_polls = 0
         return states
 
-    def _submit(self, must_end: Callable[[], bool]) -> None:
+    def _submit(self) -> None:
         """Starts waiting jobs. After a transient failure, it sets a time for the next attempt."""
         if not self._waiting or self._failed_polls or time.monotonic() < self._next_submit_at:
             return
         try:
-            self._start_jobs(must_end)
+            self._start_jobs()
         except TransientError as error:
             delay_sec = min(2**self._failed_submits, _MAX_SUBMIT_DELAY_SEC)
             self._failed_submits += 1
@@ -159,7 +174,7 @@ class Driver:
             self._next_submit_at = time.monotonic() + delay_sec
             logging.warning("Could not submit, and will try again in %d s: %s", delay_sec, error)
 
-    def _start_jobs(self, must_end: Callable[[], bool]) -> None:
+    def _start_jobs(self) -> None:
         """Starts as many waiting jobs as the executor has room for, and records their handles."""
         handles = list(self._state.handles.values())
         for batch in self._executor.submit(list(self._waiting), handles):
@@ -169,22 +184,29 @@ class Driver:
                 record.launches += 1
                 self._waiting.remove(job)
                 logging.info("Started %s", job.name)
-            self._state.write()
-            self._failed_submits = 0
-            if must_end():
+            if batch:
+                self._despite_outages(self._state.write)
+                self._failed_submits = 0
+            self._executor.confirm()
+            if self._must_end():
                 return
 
-    def _handle_state(self, name: str, state: JobState, elapsed_sec: float) -> None:
-        """Acts on one job's polled state: handles its end, or holds it to the time limit."""
-        record = self._records[name]
+    def _handle_state(self, name: str, state: JobState, polled_at: float) -> None:
+        """Acts on one job's polled state: handles its end, or holds it to the time limit.
+
+        A job is charged only from the first poll that saw it run. The poll before that may be long
+        ago, if a submission was slow or the bucket was out.
+        """
+        record, seen_running_at = self._records[name], self._seen_running_at.pop(name, polled_at)
         assert record.handle
         if state in (JobState.ENDED, JobState.REFUSED):
             record.handle = None
             if name in self._jobs:  # Any other job was left running by an earlier suite.
                 self._handle_end(self._jobs[name], may_restart=state is JobState.ENDED)
-            self._state.write()
+            self._despite_outages(self._state.write)
         elif state is JobState.RUNNING and name in self._jobs:
-            self._spent_sec[name] += elapsed_sec
+            self._spent_sec[name] += polled_at - seen_running_at
+            self._seen_running_at[name] = polled_at
             if self._is_over_time_limit(name):
                 self._stop_for_time_limit(name, record.handle)
 
@@ -201,7 +223,8 @@ class Driver:
 
     def _handle_end(self, job: Job, *, may_restart: bool) -> None:
         """Decides whether a job that has ended is finished, is restarted or has failed."""
-        name, result = job.name, read_result(self._state.experiment_dir, job.name)
+        name = job.name
+        result = self._despite_outages(lambda: read_result(self._state.experiment_dir, name))
         if name in self._stopped_at:
             self._fail(name, time_limit_failure(self._state))
         elif result.summary and result.is_complete(job.flags):
@@ -212,7 +235,7 @@ class Driver:
             self._put_likely_winners_first()
         else:
             # If the job has found its files changed, the whole suite ends here.
-            require_same_sources(job.settings)
+            self._despite_outages(lambda: require_same_sources(job.settings))
             # The polls miss the time between a job's start or end and the nearest of them.
             self._spent_sec[name] = max(self._spent_sec[name], result.wall_sec)
             self._restart_or_fail(job, result.summary, may_restart=may_restart)
@@ -247,7 +270,10 @@ class Driver:
         handles = [handle for name, handle in self._state.handles.items() if name in self._jobs]
         if not handles:
             return
-        if self._executor.jobs_outlive_driver and not self._state.folder.is_cancelled():
+        keeps_jobs = self._executor.jobs_outlive_driver
+        with contextlib.suppress(OutageError):  # `suite cancel` stops the jobs itself too.
+            keeps_jobs = keeps_jobs and not self._state.folder.is_cancelled()
+        if keeps_jobs:
             message = "The jobs keep running on the cluster. `algoperf suite cancel %s` stops them."
             logging.warning(message, shlex.quote(str(self._state.experiment_dir)))
         else:

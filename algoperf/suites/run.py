@@ -19,6 +19,9 @@ from algoperf.suites.results import JobResult, read_results
 from algoperf.suites.state import JobRecord, SuiteState
 from algoperf.suites.suite import Suite
 
+# If one of these options changes, an executor no longer sees the jobs that are under way.
+_PLACE_OPTIONS = ("executor", "cluster", "project", "zone", "namespace")
+
 
 class SuiteRun:
     """One invocation of a suite in an experiment folder.
@@ -66,9 +69,8 @@ class SuiteRun:
         """Runs the unfinished jobs and returns all verdicts, or None if stopped or cancelled."""
         with SuiteFolder(self.experiment_dir).locked(self.output.path):
             self.output.create()
-            self._read_results()
             suite_state = self._update_state()
-            if not Driver(self.jobs, self.results, self.executor, suite_state).run(should_stop):
+            if not Driver(self.jobs, self.results, self.executor, suite_state, should_stop).run():
                 return None
         self._read_results()
         return expectations.judge(self.jobs, self.results, suite_state, self._baseline)
@@ -94,14 +96,16 @@ class SuiteRun:
         for name, job_state in suite_state.states().items():
             if job_state is JobState.ENDED:
                 suite_state.jobs[name].handle = None
-        old_executor, old_cluster = suite_state.options.executor, suite_state.options.cluster
-        has_moved = (old_executor, old_cluster) != (options.executor, options.cluster)
-        if suite_state.handles and has_moved:
-            raise UsageError(
-                f"{self.experiment_dir} still has jobs on {old_cluster or old_executor}. "
-                "Wait for them, or run `algoperf suite cancel`."
-            )
-        if suite_state.handles and suite_state.options.parallel != options.parallel:
+        self._read_results()  # Only now, or a job that has just finished would seem to have died.
+        old_options = suite_state.options
+        for name in _PLACE_OPTIONS if suite_state.handles else ():
+            if (old_value := getattr(old_options, name)) != getattr(options, name):
+                raise UsageError(
+                    f"{self.experiment_dir} still has jobs on "
+                    f"{old_options.cluster or old_options.executor}, for which {name} was "
+                    f"{old_value or 'unset'}. Wait for them, or run `algoperf suite cancel`."
+                )
+        if suite_state.handles and old_options.parallel != options.parallel:
             self.executor.apply_parallel(list(suite_state.handles.values()))
         records, unfinished = {}, {job.name for job in self.unfinished_jobs}
         for job in self.jobs:

@@ -36,7 +36,11 @@ def executor_and_jobs(bench, **options):
 
 
 def submit(executor, jobs, running=()):
-    return [handle for batch in executor.submit(jobs, running) for _, handle in batch]
+    handles = []
+    for batch in executor.submit(jobs, running):
+        handles += [handle for _, handle in batch]
+        executor.confirm()
+    return handles
 
 
 def all_jobs():
@@ -128,6 +132,27 @@ def test_a_driver_that_is_killed_while_it_submits_leaves_no_duplicates(bench, cl
     with bench.start(*more) as driver:
         driver.wait_until(bench.handles)
     assert bench.handles() == all_jobs() == ["1_0", "1_1", "1_2"]
+
+
+@pytest.mark.full
+def test_jobs_that_were_cancelled_just_after_sbatch_are_not_taken_up(bench, cluster, monkeypatch):
+    wrap_sbatch(bench, monkeypatch, "kill -INT $PPID; submit")
+    more = *interpreter(bench, "echo ran >>runs"), "--trials=1"
+    bench.run(*more, "--slurm_args=--hold", expect=143)
+    bench.ask("cancel")
+    bench.run(*more, expect=1)
+    assert (all_jobs(), (bench.folder / "runs").read_text()) == (["1", "2"], "ran\n")
+
+
+@pytest.mark.full
+def test_jobs_that_can_never_start_get_one_warning(bench, start_cluster, caplog):
+    start_cluster("PartitionName=short Nodes=ALL MaxTime=60 State=UP")
+    executor, jobs = executor_and_jobs(bench, slurm_partition="short")
+    handles = submit(executor, jobs)
+    support.wait_until(lambda: ask("squeue", "-ho%r") == "PartitionTimeLimit")
+    for _ in range(2):
+        assert set(executor.states(handles).values()) == {JobState.QUEUED}
+    assert caplog.text.count("PartitionTimeLimit") == 1
 
 
 @pytest.mark.full

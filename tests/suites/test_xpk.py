@@ -253,6 +253,13 @@ def test_the_driver_restarts_a_failed_job_and_outlasts_an_outage(bench, stand_in
     assert changes(bench) == ["create", "create", "delete", "create"]
 
 
+@pytest.mark.slow
+def test_a_running_job_is_not_created_again_in_another_namespace(bench, stand_in):
+    flags = *stand_in("admitted-at-once", "kill -INT $PPID"), "--trials=1", "--time_limit=1s"
+    bench.run(*flags, expect=143)
+    assert "namespace was unset" in bench.run(*flags, "--namespace=other", expect=2).err
+
+
 @pytest.mark.full
 def test_a_job_is_stopped_as_beaten_by_a_hit_in_the_bucket(racing, stand_in, bucket):  # noqa: F811
     racing.root = bucket.url

@@ -74,8 +74,12 @@ class Executor(abc.ABC):
     def submit(self, jobs: Sequence[Job], running: Sequence[str]) -> Iterator[StartedJobs]:
         """Starts as many jobs as there is room for, and yields each batch once it has started.
 
+        The caller records each batch, which may be empty, and calls `confirm` before it goes on.
         After a TransientError it can be called again, and then starts no job a second time.
         """
+
+    def confirm(self) -> None:  # noqa: B027 - most need nothing
+        """Notes that the last batch is recorded, so that no later `submit` yields it again."""
 
     @abc.abstractmethod
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:

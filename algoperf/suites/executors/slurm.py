@@ -87,17 +87,19 @@ class Slurm(Executor):
             if files := BatchFiles.unconfirmed(self._folder):
                 batch = self._recover(files, waiting_jobs, handles)
             elif room := self.room(waiting_jobs, handles):
-                files = BatchFiles.new(self._folder)
-                batch = self._submit_array(files, waiting_jobs[: room if handles else None])
+                batch = self._submit_array(waiting_jobs[: room if handles else None])
             else:
                 return
             if batch:
                 self.poll_sec = 0.5
-                yield batch
-            files.confirm()  # By now the driver has recorded the handles.
+            yield batch
             started_names = {job.name for job, _ in batch}
             waiting_jobs = [job for job in waiting_jobs if job.name not in started_names]
             handles += [handle for _, handle in batch]
+
+    def confirm(self) -> None:
+        if files := BatchFiles.unconfirmed(self._folder):
+            files.confirm()
 
     def states(self, handles: Sequence[str]) -> dict[str, JobState]:
         """Returns each job's state. A job that squeue no longer lists has ended."""
@@ -129,12 +131,12 @@ class Slurm(Executor):
     def log_of(self, job: Job, handle: str) -> str:
         return str(self.logs / "slurm" / f"{handle}_0_log.err")
 
-    def _submit_array(self, files: BatchFiles, jobs: Sequence[Job]) -> StartedJobs:
+    def _submit_array(self, jobs: Sequence[Job]) -> StartedJobs:
         """Submits the first job together with those that need the same resources.
 
         It returns no jobs if Slurm wants a smaller array, which the next call then submits.
         """
-        resources = self._resources(jobs[0])
+        files, resources = BatchFiles.new(self._folder), self._resources(jobs[0])
         jobs = [job for job in jobs if self._resources(job) == resources][: self._max_array]
         script = _SCRIPT.format(
             folder=quote(str(self._folder)),
