@@ -54,8 +54,10 @@ def test_the_time_before_a_job_starts_is_not_charged_to_it(bench, monkeypatch):
 def test_a_job_that_finishes_as_the_suite_starts_is_not_launched_again(bench, monkeypatch):
     more = "--trials=1", "--max_global_steps=2"
     (flags,) = bench.flags(*more).values()
+    poll = SuiteState.states
 
     def finish_during_the_poll(*_):
+        monkeypatch.setattr(SuiteState, "states", poll)
         assert main(["run", *(f"--{name}={value}" for name, value in flags.items())]) == 0
         return {}
 
