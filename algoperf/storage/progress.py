@@ -77,5 +77,5 @@ class WatchedSocket(socket.socket):
         return count
 
     def _note_traffic(self) -> None:
-        if self.progress is not None:
+        if self.progress is not None and not self.progress.has_ended:
             self.progress.silent_sec = 0.0

@@ -74,7 +74,7 @@ class Retrier:
             progress = Progress()
             try:
                 if count == 1 or self.may_repeat(operation):
-                    return await self._attempt(request, progress)
+                    return await self._attempt(request, progress, trouble_began)
             except Exception as error:  # The clients' errors have no common base class.
                 if not self._is_transient(error):
                     raise
@@ -101,7 +101,9 @@ class Retrier:
         is_hurried = self.is_hurried or stop_requested.is_set()
         return min(seconds, _HURRIED_DEADLINE_SEC) if is_hurried else seconds
 
-    async def _attempt(self, request: Callable[[], Awaitable[T]], progress: Progress) -> T:
+    async def _attempt(
+        self, request: Callable[[], Awaitable[T]], progress: Progress, trouble_began: float
+    ) -> T:
         """Sends a request once, and raises `TimeoutError` if it stalls."""
         loop, counted_bytes = asyncio.get_running_loop(), 0
         timer: asyncio.TimerHandle
@@ -117,10 +119,13 @@ class Retrier:
             count_sent_bytes()
             progress.age_sec += _TICK_SEC
             progress.silent_sec += _TICK_SEC
-            if progress.silent_sec >= self._allowed_silence_sec(progress):
+            if (left_sec := self._allowed_silence_sec(progress) - progress.silent_sec) <= 0:
+                progress.has_ended = True  # TLS sends a goodbye, which must not end the silence.
                 limit.reschedule(loop.time())
             else:
-                self._warn(progress.silent_sec - progress.sending_sec, _SILENCE)
+                trouble_sec = max(progress.silent_sec, time.monotonic() - trouble_began)
+                left_sec = max(left_sec, self._deadline_sec - trouble_sec)
+                self._warn(progress.silent_sec - progress.sending_sec, left_sec, _SILENCE)
                 timer = loop.call_later(_TICK_SEC, tick)
 
         timer = loop.call_later(_TICK_SEC, tick)
@@ -143,7 +148,7 @@ class Retrier:
         """Sleeps between two attempts, and raises `OutageError` once the deadline has come."""
         end = time.monotonic() + seconds
         while (trouble_sec := time.monotonic() - trouble_began) < self._deadline_sec:
-            self._warn(trouble_sec, reason)
+            self._warn(trouble_sec, self._deadline_sec - trouble_sec, reason)
             if (left_sec := end - time.monotonic()) <= 0:
                 return
             await asyncio.sleep(min(left_sec, _TICK_SEC))
@@ -155,14 +160,14 @@ class Retrier:
         )
         raise OutageError(self._outage)
 
-    def _warn(self, trouble_sec: float, reason: str) -> None:
+    def _warn(self, trouble_sec: float, left_sec: float, reason: str) -> None:
         """Says that a request is in trouble, unless that is brief or was said a moment ago."""
         is_due = time.monotonic() - self._warned_at > _WARN_EVERY_SEC
         if is_due and trouble_sec >= min(_WARN_AFTER_SEC, self.timeout_sec):
             self._warned_at, operation = time.monotonic(), current_operation.get()
             logging.warning(
                 "Waiting for %s to be %s (%s). Retrying for up to %.0f s more.",
-                *(operation.url, operation.action, reason, self._deadline_sec - trouble_sec),
+                *(operation.url, operation.action, reason, left_sec),
             )
 
 

@@ -1,11 +1,13 @@
 """Data in the GCS emulator and in moto gives the batches that it gives from disk."""
 
+import asyncio
 import contextlib
 import errno
 import itertools
 import json
 import os
 import signal
+import socket
 import tempfile
 import threading
 import time
@@ -23,6 +25,7 @@ from algoperf.data.pipeline.worker_pool import WorkerPool
 from algoperf.errors import OutageError, UsageError
 from algoperf.storage import bucket, disk_cache, retries, spill
 from algoperf.storage.paths import BucketPath, names_in
+from algoperf.storage.progress import WatchedSocket
 from tests import support
 from tests.storage import servers
 from tests.support import command, examples, opened
@@ -333,6 +336,39 @@ def test_a_request_is_repeated_by_one_layer_and_a_refusal_by_none(proxy):
     with pytest.raises(OutageError):
         folder.read("a")
     assert faults == ["reset"]
+
+
+def test_the_goodbye_that_tls_sends_on_a_stalled_connection_is_not_progress():
+    attempts = []
+
+    async def stall():
+        ours, theirs = socket.socketpair()
+        with WatchedSocket(fileno=ours.detach()) as connection, theirs:
+            attempts.append(connection.send(b"request"))
+            try:
+                await asyncio.Future()
+            finally:
+                connection.send(b"close_notify")
+
+    async def send():
+        retries.current_operation.set(retries.Operation("gs://a", "read", time.monotonic()))
+        await retries.Retrier(1, lambda error: True).send(stall)
+
+    with pytest.raises(OutageError):
+        asyncio.run(send())
+    assert len(attempts) == 2
+
+
+def test_the_warnings_of_a_wait_count_down_across_its_attempts(proxy, monkeypatch):
+    seconds_left = []
+    monkeypatch.setattr(retries, "_WARN_AFTER_SEC", 0)
+    monkeypatch.setattr(retries, "_WARN_EVERY_SEC", 0)
+    monkeypatch.setattr(retries.logging, "warning", lambda *fields: seconds_left.append(fields[-1]))
+    proxy.outage = lambda request: "silent"
+    with pytest.raises(OutageError):
+        BucketPath.from_url(proxy.root, timeout_sec=1).read("a")
+    assert seconds_left[0] == 1.75
+    assert seconds_left[-1] < 1
 
 
 def test_requests_that_queue_behind_an_outage_share_its_deadline(proxy, monkeypatch, tmp_path):
