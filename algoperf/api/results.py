@@ -35,11 +35,13 @@ class Trial(Mapping[str, Any]):
     evals: Rows[dict[str, float]]
     path: Path | str
 
-    def __init__(self, summary: Summary, root: Path | str, name: str, experiment: str) -> None:
+    def __init__(
+        self, summary: Summary, root: Path | str, name: str, experiment: str, timeout_sec: float
+    ) -> None:
         """Reads the evals of the trial that lies at `name` below the folder or URL `root`."""
         self.summary = json.loads(to_json(summary))
         self.path = f"{root}/{name}" if client.is_url(root) else Path(root, name).absolute()
-        with bucket_store.on_disk(self.path) as folder:
+        with bucket_store.on_disk(self.path, timeout_sec) as folder:
             self.evals = Rows(read_eval_rows(folder))
         fields = self.summary | {"experiment": experiment}
         taken_names = {*fields, *(self.evals[0] if self.evals else ())}

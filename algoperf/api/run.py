@@ -60,6 +60,7 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
 
     Raises:
         algoperf.errors.UsageError: If an argument is bad.
+        algoperf.errors.OutageError: If a bucket stays out of reach. `resume_last_run` goes on.
         KeyboardInterrupt: If a signal has stopped the run, once the checkpoint is written.
 
     Example:
@@ -78,8 +79,9 @@ def run(submission: Any, workload: Any, *, on_eval: OnEval | None = None, **flag
         settings = launch.settings(flags)
         with global_settings.restored(settings.framework):
             result = launch.run(settings, on_eval)
+    name, timeout_sec = launch.experiment_name, settings.bucket_timeout_sec
     return Trials(
-        Trial(summary, result.place, f"trial_{summary.trial}", launch.experiment_name)
+        Trial(summary, result.place, f"trial_{summary.trial}", name, timeout_sec)
         for summary in result.summaries
     )
 
@@ -192,7 +194,7 @@ class _Launch:
         is_object = Path(self._submission_path).parent == self._scratch
 
         def is_used(candidate: str) -> bool:
-            folders = bucket_store.names_in(root, candidate)
+            folders = bucket_store.names_in(root, candidate, settings.bucket_timeout_sec)
             return any(is_object or without_framework(f) == workload_name for f in folders)
 
         numbered_names = (f"{name}_{number}" for number in itertools.count(2))

@@ -57,6 +57,7 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
 
     Raises:
         algoperf.errors.UsageError: If an argument is bad.
+        algoperf.errors.OutageError: If a bucket stays out of reach. The same call resumes it.
         KeyboardInterrupt: If the suite was stopped before its end. The same call resumes it.
     """
     if not isinstance(suite, str | os.PathLike | Mapping):
@@ -79,7 +80,8 @@ def run_suite(suite: str | os.PathLike[str] | Mapping[str, Any], **flags: Any) -
     root, trials = settings.experiment_dir, Trials()
     for job in () if settings.dry_run else run.jobs:
         if summary := run.results[job.name].summary:
-            trials.append(Trial(summary, root, job.name, job.settings.experiment_name))
+            name, timeout_sec = job.settings.experiment_name, job.settings.bucket_timeout_sec
+            trials.append(Trial(summary, root, job.name, name, timeout_sec))
     checks = Rows(map(dataclasses.asdict, verdicts))
     options = {"by": run.suite.options.by, "rules": run.jobs[0].settings.rules}
     return SuiteResult(trials=trials, checks=checks, experiment_dir=root, scoring_options=options)

@@ -17,12 +17,12 @@ from algoperf.errors import OutageError, UsageError
 from algoperf.records import lease, working_folder
 from algoperf.records.folders import LAUNCHES_FILE
 from algoperf.records.local_store import LocalStore
-from algoperf.records.snapshot import Snapshot, Stamp, stamp_of, upload_order
+from algoperf.records.snapshot import Snapshot, Stamp, capture, stamp_of, upload_order
 from algoperf.records.uploader import Uploader
 from algoperf.storage import client, paths
 from algoperf.storage.bucket import DEFAULT_TIMEOUT_SEC, BucketError
 from algoperf.storage.paths import BucketPath
-from algoperf.storage.retries import Operation
+from algoperf.storage.retries import Operation, stop_requested
 
 _SCORED_FILES = re.compile(
     r"(.*/)?((eval_)?measurements\.csv|(summary|hparams|flags_\d+|meta_data_\d+)\.json)"
@@ -54,7 +54,9 @@ def names_in(root: Path | str, below: str, timeout_sec: float = DEFAULT_TIMEOUT_
 
 
 @contextlib.contextmanager
-def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
+def on_disk(
+    place: str | os.PathLike[str], timeout_sec: float = DEFAULT_TIMEOUT_SEC
+) -> Iterator[Path]:
     """Yields a local folder from which the results at a path or a URL can be scored.
 
     For a URL, the few files that scoring reads are downloaded to a temporary folder. Its path ends
@@ -63,7 +65,8 @@ def on_disk(place: str | os.PathLike[str]) -> Iterator[Path]:
     if not client.is_url(place):
         yield Path(os.path.expanduser(place))
         return
-    remote = BucketPath.from_url(str(place).removesuffix("/eval_measurements.csv"))
+    url = str(place).removesuffix("/eval_measurements.csv")
+    remote = BucketPath.from_url(url, timeout_sec=timeout_sec)
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, *(part for part in remote.key.split("/") if part != ".."))
         folder.mkdir(parents=True)
@@ -173,6 +176,7 @@ class BucketStore(LocalStore):
             self._sync_or_keep_folder()
         except (BucketError, OutageError) as error:
             logging.warning("%s", error)
+            self.close()  # This keeps what was not sent, even if another rank now ends the process.
 
     def close(self) -> None:
         self._uploader.drop_waiting()
@@ -199,13 +203,24 @@ class BucketStore(LocalStore):
                 raise self._uploader.error
         except (BucketError, OutageError) as error:
             self._is_out_of_reach = isinstance(error, OutageError)
-            with contextlib.closing(Snapshot(self.folder.path, self._mirrored)) as unsent:
-                if not unsent.changed:
-                    raise
-            self._unsent_folder = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
+            if not self._keep_folder_if_unsent():
+                raise
             raise type(error)(f"{error} What was not sent is in {self._unsent_folder}.") from None
+        except KeyboardInterrupt:
+            if self._keep_folder_if_unsent():
+                logging.warning(
+                    "What was not sent to %s is in %s.", self.place, self._unsent_folder
+                )
+            raise
         finally:
             self._is_ending = False
+
+    def _keep_folder_if_unsent(self) -> bool:
+        """Returns whether the bucket lacks a file. If so, `close` keeps the working folder."""
+        with contextlib.closing(Snapshot(self.folder.path, self._mirrored)) as unsent:
+            if unsent.changed:
+                self._unsent_folder = self.folder.path.with_name(f"unsent_{self.folder.path.name}")
+            return bool(unsent.changed)
 
     def _finish_late_upload(self) -> None:
         """Waits for an upload that is under way, but not for its retries: a new one follows it."""
@@ -247,7 +262,7 @@ class BucketStore(LocalStore):
                     file.close()
                 self._remove_what_is_gone(snapshot)
         except (BucketError, OutageError) as error:
-            if not self._is_ending:
+            if not (self._is_ending or stop_requested.is_set()):
                 _warn_of_failed_upload(error)
             raise
 
@@ -283,8 +298,8 @@ class BucketStore(LocalStore):
             try:
                 for name in [name for name in list(self._mirrored) if name.endswith(LAUNCHES_FILE)]:
                     path = self.folder.path / name
-                    if (stamp := stamp_of(path)) and stamp != self._mirrored.get(name):
-                        self._upload_file(name, stamp, io.BytesIO(path.read_bytes()))
+                    if stamp_of(path) not in (None, self._mirrored.get(name)):
+                        self._upload_file(name, *capture(path))
             finally:
                 self._upload_lock.release()
 

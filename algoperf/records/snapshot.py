@@ -35,16 +35,23 @@ class Snapshot:
             if _LOCAL_ONLY.search(name) or not paths[name].is_file():
                 continue
             with contextlib.suppress(FileNotFoundError):  # An upload may just have deleted it.
-                if (stamp := stamp_of(paths[name])) and stamp != uploaded.get(name):
-                    self.changed[name] = stamp, _capture(paths[name], size=stamp[0])
+                if stamp_of(paths[name]) != uploaded.get(name):
+                    self.changed[name] = capture(paths[name])
 
     def close(self) -> None:
         for _, file in self.changed.values():
             file.close()
 
 
-def _capture(path: Path, size: int) -> BinaryIO:
-    return path.open("rb") if size > _MAX_COPIED_BYTES else io.BytesIO(path.read_bytes())
+def capture(path: Path) -> tuple[Stamp, BinaryIO]:
+    """Returns a file's stamp and content, which match even if another thread replaces the file."""
+    file = path.open("rb")
+    status = os.fstat(file.fileno())
+    stamp = status.st_size, status.st_mtime_ns
+    if status.st_size > _MAX_COPIED_BYTES:
+        return stamp, file
+    with file:
+        return stamp, io.BytesIO(file.read())
 
 
 def stamp_of(path: Path) -> Stamp | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from absl import logging
 
 from algoperf.records.snapshot import Snapshot
-from algoperf.storage.retries import Retrier
+from algoperf.storage.retries import Retrier, stop_requested
 
 _PATIENCE_SEC = 5.0
 _MIN_BYTES_PER_SEC = 5e6  # Sending more slowly than this takes only a few percent of one core.
@@ -24,12 +24,11 @@ class Uploader:
 
     Attributes:
         error: What ended the latest upload, or None if it succeeded.
-        late_bytes: How much has been sent while nobody was waiting, and so beside training.
     """
 
     def __init__(self, place: str, retrier: Retrier, upload: Callable[[Snapshot], None]) -> None:
         self.error: Exception | None = None
-        self.late_bytes = 0
+        self._earlier_late_bytes = 0
         self._place, self._retrier, self._upload = place, retrier, upload
         self._lock = threading.RLock()
         self._waiting: Snapshot | None = None
@@ -37,6 +36,13 @@ class Uploader:
         self._idle.set()
         # While an upload is late, this has the time and the bytes sent when it was last looked at.
         self._left_at: tuple[float, int] | None = None
+
+    @property
+    def late_bytes(self) -> int:
+        """Counts what has been sent while nobody was waiting, and so beside training."""
+        with self._lock:
+            recent_bytes = self._retrier.sent_bytes - self._left_at[1] if self._left_at else 0
+            return self._earlier_late_bytes + recent_bytes
 
     def start(self, snapshot: Snapshot) -> None:
         """Has a snapshot uploaded, after any upload that is under way."""
@@ -67,7 +73,7 @@ class Uploader:
             if self._idle.is_set():
                 return
             self._left_at = time.monotonic(), self._retrier.sent_bytes
-        if left_at is None:
+        if left_at is None and not stop_requested.is_set():
             logging.warning(
                 "The upload to %s is late, so training goes on beside it. That can slow the steps "
                 "a little, and no time is refunded.",
@@ -88,11 +94,10 @@ class Uploader:
         return self._retrier.sent_bytes - sent_bytes >= _MIN_BYTES_PER_SEC * max(seconds, 1)
 
     def _stop_counting(self) -> tuple[float, int] | None:
-        """Adds what was sent beside training to `late_bytes`, and returns when that began."""
+        """Stops adding to `late_bytes`, and returns when that began, if an upload was late."""
         with self._lock:
+            self._earlier_late_bytes = self.late_bytes
             left_at, self._left_at = self._left_at, None
-            if left_at is not None:
-                self.late_bytes += self._retrier.sent_bytes - left_at[1]
         return left_at
 
     def _work(self) -> None:

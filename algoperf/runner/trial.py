@@ -148,9 +148,8 @@ class Trial:
         status = self._final_status()
         if status or self._checkpoints.is_due(has_evaluated):
             self._stop_clock(clock.LOG)
-            if status and (
-                reason := late_uploads.reason(self.files.late_bytes(), state.submission_sec)
-            ):
+            reason = late_uploads.reason(self.files.late_bytes(), state.submission_sec)
+            if reason and status not in (None, Status.INTERRUPTED):
                 self.recorder.note_unofficial(reason)
             self._checkpoints.save(self._queue.position)
             if not status:

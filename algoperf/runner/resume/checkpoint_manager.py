@@ -136,6 +136,7 @@ class CheckpointManager:
             "hardware": context.hardware,
             "cpu_threads": backend.match_cpu_threads(None),
             "compiled_programs": self._compile_bill.record(),
+            "late_bytes": self._files.late_bytes(),
             "unofficial": self._recorder.unofficial,
             "unread_hyperparameters": self._recorder.unread_hyperparameters(),
             **self._recorder.train_mode.progress(),

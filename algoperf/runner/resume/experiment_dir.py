@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -97,7 +98,14 @@ class ExperimentDir:
             with contextlib.closing(files.writer):
                 yield files
         except BaseException:
-            with contextlib.suppress(Exception):  # The first error is the one to report.
+            # The other ranks have nothing to upload, and would end this process in the middle.
+            uploading = threading.Lock()
+
+            def wait_for_upload(_: object) -> None:
+                uploading.acquire()
+
+            with uploading, contextlib.suppress(Exception):  # The first error is the one to report.
+                self._group.failure_hooks.append(wait_for_upload)
                 files.sync_in_a_hurry()
             raise
         self._group.run_on_rank_zero("the end of a trial", lambda: self._end_on_rank_zero(point))
@@ -158,8 +166,10 @@ class ExperimentDir:
         if self._settings.use_wandb:
             writer.mirrors.append(self._start_wandb(files.folder, provenance))
         files.writer, files.sync = writer, self._store.sync
-        files.sync_in_a_hurry, earlier_bytes = self._store.sync_in_a_hurry, self._store.late_bytes
-        files.late_bytes = lambda: self._store.late_bytes - earlier_bytes
+        files.sync_in_a_hurry = self._store.sync_in_a_hurry
+        # The store counts for all of this launch's trials, and the checkpoint for earlier launches.
+        offset_bytes = (progress or {}).get("late_bytes", 0) - self._store.late_bytes
+        files.late_bytes = lambda: self._store.late_bytes + offset_bytes
         files.checkpoints = Checkpoints(files.folder, writer.mend)
         return [progress, read_launches(files.folder), search_sec]
 

@@ -100,10 +100,11 @@ def _first_launches(settings: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
     One is enough, since each of the others was compared with an earlier one when it started.
     """
     root, entry = settings.experiment_dir, PurePosixPath(settings.experiment_name).parent
+    timeout_sec = settings.bucket_timeout_sec
 
     def folders_in(parent: PurePosixPath, pattern: str) -> list[PurePosixPath]:
-        paths = (parent / name for name in sorted(bucket_store.names_in(root, str(parent))))
-        return [path for path in paths if path.match(pattern)]
+        names = sorted(bucket_store.names_in(root, str(parent), timeout_sec))
+        return [parent / name for name in names if (parent / name).match(pattern)]
 
     seen_workloads = set()
     for study in folders_in(entry, "study_*"):
@@ -112,7 +113,7 @@ def _first_launches(settings: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
                 number = trial.name.removeprefix("trial_")
                 if workload.name in seen_workloads or not number.isdecimal():
                     continue
-                with bucket_store.on_disk(place := f"{root}/{trial}") as folder:
+                with bucket_store.on_disk(place := f"{root}/{trial}", timeout_sec) as folder:
                     launch = WorkloadFolder(folder.parent).read_first_launch(int(number))
                 if launch:
                     seen_workloads.add(workload.name)

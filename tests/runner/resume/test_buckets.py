@@ -9,13 +9,19 @@ import threading
 import psutil
 import pytest
 
+import algoperf
 from algoperf import scoring
+from algoperf.cli.flags import parse
 from algoperf.errors import UsageError
-from algoperf.records import lease, uploader, working_folder
+from algoperf.records import lease, snapshot, uploader, working_folder
 from algoperf.records.bucket_store import open_store
+from algoperf.records.local_store import LocalStore
 from algoperf.records.snapshot import Snapshot
 from algoperf.runner.fairness import late_uploads
+from algoperf.runner.resume.source_check import require_code_of_other_trials
+from algoperf.runner.settings import Settings
 from algoperf.storage import retries
+from algoperf.storage.files import write_json
 from algoperf.storage.paths import BucketPath
 from tests.runner.resume.common import checkpoint_steps, outcome
 from tests.runner.resume.test_signals import SIGNALLED
@@ -329,6 +335,79 @@ def test_a_late_upload_is_not_repeated_once_a_rival_has_the_lease(
     assert not [name for name in bucket.names() if "checkpoint_2" in name]
 
 
+def test_a_second_ctrl_c_keeps_what_was_not_sent(bucket, proxy, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(retries, "_HURRIED_DEADLINE_SEC", 0.3)
+    with late_store(bucket, proxy, tmp_path, monkeypatch, lambda: "silent") as store:
+        monkeypatch.setattr(uploader.Uploader, "wait", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            store.sync(must=True)
+    assert [path.read_text() for path in tmp_path.glob("**/unsent_*/*/summary.json")] == ["2"]
+
+
+def test_what_was_not_sent_is_kept_when_another_ranks_failure_ends_the_process(
+    bucket, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(retries, "_HURRIED_DEADLINE_SEC", 0.3)
+    with late_store(bucket, proxy, tmp_path, monkeypatch, lambda: 503) as store:
+        store.sync_in_a_hurry()  # The process would now exit, and never close the store.
+        assert [path.read_text() for path in tmp_path.glob("**/unsent_*/*/summary.json")] == ["2"]
+
+
+def test_bytes_count_as_late_while_their_upload_is_still_under_way(
+    bucket, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(uploader, "_MIN_BYTES_PER_SEC", 1e9)
+    monkeypatch.setattr(retries, "_HURRIED_DEADLINE_SEC", 0.3)
+    with late_store(bucket, proxy, tmp_path, monkeypatch, lambda: 503) as store:
+        wait_until(lambda: store.late_bytes > 1e6, 10)
+
+
+def test_late_bytes_add_up_over_a_trials_launches(run, flags, monkeypatch):
+    monkeypatch.setattr(late_uploads, "_MAX_BYTES_PER_SEC", 0)
+    sent_bytes = []
+    monkeypatch.setattr(LocalStore, "late_bytes", property(lambda _: sum(sent_bytes)))
+    monkeypatch.setattr(LocalStore, "sync", lambda _, must=False: sent_bytes.append(60_000_000))
+    monkeypatch.setenv("SIGNAL", f"5 {signal.SIGTERM.value}")
+    run(expect=143, **flags)
+    monkeypatch.delenv("SIGNAL")
+    reason = "0.3 GB of its results were uploaded while its clock ran"
+    assert reason in run(**flags).json()["unofficial"]
+
+
+def test_a_file_that_is_replaced_while_it_is_captured_stays_whole(tmp_path, monkeypatch):
+    def stamp_and_replace(path, stamp_of=snapshot.stamp_of):
+        stamp = stamp_of(path)
+        write_json(path, "a longer text")
+        return stamp
+
+    write_json(tmp_path / "launches.json", "short")
+    monkeypatch.setattr(snapshot, "stamp_of", stamp_and_replace)
+    (size, _), file = Snapshot(tmp_path, {}).changed["launches.json"]
+    assert json.loads(file.read(size)) == "a longer text"
+
+
+@pytest.mark.full
+def test_a_suites_job_and_the_python_api_keep_to_the_timeout_that_was_given(
+    run, bucket, proxy, monkeypatch
+):
+    timeouts, make_retrier = set(), retries.Retrier
+
+    def note_timeout(timeout_sec, is_transient):
+        timeouts.add(timeout_sec)
+        return make_retrier(timeout_sec, is_transient)
+
+    monkeypatch.setattr(retries, "Retrier", note_timeout)
+    options = {"experiment_dir": bucket.url, "bucket_timeout_sec": 77, "max_global_steps": 1}
+    algoperf.run("nadamw", "digits", **options)
+    bucket.client.pipe_file(f"{bucket.key}/a/study_0/digits_pytorch/trial_1/hparams.json", b"{}")
+    settings = parse(Settings, run.arguments(experiment_name="a/study_1", **options))
+    require_code_of_other_trials(settings)
+    assert timeouts == {77}
+
+
 def test_sigterm_ends_a_wait_for_an_upload(run, bucket, proxy, flags, tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "_HURRIED_DEADLINE_SEC", 0.5)
     flags["submission_path"], sign = with_outage(tmp_path, 1)
@@ -353,6 +432,19 @@ def test_all_ranks_end_with_the_restartable_status(run, bucket, proxy, flags, tm
         assert "out of reach" in run.as_ranks(2, expect=143, **flags).err
     proxy.outage = lambda request: None
     assert "resumes from step 4" in run.as_ranks(2, **flags).err
+
+
+@pytest.mark.full
+def test_ranks_that_lose_their_data_wait_for_rank_zeros_last_upload(run, bucket, proxy, tmp_path):
+    sign = tmp_path / "outage"
+    source = "import pathlib\nfrom algoperf.errors import OutageError"
+    update = f"if global_step == 2: pathlib.Path({str(sign)!r}).touch(); raise OutageError('No.')"
+    proxy.outage = lambda request: 503 if sign.exists() else None
+    flags = {"submission_path": submission(tmp_path / "s.py", source, update=update)}
+    flags |= {"hparams": POINT, "experiment_dir": bucket.url, "cache_dir": tmp_path / "c"}
+    stopped = run.as_ranks(2, expect=143, **flags)
+    (kept,) = (tmp_path / "c" / "experiments").iterdir()
+    assert f"What was not sent is in {kept}" in stopped.err
 
 
 def test_only_wandbs_id_and_offline_runs_are_uploaded(tmp_path):
