@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-__all__ = ["UsageError"]
+__all__ = ["OutageError", "UsageError"]
 
 DONE, FAILED, BAD_USAGE, STOPPED = 0, 1, 2, 143
 MAX_DIGITS = 100  # Of any number that a user gives. A few hundred digits would overflow a float.

@@ -39,7 +39,7 @@ def test_a_suite_survives_both_kinds_of_requeue_with_the_same_results(bench, clu
 
 @pytest.mark.full
 def test_a_queued_job_refuses_edited_code_with_no_driver_watching(bench, cluster):
-    more = "--executor=slurm", "--trials=1", "--slurm_args=--hold"
+    more = "--executor=slurm", "--trials=1", "--slurm_args=--hold --wait"
     with bench.start(*more) as driver:
         record = bench.root / "_suite/suite.json"
         driver.wait_until(lambda: record.exists() and handle(bench, TRIALS[0]))

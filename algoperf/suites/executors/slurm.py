@@ -38,7 +38,7 @@ _DAY_SEC = 86400
 # sbatch's words for an array that is larger than the site allows, or than the queue has room for.
 _TOO_MANY_JOBS = re.compile(r"Invalid job array|MaxSubmit|GrpSubmit|temporarily unable to accept")
 # With these flags, sbatch would not simply queue the suite's jobs and return.
-_REFUSED_FLAGS = ("array", "wait", "wrap", "test-only")
+_REFUSED_FLAGS = ("array", "wrap", "test-only")
 
 # The script opens the logs itself, because sbatch cannot name a file with a backslash in its path.
 # Since Slurm 22.05, srun may not inherit --cpus-per-task, and would give each rank one core.
@@ -269,6 +269,7 @@ class Slurm(Executor):
                 f"slurm_args cannot have --{refused_names[0]}, because the suite makes the arrays "
                 "and waits for them itself. Leave it out."
             )
+        flags.pop("wait", None)  # `suite run` waits for the jobs, and needs their ids at once.
         return flags
 
 
