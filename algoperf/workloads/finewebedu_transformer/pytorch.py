@@ -62,9 +62,13 @@ class Mlp(nn.Module):
         self.fc2 = _linear(config.mlp_width, config.emb_dim, config.residual_stddev)
 
     def forward(self, x_BLD: Tensor) -> Tensor:
-        # The benchmark's gate is a sigmoid, so this is a plain GLU and not SwiGLU. As a single
-        # operation, it does not store the sigmoid for the backward pass.
-        return self.fc2(nn.functional.glu(self.fc1(x_BLD)))
+        # The benchmark's gate is a sigmoid, so this is a plain GLU and not SwiGLU.
+        values_and_gates = self.fc1(x_BLD)
+        if x_BLD.device.type == "xla":  # torch_xla runs the backward pass of `glu` on the host.
+            values, gates = values_and_gates.chunk(2, dim=-1)
+            return self.fc2(values * gates.sigmoid())
+        # As a single operation, it does not store the sigmoid for the backward pass.
+        return self.fc2(nn.functional.glu(values_and_gates))
 
 
 class Block(nn.Module):
