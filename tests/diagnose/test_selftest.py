@@ -91,7 +91,8 @@ FAULTS = {
     "fastmri, bfloat16": "import torch; from algoperf.workloads import pytorch\n"
     "pytorch._to_float32 = lambda x: x.float() * (2 if x.dtype == torch.bfloat16 else 1)",
     "clock": "import time; from algoperf.runner import clock; original = clock.Clock.__init__\n"
-    "clock.Clock.__init__ = lambda s, w, _, o: original(s, w, lambda: 50 * time.monotonic(), o)",
+    "fast = lambda: 50 * time.monotonic()\n"
+    "clock.Clock.__init__ = lambda self, wait, _, *rest: original(self, wait, fast, *rest)",
     "a run learns": "from algoperf.training import common\n"
     "common.warmup_cosine = lambda *_: lambda step: 0.0",
     "a run repeats": "import os; from algoperf.training import common\n"
