@@ -1,5 +1,6 @@
 """Tests that real compilers, signals and threads cannot make a trial's time wrong in silence."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -160,6 +161,31 @@ def test_a_standstill_without_sigcont_stays_charged_and_is_marked(run, tmp_path,
     summary = run(submission_path=path, **SELF_TUNED).json()
     assert summary["submission_sec"] >= 1
     assert "its process stood still" in summary["unofficial"][0]
+
+
+def stand_still():
+    ctypes.PyDLL(None).usleep(700_000)  # It holds the GIL, and uses no processor.
+
+
+def test_a_suspension_counts_although_its_sigcont_is_handled_late(monkeypatch):
+    monkeypatch.setattr(suspension, "_PATIENCE_SHARE", 10)  # The test's machine may be busy.
+    watch = suspension.SuspensionWatch()
+    late_signal = threading.Timer(0.005, signal.raise_signal, [signal.SIGCONT])
+    with watch.watching():
+        stand_still()
+        late_signal.start()
+        suspensions = watch.take()
+        late_signal.join()
+    assert [each.is_confirmed for each in suspensions] == [True]
+
+
+def test_an_earlier_sigcont_does_not_make_a_slow_read_a_suspension():
+    watch = suspension.SuspensionWatch()
+    with watch.watching():
+        signal.raise_signal(signal.SIGCONT)
+        watch._beat()
+        stand_still()
+        assert watch.take() == []
 
 
 WORKERS = """
